@@ -18,7 +18,7 @@ def main() -> int:
     for name in names:
         figures += importlib.import_module(f"benchmarks.bench_{name}").run()
     print("\nFigures", *figures, sep="\n  ")
-    return int(not all(figure.met for figure in figures))
+    return int(not all(figure.met or figure.known_miss for figure in figures))
 
 
 sys.exit(main())

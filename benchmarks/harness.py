@@ -20,12 +20,16 @@ _PAUSE = 0.02
 
 @dataclasses.dataclass(frozen=True)
 class Figure:
-    """A measured number, and the range that it must lie in."""
+    """A measured number, and the range that it must lie in.
+
+    `known_miss` gives the cause of a miss that is expected, and so fails no run.
+    """
 
     label: str
     value: float
     at_least: float = -math.inf
     at_most: float = math.inf
+    known_miss: str = ""
 
     @property
     def met(self) -> bool:
@@ -34,7 +38,10 @@ class Figure:
     def __str__(self) -> str:
         bounds = {"at least": self.at_least, "at most": self.at_most}
         target = [f"{word} {x:g}" for word, x in bounds.items() if math.isfinite(x)]
-        verdict = f" ({', '.join(target)}: {'met' if self.met else 'MISSED'})"
+        missed = (
+            f"MISSED, as expected: {self.known_miss}" if self.known_miss else "MISSED"
+        )
+        verdict = f" ({', '.join(target)}: {'met' if self.met else missed})"
         return f"{self.label}: {self.value:.3g}{verdict if target else ''}"
 
 
