@@ -52,8 +52,8 @@ def measure(problem: Problem, x: Array, y: Array) -> Point:
     rows, curve, push = form.rows(x), form.hessian(x), form.columns(y)
     terms = jnp.maximum(jnp.maximum(abs(curve), abs(push)), abs(problem.q))
     unit = problem.x_unit
-    size, pull, given_size, given_pull = largest(
-        jnp.stack([x, terms, x * unit, terms / unit])
+    size, pull, given_size, given_pull, drive = largest(
+        jnp.stack([x, terms, x * unit, terms / unit, problem.q])
     )
     row_size, force = largest(jnp.stack([rows, y]))
 
@@ -66,8 +66,9 @@ def measure(problem: Problem, x: Array, y: Array) -> Point:
     hard = jnp.isinf(problem.penalty)
     primal = jnp.where(hard, excess, 0)
 
+    # Without q all terms may vanish, and then only the scaling says what is small.
     # The cap keeps a point that runs off to infinity from passing as rounding.
-    dual_noise = noise + jnp.minimum(
+    dual_noise = noise * jnp.where(drive > 0, drive, 1) + jnp.minimum(
         noise * (problem.curvature * size + force), 0.01 * pull
     )
     dual_unit = problem.cost_unit / unit

@@ -96,7 +96,10 @@ def equilibrate(form: Form) -> Scaling:
         of_rows = squares.stored_rows(proposal)
         of_p = proposal * squares.hessian(proposal)
         rows, size = _inverse_or_one(of_rows), of_p.max()
-        norms = of_p * _inverse_or_one(size) + proposal * squares.stored_columns(rows)
+        of_c = proposal * squares.stored_columns(rows)
+        # P weighs as much as the largest column. With less, a variable in few rows
+        # could never catch up, and its scale would grow until it hid the others' costs.
+        norms = of_p * (_inverse_or_one(size) * of_c.max(initial=1)) + of_c
         ratio = jnp.where(norms > 0, norms / norms.mean(), 1)
         following = jnp.clip(proposal / jnp.sqrt(ratio), reach**-2, reach**2)
         uneven = ((ratio > 4) | (ratio < 1 / 4)).any()

@@ -124,6 +124,16 @@ def test_bad_numbers_stop_at_once(solve):
     assert solve(padded(**BASE), penalty=-1)[0].status == Status.INVALID_INPUT
 
 
+def test_variables_in_no_row_do_not_hide_the_cost_of_one_in_many(solve):
+    rng = np.random.default_rng(0)
+    for _ in range(10):
+        G, h = rng.normal(size=(30, 1)), rng.normal(size=30)
+        p = padded([[1.0]], rng.normal(size=1), G, h, lb=-5, ub=5)
+        found, _ = solve(p, 0.5)
+        assert found.status == Status.SOLVED
+        assert found.value == pytest.approx(problems.piqp_value(p, 0.5), rel=1e-4)
+
+
 @pytest.mark.parametrize("condition", [10, 1e4])
 def test_q9_random_problems_match_clarabel(solve, condition):
     rng = np.random.default_rng(0)
@@ -135,11 +145,7 @@ def test_q9_random_problems_match_clarabel(solve, condition):
 
 
 @pytest.mark.parametrize("kind", ["feasible", "infeasible", "soft"])
-def test_random_shapes_ranks_and_scales_match_piqp(solve, kind, request):
-    if request.node.callspec.id == "admm-native-float32-soft":
-        reason = "one point passes the float32 test with its value 0.25% too high"
-        # Not strict: where the ADMM stops depends on the instruction set's rounding.
-        request.applymarker(pytest.mark.xfail(reason=reason, strict=False))
+def test_random_shapes_ranks_and_scales_match_piqp(solve, kind):
     rng, undecided = np.random.default_rng(1), []
     tolerance, decades = (1e-6, 1.5) if solve.double else (2e-3, 0.5)
     for index in range(60):

@@ -177,8 +177,10 @@ class Matrices {
       for (int64_t i = 0; i < stored; ++i) total += row_scale[i];
       finite = std::isfinite(total);
       size = largest(of_p_, n);
+      double weight = 1;
+      for (int64_t j = 0; j < n; ++j) weight = std::max(weight, norms_[j] *= d[j]);
       for (int64_t j = 0; j < n; ++j) {
-        norms_[j] = of_p_[j] * inverse_or_one(size) + d[j] * norms_[j];
+        norms_[j] += of_p_[j] * (inverse_or_one(size) * weight);
         mean += norms_[j] / n;
       }
       const bool uneven = std::any_of(norms_, norms_ + n, [=](double norm) {

@@ -107,8 +107,10 @@ class Problem {
       bound += term, slack += term - p.y[i] * p.rows[i], forces += std::abs(p.y[i]);
     }
 
+    const double drive = largest(q, n);
     const double dual_noise =
-        noise + std::min(noise * (form.curvature * size + largest(p.y, m)), 0.01 * pull);
+        noise * (drive > 0 ? drive : 1) +
+        std::min(noise * (form.curvature * size + largest(p.y, m)), 0.01 * pull);
     double quadratic = 0, linear = 0, stationary = 0, length = 0;
     p.dual = 0;
     for (int64_t j = 0; j < n; ++j) {
