@@ -8,9 +8,9 @@ are variables, and then the caller falls back.
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
-from jaxopt_suite.qp._arrays import dot, loop, repeat
+from jaxopt_suite.qp._arrays import dot, finite_or_zero, loop, repeat
 from jaxopt_suite.qp._forms import cholesky, cholesky_solve, lower_solve
 from jaxopt_suite.qp._log import Log, Recorder
 from jaxopt_suite.qp._optimality import (
@@ -24,6 +24,32 @@ from jaxopt_suite.qp._optimality import (
 from jaxopt_suite.qp._problem import Factors, Problem
 
 _STEPS = 15
+_ASCENT_STEPS = 24
+_MOMENTUM = 0.8
+
+
+def _ascend(problem: Problem, gram: Array, free_rows: Array, y: Array) -> Array:
+    """Accelerated projected gradient on the dual.
+
+    All its steps together cost about one of Newton's, and mend most of the first guess.
+    """
+    diagonal = jnp.maximum(gram.diagonal(), jnp.finfo(y.dtype).eps)
+    # Stable by Gershgorin's theorem, up to (2 + 2 momentum) / (1 + 2 momentum).
+    root = jnp.sqrt(diagonal)
+    steps = 1.35 / jnp.maximum(root * dot(abs(gram), 1 / root), diagonal)
+    matrix = jnp.eye(len(y), dtype=y.dtype) - steps[:, None] * gram
+    low, high = (
+        steps * (problem.curvature * bound - free_rows)
+        for bound in (problem.lower, problem.upper)
+    )
+
+    def step(carry: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], None]:
+        moved = dot(matrix, carry[0])
+        ahead = moved + _MOMENTUM * (moved - carry[1])
+        pushed = ahead - jnp.clip(ahead, low, high)
+        return (jnp.clip(pushed, -problem.penalty, problem.penalty), moved), None
+
+    return lax.scan(step, (y, dot(matrix, y)), length=_ASCENT_STEPS, unroll=8)[0][0]
 
 
 def run(
@@ -73,6 +99,8 @@ def run(
             log = log._replace(steps=log.steps + 1)
         return y, following, states, factor, go_on, log
 
+    # A matrix that is not definite has no factor.
+    y = finite_or_zero(_ascend(problem, gram, free_rows, y))
     states, factor = guess(y), jnp.eye(count, dtype=y.dtype)
     if count:
         y, _, states, factor, _, log = loop(
