@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from benchmarks.bench_qp_batch import TOLERANCE, accurate, daqp, ours, qpax
 from benchmarks.harness import Figure, compare
+from benchmarks.qp_peers import TOLERANCE, accurate, daqp, ours, qpax
 from benchmarks.qp_problems import batch_errors, dense_batch
 from jaxopt_suite import Status
 

@@ -1,0 +1,55 @@
+"""The Maros-Meszaros problems, beside PIQP."""
+
+import functools
+import importlib
+import pathlib
+from collections.abc import Iterator
+
+import jax
+import numpy as np
+
+from benchmarks.harness import Figure, data_file, timed
+from benchmarks.qp_problems import Problem, read_maros_meszaros, residuals
+from jaxopt_suite import qp
+
+
+def _piqp(p: Problem) -> tuple[np.ndarray, np.ndarray]:
+    solver = importlib.import_module("piqp").SparseSolver()
+    solver.settings.eps_abs = solver.settings.eps_duality_gap_abs = 1e-6
+    solver.settings.eps_rel = solver.settings.eps_duality_gap_rel = 0
+    equal, rows = p["h"] == p["h_lower"], p["G"].tocsr()
+    equalities = rows[equal].tocsc(), p["h"][equal]
+    others = rows[~equal].tocsc(), p["h_lower"][~equal], p["h"][~equal]
+    solver.setup(p["P"], p["q"], *equalities, *others)
+    solver.solve()
+    z = np.zeros(len(equal))
+    z[equal], z[~equal] = solver.result.y, solver.result.z_u - solver.result.z_l
+    return np.array(solver.result.x), z
+
+
+def _maros_meszaros(folder: pathlib.Path) -> Iterator[Figure]:
+    totals = np.zeros(5)
+    for path in sorted(folder.glob("*.npz")):
+        p = read_maros_meszaros(path)
+        solve = functools.partial(qp.solve_qp, **p, rtol=0, atol=1e-6)
+        timed(solve)
+        (seconds, found), (theirs, point) = map(
+            timed, (solve, functools.partial(_piqp, p))
+        )
+        right = residuals(p, found.x, found.z).max() < 1e-6
+        if not right:
+            print(f"  {path.stem}: {found}")
+        wrong = bool(found.success) and not right
+        totals += right, wrong, residuals(p, *point).max() < 1e-6, seconds, theirs
+    yield Figure("Maros-Meszaros: solved to 1e-6", totals[0], at_least=36)
+    yield Figure("Maros-Meszaros: falsely SOLVED", totals[1], at_most=0)
+    yield Figure("Maros-Meszaros: solved by PIQP", totals[2])
+    yield Figure("Maros-Meszaros: seconds without compilation", totals[3])
+    yield Figure("Maros-Meszaros: seconds of PIQP", totals[4])
+
+
+def run() -> Iterator[Figure]:
+    folder = data_file("maros_meszaros")
+    with jax.enable_x64(True):
+        figures = [*_maros_meszaros(folder)] if folder else []
+    yield from figures
