@@ -1,17 +1,42 @@
 """Mathematics that several packages need."""
 
 from jaxopt_suite._numerics._dct import dct_makhoul, dct_matrix, idct_makhoul
+from jaxopt_suite._numerics._dense import eigh, matmul, shifted_solve
+from jaxopt_suite._numerics._gauss_newton import GaussNewton, method_for
+from jaxopt_suite._numerics._krylov import conjugate_gradients, largest_eigenvalue
+from jaxopt_suite._numerics._min_norm import hull_weights, segment_weights
 from jaxopt_suite._numerics._norms import safe_norm
 from jaxopt_suite._numerics._orthogonal import newton_schulz, random_orthogonal
 from jaxopt_suite._numerics._quantize import dequantize_rows, quantize_rows
+from jaxopt_suite._numerics._riccati import (
+    factor_riccati,
+    solve_riccati,
+    times,
+    transposed_times,
+)
+from jaxopt_suite._numerics._vectors import flatten
 
 __all__ = [
+    "GaussNewton",
+    "conjugate_gradients",
     "dct_makhoul",
     "dct_matrix",
     "dequantize_rows",
+    "eigh",
+    "factor_riccati",
+    "flatten",
+    "hull_weights",
     "idct_makhoul",
+    "largest_eigenvalue",
+    "matmul",
+    "method_for",
     "newton_schulz",
     "quantize_rows",
     "random_orthogonal",
     "safe_norm",
+    "segment_weights",
+    "shifted_solve",
+    "solve_riccati",
+    "times",
+    "transposed_times",
 ]

@@ -19,12 +19,27 @@ from jaxopt_suite.optimizers._demo_payload import (
     demo_decompress,
     demo_payload_bytes,
 )
+from jaxopt_suite.optimizers._dto import dto_kd, min_norm_weights, scale_by_dto
+from jaxopt_suite.optimizers._dto_amortized import dto_amortized, dto_weighted_loss
+from jaxopt_suite.optimizers._gauss_newton import (
+    gauss_newton,
+    levenberg_marquardt,
+    scale_by_gauss_newton,
+)
+from jaxopt_suite.optimizers._losses import distillation_loss, multi_value_and_grad
 from jaxopt_suite.optimizers._o2nc import (
     derandomized_o2nc,
     restarted_sgdm,
     scale_by_o2nc,
 )
+from jaxopt_suite.optimizers._spectral import (
+    empirical_ntk,
+    frequency_errors,
+    grokking_delay,
+    mode_errors,
+)
 from jaxopt_suite.optimizers._state_bytes import state_bytes
+from jaxopt_suite.optimizers._switch import switch_optimizer
 from jaxopt_suite.optimizers._trion import scale_by_trion, trion
 
 __all__ = [
@@ -38,15 +53,30 @@ __all__ = [
     "demo_decompress",
     "demo_payload_bytes",
     "derandomized_o2nc",
+    "distillation_loss",
+    "dto_amortized",
+    "dto_kd",
+    "dto_weighted_loss",
+    "empirical_ntk",
+    "frequency_errors",
+    "gauss_newton",
+    "grokking_delay",
+    "levenberg_marquardt",
     "lion_cwd",
+    "min_norm_weights",
+    "mode_errors",
+    "multi_value_and_grad",
     "muon_cwd",
     "restarted_sgdm",
     "scale_by_dct_adam",
     "scale_by_demo",
+    "scale_by_dto",
+    "scale_by_gauss_newton",
     "scale_by_o2nc",
     "scale_by_trion",
     "sgd_cwd",
     "state_bytes",
+    "switch_optimizer",
     "trion",
     "with_cautious_weight_decay",
 ]

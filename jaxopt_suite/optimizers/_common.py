@@ -7,12 +7,20 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from jaxopt_suite._core import checks
+
 Mask = Any | Callable[[optax.Params], Any] | None
 
 
 def at_step(setting: optax.ScalarOrSchedule, count: Any) -> Any:
     """Returns a schedule's value, or the constant."""
     return setting(count) if callable(setting) else setting
+
+
+def check_transformation(name: str, value: Any) -> None:
+    """Accepts a transformation, or a wrapper such as `optax.MultiSteps`."""
+    kinds = optax.GradientTransformation, optax.MultiSteps
+    checks.instance(name, value, kinds, "an optax transformation")
 
 
 def map_with_params(

@@ -1,0 +1,79 @@
+"""The shortest point in the convex hull of a few vectors."""
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxopt_suite._kernels import vary_like
+from jaxopt_suite._numerics._dense import matmul
+
+
+def segment_weights(pulls: Array, least: Array) -> Array:
+    """Returns the weights of u and v, from `pulls = [<v - u, v>, <u - v, u>]`.
+
+    Each weight has its own numerator, as 1 less the other would lose a small one.
+    """
+    pulls = jnp.maximum(pulls, 0)
+    equal = pulls.sum() == 0
+    weights = jnp.where(equal, 0.5, pulls / jnp.where(equal, 1, pulls.sum()))
+    return jnp.where(weights < least, least, jnp.minimum(weights, 1 - least))
+
+
+def _solve_on(support: Array, matrix: Array, b: Array) -> Array:
+    """Gauss-Jordan elimination on some rows and columns of a small definite matrix."""
+    matrix = jnp.where(
+        support & support[:, None], matrix, jnp.eye(len(b), dtype=b.dtype)
+    )
+
+    def eliminate(i: Array, table: Array) -> Array:
+        row = table[i] / table[i, i]
+        return (table - table[:, i, None] * row).at[i].set(row)
+
+    table = jnp.column_stack([matrix, jnp.where(support, b, 0)])
+    return lax.fori_loop(0, len(b), eliminate, table)[:, -1]
+
+
+def _support(matrix: Array, b: Array) -> Array:
+    """Lawson and Hanson's active set, for `min y @ matrix @ y / 2 - b @ y, y >= 0`."""
+    tolerance = 4 * jnp.finfo(b.dtype).eps
+
+    def step(carry: tuple[Array, ...]) -> tuple[Array, ...]:
+        y, support, _, steps = carry
+        target = _solve_on(support, matrix, b)
+        blocked = support & (target < 0)
+        shares = jnp.where(blocked, y / (y - target), jnp.inf)
+        y = jnp.maximum(y + jnp.minimum(shares.min(), 1) * (target - y), 0)
+        gains = b - matmul(matrix, y) - tolerance * (b + matmul(abs(matrix), y))
+        gains = jnp.where(support, 0, gains)
+        going = blocked.any() | (gains.max() > 0)
+        changed = jnp.where(blocked.any(), shares.argmin(), gains.argmax())
+        support ^= going & (jnp.arange(len(b)) == changed)
+        return jnp.where(support, y, 0), support, going, steps + 1
+
+    carry = jnp.zeros_like(b), jnp.zeros(len(b), bool), jnp.array(True), jnp.int32(0)
+    y, *_ = lax.while_loop(
+        lambda carry: carry[2] & (carry[3] < 10 * len(b)),
+        step,
+        vary_like(carry, matrix, b),
+    )
+    return y > 0
+
+
+def hull_weights(gram: Array, least: Array) -> Array:
+    """Minimises `w @ gram @ w` over weights that sum to 1 and are at least `least`."""
+    count, limits = len(gram), jnp.finfo(gram.dtype)
+    peak = lax.stop_gradient(abs(gram).max())
+    gram = gram / jnp.where(peak == 0, 1, peak)
+    if count == 2:
+        return segment_weights(jnp.diag(gram)[::-1] - gram[0, 1], least)
+    # The allowed weights are the hull of these rows.
+    identity = jnp.eye(count, dtype=gram.dtype)
+    corners = least + (1 - count * least) * identity
+    gram = matmul(matmul(corners, gram), corners)
+    # Up to a factor, the weights are the z >= 0 that minimises z @ gram @ z plus any
+    # multiple of (sum(z) - 1)^2. Scaling z by the norms makes that well conditioned.
+    norms = lax.stop_gradient(jnp.sqrt(jnp.maximum(jnp.diag(gram), limits.tiny**0.75)))
+    b = norms.min() / norms
+    matrix = gram / norms / norms[:, None] + b * b[:, None] + 4 * limits.eps * identity
+    support = _support(lax.stop_gradient(matrix), b)
+    weights = b * jnp.maximum(_solve_on(support, matrix, b), 0)
+    return matmul(weights / weights.sum(), corners)

@@ -1,0 +1,372 @@
+"""Gradient descent preconditioned by the Gauss-Newton matrix."""
+
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
+
+import jax.numpy as jnp
+import optax
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jaxopt_suite._core import checks
+from jaxopt_suite._kernels import vary_like
+from jaxopt_suite._numerics import (
+    GaussNewton,
+    conjugate_gradients,
+    flatten,
+    largest_eigenvalue,
+    method_for,
+)
+from jaxopt_suite.optimizers._common import at_step
+from jaxopt_suite.optimizers._leafwise import descend
+
+Method = Literal["auto", "primal", "dual", "eigh", "cg"]
+_Fn = Callable[[Any], Any]
+_ARMIJO, _HALVINGS = 1e-4, 30
+
+
+class GaussNewtonState(NamedTuple):
+    """The state of `scale_by_gauss_newton`.
+
+    Attributes:
+        count: The number of updates.
+        rejected: How many of them were not finite, and were replaced by 0.
+        damping: The absolute damping of the last one.
+        direction: The last one as a vector, where conjugate gradients start.
+        eigenvector: Where the power iteration starts, if the damping is relative.
+    """
+
+    count: Array
+    rejected: Array
+    damping: Array
+    direction: Array | None
+    eigenvector: Array | None
+
+
+class _Problem:
+    """The user's functions, on vectors."""
+
+    def __init__(self, params: Any, extra_args: dict[str, Any]) -> None:
+        if params is None:
+            raise ValueError(
+                "Gauss-Newton needs params: call update(g, state, params)."
+            )
+        names = "residual_fn", "model_fn", "loss_fn"
+        given = [name for name in names if extra_args.get(name) is not None]
+        if given not in (["residual_fn"], ["model_fn", "loss_fn"]):
+            raise TypeError(
+                "update needs either residual_fn, or model_fn and loss_fn, got "
+                f"{' and '.join(given) or 'none of them'}."
+            )
+        for name in given:
+            checks.function(name, extra_args[name])
+        self._name, self._model_fn = given[0], extra_args[given[0]]
+        self._loss_fn: _Fn | None = extra_args.get("loss_fn")
+        self.x, self._as_params = flatten("params", params)
+
+    def _outputs(self, x: Array) -> Array:
+        outputs = self._model_fn(self._as_params(x))
+        outputs, self._as_outputs = flatten(f"{self._name}'s result", outputs, x.dtype)
+        return outputs
+
+    def _loss(self, outputs: Array) -> Array:
+        if self._loss_fn is None:
+            return (outputs**2).sum() / 2
+        name = "loss_fn's result"
+        loss = checks.real_array(name, self._loss_fn(self._as_outputs(outputs)))
+        checks.shape(name, loss)
+        return loss.astype(outputs.dtype)
+
+    def value(self, x: Array) -> Array:
+        return self._loss(self._outputs(x))
+
+    def curvature(self, gradient: Array) -> GaussNewton:
+        loss_fn = None if self._loss_fn is None else self._loss
+        return GaussNewton(self._outputs, vary_like(self.x, gradient), loss_fn)
+
+
+def scale_by_gauss_newton(
+    damping: optax.ScalarOrSchedule = 1e-3,
+    *,
+    relative: bool = False,
+    method: Method = "auto",
+    cutoff: ArrayLike | None = None,
+    cg_steps: int = 20,
+    cg_rtol: ArrayLike = 1e-4,
+) -> optax.GradientTransformationExtraArgs:
+    """Multiplies the gradient by the inverse of the damped Gauss-Newton matrix.
+
+    With J the Jacobian of the model and H the Hessian of the loss in its outputs::
+
+        u = (damping * I + J.T @ H @ J)^-1 g
+
+    `update(grads, state, params, ...)` takes one of two descriptions of the loss, and
+    `grads` must be the gradient of that same loss, not of a multiple of it:
+
+    - `residual_fn(params)`, for **half the sum** of the squared residuals. H is I.
+    - `model_fn(params)` and `loss_fn(outputs)`, for any loss that is convex in the
+      outputs. This is the generalised Gauss-Newton matrix.
+
+    Residuals and outputs may be pytrees. These functions describe one batch, so
+    `optax.MultiSteps` does not apply. Under `optax.masked` they get the masked tree.
+
+    If a finite gradient gives an update that is not finite, 0 is returned and the
+    state's `rejected` counts it. `cg_steps` is static for `inject_hyperparams`.
+
+    Args:
+        damping: Added to each eigenvalue, or a schedule of that.
+        relative: Whether `damping` and `cutoff` are shares of the largest eigenvalue,
+            which a power iteration follows from step to step.
+        method: "primal" factors a matrix as large as the parameters, and "dual" one as
+            large as the outputs. "eigh" inverts only the eigenvalues above `cutoff`.
+            "cg" runs conjugate gradients from the last update, and forms no matrix.
+            "auto" takes "eigh" if there is a cutoff, else the smaller factorization up
+            to a side of 2048, else "cg".
+        cutoff: Eigenvalues up to this, the squares of J's singular values, get no
+            step. Nor do those within rounding of 0.
+        cg_steps: The most steps of conjugate gradients in an update.
+        cg_rtol: They end sooner at this relative residual.
+
+    Returns:
+        The transformation.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from jaxopt_suite import optimizers
+        >>> scales, params = jnp.array([1.0, 3.0]), jnp.ones(2)
+        >>> core = optimizers.scale_by_gauss_newton(damping=1.0)
+        >>> direction, _ = core.update(
+        ...     scales**2, core.init(params), params, residual_fn=lambda x: scales * x)
+        >>> print(direction.round(3))
+        [0.5 0.9]
+
+    References:
+        Jiang, Voronin, Cyr and Southworth, "On the Convergence Behavior of
+        Preconditioned Gradient Descent Toward the Rich Learning Regime", ICLR 2026.
+    """
+    checks.scalar_or_schedule("damping", damping)
+    checks.flag("relative", relative)
+    checks.choice("method", method, ("auto", "primal", "dual", "eigh", "cg"))
+    cg_steps = checks.count("cg_steps", cg_steps, 1)
+    checks.scalar("cg_rtol", cg_rtol, 0, 1)
+    if cutoff is not None:
+        checks.scalar("cutoff", cutoff, 0, 1 if relative else float("inf"))
+        if method not in ("auto", "eigh"):
+            raise ValueError(f'cutoff needs method="eigh", got {method!r}.')
+        method = "eigh"
+    if method in ("auto", "primal", "dual"):
+        checks.in_range('damping, without a cutoff or method="cg",', damping, ends="()")
+
+    def init(params: optax.Params) -> Any:
+        x, _ = flatten("params", params)
+        return GaussNewtonState(
+            count=jnp.zeros((), jnp.int32),
+            rejected=jnp.zeros((), jnp.int32),
+            damping=jnp.zeros((), x.dtype),
+            direction=jnp.zeros_like(x) if method in ("auto", "cg") else None,
+            eigenvector=jnp.zeros_like(x) if relative else None,
+        )
+
+    def solve(curvature: GaussNewton, g: Array, mu: Array, unit: Any, last: Any) -> Any:
+        chosen = method
+        if method == "auto":
+            chosen = method_for(curvature.outputs.size, g.size)
+        if chosen == "primal":
+            return curvature.solve_primal(g, mu)
+        if chosen == "dual":
+            return curvature.solve_dual(g, mu)
+        if chosen == "eigh":
+            least = unit * jnp.asarray(0 if cutoff is None else cutoff, g.dtype)
+            return curvature.solve_truncated(g, mu, least)
+        return conjugate_gradients(
+            lambda v: curvature.matvec(v) + mu * v,
+            g,
+            rtol=jnp.maximum(cg_rtol, 4 * jnp.finfo(g.dtype).eps),
+            max_steps=cg_steps,
+            # Undamped, nothing would remove a guess's part in the null space.
+            guess=jnp.where(mu > 0, last, 0),
+        )
+
+    def update(
+        updates: optax.Updates, state: Any, params: Any = None, **extra_args: Any
+    ) -> tuple[optax.Updates, Any]:
+        problem = _Problem(params, extra_args)
+        g, as_updates = flatten("updates", updates, problem.x.dtype)
+        checks.shape("updates", g, problem.x.size, because="as one vector, like params")
+        curvature = problem.curvature(g)
+        unit, eigenvector = 1, None
+        if relative:
+            guess = vary_like(state.eigenvector, g, problem.x)
+            unit, eigenvector = largest_eigenvalue(curvature.matvec, guess)
+            eigenvector = jnp.where(jnp.isfinite(unit), eigenvector, 0)
+        mu = unit * jnp.asarray(at_step(damping, state.count), g.dtype)
+        direction = solve(curvature, g, mu, unit, state.direction)
+        finite, sound = jnp.isfinite(direction).all(), jnp.isfinite(g).all() & ~(mu < 0)
+        direction = jnp.where(finite & sound, direction, 0)
+        return as_updates(jnp.where(sound, direction, jnp.nan)), GaussNewtonState(
+            count=jnp.asarray(optax.safe_increment(state.count)),
+            rejected=state.rejected + (sound & ~finite),
+            damping=mu,
+            direction=None if state.direction is None else direction,
+            eigenvector=eigenvector,
+        )
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _armijo(problem: _Problem, grads: optax.Updates, updates: optax.Updates) -> Any:
+    """Halves the updates until the loss falls enough, or returns 0 if it never does."""
+    x = problem.x
+    step, as_updates = flatten("updates", updates, x.dtype)
+    value, slope = (
+        problem.value(x),
+        (flatten("updates", grads, x.dtype)[0] * step).sum(),
+    )
+    shortest = 0.5**_HALVINGS
+
+    def too_long(length: Array) -> Array:
+        enough = problem.value(x + length * step) - value <= -_ARMIJO * length * abs(
+            slope
+        )
+        return ~enough & (length > shortest)
+
+    first = vary_like(jnp.ones((), x.dtype), value, slope)
+    length = lax.while_loop(too_long, lambda length: length / 2, first)
+    return as_updates(jnp.where(length > shortest, length, 0) * step)
+
+
+def _complete(
+    core: optax.GradientTransformationExtraArgs,
+    learning_rate: optax.ScalarOrSchedule,
+    line_search: bool,
+) -> optax.GradientTransformationExtraArgs:
+    optimizer = optax.chain(core, descend(learning_rate))
+    if not checks.flag("line_search", line_search):
+        return optimizer
+
+    def update(
+        updates: optax.Updates, state: Any, params: Any = None, **extra_args: Any
+    ) -> tuple[optax.Updates, optax.OptState]:
+        step, state = optimizer.update(updates, state, params, **extra_args)
+        return _armijo(_Problem(params, extra_args), updates, step), state
+
+    return optax.GradientTransformationExtraArgs(optimizer.init, update)
+
+
+def levenberg_marquardt(
+    learning_rate: optax.ScalarOrSchedule = 1.0,
+    damping: optax.ScalarOrSchedule = 1e-3,
+    *,
+    relative: bool = False,
+    method: Method = "auto",
+    cg_steps: int = 20,
+    cg_rtol: ArrayLike = 1e-4,
+    line_search: bool = False,
+) -> optax.GradientTransformationExtraArgs:
+    """Levenberg-Marquardt with a given damping, for training a network.
+
+    The step is::
+
+        x <- x - learning_rate * (damping * I + J.T @ H @ J)^-1 g
+
+    It shrinks the error along an eigenvector of the kernel with eigenvalue l by the
+    share `learning_rate * l / (damping + l)`. `update` needs `residual_fn`, or
+    `model_fn` and `loss_fn`: see `scale_by_gauss_newton`. `solvers.least_squares_lm`
+    adapts the damping itself. `cg_steps` is static for `inject_hyperparams`.
+
+    Args:
+        learning_rate: The step size, or a schedule of it.
+        damping: Added to each eigenvalue, or a schedule of that.
+        relative: Whether `damping` is a share of the largest eigenvalue.
+        method: As for `scale_by_gauss_newton`.
+        cg_steps: The most steps of conjugate gradients in an update.
+        cg_rtol: They end sooner at this relative residual.
+        line_search: Whether to halve the step until the loss falls by 1e-4 of what its
+            slope promises. After 30 halvings the step is 0.
+
+    Returns:
+        The optimizer.
+
+    Examples:
+        >>> import jax
+        >>> import jax.numpy as jnp
+        >>> from jaxopt_suite import optimizers
+        >>> def residual_fn(x):
+        ...     return jnp.array([1.0, 100.0]) * (x - 2)
+        >>> params = jnp.zeros(2)
+        >>> grads = jax.grad(lambda x: (residual_fn(x) ** 2).sum() / 2)(params)
+        >>> optimizer = optimizers.levenberg_marquardt(1.0, damping=1e-4)
+        >>> updates, _ = optimizer.update(
+        ...     grads, optimizer.init(params), params, residual_fn=residual_fn)
+        >>> print(updates.round(2))
+        [2. 2.]
+
+    References:
+        Jiang, Voronin, Cyr and Southworth, "On the Convergence Behavior of
+        Preconditioned Gradient Descent Toward the Rich Learning Regime", ICLR 2026.
+    """
+    core = scale_by_gauss_newton(
+        damping, relative=relative, method=method, cg_steps=cg_steps, cg_rtol=cg_rtol
+    )
+    return _complete(core, learning_rate, line_search)
+
+
+def gauss_newton(
+    learning_rate: optax.ScalarOrSchedule = 1.0,
+    cutoff: ArrayLike | None = None,
+    *,
+    relative: bool = False,
+    method: Literal["eigh", "cg"] = "eigh",
+    cg_steps: int = 20,
+    cg_rtol: ArrayLike = 1e-4,
+    line_search: bool = False,
+) -> optax.GradientTransformationExtraArgs:
+    """Undamped Gauss-Newton, which learns all modes above a cutoff at one rate.
+
+    The step is::
+
+        x <- x - learning_rate * pinv(J.T @ H @ J) g
+
+    `update` needs `residual_fn`, or `model_fn` and `loss_fn`: see
+    `scale_by_gauss_newton`. `cg_steps` is static for `inject_hyperparams`.
+
+    Args:
+        learning_rate: The step size, or a schedule of it.
+        cutoff: Eigenvalues up to this get no step. None leaves out only those within
+            rounding of 0, which for a network is too few.
+        relative: Whether `cutoff` is a share of the largest eigenvalue.
+        method: "eigh", or "cg", which forms no matrix and takes no cutoff.
+        cg_steps: The most steps of conjugate gradients in an update.
+        cg_rtol: They end sooner at this relative residual.
+        line_search: As for `levenberg_marquardt`.
+
+    Returns:
+        The optimizer.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from jaxopt_suite import optimizers
+        >>> scales, params = jnp.array([10.0, 1.0, 0.01]), jnp.ones(3)
+        >>> optimizer = optimizers.gauss_newton(0.5, cutoff=0.1)
+        >>> updates, _ = optimizer.update(
+        ...     scales**2, optimizer.init(params), params,
+        ...     residual_fn=lambda x: scales * x)
+        >>> print((params + updates).round(3))
+        [0.5 0.5 1. ]
+
+    References:
+        Jiang, Voronin, Cyr and Southworth, "On the Convergence Behavior of
+        Preconditioned Gradient Descent Toward the Rich Learning Regime", ICLR 2026.
+    """
+    checks.choice("method", method, ("eigh", "cg"))
+    if checks.flag("relative", relative) and cutoff is None:
+        raise ValueError("relative needs a cutoff, got None.")
+    core = scale_by_gauss_newton(
+        0.0,
+        relative=relative,
+        method=method,
+        cutoff=cutoff,
+        cg_steps=cg_steps,
+        cg_rtol=cg_rtol,
+    )
+    return _complete(core, learning_rate, line_search)

@@ -1,0 +1,101 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.optimize
+
+from jaxopt_suite import Status, solvers
+from tests.support import assert_close
+
+
+def times():
+    return np.linspace(0, 4, 30)
+
+
+def decay(x, observed, xp=jnp):
+    return x[0] * xp.exp(-x[1] * times()) + x[2] - observed
+
+
+def observations(seed):
+    noise = np.random.default_rng(seed).normal(size=30)
+    return 50 * np.exp(-1.3 * times()) + 2 + noise
+
+
+def reference(observed):
+    tolerances = dict.fromkeys(("xtol", "ftol", "gtol"), 1e-15)
+    return scipy.optimize.least_squares(
+        decay, [50, 1, 2], "3-point", args=(observed, np), **tolerances
+    ).x
+
+
+@pytest.mark.parametrize("method", ["primal", "dual", "cg"])
+def test_a_batch_of_curves_against_scipy(method):
+    batch = np.stack([observations(seed) for seed in range(8)])
+
+    def fit(observed):
+        return solvers.least_squares_lm(
+            decay, np.ones(3), args=(observed,), method=method
+        )
+
+    solutions = jax.jit(jax.vmap(fit))(batch).check()
+    assert_close(solutions.x, np.stack([reference(x) for x in batch]), 1e-4)
+
+
+@pytest.mark.usefixtures("x64")
+def test_the_matrix_free_derivative_against_differences_of_scipy():
+    observed, change = observations(0), np.sin(times())
+
+    def fit(observed):
+        return solvers.least_squares_lm(
+            lambda x: decay(x, observed), np.ones(3), method="cg"
+        ).x
+
+    x, slope = jax.jit(lambda y: jax.jvp(fit, (y,), (change,)))(observed)
+    assert_close(x, reference(observed), 1e-7)
+    above, below = (reference(observed + h * change) for h in (1e-2, -1e-2))
+    assert_close(slope, (above - below) / 2e-2, 1e-4)
+
+
+def test_hard_starts_bad_scales_a_kink_and_a_domain():
+    problems = [
+        lambda x: jnp.stack([1 - x[0], 10 * (x[1] - x[0] ** 2), 0]),
+        # Brown's badly scaled function.
+        lambda x: jnp.stack([x[0] - 1e6, x[1] - 2e-6, x[0] * x[1] - 2]),
+        lambda x: jnp.stack([jnp.log(x[0]), x[1], 0]),
+        lambda x: jnp.stack([abs(x[0] - 0.3) + 1, 0, 0]),
+        lambda x: jnp.ones(3),
+        lambda x: jnp.stack([x[0], 30 * x[1], 0]),
+        # Both lines are nearly one, so the gradient is small far from the minimum.
+        lambda x: jnp.stack([x[0] + x[1], x[0] + 1.002 * x[1] - 0.02, 0.1]),
+    ]
+
+    def residual_fn(x, index):
+        return jax.lax.switch(index, problems, x)
+
+    starts = np.float32([[-120, 100], [1, 1], [50, 1], [2, 0], [1, 1], [1, 1], [0, 0]])
+    valley, scaled, domain, kink, flat, origin, narrow = (
+        solvers.least_squares_lm(residual_fn, start, args=(np.array(i),))
+        for i, start in enumerate(starts)
+    )
+    np.testing.assert_allclose(valley.check().x, [1, 1], 1e-5)
+    np.testing.assert_allclose(scaled.check().x, [1e6, 2e-6], 1e-5)
+    np.testing.assert_allclose(domain.check().x, [1, 0], atol=1e-5)
+    assert kink.status == Status.STALLED
+    np.testing.assert_allclose(kink.x[0], 0.3, 1e-5)
+    assert (flat.status, flat.steps) == (Status.SOLVED, 0)
+    np.testing.assert_allclose(origin.check().x, 0, atol=1e-12)
+    np.testing.assert_allclose(narrow.check().x, [-10, 10], 0.05)
+    negative = solvers.least_squares_lm(
+        residual_fn, starts[0], args=(np.array(0),), damping=jnp.array(-1.0)
+    )
+    assert negative.status == Status.INVALID_INPUT
+
+
+def test_too_few_residuals_give_the_nearest_root_and_no_derivative():
+    def fit(total):
+        start = {"a": 0.0, "b": np.zeros(2, np.float32)}
+        return solvers.least_squares_lm(lambda x: x["a"] + x["b"].sum() - total, start)
+
+    assert_close(fit(3.0).check().x, {"a": 1.0, "b": np.ones(2)})
+    with pytest.raises(TypeError, match="fewer residuals"):
+        jax.eval_shape(jax.grad(lambda total: fit(total).x["a"]), 3.0)
