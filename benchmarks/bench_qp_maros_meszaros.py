@@ -2,14 +2,13 @@
 
 import functools
 import importlib
-import pathlib
 from collections.abc import Iterator
 
 import jax
 import numpy as np
 
 from benchmarks.harness import Figure, data_file, timed
-from benchmarks.qp_problems import Problem, read_maros_meszaros, residuals
+from benchmarks.qp_problems import Problem, disguised, read_maros_meszaros, residuals
 from jaxopt_suite import qp
 
 
@@ -27,29 +26,31 @@ def _piqp(p: Problem) -> tuple[np.ndarray, np.ndarray]:
     return np.array(solver.result.x), z
 
 
-def _maros_meszaros(folder: pathlib.Path) -> Iterator[Figure]:
+def _figures(title: str, problems: dict[str, Problem]) -> Iterator[Figure]:
     totals = np.zeros(5)
-    for path in sorted(folder.glob("*.npz")):
-        p = read_maros_meszaros(path)
+    for name, p in problems.items():
         solve = functools.partial(qp.solve_qp, **p, rtol=0, atol=1e-6)
         timed(solve)
-        (seconds, found), (theirs, point) = map(
-            timed, (solve, functools.partial(_piqp, p))
-        )
+        seconds, found = timed(solve)
+        theirs, point = timed(functools.partial(_piqp, p))
         right = residuals(p, found.x, found.z).max() < 1e-6
-        if not right:
-            print(f"  {path.stem}: {found}")
-        wrong = bool(found.success) and not right
-        totals += right, wrong, residuals(p, *point).max() < 1e-6, seconds, theirs
-    yield Figure("Maros-Meszaros: solved to 1e-6", totals[0], at_least=36)
-    yield Figure("Maros-Meszaros: falsely SOLVED", totals[1], at_most=0)
-    yield Figure("Maros-Meszaros: solved by PIQP", totals[2])
-    yield Figure("Maros-Meszaros: seconds without compilation", totals[3])
-    yield Figure("Maros-Meszaros: seconds of PIQP", totals[4])
+        solved, wrong = found.success and right, found.success and not right
+        if not solved:
+            print(f"  {name}: {found}")
+        totals += solved, wrong, residuals(p, *point).max() < 1e-6, seconds, theirs
+    yield Figure(f"{title}: solved to 1e-6", totals[0], at_least=36)
+    yield Figure(f"{title}: falsely SOLVED", totals[1], at_most=0)
+    yield Figure(f"{title}: solved by PIQP", totals[2])
+    yield Figure(f"{title}: seconds without compilation", totals[3])
+    yield Figure(f"{title}: seconds of PIQP", totals[4])
 
 
 def run() -> Iterator[Figure]:
-    folder = data_file("maros_meszaros")
+    if not (folder := data_file("maros_meszaros")):
+        return
+    given = {x.stem: read_maros_meszaros(x) for x in sorted(folder.glob("*.npz"))}
+    rng = np.random.default_rng(0)
+    others = {name: disguised(p, rng) for name, p in given.items()}
     with jax.enable_x64(True):
-        figures = [*_maros_meszaros(folder)] if folder else []
+        figures = [*_figures("Maros-Meszaros", given), *_figures("rescaled", others)]
     yield from figures

@@ -52,6 +52,16 @@ def read_maros_meszaros(path: pathlib.Path) -> Problem:
     return {"P": P, "q": file["q"], "G": G, "h": file["u"], "h_lower": file["l"]}
 
 
+def disguised(problem: Problem, rng: np.random.Generator) -> Problem:
+    """Rescales variables and rows by up to ten either way, and moves q by about 5%."""
+    P, q, G, upper, lower = (problem[k] for k in ("P", "q", "G", "h", "h_lower"))
+    d, e = (10 ** rng.uniform(-1, 1, len(x)) for x in (q, upper))
+    D, E = scipy.sparse.diags(d), scipy.sparse.diags(e)
+    q = d * q * (1 + 0.05 * rng.normal(size=len(q)))
+    P, G = (D @ P @ D).tocsc(), (E @ G @ D).tocsc()
+    return {"P": P, "q": q, "G": G, "h": e * upper, "h_lower": e * lower}
+
+
 def residuals(problem: Problem, x: Any, z: Any) -> np.ndarray:
     """The primal and dual residuals and the gap, for `h_lower <= G x <= h`."""
     P, q, G, upper, lower = (problem[k] for k in ("P", "q", "G", "h", "h_lower"))
