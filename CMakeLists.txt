@@ -4,6 +4,8 @@ cmake_minimum_required(VERSION 3.19)
 project(jaxopt_suite LANGUAGES NONE)
 
 option(JAXOPT_SUITE_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
+set(JAXOPT_SUITE_CUDA AUTO CACHE STRING
+    "AUTO builds the CUDA kernels if it can, ON fails if it cannot, OFF leaves them out")
 
 include(CheckLanguage)
 check_language(CXX)
@@ -37,8 +39,12 @@ if(JAXOPT_SUITE_SANITIZE)
 endif()
 
 set(csrc "${CMAKE_CURRENT_SOURCE_DIR}/jaxopt_suite/_kernels/csrc")
-add_library(kernels MODULE "${csrc}/dispatch.cc" "${csrc}/minplus_handler.cc"
-                           "${csrc}/qp_handler.cc" "${csrc}/split_handler.cc")
+set(dp_handlers "${csrc}/cuda/handler.cc" "${csrc}/inventory_handler.cc"
+                "${csrc}/minplus_handler.cc" "${csrc}/split_handler.cc")
+add_library(kernels MODULE "${csrc}/dispatch.cc" "${csrc}/qp_handler.cc" ${dp_handlers})
+# XLA's header is most of a handler's compile time, so these read it once between them.
+set_source_files_properties(${dp_handlers} PROPERTIES UNITY_GROUP dp)
+set_target_properties(kernels PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
 target_include_directories(kernels SYSTEM PRIVATE "${jaxlib_dir}/include")
 set_target_properties(kernels PROPERTIES PREFIX "" OUTPUT_NAME libkernels SUFFIX ".so")
 
@@ -64,3 +70,25 @@ if(TARGET_IS_X86_64)
 endif()
 
 install(TARGETS kernels LIBRARY DESTINATION jaxopt_suite/_kernels)
+
+# The CUDA kernels are a library of their own, which one nvcc command builds beside the
+# rest. CMake's CUDA language would end the whole install on a broken toolkit.
+if(JAXOPT_SUITE_CUDA)
+  find_program(NVCC nvcc HINTS ENV CUDA_HOME ENV CUDA_PATH PATH_SUFFIXES bin)
+  set(on_failure)
+  if(JAXOPT_SUITE_CUDA STREQUAL "AUTO")
+    set(on_failure || "${CMAKE_COMMAND}" -E echo "Installing without the CUDA kernels.")
+  elseif(NOT NVCC)
+    message(FATAL_ERROR "JAXOPT_SUITE_CUDA is on, but nvcc is not on the PATH.")
+  endif()
+  if(NVCC)
+    set(cuda_library "${CMAKE_CURRENT_BINARY_DIR}/libkernels_cuda.so")
+    add_custom_target(
+      cuda ALL
+      COMMAND "${CMAKE_COMMAND}" -E rm -f "${cuda_library}"
+      COMMAND "${NVCC}" --options-file nvcc_options launch.cu -o "${cuda_library}"
+              ${on_failure}
+      WORKING_DIRECTORY "${csrc}/cuda")
+    install(PROGRAMS "${cuda_library}" DESTINATION jaxopt_suite/_kernels OPTIONAL)
+  endif()
+endif()

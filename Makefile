@@ -3,9 +3,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 4
-SOURCES := pyproject.toml CMakeLists.txt $(wildcard jaxopt_suite/_kernels/csrc/*)
+SOURCES := pyproject.toml CMakeLists.txt $(shell find jaxopt_suite/_kernels/csrc -type f)
 
-.PHONY: demo test lint examples claims bench docs sanitize no-compiler clean
+.PHONY: demo test lint examples claims bench docs sanitize no-compiler cuda test-gpu clean
 
 demo: $(VENV)/has-examples
 	$(BIN)/python examples/quickstart.py $(if $(INSTANCE),--data "$(INSTANCE)")
@@ -39,7 +39,8 @@ docs: $(VENV)/has-dev
 # built with them, so their run time is preloaded, and its own leaks are not reported.
 sanitize: $(VENV)/has-test
 	$(BIN)/python -m pip install -q --upgrade --no-deps --target build/sanitize . \
-	    -Ccmake.define.JAXOPT_SUITE_SANITIZE=ON -Cinstall.strip=false
+	    -Ccmake.define.JAXOPT_SUITE_SANITIZE=ON -Ccmake.define.JAXOPT_SUITE_CUDA=OFF \
+	    -Cinstall.strip=false
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0 \
 	JAXOPT_SUITE_KERNELS=$(abspath build/sanitize/jaxopt_suite/_kernels/libkernels.so) \
@@ -50,6 +51,20 @@ no-compiler: $(VENV)/has-test
 	CXX=false $(BIN)/python -m pip install -q --no-deps --target build/no-compiler .
 	test -f build/no-compiler/jaxopt_suite/dp/_split.py
 	test ! -e build/no-compiler/jaxopt_suite/_kernels/libkernels.so
+
+# All that can be checked of the CUDA kernels without a GPU: they compile, and the script
+# of test-gpu passes on their replay.
+cuda: $(VENV)/has-test
+	PYTHON=$(abspath $(BIN))/python bash .ci/cuda
+	$(BIN)/python -m benchmarks.cuda_kernels --replay
+
+# Installs nothing, so it needs no network. It needs CMake and nvcc, and PYTHON must have
+# the package's dependencies with a jax for CUDA.
+test-gpu:
+	cmake -S . -B build/gpu -DCMAKE_BUILD_TYPE=Release -DJAXOPT_SUITE_CUDA=ON \
+	    -DPython_EXECUTABLE="$$($(PYTHON) -c 'import sys; print(sys.executable)')"
+	cmake --build build/gpu --parallel 4
+	JAXOPT_SUITE_KERNELS=$(abspath build/gpu/libkernels.so) $(PYTHON) -m benchmarks.cuda_kernels
 
 clean:
 	rm -rf build outputs $(VENV)

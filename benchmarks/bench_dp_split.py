@@ -18,7 +18,9 @@ from jaxopt_suite import dp, io
 _SCENARIOS = 131_072
 
 
-def _problem(path: pathlib.Path, scenarios: int, seed: int = 0) -> tuple[Any, ...]:
+def sampled_problem(
+    path: pathlib.Path, scenarios: int, seed: int = 0
+) -> tuple[Any, ...]:
     """Returns the best-known tour, demands, distances and capacity."""
     instance = io.read_vrplib(path)
     solution: Any = vrplib.read_solution(path.with_suffix(".sol"))
@@ -46,7 +48,7 @@ def _ours(problem: tuple[Any, ...], backend: Any = "native") -> Any:
 
 
 def _against_deque(path: pathlib.Path, native: float, pure: float) -> Iterator[Figure]:
-    problem = _problem(path, _SCENARIOS)
+    problem = sampled_problem(path, _SCENARIOS)
     deque = f"numba deque, {numba.get_num_threads()} threads"
     times = compare(
         f"split, {path.stem}, {_SCENARIOS} scenarios",
@@ -64,7 +66,7 @@ def _against_deque(path: pathlib.Path, native: float, pure: float) -> Iterator[F
 
 
 def _scaling(path: pathlib.Path) -> Iterator[Figure]:
-    tour, demands, *rest = _problem(path, 1_000_000)
+    tour, demands, *rest = sampled_problem(path, 1_000_000)
     sizes = {f"{size} scenarios": size for size in (_SCENARIOS, 500_000, 1_000_000)}
     calls = {name: _ours((tour, demands[:size], *rest)) for name, size in sizes.items()}
     times = compare(f"split, {path.stem}, native", calls, check_fn=_all_equal)
@@ -92,11 +94,11 @@ def _scaling(path: pathlib.Path) -> Iterator[Figure]:
 
 
 def _search(path: pathlib.Path) -> Iterator[Figure]:
-    best_known, *fresh = _problem(path, _SCENARIOS)
+    best_known, *fresh = sampled_problem(path, _SCENARIOS)
     baseline = dp.split(best_known, *fresh).cost.mean()
     gains, seconds = [], []
     for seed in range(1, 6):
-        problem, key = _problem(path, 256, seed)[1:], jax.random.key(seed)
+        problem, key = sampled_problem(path, 256, seed)[1:], jax.random.key(seed)
         time, solution = timed(functools.partial(dp.optimize_tour, *problem, key=key))
         cost = dp.split(solution.x, *fresh).cost.mean()
         gains.append(float(100 * (1 - cost / baseline)))

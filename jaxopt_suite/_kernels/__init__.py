@@ -1,6 +1,8 @@
 """Native kernels, their loader, and the pure-JAX twin of each."""
 
 from jaxopt_suite._kernels._batch import batch_size, map_batch, run_batched
+from jaxopt_suite._kernels._inventory import solve_inventory
+from jaxopt_suite._kernels._inventory_twin import ANY_OPTION, NO_VISIT, Customer
 from jaxopt_suite._kernels._loader import Backend, Engine, choose_engine, describe
 from jaxopt_suite._kernels._minplus import minplus
 from jaxopt_suite._kernels._qp import solve_kkts, solve_qps
@@ -15,9 +17,12 @@ from jaxopt_suite._kernels._split_plan import (
 from jaxopt_suite._kernels._varying import vary_like
 
 __all__ = [
+    "ANY_OPTION",
+    "NO_VISIT",
     "OVERLOADED",
     "ROUTE_START",
     "Backend",
+    "Customer",
     "Engine",
     "SplitPlan",
     "batch_size",
@@ -27,6 +32,7 @@ __all__ = [
     "minplus",
     "plan_split",
     "run_batched",
+    "solve_inventory",
     "solve_kkts",
     "solve_qps",
     "solve_split",

@@ -4,6 +4,7 @@ Every operand of such a kernel has a leading axis: the batch, or 1 if all share 
 Every result has the batch.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxopt_suite._kernels._call import dispatch
 from jaxopt_suite._kernels._loader import Engine
 
 
@@ -41,18 +43,40 @@ def map_batch(fn: Callable[..., Any], *operands: Any) -> Any:
     )
 
 
+def map_chunks(fn: Callable[..., Any], most: int, *operands: Array) -> Any:
+    """Applies a function of a batch to at most `most` of its elements at a time."""
+    total = batch_size(operands)
+    if total <= most:
+        return fn(*operands)
+    chunks = -(-total // most)
+    size = -(-total // chunks)
+
+    def solve(start: Array) -> Any:
+        cut = functools.partial(
+            lax.dynamic_slice_in_dim, start_index=start, slice_size=size
+        )
+        return fn(*(x if len(x) == 1 else cut(x) for x in operands))
+
+    def join(x: Array) -> Array:
+        whole = x[:-1].reshape((chunks - 1) * size, *x.shape[2:])
+        return jnp.concatenate([whole, x[-1, chunks * size - total :]])
+
+    starts = jnp.minimum(size * jnp.arange(chunks), total - size)  # the last overlaps
+    return jax.tree.map(join, lax.map(solve, starts))
+
+
 def run_batched(
-    engine: Engine, native: Callable[..., Any], twin: Callable[..., Any], *operands: Any
+    engine: Engine,
+    native: Callable[..., Any],
+    twin: Callable[..., Any],
+    *operands: Any,
+    wide: Callable[..., Any] | None = None,
 ) -> Any:
     """Applies a kernel to one problem, so that `vmap` still makes one call."""
 
     @jax.custom_batching.custom_vmap
     def kernel(*operands: Any) -> Any:
-        if engine.simd is None:
-            return twin(*operands)
-        if engine.cpu_only:
-            return native(*operands)
-        return lax.platform_dependent(*operands, cpu=native, default=twin)
+        return dispatch(engine, native, twin, wide, *operands)
 
     @kernel.def_vmap
     def _(size: int, batched: Any, *operands: Any) -> tuple[Any, Any]:

@@ -35,6 +35,37 @@ def native_call(
     return vary_like(tuple(outputs), operands)
 
 
+def dispatch(
+    engine: Engine,
+    native: Callable[..., Any],
+    twin: Callable[..., Any],
+    wide: Callable[..., Any] | None,
+    *operands: Any,
+) -> Any:
+    """Calls what the engine and the platform ask for.
+
+    `wide`, if given, is the twin's form for every device but a CPU.
+    """
+    if engine.cpu_only or engine.cuda_target:
+        return native(*operands)
+    if engine.simd is not None:
+        return lax.platform_dependent(*operands, cpu=native, default=wide or twin)
+    if wide is None or jax.default_backend() == "cpu":  # and spare tracing both
+        return twin(*operands)
+    return lax.platform_dependent(*operands, cpu=twin, default=wide)
+
+
+def all_problems(solve_fn: Kernel) -> Kernel:
+    """Like `each_problem`, but takes all problems at once."""
+
+    def kernel(problems: Any, rows: Array) -> Any:
+        if rows.shape[0] == 1:
+            return jax.vmap(solve_fn, (0, None))(problems, rows[0])
+        return jax.vmap(solve_fn)(problems, rows)
+
+    return kernel
+
+
 def each_problem(solve_fn: Kernel) -> Kernel:
     """Makes a kernel of a function of one problem and its (M, ...) rows."""
 
@@ -46,16 +77,19 @@ def each_problem(solve_fn: Kernel) -> Kernel:
     return kernel
 
 
-def run(engine: Engine, native: Kernel, twin: Kernel, problem: Any, rows: Array) -> Any:
+def run(
+    engine: Engine,
+    native: Kernel,
+    twin: Kernel,
+    wide: Kernel,
+    problem: Any,
+    rows: Array,
+) -> Any:
     """Applies one problem to (M, ...) rows, so that `vmap` still makes one call."""
 
     @jax.custom_batching.custom_vmap
     def kernel(problems: Any, rows: Array) -> Any:
-        if engine.simd is None:
-            return twin(problems, rows)
-        if engine.cpu_only:
-            return native(problems, rows)
-        return lax.platform_dependent(problems, rows, cpu=native, default=twin)
+        return dispatch(engine, native, twin, wide, problems, rows)
 
     @kernel.def_vmap
     def _(size: int, batched: Any, problems: Any, rows: Array) -> tuple[Any, Any]:

@@ -1,5 +1,6 @@
 """Finds and registers the native library, and turns `backend=` into an `Engine`."""
 
+import contextlib
 import ctypes
 import dataclasses
 import functools
@@ -13,16 +14,18 @@ import jax
 
 Backend = Literal["auto", "native", "cuda", "jax"]
 
-# Must equal the one in csrc/dispatch.cc.
+# Must equal the one in csrc/kernels.h.
 ABI_VERSION = 1
 SIMD_LEVELS = ("portable", "avx2", "avx512")
 _TARGETS = (
+    "jaxopt_suite_inventory",
     "jaxopt_suite_minplus",
     "jaxopt_suite_qp",
     "jaxopt_suite_qp_kkt",
+    "jaxopt_suite_replay",
     "jaxopt_suite_split",
 )
-_FILE = "libkernels.so"
+_FILE, _CUDA_FILE = "libkernels.so", "libkernels_cuda.so"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,10 +36,12 @@ class Engine:
         simd: The native kernel's index in `SIMD_LEVELS`, or None for pure JAX.
         cpu_only: Whether to use the kernel even if the code is lowered for another
             platform, where it then fails, in place of falling back to pure JAX.
+        cuda_target: The handler that runs the CUDA kernels, if they are asked for.
     """
 
     simd: int | None = None
     cpu_only: bool = False
+    cuda_target: str | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,6 +82,50 @@ def _load() -> _Library:
     return _Library(tuple(name for i, name in enumerate(SIMD_LEVELS) if supports(i)))
 
 
+def _find_cuda_library() -> str | None:
+    path = os.path.join(os.path.dirname(_find_library()), _CUDA_FILE)
+    return path if os.path.isfile(path) else None
+
+
+@functools.cache
+def _load_cuda() -> str:
+    """Registers the CUDA handler, and returns its name."""
+    try:
+        if not available_simd():
+            raise OSError(_missing_message())
+        if (path := _find_cuda_library()) is None:
+            raise OSError(
+                "this build has no CUDA kernels. Reinstall the package with nvcc on "
+                "the PATH to build them."
+            )
+        find_launcher = ctypes.CDLL(path).jaxopt_suite_cuda_launcher
+        find_launcher.restype = ctypes.c_void_p
+        if not (launcher := find_launcher(ABI_VERSION)):
+            raise OSError("its kernels were built from another version of the package.")
+        try:
+            jax.devices("cuda")  # as for the CPU, this comes before registering
+        except RuntimeError as error:
+            raise OSError("JAX sees no CUDA device.") from error
+        library = ctypes.CDLL(_find_library())
+        library.jaxopt_suite_set_launcher(ctypes.c_void_p(launcher))
+        capsule = jax.ffi.pycapsule(library.jaxopt_suite_cuda)
+        jax.ffi.register_ffi_target("jaxopt_suite_cuda", capsule, platform="CUDA")
+    except (OSError, AttributeError, RuntimeError) as error:
+        raise RuntimeError(
+            f"backend='cuda' is not available: {error} backend='auto' runs anywhere."
+        ) from error
+    return "jaxopt_suite_cuda"
+
+
+def replaying_cuda() -> contextlib.AbstractContextManager[object]:
+    """For tests: inside, `backend="cuda"` replays the CUDA kernels on the CPU."""
+    from unittest import mock
+
+    if not available_simd():
+        raise RuntimeError(_missing_message())
+    return mock.patch(f"{__name__}._load_cuda", return_value="jaxopt_suite_replay")
+
+
 def available_simd() -> tuple[str, ...]:
     """Returns the instruction sets that this build can run here, slowest first."""
     return _load().levels
@@ -109,15 +158,17 @@ def _warn_once() -> None:
     )
 
 
-def choose_engine(backend: Backend) -> Engine:
+def choose_engine(backend: Backend, *, has_cuda: bool = False) -> Engine:
     """Resolves a user's `backend`. One that is asked for by name and missing raises."""
     if backend not in get_args(Backend):
         raise ValueError(
             f"backend must be one of {get_args(Backend)}, got {backend!r}."
         )
     if backend == "cuda":
+        if has_cuda:
+            return Engine(cuda_target=_load_cuda())
         raise RuntimeError(
-            "backend='cuda' is not available: this build has no CUDA kernels. On a "
+            "backend='cuda' is not available: this method has no CUDA kernel. On a "
             "GPU, backend='auto' runs the pure-JAX path."
         )
     if backend == "jax":
@@ -134,4 +185,6 @@ def describe() -> str:
     """Says in one line which kernels are loaded, or why none is."""
     if not available_simd():
         return f"none, using pure JAX ({_load().failure})"
-    return f"native CPU, {_chosen_simd()} (available: {', '.join(available_simd())})"
+    cuda = "built, for backend='cuda'" if _find_cuda_library() else "not built"
+    levels = ", ".join(available_simd())
+    return f"native CPU, {_chosen_simd()} (available: {levels}); CUDA {cuda}"

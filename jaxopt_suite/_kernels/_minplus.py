@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float, Int
 
-from jaxopt_suite._kernels import _call
+from jaxopt_suite._kernels import _call, _cuda
 from jaxopt_suite._kernels._loader import Engine
 from jaxopt_suite._kernels._varying import vary_like
 
@@ -23,7 +23,10 @@ def minplus(
     not finite. Not differentiable.
     """
     native = functools.partial(_native, argmin=argmin, engine=engine)
-    return _call.run(engine, native, functools.partial(_twin, argmin=argmin), a, x)
+    twin, wide = (
+        functools.partial(_twin, argmin=argmin, wide=wide) for wide in (False, True)
+    )
+    return _call.run(engine, native, twin, wide, a, x)
 
 
 def _native(a: Array, x: Array, *, argmin: bool, engine: Engine) -> tuple[Array, ...]:
@@ -32,10 +35,12 @@ def _native(a: Array, x: Array, *, argmin: bool, engine: Engine) -> tuple[Array,
         jax.ShapeDtypeStruct((*leading, n), a.dtype),
         jax.ShapeDtypeStruct((*leading, n if argmin else 0), jnp.int32),
     )
+    if engine.cuda_target:
+        return _cuda.call("minplus", results, (a, x), engine)
     return _call.native_call("jaxopt_suite_minplus", results, a, x, simd=engine.simd)
 
 
-def _twin(a: Array, x: Array, *, argmin: bool) -> tuple[Array, Array]:
+def _twin(a: Array, x: Array, *, argmin: bool, wide: bool) -> tuple[Array, Array]:
     # XLA fuses the sums into the reduction, which is fastest over the last axis.
     sums = x[:, :, None, :] + a.mT[:, None, :, :]
     valid = (x > -jnp.inf).all(2)[:, :, None] & (a > -jnp.inf).all(1)[:, None, :]
@@ -43,6 +48,8 @@ def _twin(a: Array, x: Array, *, argmin: bool) -> tuple[Array, Array]:
     index = jnp.full_like(value, -1, jnp.int32)
     if not argmin:
         return value, index[..., :0]
+    if wide and x.shape[2] > 0:
+        return value, jnp.where(value < jnp.inf, lax.argmin(sums, 3, jnp.int32), -1)
 
     # XLA's CPU backend would store all the sums for an argmin, so a loop finds it.
     def match(index: Array, step: tuple[Array, Array, Array]) -> tuple[Array, None]:

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float, Real, UInt8
 
-from jaxopt_suite._kernels import _call, _split_twin
+from jaxopt_suite._kernels import _call, _cuda, _split_twin
 from jaxopt_suite._kernels._loader import Engine
 from jaxopt_suite._kernels._split_plan import SplitPlan
 
@@ -42,7 +42,12 @@ def solve_split(
     twin = functools.partial(
         _split_twin.solve, hard=hard, max_vehicles=max_vehicles, marks=marks
     )
-    return _call.run(engine, native, _call.each_problem(twin), plan, demands)
+
+    def wide(plans: SplitPlan, demands: Array) -> tuple[Array, Array]:
+        solve = functools.partial(twin, side_by_side=len(plans.tour))
+        return _call.all_problems(solve)(plans, demands)
+
+    return _call.run(engine, native, _call.each_problem(twin), wide, plan, demands)
 
 
 def _native(
@@ -58,6 +63,13 @@ def _native(
         jax.ShapeDtypeStruct((tours, scenarios), plans.cut_cost.dtype),
         jax.ShapeDtypeStruct((tours, scenarios, n if marks else 0), jnp.uint8),
     )
+    if engine.cuda_target:
+        arrays = 3 + ((max_vehicles or 1) if marks else 0)
+        scratch = _cuda.Scratch(tours, scenarios, entries=(n + 1) * arrays)
+        operands = *plans, demands
+        return _cuda.call(
+            "split", results, operands, engine, scratch, max_vehicles or 0
+        )
     return _call.native_call(
         "jaxopt_suite_split",
         results,

@@ -2,6 +2,10 @@
 
 Scenarios go through in chunks, laid out as (position, scenario). As in the kernel, one
 pointer serves a whole chunk, so no static bound on a route's length is needed.
+
+That pointer needs loops whose length depends on the data, and on a GPU each of their
+tests is a trip to the host. So the wide form takes far larger chunks, and tries every
+predecessor in one masked minimum, as the paper does.
 """
 
 import functools
@@ -20,7 +24,7 @@ from jaxopt_suite._kernels._varying import vary_like
 
 # Smaller chunks spend their time in XLA's loops, and larger ones leave the cache.
 _CHUNK = 4096
-_MAX_ENTRIES = 2**23
+_MAX_ENTRIES, _MAX_WIDE_ENTRIES = 2**23, 2**26
 # Predecessors tried in one pass of the inner loop.
 _UNROLL = 4
 
@@ -40,6 +44,13 @@ class _Chunk(NamedTuple):
     penalty: Array | None
     verdict: Array  # 0 to solve; else the cost, NaN or +inf
 
+    def priced(self, threshold: Array, value: Array, load: Array) -> Array:
+        """Adds the price of a route that fits if the load before it is high enough."""
+        if self.penalty is None:
+            return jnp.where(load >= threshold, value, jnp.inf)
+        excess = threshold - load
+        return value + jnp.where(excess > 0, self.penalty * excess, 0)
+
 
 def solve(
     plan: SplitPlan,
@@ -48,8 +59,13 @@ def solve(
     hard: bool,
     max_vehicles: int | None,
     marks: bool,
+    side_by_side: int | None = None,
 ) -> tuple[Array, Array]:
-    """Does what `solve_split` describes."""
+    """Does what `solve_split` describes.
+
+    `side_by_side` asks for the wide form, and is the number of tours that share the
+    memory.
+    """
     scenarios, n = len(demands), len(plan.tour)
     results = (
         jnp.zeros(scenarios, plan.cut_cost.dtype),
@@ -59,13 +75,16 @@ def solve(
     if scenarios == 0:
         return results
     layers = (max_vehicles or 1) if marks else 1
-    chunks = -(-scenarios // max(1, min(_CHUNK, _MAX_ENTRIES // (n * layers))))
+    most, wide = min(_CHUNK, _MAX_ENTRIES // (n * layers)), side_by_side is not None
+    if side_by_side is not None:
+        most = _MAX_WIDE_ENTRIES // (n * layers * max(side_by_side, 1))
+    chunks = -(-scenarios // max(most, 1))
     size = -(-scenarios // chunks)
 
     def solve_chunk(index: Array, results: tuple[Array, Array]) -> tuple[Array, Array]:
         start = jnp.minimum(index * size, scenarios - size)  # the last one overlaps
-        chunk = _read(plan, lax.dynamic_slice_in_dim(demands, start, size), hard)
-        value, predecessors = _best_splits(plan, chunk, max_vehicles, marks)
+        chunk = _read(plan, lax.dynamic_slice_in_dim(demands, start, size), hard, wide)
+        value, predecessors = _best_splits(plan, chunk, max_vehicles, marks, wide)
         cost = jnp.where(chunk.verdict == 0, value, chunk.verdict)
         costs, all_marks = results
         if predecessors is not None:
@@ -76,20 +95,25 @@ def solve(
     return lax.fori_loop(0, chunks, solve_chunk, results)
 
 
-def _read(plan: SplitPlan, demands: Array, hard: bool) -> _Chunk:
+def _read(plan: SplitPlan, demands: Array, hard: bool, wide: bool) -> _Chunk:
     dtype = plan.cut_cost.dtype
     largest = jnp.finfo(dtype).max
     by_node = demands.T.astype(dtype)
     n, size = len(plan.tour), len(demands)
     allowed = jnp.where(plan.penalty == jnp.inf, plan.capacity, jnp.inf)
 
-    def add_demand(node: Array, total: Array) -> Array:
-        demand = _row(by_node, node)
+    def judged(demand: Array) -> Array:
         demand = jnp.where(demand > allowed, jnp.inf, demand)
-        return total + jnp.where(demand < 0, jnp.nan, demand)
+        return jnp.where(demand < 0, jnp.nan, demand)
 
-    zeros = vary_like(jnp.zeros(size, dtype), plan, demands)
-    total = lax.fori_loop(1, n + 1, add_demand, zeros, unroll=_UNROLL)
+    def add_demand(node: Array, total: Array) -> Array:
+        return total + judged(_row(by_node, node))
+
+    if wide:
+        total = judged(by_node[1:]).sum(0)
+    else:
+        zeros = vary_like(jnp.zeros(size, dtype), plan, demands)
+        total = lax.fori_loop(1, n + 1, add_demand, zeros, unroll=_UNROLL)
     verdict = jnp.where(total > largest / 2, jnp.inf, 0 * total)
     scale = jnp.where(verdict == 0, grid_scale(total), jnp.nan)
 
@@ -97,7 +121,11 @@ def _read(plan: SplitPlan, demands: Array, hard: bool) -> _Chunk:
         demand = jnp.floor(_row(by_node, _row(plan.tour, i)) * scale)
         return _set_row(load, _row(load, i) + demand, i + 1)
 
-    load = lax.fori_loop(0, n, add_load, jnp.broadcast_to(0 * scale, (n + 1, size)))
+    load = jnp.broadcast_to(0 * scale, (n + 1, size))
+    if wide:
+        load = load.at[1:].set(jnp.floor(by_node[plan.tour] * scale).cumsum(0))
+    else:
+        load = lax.fori_loop(0, n, add_load, load)
     capacity = jnp.ceil(jnp.minimum(plan.capacity * scale, largest))
     penalty = None
     if not hard:
@@ -107,15 +135,16 @@ def _read(plan: SplitPlan, demands: Array, hard: bool) -> _Chunk:
 
 
 def _best_splits(
-    plan: SplitPlan, chunk: _Chunk, max_vehicles: int | None, track: bool
+    plan: SplitPlan, chunk: _Chunk, max_vehicles: int | None, track: bool, wide: bool
 ) -> tuple[Array, Array | None]:
     """Returns the costs and, if `track`, the predecessors (layers, n + 1, chunk)."""
     start = jnp.full_like(chunk.load, jnp.inf).at[0].set(plan.cut_cost[0])
+    sweep = _wide_sweep if wide else _sweep
     if max_vehicles is None:
-        value, predecessor = _sweep(plan, chunk, start, None, track)
+        value, predecessor = sweep(plan, chunk, start, None, track)
         return value[-1], None if predecessor is None else predecessor[None]
     value, predecessors = lax.scan(
-        lambda fewer, _: _sweep(plan, chunk, start, fewer, track),
+        lambda fewer, _: sweep(plan, chunk, start, fewer, track),
         start,
         length=max_vehicles,
     )
@@ -138,12 +167,7 @@ def _sweep(
         values, predecessor, lo, overloaded = carry
         source = values if fewer is None else fewer
         threshold = _row(chunk.load, i) - chunk.capacity
-
-        def priced(value: Array, load: Array) -> Array:
-            if chunk.penalty is None:
-                return jnp.where(load >= threshold, value, jnp.inf)
-            excess = threshold - load
-            return value + jnp.where(excess > 0, chunk.penalty * excess, 0)
+        priced = functools.partial(chunk.priced, threshold)
 
         def fits_nowhere(carry: tuple) -> Array:
             lo = carry[0]
@@ -200,6 +224,28 @@ def _sweep(
     )
     bounds = jnp.int32(1), jnp.int32(len(start))
     return lax.fori_loop(*bounds, step, vary_like(carry, start))[:2]
+
+
+def _wide_sweep(
+    plan: SplitPlan, chunk: _Chunk, start: Array, fewer: Array | None, track: bool
+) -> tuple[Array, Array | None]:
+    """Does what `_sweep` does, in n steps that are parallel over all predecessors."""
+    positions = jnp.arange(len(start), dtype=jnp.int32)
+
+    def step(i: Array, carry: tuple) -> tuple:
+        values, predecessor = carry
+        allowed = (positions >= _row(plan.earliest, i - 1)) & (positions < i)
+        if plan.time_used.size > 0:
+            allowed &= jnp.pad(plan.time_used <= _row(plan.time_left, i - 1), (0, 1))
+        threshold = _row(chunk.load, i) - chunk.capacity
+        priced = chunk.priced(threshold, values if fewer is None else fewer, chunk.load)
+        priced = jnp.where(allowed[:, None], priced, jnp.inf)
+        if track:
+            predecessor = _set_row(predecessor, lax.argmin(priced, 0, jnp.int32), i)
+        return _set_row(values, priced.min(0) + _row(plan.cut_cost, i), i), predecessor
+
+    carry = start, jnp.zeros_like(start, jnp.int32) if track else None
+    return lax.fori_loop(1, len(start), step, vary_like(carry, start))
 
 
 def _trace_back(chunk: _Chunk, predecessors: Array, solved: Array) -> Array:

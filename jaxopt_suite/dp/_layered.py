@@ -24,8 +24,9 @@ from jaxopt_suite.dp._stage_checks import (
 )
 from jaxopt_suite.dp._stages import Stage, TransitionTable, shortest_path
 
-# Arcs that exist at one time where a function makes them: about a core's cache.
-_ARCS_IN_A_CHUNK = 2**18
+# Arcs that exist at one time where a function makes them: about a core's cache, and
+# enough to fill a GPU.
+_ARCS_IN_A_CHUNK, _ARCS_IN_A_WIDE_CHUNK = 2**18, 2**26
 
 
 class LayeredResult(eqx.Module):
@@ -121,7 +122,10 @@ def layered_dp(
     states = last_states = initial.shape[-1]
     if states == 0:
         raise ValueError(f"initial must hold a state, got shape {initial.shape}.")
-    options = checks.flag("return_path", return_path), _kernels.choose_engine(backend)
+    options = (
+        checks.flag("return_path", return_path),
+        _kernels.choose_engine(backend, has_cuda=True),
+    )
 
     if callable(transitions):
         return _solve_generated(
@@ -289,7 +293,8 @@ def _solve_generated(
         initial, terminal = eqx.combine(entry[0], shared)
         return solve(initial, terminal, entry[1])
 
-    chunk = max(_ARCS_IN_A_CHUNK // math.prod(shape), 8)
+    arcs = _ARCS_IN_A_CHUNK if jax.default_backend() == "cpu" else _ARCS_IN_A_WIDE_CHUNK
+    chunk = max(arcs // math.prod(shape), 8)
     if count <= chunk:
         return jax.vmap(solve_entry)((own, scenarios))
     return lax.map(solve_entry, (own, scenarios), batch_size=chunk)

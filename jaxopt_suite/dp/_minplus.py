@@ -54,7 +54,7 @@ def minplus_matmul(
         A: Shape (..., k, n).
         return_argmin: Whether to return the minimising i too.
         backend: "native" is the CPU kernel, and "jax" runs anywhere. "auto" takes the
-            kernel where it can.
+            kernel where it can. "cuda" is the GPU kernel, which is untested on a GPU.
 
     Returns:
         Floats of shape (..., n), also for integer input. With `return_argmin`, a pair
@@ -76,7 +76,9 @@ def minplus_matmul(
     checks.shape("A", A, ..., x.shape[-1], "n", because=f"to match x {x.shape}")
     checks.broadcast_batch(x=x.shape[:-1], A=A.shape[:-2])
     track = checks.flag("return_argmin", return_argmin)
-    value, argmin = _broadcast_product(x, A, track, _kernels.choose_engine(backend))
+    value, argmin = _broadcast_product(
+        x, A, track, _kernels.choose_engine(backend, has_cuda=True)
+    )
     return (value, argmin) if track else value
 
 

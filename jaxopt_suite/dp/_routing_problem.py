@@ -49,6 +49,19 @@ class RoutingProblem(eqx.Module):
         )
 
 
+def checked_distances(distances: Any) -> Array:
+    """Accepts a square matrix with at least the depot."""
+    distances = checks.real_array("distances", distances)
+    checks.shape("distances", distances, "n + 1", "n + 1")
+    nodes = len(distances)
+    if distances.shape[1] != nodes or nodes == 0:
+        raise ValueError(
+            "distances must be square, with a row for the depot and for each customer, "
+            f"got shape {distances.shape}."
+        )
+    return distances
+
+
 def checked_problem(
     demands: Any,
     distances: Any,
@@ -60,14 +73,8 @@ def checked_problem(
     backend: Backend,
 ) -> RoutingProblem:
     """Checks a user's arguments. Call `in_one_dtype` on the result, inside `jit`."""
-    distances = checks.real_array("distances", distances)
-    checks.shape("distances", distances, "n + 1", "n + 1")
+    distances = checked_distances(distances)
     nodes = len(distances)
-    if distances.shape[1] != nodes or nodes == 0:
-        raise ValueError(
-            "distances must be square, with a row for the depot and for each customer, "
-            f"got shape {distances.shape}."
-        )
     matching = f"to match distances {distances.shape}, with the depot first"
     demands = checks.real_array("demands", demands)
     checks.shape("demands", demands, ..., nodes, because=matching)
@@ -97,7 +104,7 @@ def checked_problem(
         None if max_duration is None else amount("max_duration", max_duration),
         service_time,
         max_vehicles,
-        _kernels.choose_engine(backend),
+        _kernels.choose_engine(backend, has_cuda=True),
     )
 
 

@@ -1,6 +1,7 @@
 """Sample averages of scenario costs, with their standard errors."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -8,10 +9,15 @@ import jax
 import jax.numpy as jnp
 import jax.scipy.special
 from jax import lax
+from jax.sharding import Mesh
 from jax.typing import ArrayLike
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, PyTree
 
 from jaxopt_suite._core import Progress, checks
+from jaxopt_suite.dp._axes import checked_axis, checked_mesh, spread, sum_over
+
+# Scenarios drawn at a time: what a CPU's cache holds, and what fills a GPU.
+_CHUNK, _WIDE_CHUNK = 4096, 2**18
 
 
 class SAAEstimate(eqx.Module):
@@ -49,27 +55,25 @@ class _Moments(NamedTuple):
     squares: Array  # of the deviations from the mean, summed
 
 
-def _pooled(groups: _Moments) -> _Moments:
+def _pooled(groups: _Moments, axis_name: Hashable | None = None) -> _Moments:
     """Pools groups along the last axis, in two passes so that float32 suffices."""
-    count = groups.count.sum(-1, dtype=jnp.int32)
+    count = sum_over(groups.count.astype(jnp.int32), axis_name)
     used = groups.count > 0
     weights = groups.count.astype(groups.mean.dtype)
     means = jnp.where(used, groups.mean, 0)
     total = jnp.maximum(count, 1).astype(means.dtype)
-    rough = lax.stop_gradient((weights * means).sum(-1) / total)
+    rough = sum_over(lax.stop_gradient(weights * means), axis_name) / total
     finite = jnp.isfinite(rough)
     shift = jnp.where(finite, rough, 0)[..., None]
     offsets = jnp.where(used & finite[..., None], means - shift, 0)
-    correction = (weights * offsets).sum(-1) / total
-    squares = (groups.squares + weights * (offsets - correction[..., None]) ** 2).sum(
-        -1
-    )
-    return _Moments(count, rough + correction, squares)
+    correction = sum_over(weights * offsets, axis_name) / total
+    squares = groups.squares + weights * (offsets - correction[..., None]) ** 2
+    return _Moments(count, rough + correction, sum_over(squares, axis_name))
 
 
-def _moments(costs: Array, where: Array) -> _Moments:
+def _moments(costs: Array, where: Array, axis_name: Hashable | None = None) -> _Moments:
     costs, where = jnp.broadcast_arrays(costs, where)
-    return _pooled(_Moments(where, costs, jnp.zeros((), costs.dtype)))
+    return _pooled(_Moments(where, costs, jnp.zeros((), costs.dtype)), axis_name)
 
 
 def _estimate(moments: _Moments) -> SAAEstimate:
@@ -95,6 +99,7 @@ def saa_estimate(
     *,
     baseline: ArrayLike | None = None,
     where: ArrayLike | None = None,
+    axis_name: Hashable | None = None,
 ) -> SAAEstimate:
     """Estimates an expected cost, or the difference of two, from sampled scenarios.
 
@@ -107,6 +112,8 @@ def saa_estimate(
             of `costs - baseline`, paired, which has a far smaller error than the
             difference of two estimates.
         where: Booleans that broadcast to `costs`; the other scenarios are left out.
+        axis_name: An axis of an enclosing `shard_map` or `pmap` that holds more
+            scenarios. Every device then gets the estimate from all of them.
 
     Returns:
         The mean over the last axis, and its standard error.
@@ -131,12 +138,88 @@ def saa_estimate(
         raise ValueError(
             f"where must broadcast to costs {costs.shape}, got shape {where.shape}."
         )
-    return _estimate_stored(costs, baseline, where)
+    return _estimate_stored(costs, baseline, where, checked_axis(axis_name))
 
 
-@jax.jit
-def _estimate_stored(costs: Array, baseline: Array | None, where: Array) -> SAAEstimate:
-    return _estimate(_moments(_difference(costs, baseline), where))
+@functools.partial(jax.jit, static_argnums=3)
+def _estimate_stored(
+    costs: Array, baseline: Array | None, where: Array, axis_name: Hashable | None
+) -> SAAEstimate:
+    return _estimate(_moments(_difference(costs, baseline), where, axis_name))
+
+
+class _Cost(eqx.Module):
+    """The user's functions of one scenario, or of its key."""
+
+    cost_fn: Callable[..., Any]
+    baseline_fn: Callable[..., Any] | None
+    args: tuple[Any, ...]
+
+    def __check_init__(self) -> None:
+        checks.function("cost_fn", self.cost_fn)
+        if self.baseline_fn is not None:
+            checks.function("baseline_fn", self.baseline_fn)
+
+    def __call__(self, scenario: Any) -> Array:
+        cost = checks.real_array("cost_fn's result", self.cost_fn(scenario, *self.args))
+        if self.baseline_fn is None:
+            return _difference(jnp.asarray(cost), None)
+        baseline = self.baseline_fn(scenario, *self.args)
+        baseline = checks.real_array("baseline_fn's result", baseline)
+        checks.broadcast_batch(cost_fn=cost.shape, baseline_fn=baseline.shape)
+        return _difference(jnp.asarray(cost), jnp.asarray(baseline))
+
+
+def saa_evaluate(
+    cost_fn: Callable[..., ArrayLike],
+    scenarios: PyTree[ArrayLike],
+    *,
+    args: tuple[Any, ...] = (),
+    baseline_fn: Callable[..., ArrayLike] | None = None,
+    devices: Sequence[Any] | None = None,
+) -> SAAEstimate:
+    """Estimates an expected cost from stored scenarios, on one device or on many.
+
+    Args:
+        cost_fn: `cost_fn(scenario, *args)` returns one scenario's cost, or an array of
+            costs. It is mapped with `vmap`, as in `saa_simulate`.
+        scenarios: A pytree of arrays with one scenario on each index of their first
+            axis. With several processes, each passes the same NumPy arrays, or the same
+            global `jax.Array`, whose parts then stay where they are.
+        args: More arguments for the functions.
+        baseline_fn: Like `cost_fn`, for another decision. The estimate is then of the
+            paired difference.
+        devices: The devices to spread the scenarios over, such as `jax.devices()`.
+            Their number need not divide the scenarios', and does not change the order
+            of any sum.
+
+    Returns:
+        The mean and its standard error, shaped like what `cost_fn` returns.
+
+    Examples:
+        >>> import jax
+        >>> import jax.numpy as jnp
+        >>> from jaxopt_suite import dp
+        >>> def cost_fn(demand, order):
+        ...     return abs(demand - order)
+        >>> demands = jnp.array([10.0, 20.0, 60.0])
+        >>> dp.saa_evaluate(cost_fn, demands, args=(30.0,), devices=jax.devices())
+        SAAEstimate(20 +- 5.77, count=3)
+    """
+    shapes = [jnp.shape(x) for x in jax.tree.leaves(scenarios)]
+    if {shape[:1] for shape in shapes} & {(), (0,)} or len({x[0] for x in shapes}) != 1:
+        raise ValueError(
+            "scenarios must be arrays with the same first axis, which is not empty, "
+            f"got shapes {shapes[:5]}."
+        )
+    cost = _Cost(cost_fn, baseline_fn, checks.arguments(args))
+    return _evaluate(cost, scenarios, checked_mesh(devices))
+
+
+@eqx.filter_jit
+def _evaluate(cost: _Cost, scenarios: Any, mesh: Mesh | None) -> SAAEstimate:
+    costs = jnp.moveaxis(spread(jax.vmap(cost), scenarios, mesh), 0, -1)
+    return _estimate(_moments(costs, jnp.array(True)))
 
 
 def saa_simulate(
@@ -146,7 +229,8 @@ def saa_simulate(
     key: Array,
     args: tuple[Any, ...] = (),
     baseline_fn: Callable[..., ArrayLike] | None = None,
-    chunk_size: int = 4096,
+    chunk_size: int | None = None,
+    devices: Sequence[Any] | None = None,
     progress: bool = False,
 ) -> SAAEstimate:
     """Estimates an expected cost from scenarios that are drawn chunk by chunk.
@@ -164,7 +248,11 @@ def saa_simulate(
         args: More arguments for the functions.
         baseline_fn: Like `cost_fn`, for another decision. It gets the same keys, and
             the estimate is of the paired difference.
-        chunk_size: The most scenarios drawn at a time.
+        chunk_size: The most scenarios drawn at a time on a device. By default 4096 on
+            a CPU, and 262,144 elsewhere.
+        devices: The devices to spread the chunks over, such as `jax.devices()`, also of
+            several processes. Their number changes neither the scenarios nor the order
+            of any sum.
         progress: Whether to show a bar.
 
     Returns:
@@ -180,48 +268,40 @@ def saa_simulate(
         >>> print(f"{estimate.mean:.2f} +- {estimate.standard_error:.4f}")
         0.25 +- 0.0005
     """
-    checks.function("cost_fn", cost_fn)
-    if baseline_fn is not None:
-        checks.function("baseline_fn", baseline_fn)
+    cost = _Cost(cost_fn, baseline_fn, checks.arguments(args))
+    if chunk_size is None:
+        chunk_size = _CHUNK if jax.default_backend() == "cpu" else _WIDE_CHUNK
     num_scenarios = checks.count("num_scenarios", num_scenarios, least=1)
     checks.in_range("num_scenarios", num_scenarios, 1, 2**31)
     return _simulate(
-        cost_fn,
-        baseline_fn,
-        checks.arguments(args),
+        cost,
         checks.key(key),
         num_scenarios,
         checks.count("chunk_size", chunk_size, least=1),
+        checked_mesh(devices),
         checks.flag("progress", progress),
     )
 
 
 @eqx.filter_jit
 def _simulate(
-    cost_fn: Callable[..., Any],
-    baseline_fn: Callable[..., Any] | None,
-    args: tuple[Any, ...],
+    cost: _Cost,
     key: Array,
     total: int,
     chunk_size: int,
+    mesh: Mesh | None,
     progress: bool,
 ) -> SAAEstimate:
     chunks = -(-total // chunk_size)
     size = -(-total // chunks)
-    bar = (
-        Progress("saa_simulate", total, unit="scenario", stride=size)
-        if progress
-        else None
-    )
+    # The bar follows the first device, and takes the others to be as far.
+    devices = 1 if mesh is None else min(mesh.size, chunks)
+    bar = None
+    if progress:
+        bar = Progress("saa_simulate", total, unit="scenario", stride=size * devices)
 
     def sample(index: Array) -> Array:
-        own = jax.random.fold_in(key, index)
-        cost = checks.real_array("cost_fn's result", cost_fn(own, *args))
-        if baseline_fn is None:
-            return _difference(jnp.asarray(cost), None)
-        baseline = checks.real_array("baseline_fn's result", baseline_fn(own, *args))
-        checks.broadcast_batch(cost_fn=cost.shape, baseline_fn=baseline.shape)
-        return _difference(jnp.asarray(cost), jnp.asarray(baseline))
+        return cost(jax.random.fold_in(key, index))
 
     @jax.checkpoint  # pyright: ignore[reportPrivateImportUsage]
     def summarize(first: Array) -> _Moments:
@@ -232,10 +312,13 @@ def _simulate(
     def step(first: Array) -> _Moments:
         moments = summarize(first)
         if bar:
-            bar.update(jnp.minimum(first + size, total), moments.mean.mean())
+            bar.update(
+                jnp.minimum((first + size) * devices, total), moments.mean.mean()
+            )
         return moments
 
-    groups = lax.map(step, size * jnp.arange(chunks, dtype=jnp.uint32))
+    firsts = size * jnp.arange(chunks, dtype=jnp.uint32)
+    groups = spread(functools.partial(lax.map, step), firsts, mesh)
     estimate = _estimate(
         _pooled(jax.tree.map(lambda x: jnp.moveaxis(x, 0, -1), groups))
     )

@@ -105,7 +105,7 @@ def split(
             counts towards `max_duration`, and not towards the cost.
         return_routes: Whether to find the cuts too.
         backend: "native" is the CPU kernel, and "jax" runs anywhere. "auto" takes the
-            kernel where it can.
+            kernel where it can. "cuda" is the GPU kernel, which is untested on a GPU.
 
     Returns:
         The cost of each scenario, and the cuts if asked for.

@@ -1,5 +1,6 @@
 """Readers for the standard files of each field. They run on the host."""
 
+from jaxopt_suite.io._irp import InventoryInstance, read_irp
 from jaxopt_suite.io._vrplib import RoutingInstance, read_vrplib
 
-__all__ = ["RoutingInstance", "read_vrplib"]
+__all__ = ["InventoryInstance", "RoutingInstance", "read_irp", "read_vrplib"]

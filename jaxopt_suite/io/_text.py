@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from jaxopt_suite._core import checks
 
 Path = str | os.PathLike[str]
+# Stricter than float(), which takes "nan" and "1_0". Match it in either letter case.
+NUMBER = r"[-+]?(?:\d+(?:\.\d*)?|\.\d+)(?:E[-+]?\d+)?"
 
 
 def read_text(path: Path) -> str:

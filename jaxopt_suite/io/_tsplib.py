@@ -12,10 +12,11 @@ from typing import Any
 import numpy as np
 from vrplib.parse import parse_vrplib
 
+from jaxopt_suite.io._text import NUMBER
+
 _SECTION = re.compile(r"([A-Z_]+)_SECTION\s*:?", re.IGNORECASE)
 _ENTRY = re.compile(r"([A-Z][A-Z0-9_]*)\s*:\s*(.*)", re.IGNORECASE)
-_NUMBER = r"[-+]?(?:\d+(?:\.\d*)?|\.\d+)(?:E[-+]?\d+)?"
-_ROW = re.compile(rf"{_NUMBER}(?:\s+{_NUMBER})*", re.IGNORECASE | re.ASCII)
+_ROW = re.compile(rf"{NUMBER}(?:\s+{NUMBER})*", re.IGNORECASE | re.ASCII)
 # Their text is free, so it is not parsed.
 _FREE_TEXT = ("NAME", "COMMENT")
 
@@ -115,6 +116,6 @@ def parse(text: str) -> Document:
 
 
 def _parse_value(text: str) -> Any:
-    if not re.fullmatch(_NUMBER, text, re.IGNORECASE):
+    if not re.fullmatch(NUMBER, text, re.IGNORECASE):
         return text.upper()
     return parse_vrplib(f"VALUE : {text}", compute_edge_weights=False)["value"]

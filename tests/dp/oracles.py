@@ -52,3 +52,63 @@ def best_known(name):
     instance = io.read_vrplib(data_path(f"cvrplib/{name}.vrp"), rounding=rounding)
     solution = vrplib.read_solution(data_path(f"cvrplib/{name}.sol"))
     return instance, np.concatenate(solution["routes"]), solution["cost"]
+
+
+def inventory_plan_cost(option, demands, detours, slacks, **customer):
+    """Plays one scenario's options, and returns the cost, deliveries and stocks."""
+    level, cost, quantities, stocks = customer["initial_level"], 0.0, [], []
+    for t, (r, demand) in enumerate(zip(option, demands, strict=True)):
+        quantity = customer["max_level"] - level if r >= 0 else 0
+        if r >= 0:
+            cost += detours[t][r]
+            if quantity > slacks[t][r]:
+                cost += customer["penalty"] * (quantity - slacks[t][r])
+            cost -= customer["supplier_holding_cost"] * (len(demands) - t) * quantity
+        level += quantity - demand
+        cost += customer["stockout_cost"] * max(-level, 0)
+        level = max(level, 0)
+        cost += customer["holding_cost"] * level
+        quantities.append(quantity)
+        stocks.append(level)
+    return cost, quantities, stocks
+
+
+def best_inventory_cost(demands, detours, slacks, first=None, **customer):
+    """Tries every choice of options, with the first day's fixed if it is given."""
+    choices = [range(-1, np.shape(detours)[1])] * len(demands)
+    if first is not None:
+        choices[0] = [first]
+    return min(
+        inventory_plan_cost(option, demands, detours, slacks, **customer)[0]
+        for option in itertools.product(*choices)
+    )
+
+
+def delivery_total(routes, demands, distances, capacity, **data):
+    """Drives one scenario's padded routes (days, vehicles, n), and sums the costs."""
+    top, holding, stockout, stock = (
+        np.broadcast_to(data[name], len(distances)).astype(float)
+        for name in ("max_level", "holding_cost", "stockout_cost", "initial_level")
+    )
+    total, supplier = 0.0, data.get("supplier_level", 0)
+    for day, demand in zip(routes, demands, strict=True):
+        visited = [node for route in day for node in route if node]
+        assert len(set(visited)) == len(visited)
+        supplier += data.get("production", 0)
+        for route in day:
+            stops = [node for node in route if node]
+            if stops:
+                total += sum(
+                    distances[arc] for arc in itertools.pairwise([0, *stops, 0])
+                )
+            load = (top - stock)[stops].sum()
+            if load > capacity * (1 + 1e-6):
+                total += data.get("penalty", np.inf) * (load - capacity)
+            stock[stops] = top[stops]
+            supplier -= load
+        total += stockout[1:] @ np.maximum(demand - stock, 0)[1:]
+        stock = np.maximum(stock - demand, 0)
+        total += (
+            holding[1:] @ stock[1:] + data.get("supplier_holding_cost", 0) * supplier
+        )
+    return total

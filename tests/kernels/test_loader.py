@@ -5,6 +5,7 @@ import pytest
 
 import jaxopt_suite
 from jaxopt_suite import _kernels, dp
+from jaxopt_suite._kernels import _loader
 from tests.support import run_python
 
 
@@ -38,9 +39,19 @@ def test_the_instruction_set_can_be_forced(monkeypatch, capsys):
         dp.minplus_matmul([1], [[1]])
 
 
-def test_a_missing_backend_raises():
-    with pytest.raises(RuntimeError, match="backend='cuda' is not available"):
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="there may be a GPU")
+def test_cuda_raises_with_the_reason_and_jax_goes_on(monkeypatch):
+    reason = "no CUDA device" if _loader._find_cuda_library() else "no CUDA kernels"
+    with pytest.raises(
+        RuntimeError, match=f"backend='cuda' is not available.*{reason}"
+    ):
         dp.minplus_matmul([1], [[1]], backend="cuda")
+    monkeypatch.setattr(_loader, "_find_cuda_library", lambda: None)
+    with pytest.raises(RuntimeError, match="Reinstall the package with nvcc"):
+        dp.minplus_matmul([1], [[1]], backend="cuda")
+    with pytest.raises(RuntimeError, match="this method has no CUDA kernel"):
+        _kernels.choose_engine("cuda")
+    assert dp.minplus_matmul([1], [[1]]) == 2
 
 
 @pytest.mark.parametrize("platform", ["cpu", "cuda", "tpu"])

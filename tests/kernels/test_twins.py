@@ -9,6 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from benchmarks.cuda_cases import INVENTORY, assert_same, sprinkled
 from jaxopt_suite import dp
 from jaxopt_suite._kernels._loader import available_simd
 
@@ -26,11 +27,6 @@ def assert_all_equal(fn, *args, **options):
                 found = jax.tree.leaves(fn(*args, **options, backend="native"))
             for ours, twin in zip(found, expected, strict=True):
                 np.testing.assert_array_equal(ours, twin, level, strict=True)
-
-
-def sprinkled(rng, array, values, share):
-    odd = rng.choice(values, array.shape)
-    return np.where(rng.random(array.shape) < share, odd, array).astype(array.dtype)
 
 
 # The sizes straddle the vector widths, the tiles, and the chunks of both sides.
@@ -132,3 +128,11 @@ def test_minplus(rows, depth, columns, dtype, argmin, seed, share, digits):
         for shape in ((rows, depth), (depth, columns))
     )
     assert_all_equal(dp.minplus_matmul, x, a, return_argmin=argmin)
+
+
+@pytest.mark.parametrize("case", INVENTORY, ids=lambda case: case.name)
+def test_inventory(case, monkeypatch):
+    expected = case.run("jax")
+    for level in available_simd():
+        monkeypatch.setenv("JAXOPT_SUITE_SIMD", level)
+        assert_same(case.run("native"), expected)

@@ -28,8 +28,7 @@ const KernelTable* kernel_table(int32_t level) {
 #pragma GCC visibility push(default)
 extern "C" {
 
-// Must equal ABI_VERSION in _loader.py. Raise both when a handler's operands change.
-int32_t jaxopt_suite_abi_version() { return 1; }
+int32_t jaxopt_suite_abi_version() { return jaxopt_suite::kAbiVersion; }
 
 int32_t jaxopt_suite_supports_simd(int32_t level) {
   return jaxopt_suite::kernel_table(level) != nullptr;

@@ -40,7 +40,15 @@ T* data(const ffi::AnyBuffer& buffer) {
   return static_cast<T*>(buffer.untyped_data());
 }
 
+constexpr int64_t kWidestTile = 64;
+
 inline int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+// The scenarios of a task: whole tiles, and few enough for every thread to get several.
+inline int64_t chunk_size(const ffi::ThreadPool& pool, int64_t scenarios) {
+  const int64_t wanted = scenarios / (8 * std::max<int64_t>(pool.num_threads(), 1));
+  return std::clamp<int64_t>(wanted / kWidestTile, 1, 32) * kWidestTile;
+}
 
 // Runs body(task, scratch) for task = 0..tasks-1; each thread has its own scratch.
 //

@@ -2,6 +2,7 @@
 //
 // Nothing that this file includes may call an inline function of the standard
 // library: the linker keeps one copy of each, and could keep the AVX-512 one.
+#include "inventory.h"
 #include "kernels.h"
 #include "linalg.h"
 #include "minplus.h"
@@ -11,7 +12,8 @@ namespace jaxopt_suite::SIMD_NAMESPACE {
 
 template <class T>
 constexpr Kernels<T> kKernels = {split_scratch_bytes<T>, split<T>,
-                                 minplus_scratch_bytes<T>, minplus<T>};
+                                 minplus_scratch_bytes<T>, minplus<T>,
+                                 inventory_scratch_bytes<T>, inventory<T>};
 
 extern const KernelTable kTable = {kKernels<float>, kKernels<double>, linalg::kLinalg};
 

@@ -7,6 +7,9 @@
 
 namespace jaxopt_suite {
 
+// Must equal ABI_VERSION in _loader.py. Raise both when a handler's operands change.
+constexpr int32_t kAbiVersion = 1;
+
 // Bits of a split's marks, one byte for each position of the tour.
 constexpr uint8_t kRouteStart = 1;
 constexpr uint8_t kOverloaded = 2;
@@ -41,12 +44,39 @@ struct MinplusTask {
   int32_t* argmin;  // or null
 };
 
+// An operand with a row for each scenario or, if the stride is 0, one row for all.
+template <class T>
+struct Rows {
+  const T* data;
+  int64_t stride;
+};
+
+// The columns of an inventory's settings; `Customer` in _inventory_twin.py describes them.
+enum InventorySetting {
+  kMaxLevel, kInitialLevel, kHolding, kStockout, kSupplierHolding, kPenalty, kFirstOption,
+  kSettings
+};
+constexpr int kAnyOption = -2;
+
+// A run of scenarios of one customer's inventory.
+template <class T>
+struct InventoryTask {
+  int64_t scenarios, days, options;
+  Rows<T> settings;         // [kSettings]
+  Rows<T> demands;          // [days]
+  Rows<T> detours, slacks;  // [days, options]
+  T* cost;                  // [scenarios]
+  int32_t* option;          // [scenarios, days], -1 for no visit; or null
+};
+
 template <class T>
 struct Kernels {
   size_t (*split_scratch_bytes)(int64_t n, int64_t max_vehicles, bool marks);
   void (*split)(const SplitTask<T>&, void* scratch);
   size_t (*minplus_scratch_bytes)(int64_t rows, int64_t depth, int64_t columns);
   void (*minplus)(const MinplusTask<T>&, void* scratch);
+  size_t (*inventory_scratch_bytes)(int64_t days, int64_t options);
+  void (*inventory)(const InventoryTask<T>&, void* scratch);
 };
 
 // The QP solver's vectors and matrices are padded with zeros to multiples of this.

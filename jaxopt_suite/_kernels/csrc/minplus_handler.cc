@@ -1,23 +1,15 @@
-// The XLA custom call of the min-plus product. _minplus.py describes the operands.
-#include "handler.h"
+// The XLA custom call of the min-plus product on a CPU.
+#include "operands.h"
 
 namespace jaxopt_suite {
 namespace {
 
 template <class T>
-ffi::Future run(ffi::ThreadPool& pool, const Kernels<T>& kernels, const ffi::AnyBuffer& a,
-                const ffi::AnyBuffer& x, const ffi::AnyBuffer& out,
-                const ffi::AnyBuffer& argmin) {
-  const auto real = out.element_type();
-  const int64_t matrices = a.dimensions()[0], depth = a.dimensions()[1];
-  const int64_t columns = a.dimensions()[2], rows = x.dimensions()[1];
-  const bool shared = x.dimensions()[0] == 1, track = argmin.element_count() > 0;
-  if (!(has(a, real, {matrices, depth, columns}) &&
-        has(x, real, {shared ? 1 : matrices, rows, depth}) &&
-        has(out, real, {matrices, rows, columns}) &&
-        has(argmin, ffi::S32, {matrices, rows, track ? columns : 0}))) {
-    return refuse("minplus: the operands' shapes or types do not agree");
-  }
+ffi::Future run(ffi::ThreadPool& pool, const Kernels<T>& kernels, const MinplusOperands& in) {
+  MinplusBatch<T> batch;
+  if (const char* fault = read(in, batch)) return refuse(fault);
+  const int64_t rows = batch.whole.rows, depth = batch.whole.depth;
+  const int64_t columns = batch.whole.columns;
 
   // A block of x stays in the second-level cache while the panels of a pass by.
   constexpr int64_t kRowBlock = 256, kColumnBlock = 1024;
@@ -27,10 +19,7 @@ ffi::Future run(ffi::ThreadPool& pool, const Kernels<T>& kernels, const ffi::Any
   const int64_t block_work = std::min(rows, kRowBlock) * std::max<int64_t>(depth, 1) *
                              std::clamp<int64_t>(columns, 16, kColumnBlock);
   const int64_t group = 1 + 100'000 / std::max<int64_t>(block_work, 1);
-  const int64_t total = matrices * blocks;
-  const T *a_data = data<T>(a), *x_data = data<T>(x);
-  T* out_data = data<T>(out);
-  int32_t* argmin_data = data<int32_t>(argmin);
+  const int64_t total = batch.matrices * blocks;
   return parallel_for(
       pool, ceil_div(total, group), total * block_work > 500'000,
       kernels.minplus_scratch_bytes(kRowBlock, depth, std::min(columns, kColumnBlock)),
@@ -38,33 +27,27 @@ ffi::Future run(ffi::ThreadPool& pool, const Kernels<T>& kernels, const ffi::Any
         for (int64_t b = index * group; b < std::min((index + 1) * group, total); ++b) {
           const int64_t m = b / blocks, row = b % blocks % row_blocks * kRowBlock;
           const int64_t column = b % blocks / row_blocks * kColumnBlock;
-          const int64_t at = (m * rows + row) * columns + column;
-          kernels.minplus({std::min(kRowBlock, rows - row), depth,
-                           std::min(kColumnBlock, columns - column), columns,
-                           x_data + ((shared ? 0 : m * rows) + row) * depth,
-                           a_data + m * depth * columns + column, out_data + at,
-                           track ? argmin_data + at : nullptr},
+          kernels.minplus(batch.task(m, row, std::min(kRowBlock, rows - row), column,
+                                     std::min(kColumnBlock, columns - column)),
                           scratch);
         }
       });
 }
 
-ffi::Future handle(ffi::ThreadPool pool, ffi::AnyBuffer a, ffi::AnyBuffer x,
-                   ffi::Result<ffi::AnyBuffer> out, ffi::Result<ffi::AnyBuffer> argmin,
-                   int32_t simd) {
+ffi::Future handle_minplus(
+    ffi::ThreadPool pool, ffi::AnyBuffer a, ffi::AnyBuffer x, ffi::Result<ffi::AnyBuffer> out,
+    ffi::Result<ffi::AnyBuffer> argmin, int32_t simd) {
   const KernelTable* table = kernel_table(simd);
   if (!table) return refuse("minplus: this CPU lacks the requested instruction set");
-  if (a.dimensions().size() != 3 || x.dimensions().size() != 3) {
-    return refuse("minplus: both operands need 3 axes");
-  }
-  if (out->element_type() == ffi::F32) return run(pool, table->f32, a, x, *out, *argmin);
-  if (out->element_type() == ffi::F64) return run(pool, table->f64, a, x, *out, *argmin);
+  const MinplusOperands in{a, x, *out, *argmin};
+  if (out->element_type() == ffi::F32) return run(pool, table->f32, in);
+  if (out->element_type() == ffi::F64) return run(pool, table->f64, in);
   return refuse("minplus: only float32 and float64 are supported");
 }
 
 }  // namespace
 
-EXPORT_HANDLER(jaxopt_suite_minplus, handle,
+EXPORT_HANDLER(jaxopt_suite_minplus, handle_minplus,
                ffi::Ffi::Bind()
                    .Ctx<ffi::ThreadPool>()
                    .Arg<ffi::AnyBuffer>()  // a

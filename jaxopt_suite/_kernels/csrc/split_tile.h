@@ -2,27 +2,9 @@
 #pragma once
 
 #include "kernels.h"
-#include "simd.h"
+#include "lanes.h"
 
 namespace jaxopt_suite::SIMD_NAMESPACE {
-
-// A tile is several vectors wide, which hides latencies and shares the branches.
-constexpr int kTileVectors = 4;
-template <class T>
-constexpr int kTileLanes = kTileVectors * kWidth<T>;
-
-#define FOR_VECTORS(u) SIMD_UNROLL for (int u = 0; u < kTileVectors; ++u)
-
-// One number for each scenario of a tile.
-template <class T>
-struct Lanes {
-  Vec<T> v[kTileVectors];
-
-  SIMD_INLINE Vec<T>& operator[](int u) { return v[u]; }
-  SIMD_INLINE const Vec<T>& operator[](int u) const { return v[u]; }
-  SIMD_INLINE T lane(int s) const { return reinterpret_cast<const T*>(v)[s]; }
-  SIMD_INLINE void fill(T value) { FOR_VECTORS(u) v[u] = splat(value); }
-};
 
 // Loads are whole numbers of a unit that each scenario chooses for itself, so their
 // sums and differences are exact: `grid_scale` in _split_plan.py has the rule.
@@ -53,39 +35,12 @@ SIMD_INLINE Vec<T> grid_scale(Vec<T> total) {
   return whole / power_of_two;
 }
 
-// Transposes the `count` rows at `rows` into by_node[1..n]. Lanes past `count`
-// repeat the last row.
-template <class T>
-void transpose_tile(const T* rows, int count, int64_t n, Lanes<T>* by_node) {
-  constexpr int piece = kPiece<T>, width = kWidth<T>;
-  const int64_t stride = n + 1;
-  for (int u = 0; u < kTileVectors; ++u) {
-    if (n < piece || (u + 1) * width > count) {
-      for (int w = 0; w < width; ++w) {
-        const T* row = rows + min(u * width + w, count - 1) * stride;
-        for (int64_t j = 1; j <= n; ++j) {
-          __builtin_memcpy(reinterpret_cast<T*>(&by_node[j][u]) + w, row + j, sizeof(T));
-        }
-      }
-      continue;
-    }
-    const T* first = rows + u * width * stride;
-    for (int64_t start = 1; start <= n; start += piece) {
-      const int64_t j = min(start, stride - piece);  // the last block overlaps
-      Vec<T> columns[piece];
-      load_columns(first + j, stride, columns);
-      SIMD_UNROLL
-      for (int c = 0; c < piece; ++c) by_node[j + c][u] = columns[c];
-    }
-  }
-}
-
 template <class T>
 Tile<T> read_tile(const SplitTask<T>& task, int64_t first, int count, Lanes<T>* by_node,
                   Lanes<T>* load) {
   const int64_t n = task.n;
   const T* rows = static_cast<const T*>(task.demands) + first * (n + 1);
-  transpose_tile(rows, count, n, by_node);
+  transpose_tile(rows + 1, n + 1, count, n, by_node + 1);
   if constexpr (sizeof(T) == 4) {
     for (int64_t j = 1; task.integer_demands && j <= n; ++j) {
       FOR_VECTORS(u) {

@@ -1,14 +1,34 @@
 from jaxopt_suite import io
 from tests.contracts.cases import Reader
-from tests.io.samples import VRP
+from tests.io.samples import IRP, VRP
 
 EXEMPT = {
+    "io.InventoryInstance": "a result type",
     "io.RoutingInstance": "a result type",
     "plot.cost_distribution": "draws on the host",
     "plot.routes": "draws on the host",
+    "plot.stock_levels": "draws on the host",
 }
 
 CASES = [
+    Reader(
+        name="io.read_irp",
+        fn=io.read_irp,
+        text=IRP,
+        damaged={
+            "limit is 20001": IRP.replace("4 3 60", "4000000000 3 60"),
+            "limit is 10000": IRP.replace("4 3 60", "4 3e9 60"),
+            "says 5 nodes, but 4 lines": IRP.replace("4 3 60", "5 3 60"),
+            "days must be a whole number": IRP.replace("4 3 60", "4 2.5 60"),
+            "line 3 must hold 8 numbers": IRP.replace("0.23", "0,23"),
+            "line 2 must hold 6 numbers": IRP.replace(" 0.30", ""),
+            "line 4, the demand is negative": IRP.replace("0 15 0.10", "0 -15 0.10"),
+            "too large": IRP.replace("30.0", "1e999"),
+            "lack 3": IRP.replace("3 -1.5", "2 -1.5"),
+            "node 4 is above its maximum": IRP.replace("40 60", "61 60"),
+            "line 1 must hold 3 numbers": VRP,
+        },
+    ),
     Reader(
         name="io.read_vrplib",
         fn=io.read_vrplib,
@@ -28,5 +48,5 @@ CASES = [
             "after EOF": VRP + VRP,
             "not a text file": "\x1f\x8b\x08\0",
         },
-    )
+    ),
 ]

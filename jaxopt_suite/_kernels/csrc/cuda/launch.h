@@ -1,0 +1,29 @@
+// The boundary between the handlers, which any C++ compiler builds, and the library that
+// nvcc builds.
+#pragma once
+
+#include <variant>
+
+#include "inventory.h"
+#include "minplus.h"
+#include "split.h"
+
+namespace jaxopt_suite::cuda {
+
+template <class... T>
+using KernelOf = std::variant<SplitKernel<T>..., InventoryKernel<T>..., MinplusReduction<T>...,
+                              MinplusTiles<T, false>..., MinplusTiles<T, true>...>;
+using AnyKernel = KernelOf<float, double>;
+
+// Starts a kernel on a stream, without waiting for it. Returns null, or what went wrong.
+using Launcher = const char* (*)(const AnyKernel&, int64_t blocks, void* stream);
+
+// One block's share of a kernel's items.
+template <class Kernel, class Block>
+DEVICE void run_block(const Kernel& kernel, const Block& block, typename Kernel::Shared& shared,
+                      int64_t blocks) {
+  const int64_t items = kernel.items();
+  for (int64_t item = block.index; item < items; item += blocks) kernel.run(block, shared, item);
+}
+
+}  // namespace jaxopt_suite::cuda
