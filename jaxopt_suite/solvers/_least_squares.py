@@ -98,7 +98,8 @@ class _Method(NamedTuple):
                 # This sees along a narrow valley, where the gradient alone is small.
                 gram = matmul(jacobian.T, jacobian)
                 shift = jnp.where(squares == 0, 1, eps**0.5 * squares)
-                gain = matmul(gradient, shifted_solve(gram, shift, gradient))
+                step = shifted_solve(*stop_gradient((gram, shift, gradient)))
+                gain = matmul(gradient, step)
                 # A singular root at 0 is approached ever more slowly, so this test
                 # ends at the precision of the start.
                 slack = safe_norm(matmul(abs(jacobian), self.least_size))

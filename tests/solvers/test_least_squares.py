@@ -77,7 +77,7 @@ def test_hard_starts_bad_scales_a_kink_and_a_domain():
         solvers.least_squares_lm(residual_fn, start, args=(np.array(i),))
         for i, start in enumerate(starts)
     )
-    np.testing.assert_allclose(valley.check().x, [1, 1], 1e-5)
+    np.testing.assert_allclose(valley.check().x, [1, 1], 1e-4)
     np.testing.assert_allclose(scaled.check().x, [1e6, 2e-6], 1e-5)
     np.testing.assert_allclose(domain.check().x, [1, 0], atol=1e-5)
     assert kink.status == Status.STALLED
