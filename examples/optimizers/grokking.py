@@ -1,0 +1,95 @@
+"""Levenberg-Marquardt shortens the wait between fitting and generalising.
+
+Learns addition modulo 23 from nine tenths of the pairs, with a quadratic network.
+"""
+
+import argparse
+import pathlib
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import matplotlib.pyplot as plt
+import numpy as np
+from _regression import trainer
+from jax import Array
+from tqdm import tqdm
+
+from jaxopt_suite import optimizers
+
+MODULUS, WIDTH = 23, 96
+TRAIN = int(0.9 * MODULUS**2)
+# So much damping leaves only the gradient: a step is it, over the largest eigenvalue.
+_HUGE = 1e4
+OPTIMIZERS = {
+    "gradient descent": optimizers.levenberg_marquardt(
+        _HUGE, _HUGE, relative=True, method="cg", cg_steps=1
+    ),
+    "Levenberg-Marquardt": optimizers.levenberg_marquardt(
+        0.5, 0.01, relative=True, method="cg", cg_steps=20
+    ),
+}
+
+
+def model(params: Any, pairs: Array, scale: float) -> Array:
+    left, right, heights = params
+    hidden = left[pairs[:, 0]] + right[pairs[:, 1]]
+    return scale * hidden**2 @ heights / (2 * MODULUS * WIDTH)
+
+
+def residuals(params: Any, pairs: Array, scale: float) -> Array:
+    targets = jnp.eye(MODULUS)[pairs[:TRAIN].sum(1) % MODULUS]
+    return model(params, pairs[:TRAIN], scale) - targets
+
+
+def accuracies(params: Any, pairs: Array, scale: float) -> Array:
+    right = model(params, pairs, scale).argmax(1) == pairs.sum(1) % MODULUS
+    return jnp.stack([right[:TRAIN].mean(), right[TRAIN:].mean()])
+
+
+def experiment(
+    runs: Sequence[tuple[float, int]], steps: tuple[int, int] = (500, 30)
+) -> dict[str, np.ndarray]:
+    """Returns for each run, a scale and a seed, both accuracies after each step."""
+
+    def problem(scale: float, seed: int) -> tuple[Any, np.ndarray, float]:
+        rng = np.random.default_rng(seed)
+        left, right, heights = rng.normal(size=(3, MODULUS, WIDTH))
+        pairs = rng.permutation(np.indices((MODULUS, MODULUS)).reshape(2, -1).T)
+        return (left, right, heights.T), pairs, scale
+
+    results = {}
+    for (name, optimizer), count in zip(OPTIMIZERS.items(), steps, strict=True):
+        train = trainer(optimizer, residuals, accuracies, count)
+        results[name] = np.stack([train(*problem(*run)).T for run in tqdm(runs, name)])
+    return results
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--quick", action="store_true", help="a tiny run")
+    quick = parser.parse_args().quick
+    runs = [(4.0, 0)] if quick else [(x, seed) for x in (4.0, 16.0) for seed in (0, 1)]
+    results = experiment(runs, (60, 15)) if quick else experiment(runs)
+    figure, axes = plt.subplots(figsize=(6, 3.6), layout="constrained")
+    for index, (name, records) in enumerate(results.items()):
+        for (scale, seed), (train, test) in zip(runs, records, strict=True):
+            delay = optimizers.grokking_delay(train, test)
+            print(
+                f"{name:20} scale {scale:2g}, seed {seed}: delay {delay:3.0f} steps, "
+                f"final accuracy {train[-1]:.0%} (train), {test[-1]:.0%} (test)"
+            )
+        for curve, style, part in zip(
+            records[0], ("--", "-"), ("train", "test"), strict=True
+        ):
+            steps = np.arange(1, len(curve))
+            axes.semilogx(steps, curve[1:], f"C{index}{style}", label=f"{name}, {part}")
+    axes.set(xlabel="step", ylabel="accuracy")
+    axes.legend(fontsize="small")
+    pathlib.Path("outputs").mkdir(exist_ok=True)
+    figure.savefig("outputs/grokking.png")
+    print("Saved outputs/grokking.png")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,92 @@
+"""Gradient descent learns high frequencies last, and Gauss-Newton learns all at once.
+
+Fits a sum of three sines with one tanh layer of width 80, in float64.
+"""
+
+import argparse
+import pathlib
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import matplotlib.pyplot as plt
+import numpy as np
+import optax
+from _regression import trainer
+from jax import Array
+from tqdm import tqdm
+
+from jaxopt_suite import optimizers
+
+POINTS = np.arange(100) / 100
+WAVES = np.stack([np.sin((2 * k + 1) * np.pi * POINTS - k) for k in (1, 2, 3)])
+TARGET = np.array([1, 2, 3]) @ WAVES / 3
+FREQUENCIES = np.array([1.5, 2.5, 3.5])
+
+
+def residuals(params: Any) -> Array:
+    slopes, biases, heights = params
+    return jnp.tanh(POINTS[:, None] * slopes + biases) @ heights - TARGET
+
+
+def record(params: Any) -> Array:
+    errors = residuals(params)
+    components = 2 * abs((WAVES * errors).mean(1))
+    amplitudes = optimizers.frequency_errors(errors, POINTS, FREQUENCIES)
+    return jnp.hstack([components, amplitudes, (errors**2).mean()])
+
+
+def experiment(seed: int, share: float = 1.0) -> dict[str, np.ndarray]:
+    """Returns seven numbers for each step.
+
+    They are the errors of the target's three sines, the errors at their frequencies in
+    any phase, and the mean squared error.
+    """
+    rng = np.random.default_rng(seed)
+    slopes = rng.normal(0, 8, 80)
+    params = slopes, -slopes * rng.uniform(size=80), rng.normal(0, 0.011, 80)
+    with jax.enable_x64(True):
+        kernel = optimizers.empirical_ntk(residuals, params)
+        eigenvalues, _ = optimizers.mode_errors(residuals(params), kernel)
+        runs = {
+            "gradient descent": (optax.sgd(1 / eigenvalues[0]), int(20_000 * share)),
+            "Adam": (optax.adam(1e-2), int(5000 * share)),
+            "LM, damping 10": (optimizers.levenberg_marquardt(0.1, 10.0), 200),
+            "LM, damping 0.1": (optimizers.levenberg_marquardt(0.1, 0.1), 200),
+            "Gauss-Newton": (optimizers.gauss_newton(0.1, cutoff=1e-4), 200),
+        }
+        return {
+            name: trainer(optimizer, residuals, record, steps)(params)
+            for name, (optimizer, steps) in tqdm(runs.items())
+        }
+
+
+def steps_to_a_tenth(records: np.ndarray) -> np.ndarray:
+    """Returns when each of the six errors fell below a tenth of its start for good."""
+    above = ~(records[:, :6] < records[0, :6] / 10)
+    return np.where(above[-1], np.inf, len(above) - above[::-1].argmax(0))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--quick", action="store_true", help="a tiny run")
+    results = experiment(0, 0.05 if parser.parse_args().quick else 1.0)
+    figure, axes = plt.subplots(
+        1, 5, figsize=(14, 3), sharey=True, layout="constrained"
+    )
+    print(f"{'steps to a tenth':20}{'of each sine':>21}{'in any phase':>21}")
+    print(f"{'frequency':20}", *2 * [f"{x:6}" for x in FREQUENCIES], "final MSE")
+    for panel, (name, records) in zip(axes, results.items(), strict=True):
+        steps = (f"{x:6.0f}" for x in steps_to_a_tenth(records))
+        print(f"{name:20}", *steps, f"{records[-1, -1]:9.0e}")
+        panel.loglog(1 + np.arange(len(records)), records[:, :3] / records[0, :3])
+        panel.set(title=name, xlabel="step", ylim=(1e-4, 3))
+    axes[0].set_ylabel("error, as a share of the first")
+    axes[0].legend([f"frequency {x}" for x in FREQUENCIES])
+    pathlib.Path("outputs").mkdir(exist_ok=True)
+    figure.savefig("outputs/spectral_bias.png")
+    print("Saved outputs/spectral_bias.png")
+
+
+if __name__ == "__main__":
+    main()
