@@ -36,7 +36,7 @@ def record(params: Any) -> Array:
     return jnp.hstack([components, amplitudes, (errors**2).mean()])
 
 
-def experiment(seed: int, share: float = 1.0) -> dict[str, np.ndarray]:
+def experiment(seed: int, quick: bool = False) -> dict[str, np.ndarray]:
     """Returns seven numbers for each step.
 
     They are the errors of the target's three sines, the errors at their frequencies in
@@ -45,15 +45,16 @@ def experiment(seed: int, share: float = 1.0) -> dict[str, np.ndarray]:
     rng = np.random.default_rng(seed)
     slopes = rng.normal(0, 8, 80)
     params = slopes, -slopes * rng.uniform(size=80), rng.normal(0, 0.011, 80)
+    long, medium, short = (500, 300, 30) if quick else (20_000, 5000, 200)
     with jax.enable_x64(True):
         kernel = optimizers.empirical_ntk(residuals, params)
         eigenvalues, _ = optimizers.mode_errors(residuals(params), kernel)
         runs = {
-            "gradient descent": (optax.sgd(1 / eigenvalues[0]), int(20_000 * share)),
-            "Adam": (optax.adam(1e-2), int(5000 * share)),
-            "LM, damping 10": (optimizers.levenberg_marquardt(0.1, 10.0), 200),
-            "LM, damping 0.1": (optimizers.levenberg_marquardt(0.1, 0.1), 200),
-            "Gauss-Newton": (optimizers.gauss_newton(0.1, cutoff=1e-4), 200),
+            "gradient descent": (optax.sgd(1 / eigenvalues[0]), long),
+            "Adam": (optax.adam(1e-2), medium),
+            "LM, damping 10": (optimizers.levenberg_marquardt(0.1, 10.0), short),
+            "LM, damping 0.1": (optimizers.levenberg_marquardt(0.1, 0.1), short),
+            "Gauss-Newton": (optimizers.gauss_newton(0.1, cutoff=1e-4), short),
         }
         return {
             name: trainer(optimizer, residuals, record, steps)(params)
@@ -70,7 +71,7 @@ def steps_to_a_tenth(records: np.ndarray) -> np.ndarray:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--quick", action="store_true", help="a tiny run")
-    results = experiment(0, 0.05 if parser.parse_args().quick else 1.0)
+    results = experiment(0, parser.parse_args().quick)
     figure, axes = plt.subplots(
         1, 5, figsize=(14, 3), sharey=True, layout="constrained"
     )

@@ -76,7 +76,7 @@ def main() -> None:
     figure, axes = plt.subplots(1, 2, figsize=(9, 3.6), layout="constrained")
     print(f"{'relative squared error':22}{'train':>10}{'test':>10}")
     for name, mean in results.items():
-        print(f"{name:22}{mean[-1, 0]:10.1e}{mean[-1, 1]:10.3f}")
+        print(f"{name:22}{mean[-1, 0]:10.1e}{mean[-1, 1]:10.1e}")
         for panel, curve in zip(axes, mean.T, strict=True):
             panel.loglog(1 + np.arange(len(curve)), curve, label=name)
     for panel, part in zip(axes, ("training", "test"), strict=True):

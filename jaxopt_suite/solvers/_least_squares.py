@@ -320,9 +320,12 @@ def least_squares_lm(
         kind = lx.AbstractLinearSolver
         checks.instance("linear_solver", linear_solver, kind, "a lineax solver")
     damping = jnp.asarray(checks.scalar("damping", damping, ends="()"), dtype)
+    start = x0 if init is None else init.x
+    x0, start = jax.tree.map(lambda x: jnp.asarray(x, dtype), (x0, start))
     return _least_squares(
         residual_fn,
-        *jax.tree.map(lambda x: jnp.asarray(x, dtype), (x0, init.x if init else x0)),
+        x0,
+        start,
         checks.arguments(args),
         (damping, *checks.tolerances(rtol, atol, dtype)),
         linear_solver,

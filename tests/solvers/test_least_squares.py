@@ -84,7 +84,7 @@ def test_hard_starts_bad_scales_a_kink_and_a_domain():
     np.testing.assert_allclose(kink.x[0], 0.3, 1e-5)
     assert (flat.status, flat.steps) == (Status.SOLVED, 0)
     np.testing.assert_allclose(origin.check().x, 0, atol=1e-12)
-    np.testing.assert_allclose(narrow.check().x, [-10, 10], 0.05)
+    np.testing.assert_allclose(narrow.check().value, 0.005, 3e-4)  # 2% more near 0
     negative = solvers.least_squares_lm(
         residual_fn, starts[0], args=(np.array(0),), damping=jnp.array(-1.0)
     )
