@@ -9,6 +9,7 @@ import math
 import numbers
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.core
 import jax.numpy as jnp
@@ -101,6 +102,52 @@ def float_dtype(*arrays: Array | None) -> np.dtype:
     deciding = [x for x in floats if x.ndim] or floats
     wide = not deciding or any(x.dtype.itemsize >= 8 for x in deciding)
     return np.dtype(jax.dtypes.canonicalize_dtype(np.float64 if wide else np.float32))
+
+
+def parameters(name: str, tree: Any, dtype: DTypeLike | None = None) -> tuple[Any, Any]:
+    """Accepts a pytree of unknowns, and returns it in two parts for `eqx.combine`.
+
+    The first holds the unknowns, all in one float dtype. In an Equinox module these are
+    the float arrays alone, and the second part keeps the rest, such as activations.
+    """
+
+    def is_module(node: Any) -> bool:
+        return isinstance(node, eqx.Module)
+
+    def unknowns(node: Any) -> Any:
+        if is_module(node):
+            return eqx.filter(node, eqx.is_inexact_array)
+        return node
+
+    def rest(node: Any) -> Any:
+        if is_module(node):
+            return eqx.filter(node, eqx.is_inexact_array, inverse=True)
+        return None
+
+    found, others = (
+        jax.tree.map(fn, tree, is_leaf=is_module) for fn in (unknowns, rest)
+    )
+    found = jax.tree.map(lambda leaf: real_array(name, leaf), found)
+    if not any(leaf.size for leaf in jax.tree.leaves(found)):
+        raise ValueError(f"{name} must hold at least one number, got {_brief(tree)}.")
+    dtype = float_dtype(*jax.tree.leaves(found)) if dtype is None else dtype
+    return jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype), found), others
+
+
+def same_shapes(name: str, tree: Any, like_name: str, like: Any) -> None:
+    """Accepts a pytree of arrays with the structure and the shapes of another."""
+    found, wanted = ([x.shape for x in jax.tree.leaves(t)] for t in (tree, like))
+    if found == wanted and jax.tree.structure(tree) != jax.tree.structure(like):
+        found, wanted = jax.tree.structure(tree), jax.tree.structure(like)
+    if found != wanted:
+        raise ValueError(f"{name} must match {like_name}, {wanted}, got {found}.")
+
+
+def objective(name: str, value: Any) -> Array:
+    """Accepts what a user's objective returned."""
+    array = real_array(f"the result of {name}", value)
+    shape(f"the result of {name}", array)
+    return array
 
 
 def shape(name: str, array: Array, *expected: Any, because: str = "") -> None:
@@ -228,3 +275,11 @@ def tolerances(rtol: Any, atol: Any, dtype: DTypeLike) -> tuple[Array, Array]:
         rtol = math.sqrt(jnp.finfo(dtype).eps)
     rtol, atol = scalar("rtol", rtol), scalar("atol", 0.0 if atol is None else atol)
     return jnp.asarray(rtol, dtype), jnp.asarray(atol, dtype)
+
+
+def linear_solver(value: Any) -> None:
+    """Accepts None or a lineax solver, and imports lineax only for the second."""
+    if value is not None:
+        import lineax as lx
+
+        instance("linear_solver", value, lx.AbstractLinearSolver, "a lineax solver")

@@ -80,7 +80,7 @@ def iterate(
     *,
     max_steps: int,
     name: str,
-    best_by: Literal["residual", "value"] = "residual",
+    best_by: Literal["residual", "value", "last"] = "residual",
     check_every: int = 1,
     history: bool = False,
     progress: bool = False,
@@ -99,7 +99,7 @@ def iterate(
             reports have no tolerance.
         name: The progress bar's label.
         best_by: Unless it is `SOLVED`, the finite iterate with the least of this is
-            returned.
+            returned, or the last finite one.
         check_every: Steps between reports, for steps much cheaper than a report.
         history: Whether to record the reports. Each fills the entries of the steps
             that led to it.
@@ -123,7 +123,8 @@ def iterate(
         report = report_fn(state)
         status, finite = _judge(report)
         found = report.x, report.value, report.residual
-        better = (status == Status.SOLVED) | finite & (found[rank] <= carry.best[rank])
+        lower = best_by == "last" or found[rank] <= carry.best[rank]
+        better = (status == Status.SOLVED) | finite & lower
         best = jax.tree.map(functools.partial(jnp.where, better), found, carry.best)
         trace = carry.history
         if trace is not None:

@@ -48,8 +48,8 @@ _MESSAGES = {
         "conflict, or make them soft with a penalty."
     ),
     Status.UNBOUNDED: (
-        "The objective falls without limit. Look for a missing constraint or a wrong "
-        "sign."
+        "The objective falls without limit, or the iterates diverge. Look for a "
+        "missing constraint, a wrong sign or too large a step."
     ),
     Status.NON_CONVEX: (
         "The method needs a convex problem, and met negative curvature. Check the "

@@ -8,6 +8,7 @@ from jaxopt_suite._numerics._min_norm import hull_weights, segment_weights
 from jaxopt_suite._numerics._norms import safe_norm
 from jaxopt_suite._numerics._orthogonal import newton_schulz, random_orthogonal
 from jaxopt_suite._numerics._quantize import dequantize_rows, quantize_rows
+from jaxopt_suite._numerics._regret import RegretRule, advantages, proportional
 from jaxopt_suite._numerics._riccati import (
     factor_riccati,
     solve_riccati,
@@ -18,6 +19,8 @@ from jaxopt_suite._numerics._vectors import flatten
 
 __all__ = [
     "GaussNewton",
+    "RegretRule",
+    "advantages",
     "conjugate_gradients",
     "dct_makhoul",
     "dct_matrix",
@@ -31,6 +34,7 @@ __all__ = [
     "matmul",
     "method_for",
     "newton_schulz",
+    "proportional",
     "quantize_rows",
     "random_orthogonal",
     "safe_norm",

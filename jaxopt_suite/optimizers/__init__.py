@@ -32,6 +32,10 @@ from jaxopt_suite.optimizers._o2nc import (
     restarted_sgdm,
     scale_by_o2nc,
 )
+from jaxopt_suite.optimizers._regret_matching import (
+    regret_matching,
+    scale_by_regret_matching,
+)
 from jaxopt_suite.optimizers._spectral import (
     empirical_ntk,
     frequency_errors,
@@ -67,12 +71,14 @@ __all__ = [
     "mode_errors",
     "multi_value_and_grad",
     "muon_cwd",
+    "regret_matching",
     "restarted_sgdm",
     "scale_by_dct_adam",
     "scale_by_demo",
     "scale_by_dto",
     "scale_by_gauss_newton",
     "scale_by_o2nc",
+    "scale_by_regret_matching",
     "scale_by_trion",
     "sgd_cwd",
     "state_bytes",
