@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from jaxopt_suite import (
+        control,
         distributed,
         dp,
         io,
@@ -25,6 +26,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Solution",
     "Status",
+    "control",
     "distributed",
     "dp",
     "io",

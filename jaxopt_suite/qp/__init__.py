@@ -1,6 +1,26 @@
 """Convex quadratic programs: batched, differentiable, and answered when infeasible."""
 
+from jaxopt_suite.qp._certificate import (
+    Certificate,
+    StochasticPolicy,
+    pac_bayes_bound,
+    train_certified_policy,
+)
+from jaxopt_suite.qp._policy import DeepFlexQP
 from jaxopt_suite.qp._result import FactoredQP, QPSolution, Violation
 from jaxopt_suite.qp._solve import factor_qp, solve_qp
+from jaxopt_suite.qp._training import train_policy
 
-__all__ = ["FactoredQP", "QPSolution", "Violation", "factor_qp", "solve_qp"]
+__all__ = [
+    "Certificate",
+    "DeepFlexQP",
+    "FactoredQP",
+    "QPSolution",
+    "StochasticPolicy",
+    "Violation",
+    "factor_qp",
+    "pac_bayes_bound",
+    "solve_qp",
+    "train_certified_policy",
+    "train_policy",
+]

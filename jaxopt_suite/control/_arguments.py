@@ -1,0 +1,66 @@
+"""Checks of the user's functions, and of what they return."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxopt_suite._core import checks
+
+
+def functions(required: dict[str, Any], optional: dict[str, Any]) -> None:
+    """Accepts callables, and None for the optional ones."""
+    for name, fn in (required | optional).items():
+        if name in required or fn is not None:
+            checks.function(name, fn)
+
+
+def shaped_fn(
+    name: str, fn: Any, args: tuple[Any, ...], dtype: Any, *shape: int
+) -> Callable[..., Array]:
+    """Binds `args` to a function that returns one array. None gives 0."""
+
+    def call(*arguments: Any) -> Array:
+        if fn is None:
+            return jnp.zeros(shape, dtype)
+        label = f"The result of {name}"
+        found = checks.real_array(label, fn(*arguments, *args))
+        checks.shape(label, found, *shape)
+        return jnp.asarray(found, dtype)
+
+    return call
+
+
+def rows_fn(
+    name: str, fn: Any, args: tuple[Any, ...], dtype: Any
+) -> Callable[..., Array]:
+    """Binds `args` to a function that returns a pytree, and flattens that."""
+
+    def call(*arguments: Any) -> Array:
+        found = [] if fn is None else fn(*arguments, *args)
+        if found is None:
+            raise TypeError(f"{name} must return arrays, got None.")
+        leaves = [
+            jnp.ravel(checks.real_array(f"The result of {name}", x))
+            for x in jax.tree.leaves(found)
+        ]
+        if any(x.dtype == bool for x in leaves):
+            raise TypeError(
+                f"{name} must return numbers, got booleans: write a - b for a <= b."
+            )
+        return jnp.concatenate([jnp.zeros(0, dtype), *leaves], dtype=dtype)
+
+    return call
+
+
+def bound(name: str, value: Any, shape: tuple[int, ...], fill: float) -> Array:
+    """Checks that a bound broadcasts to a shape, and returns it as it came."""
+    array = checks.real_array(name, fill if value is None else value)
+    sizes = zip(array.shape[::-1], shape[::-1], strict=False)
+    if array.ndim > len(shape) or any(got not in (1, want) for got, want in sizes):
+        raise ValueError(
+            f"{name} must broadcast to shape {shape}, got shape {array.shape}."
+        )
+    return array

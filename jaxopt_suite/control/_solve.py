@@ -1,0 +1,109 @@
+"""Runs the SQP so that it batches well and has implicit derivatives."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.core
+import jax.numpy as jnp
+from jax import Array
+
+from jaxopt_suite import _kernels
+from jaxopt_suite._core import (
+    Solution,
+    Status,
+    checks,
+    envelope,
+    implicit_root,
+    stop_gradient,
+)
+from jaxopt_suite.control import _sqp
+from jaxopt_suite.control._model import Model
+
+
+def tolerances(rtol: Any, atol: Any, dtype: Any) -> tuple[Array, Array]:
+    """Returns `rtol` and `atol`, with the default of this package."""
+    if rtol is None:
+        rtol = 1e-8 if jnp.dtype(dtype).itemsize == 8 else 1e-4
+    return checks.tolerances(rtol, atol, dtype)
+
+
+def options(max_steps: Any, history: Any, progress: Any) -> dict[str, Any]:
+    """Checks the static settings that all solvers here share."""
+    return {
+        "max_steps": checks.count("max_steps", max_steps),
+        "history": checks.flag("history", history),
+        "progress": checks.flag("progress", progress),
+    }
+
+
+def one_at_a_time(fn: Callable[[], Any], *, looped: bool = True) -> Any:
+    """Returns `fn()` without a derivative. On a CPU, `vmap` over it becomes a loop.
+
+    So no problem waits for the slowest, and no LAPACK call is batched.
+    """
+    traced, shapes = jax.make_jaxpr(fn, return_shape=True)()
+    jaxpr, closure = traced.jaxpr, stop_gradient(list(traced.consts))
+    moving = {i: x for i, x in enumerate(closure) if isinstance(x, jax.core.Tracer)}
+    fixed = [None if i in moving else x for i, x in enumerate(closure)]
+
+    def opened(moving: dict[int, Array]) -> list[Array]:
+        return jax.core.eval_jaxpr(
+            jaxpr, [moving.get(i, x) for i, x in enumerate(fixed)]
+        )
+
+    if looped and moving:
+        twin = functools.partial(_kernels.map_batch, opened)
+        outputs = _kernels.run_batched(_kernels.Engine(), twin, twin, moving)
+    else:
+        outputs = opened(moving)
+    return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
+
+
+def solve(
+    model: Model, x: Array, y: Array, rtol: Array, atol: Array, **options: Any
+) -> tuple[Solution, _sqp.Result]:
+    """Solves, and attaches derivatives in all that the model closes over."""
+    found, result = one_at_a_time(
+        lambda: _sqp.minimize(model, x, y, rtol, atol, **options),
+        looped=not options["progress"],  # one bar for the whole batch
+    )
+    return differentiable(model, found, result)
+
+
+def differentiable(
+    model: Model, found: Solution, result: _sqp.Result
+) -> tuple[Solution, _sqp.Result]:
+    """Attaches the derivatives that the optimality conditions imply."""
+    valid = found.status < Status.NON_FINITE
+    held, at_upper = result.held & valid, result.y > 0
+    compliance = jnp.where(held, result.compliance, 0)
+
+    def offsets(x: Array) -> tuple[Array, Array]:
+        value, rows = model.evaluate(x)
+        bound = jnp.where(at_upper, model.upper, model.lower)
+        return value, rows - jnp.where(jnp.isfinite(bound), bound, 0)
+
+    def conditions(point: tuple[Array, Array]) -> tuple[Array, Array]:
+        """A row that is not held keeps its multiplier: 0, or its price."""
+        x, y = point
+        (value, rows), pull_back = jax.vjp(offsets, x)
+        (slope,) = pull_back((jnp.ones_like(value), y))
+        return jnp.where(model.unused, x, slope), jnp.where(
+            held, rows - compliance * y, y
+        )
+
+    x, y = implicit_root(conditions, (found.x, result.y), valid=valid)
+
+    def lagrangian(point: tuple[Array, Array]) -> Array:
+        value, rows = offsets(point[0])
+        return value + jnp.where(held, point[1] * rows, 0).sum()
+
+    # The envelope theorem spares a linear solve, and holds at a solution.
+    value = envelope(lagrangian, (x, y), valid=valid)
+    value = found.value + jnp.where(valid, value - stop_gradient(value), 0)
+    return (
+        Solution(x, value, found.status, found.steps, found.residual, found.history),
+        result._replace(y=y),
+    )

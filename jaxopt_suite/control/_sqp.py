@@ -1,0 +1,399 @@
+"""Elastic SQP with a line search on the l1 merit function, on any `Model`.
+
+Each step solves the QP of the Lagrangian's exact Hessian, in which a soft row may be
+broken at a price, so it always has a solution. The price rises while the iterates
+settle at a point that is not feasible.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxopt_suite._core import Report, Solution, Status, first_status, iterate
+from jaxopt_suite._kernels import vary_like
+from jaxopt_suite.control._model import Model, Quadratic, Subproblem, largest, violation
+
+_ARMIJO = 1e-4
+_BACKTRACKS = 12
+_PATIENCE = 6  # failed line searches in a row
+_SPOILED = 25  # steps in a row that would lead to a NaN
+
+
+class Point(NamedTuple):
+    """A primal and dual point, and what the stopping test says of it."""
+
+    x: Array
+    y: Array
+    value: Array
+    rows: Array
+    quadratic: Quadratic
+    norms: Array  # of the rows of the Jacobian
+    broken: Array  # each row's violation, or 0 within the tolerance
+    held: Array  # the rows that rest on a bound
+    force: Array  # the size of the terms of the Lagrangian's gradient
+    stationarity: Array  # the relative error in the penalized problem
+    infeasibility: Array  # the relative violation
+    residual: Array  # the KKT residual in the user's units, or NaN
+
+
+class Result(NamedTuple):
+    """What a solve finds beside its `Solution`."""
+
+    y: Array
+    violation: Array
+    held: Array
+    compliance: Array  # what makes dependent held rows solvable, in a derivative
+    qp_steps: Array
+
+
+class _State(NamedTuple):
+    point: Point
+    least: tuple[Array, ...]  # of the least-violating point: see `_summary`
+    penalty: Array
+    weights: Array  # of the rows in the merit function
+    damping: Array
+    failures: Array
+    spoiled: Array
+    qp_steps: Array
+
+
+class _Scales(NamedTuple):
+    rtol: Array
+    atol: Array
+    unit: Array  # the size of the objective's derivatives at the start
+    floor: Array  # a gradient that counts as zero
+
+
+def loop(cond_fn: Any, body_fn: Any, first: Any, *like: Any) -> Any:
+    """A `while_loop` that passes `shard_map`."""
+    return lax.while_loop(
+        cond_fn,
+        lambda x: vary_like(body_fn(x), first, like),
+        vary_like(first, first, like),
+    )
+
+
+def choose(condition: Array, a: Any, b: Any) -> Any:
+    """`jnp.where` on pytrees."""
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), a, b)
+
+
+def _row_norms(quadratic: Quadratic) -> Array:
+    ones = jnp.ones_like(quadratic.gradient)
+    return jnp.sqrt(abs(quadratic.map_entries(jnp.square).rows(ones)))
+
+
+def _measure(
+    model: Model,
+    scales: _Scales,
+    x: Array,
+    y: Array,
+    evaluated: tuple[Array, Array],
+    quadratic: Quadratic,
+    penalty: Array,
+) -> Point:
+    """Each error is relative to its terms, after `atol` and what rounding leaves."""
+    (value, rows), info = evaluated, jnp.finfo(x.dtype)
+    sizes, norms = quadratic.map_entries(abs), _row_norms(quadratic)
+    rtol = jnp.maximum(scales.rtol, info.eps**2)
+    noise = 4 * info.eps * largest(sizes.curve(abs(x))) + scales.floor
+    force = jnp.maximum(
+        largest(quadratic.gradient),
+        largest(jnp.where(model.unused, 0, sizes.columns(abs(y)))),
+    )
+    force += (scales.atol + noise) / rtol
+    extent = norms + (scales.atol + 4 * info.eps * sizes.rows(abs(x))) / rtol
+    extent += info.eps
+    excess = violation(model, rows)
+    broken = jnp.where(excess > rtol * extent, excess, 0)
+
+    dual = largest(quadratic.gradient + quadratic.columns(y))
+    slack = jnp.where(y > 0, model.upper - rows, rows - model.lower)
+    slack = jnp.where((y == 0) | (model.lower == model.upper), 0, jnp.maximum(slack, 0))
+    optimality = jnp.maximum(dual, largest(y * slack))
+    # A broken row must push back with its whole price.
+    pushing = jnp.where(rows > model.upper, y, -y)
+    unpaid = jnp.where(model.soft, (penalty - pushing) * broken / force, jnp.inf)
+    unpaid = jnp.minimum(unpaid, broken / extent)
+    stiffness = largest(quadratic.hessian) + info.eps * scales.unit
+    held = (abs(y) * norms**2 > stiffness * slack) | (model.lower == model.upper)
+    finite = jnp.isfinite(value + stiffness + dual + norms.sum() + rows.sum())
+    return Point(
+        x,
+        y,
+        value,
+        rows,
+        quadratic,
+        norms,
+        broken,
+        held & (~model.soft | (abs(y) < 0.99 * penalty)),
+        force,
+        jnp.maximum(optimality / force, largest(unpaid)),
+        largest(excess / extent),
+        jnp.where(finite, jnp.maximum(optimality, largest(excess)), jnp.nan),
+    )
+
+
+def convexify(
+    model: Model, point: Point, damping: Array
+) -> tuple[Quadratic, Array, Array]:
+    """Returns a convex QP, with the shift and the rows' weights that it took.
+
+    Curvature across the held rows changes no step that keeps them held, so it is added
+    first. Near a strict minimum the shift then stays small, and the steps Newton's.
+    """
+    size, eps = largest(point.quadratic.hessian), jnp.finfo(damping.dtype).eps
+    usable = point.held & ~model.exact & (point.norms > eps)
+    across = jnp.where(usable, 1 / point.norms**2, 0)
+
+    def weights(shift: Array) -> Array:
+        return jnp.minimum(1e3 * shift, 10 * size) * across
+
+    def attempt(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        shift = jnp.where(carry[2] > 0, jnp.maximum(4 * carry[0], 1e-6 * size), damping)
+        # Half the shift is a margin against a nearly flat direction.
+        convex = point.quadratic.stiffened(shift / 2, weights(shift)).is_convex()
+        return shift, convex, carry[2] + 1
+
+    shift, _, _ = loop(
+        lambda carry: ~carry[1] & (carry[2] < 30),
+        attempt,
+        (damping, jnp.bool_(False), jnp.int32(0)),
+        point,
+    )
+    return point.quadratic.stiffened(shift, weights(shift)), shift, weights(shift)
+
+
+class _Trial(NamedTuple):
+    x: Array
+    value: Array
+    rows: Array
+
+
+def _step(model: Model, scales: _Scales, state: _State) -> _State:
+    point, eps = state.point, jnp.finfo(state.damping.dtype).eps
+    quadratic, shift, stiffness = convexify(model, point, state.damping)
+    penalty = jnp.where(model.soft, state.penalty, jnp.inf)
+    error = jnp.minimum(jnp.maximum(point.stationarity, point.infeasibility), 1)
+    error = jnp.where(point.stationarity < 0.1, jnp.minimum(error, 0.1), error)
+    accuracy = jnp.clip(point.stationarity**1.5 / 100, scales.rtol / 5, 1e-3)
+    now = violation(model, point.rows)
+
+    def attempt(move: Array) -> _Trial:
+        x = jnp.clip(point.x + move, model.lb, model.ub)
+        return _Trial(x, *model.evaluate(x))
+
+    def prices(d: Array, y: Array) -> tuple[Array, Array, Array]:
+        """Returns the rows' weights, the merit's predicted change, and its noise."""
+        rows = point.rows + quadratic.rows(d)
+        needed = 1.5 * abs(y) + 0.05 * largest(y * point.norms) / (point.norms + 1e-3)
+        weights = jnp.maximum(needed, (state.weights + needed) / 2)
+        weights = jnp.minimum(weights, penalty)
+        slope = (quadratic.gradient * d).sum()
+        change = slope + (weights * (violation(model, rows) - now)).sum()
+        # The QP need not be convex across the exact rows, so those may need more.
+        defect = jnp.where(model.exact, now, 0).sum()
+        lacking = jnp.clip(-(d * quadratic.curve(d)).sum(), 0, jnp.maximum(change, 0))
+        extra = jnp.where(defect > 0, 2 * lacking / defect, 0)
+        # An inexact QP keeps a distance from the bounds, which is no fault of the step.
+        slack = jnp.where(y > 0, model.upper - rows, rows - model.lower)
+        gap = jnp.where(y == 0, 0, abs(y) * jnp.maximum(slack, 0)).sum()
+        gap = jnp.minimum(gap, len(y) * accuracy * point.force)
+        terms = point.quadratic.map_entries(abs).rows(abs(point.x)) + now
+        noise = 10 * eps * (abs(point.value) + (weights * terms).sum()) + gap
+        return weights + extra * model.exact, change - extra * defect, noise
+
+    def accepts(trial: _Trial, length: Any, priced: tuple[Array, ...]) -> Array:
+        weights, change, noise = priced
+        rise = (weights * (violation(model, trial.rows) - now)).sum()
+        rise += trial.value - point.value
+        allowed = _ARMIJO * length * jnp.minimum(change, 0) + noise
+        return (rise <= allowed) & jnp.isfinite(rise)
+
+    # The step and then, if it is refused, its second-order correction: the same QP
+    # with the rows moved by what their linearization missed.
+    def solve(carry: tuple[Any, ...]) -> tuple[Any, ...]:
+        count, _, trial, first, (last, y), qp_steps = carry
+        rows = trial.rows - quadratic.rows(last)
+        d, y, steps = model.solve(
+            quadratic,
+            Subproblem(
+                model.lower - rows,
+                model.upper - rows,
+                penalty,
+                y,
+                error,
+                accuracy,
+                point.force,
+            ),
+        )
+        trial = attempt(d)
+        finite = jnp.isfinite(trial.value + trial.rows.sum() + y.sum())
+        first = choose(count == 0, (d, y, prices(d, y), finite), first)
+        done = accepts(trial, 1, first[2])
+        return count + 1, done, trial, first, (d, y), qp_steps + steps
+
+    zero, nothing = jnp.zeros_like(point.x), jnp.zeros_like(point.value)
+    _, done, trial, (d, y, priced, finite), (corrected, _), qp_steps = loop(
+        lambda carry: ~carry[1] & (carry[0] < 2) & carry[3][3],
+        solve,
+        (
+            jnp.int32(0),
+            jnp.bool_(False),
+            _Trial(point.x, point.value, point.rows),
+            (zero, point.y, (state.weights, nothing, nothing), jnp.bool_(True)),
+            (zero, point.y),
+            state.qp_steps,
+        ),
+    )
+    bend = corrected - d
+    bend = jnp.where(largest(bend) <= largest(d), bend, 0)
+
+    def backtrack(carry: tuple[Any, ...]) -> tuple[Any, ...]:
+        length = carry[0] / 2
+        trial = attempt(length * d + length**2 * bend)
+        return length, accepts(trial, length, priced), trial
+
+    length, done, trial = loop(
+        lambda carry: ~carry[1] & (carry[0] > 0.5**_BACKTRACKS),
+        backtrack,
+        (nothing + 1, done, trial),
+    )
+    trial = choose(done, trial, _Trial(point.x, point.value, point.rows))
+    change = quadratic.rows(d)
+    y = jnp.clip(
+        y + stiffness * change,
+        jnp.where(jnp.isfinite(model.lower), -penalty, 0),
+        jnp.where(jnp.isfinite(model.upper), penalty, 0),
+    )
+    y = point.y + jnp.where(done, length, 1) * (y - point.y)
+    y = jnp.where(jnp.isfinite(y).all(), y, point.y)
+    expanded = model.expand(trial.x, y)
+    moved = _measure(model, scales, trial.x, y, trial[1:], expanded, state.penalty)
+
+    # A higher price, if the QP left rows broken and the iterates settle or get worse.
+    left = jnp.where(model.soft, violation(model, point.rows + change), 0).sum()
+    before = jnp.where(model.soft, now, 0).sum()
+    stuck = (moved.stationarity < 0.1) & (left > 0.5 * before) | (left > 1.1 * before)
+    stuck &= (model.soft & (moved.broken > 0) & (abs(y) > 0.9 * state.penalty)).any()
+    stuck &= ~_priced_out(scales, moved, state.penalty)
+
+    size = jnp.maximum(largest(expanded.hessian), eps * scales.unit)
+    # After a short step, the shift that would have given its length.
+    bent = abs((d * quadratic.curve(d)).sum()) / (d * d).sum()
+    damping = jnp.fmax(2 * shift, jnp.where(length < 0.5, bent / length / 8, 0))
+    damping = jnp.where(length == 1, shift / 8, damping)
+    summary = _summary(model, moved)
+    better = summary[0] <= state.least[0] * (1 + jnp.sqrt(eps))
+    usable = jnp.isfinite(moved.residual)
+    return _State(
+        choose(usable, moved, point),
+        choose(better & usable, summary, state.least),
+        jnp.where(stuck, 10 * state.penalty, state.penalty),
+        jnp.where(jnp.isfinite(priced[0]), priced[0], state.weights),
+        jnp.maximum(damping, 4 * eps * size),
+        jnp.where(done & usable, 0, state.failures + 1),
+        jnp.where(finite & usable, 0, state.spoiled + 1),
+        qp_steps,
+    )
+
+
+def _priced_out(scales: _Scales, point: Point, penalty: Array) -> Array:
+    """Whether the price dwarfs the objective on every row that is broken."""
+    reach = (point.norms + point.broken).min(where=point.broken > 0, initial=jnp.inf)
+    pull = jnp.maximum(scales.unit, largest(point.quadratic.gradient))
+    return penalty * reach >= pull / jnp.sqrt(jnp.finfo(pull.dtype).eps)
+
+
+def _summary(model: Model, point: Point) -> tuple[Array, ...]:
+    total = point.broken.sum()
+    return total, point.x, point.y, point.value, point.residual, point.broken
+
+
+def warm_multipliers(model: Model, y: Array, status: Array) -> Array:
+    """Keeps of an earlier solve's multipliers what this problem can use."""
+    bounded = jnp.isfinite(jnp.where(y > 0, model.upper, model.lower))
+    return jnp.where(bounded & (status <= Status.MAX_STEPS), y, 0)
+
+
+def start(
+    model: Model, x: Array, y: Array, rtol: Array, atol: Array
+) -> tuple[_State, _Scales]:
+    """Returns the first state, and the scales that the solve keeps."""
+    eps = jnp.finfo(x.dtype).eps
+    x = jnp.where(jnp.isfinite(x), jnp.clip(x, model.lb, model.ub), jnp.nan)
+    quadratic = model.expand(x, y)
+    unit = jnp.maximum(largest(quadratic.gradient), largest(quadratic.hessian) / 10)
+    flat = unit == 0
+    scales = _Scales(
+        rtol, atol, jnp.where(flat, 1, unit), jnp.where(flat, rtol, eps**1.5 * unit)
+    )
+    norms = jnp.where(model.soft, _row_norms(quadratic), 0)
+    typical = norms.sum() / jnp.maximum((norms > 0).sum(), 1).astype(x.dtype)
+    penalty = 10 * scales.unit / jnp.where(typical > eps, typical, 1)
+    penalty = jnp.maximum(penalty, 2 * largest(jnp.where(model.soft, y, 0)))
+    point = _measure(model, scales, x, y, model.evaluate(x), quadratic, penalty)
+    count = jnp.int32(0)
+    damping = scales.unit * jnp.minimum(point.stationarity + point.infeasibility, 1)
+    damping = jnp.maximum(damping / 5, 4 * eps * scales.unit)
+    weights = jnp.zeros_like(y)
+    state = _State(
+        point, _summary(model, point), penalty, weights, damping, count, count, count
+    )
+    return vary_like(state, state), scales
+
+
+def minimize(
+    model: Model,
+    x: Array,
+    y: Array,
+    rtol: Array,
+    atol: Array,
+    *,
+    any_point: Array | bool = False,
+    **options: Any,
+) -> tuple[Solution, Result]:
+    """Solves from a start. Not differentiable; `options` go to `iterate`.
+
+    With `any_point`, the first feasible iterate counts as the solution.
+    """
+    first, scales = start(model, x, y, rtol, atol)
+    eps = jnp.finfo(x.dtype).eps
+    far = (1 + largest(first.point.x)) / eps**0.75
+    bounds = jnp.concatenate([model.lower, model.upper])
+    empty = (model.lb > model.ub) | (model.lb == jnp.inf) | (model.ub == -jnp.inf)
+
+    def report(state: _State) -> Report:
+        point = state.point
+        feasible, settled = point.infeasibility <= rtol, point.stationarity <= rtol
+        stalled = state.failures >= _PATIENCE
+        priced_out = ~feasible & _priced_out(scales, point, state.penalty)
+        conflict = priced_out & (point.stationarity <= jnp.sqrt(rtol))
+        status = first_status(
+            (jnp.isnan(bounds).any(), Status.NON_FINITE),
+            (~((rtol >= 0) & (atol >= 0)), Status.INVALID_INPUT),
+            (empty.any(), Status.INFEASIBLE),
+            (state.spoiled >= jnp.where(stalled, 1, _SPOILED), Status.NON_FINITE),
+            (feasible & (largest(point.x) > far), Status.UNBOUNDED),
+            (conflict & (state.least[0] > 0), Status.INFEASIBLE),
+            (stalled | conflict, Status.STALLED),
+        )
+        passed = jnp.where(feasible & (settled | any_point), point.residual, -1)
+        return Report((), point.value, point.residual, passed, status)
+
+    found, last = iterate(lambda s: _step(model, scales, s), report, first, **options)
+    point = last.point
+    gave_up = (found.status == Status.INFEASIBLE) | (found.status == Status.STALLED)
+    gave_up &= last.least[0] < point.broken.sum()
+    _, x, y, value, residual, broken = choose(
+        gave_up, last.least, _summary(model, point)
+    )
+    x, y = (jnp.where(jnp.isfinite(a), a, 0) for a in (x, y))
+    stiffness = largest(point.quadratic.hessian) + scales.unit
+    compliance = 10 * eps * (point.norms**2 + eps) / stiffness
+    return (
+        Solution(x, value, found.status, found.steps, residual, found.history),
+        Result(y, broken, point.held, compliance, last.qp_steps),
+    )

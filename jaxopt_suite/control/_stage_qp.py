@@ -1,0 +1,141 @@
+"""The QP of a multiple-shooting step, by an interior-point method on Riccati factors.
+
+The linearized dynamics and the bounds on the inputs can always be met together, so they
+are hard, and all other rows elastic. Each side of a row is
+
+    +-J d + slack - excess = limit
+
+Its multiplier z pairs with the slack, and `room = penalty - z` with the excess. Unlike
+the method of `qp`, this one eliminates the dynamics exactly, so the Hessian need only
+be definite along them, and it starts from the last step's multipliers.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxopt_suite._numerics import (
+    factor_riccati,
+    solve_riccati,
+    times,
+    transposed_times,
+)
+from jaxopt_suite.control._model import Subproblem, largest
+from jaxopt_suite.control._sqp import choose, loop
+from jaxopt_suite.control._stages import Stages
+
+_STEPS = 40
+
+
+class _Iterate(NamedTuple):
+    d: Array
+    costates: Array
+    gaps: Array  # the slack and the excess, (2, sides, stages, rows)
+    forces: Array  # z and the room, likewise
+
+
+def _both(rows: Array) -> Array:
+    return jnp.stack([rows, -rows])
+
+
+def solve(stages: Stages, task: Subproblem) -> tuple[Array, Array, Array]:
+    """Returns the step, the multipliers and the number of iterations."""
+    info = jnp.finfo(task.y.dtype)
+    (target, lower), (_, upper), (_, penalty), (costates, y) = map(
+        stages.split, task[:4]
+    )
+    gradient = stages.by_stage(stages.gradient)
+    limit = jnp.stack([upper, -lower])
+    used = jnp.isfinite(limit)
+    exists = jnp.stack([used, used & jnp.isfinite(penalty)])
+    limit, count = jnp.where(used, limit, 0), jnp.maximum(exists.sum(), 1)
+    norms = jnp.sqrt((stages.local**2).sum(-1))
+    norms = jnp.where(norms > info.eps, norms, 1)
+    curvature = jnp.maximum(largest(stages.hessian), info.eps * task.force)
+    # Rows give way a little, or their weights would cancel all else in the factors.
+    give = info.eps**0.6 * norms**2 / curvature
+    wanted = task.accuracy * task.force
+
+    def first() -> _Iterate:
+        """Pairs with equal products, as near as can be to the guess."""
+        product = task.force * jnp.clip(task.error / 30, task.accuracy, 1e-2)
+        spring = task.force / norms**2
+        push = jnp.maximum(_both(y), 0) - spring * limit
+        root = jnp.sqrt(push**2 + 4 * spring * product)
+        z = jnp.where(push > 0, (root + push) / 2, 2 * spring * product / (root - push))
+        # The two sides of an equality both push, as they have no slack between them.
+        z += jnp.where(
+            lower == upper, jnp.minimum(penalty / 4, 10 * task.force / norms), 0
+        )
+        z = jnp.minimum(z, 0.9 * penalty)
+        forces = jnp.where(exists, jnp.stack([z, penalty - z]), 1)
+        gaps = jnp.where(exists, product / forces, 0)
+        return _Iterate(jnp.zeros_like(gradient), costates, gaps, forces)
+
+    def multipliers(now: _Iterate) -> Array:
+        z = jnp.where(used, now.forces[0], 0)
+        return z[0] - z[1]
+
+    def residuals(now: _Iterate) -> tuple[Array, Array, Array]:
+        dual = times(stages.hessian, now.d) + gradient
+        dual += stages.forces(now.costates, multipliers(now))
+        primal = _both(times(stages.local, now.d)) + now.gaps[0] - now.gaps[1] - limit
+        return dual, stages.defects(now.d) - target, jnp.where(used, primal, 0)
+
+    def advance(carry: tuple) -> tuple:
+        now, (dual, defects, primal), _, steps = carry
+        gaps, forces = now.gaps, now.forces
+        products, ratios = gaps * forces, gaps / forces
+        mean = products.sum() / count
+        weights = jnp.where(used, 1 / (ratios[0] + ratios[1] + give), 0)
+        factors = factor_riccati(
+            stages.weighted(weights[0] + weights[1]), stages.dynamics
+        )
+
+        def direction(carry: tuple) -> tuple:
+            """Steps towards some products, and says which to aim for after that."""
+            change = jnp.where(exists, (carry[1] - products) / forces, 0)
+            dz = weights * (primal + change[0] - change[1])
+            slope = dual + transposed_times(stages.local, dz[0] - dz[1])
+            dd, d_costates = solve_riccati(factors, slope, defects)
+            dz += weights * _both(times(stages.local, dd))
+            d_forces = jnp.where(exists, _both(dz), 0)
+            d_gaps = change - ratios * d_forces
+            shrinking = jnp.maximum(-d_gaps / gaps, -d_forces / forces)
+            length = 0.999 / jnp.where(exists, shrinking, 0).max(initial=0.999)
+            moved = _Iterate(
+                now.d + length * dd,
+                now.costates + length * d_costates,
+                gaps + length * d_gaps,
+                forces + length * d_forces,
+            )
+            reached = (moved.gaps * moved.forces).sum() / count
+            centre = mean * jnp.fmin(reached / mean, 1) ** 3
+            aim = jnp.maximum(centre, wanted / 10) - length * d_gaps * d_forces
+            return carry[0] + 1, aim, moved
+
+        moved = loop(
+            lambda carry: carry[0] < 2,
+            direction,
+            (jnp.int32(0), jnp.zeros_like(products), now),
+        )[2]
+        found = dual, defects, primal = residuals(moved)
+        of_forces = jnp.maximum(largest(dual), largest(moved.gaps * moved.forces))
+        of_rows = jnp.maximum(largest(defects), largest(primal / norms))
+        size = largest(moved.d)
+        noise = 10 * info.eps * size
+        pushing = task.force + largest(moved.forces[0] * norms * used)
+        go_on = of_forces > wanted + noise * curvature + 4 * info.eps * pushing
+        go_on |= of_rows > task.accuracy + noise
+        finite = jnp.isfinite(moved.d.sum() + moved.forces.sum())
+        return choose(finite, moved, now), found, go_on & finite, steps + 1
+
+    start = first()
+    last, _, _, steps = loop(
+        lambda carry: carry[2] & (carry[3] < _STEPS),
+        advance,
+        (start, residuals(start), jnp.bool_(True), jnp.int32(0)),
+    )
+    y = jnp.concatenate([last.costates.ravel(), multipliers(last).ravel()])
+    return last.d.ravel(), y, steps

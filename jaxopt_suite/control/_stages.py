@@ -1,0 +1,282 @@
+"""Multiple shooting: derivatives stage by stage, and no matrix of the whole problem.
+
+The variables are T + 1 stages z = (x, u), of which the first x and the last u are
+unused. The rows are the T defects `dynamics(z_k) - x_{k+1}`, and then for each stage:
+
+    its own rows (the last stage's are the terminal ones), the state's rows, and u
+
+A stage that lacks some of these has rows without bounds in their place.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxopt_suite._numerics import factor_riccati, matmul, times, transposed_times
+from jaxopt_suite.control._model import Model, Quadratic
+
+
+class Stages(Quadratic):
+    """One Hessian and one Jacobian of the rows for each of the T + 1 stages."""
+
+    dynamics: Array  # (T, states, n)
+    local: Array  # (T + 1, rows, n)
+    link: Array  # the -1 of x_{k+1} in its defect, so that `map_entries` reaches it
+
+    def by_stage(self, d: Array) -> Array:
+        """Reshapes the variables."""
+        return d.reshape(self.hessian.shape[:2])
+
+    def split(self, y: Array) -> tuple[Array, Array]:
+        """Returns the rows of the dynamics and of the stages."""
+        count, states, _ = self.dynamics.shape
+        of_dynamics, of_stages = jnp.split(y, [count * states])
+        return of_dynamics.reshape(count, states), of_stages.reshape(
+            self.local.shape[:2]
+        )
+
+    def defects(self, z: Array) -> Array:
+        """The linear part of the defects."""
+        following = z[1:, : self.dynamics.shape[1]]
+        return times(self.dynamics, z[:-1]) + self.link * following
+
+    def forces(self, costates: Array, y: Array) -> Array:
+        """J' y, by stage."""
+        _, states, size = self.dynamics.shape
+        pushed = jnp.pad(transposed_times(self.dynamics, costates), ((0, 1), (0, 0)))
+        linked = jnp.pad(self.link * costates, ((1, 0), (0, size - states)))
+        return pushed + linked + transposed_times(self.local, y)
+
+    def weighted(self, weights: Array) -> Array:
+        """The Hessians with the stages' rows added."""
+        return self.hessian + matmul(self.local.mT * weights[:, None], self.local)
+
+    def curve(self, d: Array) -> Array:
+        return times(self.hessian, self.by_stage(d)).ravel()
+
+    def rows(self, d: Array) -> Array:
+        z = self.by_stage(d)
+        return jnp.concatenate([self.defects(z).ravel(), times(self.local, z).ravel()])
+
+    def columns(self, y: Array) -> Array:
+        return self.forces(*self.split(y)).ravel()
+
+    def stiffened(self, shift: Array, weights: Array) -> Self:
+        identity = jnp.eye(self.hessian.shape[1], dtype=shift.dtype)
+        hessian = self.weighted(self.split(weights)[1]) + shift * identity
+        return dataclasses.replace(self, hessian=hessian)
+
+    def is_convex(self) -> Array:
+        return factor_riccati(self.hessian, self.dynamics).definite
+
+
+class Functions(NamedTuple):
+    """The user's functions with their `args` bound. Rows are flat, and maybe empty."""
+
+    dynamics: Callable[[Array, Array, Array], Array]
+    cost: Callable[[Array, Array, Array], Array]
+    ineq: Callable[[Array, Array, Array], Array]
+    state_ineq: Callable[[Array, Array], Array]
+    terminal_cost: Callable[[Array], Array]
+    terminal_ineq: Callable[[Array], Array]
+    terminal_eq: Callable[[Array], Array]
+
+
+class Rows(NamedTuple):
+    """One number for each constraint of an optimal control problem.
+
+    Attributes:
+        dynamics: (T, states), of `dynamics_fn(x[t], u[t], t) - x[t + 1] = 0`.
+        ineq: (T, rows), of `ineq_fn` at t = 0 to T - 1.
+        state_ineq: (T, rows), of `state_ineq_fn` at t = 1 to T.
+        terminal_ineq: Of `terminal_ineq_fn`.
+        terminal_eq: Of `terminal_eq_fn`.
+        box: (T, inputs), of the bounds on the inputs.
+    """
+
+    dynamics: Array
+    ineq: Array
+    state_ineq: Array
+    terminal_ineq: Array
+    terminal_eq: Array
+    box: Array
+
+
+class Layout(NamedTuple):
+    """Converts between `Rows` and the flat rows of the model."""
+
+    horizon: int
+    states: int
+    inputs: int
+    ineq: int
+    state_ineq: int
+    terminal_ineq: int
+    terminal_eq: int
+    box: int  # the inputs, or 0 without bounds
+
+    @property
+    def own(self) -> int:
+        """The room for a stage's own rows."""
+        return max(self.ineq, self.terminal_ineq + self.terminal_eq)
+
+    @property
+    def shapes(self) -> tuple[tuple[int, ...], ...]:
+        """Those of the fields of `Rows`."""
+        T = self.horizon
+        return (
+            *((T, x) for x in (self.states, self.ineq, self.state_ineq)),
+            (self.terminal_ineq,),
+            (self.terminal_eq,),
+            (T, self.inputs),
+        )
+
+    def _indices(self) -> tuple[list[np.ndarray], int]:
+        """For each field of `Rows`, where its entries lie; and the number of rows."""
+        first = self.horizon * self.states
+        shape = self.horizon + 1, self.own + self.state_ineq + self.box
+        local = first + np.arange(shape[0] * shape[1]).reshape(shape)
+        own, of_state, box = np.split(local, [self.own, self.own + self.state_ineq], 1)
+        ends = np.cumsum([self.terminal_ineq, self.terminal_eq])
+        places = [
+            np.arange(first).reshape(self.horizon, self.states),
+            own[:-1, : self.ineq],
+            of_state[1:],
+            *np.split(own[-1], ends)[:2],
+            box[:-1],
+        ]
+        return places, first + local.size
+
+    def flatten(self, rows: Any, fill: Any, dtype: Any) -> Array:
+        """Joins six numbers or arrays. The rows that do not exist get `fill`."""
+        places, count = self._indices()
+        parts = [
+            jnp.broadcast_to(jnp.asarray(x, dtype), at.shape).ravel()
+            for x, at in zip(rows, places, strict=True)
+            if at.size
+        ]
+        used = np.concatenate([at.ravel() for at in places])
+        source = np.full(count, len(used))
+        source[used] = np.arange(len(used))
+        return jnp.concatenate([*parts, jnp.full(1, fill, dtype)])[source]
+
+    def unflatten(self, flat: Array) -> Rows:
+        """The inverse of `flatten`."""
+        rows = Rows(*(flat[at] for at in self._indices()[0]))
+        if self.box:
+            return rows
+        return rows._replace(box=jnp.zeros(self.shapes[-1], flat.dtype))
+
+
+def layout_of(fns: Functions, x0: Array, inputs: Array, *, box: bool) -> Layout:
+    """Counts the rows."""
+
+    def rows(x: Array, u: Array) -> tuple[Array, ...]:
+        t = jnp.int32(0)
+        terminal = fns.terminal_ineq(x), fns.terminal_eq(x)
+        return fns.ineq(x, u, t), fns.state_ineq(x, t), *terminal
+
+    horizon, size = inputs.shape
+    counts = [x.size for x in jax.eval_shape(rows, x0, inputs[0])]
+    return Layout(horizon, len(x0), size, *counts[:3], counts[3], size * box)
+
+
+def pack(states: Array, inputs: Array) -> Array:
+    """Returns the flat variables of T + 1 states and T inputs."""
+    return jnp.hstack([states, jnp.pad(inputs, ((0, 1), (0, 0)))]).ravel()
+
+
+def unpack(layout: Layout, x0: Array, flat: Array) -> tuple[Array, Array]:
+    """Returns the states, from x0 on, and the inputs."""
+    z = flat.reshape(layout.horizon + 1, -1)
+    states = jnp.concatenate([x0[None], z[1:, : layout.states]])
+    return states, z[:-1, layout.states :]
+
+
+def stage_model(
+    fns: Functions,
+    layout: Layout,
+    x0: Array,
+    bounds: tuple[Array, Array],
+    solve_fn: Callable[..., tuple[Array, Array, Array]],
+) -> Model:
+    """Returns the model. `bounds` are those of the inputs, each (T, inputs)."""
+    T, states, dtype = layout.horizon, layout.states, x0.dtype
+    clock = jnp.arange(T, dtype=jnp.int32)
+
+    def padded(own: Array, of_state: Array, u: Array) -> Array:
+        own = jnp.pad(own, (0, layout.own - len(own)))
+        return jnp.concatenate([own, of_state, u[: layout.box]])
+
+    def stage(z: Array, t: Array) -> tuple[Array, Array, Array]:
+        x, u = jnp.where(t == 0, x0, z[:states]), z[states:]
+        # No input can mend the first state, and its rows need not even be finite.
+        other = jnp.where(t == 0, jax.lax.stop_gradient(z[:states]), x)
+        of_state = jnp.where(t == 0, 0, fns.state_ineq(other, jnp.maximum(t, 1)))
+        rows = padded(fns.ineq(x, u, t), of_state, u)
+        return fns.cost(x, u, t), fns.dynamics(x, u, t), rows
+
+    def terminal(z: Array) -> tuple[Array, Array]:
+        x, u = z[:states], jnp.zeros_like(z[states:])
+        own = jnp.concatenate([fns.terminal_ineq(x), fns.terminal_eq(x)])
+        return fns.terminal_cost(x), padded(own, fns.state_ineq(x, jnp.int32(T)), u)
+
+    def by_stage(flat: Array) -> Array:
+        """The unused first state takes the second's place: see `stage`."""
+        z = flat.reshape(T + 1, -1)
+        return z.at[0, :states].set(jax.lax.stop_gradient(z[1, :states]))
+
+    def evaluate(flat: Array) -> tuple[Array, Array]:
+        z = by_stage(flat)
+        costs, reached, rows = jax.vmap(stage)(z[:-1], clock)
+        cost, last = terminal(z[-1])
+        defects = reached - z[1:, :states]
+        rows = jnp.concatenate([defects.ravel(), rows.ravel(), last])
+        return costs.sum() + cost, rows
+
+    def derivatives(fn: Any, z: Array, *multipliers: Array) -> tuple[Array, ...]:
+        """Returns the Lagrangian's Hessian, and the Jacobian of each output."""
+
+        def slope(z: Array) -> tuple[Array, ...]:
+            outputs, pull_back = jax.vjp(fn, z)
+            return *pull_back((jnp.ones_like(outputs[0]), *multipliers)), *outputs
+
+        return jax.jacfwd(slope)(z)
+
+    def expand(flat: Array, y: Array) -> Stages:
+        z, costates = by_stage(flat), y[: T * states].reshape(T, states)
+        local = y[T * states :].reshape(T + 1, (len(y) - T * states) // (T + 1))
+        hessian, gradient, dynamics, rows = jax.vmap(
+            lambda z, t, *y: derivatives(lambda z: stage(z, t), z, *y)
+        )(z[:-1], clock, costates, local[:-1])
+        hessian, gradient, rows = (
+            jnp.concatenate([a, b[None]])
+            for a, b in zip(
+                (hessian, gradient, rows),
+                derivatives(terminal, z[-1], local[-1]),
+                strict=True,
+            )
+        )
+        hessian = (hessian + hessian.mT) / 2
+        return Stages(gradient.ravel(), hessian, dynamics, rows, -jnp.ones((), dtype))
+
+    inf, (lb, ub) = jnp.inf, bounds
+    free = jnp.full((T + 1, states), inf, dtype)
+    unused = np.zeros((T + 1, states + layout.inputs), bool)
+    unused[0, :states] = unused[-1, states:] = True
+    return Model(
+        evaluate,
+        expand,
+        solve_fn,
+        layout.flatten((0, -inf, -inf, -inf, 0, lb), -inf, dtype),
+        layout.flatten((0, 0, 0, 0, 0, ub), inf, dtype),
+        soft=layout.flatten((0, 1, 1, 1, 1, 0), 0, bool),
+        exact=layout.flatten((1, 0, 0, 0, 0, 0), 0, bool),
+        lb=pack(-free, lb),
+        ub=pack(free, ub),
+        unused=jnp.asarray(unused.ravel()),
+    )

@@ -1,0 +1,144 @@
+import jax.numpy as jnp
+import numpy as np
+
+from jaxopt_suite import control
+from jaxopt_suite.control._stages import Rows
+from tests.contracts.cases import Function, Solver
+
+EXEMPT = {
+    "control.FilterSolution": "a result type",
+    "control.NLPSolution": "a result type",
+    "control.OCPSolution": "a result type",
+    "control.Plan": "a container",
+}
+NO_PADDING = {"E6": "it takes functions, and no weights or masks"}
+
+
+def distance(x, centre, radius, scale):
+    return scale * ((x - centre) ** 2).sum()
+
+
+def ball(x, centre, radius, scale):
+    return x @ x - radius**2
+
+
+def on_ball(fn):
+    def call(x0, centre, radius, scale, f=distance, **settings):
+        return fn(f, x0, ineq_fn=ball, args=(centre, radius, scale), **settings)
+
+    return call
+
+
+def ball_data(rng):
+    return {
+        "x0": rng.normal(size=3),
+        "centre": rng.uniform(2, 3, size=3),
+        "radius": np.array(rng.uniform(1, 2)),
+        "scale": np.array(1.0),
+    }
+
+
+def is_projection(data, found):
+    centre = data["centre"]
+    return abs(found.x - data["radius"] * centre / np.linalg.norm(centre)).max() < 1e-3
+
+
+def drift(x, u, t):
+    return x + u + 0.1 * x**2
+
+
+def effort(x, u, t):
+    return x @ x + u @ u
+
+
+def wall(x, t):
+    return x - 1
+
+
+def shift(states, inputs, solution=None):
+    rows = Rows(*[inputs] * 3, inputs[0], inputs[0], inputs)
+    plan, value = control.Plan(states, inputs), states[0, 0]
+    made = control.OCPSolution(plan, value, *[None] * 4, rows, rows, None)
+    return control.shift_plan(made if solution is None else solution).x
+
+
+CASES = [
+    Solver(
+        name="control.solve_nlp",
+        fn=on_ball(control.solve_nlp),
+        data=ball_data,
+        static={"max_steps": 40},
+        wrong={
+            "f": lambda x, *_: x,
+            "eq_fn": 3,
+            "lb": np.ones(2),
+            "init": np.zeros(3),
+            "policy": "general",
+            "max_qp_steps": 0,
+        },
+        loss=lambda solution: solution.value + (solution.x**3).sum(),
+        wrt=("centre", "radius"),
+        is_optimal=is_projection,
+        rescaled=lambda data, factor: data | {"scale": np.float32(factor)[...]},
+        tolerance=1e-4,
+        exempt=NO_PADDING,
+    ),
+    Function(
+        name="control.nlp_subproblem",
+        fn=on_ball(control.nlp_subproblem),
+        data=ball_data,
+        integers=("centre",),
+        wrong={"f": None, "ub": np.ones(2)},
+        loss=lambda problem: problem["q"].sum(),
+        wrt=(),
+        exempt=NO_PADDING,
+    ),
+    Function(
+        name="control.solve_ocp",
+        fn=control.solve_ocp,
+        data=lambda rng: {
+            "x0": rng.uniform(1, 2, 1),
+            "inputs": rng.normal(size=(2, 1)),
+        },
+        static={"dynamics_fn": drift, "cost_fn": effort},
+        wrong={
+            "x0": np.ones((2, 1)),
+            "inputs": np.ones(2),
+            "states": np.ones((2, 1)),
+            "ub": np.ones(3),
+            "dynamics_fn": lambda x, u, t: jnp.append(x, u),
+            "cost_fn": lambda x, u, t: x,
+            "state_ineq_fn": lambda x, t: x > 0,
+            "init": np.zeros(2),
+        },
+        loss=lambda solution: solution.value,
+        wrt=("x0",),
+        tolerance=1e-4,
+        exempt=NO_PADDING,
+    ),
+    Function(
+        name="control.safety_filter",
+        fn=control.safety_filter,
+        data=lambda rng: {"x0": rng.uniform(0, 1, 1), "wanted": rng.uniform(2, 3, 1)},
+        static={"dynamics_fn": drift, "horizon": 2, "state_ineq_fn": wall},
+        wrong={
+            "wanted": 1.0,
+            "horizon": 0,
+            "backup_fn": lambda x: jnp.zeros(2),
+            "previous": np.zeros(2),
+        },
+        loss=lambda solution: solution.value,
+        wrt=("x0",),
+        tolerance=1e-4,
+        exempt=NO_PADDING,
+    ),
+    Function(
+        name="control.shift_plan",
+        fn=shift,
+        data=lambda rng: {"states": rng.random((4, 2)), "inputs": rng.random((3, 1))},
+        wrong={"solution": np.ones(3)},
+        loss=lambda plan: plan.inputs.sum(),
+        wrt=("inputs",),
+        exempt=NO_PADDING,
+    ),
+]
