@@ -25,8 +25,10 @@ for backend in ("native", "jax"):
     assert sharded(demands).tolist() == jax.vmap(cost)(demands).tolist() == [6, 8]
     assert jax.grad(cost, 1)(demands[0], distances).sum() == 4
     assert dp.minplus_matmul([0, 1], [[5], [2]], backend=backend) == 3
-    customer = {"max_level": 4, "initial_level": 0, "holding_cost": 1, "stockout_cost": 9}
-    plan = dp.inventory_reinsertion([3], [[2]], [[4]], **customer, backend=backend)
+    customer = {"max_level": 4, "initial_level": 0, "holding_cost": 1}
+    plan = dp.inventory_reinsertion(
+        [3], [[2]], [[4]], stockout_cost=9, **customer, backend=backend
+    )
     assert plan.cost == 3
 
 assert dp.saa_evaluate(cost, demands, devices=jax.devices("cpu")).mean == 7

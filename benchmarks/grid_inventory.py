@@ -16,7 +16,7 @@ def _visit_cost(
     detours: np.ndarray,
     slacks: np.ndarray,
     t: int,
-    quantity: float,
+    quantity: np.float32,
     settings: np.ndarray,
 ) -> float:
     best = _INF

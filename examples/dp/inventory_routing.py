@@ -54,7 +54,7 @@ def main() -> None:
     parser.add_argument(
         "--stockout",
         type=float,
-        default=200,
+        default=500,
         help="a lost unit's price, in days of holding",
     )
     options = parser.parse_args()

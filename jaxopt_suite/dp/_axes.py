@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
+import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -19,7 +20,8 @@ def checked_axis(axis_name: Any) -> Hashable | None:
     """Accepts None, or the name of an axis that is mapped where the call is made."""
     if axis_name is not None:
         try:
-            hash(axis_name), lax.axis_size(axis_name)
+            hash(axis_name)
+            lax.axis_size(axis_name)
         except (NameError, TypeError):
             raise ValueError(
                 "axis_name must name an axis of an enclosing shard_map, pmap or vmap, "
@@ -45,6 +47,20 @@ def checked_mesh(devices: Any) -> Mesh | None:
     if not (listed and known and len(set(listed)) == len(listed)):
         raise ValueError(f"devices must be {expected}, got {listed}.")
     return Mesh(np.array(listed), (_AXIS,))
+
+
+def placed(rows: Any, mesh: Mesh | None) -> Any:
+    """Moves arrays that lie on another mesh, which `shard_map` would refuse."""
+
+    def place(x: Any) -> Any:
+        if mesh is None or not isinstance(x, Array) or isinstance(x, jax.core.Tracer):
+            return x
+        if not isinstance(x.sharding, NamedSharding):
+            return x
+        spec = PartitionSpec() if len(x) % mesh.size else PartitionSpec(_AXIS)
+        return jax.device_put(x, NamedSharding(mesh, spec))
+
+    return jax.tree.map(place, rows)
 
 
 def spread(fn: Callable[[Any], Any], rows: Any, mesh: Mesh | None) -> Any:

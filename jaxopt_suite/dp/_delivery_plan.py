@@ -136,6 +136,14 @@ def without(plan: Plan, customer: Array) -> Plan:
     return jax.tree.map(close_up, plan)
 
 
+def without_stops(plan: Plan, gone: Array, fleet: int) -> Plan:
+    """Takes out the customers at the positions where `gone` is true."""
+    size, gone = plan.node.shape[-1], gone & (plan.node > 0)
+    position = jnp.where(gone, size, (~gone).cumsum(-1, dtype=jnp.int32) - 1)
+    node, amount = (_scatter(position, x, size) for x in (plan.node, plan.amount))
+    return Plan(node, _vehicles(node, fleet), amount)
+
+
 def detours(
     plan: Plan, customer: Array, distances: Array
 ) -> Float[Array, "*batch positions"]:

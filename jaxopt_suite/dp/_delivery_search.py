@@ -1,7 +1,6 @@
 """The steps of the inventory routing search: sweeps of reinsertions, and kicks."""
 
 import functools
-import math
 from typing import NamedTuple
 
 import equinox as eqx
@@ -21,8 +20,11 @@ from jaxopt_suite.dp._inventory import (
 
 # A step is one sweep at distorted prices, then this many at the true ones.
 _REPAIRS = 2
-# The factors by which a kick makes a route attract customers, or repel them.
-_CHEAP, _DEAR = 0.1, 30.0
+# The factors by which a kick makes a day attract customers or repel them, and the share
+# of the days that get each.
+_CHEAP, _DEAR, _KICKED = 0.3, 2.0, 0.2
+# A kick takes out up to this share of the customers, but small problems may lose all.
+_RUINED, _FEW = 0.5, 8
 # A step that gains less than this share of the total counts as idle.
 _LEAST_GAIN = 1e-4
 
@@ -50,7 +52,7 @@ class Searcher(eqx.Module):
         Args:
             plan: Tours for each scenario and day.
             node: The customer.
-            factors: What each vehicle's detours are multiplied by.
+            factors: What each day's detours are multiplied by.
             frozen: Whether the first day stays as it is.
         """
         problem, fleet = self.problem, self.problem.num_vehicles
@@ -99,38 +101,43 @@ class Searcher(eqx.Module):
             swept,
         )
 
-    def _kick(self, draws: Array, frozen: Array) -> Array:
-        """Makes some routes cheap and some dear, which no one customer's move can do.
+    def _kick(self, plan: Plan, draws: Array, frozen: Array) -> tuple[Plan, Array]:
+        """Takes out a neighbourhood, and returns factors for each day's detours.
 
-        With the first day frozen each scenario tries its own luck on the later days.
-        Otherwise only the first day is kicked.
+        That moves customers together, where none would gain by moving alone. With the
+        first day frozen, each scenario tries its own luck.
         """
-        days = draws.shape[1]
-        first = (jnp.arange(days) == 0)[:, None]
-        draws = jnp.where(first, draws[:1], draws)
-        share = jnp.where(frozen, jnp.where(first, 0, 0.15), jnp.where(first, 0.3, 0))
-        factors = jnp.where(
-            draws < share, _CHEAP, jnp.where(draws >= 1 - share, _DEAR, 1)
-        )
-        return factors.astype(self.problem.demands.dtype)
+        problem, n = self.problem, len(self.problem.distances) - 1
+        draws = jnp.where(frozen, draws, draws[:1])
+        most = max(int(_RUINED * n), min(n, _FEW))
+        centre, count = (draws[:, :2] * jnp.array([n, most + 1])).astype(jnp.int32).T
+        arcs = problem.distances[1:, 1:]
+        rank = jnp.pad((arcs + arcs.T).argsort(1).argsort(1), ((0, 0), (1, 0)))
+        gone = rank[centre[:, None, None], plan.node] < count[:, None, None]
+        gone = gone.at[:, 0].set(gone[:, 0] & ~frozen)
+        by_day = draws[:, 2:, None]
+        dear = jnp.where(by_day >= 1 - _KICKED, _DEAR, 1)
+        factors = jnp.where(by_day < _KICKED, _CHEAP, dear).astype(arcs.dtype)
+        return plans.without_stops(plan, gone, problem.num_vehicles), factors
 
     def step(self, state: SearchState) -> SearchState:
         scenarios, days, nodes = self.problem.demands.shape
-        shape = scenarios, days, self.problem.num_vehicles
         # All randomness comes from one draw, as each further one is slow to compile.
         sweeps = 1 + _REPAIRS
         count = sweeps * (nodes - 1)
         key = jax.random.fold_in(self.key, state.steps)
-        draws = jax.random.uniform(key, (count + math.prod(shape),), jnp.float32)
+        draws = jax.random.uniform(key, (count + scenarios * (days + 2),), jnp.float32)
         orders = 1 + draws[:count].reshape(sweeps, -1).argsort(1).astype(jnp.int32)
         frozen = self.fixed_first_day | (state.steps % 2 == 1)
-        kick = self._kick(draws[count:].reshape(shape), frozen)
+        ruined, kick = self._kick(
+            state.plan, draws[count:].reshape(scenarios, -1), frozen
+        )
 
         def sweep(index: Array, plan: Plan) -> Plan:
-            factors = jnp.where((index == 0) & (state.steps > 0), kick, 1)
+            factors = jnp.where(index == 0, kick, 1)
             return self._sweep(plan, orders[index], factors, frozen)
 
-        tried = lax.fori_loop(0, sweeps, sweep, state.plan)
+        tried = lax.fori_loop(0, sweeps, sweep, ruined)
         found = plans.follow(self.problem, tried.node)
         # Under the same first day the scenarios are independent.
         same = (tried.node[0, 0] == state.plan.node[0, 0]).all()

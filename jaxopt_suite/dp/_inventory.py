@@ -205,7 +205,7 @@ def follow_visits(
     return lax.scan(day, start, (demands, visit))[1]
 
 
-def _plan_cost(customer: Customer, scenario: Scenario, option: Array) -> Array:
+def _plan_cost(option: Array, customer: Customer, scenario: Scenario) -> Array:
     """One scenario's cost under given options, in operations that differentiate."""
     visit = option >= 0
     quantity, left = follow_visits(*customer[:2], scenario.demands, visit)
@@ -281,7 +281,7 @@ def _run_kernel(
 def _(solver: Reinserter, track: bool, primals: tuple, tangents: tuple) -> tuple:
     cost, option = solver.solve(*primals, track=True)
     _, change = jax.jvp(
-        lambda *data: _plan_cost(*_where_solved(cost, data), option), primals, tangents
+        lambda *data: _plan_cost(option, *_where_solved(cost, data)), primals, tangents
     )
     option = option if track else option[:0]
     return (cost, option), (change, jax.custom_derivatives.zero_from_primal(option))
@@ -322,8 +322,8 @@ def _reinsert(
         cost, option = solver.solve(customer, scenario, track=return_plan)
         if not return_plan:
             return InventoryResult(cost, None, None, None, None)
-        data = _where_solved(cost, (*customer[:2], scenario.demands))
-        quantity, left = follow_visits(*data, option >= 0)
+        levels, demands = _where_solved(cost, (customer[:2], scenario.demands))
+        quantity, left = follow_visits(levels[0], levels[1], demands, option >= 0)
         quantity, stock = (
             jnp.where(jnp.isfinite(cost), x, jnp.nan)
             for x in (quantity, jnp.where(left > 0, left, 0))

@@ -78,8 +78,8 @@ def optimize_inventory_routing(
     penalty: ArrayLike | None = None,
     first_day: ArrayLike | None = None,
     init: InventoryRoutingSolution | None = None,
-    max_steps: int = 100,
-    patience: int = 12,
+    max_steps: int = 200,
+    patience: int = 20,
     history: bool = False,
     progress: bool = False,
     backend: Backend = "auto",
@@ -95,9 +95,10 @@ def optimize_inventory_routing(
 
     summed over the days, with the stocks at each day's end. A sweep takes each customer
     out, puts it back by `inventory_reinsertion`, and then shortens the routes by 2-opt.
-    A step is a sweep at distorted distances and two at the true ones, and is kept only
-    where it gains, so the total never rises. It is a heuristic, and `value` is
-    optimistic: score `x` on fresh scenarios, by passing it as `first_day`.
+    A step takes out some neighbours, and sweeps once at distorted distances and twice
+    at the true ones. It is kept only where it gains, so the total never rises. This is
+    a heuristic, and `value` is optimistic: score `x` on fresh scenarios, by passing it
+    as `first_day`.
 
     Args:
         demands: Shape (scenarios, days, n + 1). Node 0 is the supplier, and column 0 is

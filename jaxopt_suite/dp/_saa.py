@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int, PyTree
 
 from jaxopt_suite._core import Progress, checks
-from jaxopt_suite.dp._axes import checked_axis, checked_mesh, spread, sum_over
+from jaxopt_suite.dp._axes import checked_axis, checked_mesh, placed, spread, sum_over
 
 # Scenarios drawn at a time: what a CPU's cache holds, and what fills a GPU.
 _CHUNK, _WIDE_CHUNK = 4096, 2**18
@@ -213,7 +213,8 @@ def saa_evaluate(
             f"got shapes {shapes[:5]}."
         )
     cost = _Cost(cost_fn, baseline_fn, checks.arguments(args))
-    return _evaluate(cost, scenarios, checked_mesh(devices))
+    mesh = checked_mesh(devices)
+    return _evaluate(cost, placed(scenarios, mesh), mesh)
 
 
 @eqx.filter_jit

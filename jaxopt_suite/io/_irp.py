@@ -150,7 +150,7 @@ def _numbers(line: _Line, names: tuple[str, ...]) -> list[float]:
 
 def _header(line: _Line) -> tuple[int, int, float, int | None]:
     names = (*_HEADER, "vehicles") if len(line[1]) == 4 else _HEADER
-    header = dict(zip(names, _numbers(line, names), strict=True))
+    header: dict[str, float] = dict(zip(names, _numbers(line, names), strict=True))
     limits = {"nodes": _MAX_NODES, "days": _MAX_DAYS, "vehicles": _MAX_NODES}
     for name, limit in limits.items():
         count = header.get(name, 1)

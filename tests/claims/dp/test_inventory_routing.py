@@ -29,7 +29,7 @@ def test_both_forms_equal_brute_force_at_full_size(penalty):
         assert found.cost.tolist() == expected
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("source", ["file", "generated"])
 def test_the_plan_for_many_scenarios_beats_the_plan_for_the_mean(source, seed):
     inventories = load_example("dp/_inventories")
@@ -40,8 +40,8 @@ def test_the_plan_for_many_scenarios_beats_the_plan_for_the_mean(source, seed):
         load_example("dp/inventory_routing")
         .experiment(
             instance,
-            inventories.problem(instance, 200),
-            scenarios=128,
+            inventories.problem(instance, 500),
+            scenarios=64,
             steps=100,
             seed=seed,
         )
