@@ -101,7 +101,7 @@ def biases(
     """Returns the hypergradient's relative error, with the inner problems solved."""
     x = np.full(data[0].shape[1], START)
     true, errors = exact(x, *data)[1], []
-    rate = 2 / (np.linalg.norm(data[0], 2) ** 2 / len(data[0]))
+    rate = 2 * len(data[0]) / float(np.linalg.norm(data[0], 2)) ** 2
     for nu in nus:
         with jax.enable_x64(True):
             method = solvers.F2SA(

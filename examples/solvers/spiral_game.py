@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import matplotlib.pyplot as plt
 import numpy as np
 import optax
@@ -57,7 +58,7 @@ def projected_gradient(args: tuple[Array, Array], rate: Array) -> Array:
         moved = jax.vmap(optax.projections.projection_simplex)(x - rate * gradient)
         return moved, solvers.kkt_gap(gradient, x)
 
-    return jax.lax.scan(step, np.full(BLOCKS, 1 / BLOCKS[1]), length=SWEEPS)[1]
+    return jax.lax.scan(step, jnp.full(BLOCKS, 1 / BLOCKS[1]), length=SWEEPS)[1]
 
 
 def quadratics(
@@ -85,7 +86,9 @@ def quadratics(
                 np.asarray(projected_gradient(args, 1 / np.linalg.norm(args[0], 2)))
                 <= GAP
             )
-        results["projected gradient"].append(done.argmax() if done.any() else np.inf)
+        results["projected gradient"].append(
+            int(done.argmax()) if done.any() else np.inf
+        )
     return results
 
 

@@ -5,6 +5,7 @@ static settings are always checked. Values are checked only where they are concr
 compiled code must not raise, so there the caller gives a status or NaN instead.
 """
 
+import contextlib
 import math
 import numbers
 from typing import Any
@@ -31,8 +32,10 @@ def _as_array(name: str, value: Any, expected: str, *kinds: DTypeLike) -> Any:
     """Converts what is not an array yet, keeping concrete values concrete in `jit`."""
     array = value
     if not isinstance(value, jax.Array | np.ndarray):
+        # Under shard_map, tracers cannot be joined in the eager context.
+        traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(value))
         try:
-            with jax.ensure_compile_time_eval():
+            with contextlib.nullcontext() if traced else jax.ensure_compile_time_eval():
                 has_dtype = hasattr(value, "__array__")
                 array = np.asarray(value) if has_dtype else jnp.asarray(value)
         except (TypeError, ValueError, OverflowError) as error:

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 from jax import lax
 from jax.typing import ArrayLike
@@ -312,7 +311,7 @@ class F2SA(eqx.Module):
 
         start = _recentred(nodes, ys) if self._recenter else ys
         (ys, inner_states), (slopes, values), (before, after) = jax.vmap(solve_node)(
-            start, state.inner_states, np.asarray(nodes, dtype), jnp.arange(len(nodes))
+            start, state.inner_states, jnp.array(nodes, dtype), jnp.arange(len(nodes))
         )
         hypergradient = _combined(self._stencil.slope, slopes, total=0)
         direction = hypergradient = jax.tree.map(lambda a: a / nu, hypergradient)

@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 
 from jaxopt_suite._core import checks
+from tests.support import two_devices
 
 
 @pytest.mark.usefixtures("x64")
@@ -50,3 +51,14 @@ def test_raw_and_typed_keys_are_the_same():
     assert checks.key(jax.random.PRNGKey(3)) == checks.key(jax.random.key(3))
     with pytest.raises(TypeError, match="one random key"):
         checks.key(jax.random.split(jax.random.key(0)))
+
+
+def test_a_tuple_may_mix_a_shard_with_a_number():
+    spec = jax.sharding.PartitionSpec("devices")
+    joined = jax.shard_map(
+        lambda x: checks.real_array("values", (x[0], 2.0)),
+        mesh=two_devices(),
+        in_specs=spec,
+        out_specs=spec,
+    )
+    np.testing.assert_array_equal(jax.jit(joined)(np.arange(2.0)), [0, 2, 1, 2])

@@ -18,6 +18,13 @@ def test_the_bias_has_the_order_and_the_descent_nears_the_exact_one(order):
     assert shared <= 0.116
 
 
+def test_a_weight_for_each_feature_beats_the_best_single_one():
+    example = load_example("solvers/feature_weights")
+    losses = example.baselines(example.load(), 100)
+    print(losses)
+    assert losses["exact hypergradients"] < 0.116 < losses["the best single weight"]
+
+
 def test_learned_weights_find_the_wrong_labels():
     results, weights, wrong = load_example("solvers/data_cleaning").experiment(200)
     print(results, (weights[wrong] < 0.5).mean(), (weights[~wrong] < 0.5).mean())
