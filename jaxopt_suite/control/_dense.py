@@ -10,7 +10,7 @@ from jax import Array
 
 from jaxopt_suite import qp
 from jaxopt_suite._numerics import matmul
-from jaxopt_suite.control._model import Model, Quadratic, Subproblem
+from jaxopt_suite.control._model import Model, Quadratic, Subproblem, slope_fn
 
 
 class Dense(Quadratic):
@@ -77,11 +77,7 @@ def dense_model(
         return value, joined(eq, ineq, x)
 
     def expand(x: Array, y: Array) -> Dense:
-        def slope(x: Array) -> tuple[Array, Array, Array]:
-            (value, rows), pull_back = jax.vjp(evaluate, x)
-            return value, pull_back((jnp.ones_like(value), y))[0], rows
-
-        gradient, hessian, jacobian = jax.jacfwd(slope)(x)
+        hessian, (gradient, jacobian) = jax.jacfwd(slope_fn(evaluate, y))(x)
         return Dense(gradient, (hessian + hessian.T) / 2, jacobian)
 
     def solve(quadratic: Dense, task: Subproblem) -> tuple[Array, Array, Array]:

@@ -7,7 +7,7 @@ x and c are flat. Bounds on x are rows of c too.
 
 import abc
 from collections.abc import Callable
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import equinox as eqx
 import jax
@@ -76,6 +76,17 @@ class Model(NamedTuple):
     lb: Array  # of x, which is never evaluated outside its bounds
     ub: Array
     unused: Array  # the entries of x that nothing depends on
+
+
+def slope_fn(fn: Callable[[Array], tuple[Array, ...]], *multipliers: Array) -> Any:
+    """Returns `x -> (the Lagrangian's gradient, fn(x))`, for a value and its rows."""
+
+    def lagrangian(x: Array) -> tuple[Array, tuple[Array, ...]]:
+        outputs = fn(x)
+        pairs = zip(multipliers, outputs[1:], strict=True)
+        return outputs[0] + sum((y * rows).sum() for y, rows in pairs), outputs
+
+    return jax.grad(lagrangian, has_aux=True)
 
 
 def violation(model: Model, rows: Array) -> Array:

@@ -249,9 +249,8 @@ def _solve_nlp(
     max_qp_steps: int,
     **options: Any,
 ) -> NLPSolution:
-    extra = {} if policy is None else {"policy": policy}
     model, x, y, ends, unravel = _prepare(
-        problem, rtol.dtype, max_steps=max_qp_steps, **extra
+        problem, rtol.dtype, max_steps=max_qp_steps, policy=policy
     )
     found, result = _solve.solve(model, x, y, rtol, atol, name="solve_nlp", **options)
 

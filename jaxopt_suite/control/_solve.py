@@ -19,7 +19,7 @@ from jaxopt_suite._core import (
     stop_gradient,
 )
 from jaxopt_suite.control import _sqp
-from jaxopt_suite.control._model import Model
+from jaxopt_suite.control._model import Model, slope_fn
 
 
 def tolerances(rtol: Any, atol: Any, dtype: Any) -> tuple[Array, Array]:
@@ -88,8 +88,7 @@ def differentiable(
     def conditions(point: tuple[Array, Array]) -> tuple[Array, Array]:
         """A row that is not held keeps its multiplier: 0, or its price."""
         x, y = point
-        (value, rows), pull_back = jax.vjp(offsets, x)
-        (slope,) = pull_back((jnp.ones_like(value), y))
+        slope, (_, rows) = slope_fn(offsets, y)(x)
         return jnp.where(model.unused, x, slope), jnp.where(
             held, rows - compliance * y, y
         )

@@ -324,6 +324,9 @@ def start(
     """Returns the first state, and the scales that the solve keeps."""
     eps = jnp.finfo(x.dtype).eps
     x = jnp.where(jnp.isfinite(x), jnp.clip(x, model.lb, model.ub), jnp.nan)
+    evaluated = model.evaluate(x)
+    # Under `shard_map`, a gradient in an x that all devices share would be their sum.
+    x, y = vary_like((x, y), evaluated, x, y, rtol, atol)
     quadratic = model.expand(x, y)
     unit = jnp.maximum(largest(quadratic.gradient), largest(quadratic.hessian) / 10)
     flat = unit == 0
@@ -334,7 +337,7 @@ def start(
     typical = norms.sum() / jnp.maximum((norms > 0).sum(), 1).astype(x.dtype)
     penalty = 10 * scales.unit / jnp.where(typical > eps, typical, 1)
     penalty = jnp.maximum(penalty, 2 * largest(jnp.where(model.soft, y, 0)))
-    point = _measure(model, scales, x, y, model.evaluate(x), quadratic, penalty)
+    point = _measure(model, scales, x, y, evaluated, quadratic, penalty)
     count = jnp.int32(0)
     damping = scales.unit * jnp.minimum(point.stationarity + point.infeasibility, 1)
     damping = jnp.maximum(damping / 5, 4 * eps * scales.unit)

@@ -18,7 +18,7 @@ import numpy as np
 from jax import Array
 
 from jaxopt_suite._numerics import factor_riccati, matmul, times, transposed_times
-from jaxopt_suite.control._model import Model, Quadratic
+from jaxopt_suite.control._model import Model, Quadratic, slope_fn
 
 
 class Stages(Quadratic):
@@ -240,12 +240,8 @@ def stage_model(
 
     def derivatives(fn: Any, z: Array, *multipliers: Array) -> tuple[Array, ...]:
         """Returns the Lagrangian's Hessian, and the Jacobian of each output."""
-
-        def slope(z: Array) -> tuple[Array, ...]:
-            outputs, pull_back = jax.vjp(fn, z)
-            return *pull_back((jnp.ones_like(outputs[0]), *multipliers)), *outputs
-
-        return jax.jacfwd(slope)(z)
+        hessian, jacobians = jax.jacfwd(slope_fn(fn, *multipliers))(z)
+        return hessian, *jacobians
 
     def expand(flat: Array, y: Array) -> Stages:
         z, costates = by_stage(flat), y[: T * states].reshape(T, states)

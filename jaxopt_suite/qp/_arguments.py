@@ -1,5 +1,6 @@
 """Checks the arguments of `solve_qp`, and brings them into one shape."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -12,9 +13,12 @@ from jax.experimental import sparse
 
 from jaxopt_suite._core import checks
 from jaxopt_suite.qp._forms import Block, Coo
+from jaxopt_suite.qp._problem import Data
 from jaxopt_suite.qp._result import QPSolution
 
 BLOCKS = ("eq", "ineq", "box")
+# Other solvers write 1e20 for a missing bound, and float32 rounds that.
+_NO_BOUND = 0.999e20
 # Sparse matrices are made dense up to this many variables and entries of A and G.
 _DENSE_VARIABLES = 1500
 _DENSE_ENTRIES = 5_000_000
@@ -185,3 +189,41 @@ def stacked(
             for x, n in zip(blocks, counts, strict=False)
         ]
     )
+
+
+def as_data(
+    blocks: tuple[Any, ...], vectors: Vectors, penalties: tuple[Any, ...], dtype: Any
+) -> tuple[Data, tuple[Array, Array], Array]:
+    """Returns the problem, its rows' bounds as given, and by how much those cross."""
+    q, h, h_lower, b, lb, ub = vectors
+    counts = sizes(*blocks)
+    if lb is None and ub is None:
+        counts = counts[:2]
+    joined = functools.partial(stacked, counts=counts, dtype=dtype)
+
+    if b is not None:
+        b = jnp.where(jnp.isfinite(b), b, jnp.nan)
+    penalty = joined(penalties, fill=jnp.inf)
+    given = joined((b, h_lower, lb), fill=-jnp.inf), joined((b, h, ub), fill=jnp.inf)
+    lower, upper, overlap = _intervals(*given, penalty)
+    data = Data(*converted(blocks, dtype), q.astype(dtype), lower, upper, penalty)
+    return data, given, overlap
+
+
+def _intervals(lower: Array, upper: Array, penalty: Array) -> tuple[Array, ...]:
+    """Returns intervals that are not empty, and by how much the given bounds cross.
+
+    The violation of crossed bounds is that overlap plus the distance from the interval
+    between them, so they are swapped. A row that no number meets, or that costs
+    nothing to break, is freed.
+    """
+    equal = lower == upper
+    lower = jnp.where(~equal & (lower <= -_NO_BOUND), -jnp.inf, lower)
+    upper = jnp.where(~equal & (upper >= _NO_BOUND), jnp.inf, upper)
+    hopeless = (lower == jnp.inf) | (upper == -jnp.inf)
+    crossed = lower > upper
+    overlap = jnp.where(hopeless, jnp.inf, jnp.where(crossed, lower - upper, 0))
+    low, high = jnp.where(crossed, upper, lower), jnp.where(crossed, lower, upper)
+    free = (hopeless | (penalty == 0)) & (low <= high)  # a NaN must stay
+    overlap = jnp.where(penalty == 0, 0, overlap)
+    return jnp.where(free, -jnp.inf, low), jnp.where(free, jnp.inf, high), overlap

@@ -14,11 +14,12 @@ from jax import Array
 
 from jaxopt_suite._core import RUNNING, History, Progress, Status, first_status
 from jaxopt_suite._kernels import Engine, vary_like
-from jaxopt_suite.qp import _active_set, _admm, _interior_point
+from jaxopt_suite.qp import _active_set, _admm, _interior_point, _learned
 from jaxopt_suite.qp._arrays import choose, finite_or_zero, loop, power_of_two
 from jaxopt_suite.qp._forms import make_form
 from jaxopt_suite.qp._log import Log, Recorder
 from jaxopt_suite.qp._optimality import Point, classify, measure
+from jaxopt_suite.qp._policy import DeepFlexQP
 from jaxopt_suite.qp._precision import precision_of
 from jaxopt_suite.qp._problem import Data, Factors, Problem, factorize, scale
 
@@ -44,6 +45,7 @@ class Inputs(NamedTuple):
     y: Array
     tolerances: Array  # rtol and atol
     factors: Factors | None
+    policy: DeepFlexQP | None = None
 
 
 class Outcome(NamedTuple):
@@ -132,6 +134,11 @@ def solve(data: Data, inputs: Inputs, settings: Settings) -> Outcome:
     else:
         shapes = jax.eval_shape(measure, problem, x, y)
         point = jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), shapes)
+    if inputs.policy is not None:
+        start = measure(problem, x, y)
+        (x, y, *_), log = _learned.run(
+            problem, inputs.policy, start, valid, log, recorder
+        )
     engine = _interior_point.run
     if settings.method == "admm":
         engine = functools.partial(_admm.run, exact=settings.exact)

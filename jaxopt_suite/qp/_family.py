@@ -1,6 +1,5 @@
 """A user's family of problems, as training and the certificate take it."""
 
-import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,8 +11,7 @@ from jaxopt_suite._core import checks
 from jaxopt_suite.qp import _arguments
 from jaxopt_suite.qp._forms import make_form
 from jaxopt_suite.qp._precision import precision_of
-from jaxopt_suite.qp._problem import Data, Problem, factorize, scale
-from jaxopt_suite.qp._solve import _intervals
+from jaxopt_suite.qp._problem import Problem, factorize, scale
 
 Family = Mapping[str, Any]
 _NAMES = ("P", "G", "A", *_arguments.Vectors._fields, "penalty")
@@ -51,19 +49,11 @@ def checked(problems: Any) -> dict[str, Any]:
 def _scaled(arguments: dict[str, Any]) -> tuple[Problem, Array]:
     blocks = _arguments.matrices(*map(arguments.get, "PGA"))
     given = {name: arguments.get(name) for name in _arguments.Vectors._fields}
-    q, h, h_lower, b, lb, ub = vectors = _arguments.vectors(blocks, **given)
+    vectors = _arguments.vectors(blocks, **given)
     counts = _arguments.sizes(*blocks)
     dtype = checks.float_dtype(*_arguments.entries(*blocks), *vectors)
     penalties = _arguments.penalties(arguments.get("penalty"), counts)
-    if lb is None and ub is None:
-        counts = counts[:2]
-    stacked = functools.partial(_arguments.stacked, counts=counts, dtype=dtype)
-    penalty = stacked(penalties, fill=jnp.inf)
-    given = stacked((b, h_lower, lb), fill=-jnp.inf), stacked((b, h, ub), fill=jnp.inf)
-    lower, upper, _ = _intervals(*given, penalty)
-    data = Data(
-        *_arguments.converted(blocks, dtype), q.astype(dtype), lower, upper, penalty
-    )
+    data, *_ = _arguments.as_data(blocks, vectors, penalties, dtype)
     form = make_form(*data[:3], box=data.box)
     factors = factorize(form, gram=False)
     rtol = jnp.asarray(precision_of(data.q).rtol, data.q.dtype)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxopt_suite._kernels import vary_like
-from jaxopt_suite.qp._arrays import largest, loop
+from jaxopt_suite.qp._arrays import choose, largest, loop
 from jaxopt_suite.qp._log import Log, Recorder
 from jaxopt_suite.qp._optimality import Point, better, force, measure
 from jaxopt_suite.qp._policy import DeepFlexQP, blank_memory, decide
@@ -173,4 +173,7 @@ def run(
         return loop(lambda carry: running(carry, end), advance, (state, *carry[1:]))
 
     first = _start(problem, policy, start.x, start.y)
-    return loop(lambda carry: running(carry, last), block, (first, start, log))[1:]
+    _, best, log = loop(lambda carry: running(carry, last), block, (first, start, log))
+    # Relative to its own size, a point that a poor policy flung far off may look good.
+    nearer = (best.error <= 1) | (best.residuals[:2].max() <= start.residuals.max())
+    return choose(nearer, best, start), log

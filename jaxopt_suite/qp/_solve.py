@@ -16,14 +16,13 @@ from jaxopt_suite.qp._arguments import Vectors
 from jaxopt_suite.qp._arrays import finite_or_zero
 from jaxopt_suite.qp._driver import Inputs, Settings
 from jaxopt_suite.qp._forms import MatrixFree, make_form
+from jaxopt_suite.qp._policy import DeepFlexQP
 from jaxopt_suite.qp._precision import precision_of
-from jaxopt_suite.qp._problem import Data, Factors, factorize
+from jaxopt_suite.qp._problem import Factors, factorize
 from jaxopt_suite.qp._result import FactoredQP, QPSolution, Violation
 
 Method = Literal["auto", "active_set", "interior_point", "admm"]
 
-# Other solvers write 1e20 for a missing bound, and float32 rounds that.
-_NO_BOUND = 0.999e20
 # "auto" tries the active set up to here: beyond it a failed try costs too much.
 _ACTIVE_SET_VARIABLES = 600
 _ACTIVE_SET_ROWS = 2000
@@ -44,6 +43,7 @@ def solve_qp(
     method: Method = "auto",
     backend: _kernels.Backend = "auto",
     init: QPSolution | None = None,
+    policy: DeepFlexQP | None = None,
     smoothing: ArrayLike | None = None,
     rtol: ArrayLike | None = None,
     atol: ArrayLike | None = None,
@@ -88,6 +88,9 @@ def solve_qp(
             anywhere. "auto" takes the kernel where it can.
         init: An earlier solution to start from. The interior-point method only checks
             whether it is still optimal.
+        policy: A `DeepFlexQP` that chooses the ADMM's parameters for its first steps.
+            The plain ADMM goes on if those do not suffice, and the test for `SOLVED`
+            stays the same. Needs pure JAX.
         smoothing: If given, x and the multipliers are differentiated at the point of
             the central path where each slack times its multiplier is this number. The
             result itself stays exact. Use it for linear programs, whose exact
@@ -147,8 +150,8 @@ def solve_qp(
     sparse = _arguments.stays_sparse(*blocks)
     watched = checks.flag("history", history) | checks.flag("progress", progress)
     settings = Settings(
-        _choose_method(method, counts, sparse),
-        _choose_engine(backend, sparse, watched),
+        _choose_method(method, counts, sparse, policy),
+        _choose_engine(backend, sparse, watched or policy is not None),
         checks.count("max_steps", max_steps),
         exact=rtol is None and atol is None,
         history=bool(history),
@@ -169,14 +172,24 @@ def solve_qp(
         _arguments.penalties(penalty, counts),
         _arguments.start(init, counts),
         factors,
+        policy,
         checks.tolerances(rtol, atol, dtype),
         smoothing,
         settings,
     )
 
 
-def _choose_method(method: str, counts: tuple[int, int, int], sparse: bool) -> str:
+def _choose_method(
+    method: str, counts: tuple[int, int, int], sparse: bool, policy: Any
+) -> str:
     checks.choice("method", method, get_args(Method))
+    if policy is not None:
+        checks.instance("policy", policy, DeepFlexQP, "a DeepFlexQP")
+        if method not in ("auto", "admm"):
+            raise ValueError(
+                f"method must be 'auto' or 'admm' with a policy, got {method!r}."
+            )
+        return "admm"
     if sparse and method not in ("auto", "admm"):
         raise ValueError(
             f"method must be 'auto' or 'admm' for a large sparse problem, got "
@@ -192,7 +205,7 @@ def _choose_method(method: str, counts: tuple[int, int, int], sparse: bool) -> s
 
 def _choose_engine(backend: Any, sparse: bool, watched: bool) -> _kernels.Engine:
     if backend == "native" and (sparse or watched):
-        need = "a large sparse problem" if sparse else "history and progress"
+        need = "a large sparse problem" if sparse else "history, progress or a policy"
         raise ValueError(f"backend must be 'auto' or 'jax' for {need}, got 'native'.")
     pure = backend == "auto" and (sparse or watched)
     return _kernels.choose_engine("jax" if pure else backend)
@@ -205,29 +218,24 @@ def _solve(
     penalties: tuple[Any, ...],
     start: tuple[Array, ...] | None,
     factors: Factors | None,
+    policy: DeepFlexQP | None,
     tolerances: tuple[Array, Array],
     smoothing: Any,
     settings: Settings,
 ) -> QPSolution:
     (rtol, atol), dtype = tolerances, tolerances[0].dtype
-    q, h, h_lower, b, lb, ub = vectors
-    counts = _arguments.sizes(*blocks)
+    data, given, overlap = _arguments.as_data(blocks, vectors, penalties, dtype)
+    upper, penalty, counts = data.upper, data.penalty, _arguments.sizes(*blocks)
     n, ends = counts[2], [counts[0], counts[0] + counts[1]]
-    if lb is None and ub is None:
-        counts = counts[:2]
+    counts = counts if data.box else counts[:2]
     stacked = functools.partial(_arguments.stacked, counts=counts, dtype=dtype)
-
-    if b is not None:
-        b = jnp.where(jnp.isfinite(b), b, jnp.nan)
-    penalty = stacked(penalties, fill=jnp.inf)
-    given = stacked((b, h_lower, lb), fill=-jnp.inf), stacked((b, h, ub), fill=jnp.inf)
-    lower, upper, overlap = _intervals(*given, penalty)
-    data = Data(
-        *_arguments.converted(blocks, dtype), q.astype(dtype), lower, upper, penalty
-    )
     x, *y = start or (jnp.zeros(n, dtype), None, None, None)
     inputs = Inputs(
-        x.astype(dtype), stacked(tuple(y), fill=0), jnp.stack(tolerances), factors
+        x.astype(dtype),
+        stacked(tuple(y), fill=0),
+        jnp.stack(tolerances),
+        factors,
+        policy,
     )
     if smoothing is not None:
         smoothing = lax.stop_gradient(jnp.asarray(smoothing, dtype))
@@ -270,25 +278,6 @@ def _solve(
         z_box=z_box,
         violation=Violation(*by_block(abs(found.violation) + overlap)),
     )
-
-
-def _intervals(lower: Array, upper: Array, penalty: Array) -> tuple[Array, ...]:
-    """Returns intervals that are not empty, and by how much the given bounds cross.
-
-    The violation of crossed bounds is that overlap plus the distance from the interval
-    between them, so they are swapped. A row that no number meets, or that costs
-    nothing to break, is freed.
-    """
-    equal = lower == upper
-    lower = jnp.where(~equal & (lower <= -_NO_BOUND), -jnp.inf, lower)
-    upper = jnp.where(~equal & (upper >= _NO_BOUND), jnp.inf, upper)
-    hopeless = (lower == jnp.inf) | (upper == -jnp.inf)
-    crossed = lower > upper
-    overlap = jnp.where(hopeless, jnp.inf, jnp.where(crossed, lower - upper, 0))
-    low, high = jnp.where(crossed, upper, lower), jnp.where(crossed, lower, upper)
-    free = (hopeless | (penalty == 0)) & (low <= high)  # a NaN must stay
-    overlap = jnp.where(penalty == 0, 0, overlap)
-    return jnp.where(free, -jnp.inf, low), jnp.where(free, jnp.inf, high), overlap
 
 
 def factor_qp(P: Any, G: Any = None, A: Any = None) -> FactoredQP:

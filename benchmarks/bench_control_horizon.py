@@ -1,0 +1,35 @@
+"""How the time of an iteration of `control.solve_ocp` grows with the horizon."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+
+from benchmarks.harness import Figure, compare
+from examples.control._vehicles import dubins_car, scenes
+from jaxopt_suite import control
+
+
+def run() -> Iterator[Figure]:
+    batch, found = scenes(10, 2, seed=0), {}
+
+    @jax.jit(static_argnames="horizon")
+    def solve(batch: Any, horizon: int) -> control.OCPSolution:
+        return jax.vmap(lambda x: control.solve_ocp(**dubins_car(x, horizon)))(batch)
+
+    def check(results: dict[str, Any]) -> None:
+        found.update(results)
+        assert all(x.success.sum() >= 9 for x in results.values()), results
+
+    with jax.enable_x64(True):
+        calls = {f"horizon {x}": functools.partial(solve, batch, x) for x in (50, 500)}
+        times = compare("Dubins car, 10 scenes", calls, check_fn=check, rounds=3)
+        counts = {
+            "an SQP step": [int(x.steps.sum()) for x in found.values()],
+            "a step of its QPs": [int(x.qp_steps.sum()) for x in found.values()],
+        }
+    for label, steps in counts.items():
+        short, long = (t / n for t, n in zip(times.values(), steps, strict=True))
+        yield Figure(f"Horizon 50: ms for {label}", 1e3 * short)
+        yield Figure(f"Horizon 500 against 50: {label}", long / short, 5, 15)

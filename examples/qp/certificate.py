@@ -1,0 +1,50 @@
+"""Trains a stochastic policy on its PAC-Bayes bound, and checks it on new problems."""
+
+import argparse
+import pathlib
+
+import jax
+import matplotlib.pyplot as plt
+import numpy as np
+from _families import sample
+
+from jaxopt_suite import qp
+
+
+def experiment(name: str, *, quick: bool = False) -> tuple[qp.Certificate, np.ndarray]:
+    """Returns the certificate, and the mean loss of each step on fresh problems."""
+    problems, key = sample(name, 300 if quick else 1500, seed=0), jax.random.key(0)
+    if quick:
+        policy = qp.StochasticPolicy(qp.DeepFlexQP.pretrained(), 0.003)
+        certificate = qp.pac_bayes_bound(policy, policy, problems, key=key)
+    else:
+        policy, certificate = qp.train_certified_policy(
+            problems, key=key, prior_steps=300, num_steps=100, progress=True
+        )
+    fresh = sample(name, len(problems["q"]), seed=1)
+    checked = qp.pac_bayes_bound(policy, policy, fresh, key=jax.random.key(1))
+    return certificate, np.asarray(checked.losses)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--quick", action="store_true", help="the general policy as is")
+    jax.config.update("jax_enable_x64", True)
+    certificate, fresh = experiment("random", quick=parser.parse_args().quick)
+    print(f"bound on the loss {certificate.bound:.4f}, fresh problems {fresh[-1]:.4f}")
+    print(f"divergence from the prior {certificate.divergence:.2f}")
+    print(f"steps certified for an error of 1e-4: {certificate.budget(1e-4)}")
+
+    figure, ax = plt.subplots(layout="constrained")
+    steps = np.arange(1, len(fresh) + 1)
+    ax.semilogy(steps, certificate.errors, label="certified")
+    ax.semilogy(steps, certificate.floor ** (1 - fresh), label="fresh problems")
+    ax.set(xlabel="steps", ylabel="geometric mean of the error")
+    ax.legend()
+    pathlib.Path("outputs").mkdir(exist_ok=True)
+    figure.savefig("outputs/certificate.png")
+    print("Saved outputs/certificate.png")
+
+
+if __name__ == "__main__":
+    main()

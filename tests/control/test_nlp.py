@@ -1,0 +1,137 @@
+"""All the problems here are data of one compiled function."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.optimize
+
+from jaxopt_suite import Status, control
+
+pytestmark = pytest.mark.usefixtures("x64")
+
+
+def quadratic(x, row):
+    """`a x0^2 + b x1^2 + c x0 + d x1 + e`."""
+    return row[:2] @ x**2 + row[2:4] @ x + row[4]
+
+
+@jax.jit
+def compiled(x0, rows, lb, ub, wall):
+    def fn(row):
+        def call(p):
+            x = jnp.append(p["a"], p["b"])
+            return quadratic(x, row) + jnp.where(x[0] > wall, jnp.nan, 0)
+
+        return call
+
+    f, eq, ineq = map(fn, rows)
+    start = {"a": x0[0], "b": x0[1:]}
+    return control.solve_nlp(
+        f,
+        start,
+        eq_fn=eq,
+        ineq_fn=lambda p: {"row": ineq(p)},
+        lb={"a": lb, "b": None},
+        ub=ub,
+    )
+
+
+def solve(x0, f, eq=(0,) * 5, ineq=(0,) * 5, lb=-np.inf, ub=np.inf, wall=np.inf):
+    data = x0, [f, eq, ineq], lb, ub, wall
+    found = jax.device_get(compiled(*(np.array(x, float) for x in data)))
+    return found, np.append(found.x["a"], found.x["b"])
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_random_problem_ends_at_a_minimum_with_its_multipliers(seed):
+    rng = np.random.default_rng(seed)
+    f, eq, ineq = rows = rng.normal(size=(3, 5))
+    inside = rng.uniform(-1, 1, 2)
+    eq[4] -= quadratic(inside, eq)
+    ineq[4] -= quadratic(inside, ineq) + 0.3
+    found, x = solve(inside + rng.normal(size=2) / 5, f, eq, ineq, lb=-2, ub=2)
+    if found.status == Status.UNBOUNDED:
+        assert x[1] < -1e6
+        return
+    assert found.status == Status.SOLVED
+    slopes = 2 * rows[:, :2] * x + rows[:, 2:4]
+    box = np.append(found.z_box["a"], found.z_box["b"])
+    np.testing.assert_allclose(np.r_[1, found.y, found.z] @ slopes + box, 0, atol=1e-6)
+    polished = scipy.optimize.minimize(
+        quadratic,
+        x + 1e-4,
+        f,
+        method="SLSQP",
+        bounds=[(-2, 2), (None, 2)],
+        constraints=[
+            {"type": "eq", "fun": lambda x: quadratic(x, eq)},
+            {"type": "ineq", "fun": lambda x: -quadratic(x, ineq)},
+        ],
+        tol=1e-12,
+    )
+    np.testing.assert_allclose(x, polished.x, atol=1e-4)
+
+
+def test_an_infeasible_linearization_does_not_stop_it():
+    found, x = solve([0, 0], (0, 0, 1, 1, 0), eq=(1, 1, 0, 0, -2))
+    assert found.status == Status.SOLVED
+    np.testing.assert_allclose(x, -1)
+
+
+def test_powells_example_of_the_maratos_effect_takes_few_steps():
+    found, x = solve([np.cos(0.3), np.sin(0.3)], (2, 2, -1, 0, -2), eq=(1, 1, 0, 0, -1))
+    assert found.status == Status.SOLVED
+    assert found.steps <= 7
+    np.testing.assert_allclose(x, [1, 0], atol=1e-7)
+
+
+@pytest.mark.parametrize("units", [1e-6, 1, 1e6])
+def test_the_units_of_a_row_decide_nothing(units):
+    rows = {"eq": units * np.array([1, 1, 0, 0, -2]), "ineq": (0, 0, -1, 0, -9)}
+    found, x = solve([3, 1], (0, 0, 1, 1, 0), **rows)
+    assert found.status == Status.SOLVED
+    np.testing.assert_allclose(x, -1, 1e-6)
+
+
+def test_a_conflict_gives_the_least_violating_point():
+    # The unit disc and the line x0 = 3: the total violation is least at (1, 0).
+    rows = {"eq": (0, 0, 1, 0, -3), "ineq": (1, 1, 0, 0, -1)}
+    found, x = solve([-2, 2], (1, 1, 0, 1, 0), **rows)
+    assert found.status == Status.INFEASIBLE
+    np.testing.assert_allclose(x, [1, 0], atol=1e-3)
+    np.testing.assert_allclose(found.violation.eq + found.violation.ineq, 2, 1e-6)
+
+
+def test_a_row_that_is_never_met_gives_its_minimum():
+    found, x = solve([1, 2], (0, 0, 1, 0, 0), ineq=(1, 1, 0, 0, 1))
+    assert found.status == Status.INFEASIBLE
+    np.testing.assert_allclose(x, 0, atol=1e-3)
+
+
+def test_a_problem_without_an_objective_finds_a_feasible_point():
+    found, x = solve([3, 1], (0,) * 5, eq=(1, 1, 0, 0, -2))
+    assert found.status == Status.SOLVED
+    assert x @ x == pytest.approx(2)
+
+
+@pytest.mark.parametrize(
+    ("changes", "status"),
+    [
+        ({"wall": -1}, Status.NON_FINITE),
+        ({"wall": 1}, Status.NON_FINITE),
+        ({"lb": np.nan}, Status.NON_FINITE),
+        ({"lb": 1, "ub": 0}, Status.INFEASIBLE),
+        ({}, Status.UNBOUNDED),
+        ({"wall": 1, "ub": 1}, Status.SOLVED),
+    ],
+)
+def test_bad_problems_get_a_status_and_a_finite_point(changes, status):
+    found, x = solve([0, 0], (0, 1, -1, 0, 0), **changes)
+    assert found.status == status
+    assert np.isfinite(x).all()
+
+
+def test_a_bound_of_another_structure_is_refused():
+    with pytest.raises(ValueError, match=r"lb must .* structure"):
+        control.solve_nlp(lambda p: p["a"] ** 2, {"a": 1.0}, lb={"b": 0.0})
