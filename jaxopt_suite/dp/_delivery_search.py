@@ -42,7 +42,7 @@ class Searcher(eqx.Module):
     problem: InventoryProblem
     key: Array
     solver: Reinserter = eqx.field(static=True)
-    fixed_first_day: bool = eqx.field(static=True)
+    fixed_first_day: Array  # traced, so that planning and testing share a program
 
     def reinsert(self, plan: Plan, node: Array, factors: Array, frozen: Array) -> Plan:
         """Takes a customer out of all tours, and puts it back at the least cost.
@@ -66,7 +66,7 @@ class Searcher(eqx.Module):
             demands, factors * detours, jnp.where(kept, jnp.inf, slacks)
         )
 
-        first = jnp.where(plan.node[0, 0] == node, plan.vehicle[0, 0], NO_VISIT).max()
+        held = jnp.where(plan.node[0, 0] == node, plan.vehicle[0, 0], NO_VISIT).max()
         customer = Customer(
             problem.max_level[node],
             problem.initial_level[node],
@@ -74,12 +74,11 @@ class Searcher(eqx.Module):
             problem.stockout_cost[node],
             problem.supplier_holding_cost,
             problem.penalty,
-            first.astype(demands.dtype),
+            held.astype(demands.dtype),
         )
-        if not self.fixed_first_day:
-            best = self.solver.best_first_option(customer, scenarios)
-            first = jnp.where(frozen, customer.first_option, best)
-            customer = customer._replace(first_option=first)
+        best = self.solver.best_first_option(customer, scenarios)
+        first = jnp.where(frozen, customer.first_option, best)
+        customer = customer._replace(first_option=first)
         solve = functools.partial(self.solver.solve, customer, track=True)
         vehicle = map_scenarios(solve, scenarios)[1]
         quantity = follow_visits(*customer[:2], demands.T, vehicle.T >= 0)[0].T

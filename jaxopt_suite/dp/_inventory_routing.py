@@ -192,11 +192,12 @@ def optimize_inventory_routing(
         start = _checked_routes("init.x", init.x, fleet, nodes - 1)[None, None]
         if init.routes.shape[:2] == demands.shape[:2]:
             start, earlier = init.routes, (init.value, init.idle_steps)
-    if first_day is not None:
-        first_day = _checked_routes("first_day", first_day, fleet, nodes - 1)
+    fixed = first_day is not None
+    first_day = first_day if fixed else np.zeros((fleet, nodes - 1), np.int32)
     return _optimize(
         problem,
-        first_day,
+        _checked_routes("first_day", first_day, fleet, nodes - 1),
+        fixed,
         start,
         earlier,
         checks.key(key),
@@ -246,32 +247,31 @@ def _prepared(problem: InventoryProblem) -> tuple[InventoryProblem, Array]:
 
 
 def _first_plan(
-    problem: InventoryProblem, first_day: Array | None, start: Array | None
+    problem: InventoryProblem, first_day: Array, fixed: Array, start: Array | None
 ) -> tuple[plans.Outcome, Array]:
     """Returns where the search starts, and whether the given routes are sound."""
     scenarios, days, nodes = problem.demands.shape
     node = jnp.zeros((scenarios, days, nodes + problem.num_vehicles), jnp.int32)
-    sound = jnp.array(True)
+    sound = _sound_routes(first_day)
     if start is not None:
         sound &= _sound_routes(start)
         node = node.at[:, : start.shape[1]].set(plans.tours_of(start.astype(jnp.int32)))
-        node = node.at[:, 0].set(node[0, 0])
-    if first_day is not None:
-        sound &= _sound_routes(first_day)
-        node = node.at[:, 0].set(plans.tours_of(first_day.astype(jnp.int32)))
+    given = plans.tours_of(first_day.astype(jnp.int32))
+    node = node.at[:, 0].set(jnp.where(fixed, given, node[0, 0]))
     node = jnp.where(sound, node, 0)
     if start is not None:
         # Under other demands a load may not fit: from that day on, start empty.
         unfit = (plans.follow(problem, node).excess > 0) & (problem.penalty == jnp.inf)
-        dropped = (unfit.cumsum(1) > 0) & ((jnp.arange(days) > 0) | (first_day is None))
+        dropped = (unfit.cumsum(1) > 0) & ((jnp.arange(days) > 0) | ~fixed)
         node = jnp.where(dropped[..., None], 0, node)
     return plans.follow(problem, node), sound
 
 
-@functools.partial(jax.jit, static_argnums=(5, 6, 7, 8, 9))
+@functools.partial(jax.jit, static_argnums=(6, 7, 8, 9, 10))
 def _optimize(
     problem: InventoryProblem,
-    first_day: Array | None,
+    first_day: Array,
+    fixed: Array,
     start: Array | None,
     earlier: tuple[Array, Array] | None,
     key: Array,
@@ -283,7 +283,7 @@ def _optimize(
 ) -> InventoryRoutingSolution:
     differentiable, refusal = _prepared(problem)
     problem = stop_gradient(differentiable)
-    first, sound = _first_plan(problem, first_day, start)
+    first, sound = _first_plan(problem, first_day, fixed, start)
     overloaded = (first.excess > 0).any() & (problem.penalty == jnp.inf)
     refusal = first_status(
         (refusal != RUNNING, refusal), (~sound, Status.INVALID_INPUT)
@@ -303,7 +303,7 @@ def _optimize(
         excess = jnp.maximum(load - problem.capacity, 0).sum((1, 2)).mean()
         return Report((), state.costs.mean(), excess, None, status)
 
-    searcher = Searcher(problem, key, solver, first_day is not None)
+    searcher = Searcher(problem, key, solver, fixed)
     state = SearchState(first.plan, first.cost, jnp.int32(0), idle)
     found, state = iterate(
         searcher.step,
