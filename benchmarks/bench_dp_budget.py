@@ -44,7 +44,7 @@ _split_tour = numba.njit(nogil=True)(deque_split.py_func)
 
 @numba.njit(parallel=True, nogil=True)
 def _split_tours(
-    tours: np.ndarray, demands: np.ndarray, distances: np.ndarray, capacity: np.float32
+    tours: np.ndarray, demands: np.ndarray, distances: np.ndarray, capacity: Any
 ) -> np.ndarray:
     costs = np.empty((len(tours), len(demands)), np.float32)
     for t in numba.prange(len(tours)):
