@@ -11,6 +11,17 @@ from benchmarks.osqp_steps import on_osqp
 from examples.control._vehicles import VEHICLES, scenes
 from jaxopt_suite import control
 
+# The fastest of a dozen settings that solved all of another set of scenes.
+SETTINGS: dict[str, Any] = {
+    "Dubins car": {"eps": 1e-2, "slack": 1e4},
+    "quadrotor": {
+        "eps": 1e-3,
+        "slack": 1e3,
+        "check_dualgap": False,
+        "polish_refine_iter": 10,
+    },
+}
+
 
 def vehicle(name: str, rounds: int) -> Iterator[Figure]:
     make_fn, dimensions = VEHICLES[name]
@@ -26,7 +37,7 @@ def vehicle(name: str, rounds: int) -> Iterator[Figure]:
         assert np.median(abs(ours.value / theirs.value - 1)) < 1e-4
 
     ours = jax.jit(jax.vmap(lambda scene: control.solve_ocp(**problem(scene))))
-    theirs = on_osqp(problem)
+    theirs = on_osqp(problem, **SETTINGS[name])
     calls = {"solve_ocp": lambda: ours(batch), "on OSQP": lambda: theirs(batch)}
     # OSQP is called back from another thread, which would not see a local setting.
     before = jax.config.read("jax_enable_x64")
@@ -43,4 +54,4 @@ def vehicle(name: str, rounds: int) -> Iterator[Figure]:
 
 def run() -> Iterator[Figure]:
     yield from vehicle("Dubins car", rounds=3)
-    yield from vehicle("quadrotor", rounds=1)
+    yield from vehicle("quadrotor", rounds=3)

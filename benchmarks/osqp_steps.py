@@ -31,8 +31,8 @@ def _pattern(rows: np.ndarray, columns: np.ndarray, shape: Any) -> tuple[Any, An
 class _Host:
     """Keeps one OSQP, and sets it up anew only if an entry that was 0 is not."""
 
-    def __init__(self, eps: float, settings: dict[str, Any]) -> None:
-        self.eps, self.settings = eps, settings
+    def __init__(self, eps: float, slack: float, settings: dict[str, Any]) -> None:
+        self.eps, self.slack, self.settings = eps, slack, settings
         self.used: Any = False
 
     def _set_up(self, hessian: Any, dynamics: Any, local: Any, *bounds: Any) -> None:
@@ -92,7 +92,7 @@ class _Host:
             self.solver.setup(self.P, A=self.A, **vectors, **settings)
         else:
             self.solver.update(Px=of_p, Ax=of_a, **vectors)
-        eps = min(self.eps, 1e3 * float(accuracy))
+        eps = min(self.eps, self.slack * float(accuracy))
         self.solver.update_settings(eps_abs=eps, eps_rel=eps)
         of_slacks = np.minimum(self.signs * y[self.priced] - price, 0)
         self.solver.warm_start(np.r_[0 * g, zeros], np.r_[y[self.kept], of_slacks])
@@ -151,11 +151,16 @@ def _solve(host: _Host, stages: Any, task: Any) -> tuple[Array, Array, Array]:
 def on_osqp(
     problem_fn: Callable[[Any], dict[str, Any]],
     *,
-    eps: float = 1e-3,
+    eps: float,
+    slack: float,
     **settings: Any,
 ) -> Callable[[Any], control.OCPSolution]:
-    """Returns a solver of a batch. OSQP stops at `eps`, or later near the solution."""
-    solve = functools.partial(_solve, _Host(eps, settings))
+    """Returns a solver of a batch.
+
+    OSQP's tolerance is `slack` times the one that the SQP asks for, and at most `eps`:
+    its polish supplies the rest.
+    """
+    solve = functools.partial(_solve, _Host(eps, slack, settings))
 
     def one(scene: Any) -> control.OCPSolution:
         with mock.patch.object(_stage_qp, "solve", solve):

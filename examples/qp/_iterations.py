@@ -1,6 +1,6 @@
 """Counts the ADMM's steps to `rtol=1e-4`, with and without a policy."""
 
-import itertools
+import functools
 from typing import Any
 
 import jax
@@ -24,23 +24,31 @@ def steps_to_solve(problems: Any, policy: qp.DeepFlexQP | None) -> np.ndarray:
     return np.where(found.success, found.steps, LIMIT)
 
 
-def best_fixed(problems: Any) -> qp.DeepFlexQP:
-    """The fixed parameters of a grid with the fewest median steps on these problems.
-
-    An untrained policy is the ADMM with fixed parameters. It factors once.
-    """
-    boosts = (1, 30, 1000) if "A" in problems else (1,)
-    grid = itertools.product(2.0 ** np.arange(-4, 4), boosts, (1.0, 1.6, 1.85))
-    candidates = (
-        qp.DeepFlexQP(
-            key=jax.random.key(0),
-            horizon=LIMIT,
-            refactor_every=LIMIT,
-            step_size=step,
-            equality_step_size=min(boost * step, 5e3),
-            relaxation=relaxation,
-            headroom=1e12,
-        )
-        for step, boost, relaxation in grid
+def fixed(step: float, boost: float, relaxation: float) -> qp.DeepFlexQP:
+    """An untrained policy is the ADMM with fixed parameters. It factors once."""
+    return qp.DeepFlexQP(
+        key=jax.random.key(0),
+        horizon=LIMIT,
+        refactor_every=LIMIT,
+        step_size=step,
+        equality_step_size=min(boost * step, 5e3),
+        relaxation=relaxation,
+        headroom=1e12,
     )
-    return min(candidates, key=lambda x: float(np.median(steps_to_solve(problems, x))))
+
+
+def best_fixed(problems: Any) -> qp.DeepFlexQP:
+    """Tunes each parameter in turn, twice, for the median steps on these problems."""
+
+    @functools.cache
+    def score(parameters: tuple[float, ...]) -> float:
+        return float(np.median(steps_to_solve(problems, fixed(*parameters))))
+
+    best = 1.0, 30.0, 1.6
+    for factors in (2.0 ** np.arange(-5, 5), 2.0 ** np.arange(-1, 1.5, 0.5)):
+        boosts = (1, 5, 30, 1000) if "A" in problems else (30,)
+        choices = best[0] * factors, boosts, (1.0, 1.4, 1.6, 1.8, 1.9)
+        for index, values in enumerate(choices):
+            tried = [(*best[:index], float(x), *best[index + 1 :]) for x in values]
+            best = min(tried, key=score)
+    return fixed(*best)

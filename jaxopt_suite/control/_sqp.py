@@ -148,8 +148,12 @@ def convexify(
     usable = point.held & ~model.exact & (point.norms > eps)
     across = jnp.where(usable, 1 / point.norms**2, 0)
 
+    # Far from a solution the held rows are a poor guess, and must stay easy to leave.
+    error = jnp.maximum(point.stationarity, point.infeasibility)
+    trust = jnp.clip(1 / error, 10, eps**-0.3)
+
     def weights(shift: Array) -> Array:
-        return jnp.minimum(1e3 * shift, 10 * size) * across
+        return trust * jnp.minimum(100 * shift, size) * across
 
     def attempt(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         shift = jnp.where(carry[2] > 0, jnp.maximum(4 * carry[0], 1e-6 * size), damping)
@@ -177,7 +181,8 @@ def _step(model: Model, scales: _Scales, state: _State) -> _State:
     quadratic, shift, stiffness = convexify(model, point, state.damping)
     penalty = jnp.where(model.soft, state.penalty, jnp.inf)
     error = jnp.minimum(jnp.maximum(point.stationarity, point.infeasibility), 1)
-    error = jnp.where(point.stationarity < 0.1, jnp.minimum(error, 0.1), error)
+    # At a start that minimizes the objective, only the violation tells of the forces.
+    force = point.force + 30 * scales.unit * jnp.minimum(point.infeasibility, 1)
     accuracy = jnp.clip(point.stationarity**1.5 / 100, scales.rtol / 5, 1e-3)
     now = violation(model, point.rows)
 
@@ -200,7 +205,7 @@ def _step(model: Model, scales: _Scales, state: _State) -> _State:
         # An inexact QP keeps a distance from the bounds, which is no fault of the step.
         slack = jnp.where(y > 0, model.upper - rows, rows - model.lower)
         gap = jnp.where(y == 0, 0, abs(y) * jnp.maximum(slack, 0)).sum()
-        gap = jnp.minimum(gap, len(y) * accuracy * point.force)
+        gap = jnp.minimum(gap, len(y) * accuracy * force)
         terms = point.quadratic.map_entries(abs).rows(abs(point.x)) + now
         noise = 10 * eps * (abs(point.value) + (weights * terms).sum()) + gap
         return weights + extra * model.exact, change - extra * defect, noise
@@ -226,7 +231,7 @@ def _step(model: Model, scales: _Scales, state: _State) -> _State:
                 y,
                 error,
                 accuracy,
-                point.force,
+                force,
             ),
         )
         trial = attempt(d)
