@@ -16,6 +16,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.typing import ArrayLike
 
 from jaxopt_suite._core._custom_rule import keep_rule
+from jaxopt_suite._kernels import vary_like
 
 if TYPE_CHECKING:
     import lineax as lx
@@ -37,7 +38,8 @@ def _open_closure(
 
     Where the problem is not valid, no derivative reaches those arrays. It is a select
     and not a product, so a NaN stops here too, before `vmap` adds up the batch's
-    gradients for a shared parameter.
+    gradients for a shared parameter. An array that is replicated under `shard_map` must
+    stay so, and is not protected.
     """
     traced, shapes = jax.make_jaxpr(fn, return_shape=True)(x)
     jaxpr, structure = traced.jaxpr, jax.tree.structure(shapes)
@@ -48,6 +50,8 @@ def _open_closure(
 
     def gate(array: Any) -> Any:
         if not (isinstance(array, jax.core.Tracer) and eqx.is_inexact_array(array)):
+            return array
+        if vary_like(array, valid) is not array:
             return array
         return _gate(array, jnp.asarray(valid))
 

@@ -7,6 +7,7 @@ from jax.sharding import PartitionSpec
 
 from jaxopt_suite._core import envelope, implicit_root
 from jaxopt_suite._core._linear import linear_solve
+from tests.core.newton import newton
 from tests.support import assert_close, two_devices
 
 PSD = lx.positive_semidefinite_tag
@@ -82,3 +83,20 @@ def test_a_root_and_an_optimal_value_reach_closed_over_values():
             jax.jit(jax.vmap(transform(f)))(points) for f in (solve, exact)
         )
         assert_close(found, expected)
+
+
+def test_an_argument_may_be_replicated_under_shard_map():
+    def total(scale, centres):
+        found = newton(
+            lambda x, scale, c: (scale * x - c) @ (scale * x - c),
+            0 * centres,
+            args=(scale, centres),
+        )
+        return jax.lax.psum(found.x.sum() + found.value, "devices")
+
+    spec = jax.sharding.PartitionSpec
+    sharded = jax.shard_map(
+        total, mesh=two_devices(), in_specs=(spec(), spec("devices")), out_specs=spec()
+    )
+    found = jax.jit(jax.value_and_grad(sharded))(np.float32(2), np.array([1.0, 3.0]))
+    np.testing.assert_allclose(found, (2, -1), 1e-6)
