@@ -8,6 +8,7 @@ compiled code must not raise, so there the caller gives a status or NaN instead.
 import contextlib
 import math
 import numbers
+from collections.abc import Sequence
 from typing import Any
 
 import equinox as eqx
@@ -16,6 +17,7 @@ import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 
@@ -286,3 +288,16 @@ def linear_solver(value: Any) -> None:
         import lineax as lx
 
         instance("linear_solver", value, lx.AbstractLinearSolver, "a lineax solver")
+
+
+def mesh(name: str, devices: Any, axis_name: str) -> Mesh | None:
+    """Returns a mesh with one axis over a user's devices, or None for None."""
+    if devices is None:
+        return None
+    expected = "a list of different devices, such as jax.devices()"
+    instance(name, devices, Sequence | np.ndarray, expected)
+    listed = list(devices.flat if isinstance(devices, np.ndarray) else devices)
+    known = all(isinstance(device, jax.Device) for device in listed)
+    if not (listed and known and len(set(listed)) == len(listed)):
+        raise ValueError(f"{name} must be {expected}, got {listed}.")
+    return Mesh(np.array(listed), (axis_name,))

@@ -34,14 +34,11 @@ class DataParallel(NamedTuple):
     shard: Callable[[Any], Any]
 
 
-def _devices(workers: Any) -> list[Any]:
+def _devices(workers: Any) -> Sequence[Any]:
     if workers is None:
         return jax.devices()
     if isinstance(workers, Sequence) and not isinstance(workers, str):
-        known = all(isinstance(device, jax.Device) for device in workers)
-        if not workers or not known or len(set(workers)) < len(workers):
-            raise ValueError(f"workers must be distinct devices, got {workers}.")
-        return list(workers)
+        return workers
     count = checks.count("workers", workers, least=1)
     if count > jax.device_count():
         raise ValueError(
@@ -192,7 +189,8 @@ def demo_data_parallel(
     if method == "vmap":
         mesh, count = None, checks.count("workers", workers, least=1)
     else:
-        mesh = Mesh(np.array(_devices(workers)), (axis_name,))
+        mesh = checks.mesh("workers", _devices(workers), axis_name)
+        assert mesh is not None
         count = mesh.size
         if method == "pmap" and mesh.is_multi_process:
             raise ValueError("method must be 'shard_map' across processes, got 'pmap'.")

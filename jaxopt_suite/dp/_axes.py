@@ -1,12 +1,11 @@
 """Scenarios that lie on several devices."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
 import jax.core
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
@@ -38,15 +37,7 @@ def sum_over(x: Array, axis_name: Hashable | None) -> Array:
 
 def checked_mesh(devices: Any) -> Mesh | None:
     """Returns a mesh with one axis over a user's devices, or None for None."""
-    if devices is None:
-        return None
-    expected = "a list of different devices, such as jax.devices()"
-    checks.instance("devices", devices, Sequence | np.ndarray, expected)
-    listed = list(devices.flat if isinstance(devices, np.ndarray) else devices)
-    known = all(isinstance(device, jax.Device) for device in listed)
-    if not (listed and known and len(set(listed)) == len(listed)):
-        raise ValueError(f"devices must be {expected}, got {listed}.")
-    return Mesh(np.array(listed), (_AXIS,))
+    return checks.mesh("devices", devices, _AXIS)
 
 
 def placed(rows: Any, mesh: Mesh | None) -> Any:

@@ -28,21 +28,11 @@ def train(trainer, grads):
     return params, state, loss
 
 
-def as_process(rank, port, path):
-    address = f"127.0.0.1:{port}"
-    jax.distributed.initialize(
-        address,
-        num_processes=2,
-        process_id=rank,
-        coordinator_bind_address=address,
-        cluster_detection_method="deactivate",
-        initialization_timeout=60,
-    )
-    assert (jax.device_count(), jax.local_device_count()) == (2, 1)
+def as_process(folder):
+    rank = jax.process_index()
     params = train(trainer(), all_gradients()[rank : rank + 1])[0]
-    np.save(path, params.addressable_data(0))
+    np.save(f"{folder}/{rank}.npy", params.addressable_data(0))
     try:
         trainer().init(np.full(SHAPE, rank, np.float32))
     except ValueError as error:
         print(error)
-    jax.distributed.shutdown()

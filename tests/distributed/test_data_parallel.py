@@ -1,6 +1,4 @@
-import concurrent.futures
 import re
-import socket
 
 import equinox as eqx
 import jax
@@ -11,7 +9,8 @@ import pytest
 from jaxopt_suite import distributed, optimizers
 from tests.distributed import replay
 from tests.optimizers import oracles
-from tests.support import assert_close, count_compilations, run_python
+from tests.processes import run_in_two_processes
+from tests.support import assert_close, count_compilations
 
 
 @pytest.fixture(scope="module")
@@ -48,21 +47,10 @@ def test_every_method_gives_the_same_parameters(result, method):
 
 
 def test_two_processes_give_the_same_parameters(result, tmp_path):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-
-    def run(rank):
-        path = str(tmp_path / f"{rank}.npy")
-        call = f"replay.as_process({rank}, {port}, {path!r})"
-        code = f"from tests.distributed import replay; {call}"
-        done = run_python(code, JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="1")
-        return np.load(path), done.stdout
-
-    with concurrent.futures.ThreadPoolExecutor(2) as pool:
-        for params, output in pool.map(run, range(2)):
-            np.testing.assert_array_equal(params, result[0])
-            assert "params must be equal in all processes" in output
+    code = f"from tests.distributed import replay; replay.as_process({str(tmp_path)!r})"
+    for rank, output in enumerate(run_in_two_processes(code)):
+        np.testing.assert_array_equal(np.load(tmp_path / f"{rank}.npy"), result[0])
+        assert "params must be equal in all processes" in output
 
 
 def network(optimizer, **settings):

@@ -1,0 +1,319 @@
+"""What the decentralized methods share: the nodes, the stopping test and the result."""
+
+import abc
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
+from jaxtyping import Array, Float, Int, PyTree
+
+from jaxopt_suite._core import (
+    Report,
+    Solution,
+    Status,
+    checks,
+    envelope,
+    first_status,
+    implicit_root,
+    iterate,
+    refuse_derivative,
+    stop_gradient,
+)
+from jaxopt_suite._kernels import vary_like
+from jaxopt_suite._numerics import flatten
+from jaxopt_suite.distributed._devices import check_even, mesh_of, on_devices, total
+from jaxopt_suite.distributed._losses import RowLoss
+from jaxopt_suite.distributed._mixing import mixer
+from jaxopt_suite.distributed._network import Network
+from jaxopt_suite.distributed._terms import ElasticNet, Prox, Proximal, Term
+
+_NO_DERIVATIVE = (
+    "A decentralized solution has derivatives only for LeastSquares or Logistic with "
+    "an ElasticNet or no regularizer. Apply jax.lax.stop_gradient to the inputs."
+)
+
+
+class ConsensusSolution(Solution):
+    """What the decentralized methods return. `x` is the mean of the nodes' copies.
+
+    `residual` is a length in the units of x: the larger of the copies' distance from x,
+    and of the nodes' mean subgradient divided by their mean curvature.
+
+    Attributes:
+        copies: Each node's last x, with a first axis of nodes.
+        rounds: The rounds of talk between neighbours. The stopping test is not counted.
+        vectors_sent: How many vectors of x's size each node sent to each neighbour.
+        step_size: The beta or the learning rate that was used.
+        state: The method's variables, from which `init` goes on.
+    """
+
+    copies: PyTree[Array]
+    rounds: Int[Array, "*batch"]
+    vectors_sent: Int[Array, "*batch"]
+    step_size: Float[Array, "*batch"]
+    state: Any
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    """The static settings."""
+
+    network: Network
+    mixing: str
+    mesh: Mesh | None
+    max_steps: int
+    check_every: int
+    history: bool
+    progress: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Nodes:
+    """The nodes of one device. Vectors have a first axis of them."""
+
+    terms: tuple[Term, Term]
+    data: tuple[Any, Any]
+    mix: Callable[[Array], Array]
+    run: Run
+
+    def mean(self, values: Array) -> Array:
+        """The mean over the nodes of all devices."""
+        return total(values.sum(0), self.run.mesh) / self.run.network.size
+
+    def each(self, term: int, method: str, *arguments: Any) -> Any:
+        """Calls a method of the loss (0) or the regularizer (1) for each node."""
+        return jax.vmap(getattr(self.terms[term], method))(self.data[term], *arguments)
+
+    def prox(self, term: int, z: Array, k: Array, memory: Any) -> Prox:
+        """Applies a term's proximal operator at each node."""
+        found = self.each(term, "_prox", z, jnp.broadcast_to(k, len(z)), memory)
+        return found._replace(distance=found.distance.astype(z.dtype))
+
+
+class Seen(NamedTuple):
+    """Subgradients of both terms at each node, for the stopping test."""
+
+    loss: Prox
+    regularizer: Prox
+
+
+class Method(eqx.Module):
+    """An iteration on the nodes' copies."""
+
+    @abc.abstractmethod
+    def step_size(self, nodes: Nodes, x: Array, curvature: Array) -> Array:
+        """The user's beta or learning rate, or the default."""
+
+    @abc.abstractmethod
+    def stiffness(self, step_size: Array) -> Array:
+        """The k of its proximal operators."""
+
+    @abc.abstractmethod
+    def start(self, nodes: Nodes, x: Array, step_size: Array) -> Any:
+        """Returns the state in which all nodes are at the same x."""
+
+    @abc.abstractmethod
+    def step(self, nodes: Nodes, state: Any, step_size: Array) -> tuple[Any, Seen]:
+        """Takes one step."""
+
+    @abc.abstractmethod
+    def traffic(self) -> tuple[int, int]:
+        """The rounds of one step, and the vectors sent in it."""
+
+    def invalid(self) -> Array:
+        """Whether a traced setting is out of its range."""
+        return jnp.array(False)
+
+
+def _iterate(
+    method: Method, nodes: Nodes, x: Array, warm: Any, tolerances: Any, status: Array
+) -> tuple[Any, tuple[Solution, Array]]:
+    """Returns the last state and copies, and what all devices share."""
+    run, (rtol, atol), limits = nodes.run, tolerances, jnp.finfo(x.dtype)
+    curvature = nodes.mean(sum(nodes.each(i, "_curvature", x) for i in (0, 1)))
+    curvature = jnp.where(curvature == 0, 1, curvature)
+    step_size = method.step_size(nodes, x, curvature).astype(x.dtype)
+    state = method.start(nodes, x, step_size)
+    if warm is not None:
+        checks.same_shapes("init.state", warm, "this method and problem", state)
+        state = jax.tree.map(lambda a, b: a.astype(b.dtype), warm, state)
+    status = first_status(
+        (~jnp.isfinite(step_size + curvature), Status.NON_FINITE),
+        (step_size <= 0, Status.INVALID_INPUT),
+        (True, status),
+    )
+
+    def spread(vectors: Array) -> Array:
+        return jnp.sqrt(nodes.mean((vectors**2).sum(1)))
+
+    least_size = limits.eps * spread(x)
+
+    def report(carry: tuple[Any, Seen, Array]) -> Report:
+        _, (f, g), stepped = carry
+        mean, value = nodes.mean(g.x), jnp.zeros((), x.dtype)
+        if run.history or run.progress:
+            point = jnp.broadcast_to(mean, x.shape)
+            values = sum(nodes.each(i, "_value", point) for i in (0, 1))
+            value = run.network.size * nodes.mean(values)
+        inexact = spread(jnp.asarray(f.distance + g.distance)[:, None])
+        apart = jnp.maximum(spread(f.x - mean), spread(g.x - mean)) + inexact
+        length = spread(g.x)
+        # A subgradient may be k times a difference of points, and has its rounding.
+        slope = jnp.linalg.norm(nodes.mean(f.slope + g.slope))
+        slope += limits.eps * method.stiffness(step_size) * length
+        residual = jnp.maximum(apart, slope / curvature)
+        size = length + spread(f.slope) / curvature + least_size
+        # The start has no subgradients, and those of a warm one were for other data.
+        residual = jnp.where(stepped, residual, limits.max)
+        return Report(mean, value, residual, atol + rtol * size, status)
+
+    unseen = Prox(state[0], jnp.zeros_like(x), None, jnp.zeros(len(x), x.dtype))
+
+    def step(carry: tuple[Any, Seen, Array]) -> tuple[Any, Seen, Array]:
+        state, seen = method.step(nodes, carry[0], step_size)
+        seen = Seen(*(found._replace(memory=None) for found in seen))
+        return vary_like((state, seen, jnp.array(True)), x)
+
+    found, (state, seen, _) = iterate(
+        step,
+        report,
+        vary_like((state, Seen(unseen, unseen), jnp.array(False)), x),
+        max_steps=run.max_steps,
+        name=type(method).__name__,
+        check_every=run.check_every,
+        history=run.history,
+        progress=run.progress,
+    )
+    return (state, seen.regularizer.x), (found, step_size)
+
+
+def _differentiable(
+    terms: tuple[Term, Term], count: int, x: Array, valid: Array, k: Array
+) -> tuple[Array, Array]:
+    """Returns x and the objective there, with the derivatives of the pooled problem."""
+    loss, regularizer = terms
+
+    def objective(x: Array) -> Array:
+        return loss._total(count, x) + regularizer._total(count, x)
+
+    if not (
+        isinstance(loss, RowLoss)
+        and loss._smooth
+        and isinstance(regularizer, ElasticNet)
+    ):
+        return refuse_derivative((x, objective(x)), _NO_DERIVATIVE)
+
+    def fixed_point(x: Array) -> Array:
+        z = x - jax.grad(loss._total, 1)(count, x) / k
+        return x - regularizer._prox(regularizer._weights(x), z, k, None).x
+
+    x = implicit_root(fixed_point, x, valid=valid)
+    return x, envelope(objective, x, valid=valid)
+
+
+@eqx.filter_jit
+def _solve(
+    method: Method, terms: Any, start: Any, warm: Any, tolerances: Any, run: Run
+) -> ConsensusSolution:
+    count, (x0, rest) = run.network.size, start
+    x0, unflatten = flatten("x0", x0)
+    terms = tuple(t._for(lambda x: eqx.combine(unflatten(x), rest)) for t in terms)
+    method, fixed, x0, warm, tolerances = stop_gradient(
+        (method, terms, x0, warm, tolerances)
+    )
+    data = tuple(term._split(count, x0) for term in fixed)
+    # Unlike the data, this sees a NaN that a user's function closes over.
+    value = stop_gradient(sum(term._total(count, x0) for term in fixed))
+    numbers = jax.tree.leaves(eqx.filter((method, x0, warm, tolerances), eqx.is_array))
+    numbers += jax.tree.leaves(
+        [d for t, d in zip(terms, data, strict=True) if not isinstance(t, Proximal)]
+    )
+    finite = jnp.stack([jnp.isfinite(x).all() for x in (value, *numbers)]).all()
+    invalid = fixed[0]._invalid() | fixed[1]._invalid() | method.invalid()
+    status = first_status(
+        (~finite, Status.NON_FINITE),
+        (invalid | (jnp.stack(tolerances) < 0).any(), Status.INVALID_INPUT),
+    )
+    mix = mixer(run.network, run.mixing, run.mesh)
+
+    def on_device(own: Any, shared: Any) -> Any:
+        (data, x, warm), (method, tolerances, status) = own, shared
+        nodes = Nodes(fixed, data, mix, run)
+        return stop_gradient(_iterate(method, nodes, x, warm, tolerances, status))
+
+    copies = vary_like(jnp.broadcast_to(x0, (count, len(x0))), status)
+    (state, copies), (found, step_size) = on_devices(
+        on_device, run.mesh, (data, copies, warm), (method, tolerances, status)
+    )
+    curvature = jax.vmap(fixed[0]._curvature)(data[0], copies).sum()
+    valid, k = found.status < Status.NON_FINITE, jnp.where(curvature > 0, curvature, 1)
+    x, value = _differentiable(terms, count, found.x, valid, stop_gradient(k))
+    rounds, vectors = method.traffic()
+    return ConsensusSolution(
+        eqx.combine(unflatten(x), rest),
+        value,
+        found.status,
+        found.steps,
+        found.residual,
+        found.history,
+        jax.vmap(unflatten)(copies),
+        rounds * found.steps,
+        vectors * found.steps,
+        step_size,
+        state,
+    )
+
+
+def solve(
+    method: Method,
+    loss: Any,
+    regularizer: Any,
+    network: Any,
+    x0: Any,
+    *,
+    mixing: Any,
+    devices: Any,
+    init: Any,
+    rtol: Any,
+    atol: Any,
+    max_steps: Any,
+    check_every: Any,
+    history: Any,
+    progress: Any,
+) -> ConsensusSolution:
+    """Checks the arguments that the methods share, and runs one."""
+    regularizer = ElasticNet() if regularizer is None else regularizer
+    kinds = "LeastSquares, Logistic, Hinge, ElasticNet or Proximal"
+    checks.instance("loss", loss, Term, f"a {kinds}")
+    checks.instance("regularizer", regularizer, Term, f"None or a {kinds}")
+    checks.instance("network", network, Network, "a Network, such as Network.ring(8)")
+    checks.choice("mixing", mixing, ("auto", "dense", "edges"))
+    mesh = mesh_of(devices)
+    check_even(mesh, network.size, "nodes")
+    if mesh is not None and mixing == "dense":
+        raise ValueError("mixing must be 'auto' or 'edges' with devices, got 'dense'.")
+    dtype = None
+    if isinstance(loss, RowLoss):
+        dtype = checks.float_dtype(loss.features, loss.targets)
+        x0 = jnp.zeros(loss.features.shape[-1], dtype) if x0 is None else x0
+    elif x0 is None:
+        raise ValueError("x0 must be given for a loss without features, got None.")
+    start = checks.parameters("x0", x0, dtype)
+    if init is not None:
+        checks.instance("init", init, ConsensusSolution, "an earlier ConsensusSolution")
+    run = Run(
+        network,
+        mixing,
+        mesh,
+        checks.count("max_steps", max_steps),
+        checks.count("check_every", check_every, 1),
+        checks.flag("history", history),
+        checks.flag("progress", progress),
+    )
+    tolerances = checks.tolerances(rtol, atol, jax.tree.leaves(start[0])[0].dtype)
+    warm = None if init is None else init.state
+    return _solve(method, (loss, regularizer), start, warm, tolerances, run)

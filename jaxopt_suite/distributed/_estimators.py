@@ -1,0 +1,256 @@
+"""Estimates of the mean gradient from one round of sampled clients."""
+
+import abc
+import dataclasses
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jaxopt_suite._core import checks
+from jaxopt_suite._kernels import vary_like
+from jaxopt_suite.distributed._clients import Clients
+from jaxopt_suite.distributed._ledger import Ledger
+
+
+@dataclasses.dataclass(frozen=True)
+class Round:
+    """What a `GradientEstimator` may ask in one round. Points are flat vectors.
+
+    Attributes:
+        x: The point whose gradient is wanted.
+        last_x: The point of the round before.
+        chosen: The sampled clients.
+        key: A random key for the estimator's own use.
+    """
+
+    x: Array
+    last_x: Array
+    chosen: Array
+    key: Array
+    _clients: Clients
+
+    @property
+    def num_clients(self) -> int:
+        """The number of all clients."""
+        return self._clients.count
+
+    @property
+    def full_pass(self) -> Ledger:
+        """The cost of `mean_gradient` or `all_gradients`."""
+        return self._clients.full_pass
+
+    def gradients(self, x: Array) -> Array:
+        """Returns the sampled clients' gradients, (sampled, unknowns)."""
+        clients = self._clients
+        return clients.some(self.chosen, lambda data: clients.gradient(x, data))
+
+    def mean_gradient(self, x: Array) -> Array:
+        """Returns the mean gradient of all clients."""
+        return self._clients.mean_gradient(x)
+
+    def all_gradients(self, x: Array) -> Array:
+        """Returns every client's gradient, (clients, unknowns)."""
+        return self._clients.all_gradients(x)
+
+
+class GradientEstimator(eqx.Module):
+    """The base class of estimators for `icgm`. Subclass it to bring your own.
+
+    Both methods return the estimate of the mean gradient at `round.x`, a state of
+    arrays, and the `Ledger` of what they used.
+
+    Examples:
+        >>> from jaxopt_suite import distributed
+        >>> class Sampled(distributed.GradientEstimator):
+        ...     def init(self, round):
+        ...         return round.mean_gradient(round.x), None, round.full_pass
+        ...     def update(self, state, round, gradients):
+        ...         return gradients.mean(0), state, distributed.Ledger()
+        >>> estimator = distributed.RecursiveGradient(Sampled())
+    """
+
+    @abc.abstractmethod
+    def init(self, round: Round) -> tuple[Array, Any, Ledger]:
+        """Starts at the first point. Nothing has been charged for this round."""
+
+    @abc.abstractmethod
+    def update(
+        self, state: Any, round: Round, gradients: Array
+    ) -> tuple[Array, Any, Ledger]:
+        """Gets `round.gradients(round.x)`, which is charged already with the round."""
+
+
+def _share(name: str, value: Any, ends: str) -> Array | None:
+    return (
+        None if value is None else jnp.asarray(checks.scalar(name, value, 0, 1, ends))
+    )
+
+
+def _or_sampled_share(share: Array | None, round: Round) -> Array:
+    default = len(round.chosen) / round.num_clients
+    share = jnp.asarray(default if share is None else share, round.x.dtype)
+    return jnp.where((share >= 0) & (share <= 1), share, jnp.nan)
+
+
+def _times(condition: Array, ledger: Ledger) -> Ledger:
+    return Ledger(*(jnp.where(condition, count, 0) for count in ledger))
+
+
+class SAGAState(NamedTuple):
+    """Each client's last gradient, and their mean."""
+
+    count: Array
+    table: Array
+    mean: Array
+
+
+class SAGA(GradientEstimator):
+    """Corrects the sample by each client's last gradient b.
+
+    The estimate is `mean(g - b)[sampled] + mean(b)`. It stores one gradient for each
+    client.
+
+    Args:
+        full_passes: At how many of the first points all clients are asked: 2, 1 or 0.
+            With 0 the stored gradients start as zeros.
+
+    Examples:
+        >>> from jaxopt_suite import distributed
+        >>> never_all = distributed.RecursiveGradient(distributed.SAGA(full_passes=0))
+    """
+
+    full_passes: int = eqx.field(static=True)
+
+    def __init__(self, full_passes: int = 2) -> None:
+        self.full_passes = checks.count("full_passes", full_passes)
+        if full_passes > 2:
+            raise ValueError(f"full_passes must be 0, 1 or 2, got {full_passes}.")
+
+    def init(self, round: Round) -> tuple[Array, SAGAState, Ledger]:
+        """Fills the table."""
+        if self.full_passes:
+            table, ledger = round.all_gradients(round.x), round.full_pass
+            estimate = table.mean(0)
+        else:
+            gradients = round.gradients(round.x)
+            table = jnp.zeros((round.num_clients, len(round.x)), round.x.dtype)
+            table = vary_like(table, gradients).at[round.chosen].set(gradients)
+            estimate, ledger = gradients.mean(0), Ledger(random_rounds=1, local_calls=1)
+        return estimate, SAGAState(jnp.int32(0), table, table.mean(0)), ledger
+
+    def update(
+        self, state: SAGAState, round: Round, gradients: Array
+    ) -> tuple[Array, SAGAState, Ledger]:
+        """Corrects the sample, and stores it."""
+        count, table, mean = state
+        again = (count == 1) & (self.full_passes == 2)
+        if self.full_passes == 2:
+            table = lax.cond(again, lambda: round.all_gradients(round.x), lambda: table)
+        # Rounding makes a running mean drift.
+        period = -(-round.num_clients // len(gradients))
+        mean = lax.cond(
+            again | (count % period == 0), lambda: table.mean(0), lambda: mean
+        )
+        change = gradients - table[round.chosen]
+        state = SAGAState(
+            count + 1,
+            table.at[round.chosen].set(gradients),
+            mean + change.sum(0) / round.num_clients,
+        )
+        return change.mean(0) + mean, state, _times(again, round.full_pass)
+
+
+class SVRGState(NamedTuple):
+    """A past point, and the mean gradient there."""
+
+    anchor: Array
+    gradient: Array
+
+
+class SVRG(GradientEstimator):
+    """Corrects the sample at a past point w: `mean(g(x) - g(w))[sampled] + mean(g(w))`.
+
+    Clients store nothing, but all are asked whenever w moves.
+
+    Args:
+        probability: That with which w moves to x in a round. None is the share of the
+            clients that are sampled.
+
+    Examples:
+        >>> from jaxopt_suite import distributed
+        >>> estimator = distributed.RecursiveGradient(distributed.SVRG(0.05), beta=0.05)
+    """
+
+    probability: Array | None
+
+    def __init__(self, probability: ArrayLike | None = None) -> None:
+        self.probability = _share("probability", probability, "(]")
+
+    def init(self, round: Round) -> tuple[Array, SVRGState, Ledger]:
+        """Takes the first point as w."""
+        gradient = round.mean_gradient(round.x)
+        return (
+            gradient,
+            vary_like(SVRGState(round.x, gradient), gradient),
+            round.full_pass,
+        )
+
+    def update(
+        self, state: SVRGState, round: Round, gradients: Array
+    ) -> tuple[Array, SVRGState, Ledger]:
+        """Perhaps moves w, and corrects the sample."""
+        probability = _or_sampled_share(self.probability, round)
+        moves = jax.random.uniform(round.key, dtype=jnp.float32) < probability
+        state = lax.cond(moves, lambda: self.init(round)[1], lambda: state)
+        change = (gradients - round.gradients(state.anchor)).mean(0) + 0 * probability
+        ledger = _times(moves, round.full_pass).plus(Ledger(local_calls=1))
+        return change + state.gradient, state, ledger
+
+
+class RecursiveGradient(GradientEstimator):
+    """Lowers the variance of any unbiased estimator, by following how gradients change.
+
+    With G the base's estimate at the last point, from the same sampled clients::
+
+        g <- (1 - beta) * g + beta * G + mean(g_i(x) - g_i(last_x))[sampled]
+
+    Args:
+        base: A `SAGA`, an `SVRG` or your own `GradientEstimator`.
+        beta: The base's weight. None is the share of the clients that are sampled. With
+            0 this is SARAH, whose error never fades.
+
+    Examples:
+        >>> from jaxopt_suite import distributed
+        >>> rg_saga = distributed.RecursiveGradient(distributed.SAGA())
+    """
+
+    base: GradientEstimator
+    beta: Array | None
+
+    def __init__(self, base: GradientEstimator, beta: ArrayLike | None = None) -> None:
+        checks.instance("base", base, GradientEstimator, "a GradientEstimator")
+        self.base, self.beta = base, _share("beta", beta, "[]")
+
+    def init(self, round: Round) -> tuple[Array, Any, Ledger]:
+        """Starts from the base's estimate."""
+        estimate, state, ledger = self.base.init(round)
+        return estimate, (estimate, state), ledger
+
+    def update(
+        self, state: Any, round: Round, gradients: Array
+    ) -> tuple[Array, Any, Ledger]:
+        """Moves the last estimate to the new point."""
+        beta, before = (
+            _or_sampled_share(self.beta, round),
+            round.gradients(round.last_x),
+        )
+        earlier = dataclasses.replace(round, x=round.last_x)
+        unbiased, base_state, ledger = self.base.update(state[1], earlier, before)
+        estimate = (
+            state[0] + beta * (unbiased - state[0]) + (gradients - before).mean(0)
+        )
+        return estimate, (estimate, base_state), ledger.plus(Ledger(local_calls=1))

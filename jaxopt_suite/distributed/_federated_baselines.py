@@ -1,0 +1,175 @@
+"""FedAvg, SCAFFOLD and gradient descent, on the ledger of I-CGM."""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, Literal
+
+import equinox as eqx
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike
+from jaxtyping import Array, PyTree
+
+from jaxopt_suite._core import checks
+from jaxopt_suite.distributed._clients import Clients, Federation, check_data
+from jaxopt_suite.distributed._devices import mesh_of
+from jaxopt_suite.distributed._federated import (
+    FederatedSolution,
+    FederatedState,
+    Method,
+    solve,
+)
+from jaxopt_suite.distributed._ledger import Ledger
+
+if TYPE_CHECKING:
+    import lineax as lx
+
+
+class Baseline(Method):
+    """The iteration. It keeps no estimate of the gradient, so each point is tested."""
+
+    learning_rate: Array
+    method: str = eqx.field(static=True)
+    local_steps: int = eqx.field(static=True)
+
+    def _invalid(self) -> Array:
+        return self.learning_rate <= 0
+
+    def _start(self, clients: Clients, x: Array, key: Array) -> FederatedState:
+        scaffold = self.method == "scaffold"
+        controls = jnp.zeros((clients.count, len(x)), x.dtype) if scaffold else None
+        return FederatedState(jnp.int32(0), x, jnp.zeros_like(x), Ledger(), controls)
+
+    def _advance(
+        self, clients: Clients, state: FederatedState, key: Array
+    ) -> FederatedState:
+        x, controls, rate = (
+            state.x,
+            state.memory,
+            self.learning_rate.astype(state.x.dtype),
+        )
+        if self.method == "gradient_descent":
+            x -= rate * clients.mean_gradient(x)
+            return state._replace(x=x, ledger=state.ledger.plus(clients.full_pass))
+
+        def work(data: Any, correction: Array) -> Array:
+            """Returns the mean of the client's own gradients along its path."""
+
+            def descend(_: Array, sums: tuple[Array, Array]) -> tuple[Array, Array]:
+                gradient = clients.gradient(sums[0], data)
+                return sums[0] - rate * (gradient + correction), sums[1] + gradient
+
+            return (
+                lax.fori_loop(0, self.local_steps, descend, (x, 0 * x))[1]
+                / self.local_steps
+            )
+
+        chosen = clients.draw(key)
+        corrections = jnp.zeros((len(chosen), len(x)), x.dtype)
+        if controls is not None:
+            corrections = controls.mean(0) - controls[chosen]
+        slopes = clients.some(chosen, work, corrections)
+        return state._replace(
+            x=x - rate * self.local_steps * (slopes + corrections).mean(0),
+            ledger=state.ledger.plus(
+                Ledger(random_rounds=1, local_calls=self.local_steps)
+            ),
+            memory=None if controls is None else controls.at[chosen].set(slopes),
+        )
+
+
+def federated_baseline(
+    f: Callable[..., Any],
+    x0: PyTree[ArrayLike],
+    data: PyTree[ArrayLike],
+    *,
+    method: Literal["fedavg", "scaffold", "gradient_descent"],
+    learning_rate: ArrayLike,
+    key: Array,
+    args: tuple[Any, ...] = (),
+    clients_per_round: int | None = None,
+    local_steps: int | None = None,
+    devices: Sequence[Any] | None = None,
+    rtol: ArrayLike | None = None,
+    atol: ArrayLike | None = None,
+    max_steps: int = 10_000,
+    max_cost: ArrayLike | None = None,
+    prices: ArrayLike | Sequence[float] = (1.0, 1.0),
+    init: FederatedSolution | None = None,
+    linear_solver: "lx.AbstractLinearSolver | None" = None,
+    history: bool = False,
+    progress: bool = False,
+) -> FederatedSolution:
+    """Solves the problem of `icgm` by a standard method, on the same ledger.
+
+    The true gradient is tested after every step, free of charge.
+
+    Args:
+        f: One client's loss, `f(x, its_data, *args)`.
+        x0: The start, a pytree or an Equinox model.
+        data: A pytree of arrays with a first axis of clients.
+        method: In "fedavg", random clients take local gradient steps, and their results
+            are averaged; it stops short of the solution unless they are alike.
+            "scaffold" corrects those steps by each client's mean gradient in its last
+            round. "gradient_descent" asks all clients in every step.
+        learning_rate: The size of a gradient step.
+        key: The random key.
+        args: More arguments for `f`.
+        clients_per_round: How many a round reaches. None is the root of their number.
+        local_steps: A client's steps in a round. None is 20. Not for gradient descent.
+        devices: Spreads the clients over these devices.
+        rtol: The tolerance, relative to the gradient at `x0`. None is the root of the
+            dtype's precision.
+        atol: The absolute tolerance. None is 0.
+        max_steps: The step limit.
+        max_cost: Ends the run as `MAX_STEPS` once the ledger costs this much.
+        prices: For `max_cost`, those of a freely chosen round and of a random one.
+        init: An earlier solution by the same method, to go on from.
+        linear_solver: A lineax solver for the Hessian in derivatives.
+        history: Whether to record the objective and the gradient's norm at each step.
+        progress: Whether to show a bar.
+
+    Returns:
+        A `FederatedSolution`.
+
+    Examples:
+        >>> import jax
+        >>> import jax.numpy as jnp
+        >>> from jaxopt_suite import distributed
+        >>> found = distributed.federated_baseline(
+        ...     lambda x, own: (x - own) ** 2, 0.0, jnp.array([1.0, 2.0, 3.0, 6.0]),
+        ...     method="scaffold", learning_rate=0.01, key=jax.random.key(0))
+        >>> print(f"{found.check().x:.1f}")
+        3.0
+
+    References:
+        McMahan et al., "Communication-Efficient Learning of Deep Networks from
+        Decentralized Data", 2017. Karimireddy et al., "SCAFFOLD: Stochastic Controlled
+        Averaging for Federated Learning", 2020.
+    """
+    checks.function("f", f)
+    checks.choice("method", method, ("fedavg", "scaffold", "gradient_descent"))
+    if method == "gradient_descent" and local_steps is not None:
+        raise ValueError(
+            f"local_steps must be None for gradient descent, got {local_steps}."
+        )
+    if clients_per_round is not None:
+        clients_per_round = checks.count("clients_per_round", clients_per_round, 1)
+    rate = jnp.asarray(checks.scalar("learning_rate", learning_rate, ends="()"))
+    steps = checks.count("local_steps", 20 if local_steps is None else local_steps, 1)
+    like, args = checks.parameters("x0", x0), checks.arguments(args)
+    return solve(
+        Baseline(rate, method, steps),
+        Federation(
+            f, like, check_data(data), args, clients_per_round, mesh_of(devices)
+        ),
+        key=key,
+        init=init,
+        rtol=rtol,
+        atol=atol,
+        max_cost=max_cost,
+        prices=prices,
+        linear_solver=linear_solver,
+        max_steps=max_steps,
+        history=history,
+        progress=progress,
+    )

@@ -1,0 +1,356 @@
+"""I-CGM: one delegate does the local work, and sampled clients only send gradients."""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.sharding import Mesh
+from jax.typing import ArrayLike
+from jaxtyping import Array, PyTree
+
+from jaxopt_suite._core import checks
+from jaxopt_suite._kernels import vary_like
+from jaxopt_suite._numerics import safe_norm
+from jaxopt_suite.distributed._clients import Clients, Federation, check_data
+from jaxopt_suite.distributed._devices import mesh_of
+from jaxopt_suite.distributed._estimators import (
+    SAGA,
+    SVRG,
+    GradientEstimator,
+    RecursiveGradient,
+    Round,
+)
+from jaxopt_suite.distributed._federated import (
+    FederatedSolution,
+    FederatedState,
+    Method,
+    solve,
+)
+from jaxopt_suite.distributed._ledger import Ledger
+from jaxopt_suite.distributed._similarity import (
+    Similarity,
+    check_delegate,
+    similarity_at,
+)
+
+if TYPE_CHECKING:
+    import lineax as lx
+
+Estimator = Literal["rg_saga", "rg_svrg", "exact"] | GradientEstimator
+# Clients that are alike would get no proximal term and endless local work.
+_LEAST_SPREAD = 0.01
+
+
+class ICGMMemory(NamedTuple):
+    """The constants in use, and the estimator's state."""
+
+    similarity: Similarity
+    estimator: Any
+
+
+def _check_estimator(estimator: Any) -> GradientEstimator | None:
+    if isinstance(estimator, GradientEstimator):
+        return estimator
+    checks.choice("estimator", estimator, ("rg_saga", "rg_svrg", "exact"))
+    if estimator == "exact":
+        return None
+    return RecursiveGradient(SAGA() if estimator == "rg_saga" else SVRG())
+
+
+class ICGM(Method):
+    """I-CGM, for a loop of your own. `icgm` is the one-call form.
+
+    The arguments are those of `icgm`.
+    Each step may get other data, such as fresh minibatches.
+
+    Examples:
+        >>> import jax
+        >>> import jax.numpy as jnp
+        >>> from jaxopt_suite import distributed
+        >>> method = distributed.ICGM(lambda x, own: (x - own) ** 2)
+        >>> data, key = jnp.array([1.0, 2.0, 3.0, 6.0]), jax.random.key(0)
+        >>> state = method.init(0.0, data, key=key)
+        >>> for _ in range(5):
+        ...     state = method.step(state, data, key=key)
+        >>> print(f"{state.x:.2f}", state.ledger.random_rounds)
+        3.00 5
+    """
+
+    _f: Callable[..., Any]
+    _estimator: GradientEstimator | None
+    _similarity: Similarity | None
+    _weight: Array | None
+    _per_round: int | None = eqx.field(static=True)
+    _local_steps: int | None = eqx.field(static=True)
+    _delegate: int = eqx.field(static=True)
+    _mesh: Mesh | None = eqx.field(static=True)
+
+    def __init__(
+        self,
+        f: Callable[..., Any],
+        *,
+        clients_per_round: int | None = None,
+        estimator: Estimator = "rg_saga",
+        similarity: Similarity | None = None,
+        proximal_weight: ArrayLike | None = None,
+        local_steps: int | None = None,
+        delegate: int = 0,
+        devices: Sequence[Any] | None = None,
+    ) -> None:
+        checks.function("f", f)
+        self._f, self._estimator = f, _check_estimator(estimator)
+        if similarity is not None:
+            checks.instance("similarity", similarity, Similarity, "a Similarity")
+            constants = (
+                jnp.asarray(checks.scalar("similarity", x)) for x in similarity
+            )
+            similarity = Similarity(*constants)
+        self._similarity, self._weight = similarity, None
+        if proximal_weight is not None:
+            weight = checks.scalar("proximal_weight", proximal_weight, ends="()")
+            self._weight = jnp.asarray(weight)
+        self._per_round, self._local_steps = (
+            None if value is None else checks.count(name, value, 1)
+            for name, value in (
+                ("clients_per_round", clients_per_round),
+                ("local_steps", local_steps),
+            )
+        )
+        self._delegate = checks.count("delegate", delegate)
+        self._mesh = mesh_of(devices)
+
+    def init(
+        self,
+        x0: PyTree[ArrayLike],
+        data: PyTree[ArrayLike],
+        *,
+        key: Array,
+        args: tuple[Any, ...] = (),
+    ) -> FederatedState:
+        """Returns the first state, with its estimate of the gradient."""
+        return self._run(self._problem(x0, data, args), None, checks.key(key))
+
+    def step(
+        self,
+        state: FederatedState,
+        data: PyTree[ArrayLike],
+        *,
+        key: Array,
+        args: tuple[Any, ...] = (),
+    ) -> FederatedState:
+        """Takes one step. Its count is folded into `key`, which may stay the same."""
+        checks.instance("state", state, FederatedState, "the result of init or step")
+        problem = self._problem(state.x, data, args)
+        return self._run(problem, state._replace(x=None), checks.key(key))
+
+    def _problem(self, x: Any, data: Any, args: Any) -> Federation:
+        like, args = checks.parameters("x0", x), checks.arguments(args)
+        problem = Federation(
+            self._f, like, check_data(data), args, self._per_round, self._mesh
+        )
+        check_delegate(self._delegate, problem.count)
+        return problem
+
+    @eqx.filter_jit
+    def _run(self, problem: Federation, state: Any, key: Array) -> FederatedState:
+        def run(
+            clients: Clients, method: ICGM, x: Array, state: Any, key: Array
+        ) -> Any:
+            if state is None:
+                return method._first(clients, x, key)
+            return method._next(clients, state._replace(x=x), key)
+
+        found = problem.run(run, self, problem.start, state, key)
+        return found._replace(x=problem.as_tree(found.x))
+
+    def _invalid(self) -> Array:
+        given = jax.tree.leaves((self._similarity, self._weight))
+        return (jnp.array([0.0, *given]) < 0).any()
+
+    def _start(self, clients: Clients, x: Array, key: Array) -> FederatedState:
+        similarity = self._similarity or similarity_at(clients, x, self._delegate)
+        similarity = Similarity(*(c.astype(x.dtype) for c in similarity))
+        if self._estimator is None:
+            gradient, memory, ledger = clients.mean_gradient(x), None, clients.full_pass
+        else:
+            keys = jax.random.split(key)
+            round = Round(x, x, clients.draw(keys[0]), keys[1], clients)
+            gradient, memory, ledger = self._estimator.init(round)
+        memory = ICGMMemory(similarity, memory)
+        return FederatedState(jnp.int32(0), x, gradient, ledger, memory)
+
+    def _local_work(
+        self, clients: Clients, state: FederatedState, key: Array
+    ) -> tuple[Array, Array]:
+        """Returns the delegate's next point, and how many gradients it took."""
+        x, similarity = state.x, self._similarity or state.memory.similarity
+        gap, spread, smoothness = (c.astype(x.dtype) for c in similarity)
+        size = jnp.where(smoothness + gap > 0, smoothness + gap, 1)
+        spread = jnp.maximum(spread, _LEAST_SPREAD * size)
+        weight = gap + spread * clients.count**0.5 / clients.per_round
+        weight = weight if self._weight is None else self._weight.astype(x.dtype)
+        steps = self._local_steps
+        if steps is None:  # geometric, of mean smoothness / spread
+            uniform = jax.random.uniform(key, dtype=jnp.float32, minval=1e-30)
+            stop = jnp.minimum(spread / smoothness, 1)
+            steps = 1 + jnp.nan_to_num(jnp.log(uniform) / jnp.log1p(-stop)).astype(
+                jnp.int32
+            )
+
+        def work(data: Any) -> Array:
+            shift = state.gradient - clients.gradient(x, data)
+
+            def descend(_: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
+                y, slope, best, least = carry
+                y -= slope / (weight + smoothness)
+                slope = clients.gradient(y, data) + shift + weight * (y - x)
+                if self._local_steps is None:
+                    return y, slope, y, least
+                worse = safe_norm(slope) >= least
+                return (
+                    y,
+                    slope,
+                    jnp.where(worse, best, y),
+                    jnp.minimum(safe_norm(slope), least),
+                )
+
+            first = x, state.gradient, x, jnp.asarray(jnp.inf, x.dtype)
+            return lax.fori_loop(0, steps, descend, vary_like(first, shift, key))[2]
+
+        return clients.one(self._delegate, work), jnp.int32(steps + 1)
+
+    def _advance(
+        self, clients: Clients, state: FederatedState, key: Array
+    ) -> FederatedState:
+        keys = jax.random.split(key, 3)
+        x, calls = self._local_work(clients, state, keys[0])
+        ledger = state.ledger.plus(Ledger(delegate_rounds=1, local_calls=calls))
+        if self._estimator is None:
+            gradient, memory, used = clients.mean_gradient(x), None, clients.full_pass
+        else:
+            round = Round(x, state.x, clients.draw(keys[1]), keys[2], clients)
+            gradient, memory, used = self._estimator.update(
+                state.memory.estimator, round, round.gradients(x)
+            )
+            used = used.plus(Ledger(random_rounds=1, local_calls=1))
+        memory = state.memory._replace(estimator=memory)
+        return FederatedState(state.count, x, gradient, ledger.plus(used), memory)
+
+
+def icgm(
+    f: Callable[..., Any],
+    x0: PyTree[ArrayLike],
+    data: PyTree[ArrayLike],
+    *,
+    key: Array,
+    args: tuple[Any, ...] = (),
+    clients_per_round: int | None = None,
+    estimator: Estimator = "rg_saga",
+    similarity: Similarity | None = None,
+    proximal_weight: ArrayLike | None = None,
+    local_steps: int | None = None,
+    delegate: int = 0,
+    devices: Sequence[Any] | None = None,
+    rtol: ArrayLike | None = None,
+    atol: ArrayLike | None = None,
+    max_steps: int = 10_000,
+    max_cost: ArrayLike | None = None,
+    prices: ArrayLike | Sequence[float] = (1.0, 1.0),
+    init: FederatedSolution | None = None,
+    linear_solver: "lx.AbstractLinearSolver | None" = None,
+    history: bool = False,
+    progress: bool = False,
+) -> FederatedSolution:
+    """Minimises the mean of the clients' smooth losses, of whom few answer in a round.
+
+    With g the estimate of the mean gradient at x, the delegate d takes gradient steps
+    on::
+
+        f_d(y) + <g - grad f_d(x), y - x> + proximal_weight * |y - x|^2 / 2
+
+    and its y is the next x. Then one round of random clients updates g. The losses need
+    not be convex, and the more alike they are, the fewer rounds it takes.
+
+    The status is `SOLVED` when the true gradient's norm is at most `atol` plus `rtol`
+    times its norm at `x0`. It is computed only once g passes that test, and is not on
+    the ledger. Derivatives of `x` and `value` are implicit, and need an isolated
+    solution.
+
+    Args:
+        f: One client's loss, `f(x, its_data, *args)`.
+        x0: The start, a pytree or an Equinox model.
+        data: A pytree of arrays with a first axis of clients. For unequal amounts, pass
+            what `stack_nodes` returns, and let f skip the padding.
+        key: The random key.
+        args: More arguments for `f`.
+        clients_per_round: How many a round reaches. None is the root of their number.
+        estimator: "rg_saga", which asks all clients only twice; "rg_svrg", for which
+            they store nothing; "exact", which asks all in every step; or a
+            `GradientEstimator`.
+        similarity: The constants that set the step sizes. None calls
+            `estimate_similarity` at `x0`, which is not on the ledger.
+        proximal_weight: The paper's lambda. None is
+            `delegate_gap + spread * sqrt(clients) / clients_per_round`. Raise it if the
+            run diverges.
+        local_steps: A fixed number of local steps, of which the one with the least
+            gradient is kept. None draws a geometric number of mean `smoothness /
+            spread`.
+        delegate: The client that does the local work.
+        devices: Spreads the clients over these devices, in equal consecutive blocks.
+            Their data never moves. None simulates all on one.
+        rtol: The relative tolerance. None is the root of the dtype's precision.
+        atol: The absolute tolerance. None is 0.
+        max_steps: The step limit.
+        max_cost: Ends the run as `MAX_STEPS` once the ledger costs this much.
+        prices: For `max_cost`, those of a freely chosen round and of a random one.
+        init: An earlier solution with the same estimator, to go on from.
+        linear_solver: A lineax solver for the Hessian in derivatives. None is a dense
+            LU factorization.
+        history: Whether to record the objective and the norm of g at each step.
+        progress: Whether to show a bar.
+
+    Returns:
+        A `FederatedSolution`.
+
+    Examples:
+        >>> import jax
+        >>> import jax.numpy as jnp
+        >>> from jaxopt_suite import distributed
+        >>> def loss(x, own):
+        ...     return own["weight"] * (x - own["target"]) ** 2
+        >>> data = {"weight": jnp.array([2.0, 2, 1, 1]), "target": jnp.arange(4.0) * 6}
+        >>> found = distributed.icgm(loss, 0.0, data, key=jax.random.key(0)).check()
+        >>> print(f"{found.x:.1f}", found.ledger.chosen_rounds)
+        7.0 4
+
+    References:
+        "Non-Convex Federated Optimization under Cost-Aware Client Selection",
+        OpenReview FnaDv6SMd9.
+    """
+    method = ICGM(
+        f,
+        clients_per_round=clients_per_round,
+        estimator=estimator,
+        similarity=similarity,
+        proximal_weight=proximal_weight,
+        local_steps=local_steps,
+        delegate=delegate,
+        devices=devices,
+    )
+    return solve(
+        method,
+        method._problem(x0, data, args),
+        key=key,
+        init=init,
+        rtol=rtol,
+        atol=atol,
+        max_cost=max_cost,
+        prices=prices,
+        linear_solver=linear_solver,
+        max_steps=max_steps,
+        history=history,
+        progress=progress,
+    )

@@ -1,0 +1,264 @@
+"""Losses of a linear model, whose rows of data are held by different nodes."""
+
+import abc
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jaxopt_suite._core import checks
+from jaxopt_suite._kernels import vary_like
+from jaxopt_suite._numerics import conjugate_gradients, eigh, matmul, safe_norm
+from jaxopt_suite.distributed._terms import Prox, Term
+
+# An iterative prox ends within this share of how far its argument last moved.
+_INNER_RTOL = 0.03
+_NEWTON_STEPS, _CG_STEPS, _SWEEPS = 30, 50, 10
+
+
+class RowLoss(Term):
+    """The weighted mean, over the rows of all nodes, of a loss of `features @ x`."""
+
+    features: Array
+    targets: Array
+    weights: Array | None
+
+    def __init__(
+        self, features: ArrayLike, targets: ArrayLike, weights: ArrayLike | None = None
+    ) -> None:
+        self.features = checks.real_array("features", features)
+        checks.shape("features", self.features, "nodes", "rows", "unknowns")
+        self.targets = checks.real_array("targets", targets)
+        self.weights = (
+            None if weights is None else checks.real_array("weights", weights)
+        )
+        for name, array in ("targets", self.targets), ("weights", self.weights):
+            if array is not None:
+                shape = self.features.shape[:2]
+                checks.shape(name, array, *shape, because="to match features")
+
+    @abc.abstractmethod
+    def _losses(self, outputs: Array, targets: Array) -> Array: ...
+
+    def _rows(self, nodes: int, x: Array) -> tuple[Array, Array, Array]:
+        """Returns the features, the targets, and weights that sum to 1."""
+        because = "to match the network and x0"
+        checks.shape("features", self.features, nodes, "rows", len(x), because=because)
+        weights = jnp.ones(self.targets.shape) if self.weights is None else self.weights
+        features, targets, weights = (
+            jnp.asarray(a, x.dtype) for a in (self.features, self.targets, weights)
+        )
+        # Padding may hold anything.
+        features = jnp.where(weights[..., None] == 0, 0, features)
+        targets = jnp.where(weights == 0, 1, targets)
+        return features, targets, weights / jnp.where(weights.any(), weights.sum(), 1)
+
+    def _total(self, nodes: int, x: Array) -> Array:
+        features, targets, weights = self._rows(nodes, x)
+        return (weights * self._losses(matmul(features, x), targets)).sum()
+
+    def _invalid(self) -> Array:
+        return jnp.array(False) if self.weights is None else (self.weights < 0).any()
+
+
+class _Spectrum(NamedTuple):
+    """The quadratic `sum(values * (basis @ x)^2) / 2 - slope @ x + constant`."""
+
+    basis: Array  # orthonormal rows
+    values: Array
+    slope: Array
+    constant: Array
+
+
+class LeastSquares(RowLoss):
+    """The mean over all nodes' rows of `(features @ x - targets)**2 / 2`.
+
+    Each node decomposes its data once. A step then costs it
+    `unknowns * min(rows, unknowns)`.
+
+    Args:
+        features: The rows of each node, (nodes, rows, unknowns).
+        targets: What to predict, (nodes, rows).
+        weights: A weight for each row, such as the booleans of `stack_nodes`.
+
+    Examples:
+        >>> import numpy as np
+        >>> from jaxopt_suite import distributed
+        >>> loss = distributed.LeastSquares(np.ones((4, 10, 3)), np.zeros((4, 10)))
+    """
+
+    _smooth: ClassVar[bool] = True
+
+    def _losses(self, outputs: Array, targets: Array) -> Array:
+        return (outputs - targets) ** 2 / 2
+
+    def _split(self, nodes: int, x: Array) -> _Spectrum:
+        def decompose(features: Array, targets: Array, weights: Array) -> _Spectrum:
+            root = jnp.sqrt(abs(weights))
+            rows, targets = root[:, None] * features, root * targets
+            if len(rows) >= len(x):
+                values, vectors = eigh(matmul(rows.T, rows))
+                basis = vectors.T
+            else:
+                values, vectors = eigh(matmul(rows, rows.T))
+                real = values > len(rows) * jnp.finfo(x.dtype).eps * values[0]
+                lengths = jnp.where(real, jnp.sqrt(abs(values)), jnp.inf)
+                basis = matmul(vectors.T, rows) / lengths[:, None]
+            slope, constant = matmul(targets, rows), (targets**2).sum() / 2
+            return _Spectrum(basis, jnp.maximum(values, 0), slope, constant)
+
+        return jax.vmap(decompose)(*self._rows(nodes, x))
+
+    def _value(self, data: _Spectrum, x: Array) -> Array:
+        curved = (data.values * matmul(data.basis, x) ** 2).sum() / 2
+        return curved - matmul(data.slope, x) + data.constant
+
+    def _prox(self, data: _Spectrum, z: Array, k: Array, memory: Any) -> Prox:
+        pulled = k * z + data.slope
+        shares = data.values / (data.values + k)
+        slope = matmul(shares * matmul(data.basis, pulled), data.basis) - data.slope
+        return Prox(z - slope / k, slope)
+
+    def _curvature(self, data: _Spectrum, x: Array) -> Array:
+        return data.values.sum() / len(x)
+
+
+class _Margins(NamedTuple):
+    rows: Array  # the features times the label
+    weights: Array
+
+
+class _MarginLoss(RowLoss):
+    """A loss of `label * (features @ x)`."""
+
+    def _split(self, nodes: int, x: Array) -> _Margins:
+        features, targets, weights = self._rows(nodes, x)
+        return _Margins(_signs(targets)[..., None] * features, weights)
+
+    def _value(self, data: _Margins, x: Array) -> Array:
+        margins = matmul(data.rows, x)
+        return (data.weights * self._losses(margins, jnp.ones_like(margins))).sum()
+
+    def _curvature(self, data: _Margins, x: Array) -> Array:
+        # Most rows end far from the margin, where the loss is flat.
+        return 0.1 * matmul(data.weights, data.rows**2).mean()
+
+    def _invalid(self) -> Array:
+        known = (abs(self.targets) == 1) | (self.targets == 0)
+        known |= False if self.weights is None else self.weights == 0
+        return super()._invalid() | ~known.all()
+
+
+def _signs(labels: Array) -> Array:
+    return jnp.where(labels == 0, -1, labels)
+
+
+class Logistic(_MarginLoss):
+    """The mean over all nodes' rows of `log(1 + exp(-label * features @ x))`.
+
+    Its proximal operator takes Newton steps by conjugate gradients, from the last
+    result.
+
+    Args:
+        features: The rows of each node, (nodes, rows, unknowns).
+        targets: The labels, (nodes, rows): 1 for one class, and -1 or 0 for the other.
+        weights: A weight for each row, such as the booleans of `stack_nodes`.
+
+    Examples:
+        >>> import numpy as np
+        >>> from jaxopt_suite import distributed
+        >>> loss = distributed.Logistic(np.ones((4, 10, 3)), np.ones((4, 10)))
+    """
+
+    _smooth: ClassVar[bool] = True
+
+    def _losses(self, outputs: Array, targets: Array) -> Array:
+        return jax.nn.softplus(-_signs(targets) * outputs)
+
+    def _memory(self, data: _Margins, x: Array) -> tuple[Array, Array]:
+        return x, x
+
+    def _prox(self, data: _Margins, z: Array, k: Array, memory: Any) -> Prox:
+        rows, weights = data
+
+        def at(x: Array) -> tuple[Array, Array, Array]:
+            wrong = jax.nn.sigmoid(-matmul(rows, x))
+            return x, -matmul(weights * wrong, rows), weights * wrong * (1 - wrong)
+
+        def newton(carry: tuple[Any, ...]) -> tuple[Any, ...]:
+            x, slope, bends, count = carry
+            step = conjugate_gradients(
+                lambda v: matmul(bends * matmul(rows, v), rows) + k * v,
+                -slope - k * (x - z),
+                rtol=_INNER_RTOL / 2,
+                max_steps=_CG_STEPS,
+            )
+            # The third derivative is at most the second, so this length descends.
+            reach = jnp.maximum(abs(matmul(rows, step)).max(), 1e-6)
+            return *at(x + jnp.log1p(reach) / reach * step), count + 1
+
+        rounding = 4 * jnp.finfo(z.dtype).eps * (safe_norm(z) + safe_norm(memory[0]))
+        allowed = k * (_INNER_RTOL * safe_norm(z - memory[1]) + rounding)
+
+        def unfinished(carry: tuple[Any, ...]) -> Array:
+            x, slope, _, count = carry
+            far = safe_norm(slope + k * (x - z)) > allowed
+            return far & (count < _NEWTON_STEPS)
+
+        first = *at(memory[0]), jnp.int32(0)
+        x, slope, *_ = lax.while_loop(unfinished, newton, vary_like(first, first, z))
+        return Prox(x, slope, (x, z))
+
+
+class Hinge(_MarginLoss):
+    """The SVM's mean over all nodes' rows of `max(1 - label * features @ x, 0)`.
+
+    Its proximal operator runs coordinate descent on the dual, from the last result.
+
+    Args:
+        features: The rows of each node, (nodes, rows, unknowns).
+        targets: The labels, (nodes, rows): 1 for one class, and -1 or 0 for the other.
+        weights: A weight for each row, such as the booleans of `stack_nodes`.
+
+    Examples:
+        >>> import numpy as np
+        >>> from jaxopt_suite import distributed
+        >>> loss = distributed.Hinge(np.ones((4, 10, 3)), np.ones((4, 10)))
+    """
+
+    def _losses(self, outputs: Array, targets: Array) -> Array:
+        return jnp.maximum(1 - _signs(targets) * outputs, 0)
+
+    def _memory(self, data: _Margins, x: Array) -> tuple[Array, Array]:
+        return jnp.zeros_like(data.weights), x
+
+    def _prox(self, data: _Margins, z: Array, k: Array, memory: Any) -> Prox:
+        rows, weights = data
+        squares = (rows**2).sum(1)
+        inverse = jnp.where(squares > 0, 1 / squares, 0)
+
+        def visit(x: Array, own: tuple[Array, ...]) -> tuple[Array, Array]:
+            row, limit, inverse, dual = own
+            moved = jnp.clip(dual + k * inverse * (1 - (row * x).sum()), 0, limit)
+            return x + (moved - dual) / k * row, moved
+
+        def sweep(carry: tuple[Array, ...]) -> tuple[Array, ...]:
+            duals = carry[0]
+            x = z + matmul(duals, rows) / k
+            x, duals = lax.scan(visit, x, (rows, weights, inverse, duals))
+            # How far x is from the side of each kink that the row's dual stands for.
+            short = (1 - matmul(rows, x)) * jnp.sqrt(inverse)
+            wrong = jnp.where(short > 0, duals < weights, duals > 0)
+            return duals, x, abs(short).max(where=wrong, initial=0), carry[3] + 1
+
+        rounding = 4 * jnp.finfo(z.dtype).eps * safe_norm(z)
+        allowed = _INNER_RTOL * safe_norm(z - memory[1]) + rounding
+        first = memory[0], z, jnp.asarray(jnp.inf, z.dtype), jnp.int32(0)
+        duals, x, distance, _ = lax.while_loop(
+            lambda carry: (carry[2] > allowed) & (carry[3] < _SWEEPS),
+            sweep,
+            vary_like(first, first, data),
+        )
+        return Prox(x, -matmul(duals, rows), (duals, z), distance)
