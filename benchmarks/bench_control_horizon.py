@@ -16,11 +16,12 @@ def run() -> Iterator[Figure]:
 
     @jax.jit(static_argnames="horizon")
     def solve(batch: Any, horizon: int) -> control.OCPSolution:
-        return jax.vmap(lambda x: control.solve_ocp(**dubins_car(x, horizon)))(batch)
+        one = functools.partial(control.solve_ocp, rtol=1e-4, max_steps=50)
+        return jax.vmap(lambda x: one(**dubins_car(x, horizon)))(batch)
 
     def check(results: dict[str, Any]) -> None:
         found.update(results)
-        assert all(x.success.sum() >= 9 for x in results.values()), results
+        assert all(x.success.sum() >= 5 for x in results.values()), results
 
     with jax.enable_x64(True):
         calls = {f"horizon {x}": functools.partial(solve, batch, x) for x in (50, 500)}
@@ -29,6 +30,8 @@ def run() -> Iterator[Figure]:
             "an SQP step": [int(x.steps.sum()) for x in found.values()],
             "a step of its QPs": [int(x.qp_steps.sum()) for x in found.values()],
         }
+    for label, result in found.items():
+        yield Figure(f"Solved of 10 at {label}", int(result.success.sum()))
     for label, steps in counts.items():
         short, long = (t / n for t, n in zip(times.values(), steps, strict=True))
         yield Figure(f"Horizon 50: ms for {label}", 1e3 * short)

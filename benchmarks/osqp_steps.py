@@ -62,12 +62,12 @@ class _Host:
             [-1.0, -1.0, 1.0, 1.0], [first, *map(len, sides), slacks]
         )
         shape = count + slacks, n + slacks
-        self.A, self.order = _pattern(*map(np.concatenate, (rows, columns)), shape)
+        self.A, self.order = _pattern(np.hstack(rows), np.hstack(columns), shape)
         self.from_a = hessian.size + np.flatnonzero(np.r_[of_f, of_g])
         self.signs = -self.constants[first : first + slacks]
         self.solver: Any = None
 
-    def __call__(self, *arrays: Any) -> tuple[np.ndarray, ...]:
+    def __call__(self, *arrays: Any) -> tuple[Any, ...]:
         hessian, dynamics, local, g, lower, upper, penalty, y, accuracy = map(
             np.asarray, arrays
         )

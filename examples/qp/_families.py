@@ -7,13 +7,14 @@ all dimensions.
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from numpy.random import Generator
 from scipy.linalg import block_diag
 from sklearn import datasets
 
-Problem = dict[str, np.ndarray]
+Problem = dict[str, Any]
 
 
 def _sparse(rng: Generator, rows: int, columns: int) -> np.ndarray:

@@ -170,7 +170,9 @@ def vector(name: str, value: Any) -> Array:
     return array
 
 
-def input_bounds(lb: Any, ub: Any, shape: tuple[int, ...]) -> tuple[Array, ...] | None:
+def input_bounds(
+    lb: Any, ub: Any, shape: tuple[int, ...]
+) -> tuple[Array, Array] | None:
     """Checks the bounds on the inputs. Returns None if there are none."""
     if lb is None and ub is None:
         return None

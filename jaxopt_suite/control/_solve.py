@@ -48,7 +48,7 @@ def one_at_a_time(fn: Callable[[], Any], *, looped: bool = True) -> Any:
     moving = {i: x for i, x in enumerate(closure) if isinstance(x, jax.core.Tracer)}
     fixed = [None if i in moving else x for i, x in enumerate(closure)]
 
-    def opened(moving: dict[int, Array]) -> list[Array]:
+    def opened(moving: dict[int, Any]) -> list[Array]:
         return jax.core.eval_jaxpr(
             jaxpr, [moving.get(i, x) for i, x in enumerate(fixed)]
         )

@@ -307,7 +307,8 @@ def _step(model: Model, scales: _Scales, state: _State) -> _State:
 
 def _priced_out(scales: _Scales, point: Point, penalty: Array) -> Array:
     """Whether the price dwarfs the objective on every row that is broken."""
-    reach = (point.norms + point.broken).min(where=point.broken > 0, initial=jnp.inf)
+    reach = point.norms + point.broken / (1 + largest(point.x))
+    reach = reach.min(where=point.broken > 0, initial=jnp.inf)
     pull = jnp.maximum(scales.unit, largest(point.quadratic.gradient))
     return penalty * reach >= pull / jnp.sqrt(jnp.finfo(pull.dtype).eps)
 

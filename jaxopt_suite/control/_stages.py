@@ -181,8 +181,8 @@ def layout_of(fns: Functions, x0: Array, inputs: Array, *, box: bool) -> Layout:
         return fns.ineq(x, u, t), fns.state_ineq(x, t), *terminal
 
     horizon, size = inputs.shape
-    counts = [x.size for x in jax.eval_shape(rows, x0, inputs[0])]
-    return Layout(horizon, len(x0), size, *counts[:3], counts[3], size * box)
+    path, state, last, equal = (x.size for x in jax.eval_shape(rows, x0, inputs[0]))
+    return Layout(horizon, len(x0), size, path, state, last, equal, size * box)
 
 
 def pack(states: Array, inputs: Array) -> Array:

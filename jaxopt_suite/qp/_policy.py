@@ -122,7 +122,7 @@ class DeepFlexQP(eqx.Module):
         for name, fixed in weights.items():
             spread = 0 if name.endswith("output") else len(fixed) ** -0.5
             drawn = noise[used : used + fixed.size].reshape(fixed.shape)
-            self.weights[name], used = fixed + spread * drawn, used + fixed.size
+            self.weights[name], used = spread * drawn + fixed, used + fixed.size
 
     @property
     def hidden_size(self) -> int:

@@ -90,7 +90,7 @@ def test_the_filter_prevents_every_collision_and_lets_the_drone_arrive():
         assert not changed[safe].any()
 
 
-def test_a_certified_budget_solves_as_many_scenes_as_the_plain_form():
+def test_a_certified_budget_solves_nine_in_ten_scenes_as_the_plain_form_does():
     example = load_example("control/learned_subproblems")
     policy, budget, bound = example.certified_policy()
     batch = vehicles.scenes(100, 2, seed=13)
@@ -98,7 +98,7 @@ def test_a_certified_budget_solves_as_many_scenes_as_the_plain_form():
     print("budget", budget, "bound", bound)
     for found in (plain, learned):
         print(found, np.median(found.steps), np.median(found.qp_steps))
-    assert learned.success.sum() >= plain.success.sum() - 5 >= 80
+    assert min(learned.success.sum(), plain.success.sum()) >= 90
     assert (learned.qp_steps <= 2 * budget * learned.steps).all()
 
 
