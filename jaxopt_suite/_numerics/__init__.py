@@ -1,5 +1,6 @@
 """Mathematics that several packages need."""
 
+from jaxopt_suite._numerics._assignment import assignment
 from jaxopt_suite._numerics._dct import dct_makhoul, dct_matrix, idct_makhoul
 from jaxopt_suite._numerics._dense import eigh, matmul, shifted_solve
 from jaxopt_suite._numerics._gauss_newton import GaussNewton, method_for
@@ -15,12 +16,18 @@ from jaxopt_suite._numerics._riccati import (
     times,
     transposed_times,
 )
+from jaxopt_suite._numerics._spectral import (
+    inverse_cholesky,
+    lanczos_vector,
+    singular_values,
+)
 from jaxopt_suite._numerics._vectors import flatten
 
 __all__ = [
     "GaussNewton",
     "RegretRule",
     "advantages",
+    "assignment",
     "conjugate_gradients",
     "dct_makhoul",
     "dct_matrix",
@@ -30,6 +37,8 @@ __all__ = [
     "flatten",
     "hull_weights",
     "idct_makhoul",
+    "inverse_cholesky",
+    "lanczos_vector",
     "largest_eigenvalue",
     "matmul",
     "method_for",
@@ -40,6 +49,7 @@ __all__ = [
     "safe_norm",
     "segment_weights",
     "shifted_solve",
+    "singular_values",
     "solve_riccati",
     "times",
     "transposed_times",

@@ -21,6 +21,7 @@ from jaxopt_suite.optimizers._demo_payload import (
 )
 from jaxopt_suite.optimizers._dto import dto_kd, min_norm_weights, scale_by_dto
 from jaxopt_suite.optimizers._dto_amortized import dto_amortized, dto_weighted_loss
+from jaxopt_suite.optimizers._frank_wolfe import frank_wolfe, scale_by_frank_wolfe
 from jaxopt_suite.optimizers._gauss_newton import (
     gauss_newton,
     levenberg_marquardt,
@@ -62,6 +63,7 @@ __all__ = [
     "dto_kd",
     "dto_weighted_loss",
     "empirical_ntk",
+    "frank_wolfe",
     "frequency_errors",
     "gauss_newton",
     "grokking_delay",
@@ -76,6 +78,7 @@ __all__ = [
     "scale_by_dct_adam",
     "scale_by_demo",
     "scale_by_dto",
+    "scale_by_frank_wolfe",
     "scale_by_gauss_newton",
     "scale_by_o2nc",
     "scale_by_regret_matching",

@@ -1,18 +1,48 @@
-"""Convex sets of vectors, as Equinox modules.
+"""Convex sets, as Equinox modules, each with what it can do cheaply.
 
-Every set has `violation`, and those with a closed form have `project`. For any other
-set, and for an intersection, use `layers.ProjectionLayer`.
+`violation` measures a point, `project` gives the nearest one, and `linear_min` is the
+oracle of `solvers.frank_wolfe`. `layers.ProjectionLayer` projects on intersections of
+equalities, inequalities, cones, boxes, simplices, and L1 and L2 balls.
 """
 
 from jaxopt_suite.sets._affine import Equality, Inequality, SecondOrderCone
+from jaxopt_suite.sets._budgets import Cardinality, Knapsack, PartitionMatroid
+from jaxopt_suite.sets._curved import Ellipsoid, LpBall
+from jaxopt_suite.sets._matrices import (
+    BirkhoffPolytope,
+    Fantope,
+    NuclearBall,
+    Spectraplex,
+)
+from jaxopt_suite.sets._oracle import Product
+from jaxopt_suite.sets._polytopes import (
+    ConvexHull,
+    Hypersimplex,
+    KSparsePolytope,
+    OrderedWeightBall,
+)
 from jaxopt_suite.sets._simple import Box, L1Ball, L2Ball, Simplex
 
 __all__ = [
+    "BirkhoffPolytope",
     "Box",
+    "Cardinality",
+    "ConvexHull",
+    "Ellipsoid",
     "Equality",
+    "Fantope",
+    "Hypersimplex",
     "Inequality",
+    "KSparsePolytope",
+    "Knapsack",
     "L1Ball",
     "L2Ball",
+    "LpBall",
+    "NuclearBall",
+    "OrderedWeightBall",
+    "PartitionMatroid",
+    "Product",
     "SecondOrderCone",
     "Simplex",
+    "Spectraplex",
 ]

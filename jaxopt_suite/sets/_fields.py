@@ -59,10 +59,16 @@ def coordinates(indices: Any) -> tuple[int, ...] | None:
     return tuple(known.tolist())
 
 
-def point(convex_set: Tree, x: Any) -> tuple[Tree, Array]:
+def point(convex_set: Tree, x: Any, name: str = "x") -> tuple[Tree, Array]:
     """Checks a point, and returns the set and the point in the point's dtype."""
-    x = checks.real_array("x", x)
-    checks.shape("x", x, "n", because="(use jax.vmap for a batch)")
-    convex_set._check_length("x", len(x))  # pyright: ignore[reportAttributeAccessIssue]
+    x = checks.real_array(name, x)
+    checks.shape(name, x, "n", because="(use jax.vmap for a batch)")
+    convex_set._check_length(name, len(x))  # pyright: ignore[reportAttributeAccessIssue]
     dtype = checks.float_dtype(x)
     return jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype), (convex_set, x))
+
+
+def size(name: str, value: Any) -> Array:
+    """Accepts one number, which may be traced, and if a Python one is not negative."""
+    checks.scalar(name, value, ends="[]")
+    return floats(name, value)

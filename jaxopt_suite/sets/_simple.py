@@ -2,6 +2,7 @@
 
 import abc
 from collections.abc import Sequence
+from typing import ClassVar
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -10,7 +11,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxopt_suite._core import checks
-from jaxopt_suite.sets import _fields, _projections
+from jaxopt_suite.sets import _fields, _projections, _vertices
 from jaxopt_suite.sets._base import ConvexSet, excess, is_empty
 from jaxopt_suite.sets._linalg import norm
 
@@ -30,6 +31,14 @@ class SimpleSet(ConvexSet):
         cast, x = _fields.point(self, x)
         return _project(cast, x)
 
+    def linear_min(self, c: ArrayLike) -> Array:
+        """Returns a point v of the set with the least `c @ v`, also for c = 0.
+
+        It is infinite in the entries along which the cost falls without limit. An empty
+        set or a non-finite c gives NaN.
+        """
+        return _linear_min(*_fields.point(self, c, "c"))
+
     def violation(self, x: ArrayLike) -> Array:
         """Returns by how much x breaks each of the set's constraints; 0 if met."""
         cast, x = _fields.point(self, x)
@@ -37,6 +46,9 @@ class SimpleSet(ConvexSet):
 
     @abc.abstractmethod
     def _nearest(self, part: Array) -> Array: ...
+
+    @abc.abstractmethod
+    def _vertex(self, part: Array) -> Array: ...
 
     @abc.abstractmethod
     def _violation(self, part: Array) -> Array: ...
@@ -66,6 +78,15 @@ def _project(simple: SimpleSet, x: Array) -> Array:
     if simple.indices is None:
         return nearest
     return x.at[np.array(simple.indices)].set(nearest)
+
+
+@eqx.filter_jit
+def _linear_min(simple: SimpleSet, c: Array) -> Array:
+    vertex = simple._vertex(simple._part(c))
+    if simple.indices is not None:
+        free = _vertices.of_interval(c, None, None)
+        vertex = free.at[np.array(simple.indices)].set(vertex)
+    return jnp.where(jnp.isfinite(c), vertex, jnp.nan)
 
 
 def _radius(value: ArrayLike) -> Array:
@@ -115,6 +136,11 @@ class Box(SimpleSet):
         nearest = _projections.onto_interval(part, self.lower, self.upper)
         return jnp.where(bad, jnp.nan, nearest)
 
+    def _vertex(self, part: Array) -> Array:
+        bad = is_empty(self.lower, self.upper) | jnp.isnan(self._violation(part))
+        vertex = _vertices.of_interval(part, self.lower, self.upper)
+        return jnp.where(bad, jnp.nan, vertex)
+
     def _violation(self, part: Array) -> Array:
         return excess(part, self.lower, self.upper)
 
@@ -148,6 +174,9 @@ class Simplex(SimpleSet):
         nearest = _projections.onto_simplex(part, self.radius)
         return _unless_bad(nearest, jnp.append(part, self.radius), self.radius)
 
+    def _vertex(self, part: Array) -> Array:
+        return _unless_bad(_vertices.of_simplex(part, self.radius), part, self.radius)
+
     def _violation(self, part: Array) -> Array:
         return jnp.append(abs(part.sum() - self.radius), jnp.maximum(-part, 0))
 
@@ -157,6 +186,7 @@ class Ball(SimpleSet):
 
     radius: Array
     center: Array | None
+    _order: ClassVar[int]
 
     def __init__(
         self,
@@ -182,6 +212,11 @@ class Ball(SimpleSet):
         nearest = center + self._shrink(part - center, self.radius)
         return _unless_bad(nearest, part - center, self.radius)
 
+    def _vertex(self, part: Array) -> Array:
+        center = 0 if self.center is None else self.center
+        vertex = center + _vertices.of_ball(part, self.radius, self._order)
+        return _unless_bad(vertex, part, self.radius)
+
     def _violation(self, part: Array) -> Array:
         length = self._norm(part if self.center is None else part - self.center)
         return excess(length[None], None, self.radius)
@@ -206,6 +241,8 @@ class L1Ball(Ball):
         [ 0.75 -0.25  0.  ]
     """
 
+    _order: ClassVar[int] = 1
+
     @staticmethod
     def _norm(x: Array) -> Array:
         return abs(x).sum()
@@ -228,6 +265,8 @@ class L2Ball(Ball):
         >>> print(sets.L2Ball(2.5).project([3.0, 4.0]))
         [1.5 2. ]
     """
+
+    _order: ClassVar[int] = 2
 
     @staticmethod
     def _norm(x: Array) -> Array:

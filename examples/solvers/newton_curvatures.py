@@ -1,0 +1,54 @@
+"""Logistic regression from a far start, by regularized Newton with each curvature."""
+
+import argparse
+import pathlib
+
+import _libsvm
+import jax
+import matplotlib.pyplot as plt
+import numpy as np
+
+from jaxopt_suite import solvers
+
+CURVATURES = {
+    "exact": "exact",
+    "zero": "zero",
+    "Fisher": solvers.FisherCurvature(
+        _libsvm.losses, mean=True, regularizer_fn=_libsvm.ridge
+    ),
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--quick", action="store_true", help="a tiny run")
+    parser.add_argument("--data", help="a two-class file in LIBSVM's format")
+    options = parser.parse_args()
+    figure, axes = plt.subplots(figsize=(6, 3.6), layout="constrained")
+    jax.config.update("jax_enable_x64", True)
+    rows, values = _libsvm.signed_rows(options.data), {}
+    for name in list(CURVATURES)[: 2 if options.quick else 3]:
+        found = solvers.regularized_newton(
+            _libsvm.ridge_loss,
+            np.full(rows.shape[1], 10.0),
+            args=(rows,),
+            curvature=CURVATURES[name],
+            max_steps=300,
+            history=True,
+            progress=True,
+        )
+        print(f"{name:7}{found}, {found.solves} solves")
+        assert found.history is not None
+        values[name] = np.asarray(found.history.value)
+    for name, value in values.items():
+        excess = np.maximum(value - np.nanmin(values["exact"]), 1e-16)
+        axes.loglog(np.arange(300) + 1, excess, label=name)
+    axes.set(xlabel="step", ylabel="f - f*")
+    axes.legend()
+    pathlib.Path("outputs").mkdir(exist_ok=True)
+    figure.savefig("outputs/newton_curvatures.png")
+    print("Saved outputs/newton_curvatures.png")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,50 @@
+"""Logistic regression in an L1 ball, by Frank-Wolfe, to a certified gap of 1e-4."""
+
+import argparse
+import pathlib
+
+import _libsvm
+import matplotlib.pyplot as plt
+import numpy as np
+
+from jaxopt_suite import sets, solvers
+
+
+def fit(rows: np.ndarray, radius: float, method: str) -> solvers.CertifiedSolution:
+    return solvers.frank_wolfe(
+        _libsvm.mean_loss,
+        sets.L1Ball(radius),
+        np.zeros(rows.shape[1]),
+        args=(rows,),
+        method=method,  # pyright: ignore[reportArgumentType]
+        rtol=0,
+        atol=1e-4,
+        max_steps=100_000,
+        history=True,
+        progress=True,
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--quick", action="store_true", help="a tiny run")
+    parser.add_argument("--data", help="a two-class file in LIBSVM's format")
+    options = parser.parse_args()
+    figure, axes = plt.subplots(figsize=(6, 3.6), layout="constrained")
+    rows, radius = _libsvm.signed_rows(options.data), 2 if options.quick else 20
+    for method in ("optimistic", "vanilla") + (
+        () if options.quick else ("heavy_ball",)
+    ):
+        found = fit(rows, radius, method)
+        print(f"{method:11}{found}, {np.count_nonzero(found.x)} weights in use")
+        assert found.history is not None
+        axes.loglog(np.arange(100_000) + 1, found.history.residual, label=method)
+    axes.set(xlabel="step", ylabel="certified gap")
+    axes.legend()
+    pathlib.Path("outputs").mkdir(exist_ok=True)
+    figure.savefig("outputs/sparse_logistic.png")
+    print("Saved outputs/sparse_logistic.png")
+
+
+if __name__ == "__main__":
+    main()

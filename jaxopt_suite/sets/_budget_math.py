@@ -1,0 +1,191 @@
+"""Points of [0, 1]^n whose cost in each group is limited: thresholds and rounding."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxopt_suite._kernels import vary_like
+
+# Fractional entries that are rounded between two draws of random numbers.
+_BLOCK = 128
+
+
+class Budget(NamedTuple):
+    """The constraints `sum(costs * x over a group) <= limit of the group`."""
+
+    limits: Array
+    costs: Array | None = None  # None is 1 for all
+    groups: Array | None = None  # None is one group
+
+    @property
+    def prices(self) -> Any:
+        """The costs, as a factor."""
+        return 1 if self.costs is None else self.costs
+
+    def _sums(self, values: Array) -> Array:
+        if self.groups is None:
+            return values.sum(keepdims=True)
+        return jax.ops.segment_sum(values, self.groups, len(self.limits))
+
+    def spent(self, x: Array) -> Array:
+        """Returns each group's cost."""
+        return self._sums(self.prices * x.astype(self.limits.dtype))
+
+    def each(self, values: Array) -> Array:
+        """Gives each entry the value of its group."""
+        return values[0] if self.groups is None else values[self.groups]
+
+    def valid(self) -> Array:
+        """Whether no limit or cost is negative or NaN, and all groups exist."""
+        fine = (self.limits >= 0).all()
+        if self.costs is not None:
+            fine &= ((self.costs >= 0) & jnp.isfinite(self.costs)).all()
+        if self.groups is not None:
+            fine &= ((self.groups >= 0) & (self.groups < len(self.limits))).all()
+        return fine
+
+    def spare(self, mask: Array) -> Array:
+        """Returns what a subset leaves of each limit, rounded down.
+
+        The costs are split so that their leading parts add up exactly. So a subset may
+        use all of a budget, and none passes by the rounding of a sum.
+        """
+        if self.costs is None:
+            return self.limits - self.spent(mask)
+        info = jnp.finfo(self.limits.dtype)
+        exponent = jnp.frexp(jnp.clip(self.limits[0], info.tiny / info.eps, info.max))[
+            1
+        ]
+        unit = jnp.ldexp(jnp.ones((), info.dtype), exponent - info.nmant)
+        chosen = jnp.where(mask, self.costs, 0)
+        leading = jnp.floor(chosen / unit) * unit
+        rest = (chosen - leading).sum()
+        left = self.limits - leading.sum() - rest
+        return jnp.where(rest > 0, left * (1 - jnp.sign(left) * info.eps), left)
+
+    def _threshold(self, taken_fn: Callable[[Array], Array], like: Array) -> Array:
+        """Returns each group's least level from 0 at which `taken_fn` is affordable.
+
+        Bisection on the bits of a float finds it exactly, whatever its size.
+        """
+        dtype = self.limits.dtype
+        bits = 8 * dtype.itemsize
+        whole = jnp.dtype(f"int{bits}")
+
+        def refine(i: Array, low: Array) -> Array:
+            trial = low + (jnp.ones((), whole) << (bits - 2 - i).astype(whole))
+            level = lax.bitcast_convert_type(trial - 1, dtype)
+            over = self.spent(taken_fn(self.each(level))) > self.limits
+            return jnp.where(over & jnp.isfinite(level), trial, low)
+
+        start = vary_like(jnp.zeros(self.limits.shape, whole), like, self)
+        found = lax.fori_loop(0, bits - 1, refine, start)
+        return lax.bitcast_convert_type(found, dtype)
+
+    def project(self, z: Array) -> Array:
+        """Returns the nearest point, from the feasible side."""
+        fixed, point = jax.tree.map(lax.stop_gradient, (self, z))
+        level = fixed._threshold(lambda t: jnp.clip(point - t * fixed.prices, 0, 1), z)
+        moved = z - self.each(level) * self.prices
+        inside = (moved > 0) & (moved < 1)
+        x = jnp.where(inside, moved, moved >= 1)
+        # A Newton step of length 0 gives the level its derivative.
+        slope = self.spent(inside * self.prices)
+        binding = (level > 0) & (slope > 0)
+        excess = jnp.where(binding, self.spent(x) - self.limits, 0)
+        shift = (excess - lax.stop_gradient(excess)) / jnp.where(binding, slope, 1)
+        return x - inside * self.each(shift) * self.prices
+
+    def _ranked(self, gains: Array) -> tuple[Array, Array]:
+        """Returns the best entries by gain per cost that fit, and the next in line."""
+        fixed, gains = jax.tree.map(lax.stop_gradient, (self, gains))
+        # The barrier keeps one rounding of the ratios for all comparisons.
+        ratios = lax.optimization_barrier(jnp.where(gains > 0, gains / fixed.prices, 0))
+        level = self.each(fixed._threshold(lambda t: ratios > t, ratios))
+        return ratios > level, (ratios == level) & (level > 0)
+
+    def best_subset(self, gains: Array) -> Array:
+        """Returns the longest run of entries, by gain per cost, that fits."""
+        return self._ranked(gains)[0]
+
+    def linear_max(self, gains: Array) -> Array:
+        """Maximises `gains @ x`. Entries that tie for the last place share it."""
+        whole, tied = self._ranked(gains)
+        wanted = self.spent(tied)
+        left = jnp.where(wanted > 0, self.limits - self.spent(whole), 0)
+        share = left / jnp.where(wanted > 0, wanted, 1)
+        return whole + tied * self.each(jnp.where(share > 1, 1, share))
+
+    def round(self, x: Array, key: Array, count: int) -> Array:
+        """Returns `count` feasible masks, by pipage rounding of a feasible x."""
+        n, snap = len(x), 8 * jnp.finfo(x.dtype).eps
+        costs = jnp.broadcast_to(self.prices, n).astype(x.dtype)
+        groups = jnp.zeros(n, jnp.int32) if self.groups is None else self.groups
+        whole = (x >= 1 - snap) | (x > snap) & (costs == 0)
+        open_ = (x > snap) & ~whole
+        order = jnp.arange(n) if self.groups is None else jnp.argsort(groups)
+        # The queue ends with n, which is no entry, and settles the last one held.
+        places = jnp.where(open_[order], jnp.cumsum(open_[order]) - 1, n + _BLOCK)
+        queue = jnp.full(n + _BLOCK, n, jnp.int32)
+        queue = queue.at[places].set(order.astype(jnp.int32), mode="drop")
+        room, lanes = self.spare(whole), jnp.arange(count)
+
+        def block(i: Array, carry: tuple[Array, _Held]) -> tuple[Array, _Held]:
+            items = lax.dynamic_slice_in_dim(queue, i * _BLOCK, _BLOCK)
+            group = groups.at[items].get(mode="fill", fill_value=-1).astype(jnp.int32)
+            cost = costs.at[items].get(mode="fill", fill_value=0)
+            draws = jax.random.uniform(
+                jax.random.fold_in(key, i), (_BLOCK, count), x.dtype
+            )
+            coming = items, cost * x[items], cost, group, room[group], draws
+            held, taken = lax.scan(_pair, carry[1], coming)
+            taken = jnp.where(taken < 0, n, taken)
+            return carry[0].at[lanes, taken].set(True, mode="drop"), held
+
+        zero = jnp.zeros(count, x.dtype)
+        held = _Held(jnp.full(count, -1, jnp.int32), zero, zero, jnp.int32(-1), zero)
+        carry = vary_like((jnp.tile(whole, (count, 1)), held), x, self, key)
+        masks = lax.fori_loop(0, open_.sum() // _BLOCK + 1, block, carry)[0]
+        if self.costs is None:
+            return masks & (self.each(room) >= 0)
+        fits = lax.map(lambda mask: self.spare(mask)[0] >= 0, masks)
+        return jnp.where(fits[:, None], masks, whole & (room[0] >= 0))
+
+
+class _Held(NamedTuple):
+    """The one fractional entry that each rounding carries along."""
+
+    item: Array
+    mass: Array  # its cost times its fraction
+    cost: Array
+    group: Array
+    room: Array  # what the group has left
+
+
+def _pair(held: _Held, coming: tuple[Array, ...]) -> tuple[_Held, Array]:
+    """Moves mass between two entries until one is 0 or 1. Gives a 1's index, or -1."""
+    item, mass, cost, group, room, draw = coming
+    up = jnp.minimum(held.cost - held.mass, mass)
+    down = jnp.minimum(held.mass, cost - mass)
+    rises = draw * (up + down) < down
+    total = held.mass + mass
+    receiver = jnp.where(rises, held.cost, cost)
+    filled = total >= receiver
+    stays = rises != filled
+    # A new group settles the entry held, on its own.
+    same = group == held.group
+    settled = jnp.where(same & ~rises, item, held.item)
+    price = jnp.where(same, receiver, held.cost)
+    taken = jnp.where(same, filled, draw * held.cost < held.mass)
+    taken &= (price <= held.room) & (held.group >= 0)
+    following = _Held(
+        jnp.where(same & stays, held.item, item),
+        jnp.where(same, total - filled * receiver, mass),
+        jnp.where(same & stays, held.cost, cost),
+        group,
+        jnp.where(same, held.room - taken * price, room),
+    )
+    return following, jnp.where(taken, settled, -1)

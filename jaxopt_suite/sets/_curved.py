@@ -1,0 +1,112 @@
+"""Lp balls and ellipsoids, with their linear oracles."""
+
+import math
+import numbers
+
+import equinox as eqx
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jaxopt_suite._core import checks
+from jaxopt_suite._kernels import vary_like
+from jaxopt_suite._numerics import inverse_cholesky, matmul
+from jaxopt_suite.sets import _fields, _vertices
+from jaxopt_suite.sets._base import excess
+from jaxopt_suite.sets._oracle import VectorSet
+
+
+class LpBall(VectorSet):
+    """The points with `|x - center| <= radius` in the p-norm. One `violation` entry.
+
+    Args:
+        p: The order, from 1 to inf. It is static.
+        radius: The limit.
+        center: One number for each entry, or one for all.
+
+    Examples:
+        >>> from jaxopt_suite import sets
+        >>> print(sets.LpBall(3).linear_min([1.0, -4.0]).round(3))
+        [-0.481  0.961]
+    """
+
+    p: float = eqx.field(static=True)
+    radius: Array
+    center: Array
+
+    def __init__(
+        self, p: float, radius: ArrayLike = 1.0, *, center: ArrayLike = 0.0
+    ) -> None:
+        checks.instance("p", p, numbers.Real, "a static number")
+        checks.in_range("p", p, 1, math.inf, "[]")
+        self.p, self.radius = float(p), _fields.size("radius", radius)
+        self.center = _fields.entries("center", center, "n")
+
+    def _length(self) -> int | str:
+        return len(self.center) if self.center.ndim else "n"
+
+    def _valid(self) -> Array:
+        return self.radius >= 0
+
+    def _vertex(self, c: Array) -> Array:
+        return self.center + _vertices.of_ball(c, self.radius, self.p)
+
+    def _violation(self, x: Array) -> Array:
+        length = _vertices.p_norm(x - self.center, self.p)
+        return excess(length[None], None, self.radius)
+
+
+class Ellipsoid(VectorSet):
+    """The points with `(x - center) @ matrix @ (x - center) <= radius**2`.
+
+    `violation` has one entry, in the units of the radius.
+
+    Args:
+        matrix: Positive definite. Its symmetric part is used.
+        radius: The limit.
+        center: One number for each entry, or one for all.
+
+    Examples:
+        >>> from jaxopt_suite import sets
+        >>> print(sets.Ellipsoid([[4, 0], [0, 1]]).linear_min([-6.0, 4.0]).round(3))
+        [ 0.3 -0.8]
+    """
+
+    matrix: Array
+    radius: Array
+    center: Array
+    # The inverse of the matrix's Cholesky factor, which is found once.
+    _root: Array
+
+    def __init__(
+        self, matrix: ArrayLike, radius: ArrayLike = 1.0, *, center: ArrayLike = 0.0
+    ) -> None:
+        self.matrix = _fields.matrix("matrix", matrix)
+        n = len(self.matrix)
+        checks.shape("matrix", self.matrix, n, n)
+        self.radius = _fields.size("radius", radius)
+        self.center = _fields.entries("center", center, n, because="to match matrix")
+        self._root = inverse_cholesky(lax.stop_gradient(self.matrix))
+
+    def _length(self) -> int:
+        return len(self.matrix)
+
+    def _valid(self) -> Array:
+        return self.radius >= 0
+
+    def _vertex(self, c: Array) -> Array:
+        def solve(_: object, b: Array) -> Array:
+            return matmul(matmul(self._root, b), self._root)
+
+        matrix = (self.matrix + self.matrix.T) / 2
+        unit = _vertices.of_ball(c, jnp.ones_like(self.radius), 2)
+        along = lax.custom_linear_solve(
+            lambda v: matmul(matrix, v), vary_like(unit, self), solve, symmetric=True
+        )
+        square = matmul(along, matmul(matrix, along))
+        return self.center + self.radius * along / jnp.sqrt(square + (square == 0))
+
+    def _violation(self, x: Array) -> Array:
+        square = matmul(x - self.center, matmul(self.matrix, x - self.center))
+        length = jnp.where(square == 0, 0, jnp.sqrt(square + (square == 0)))
+        return excess(length[None], None, self.radius)

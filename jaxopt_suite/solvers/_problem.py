@@ -1,0 +1,66 @@
+"""A user's objective and settings, as the iterations on flat vectors see them."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxopt_suite._core import (
+    Solution,
+    Status,
+    checks,
+    envelope,
+    first_status,
+    implicit_root,
+)
+
+
+class Problem(NamedTuple):
+    """An objective on a pytree, as one on a vector."""
+
+    f: Callable[..., Any]
+    args: tuple[Any, ...]
+    as_tree: Callable[[Array], Any]
+    rest: Any
+
+    def whole(self, x: Array) -> Any:
+        """Returns the user's form of a point."""
+        return eqx.combine(self.as_tree(x), self.rest)
+
+    def __call__(self, x: Array) -> Array:
+        value = checks.objective("f", self.f(self.whole(x), *self.args))
+        return jnp.asarray(value, x.dtype)
+
+
+def settings_status(tolerances: tuple[Array, ...], *positive: Array | None) -> Array:
+    """Returns the status that traced settings call for."""
+    given = [x for x in positive if x is not None]
+    numbers = jnp.stack([*tolerances, *given])
+    invalid = (numbers < 0).any() | (numbers[len(tolerances) :] == 0).any()
+    return first_status(
+        (~jnp.isfinite(numbers).all(), Status.NON_FINITE),
+        (invalid, Status.INVALID_INPUT),
+    )
+
+
+def is_valid(found: Solution) -> Array:
+    """Whether a solve met neither non-finite nor invalid data."""
+    return (found.status != Status.NON_FINITE) & (found.status != Status.INVALID_INPUT)
+
+
+def at_minimum(
+    problem: Problem, found: Solution, linear_solver: Any
+) -> tuple[Any, Array]:
+    """Returns an unconstrained minimiser and its value, with their derivatives."""
+    tags, valid = (), is_valid(found)
+    if linear_solver is not None:
+        import lineax as lx
+
+        tags = lx.positive_semidefinite_tag
+    x = implicit_root(
+        jax.grad(problem), found.x, valid=valid, linear_solver=linear_solver, tags=tags
+    )
+    return problem.whole(x), envelope(problem, x, valid=valid)

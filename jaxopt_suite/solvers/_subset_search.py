@@ -1,0 +1,129 @@
+"""Discrete search for a subset: greedy completion, and exchanges."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxopt_suite._kernels import vary_like
+from jaxopt_suite.sets._budget_math import Budget
+from jaxopt_suite.solvers._set_functions import Rows
+
+
+class Subset(NamedTuple):
+    """A feasible mask, with its loads and its value."""
+
+    mask: Array
+    loads: Array
+    value: Array
+
+
+def subset(rows: Rows, mask: Array) -> Subset:
+    """Evaluates a mask."""
+    loads = rows.loads(mask)
+    return vary_like(Subset(mask, loads, rows.value(mask, loads)), loads)
+
+
+def better(first: Subset, second: Subset) -> Subset:
+    """Returns the first subset, unless the second is worth more."""
+    wins = second.value > first.value
+    return jax.tree.map(lambda a, b: jnp.where(wins, b, a), first, second)
+
+
+def _affordable(budget: Budget, mask: Array) -> Array:
+    return ~mask & (budget.prices <= budget.each(budget.spare(mask)))
+
+
+def best_single(rows: Rows, budget: Budget) -> Subset:
+    """Returns the best subset of one choice, or of none if none fits."""
+    none = jnp.zeros(rows.size, bool)
+    fits = _affordable(budget, none)
+    gains = jnp.where(fits, rows.gains(rows.loads(none)), -1)
+    return subset(rows, fits & (jnp.arange(rows.size) == jnp.argmax(gains)))
+
+
+def greedy(rows: Rows, budget: Budget, start: Subset, active: Array) -> Subset:
+    """Adds the choice with the most gain per cost, while one fits and gains."""
+
+    def best(mask: Array, loads: Array) -> tuple[Array, Array]:
+        gains = rows.gains(loads)
+        useful = _affordable(budget, mask) & (gains > 0)
+        choice = jnp.argmax(jnp.where(useful, gains / budget.prices, -1))
+        return choice, useful[choice]
+
+    def add(carry: tuple[Array, ...]) -> tuple[Array, ...]:
+        mask, loads, choice, _ = carry
+        mask, loads = mask.at[choice].set(True), rows.with_choice(loads, choice)
+        return mask, loads, *best(mask, loads)
+
+    carry = start.mask, start.loads, *best(start.mask, start.loads)
+    carry = vary_like(carry, carry, active)
+    return subset(rows, lax.while_loop(lambda c: c[3] & active, add, carry)[0])
+
+
+class _Search(NamedTuple):
+    best: Subset
+    losses: Array
+    tries: Array  # how often each choice was dropped in vain
+    batch: Array
+    failures: Array  # in a row
+    steps: Array
+
+
+def exchange(
+    rows: Rows, budget: Budget, start: Subset, enough: Array, key: Array, max_steps: int
+) -> Subset:
+    """Drops the least useful choices, refills, and keeps the result if it is better.
+
+    The number dropped doubles after a success and halves after a failure. A choice that
+    was dropped in vain goes to the back of the queue.
+    """
+
+    def step(search: _Search) -> _Search:
+        best = search.best
+        noise, extra = jax.random.split(jax.random.fold_in(key, search.steps))
+        noise = jax.random.uniform(noise, (rows.size,), rows.dtype)
+        count = best.mask.sum(dtype=rows.dtype)
+        mean = (best.mask * search.losses).sum() / budget.spent(best.mask).sum()
+        worth = search.losses / budget.prices / mean + search.tries / 4 + noise / 16
+        # Sometimes one or two more go, to make room for a dearer choice or for a pair.
+        more = jnp.floor(3 * jax.random.uniform(extra, (), rows.dtype) ** 2)
+        ranking = Budget((search.batch + more)[None])
+        dropped = ranking.best_subset(jnp.where(best.mask, 1 / worth, 0))
+        kept = best.mask & ~dropped
+        # The noise breaks ties, which would leave a place empty.
+        gains = rows.gains(rows.loads(kept)) * (1 + noise / 256)
+        added = budget._replace(limits=budget.spare(kept)).best_subset(
+            jnp.where(_affordable(budget, kept), gains, 0)
+        )
+        trial = subset(rows, kept | added)
+        margin = 4 * jnp.finfo(rows.dtype).eps * abs(best.value)
+        won = (trial.value > best.value + margin) & (
+            budget.spare(trial.mask) >= 0
+        ).all()
+        best, losses = lax.cond(
+            won,
+            lambda: (trial, rows.losses(trial.loads)),
+            lambda: (best, search.losses),
+        )
+        batch = jnp.where(won, 2 * search.batch, search.batch // 2)
+        return _Search(
+            best,
+            losses,
+            search.tries + (dropped & jnp.where(won, added, True)),
+            jnp.clip(batch, 1, jnp.maximum(count // 8, 1)),
+            jnp.where(won, 0, search.failures + 1),
+            search.steps + 1,
+        )
+
+    def hopeful(search: _Search) -> Array:
+        patient = search.failures < 8 + 2 * search.best.mask.sum()
+        return patient & (search.steps < max_steps) & (search.best.value < enough)
+
+    if max_steps == 0:
+        return start
+    batch = jnp.maximum(start.mask.sum(dtype=rows.dtype) // 32, 1)
+    zeros, zero = jnp.zeros(rows.size, rows.dtype), jnp.int32(0)
+    search = _Search(start, rows.losses(start.loads), zeros, batch, zero, zero)
+    return lax.while_loop(hopeful, step, vary_like(search, search, key, enough)).best
