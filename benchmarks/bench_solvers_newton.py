@@ -1,4 +1,4 @@
-"""Logistic regression on a9a to f - f* < 1e-8, beside optimistix, SciPy and scikit-learn.
+"""Logistic regression on a9a to f - f* < 1e-8, beside optimistix, SciPy and sklearn.
 
 Each contender runs the fewest steps that reach that accuracy, on the same dense matrix.
 """

@@ -154,10 +154,16 @@ class Sparse(eqx.Module):
         return self.columns.sums(fn, *rows)
 
     def plus_column(self, z: Array, column: Array) -> Array:
-        lines = self.columns
+        lines, slots = self.columns, np.arange(_WIDTH, dtype=np.int32)
 
         def add(piece: Array, z: Array) -> Array:
-            return z.at[lines.indices[:, piece]].add(lines.entries[:, piece])
+            indices, entries = (
+                jnp.stack(
+                    [lax.dynamic_slice(x, (i, piece), (1, 1))[0, 0] for i in slots]
+                )
+                for x in (lines.indices, lines.entries)
+            )
+            return z.at[indices].add(entries)
 
         ends = lines.starts[column], lines.starts[column + 1]
         return lax.fori_loop(*ends, add, vary_like(z, lines, column))

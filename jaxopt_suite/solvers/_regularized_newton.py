@@ -166,16 +166,18 @@ class _Newton:
         )
         return self.judged(following)
 
-    def start(self, x: Array, gamma: Array) -> _State:
-        point = self.at(x)
-        # The curvature along the gradient bounds the decrement from below.
-        along = self.metric.restore(self.metric.whiten(point.gradient) / point.norm)
-        bend = stop_gradient(matmul(along, hessian(self.problem, x).matvec(along)))
-        flatness = jnp.where(point.norm == 0, 0, lax.rsqrt(abs(bend)))
-        zero, running = jnp.int32(0), jnp.int32(RUNNING)
-        return self.judged(
-            _State(point, gamma, zero, flatness, jnp.array(False), running)
+    def start(self, x: Array, gamma: Array, warm: bool) -> _State:
+        """Only a warm start is likely enough to be a minimum to be tested at once."""
+        flatness = jnp.full_like(gamma, 0 if warm else jnp.inf)
+        state = _State(
+            self.at(x),
+            gamma,
+            jnp.int32(0),
+            flatness,
+            jnp.array(False),
+            jnp.int32(RUNNING),
         )
+        return self.judged(state)
 
     def judged(self, state: _State) -> _State:
         """Runs the costly test of a minimum, if a guess says that it might pass."""
@@ -249,6 +251,7 @@ def _minimize(
     numbers: tuple[Any, ...],
     linear_solver: Any,
     *,
+    warm: bool,
     method: str,
     adaptive: bool,
     cg_steps: int,
@@ -293,7 +296,7 @@ def _minimize(
     found, state = iterate(
         lambda state: stop_gradient(newton.step(state)),
         report,
-        stop_gradient(newton.start(x, gamma)),
+        stop_gradient(newton.start(x, gamma, warm)),
         name="Newton",
         best_by="value",
         **options,
@@ -415,6 +418,7 @@ def regularized_newton(
         curvature,
         numbers,
         linear_solver,
+        warm=init is not None,
         method=method,
         adaptive=checks.flag("adaptive", adaptive),
         cg_steps=checks.count("cg_steps", cg_steps, 1),

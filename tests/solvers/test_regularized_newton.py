@@ -1,0 +1,168 @@
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import lineax as lx
+import numpy as np
+import pytest
+import scipy.optimize
+
+from jaxopt_suite import Status, solvers
+
+
+def residuals(x):
+    return jnp.stack([1 - x[0], 10 * (x[1] - x[0] ** 2)])
+
+
+def rosenbrock(x):
+    return (residuals(x) ** 2).sum()
+
+
+@pytest.mark.usefixtures("x64")
+@pytest.mark.parametrize(("power", "steps"), [(None, 51), (2, 49), (5, 57)])
+def test_the_step_counts_are_those_of_the_authors_code(power, steps):
+    found = solvers.regularized_newton(
+        (lambda x: rosenbrock(x) ** (power / 2) / power) if power else rosenbrock,
+        np.array([-2.0, 2.0]),
+        curvature=solvers.GaussNewtonCurvature(residuals, power=power)
+        if power
+        else "exact",
+        target=1e-8,
+        history=True,
+    ).check()
+    assert abs(found.steps - steps) <= 1
+    assert (np.diff(found.history.value[: found.steps]) < 0).all()
+    if not power:
+        first = 87.403028, 10.568933, 6.214621, 5.925896
+        np.testing.assert_allclose(found.history.value[:4], first, rtol=1e-6)
+
+
+def fit(x, a, b, scale, mix, xp=jnp):
+    r = a @ x - b
+    return scale * ((1 - mix) * r**2 + mix * xp.logaddexp(r, -r)).sum()
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"method": "cg"}, {"curvature": "zero", "max_steps": 300}], ids=str
+)
+def test_solved_is_never_false_in_float32(settings):
+    solved = 0
+    for seed in range(60):
+        rng = np.random.default_rng(seed)
+        units = 10.0 ** rng.uniform(-1, 1, 5) * 10.0 ** rng.integers(-3, 4)
+        plain = rng.normal(size=(12, 5)) + seed % 3 * 3 * rng.normal(size=(12, 1))
+        b = plain @ rng.normal(size=5) + rng.normal(size=12) * rng.choice([0, 0.01, 1])
+        scale, mix = 10.0 ** int(rng.integers(-6, 7)), float(seed % 2)
+        start = rng.normal(size=5) * 10.0 ** rng.integers(0, 3) / units
+        found = solvers.regularized_newton(
+            fit, start, args=(plain * units, b, scale, mix), **settings
+        )
+        assert found.status in (Status.SOLVED, Status.STALLED, Status.MAX_STEPS)
+        if found.success:
+            x, args = np.asarray(found.x, float) * units, (plain, b, 1, mix, np)
+            least = scipy.optimize.minimize(fit, x, args, tol=1e-12).fun
+            assert fit(x, *args) - least <= 1e-5 * least + 1e-8, seed
+            solved += 1
+    assert solved >= (0 if "curvature" in settings else 57)
+
+
+def test_each_curvature_matches_its_formula():
+    rng = np.random.default_rng(0)
+    a, x = rng.normal(size=(7, 3)).astype("f"), rng.normal(size=3).astype("f")
+    u, gram = a @ x, a.T @ a
+    outer = 2 * np.outer(u @ a, u @ a)
+
+    def model(x):
+        return a @ x
+
+    for curvature, expected in (
+        (solvers.GaussNewtonCurvature(model, power=4), u @ u * gram + outer),
+        (solvers.GaussNewtonCurvature(model, power=4, rank_one=True), outer),
+        (
+            solvers.GaussNewtonCurvature(model, lambda u: jnp.exp(u).sum()),
+            a.T * np.exp(u) @ a,
+        ),
+        (
+            solvers.FisherCurvature(model, mean=True, regularizer_fn=lambda x: x @ x),
+            gram / 7 + 2 * np.eye(3),
+        ),
+        (solvers.WeightedGaussNewtonCurvature(lambda x: (a, model(x))), a.T * u @ a),
+    ):
+        found = jax.jit(lambda x: curvature(x).as_matrix())(x)  # noqa: B023
+        np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-4)
+
+
+A = np.random.default_rng(1).normal(size=(1100, 130)).astype("f")
+WEIGHTED = solvers.WeightedGaussNewtonCurvature(lambda x: (A, np.linspace(1, 3, 1100)))
+GRAM = A.T * np.linspace(1, 3, 1100, dtype="f") @ A
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"curvature": WEIGHTED, "metric": A.T @ A},
+        {
+            "curvature": lambda x: lx.MatrixLinearOperator(GRAM),
+            "metric": A.T @ A,
+            "method": "cg",
+        },
+        {
+            "curvature": lambda x: GRAM,
+            "metric": (A**2).sum(0),
+            "linear_solver": lx.Cholesky(),
+        },
+    ],
+)
+def test_a_fixed_step_is_the_formula(settings):
+    x0, metric = np.ones(130), settings["metric"]
+    metric, g = np.diag(metric) if metric.ndim == 1 else metric, GRAM @ x0
+    damping = np.sqrt(g @ np.linalg.solve(metric, g)) / 50
+    found = solvers.regularized_newton(
+        lambda x: x @ GRAM @ x / 2,
+        x0,
+        gamma=50,
+        adaptive=False,
+        max_steps=1,
+        **settings,
+    )
+    np.testing.assert_allclose(
+        found.x, x0 - np.linalg.solve(GRAM + damping * metric, g), atol=1e-3
+    )
+
+
+@pytest.mark.parametrize("method", ["cholesky", "cg"])
+def test_indefinite_hessians_saddles_and_slopes_without_end(method):
+    def solve(x0, *weights):
+        return solvers.regularized_newton(f, np.array(x0), args=weights, method=method)
+
+    def f(x, valley, saddle, slope):
+        return valley * rosenbrock(x) + saddle * (x[0] ** 2 - x[1] ** 2) + slope * x[0]
+
+    np.testing.assert_allclose(solve([0, 1], 1.0, 0.0, 0.0).check().x, 1, atol=1e-4)
+    assert solve([0, 0], 0.0, 1.0, 0.0).status == Status.NON_CONVEX
+    for x0, *weights in (
+        ([1, 0], 0.0, 1.0, 0.0),
+        ([1, 1], 0.0, 1.0, 0.0),
+        ([1, 1], 0.0, 0.0, 1.0),
+    ):
+        assert not solve(x0, *weights).success
+
+
+def test_a_whole_model_is_fitted_and_a_bad_metric_is_refused():
+    model, inputs = eqx.nn.Linear(2, 1, key=jax.random.key(0)), A[:9, :2]
+
+    def f(model):
+        return (
+            (jax.vmap(model)(inputs)[:, 0] - inputs @ np.array([1, 2]) - 3) ** 2
+        ).sum()
+
+    found = solvers.regularized_newton(f, model, metric=np.ones(3)).check()
+    np.testing.assert_allclose(found.x.weight, [[1, 2]], atol=1e-4)
+    assert (
+        solvers.regularized_newton(f, model, metric=-np.ones(3)).status
+        == Status.INVALID_INPUT
+    )
+
+
+def test_the_smoothness_of_an_exponential():
+    found = solvers.gradient_normalized_smoothness(jnp.exp, 1.0, key=jax.random.key(0))
+    assert found == pytest.approx(np.e, rel=1e-3)  # at h = -1, the edge of the region
