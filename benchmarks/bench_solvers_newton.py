@@ -1,6 +1,6 @@
 """Logistic regression on a9a to f - f* < 1e-8, beside optimistix, SciPy and sklearn.
 
-Each contender runs the fewest steps that reach that accuracy, on the same dense matrix.
+Each contender stops as soon as it has that accuracy, on the same dense matrix.
 """
 
 from collections.abc import Callable, Iterator
@@ -19,6 +19,8 @@ from examples.solvers import _libsvm
 from jaxopt_suite import solvers
 
 _TARGET = 0.323379582465 + 1e-8
+_BARS = {"L-BFGS, history 100": 2.5, "L-BFGS, default history": 2.5, "trust-exact": 1}
+_MISS = "the Hessians dominate, and XLA has no symmetric product, as BLAS has"
 
 
 def _race(rows: np.ndarray) -> dict[str, float]:
@@ -101,6 +103,7 @@ def _race(rows: np.ndarray) -> dict[str, float]:
         "ours, float32 curvature": ours(fast),
         "ours, defaults": ours("exact"),
         "L-BFGS, history 100": lbfgs(100),
+        "L-BFGS, default history": lbfgs(10),
         "trust-exact": trust_exact(rows),
         "trust-exact, float32 Hessian": trust_exact(singles),
         "newton-cholesky": fewest(newton_cholesky, range(3, 12)),
@@ -112,7 +115,12 @@ def run() -> Iterator[Figure]:
     if path := data_file("libsvm/a9a.bz2"):
         with jax.enable_x64(True):
             ours, _, *peers = _race(_libsvm.signed_rows(str(path))).items()
-        for (name, seconds), bar in zip(peers, (2.5, 1, -np.inf, -np.inf), strict=True):
+        for name, seconds in peers:
             yield Figure(
-                f"regularized_newton: speed-up over {name}", seconds / ours[1], bar
+                f"regularized_newton: speed-up over {name}",
+                seconds / ours[1],
+                _BARS.get(name, -np.inf),
+                known_miss=_MISS
+                if name in ("L-BFGS, history 100", "trust-exact")
+                else "",
             )

@@ -39,7 +39,8 @@ class BudgetSet(VectorSet):
         """Returns a random feasible mask, by pipage rounding of the projection of x.
 
         Entry j is chosen with probability x[j], except that a knapsack drops an entry
-        that no longer fits. Invalid fields or a non-finite x give the empty subset.
+        that no longer fits, and takes a free one unless x[j] is 0. Invalid fields or a
+        non-finite x give the empty subset.
         """
         return _round(*self._with("x", x), checks.key(key))
 

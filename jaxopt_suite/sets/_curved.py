@@ -96,9 +96,11 @@ class Ellipsoid(VectorSet):
 
     def _vertex(self, c: Array) -> Array:
         def solve(_: object, b: Array) -> Array:
-            return matmul(matmul(self._root, b), self._root)
+            return matmul(matmul(root, b), root)
 
-        matrix = (self.matrix + self.matrix.T) / 2
+        matrix, root = vary_like(
+            ((self.matrix + self.matrix.T) / 2, self._root), c, self
+        )
         unit = _vertices.of_ball(c, jnp.ones_like(self.radius), 2)
         along = lax.custom_linear_solve(
             lambda v: matmul(matrix, v), vary_like(unit, self), solve, symmetric=True

@@ -96,8 +96,10 @@ def test_budgets_project_and_round_without_bias(one, model):
     keys = jax.random.split(jax.random.key(0), 4000)
     masks = np.asarray(jax.jit(jax.vmap(lambda key: one.round(z, key=key)))(keys))
     assert not np.any(jax.vmap(one.violation)(masks))
-    assert (masks.mean(0) < x.value + 0.03).all()
-    if not isinstance(one, sets.Knapsack):
+    if isinstance(one, sets.Knapsack):  # entry 1 is free, and entry 2 never fits
+        expected = x.value * [1, 0, 0, 1, 1] + [0, 1, 0, 0, 0]
+        np.testing.assert_allclose(masks.mean(0), expected, atol=0.03)
+    else:
         np.testing.assert_allclose(masks.mean(0), x.value, atol=0.03)
 
 

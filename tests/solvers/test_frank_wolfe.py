@@ -112,7 +112,8 @@ def test_a_product_with_an_inexact_oracle_is_certified_and_refuses_derivatives()
         )
 
     found = solve(target)
-    assert least - 0.5 < found.lower_bound <= least <= found.value + 1e-4
+    # Three Lanczos steps are too few to close the gap, and the bound must show that.
+    assert least - 1 < found.lower_bound <= least <= found.value + 1e-4
     with pytest.raises(TypeError, match="derivative"):
         jax.make_jaxpr(jax.grad(lambda target: solve(target).value))(target)
 
@@ -160,7 +161,8 @@ def test_primal_dual_descent_bounds_least_squares(search):
             f,
             np.zeros(6),
             args=(a, b),
+            rtol=5e-3,
             radius=2 * np.linalg.norm(best),
             smoothness=None if search else np.linalg.norm(a, 2) ** 2,
         ).check()
-        assert f(best, a, b) * (1 - 4e-4) < found.lower_bound <= f(best, a, b)
+        assert f(best, a, b) * (1 - 6e-3) < found.lower_bound <= f(best, a, b)

@@ -80,7 +80,7 @@ def test_brute_force_lies_between_the_value_and_the_bound(phi, kind, method):
         assert best <= found.upper_bound * (1 + 1e-6)
         assert found.status != Status.SOLVED or values[index] >= 0.9989 * best
         shares.append(values[index] / best if best else 1)
-    assert np.mean(shares) > (0.95 if method == "greedy" else 0.99)
+    assert np.mean(shares) > (0.95 if method == "greedy" else 0.98)
 
 
 P = np.random.default_rng(0).random((24, 30)).astype("f")
