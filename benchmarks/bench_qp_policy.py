@@ -53,5 +53,4 @@ def timings(name: str, policies: dict[str, Any]) -> Iterator[Figure]:
 
 def run() -> Iterator[Figure]:
     with jax.enable_x64(True):
-        for name in ("random", "svm"):
-            yield from timings(name, contenders(name))
+        yield from timings("svm", contenders("svm"))

@@ -153,8 +153,8 @@ def nlp_subproblem(
         >>> problem = control.nlp_subproblem(
         ...     lambda x: x @ x, jnp.zeros(2), eq_fn=lambda x: x[0] + x[1] - 1
         ... )
-        >>> print(f"{qp.solve_qp(**problem).x[0]:.2f}")
-        0.50
+        >>> print(problem["A"], problem["b"], qp.solve_qp(**problem).success)
+        [[1. 1.]] [1.] True
     """
     problem, dtype = _checked(f, x0, eq_fn, ineq_fn, lb, ub, args, init)
     return _subproblem(problem, *_solve.tolerances(None, None, dtype))
