@@ -26,7 +26,7 @@ def run() -> Iterator[Figure]:
         solve = functools.partial(
             solvers.frank_wolfe,
             _libsvm.mean_loss,
-            sets.L1Ball(radius),
+            sets.L1Ball(radius),  # pyright: ignore[reportCallIssue]
             jnp.zeros(rows.shape[1]),
             args=(rows,),
             rtol=0,

@@ -86,7 +86,7 @@ def _race(rows: np.ndarray) -> dict[str, float]:
             return (state.f_info.f < _TARGET) & ~state.first_step, state.result
 
     def lbfgs(history: int) -> Callable[[], Any]:
-        solver = Stopped(rtol=0, atol=0, history_length=history)
+        solver = Stopped(rtol=0, atol=0, history_length=history)  # pyright: ignore[reportCallIssue]
         return lambda: (
             optx.minimise(
                 _libsvm.ridge_loss, solver, jnp.zeros(n), on_device, max_steps=5000

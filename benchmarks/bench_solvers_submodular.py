@@ -46,7 +46,9 @@ def _large(name: str, degree: int | None) -> Iterator[Figure]:
     function = solvers.probabilistic_coverage(0.5 * graph)
     solve = functools.partial(_value, function, sets.Cardinality(2000))
     contenders = {
-        "AAPGA, rtol 0.01": functools.partial(solve, rtol=0.01, num_roundings=1),
+        "AAPGA, short search": functools.partial(
+            solve, rtol=0.01, num_roundings=1, search_steps=10
+        ),
         "AAPGA, defaults": solve,
         "lazy greedy, Numba": lambda: _lazy_greedy(
             graph.indptr, graph.indices, 0.5, 2000
@@ -65,7 +67,7 @@ def _large(name: str, degree: int | None) -> Iterator[Figure]:
             )
         else:
             ratio, bar = (
-                times[who] / times["AAPGA, rtol 0.01"],
+                times[who] / times["AAPGA, short search"],
                 who == "vectorised greedy",
             )
             yield Figure(f"{name}: speed-up over {who}", ratio, 10 if bar else -np.inf)

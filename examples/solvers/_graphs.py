@@ -6,7 +6,9 @@ import scipy.sparse
 
 def _pattern(rows: np.ndarray, columns: np.ndarray, n: int) -> scipy.sparse.csr_array:
     ones = np.ones(len(rows), np.float32)
-    return scipy.sparse.csr_array((ones, (rows, columns)), (n, n)).minimum(1)
+    pattern = scipy.sparse.csr_array((ones, (rows, columns)), (n, n))
+    pattern.data[:] = 1  # repeated edges were added up
+    return pattern
 
 
 def neighbourhoods(path: str) -> scipy.sparse.csr_array:

@@ -13,7 +13,7 @@ from jaxopt_suite import sets, solvers
 def fit(rows: np.ndarray, radius: float, method: str) -> solvers.CertifiedSolution:
     return solvers.frank_wolfe(
         _libsvm.mean_loss,
-        sets.L1Ball(radius),
+        sets.L1Ball(radius),  # pyright: ignore[reportCallIssue]
         np.zeros(rows.shape[1]),
         args=(rows,),
         method=method,  # pyright: ignore[reportArgumentType]

@@ -24,7 +24,7 @@ class FrankWolfeState(NamedTuple):
     """The steps taken, and the gradients' weighted mean unless it is "vanilla"."""
 
     count: Array
-    mean: optax.Updates | None
+    mean: Any
 
 
 def _open_loop(count: Any) -> Any:
@@ -67,14 +67,14 @@ def scale_by_frank_wolfe(
     _oracle.check_set("convex_set", convex_set)
     checks.choice("method", method, ("optimistic", "vanilla", "heavy_ball"))
 
-    def init(params: optax.Params) -> FrankWolfeState:
+    def init(params: optax.Params) -> Any:
         leaves, structure = real_leaves("params", params)
         mean = None if method == "vanilla" else structure.unflatten(map(zeros, leaves))
         return FrankWolfeState(jnp.zeros((), jnp.int32), mean)
 
     def update(
         updates: optax.Updates, state: Any, params: Any = None, **extra_args: Any
-    ) -> tuple[optax.Updates, FrankWolfeState]:
+    ) -> tuple[optax.Updates, Any]:
         del extra_args
         if params is None:
             raise ValueError(

@@ -77,7 +77,8 @@ class Record(NamedTuple):
 
 def rounding(*terms: Array) -> Array:
     """Returns the allowance for rounding in a sum of these terms."""
-    return 2 * float(jnp.finfo(terms[0].dtype).eps) * sum(abs(x).sum() for x in terms)
+    first, *others = (abs(x).sum() for x in terms)
+    return 2 * float(jnp.finfo(first.dtype).eps) * sum(others, first)
 
 
 def gap_tolerances(rtol: Any, atol: Any, dtype: DTypeLike) -> tuple[Array, Array]:

@@ -1,7 +1,7 @@
 """A matrix of rows by choices, dense or sparse, and the passes of a selection."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import equinox as eqx
 import jax
@@ -174,13 +174,12 @@ def incidence(name: str, matrix: Any) -> Dense | Sparse:
     if isinstance(matrix, Dense | Sparse):
         return matrix
     sparse = isinstance(matrix, BCOO) or scipy.sparse.issparse(matrix)
+    array = cast(Array, matrix) if sparse else checks.real_array(name, matrix)
+    checks.shape(name, array, "rows", "choices")
+    if 0 in array.shape:
+        raise ValueError(f"{name} must not be empty, got shape {array.shape}.")
     if not sparse:
-        matrix = checks.real_array(name, matrix)
-    checks.shape(name, matrix, "rows", "choices")
-    if 0 in matrix.shape:
-        raise ValueError(f"{name} must not be empty, got shape {matrix.shape}.")
-    if not sparse:
-        return Dense(jnp.asarray(matrix, checks.float_dtype(matrix)))
+        return Dense(jnp.asarray(array, checks.float_dtype(array)))
     if isinstance(matrix, BCOO):
         if matrix.n_sparse != 2:
             raise ValueError(f"{name} must be sparse in both axes, got {matrix}.")

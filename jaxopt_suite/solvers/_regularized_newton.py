@@ -273,7 +273,8 @@ def _minimize(
         adaptive,
         cg_steps,
         abs(x0) / 1024,
-        *tolerances,
+        tolerances[0],
+        tolerances[1],
         target,
     )
     fault = first_status(
