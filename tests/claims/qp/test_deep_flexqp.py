@@ -67,25 +67,22 @@ def test_the_certified_loss_is_that_of_the_solver():
 
     loss = 1 - solved(np.logspace(-8, 0, 81)).mean()
     assert 0.1 < loss < 0.9
-    assert certificate.losses[-1] == pytest.approx(loss, abs=0.03)
+    assert float(certificate.losses[-1]) == pytest.approx(float(loss), abs=0.03)
 
 
 def test_a_policy_keeps_gradients_and_passes_shard_map():
     problems, spec = sample("random", 2, seed=0), PartitionSpec("devices")
 
-    def slope(problem, policy):
-        return jax.grad(lambda x: (qp.solve_qp(**x, policy=policy).x ** 3).sum())(
-            problem
+    def loss(problems, policy):
+        return jax.vmap(lambda x: (qp.solve_qp(**x, policy=policy).x ** 3).sum())(
+            problems
         )
 
-    sharded = jax.shard_map(
-        jax.vmap(slope, (0, None)),
-        mesh=two_devices(),
-        in_specs=(spec, PartitionSpec()),
-        out_specs=spec,
-    )
-    found = jax.jit(sharded)(problems, qp.DeepFlexQP.pretrained())
-    assert_close(found, jax.vmap(slope, (0, None))(problems, None))
+    policy, specs = qp.DeepFlexQP.pretrained(), (spec, PartitionSpec())
+    sharded = jax.shard_map(loss, mesh=two_devices(), in_specs=specs, out_specs=spec)
+    assert_close(jax.jit(sharded)(problems, policy), loss(problems, None))
+    slope = jax.jit(jax.grad(lambda *given: loss(*given).sum()))
+    assert_close(slope(problems, policy), slope(problems, None))
 
 
 def test_a_policy_serves_float32_and_the_matrix_free_path():
