@@ -23,10 +23,10 @@ TRAIN = int(0.9 * MODULUS**2)
 _HUGE = 1e4
 OPTIMIZERS = {
     "gradient descent": optimizers.levenberg_marquardt(
-        _HUGE, _HUGE, relative=True, method="cg", cg_steps=1
+        _HUGE, _HUGE, relative=True, method="cg", cg_steps=1, line_search=False
     ),
     "Levenberg-Marquardt": optimizers.levenberg_marquardt(
-        0.5, 0.01, relative=True, method="cg", cg_steps=20
+        0.5, 0.01, relative=True, method="cg", cg_steps=20, line_search=False
     ),
 }
 

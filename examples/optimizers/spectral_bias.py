@@ -52,9 +52,18 @@ def experiment(seed: int, quick: bool = False) -> dict[str, np.ndarray]:
         runs = {
             "gradient descent": (optax.sgd(1 / eigenvalues[0]), long),
             "Adam": (optax.adam(1e-2), medium),
-            "LM, damping 10": (optimizers.levenberg_marquardt(0.1, 10.0), short),
-            "LM, damping 0.1": (optimizers.levenberg_marquardt(0.1, 0.1), short),
-            "Gauss-Newton": (optimizers.gauss_newton(0.1, cutoff=1e-4), short),
+            "LM, damping 10": (
+                optimizers.levenberg_marquardt(0.1, 10.0, line_search=False),
+                short,
+            ),
+            "LM, damping 0.1": (
+                optimizers.levenberg_marquardt(0.1, 0.1, line_search=False),
+                short,
+            ),
+            "Gauss-Newton": (
+                optimizers.gauss_newton(0.1, cutoff=1e-4, line_search=False),
+                short,
+            ),
         }
         return {
             name: trainer(optimizer, residuals, record, steps)(params)

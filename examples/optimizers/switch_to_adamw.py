@@ -48,7 +48,9 @@ def build(name: str, factor: float) -> optax.GradientTransformation:
     if name == "gradient descent":
         return optax.sgd(3 * factor)
     if name == "LM":
-        return optimizers.levenberg_marquardt(0.5, 1e-3 * factor, relative=True)
+        return optimizers.levenberg_marquardt(
+            0.5, 1e-3 * factor, relative=True, line_search=False
+        )
     if name == "AdamW":
         return optax.adamw(3e-2 * factor, weight_decay=0.1)
     first, second = build("LM", 1.0), build("AdamW", factor)

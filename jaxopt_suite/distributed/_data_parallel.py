@@ -153,8 +153,8 @@ def demo_data_parallel(
 
     Args:
         loss_fn: `loss_fn(params, batch)` returns a scalar. The parameters are a pytree
-            of float arrays. Random keys go in the batch, one for each example or each
-            worker.
+            of float arrays: split an Equinox model by `eqx.partition`. Random keys go
+            in the batch, one for each example or each worker.
         optimizer: `optimizers.demo` with this `axis_name`, or a chain around it or
             around `scale_by_demo`. `init` refuses one that gives workers different
             updates.
@@ -207,6 +207,12 @@ def demo_data_parallel(
         )
 
     def init(params: Any) -> tuple[Any, Any]:
+        if others := jax.tree.leaves(checks.parameters("params", params)[1]):
+            raise TypeError(
+                f"params must hold float arrays alone, got a model with {others[0]!r}. "
+                "Split it by `params, rest = eqx.partition(model, "
+                "eqx.is_inexact_array)`, and call `eqx.combine` in loss_fn."
+            )
         params = jax.tree.map_with_path(
             lambda path, x: checks.real_array(f"params{jax.tree_util.keystr(path)}", x),
             params,

@@ -2,14 +2,15 @@
 
 import dataclasses
 import functools
+import itertools
 import math
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxopt_suite import _kernels
 from jaxopt_suite._core import (
@@ -30,6 +31,16 @@ from jaxopt_suite.dp._inventory import Reinserter
 from jaxopt_suite.dp._routing_problem import checked_distances
 
 _BY_NODE = "max_level", "initial_level", "holding_cost", "stockout_cost"
+_SUPPLIER = "supplier_holding_cost", "supplier_level", "production"
+_AMOUNTS = "demands", "capacity", "penalty", *_BY_NODE, *_SUPPLIER
+_RULES = (
+    *(f"{name} must not be negative" for name in _AMOUNTS),
+    "initial_level must be at most max_level",
+    *(
+        f"{name} must hold 0 and the customers 1 to n, each at most once a day"
+        for name in ("first_day", "init")
+    ),
+)
 
 
 class InventoryRoutingSolution(Solution):
@@ -52,6 +63,18 @@ class InventoryRoutingSolution(Solution):
     quantity: Float[Array, "*batch scenarios days n+1"]
     stock: Float[Array, "*batch scenarios days n+1"]
     idle_steps: Int[Array, "*batch"]
+    _broken: Bool[Array, "*batch rules"]
+
+    def check(self) -> Self:
+        """As `Solution.check`, and names the arguments behind `INVALID_INPUT`."""
+        try:
+            return super().check()
+        except RuntimeError as error:
+            invalid = np.asarray(self.status) == Status.INVALID_INPUT
+            broken = np.asarray(self._broken)[invalid].any(0)
+            if causes := "; ".join(itertools.compress(_RULES, broken)):
+                error.args = (f"{error} Here {causes}.",)
+            raise
 
     def day_routes(self, day: int = 0, scenario: int = 0) -> list[list[int]]:
         """Lists the customers of each vehicle that drives. Call it outside `jit`."""
@@ -119,7 +142,8 @@ def optimize_inventory_routing(
         production: What the supplier gains each day.
         penalty: The price of each unit of load above the capacity. None or +inf makes
             the capacity hard.
-        first_day: Routes like `x`, to hold fixed while the later days are planned.
+        first_day: Routes to hold fixed while the later days are planned: a solution's
+            `x`, or an array like it, and not the lists of `day_routes()`.
         init: An earlier solution to go on from. If its numbers of scenarios or days
             differ, only its first day is used.
         max_steps: The budget, a static integer.
@@ -132,8 +156,10 @@ def optimize_inventory_routing(
         The first day's routes as `x`, and the mean total as `value`, which is
         differentiable with all routes held fixed. The status is `FINISHED`;
         `INFEASIBLE` if `first_day` exceeds a hard capacity; `NON_FINITE` for a NaN, or
-        an infinity outside `capacity` and `penalty`; or `INVALID_INPUT` for a negative
-        demand or setting, a start above `max_level`, or routes that are not such.
+        an infinity outside `capacity` and `penalty`; or `INVALID_INPUT`, for which
+        `check()` names the argument. Its causes are a negative demand, level, price,
+        capacity or production; an `initial_level` above `max_level`; and routes in
+        `first_day` or `init` with an unknown customer, or with one twice in a day.
 
     Examples:
         >>> import jax
@@ -210,9 +236,14 @@ def optimize_inventory_routing(
 
 
 def _checked_routes(name: str, routes: Any, fleet: int, n: int) -> Array:
-    routes = checks.integer_array(name, routes)
-    because = "to hold each vehicle's customers, then zeros"
-    checks.shape(name, routes, fleet, n, because=because)
+    try:
+        routes = checks.integer_array(name, routes)
+        because = "to hold each vehicle's customers, then zeros"
+        checks.shape(name, routes, fleet, n, because=because)
+    except (TypeError, ValueError) as error:
+        if name == "first_day":
+            error.args = (f"{error} Pass a solution's routes as first_day=sol.x.",)
+        raise
     return routes
 
 
@@ -224,8 +255,11 @@ def _sound_routes(routes: Array) -> Array:
     return ((stops >= 0) & (stops <= n)).all() & ~repeated.any()
 
 
-def _prepared(problem: InventoryProblem) -> tuple[InventoryProblem, Array]:
-    """Returns the problem in one dtype, zero where it is ignored, and its status."""
+def _prepared(problem: InventoryProblem) -> tuple[InventoryProblem, Array, Array]:
+    """Returns the problem in one dtype, and zero where it is ignored.
+
+    With it come its status, and which of the first `_RULES` it breaks.
+    """
     dtype = checks.float_dtype(*jax.tree.leaves(problem))
     problem = jax.tree.map(lambda x: jnp.asarray(x, dtype), problem)
     is_customer = jnp.arange(len(problem.distances)) > 0
@@ -236,35 +270,36 @@ def _prepared(problem: InventoryProblem) -> tuple[InventoryProblem, Array]:
     arcs = jnp.where(jnp.eye(len(is_customer), dtype=bool), 0, problem.distances)
     problem = dataclasses.replace(problem, distances=arcs, **changes)
     limits = jnp.stack([problem.capacity, problem.penalty])
-    supplier = problem.supplier_holding_cost, problem.supplier_level, problem.production
     finite = jnp.isfinite(arcs).all() & ~jnp.isnan(limits).any()
-    valid = (limits >= 0).all() & (problem.initial_level <= problem.max_level).all()
-    for amount in (*changes.values(), jnp.stack(supplier)):
-        finite &= jnp.isfinite(amount).all()
-        valid &= (amount >= 0).all()
-    status = first_status((~finite, Status.NON_FINITE), (~valid, Status.INVALID_INPUT))
-    return jax.tree.map(lambda x: jnp.where(finite & valid, x, 0), problem), status
+    for name in (*changes, *_SUPPLIER):
+        finite &= jnp.isfinite(getattr(problem, name)).all()
+    negative = [(getattr(problem, name) < 0).any() for name in _AMOUNTS]
+    broken = jnp.stack([*negative, (problem.initial_level > problem.max_level).any()])
+    status = first_status(
+        (~finite, Status.NON_FINITE), (broken.any(), Status.INVALID_INPUT)
+    )
+    problem = jax.tree.map(lambda x: jnp.where(status == RUNNING, x, 0), problem)
+    return problem, status, broken
 
 
 def _first_plan(
     problem: InventoryProblem, first_day: Array, fixed: Array, start: Array | None
 ) -> tuple[plans.Outcome, Array]:
-    """Returns where the search starts, and whether the given routes are sound."""
+    """Returns where the search starts, and whether each given plan is unsound."""
     scenarios, days, nodes = problem.demands.shape
     node = jnp.zeros((scenarios, days, nodes + problem.num_vehicles), jnp.int32)
-    sound = _sound_routes(first_day)
+    sound = jnp.stack([_sound_routes(first_day), start is None or _sound_routes(start)])
     if start is not None:
-        sound &= _sound_routes(start)
         node = node.at[:, : start.shape[1]].set(plans.tours_of(start.astype(jnp.int32)))
     given = plans.tours_of(first_day.astype(jnp.int32))
     node = node.at[:, 0].set(jnp.where(fixed, given, node[0, 0]))
-    node = jnp.where(sound, node, 0)
+    node = jnp.where(sound.all(), node, 0)
     if start is not None:
         # Under other demands a load may not fit: from that day on, start empty.
         unfit = (plans.follow(problem, node).excess > 0) & (problem.penalty == jnp.inf)
         dropped = (unfit.cumsum(1) > 0) & ((jnp.arange(days) > 0) | ~fixed)
         node = jnp.where(dropped[..., None], 0, node)
-    return plans.follow(problem, node), sound
+    return plans.follow(problem, node), ~sound
 
 
 @functools.partial(jax.jit, static_argnums=(6, 7, 8, 9, 10))
@@ -281,12 +316,12 @@ def _optimize(
     history: bool,
     progress: bool,
 ) -> InventoryRoutingSolution:
-    differentiable, refusal = _prepared(problem)
+    differentiable, refusal, broken = _prepared(problem)
     problem = stop_gradient(differentiable)
-    first, sound = _first_plan(problem, first_day, fixed, start)
+    first, unsound = _first_plan(problem, first_day, fixed, start)
     overloaded = (first.excess > 0).any() & (problem.penalty == jnp.inf)
     refusal = first_status(
-        (refusal != RUNNING, refusal), (~sound, Status.INVALID_INPUT)
+        (refusal != RUNNING, refusal), (unsound.any(), Status.INVALID_INPUT)
     )
     idle = jnp.int32(0)
     if earlier is not None:
@@ -346,4 +381,5 @@ def _optimize(
         quantity,
         stock,
         state.idle,
+        jnp.concatenate([broken, unsound]),
     )

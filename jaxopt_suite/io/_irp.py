@@ -23,8 +23,10 @@ _Line = tuple[int, list[str]]
 class InventoryInstance(eqx.Module):
     """What `read_irp` returns, in NumPy arrays with the supplier as node 0.
 
-    The fields are named like the arguments of `dp.optimize_inventory_routing`. The
-    customers' arrays have shape (n + 1,), and 0 for the supplier.
+    A field that is named like an argument of `dp.optimize_inventory_routing` can be
+    passed as it, with two exceptions: `demands` is one day's, so spread it over
+    scenarios and days, and `num_vehicles` may be None, so choose one. The customers'
+    arrays have shape (n + 1,), and 0 for the supplier.
 
     Attributes:
         distances: Shape (n + 1, n + 1).

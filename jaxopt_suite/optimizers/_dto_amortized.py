@@ -39,7 +39,7 @@ def dto_amortized(
     normalize: bool = False,
     min_weight: ArrayLike = 0.0,
 ) -> optax.GradientTransformationExtraArgs:
-    """The amortised form of DTO-KD: the loss that improved faster loses weight.
+    """The amortized form of DTO-KD: the loss that improved faster loses weight.
 
     Differentiate `dto_weighted_loss(values, state)`, and call
     `update(grads, state, params, values=values, value_fn=value_fn)`. `value_fn(params)`
@@ -127,7 +127,7 @@ def dto_amortized(
             ("value_fn", value_fn),
         ):
             if given is None:
-                raise TypeError(f"The amortised update needs {name}, got none.")
+                raise TypeError(f"The amortized update needs {name}, got none.")
         checks.function("value_fn", value_fn)
         dtype = state.weights.dtype
         before = floored(loss_values("values", values, size, dtype))

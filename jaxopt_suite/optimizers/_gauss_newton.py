@@ -261,7 +261,7 @@ def levenberg_marquardt(
     method: Method = "auto",
     cg_steps: int = 20,
     cg_rtol: ArrayLike = 1e-4,
-    line_search: bool = False,
+    line_search: bool = True,
 ) -> optax.GradientTransformationExtraArgs:
     """Levenberg-Marquardt with a given damping, for training a network.
 
@@ -270,9 +270,10 @@ def levenberg_marquardt(
         x <- x - learning_rate * (damping * I + J.T @ H @ J)^-1 g
 
     It shrinks the error along an eigenvector of the kernel with eigenvalue l by the
-    share `learning_rate * l / (damping + l)`. `update` needs `residual_fn`, or
-    `model_fn` and `loss_fn`: see `scale_by_gauss_newton`. `solvers.least_squares_lm`
-    adapts the damping itself. `cg_steps` is static for `inject_hyperparams`.
+    share `learning_rate * l / (damping + l)`, unless the line search shortens it.
+    `update` needs `residual_fn`, or `model_fn` and `loss_fn`: see
+    `scale_by_gauss_newton`. `solvers.least_squares_lm` adapts the damping itself.
+    `cg_steps` is static for `inject_hyperparams`.
 
     Args:
         learning_rate: The step size, or a schedule of it.
@@ -282,7 +283,8 @@ def levenberg_marquardt(
         cg_steps: The most steps of conjugate gradients in an update.
         cg_rtol: They end sooner at this relative residual.
         line_search: Whether to halve the step until the loss falls by 1e-4 of what its
-            slope promises. After 30 halvings the step is 0.
+            slope promises. After 30 halvings the step is 0. False gives the paper's
+            fixed step, which diverges if the rate is too high for the damping.
 
     Returns:
         The optimizer.
@@ -319,7 +321,7 @@ def gauss_newton(
     method: Literal["eigh", "cg"] = "eigh",
     cg_steps: int = 20,
     cg_rtol: ArrayLike = 1e-4,
-    line_search: bool = False,
+    line_search: bool = True,
 ) -> optax.GradientTransformationExtraArgs:
     """Undamped Gauss-Newton, which learns all modes above a cutoff at one rate.
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -57,6 +58,8 @@ def multi_value_and_grad(
 
     Args:
         loss_fn: `loss_fn(params, ...)` gives a vector of losses, or a tuple of scalars.
+            Of an Equinox model, the float arrays are the parameters, and the other
+            leaves have None as their gradient.
         has_aux: Whether it gives a pair of those and anything else.
 
     Returns:
@@ -75,8 +78,14 @@ def multi_value_and_grad(
     checks.flag("has_aux", has_aux)
 
     def differentiate(params: Any, *args: Any, **kwargs: Any) -> tuple[Any, Any, Any]:
+        # A gradient has its parameter's dtype, so the leaves are taken as they came.
+        rest = checks.parameters("params", params)[1]
+        params = jax.tree.map(
+            lambda leaf, other: leaf if other is None else None, params, rest
+        )
+
         def losses(params: Any) -> tuple[Array, Any]:
-            result = loss_fn(params, *args, **kwargs)
+            result = loss_fn(eqx.combine(params, rest), *args, **kwargs)
             values, aux = result if has_aux else (result, None)
             return loss_values("loss_fn's result", values), aux
 

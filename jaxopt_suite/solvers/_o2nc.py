@@ -150,6 +150,7 @@ def _minimize(
     f: Callable[..., Array],
     sample_fn: Callable[..., tuple[Any, ...]] | None,
     x0: Any,
+    rest: Any,
     args: tuple[Any, ...],
     key: Array,
     plan: Settings,
@@ -163,10 +164,11 @@ def _minimize(
     sample_key, choice_key = jax.random.split(key)
     size, blocks = plan.block_size, num_steps // plan.block_size
 
+    def as_tree(x: Array) -> Any:
+        return eqx.combine(unravel(x), rest)
+
     def objective(x: Array, args: tuple[Any, ...] = args) -> Array:
-        value = checks.real_array("the result of f", f(unravel(x), *args))
-        checks.shape("the result of f", value)
-        return value
+        return checks.objective("f", f(as_tree(x), *args))
 
     def sampled(x: Array, step: Array) -> Array:
         if sample_fn is None:
@@ -236,18 +238,19 @@ def _minimize(
         unused = (0, num_steps - blocks * size), (0, 0)
         trace = History(*jnp.pad(per_step, unused, constant_values=jnp.nan).T)
     solution = O2NCSolution(
-        x=unravel(block.mean),
+        x=as_tree(block.mean),
         value=value,
         status=status,
         steps=carry.steps,
         residual=residual,
         history=trace,
         radius=radius,
-        last_iterate=unravel(carry.point.x),
+        last_iterate=as_tree(carry.point.x),
         block_residuals=carry.records[:, 1],
         block_radii=carry.records[:, 2],
     )
-    return refuse_derivative(solution, _NO_DERIVATIVE)
+    arrays, others = eqx.partition(solution, eqx.is_inexact_array)
+    return eqx.combine(refuse_derivative(arrays, _NO_DERIVATIVE), others)
 
 
 def o2nc_minimize(
@@ -284,7 +287,8 @@ def o2nc_minimize(
 
     Args:
         f: The objective, `f(x, *args)`.
-        x0: The start, a pytree of arrays.
+        x0: The start, a pytree of arrays. Of an Equinox model, the float arrays are
+            the unknowns, and `x` is the whole model.
         key: Draws the minibatches and the block.
         num_steps: The budget, which is rounded down to whole blocks. Certifying the
             result takes T more gradients of the full objective.
@@ -325,20 +329,17 @@ def o2nc_minimize(
     if sample_fn is not None:
         checks.function("sample_fn", sample_fn)
     checks.choice("output", output, ("random", "last", "best"))
-    x0 = jax.tree.map(functools.partial(checks.real_array, "x0"), x0)
-    if not jax.tree.leaves(x0):
-        raise ValueError(f"x0 must hold at least one array, got {x0!r}.")
-    dtype = checks.float_dtype(*jax.tree.leaves(x0))
+    x0, rest = checks.parameters("x0", x0)
+    start, dtype = x0, jax.tree.leaves(x0)[0].dtype
     if init is not None:
         checks.instance("init", init, O2NCSolution, "a result of o2nc_minimize")
-        wanted, found = (jax.tree.map(jnp.shape, x) for x in (x0, init.last_iterate))
-        if wanted != found:
-            raise ValueError(f"init must have the shapes of x0, {wanted}, got {found}.")
-        x0 = init.last_iterate
+        start = checks.parameters("init.last_iterate", init.last_iterate, dtype)[0]
+        checks.same_shapes("init.last_iterate", start, "x0", x0)
     return _minimize(
         f,
         sample_fn,
-        jax.tree.map(lambda x: jnp.asarray(x, dtype), x0),
+        start,
+        rest,
         checks.arguments(args),
         checks.key(key),
         settings(num_steps, delta, mu, learning_rate, gamma, block_size, dtype),

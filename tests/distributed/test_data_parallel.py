@@ -135,3 +135,9 @@ def test_wrong_arguments_are_refused_by_name():
         trainer.step(params, state, np.ones((3, 3)))
     with pytest.raises(ValueError, match=r"state\[0\]\.count must"):
         trainer.step(params, optimizer.init(params), np.ones((2, 3)))
+
+
+def test_a_whole_equinox_model_is_told_to_be_partitioned():
+    model = eqx.nn.Lambda(jax.nn.relu), eqx.nn.Lambda(np.ones(2))
+    with pytest.raises(TypeError, match=r"eqx\.partition"):
+        replay.trainer().init(model)

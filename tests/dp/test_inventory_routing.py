@@ -118,6 +118,8 @@ def test_a_given_first_day_is_kept_and_an_unfit_warm_start_is_mended():
     assert overloaded.residual >= 4 - 1e-5
     for wrong in ([1], [7], [-1]):
         assert fixed([1], wrong)[0].status == Status.INVALID_INPUT
+    with pytest.raises(RuntimeError, match="Here first_day must"):
+        fixed([1], [1])[0].check()
 
 
 @pytest.mark.parametrize(
@@ -132,3 +134,11 @@ def test_a_value_out_of_range_is_invalid_unless_it_is_the_suppliers(name, value)
     solution = search(problem)
     assert (solution.status, solution.steps) == (Status.INVALID_INPUT, 0)
     assert np.isnan(solution.value)
+    with pytest.raises(RuntimeError, match=f"Here {name} must [^;]*$"):
+        solution.check()
+
+
+@pytest.mark.parametrize("routes", [[[1, 2], [3]], [[1, 2]], []])
+def test_lists_of_routes_as_the_first_day_point_to_x(routes):
+    with pytest.raises((TypeError, ValueError), match=r"first_day=sol\.x"):
+        search(random_problem(0), first_day=routes)

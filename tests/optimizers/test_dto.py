@@ -1,5 +1,6 @@
 import itertools
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -110,7 +111,7 @@ def test_descent_raises_no_loss_and_ends_on_the_pareto_set_at_any_scale(count):
 
 
 @pytest.mark.parametrize(("normalize", "least"), [(False, 0.0), (True, 0.1)])
-def test_the_amortised_form_follows_its_rule(normalize, least):
+def test_the_amortized_form_follows_its_rule(normalize, least):
     scales = np.float32([1e-2, 1, 30])
     optimizer = optimizers.dto_amortized(
         optax.sgd(0.3), 3, normalize=normalize, min_weight=least
@@ -184,3 +185,11 @@ def test_wrong_extra_arguments_are_refused(message, method, extra):
         jax.eval_shape(
             lambda x: optimizer.update(x, optimizer.init(x), x, **extra), START
         )
+
+
+def test_a_whole_equinox_model_is_differentiated_in_its_float_arrays():
+    model = eqx.nn.Lambda(jnp.tanh), eqx.nn.Lambda(START)
+    differentiate = optimizers.multi_value_and_grad(lambda m: m[0](m[1].fn - START))
+    _, grads, loss_grads = eqx.filter_jit(differentiate)(model)
+    assert grads[0].fn is None
+    assert_close(loss_grads[1].fn, np.eye(3))

@@ -27,7 +27,9 @@ def updater(optimizer, params, **functions):
 )
 def test_a_step_is_ridge_regression_and_scales_each_mode(method, shape):
     A, y, x = linear(shape)
-    optimizer = optimizers.levenberg_marquardt(1.0, 0.3, method=method, cg_rtol=0.0)
+    optimizer = optimizers.levenberg_marquardt(
+        1.0, 0.3, method=method, cg_rtol=0.0, line_search=False
+    )
     update, state = updater(optimizer, x, residual_fn=lambda x: A @ x - y)
     r, matrix = A @ x - y, A.T @ A + 0.3 * np.eye(len(x))
     step = np.asarray(update(A.T @ r, state)[0])
@@ -77,7 +79,9 @@ def test_the_generalised_matrix_is_the_hessian_of_softmax_regression(method):
     )
     matrix = sum(blocks) / 5 + 0.05 * np.eye(6)
     update, state = updater(
-        optimizers.scale_by_gauss_newton(0.05, method=method, cg_rtol=0.0),
+        optimizers.scale_by_gauss_newton(
+            0.05, method=method, cg_rtol=0.0, line_search=False
+        ),
         {"w": weights},
         model_fn=lambda params: {"logits": inputs @ params["w"]},
         loss_fn=lambda outputs: optax.softmax_cross_entropy_with_integer_labels(
@@ -123,12 +127,22 @@ def test_a_step_that_is_not_finite_is_rejected_but_a_nan_gradient_shows():
 
 def test_the_line_search_halves_until_the_loss_falls():
     x = np.float32(3)
-    optimizer = optimizers.levenberg_marquardt(damping=1e-9, line_search=True)
+    optimizer = optimizers.levenberg_marquardt(damping=1e-9)
     update, state = updater(optimizer, x, residual_fn=jnp.arctan)
     gradient = np.arctan(x) / 10
     # The whole step, to -9.5, and half of it, to -3.2, both raise the loss.
     assert_close(update(gradient, state)[0], -10 * np.arctan(3) / 4)
     assert update(-gradient, state)[0] == 0
+
+
+@pytest.mark.parametrize("name", ["levenberg_marquardt", "gauss_newton"])
+def test_by_default_no_step_raises_the_loss_and_the_fixed_step_is_an_option(name):
+    x, factory = np.float32(3), getattr(optimizers, name)
+    ends = []
+    for optimizer in factory(), factory(line_search=False):
+        update, state = updater(optimizer, x, residual_fn=jnp.arctan)
+        ends.append(abs(x + update(np.arctan(x) / 10, state)[0]))
+    assert ends[0] < x < ends[1]
 
 
 def test_after_the_switch_the_first_rests_and_the_second_starts_afresh():
@@ -139,7 +153,7 @@ def test_after_the_switch_the_first_rests_and_the_second_starts_afresh():
         return x
 
     x = np.float32([1, -2])
-    first = optimizers.levenberg_marquardt(1.0, damping=1.0)
+    first = optimizers.levenberg_marquardt(1.0, damping=1.0, line_search=False)
     optimizer = optimizers.switch_optimizer(first, optax.adam(0.1), 2)
     update, state = updater(optimizer, x, residual_fn=residual_fn)
     for expected in (-x / 2, -x / 2, -0.1 * np.sign(x), -0.1 * np.sign(x)):

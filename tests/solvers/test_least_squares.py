@@ -1,3 +1,4 @@
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -28,7 +29,7 @@ def reference(observed):
     ).x
 
 
-@pytest.mark.parametrize("method", ["primal", "dual", "cg"])
+@pytest.mark.parametrize("method", ["primal", "cg"])
 def test_a_batch_of_curves_against_scipy(method):
     batch = np.stack([observations(seed) for seed in range(8)])
 
@@ -99,3 +100,64 @@ def test_too_few_residuals_give_the_nearest_root_and_no_derivative():
     assert_close(fit(3.0).check().x, {"a": 1.0, "b": np.ones(2)})
     with pytest.raises(TypeError, match="fewer residuals"):
         jax.eval_shape(jax.grad(lambda total: fit(total).x["a"]), 3.0)
+
+
+def in_units(u, units, large, observed):
+    """The decay, and beside it an unknown that may be far larger than the others."""
+    x = units * u
+    return decay(x, observed), x[3] - large - 3
+
+
+@pytest.mark.parametrize("method", ["primal", "dual", "cg"])
+def test_neither_units_nor_a_large_unknown_change_the_fit(method):
+    observed, steps = observations(0), []
+    idle = 0, 30 * (method == "dual")  # more unknowns than residuals
+    for powers, large in ([0, 0, 0, 0], 1), ([20, -20, 0, 9], 1), ([0, 0, 0, 0], 1e9):
+        units = np.float32(2.0 ** np.pad(powers, idle))
+        solution = solvers.least_squares_lm(
+            in_units,
+            np.pad(np.float32([40, 1, 1, large]), idle) / units,
+            args=(units, float(large), observed),
+            method=method,
+        )
+        np.testing.assert_allclose(
+            (solution.check().x * units)[:3], reference(observed), 1e-3
+        )
+        steps.append(solution.steps)
+    assert steps[0] == steps[1] < 10
+
+
+def test_a_networks_unknowns_share_one_scale_unless_told():
+    def first_step(scaling):
+        start = np.zeros((1, 1), np.float32), np.zeros(1, np.float32)
+        return solvers.least_squares_lm(
+            lambda x: (x[0] - 1, (x[1] - 1) / 10),
+            start,
+            damping=1.0,
+            scaling=scaling,
+            max_steps=1,
+        ).x[1]
+
+    np.testing.assert_allclose(first_step("auto"), 1 / 101, 1e-5)
+    np.testing.assert_allclose(first_step("columns"), 1 / 2, 1e-5)
+
+
+def test_unfinished_conjugate_gradients_certify_nothing():
+    def narrow(x):
+        return x[0] + x[1], x[0] + 1.002 * x[1] - 0.02, 0.1
+
+    solution = solvers.least_squares_lm(
+        narrow, np.float32([0.01, 0]), method="cg", cg_steps=1, max_steps=30
+    )
+    assert solution.value > 0.00505  # the least is 0.005
+    assert solution.status != Status.SOLVED
+
+
+def test_a_whole_equinox_model_is_a_start_and_comes_back_whole():
+    def misfit(model):
+        return model[0](model[1].fn) - 0.5
+
+    model = eqx.nn.Lambda(jnp.tanh), eqx.nn.Lambda(np.zeros(2, np.float32))
+    solution = solvers.least_squares_lm(misfit, model).check()
+    np.testing.assert_allclose(misfit(solution.x), 0, atol=1e-6)
+    assert solvers.least_squares_lm(misfit, model, init=solution).steps == 0

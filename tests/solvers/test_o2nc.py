@@ -1,5 +1,6 @@
 import math
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -141,3 +142,18 @@ def test_a_derivative_is_refused(derivative):
 
     with pytest.raises(TypeError, match="no derivative"):
         jax.eval_shape(derivative(value), CENTRE)
+
+
+def test_a_whole_equinox_model_is_a_start_and_comes_back_whole():
+    def solve(init=None):
+        return solvers.o2nc_minimize(
+            distance, model, key=jax.random.key(0), num_steps=400, mu=1.0, init=init
+        )
+
+    def distance(model):
+        return model[0](model[1].fn - 1).sum()
+
+    model = eqx.nn.Lambda(jnp.abs), eqx.nn.Lambda(np.zeros(2, np.float32))
+    solution = solve(solve()).check()
+    assert_close(distance(solution.x), solution.value)
+    assert solution.value < distance(model)

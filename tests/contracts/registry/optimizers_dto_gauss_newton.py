@@ -277,6 +277,7 @@ CASES = [
             "residual_fn": lambda *_: (),
             "damping": 0.0,
             "method": "eigh",
+            "scaling": True,
             "cg_steps": 0,
             "init": 1,
             "linear_solver": "lu",
