@@ -133,3 +133,18 @@ def test_coverage_of_the_email_graph(p, knapsack, greedy, relaxed):
         steps.append(int(found.steps))
         print(p, method, found, np.argmax(found.history.value >= 0.999 * relaxed) + 1)
     assert steps == sorted(steps)
+
+
+@pytest.mark.xfail(reason="11 steps against 15: growing steps serve plain ascent too")
+def test_momentum_halves_the_steps_to_the_relaxations_optimum():
+    path = data_path("snap_graphs/email-Eu-core.txt.gz")
+    graph = load_example("solvers/_graphs").neighbourhoods(str(path)).astype(float)
+    problem = solvers.probabilistic_coverage(0.5 * graph), sets.Cardinality(50)
+
+    def steps(method):
+        found = solvers.maximize_submodular(
+            *problem, key=jax.random.key(0), method=method, history=True
+        )
+        return np.argmax(found.history.value >= 0.999 * 775.2) + 1
+
+    assert 2 * steps("aapga") <= steps("pga")
