@@ -71,7 +71,7 @@ class InventoryRoutingSolution(Solution):
             return super().check()
         except RuntimeError as error:
             invalid = np.asarray(self.status) == Status.INVALID_INPUT
-            broken = np.asarray(self._broken)[invalid].any(0)
+            broken = np.ravel(np.asarray(self._broken)[invalid].any(0))
             if causes := "; ".join(itertools.compress(_RULES, broken)):
                 error.args = (f"{error} Here {causes}.",)
             raise
