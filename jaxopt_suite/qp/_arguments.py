@@ -59,6 +59,8 @@ def _shape_of(block: Block) -> Any:
 
 def matrices(P: Any, G: Any, A: Any) -> tuple[Block, Block | None, Block | None]:
     """Returns P, A and G, checked."""
+    if P is None:
+        raise TypeError("P must be a matrix, of zeros for a linear program, got None.")
     P = _matrix("P", P)
     if len(P.shape) != 2 or P.shape[0] != P.shape[1] or P.shape[0] == 0:
         raise ValueError(
@@ -125,8 +127,9 @@ def vectors(blocks: tuple[Any, ...], **given: Any) -> Vectors:
         array, block = checks.real_array(name, given[name]), owners[owner]
         if block is None:
             raise ValueError(f"{name} needs the matrix {owner}, got {owner}=None.")
-        if array.ndim or name not in ("lb", "ub"):
-            because = f"to match {owner} of shape {block.shape}"
+        if array.ndim or name == "q":
+            batch = " (for a batch, use jax.vmap)" * (array.ndim > 1)
+            because = f"to match {owner} of shape {block.shape}{batch}"
             checks.shape(name, array, block.shape[0], because=because)
         return array
 
@@ -137,6 +140,17 @@ def vectors(blocks: tuple[Any, ...], **given: Any) -> Vectors:
     if inequalities and found.h is None and found.h_lower is None:
         raise ValueError("G needs the vector h or h_lower, got None for both.")
     return found
+
+
+def check_priced(penalty: Any, blocks: tuple[Any, ...], given: Vectors) -> None:
+    """Refuses a penalty for a kind of constraint that the problem does not have."""
+    bounds = given.ub if given.lb is None else given.lb
+    kinds = zip(BLOCKS, ("A", "G", "lb or ub"), (*blocks[1:], bounds), strict=True)
+    for key, name, block in kinds if isinstance(penalty, Mapping) else ():
+        if block is None and penalty.get(key) is not None:
+            raise ValueError(
+                f"penalty[{key!r}] needs {name}, got none. Its keys are {BLOCKS}."
+            )
 
 
 def penalties(penalty: Any, counts: tuple[int, int, int]) -> tuple[Any, ...]:

@@ -12,6 +12,9 @@ from jaxopt_suite.qp._problem import Problem
 
 # A row's state, signed by the side of its interval: positive for the upper one.
 HELD, SATURATED = 1, 2
+# A residual's own terms may all vanish, so they count as at least this share of the
+# largest ones.
+_LEAST_SHARE = 1e-3
 
 
 class Point(NamedTuple):
@@ -41,13 +44,13 @@ def _admissible(problem: Problem, y: Array, limit: Array) -> Array:
 def measure(problem: Problem, x: Array, y: Array) -> Point:
     """Tests the primal residual, the dual residual and the duality gap.
 
-    Each may be `atol`, in the user's units, plus `rtol` times the size of its terms,
-    plus what rounding leaves of it (unless `rtol` is less). Sizes count both as scaled
-    and as given, so that a large variable hides no error in a small one.
+    Each entry may be `atol`, in the user's units, plus `rtol` times the size of its own
+    terms, plus what rounding leaves of it (unless `rtol` is less). So a large row or
+    variable hides no error in a small one.
     """
     form, rtol, atol = problem.form, problem.rtol, problem.atol
     info = jnp.finfo(x.dtype)
-    noise = jnp.minimum(rtol, precision_of(x).noise)
+    noise, floor = (jnp.minimum(rtol, a) for a in precision_of(x)[1:3])
     y = _admissible(problem, y, problem.penalty)
     rows, curve, push = form.rows(x), form.hessian(x), form.columns(y)
     terms = jnp.maximum(jnp.maximum(abs(curve), abs(push)), abs(problem.q))
@@ -57,10 +60,20 @@ def measure(problem: Problem, x: Array, y: Array) -> Point:
     )
     row_size, force = largest(jnp.stack([rows, y]))
 
+    magnitudes = form.map_entries(abs)
+    row_terms = magnitudes.rows(abs(x))
+    dual_terms = (
+        magnitudes.hessian(abs(x)) + abs(problem.q) + magnitudes.columns(abs(y))
+    )
+
+    def allowed(own: Array, largest: Array) -> Array:
+        return rtol * jnp.minimum(largest, own + _LEAST_SHARE * largest)
+
     extent = jnp.full_like(rows, jnp.maximum(size, row_size))
     if form.box:
         extent = extent.at[-len(x) :].min(given_size / unit)
-    row_tolerance = atol / problem.row_unit + rtol * extent + noise * (1 + size)
+    row_noise = noise * row_terms + floor * (1 + size)
+    row_tolerance = atol / problem.row_unit + allowed(row_terms, extent) + row_noise
     excess = rows - jnp.clip(rows, problem.lower, problem.upper)
     violation = jnp.where(abs(excess) > row_tolerance, excess, 0)
     hard = jnp.isinf(problem.penalty)
@@ -68,24 +81,25 @@ def measure(problem: Problem, x: Array, y: Array) -> Point:
 
     # Without q all terms may vanish, and then only the scaling says what is small.
     # The cap keeps a point that runs off to infinity from passing as rounding.
-    dual_noise = noise * jnp.where(drive > 0, drive, 1) + jnp.minimum(
-        noise * (problem.curvature * size + force), 0.01 * pull
-    )
+    dual_noise = noise * dual_terms + floor * (problem.curvature * size + force)
+    dual_noise = jnp.minimum(dual_noise, 0.01 * pull)
+    dual_noise += jnp.where(drive > 0, floor * drive, noise)
     dual_unit = problem.cost_unit / unit
-    dual_tolerance = atol / dual_unit + rtol * jnp.minimum(pull, given_pull * unit)
+    dual_tolerance = atol / dual_unit + allowed(
+        dual_terms, jnp.minimum(pull, given_pull * unit)
+    )
     dual = curve + problem.q + push
 
     support = _support(problem, y)
     slack = support - y * rows + jnp.where(hard, 0, problem.penalty) * abs(violation)
-    quadratic, linear, stationary, length = jnp.stack(
-        [x * curve, x * problem.q, x * dual, abs(x)]
+    quadratic, linear, stationary, x_noise = jnp.stack(
+        [x * curve, x * problem.q, x * dual, abs(x) * dual_noise]
     ).sum(1)
-    bound, slack, forces = jnp.stack([support, slack, abs(y)]).sum(1)
+    bound, slack, y_noise = jnp.stack([support, slack, abs(y) * row_noise]).sum(1)
     cost = jnp.maximum(jnp.maximum(abs(quadratic), abs(linear)), abs(bound))
     # A gap under the rounding of its terms is luck, and would not survive a recount.
     gap = abs(stationary + slack) + 2 * info.eps * cost
-    gap_tolerance = atol / problem.cost_unit + rtol * cost
-    gap_tolerance += dual_noise * length + noise * forces * (1 + size)
+    gap_tolerance = atol / problem.cost_unit + rtol * cost + x_noise + y_noise
 
     of_rows = jnp.stack(
         [primal * problem.row_unit, primal / (row_tolerance + info.tiny)]
@@ -123,7 +137,8 @@ def verdict(problem: Problem, point: Point, dx: Array, dy: Array) -> Array:
         problem.curvature > 0, problem.curvature, 1
     )
     resistance = jnp.maximum(bend, largest(jnp.where(hard, outward, 0)))
-    fall = -slope - 10 * precision_of(dx).rtol * largest(dx)
+    doubt = dot(abs(problem.q), abs(dx)) + _LEAST_SHARE * largest(dx)
+    fall = -slope - 10 * precision_of(dx).rtol * doubt
     return first_status(
         (point.error <= 1, Status.SOLVED),
         (jnp.isinf(point.error), Status.STALLED),

@@ -12,7 +12,8 @@ class Precision(NamedTuple):
     """The constants of one dtype."""
 
     rtol: float  # the default
-    noise: float  # what rounding alone leaves of a residual
+    noise: float  # what rounding alone leaves of a residual, as a share of its terms
+    floor: float  # and as a share of the largest terms anywhere
     pivot: float  # P is definite if Cholesky leaves this share of each diagonal entry
     radius: float  # a certificate must rule out all solutions within this distance
     near: float  # or this one, for a conflict, which a relaxed solve then checks
@@ -23,8 +24,10 @@ class Precision(NamedTuple):
     reach: float  # the limit of a variable's scale, and of its inverse
 
 
-SINGLE = Precision(1e-5, 1e-6, 2e-5, 1e4, 1e3, 2**8, 2**4, 1e-6, 1e-3, 2**7)
-DOUBLE = Precision(1e-8, 1e-13, 1e-11, 1e8, 1e8, 2**13, 2**8, 1e-11, 1e-7, 2**13)
+SINGLE = Precision(1e-5, 1e-6, 2e-7, 2e-5, 1e4, 1e3, 2**8, 2**4, 1e-6, 1e-3, 2.0**20)
+DOUBLE = Precision(
+    1e-8, 1e-13, 1e-14, 1e-11, 1e8, 1e8, 2**13, 2**8, 1e-11, 1e-7, 2.0**26
+)
 
 
 def precision_of(array: Array | ShapeDtypeStruct) -> Precision:

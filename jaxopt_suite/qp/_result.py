@@ -35,7 +35,8 @@ class QPSolution(Solution):
         y: The multipliers of the equalities.
         z: Those of the rows of G: positive at `h`, negative at `h_lower`.
         z_box: Those of the bounds: positive at `ub`, negative at `lb`.
-        violation: Which constraints gave way, and how far.
+        violation: Which constraints gave way, and how far. It is 0 for one that holds
+            to the tolerance.
     """
 
     y: Float[Array, "*batch equalities"]

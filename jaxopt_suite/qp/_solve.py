@@ -70,11 +70,12 @@ def solve_qp(
             the result of `factor_qp`, which then supplies G and A too.
         q: The linear term, (n,).
         G: The matrix of the inequalities, (rows, n).
-        h: Their upper bounds. In any bound, inf or 1e20 and above means none.
+        h: Their upper bounds. Any bound is a vector, or one number for all; inf, or
+            1e20 and above, means none.
         A: The matrix of the equalities, (rows, n).
         b: Their right-hand side.
-        lb: Lower bounds on x: a vector, or one number for all.
-        ub: Upper bounds on x, likewise.
+        lb: Lower bounds on x.
+        ub: Upper bounds on x.
         h_lower: Lower bounds on `G x`.
         penalty: Makes constraints soft, at this cost for each unit of violation; that
             optimum is `SOLVED`. One number for all, or a dict with a number or a vector
@@ -96,7 +97,7 @@ def solve_qp(
             result itself stays exact. Use it for linear programs, whose exact
             derivative in q is 0. It has no second derivative.
         rtol: The tolerance on the primal residual, the dual residual and the duality
-            gap, relative to the terms of each. By default 1e-8, or 1e-5 in float32.
+            gap, relative to each entry's terms. By default 1e-8, or 1e-5 in float32.
         atol: An absolute tolerance, added to the relative one. By default 0.
         max_steps: The limit on the steps of all methods together.
         history: Whether to record the objective and the residual. Needs pure JAX.
@@ -137,6 +138,7 @@ def solve_qp(
         blocks = _arguments.matrices(P, G, A)
     vectors = _arguments.vectors(blocks, q=q, h=h, h_lower=h_lower, b=b, lb=lb, ub=ub)
     counts = _arguments.sizes(*blocks)
+    _arguments.check_priced(penalty, blocks, vectors)
     # A list is no reason to leave the dtype of the arrays.
     typed = [
         array

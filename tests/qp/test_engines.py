@@ -169,3 +169,12 @@ def test_random_shapes_ranks_and_scales_match_piqp(solve, kind):
             assert abs(found.value - value) <= tolerance * scale + 1e-8, index
     # A first-order method may run out of steps, and float32 out of digits.
     assert len(undecided) <= (3 if solve.method == "admm" or not solve.double else 0)
+
+
+def test_a_large_row_or_cost_hides_no_small_one(solve):
+    big = 1e9 if solve.double else 1e5
+    found, _ = solve(padded(np.eye(2), [0, 0], A=np.eye(2)[[0, 1, 1]], b=[big, 0, 1]))
+    assert found.status != Status.SOLVED
+    assert found.violation.eq[1:].sum() == pytest.approx(1, abs=0.1)
+    flat = padded(np.zeros((2, 2)), [big, -1], lb=[1, 0], ub=[2, np.inf])
+    assert solve(flat)[0].status != Status.SOLVED

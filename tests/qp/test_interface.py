@@ -46,7 +46,10 @@ def test_q2_one_block_alone(method):
         ({"b": [1]}, "b needs the matrix A"),
         ({"P": np.ones((2, 3, 3))}, "use jax.vmap"),
         ({"penalty": {"rows": 1}}, "penalty may have the keys"),
-        ({"penalty": {"box": [1, 2]}}, r"penalty\['box'\] must have shape \(3,\)"),
+        (
+            {"lb": 0, "penalty": {"box": [1, 2]}},
+            r"penalty\['box'\] must have shape \(3,\)",
+        ),
         ({"smoothing": 0.0}, "smoothing must be in"),
         ({"history": True}, "backend must be 'auto' or 'jax'"),
     ],
@@ -166,3 +169,10 @@ def test_large_sparse_input_is_never_dense():
     (above, _), (below, _) = (run(p["q"] + h * gradient, 1.0)[0] for h in (1e-2, -1e-2))
     assert_close((above - below) / 2e-2, gradient @ gradient, 0.02)
     assert run(p["q"], -1.0)[0][1].status == Status.NON_CONVEX
+
+
+def test_a_bound_may_be_one_number_and_a_penalty_needs_its_block():
+    found = qp.solve_qp(np.eye(2), [-1, -1], np.eye(2), 0.25)
+    np.testing.assert_allclose(found.x, 0.25, 1e-6)
+    with pytest.raises(ValueError, match=r"penalty\['ineq'\] needs G"):
+        qp.solve_qp(np.eye(2), [-1, -1], ub=0.25, penalty={"ineq": 1.0})

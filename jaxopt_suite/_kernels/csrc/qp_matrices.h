@@ -38,11 +38,11 @@ class Arena {
 
 // qp/_precision.py explains these. Those of the linear algebra need no float32 form.
 struct Precision {
-  double eps, rtol, noise, pivot, radius, penalty, growth, reach;
+  double eps, rtol, noise, floor, pivot, radius, penalty, growth;
 };
-constexpr Precision kSingle = {0x1p-23, 1e-5, 1e-6, 2e-5, 1e5, 0x1p8, 0x1p4, 0x1p7};
-constexpr Precision kDouble = {kEps, 1e-8, 1e-13, 1e-11, 1e8, 0x1p13, 0x1p8, 0x1p13};
-constexpr double kShift = 1e-11, kGive = 1e-7;
+constexpr Precision kSingle = {0x1p-23, 1e-5, 1e-6, 1e-13, 2e-5, 1e5, 0x1p8, 0x1p4};
+constexpr Precision kDouble = {kEps, 1e-8, 1e-13, 1e-14, 1e-11, 1e8, 0x1p13, 0x1p8};
+constexpr double kShift = 1e-11, kGive = 1e-7, kReach = 0x1p26;
 
 inline double power_of_two(double x) {
   uint64_t bits;
@@ -108,6 +108,23 @@ class Matrix {
     }
   }
 
+  // Adds |M| |x| to `rows`, and |M|' |y| to `columns`, for the first n columns.
+  void add_magnitudes(const double* x, const double* y, double* rows, double* columns,
+                      int64_t n) const {
+    for (int64_t i = 0; i < rows_; ++i) {
+      const double weight = y ? std::abs(y[i]) : 0;
+      double total = 0;
+      const int64_t first = listed_ ? starts_[i] : 0, last = listed_ ? starts_[i + 1] : n;
+      for (int64_t k = first; k < last; ++k) {
+        const int64_t j = listed_ ? columns_[k] : k;
+        const double entry = std::abs(listed_ ? values_[k] : row(i)[k]);
+        total += entry * std::abs(x[j]);
+        if (weight != 0) columns[j] += entry * weight;
+      }
+      rows[i] += total;
+    }
+  }
+
   // Adds M' diag(weights) M to the upper triangle of an n by n matrix.
   void add_gram(const double* weights, double* out, int64_t n) const {
     if (!listed_) return linalg_.add_gram(out, n, dense_, weights, rows_);
@@ -166,7 +183,7 @@ class Matrices {
   // Finds the scales by Ruiz's method in the 2-norm. The loop works on their squares.
   void equilibrate() {
     double *d = variable_scale, size = 0;
-    const double reach = precision.reach * precision.reach;
+    const double reach = kReach * kReach;
     std::fill_n(d, n, 1.0);
     for (int pass = 1;; ++pass) {
       zero(norms_, padded(n));

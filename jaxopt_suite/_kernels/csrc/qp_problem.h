@@ -14,6 +14,7 @@ enum Status : int32_t {
 
 // A row's state is 0 or one of these, negated on the lower side of its interval.
 constexpr int32_t kHeld = 1, kSaturated = 2;
+constexpr double kLeastShare = 1e-3;
 
 inline double finite_or_zero(double x) { return std::isfinite(x) ? x : 0; }
 
@@ -39,8 +40,9 @@ class Problem {
   Problem(Arena& arena, Matrices& form)
       : form(form), n(form.n), m(form.m), q(arena.take(n)), lower(arena.take(m)),
         upper(arena.take(m)), penalty(arena.take(m)), x_unit(arena.take(n)),
-        row_unit(arena.take(m)), row_tolerance(arena.take(m)), curve_(arena.take(n)),
-        push_(arena.take(n)), work_(arena.take(m)) {}
+        row_unit(arena.take(m)), curve_(arena.take(n)),
+        push_(arena.take(n)), work_(arena.take(m)), row_terms_(arena.take(m)),
+        dual_terms_(arena.take(n)) {}
 
   template <class T>
   void scale(const T* given_q, const T* given_lower, const T* given_upper) {
@@ -70,7 +72,6 @@ class Problem {
   // Fills in a point from its x and y, after rounding those to the caller's dtype.
   void measure(Point& p) {
     const Precision& precision = form.precision;
-    const double noise = std::min(rtol, precision.noise), tiny = 1e-300;
     for (int64_t i = 0; i < m; ++i) p.y[i] = admissible(i, p.y[i], penalty[i]);
     if (precision.eps > kEps) {
       for (int64_t j = 0; j < n; ++j) p.x[j] = float(p.x[j]);
@@ -81,51 +82,15 @@ class Problem {
     form.hessian(p.x, curve_);
     zero(push_, n);
     form.add_columns(p.y, push_);
-    double size = 0, pull = 0, given_size = 0, given_pull = 0;
+    // The sums are no larger than their terms, so passing with them spares those.
+    for (int64_t i = 0; i < m; ++i) row_terms_[i] = std::abs(p.rows[i]);
     for (int64_t j = 0; j < n; ++j) {
-      const double term = std::max({std::abs(curve_[j]), std::abs(push_[j]), std::abs(q[j])});
-      size = std::max(size, std::abs(p.x[j])), pull = std::max(pull, term);
-      given_size = std::max(given_size, std::abs(p.x[j]) * x_unit[j]);
-      given_pull = std::max(given_pull, term / x_unit[j]);
+      dual_terms_[j] = std::abs(curve_[j]) + std::abs(q[j]) + std::abs(push_[j]);
     }
-    zero(p.residuals, 3), zero(p.errors, 3);
-    const auto note = [&](int kind, double residual, double unit, double tolerance) {
-      p.residuals[kind] = std::max(p.residuals[kind], std::abs(residual) * unit);
-      p.errors[kind] = std::max(p.errors[kind], std::abs(residual) / (tolerance + tiny));
-    };
-
-    const double extent = std::max(size, largest(p.rows, m));
-    double bound = 0, slack = 0, forces = 0;
-    for (int64_t i = 0; i < m; ++i) {
-      const double own = i < form.stored ? extent : std::min(extent, given_size / row_unit[i]);
-      row_tolerance[i] = atol / row_unit[i] + rtol * own + noise * (1 + size);
-      const double excess = p.rows[i] - clip(p.rows[i], lower[i], upper[i]);
-      p.violation[i] = std::abs(excess) > row_tolerance[i] ? excess : 0;
-      if (penalty[i] == kInf) note(0, excess, row_unit[i], row_tolerance[i]);
-      else slack += penalty[i] * std::abs(p.violation[i]);
-      const double term = support(i, p.y[i]);
-      bound += term, slack += term - p.y[i] * p.rows[i], forces += std::abs(p.y[i]);
-    }
-
-    const double drive = largest(q, n);
-    const double dual_noise =
-        noise * (drive > 0 ? drive : 1) +
-        std::min(noise * (form.curvature * size + largest(p.y, m)), 0.01 * pull);
-    double quadratic = 0, linear = 0, stationary = 0, length = 0;
-    p.dual = 0;
-    for (int64_t j = 0; j < n; ++j) {
-      const double dual = curve_[j] + q[j] + push_[j], unit = cost_unit / x_unit[j];
-      note(1, dual, unit, atol / unit + rtol * std::min(pull, given_pull * x_unit[j]) + dual_noise);
-      p.dual = std::max(p.dual, std::abs(dual));
-      quadratic += p.x[j] * curve_[j], linear += p.x[j] * q[j];
-      stationary += p.x[j] * dual, length += std::abs(p.x[j]);
-    }
-    const double cost = std::max({std::abs(quadratic), std::abs(linear), std::abs(bound)});
-    const double gap = std::abs(stationary + slack) + 2 * kEps * cost;
-    note(2, gap, cost_unit,
-         atol / cost_unit + rtol * cost + dual_noise * length + noise * forces * (1 + size));
-    for (double& error : p.errors) error = std::isfinite(gap) ? std::min(error, 1e300) : kInf;
-    p.objective = quadratic / 2 + linear, p.pull = pull;
+    judge(p);
+    if (p.error() <= 0.1 && largest(p.violation, m) == 0) return;
+    find_terms(p);
+    judge(p);
   }
 
   // Whether dy proves that the hard rows conflict.
@@ -133,7 +98,7 @@ class Problem {
     double margin = 0;
     for (int64_t i = 0; i < m; ++i) {
       work_[i] = admissible(i, dy[i], penalty[i] == kInf ? kInf : 0);
-      const double tolerance = atol / row_unit[i] + rtol * (1 + std::abs(rows[i]));
+      const double tolerance = atol / row_unit[i] + rtol * (kLeastShare + std::abs(rows[i]));
       margin -= support(i, work_[i]) + tolerance * std::abs(work_[i]);
     }
     if (!(margin > 0)) return false;
@@ -147,8 +112,9 @@ class Problem {
     if (p.error() <= 1) return kSolved;
     if (p.error() == kInf) return kStalled;
     if (proves_conflict(dy, p.rows)) return kInfeasible;
-    double fall = -10 * form.precision.rtol * largest(dx, n);
-    for (int64_t j = 0; j < n; ++j) fall -= q[j] * dx[j];
+    const double doubt = 10 * form.precision.rtol;
+    double fall = -doubt * kLeastShare * largest(dx, n);
+    for (int64_t j = 0; j < n; ++j) fall -= q[j] * dx[j] + doubt * std::abs(q[j] * dx[j]);
     if (definite || !(fall > 0)) return kRunning;
     form.rows(dx, work_);
     form.P.multiply(dx, curve_);
@@ -181,17 +147,83 @@ class Problem {
 
   Matrices& form;
   const int64_t n, m;
-  double *q, *lower, *upper, *penalty, *x_unit, *row_unit, *row_tolerance;
+  double *q, *lower, *upper, *penalty, *x_unit, *row_unit;
   double cost_unit = 1, rtol = 0, atol = 0;
   bool definite = false;
 
  private:
+  void find_terms(const Point& p) {
+    zero(row_terms_, m), zero(dual_terms_, n);
+    form.P.add_magnitudes(p.x, nullptr, dual_terms_, nullptr, n);
+    for (int64_t j = 0; j < n; ++j) dual_terms_[j] = form.curvature * dual_terms_[j] + std::abs(q[j]);
+    form.C.add_magnitudes(p.x, p.y, row_terms_, dual_terms_, n);
+    for (int64_t i = form.stored, j = 0; i < m; ++i, ++j) {
+      row_terms_[i] = std::abs(p.x[j]), dual_terms_[j] += std::abs(p.y[i]);
+    }
+  }
+
+  double allowed(double own, double most) const {
+    return rtol * std::min(most, own + kLeastShare * most);
+  }
+
+  void judge(Point& p) {
+    const double noise = std::min(rtol, form.precision.noise), tiny = 1e-300;
+    const double floor = std::min(rtol, form.precision.floor);
+    double size = 0, pull = 0, given_size = 0, given_pull = 0;
+    for (int64_t j = 0; j < n; ++j) {
+      const double term = std::max({std::abs(curve_[j]), std::abs(push_[j]), std::abs(q[j])});
+      size = std::max(size, std::abs(p.x[j])), pull = std::max(pull, term);
+      given_size = std::max(given_size, std::abs(p.x[j]) * x_unit[j]);
+      given_pull = std::max(given_pull, term / x_unit[j]);
+    }
+    zero(p.residuals, 3), zero(p.errors, 3);
+    const auto note = [&](int kind, double residual, double unit, double tolerance) {
+      p.residuals[kind] = std::max(p.residuals[kind], std::abs(residual) * unit);
+      p.errors[kind] = std::max(p.errors[kind], std::abs(residual) / (tolerance + tiny));
+    };
+
+    const double extent = std::max(size, largest(p.rows, m));
+    double bound = 0, slack = 0, rounding = 0;
+    for (int64_t i = 0; i < m; ++i) {
+      const double own = i < form.stored ? extent : std::min(extent, given_size / row_unit[i]);
+      const double row_noise = noise * row_terms_[i] + floor * (1 + size);
+      const double tolerance = atol / row_unit[i] + allowed(row_terms_[i], own) + row_noise;
+      const double excess = p.rows[i] - clip(p.rows[i], lower[i], upper[i]);
+      p.violation[i] = std::abs(excess) > tolerance ? excess : 0;
+      if (penalty[i] == kInf) note(0, excess, row_unit[i], tolerance);
+      else slack += penalty[i] * std::abs(p.violation[i]);
+      const double term = support(i, p.y[i]);
+      bound += term, slack += term - p.y[i] * p.rows[i];
+      rounding += std::abs(p.y[i]) * row_noise;
+    }
+
+    const double drive = largest(q, n);
+    const double least = drive > 0 ? floor * drive : noise;
+    const double common = floor * (form.curvature * size + largest(p.y, m));
+    double quadratic = 0, linear = 0, stationary = 0;
+    p.dual = 0;
+    for (int64_t j = 0; j < n; ++j) {
+      const double dual = curve_[j] + q[j] + push_[j], unit = cost_unit / x_unit[j];
+      const double dual_noise = least + std::min(noise * dual_terms_[j] + common, 0.01 * pull);
+      const double most = std::min(pull, given_pull * x_unit[j]);
+      note(1, dual, unit, atol / unit + allowed(dual_terms_[j], most) + dual_noise);
+      p.dual = std::max(p.dual, std::abs(dual));
+      quadratic += p.x[j] * curve_[j], linear += p.x[j] * q[j];
+      stationary += p.x[j] * dual, rounding += std::abs(p.x[j]) * dual_noise;
+    }
+    const double cost = std::max({std::abs(quadratic), std::abs(linear), std::abs(bound)});
+    const double gap = std::abs(stationary + slack) + 2 * kEps * cost;
+    note(2, gap, cost_unit, atol / cost_unit + rtol * cost + rounding);
+    for (double& error : p.errors) error = std::isfinite(gap) ? std::min(error, 1e300) : kInf;
+    p.objective = quadratic / 2 + linear, p.pull = pull;
+  }
+
   double admissible(int64_t i, double y, double limit) const {
     return clip(y, lower[i] > -kInf ? -limit : 0, upper[i] < kInf ? limit : 0);
   }
   double support(int64_t i, double y) const { return y == 0 ? 0 : y * (y > 0 ? upper[i] : lower[i]); }
 
-  double *curve_, *push_, *work_;
+  double *curve_, *push_, *work_, *row_terms_, *dual_terms_;
 };
 
 }  // namespace jaxopt_suite::qp
