@@ -161,12 +161,7 @@ def _(settings: Settings, primals: Any, tangents: Any) -> tuple[Outcome, Outcome
     left_out = jnp.where(jnp.isinf(data.penalty), found.y, 0)
     d_value = d_cost + dot(found.y, d_distance) - dot(left_out, d_violation)
 
-    def zero(x: Array) -> Array:
-        if jnp.issubdtype(x.dtype, jnp.floating):
-            return jnp.zeros_like(x)
-        return jnp.zeros(x.shape, jax.dtypes.float0)
-
-    return found, jax.tree.map(zero, found)._replace(
+    return found, jax.custom_derivatives.zero_from_primal(found)._replace(
         x=dx, y=dy, violation=d_violation, objective=d_value
     )
 

@@ -42,6 +42,21 @@ def test_e1_jit_vmap_and_shard_map_give_the_eager_result(case):
     assert_close(comparable(jax.jit(sharded)(stack(*samples))), eager, case.tolerance)
 
 
+@row("E6", Function)
+def test_e1_a_gradient_can_be_traced_inside_shard_map(case):
+    def on_device(data):
+        data = jax.tree.map(lambda x: x[0], data)
+        grads = jax.grad(case.objective)({k: data[k] for k in case.wrt}, data)
+        return jax.tree.map(lambda x: x[None], grads)
+
+    spec, data = PartitionSpec("devices"), stack(case.sample(0), case.sample(1))
+    sharded = jax.shard_map(
+        on_device, mesh=two_devices(), in_specs=spec, out_specs=spec
+    )
+    found = jax.eval_shape(sharded, data)
+    chex.assert_trees_all_equal_shapes(found, {k: data[k] for k in case.wrt})
+
+
 @row("E2", Function)
 def test_e2_new_values_compile_nothing(case):
     first, second = case.sample(0), case.sample(1)
