@@ -1,8 +1,8 @@
 """What I-CGM and its baselines cost, as the price of choosing clients freely varies.
 
 The problems are quadratics with a non-convex penalty, and a logistic regression with
-that penalty on scikit-learn's digits or on a two-class file in LIBSVM's format. I-CGM
-runs untuned, and each baseline at its best rate. Last, I-CGM trains a small network.
+that penalty on scikit-learn's digits or on a two-class file in LIBSVM's format. Each
+method runs at its best of a few settings. Last, I-CGM trains a small network.
 """
 
 import argparse
@@ -22,10 +22,12 @@ from tqdm import tqdm
 from jaxopt_suite import distributed
 
 PRICES = np.geomspace(1, 100, 9)
-OURS = {"RG-SAGA": "rg_saga", "RG-SVRG": "rg_svrg", "exact gradients": "exact"}
+# The recursive gradient's beta is these multiples of its default.
+OURS = {"RG-SAGA": distributed.SAGA(), "RG-SVRG": distributed.SVRG()}
+BETAS = 0.5, 1.0, 2.0
 # Rates are these shares of 1 / smoothness.
 BASELINES: dict[str, Any] = {
-    "SCAFFOLD": ("scaffold", 2.0 ** np.arange(-7, 1)),
+    "SCAFFOLD": ("scaffold", 2.0 ** np.arange(-6, 0.5, 0.5)),
     "FedAvg": ("fedavg", 2.0 ** np.arange(-6, 1, 3)),
     "gradient descent": ("gradient_descent", (1.0, 1.5, 1.9)),
 }
@@ -43,7 +45,13 @@ def quadratics(seed: int) -> dict[str, Any]:
     rng = np.random.default_rng(seed)
     bends = np.clip(rng.uniform(0, 110, 200) + rng.uniform(-9, 9, (100, 200)), 1, 100)
     data = bends, rng.uniform(0, 10, bends.shape)
-    return {"f": quadratic, "x0": np.zeros(200), "data": data, "rtol": 1e-6}
+    return {
+        "f": quadratic,
+        "x0": np.zeros(200),
+        "data": data,
+        "rtol": 1e-6,
+        "clients_per_round": 10,
+    }
 
 
 def margin_loss(outputs: Array, labels: Array, present: Array) -> Array:
@@ -66,19 +74,27 @@ def ten_clients(path: str | None) -> Any:
 def regression(path: str | None) -> dict[str, Any]:
     data = ten_clients(path)
     x0 = np.zeros(data[0][0].shape[-1])
-    return {"f": logistic, "x0": x0, "data": data, "rtol": 1e-4, "clients_per_round": 1}
+    return {"f": logistic, "x0": x0, "data": data, "rtol": 1e-2, "clients_per_round": 1}
 
 
 def ledgers(problem: dict[str, Any], names: Any, seed: int = 0) -> dict[str, Any]:
-    """Returns each method's ledger, or None if it does not get there in 1000 steps."""
-    results, settings = {}, problem | {"key": jax.random.key(seed), "max_steps": 1000}
+    """Returns each method's ledger, or None if it does not get there in 400 steps."""
+    results, settings = {}, problem | {"key": jax.random.key(seed), "max_steps": 400}
     with jax.enable_x64(True):
         similarity = distributed.estimate_similarity(
             *(problem[k] for k in ("f", "x0", "data"))
         )
         for name in tqdm(names):
             if name in OURS:
-                runs = [distributed.icgm(**settings | {"estimator": OURS[name]})]
+                share = problem["clients_per_round"] / len(
+                    jax.tree.leaves(problem["data"])[0]
+                )
+                estimators = (
+                    distributed.RecursiveGradient(OURS[name], x * share) for x in BETAS
+                )
+                runs = [
+                    distributed.icgm(**settings | {"estimator": x}) for x in estimators
+                ]
             else:
                 method, shares = BASELINES[name]
                 run = functools.partial(

@@ -134,7 +134,8 @@ def main() -> None:
     parser.add_argument("--quick", action="store_true", help="a tiny run")
     parser.add_argument("--data", help="a two-class file in LIBSVM's format")
     options = parser.parse_args()
-    data, steps, nus = load(options.data), 100, (0.1, 0.05, 0.025)
+    data, nus = load(options.data), (0.1, 0.05, 0.025)
+    steps = 100 if options.quick else 1000
     results = baselines(data, steps)
     figure, axes = plt.subplots(figsize=(6, 3.6), layout="constrained")
     for order in tqdm((2,) if options.quick else (1, 2, 3, 4)):

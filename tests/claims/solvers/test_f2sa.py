@@ -20,9 +20,11 @@ def test_the_bias_has_the_order_and_the_descent_nears_the_exact_one(order):
 
 def test_a_weight_for_each_feature_beats_the_best_single_one():
     example = load_example("solvers/feature_weights")
-    losses = example.baselines(example.load(), 100)
-    print(losses)
-    assert losses["exact hypergradients"] < 0.116 < losses["the best single weight"]
+    data = example.load()
+    short, long = (example.baselines(data, steps) for steps in (100, 1000))
+    found = example.tune(data, 1000, 2, True)
+    print(short, long, found)
+    assert found < long["the best single weight"]
 
 
 def test_learned_weights_find_the_wrong_labels():
