@@ -8,6 +8,7 @@ method runs at its best of a few settings. Last, I-CGM trains a small network.
 import argparse
 import functools
 import pathlib
+from collections.abc import Iterator
 from typing import Any
 
 import equinox as eqx
@@ -49,7 +50,7 @@ def quadratics(seed: int) -> dict[str, Any]:
         "f": quadratic,
         "x0": np.zeros(200),
         "data": data,
-        "rtol": 1e-6,
+        "reduction": 1e-6,
         "clients_per_round": 10,
     }
 
@@ -74,35 +75,46 @@ def ten_clients(path: str | None) -> Any:
 def regression(path: str | None) -> dict[str, Any]:
     data = ten_clients(path)
     x0 = np.zeros(data[0][0].shape[-1])
-    return {"f": logistic, "x0": x0, "data": data, "rtol": 1e-2, "clients_per_round": 1}
+    return {
+        "f": logistic,
+        "x0": x0,
+        "data": data,
+        "reduction": 1e-2,
+        "clients_per_round": 1,
+    }
 
 
 def ledgers(problem: dict[str, Any], names: Any, seed: int = 0) -> dict[str, Any]:
-    """Returns each method's ledger, or None if it does not get there in 400 steps."""
-    results, settings = {}, problem | {"key": jax.random.key(seed), "max_steps": 400}
+    """Returns each method's best ledger, or None if it runs out of steps."""
+    settings: Any = problem | {"key": jax.random.key(seed)}
+    f, x0, data = (problem[name] for name in ("f", "x0", "data"))
+    first = jax.vmap(jax.grad(f), (None, 0))(x0, data).mean(0)
+    settings |= {
+        "rtol": 0,
+        "atol": settings.pop("reduction") * float(jnp.linalg.norm(first)),
+    }
+
+    def ours(name: str) -> Iterator[distributed.FederatedSolution]:
+        share = problem["clients_per_round"] / len(jax.tree.leaves(data)[0])
+        for beta in BETAS:
+            estimator = distributed.RecursiveGradient(OURS[name], beta * share)
+            yield distributed.icgm(**settings, estimator=estimator, max_steps=4000)
+
+    def baseline(name: str) -> Iterator[distributed.FederatedSolution]:
+        method, shares = BASELINES[name]
+        smoothness = float(distributed.estimate_similarity(f, x0, data).smoothness)
+        for share in shares:
+            yield distributed.federated_baseline(
+                **settings,
+                method=method,
+                learning_rate=share / smoothness,
+                max_steps=4000 if method == "gradient_descent" else 400,
+            )
+
+    results = {}
     with jax.enable_x64(True):
-        similarity = distributed.estimate_similarity(
-            *(problem[k] for k in ("f", "x0", "data"))
-        )
         for name in tqdm(names):
-            if name in OURS:
-                share = problem["clients_per_round"] / len(
-                    jax.tree.leaves(problem["data"])[0]
-                )
-                estimators = (
-                    distributed.RecursiveGradient(OURS[name], x * share) for x in BETAS
-                )
-                runs = [
-                    distributed.icgm(**settings | {"estimator": x}) for x in estimators
-                ]
-            else:
-                method, shares = BASELINES[name]
-                run = functools.partial(
-                    distributed.federated_baseline, **settings, method=method
-                )
-                runs = [
-                    run(learning_rate=x / float(similarity.smoothness)) for x in shares
-                ]
+            runs = ours(name) if name in OURS else baseline(name)
             solved = [jax.tree.map(int, run.ledger) for run in runs if run.success]
             results[name] = min(solved, key=lambda x: float(x.cost()), default=None)
     return results

@@ -87,6 +87,11 @@ class Clients:
 
 def check_data(data: Any) -> Any:
     """Accepts a pytree of arrays with a first axis of clients."""
+    if isinstance(data, list):
+        raise TypeError(
+            "data must be arrays with a first axis of clients, alone or in a tuple or "
+            "a dict, got a list. For a list of clients, use stack_nodes."
+        )
     data = jax.tree.map(lambda x: checks.real_array("data", x), data)
     if leading_size("data", data, "clients") == 0:
         raise ValueError("data must hold at least one client, got none.")

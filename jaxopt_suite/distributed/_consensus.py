@@ -40,8 +40,8 @@ _NO_DERIVATIVE = (
 class ConsensusSolution(Solution):
     """What the decentralized methods return. `x` is the mean of the nodes' copies.
 
-    `residual` is a length in the units of x: the larger of the copies' distance from x,
-    and of the nodes' mean subgradient divided by their mean curvature.
+    `residual` is the larger of the copies' distance from x, and of the nodes' mean
+    subgradient over their mean curvature. Unknowns are weighted by their curvatures.
 
     Attributes:
         copies: Each node's last x, with a first axis of nodes.
@@ -87,6 +87,10 @@ class Nodes:
     def each(self, term: int, method: str, *arguments: Any) -> Any:
         """Calls a method of the loss (0) or the regularizer (1) for each node."""
         return jax.vmap(getattr(self.terms[term], method))(self.data[term], *arguments)
+
+    def both(self, method: str, x: Array) -> Array:
+        """Adds up what a method of the two terms gives for each node."""
+        return self.each(0, method, x) + self.each(1, method, x)
 
     def prox(self, term: int, z: Array, k: Array, memory: Any) -> Prox:
         """Applies a term's proximal operator at each node."""
@@ -134,8 +138,10 @@ def _iterate(
 ) -> tuple[Any, tuple[Solution, Array]]:
     """Returns the last state and copies, and what all devices share."""
     run, (rtol, atol), limits = nodes.run, tolerances, jnp.finfo(x.dtype)
-    curvature = nodes.mean(sum(nodes.each(i, "_curvature", x) for i in (0, 1)))
-    curvature = jnp.where(curvature == 0, 1, curvature)
+    bends = nodes.mean(nodes.both("_curvature", x))
+    curvature = jnp.where(bends.any(), bends.mean(), 1)
+    # Each unknown is measured by its own curvature, so that its units do not matter.
+    units = jnp.sqrt(jnp.where(bends == 0, 1, bends / curvature))
     step_size = method.step_size(nodes, x, curvature).astype(x.dtype)
     state = method.start(nodes, x, step_size)
     if warm is not None:
@@ -150,25 +156,24 @@ def _iterate(
     def spread(vectors: Array) -> Array:
         return jnp.sqrt(nodes.mean((vectors**2).sum(1)))
 
-    least_size = limits.eps * spread(x)
+    least_size = limits.eps * spread(units * x)
 
     def report(carry: tuple[Any, Seen, Array]) -> Report:
         _, (f, g), stepped = carry
-        mean, value = nodes.mean(g.x), jnp.zeros((), x.dtype)
-        if run.history or run.progress:
-            point = jnp.broadcast_to(mean, x.shape)
-            values = sum(nodes.each(i, "_value", point) for i in (0, 1))
-            value = run.network.size * nodes.mean(values)
-        inexact = spread(jnp.asarray(f.distance + g.distance)[:, None])
-        apart = jnp.maximum(spread(f.x - mean), spread(g.x - mean)) + inexact
-        length = spread(g.x)
+        mean = nodes.mean(g.x)
+        share = nodes.mean(nodes.both("_value", jnp.broadcast_to(mean, x.shape)))
+        apart = jnp.maximum(spread(units * (f.x - mean)), spread(units * (g.x - mean)))
+        apart += spread(jnp.asarray(f.distance + g.distance)[:, None])
+        slope = jnp.linalg.norm(nodes.mean(f.slope + g.slope) / units)
         # A subgradient may be k times a difference of points, and has its rounding.
-        slope = jnp.linalg.norm(nodes.mean(f.slope + g.slope))
-        slope += limits.eps * method.stiffness(step_size) * length
+        slope += limits.eps * method.stiffness(step_size) * spread(g.x / units)
         residual = jnp.maximum(apart, slope / curvature)
-        size = length + spread(f.slope) / curvature + least_size
+        # A large x, such as an intercept, must not excuse an error in the value.
+        size = spread(units * g.x) + spread(f.slope / units) / curvature + least_size
+        size = jnp.fmin(size, jnp.sqrt(2 * abs(share) / curvature) + size / 100)
         # The start has no subgradients, and those of a warm one were for other data.
         residual = jnp.where(stepped, residual, limits.max)
+        value = run.network.size * share
         return Report(mean, value, residual, atol + rtol * size, status)
 
     unseen = Prox(state[0], jnp.zeros_like(x), None, jnp.zeros(len(x), x.dtype))
@@ -249,7 +254,7 @@ def _solve(
     (state, copies), (found, step_size) = on_devices(
         on_device, run.mesh, (data, copies, warm), (method, tolerances, status)
     )
-    curvature = jax.vmap(fixed[0]._curvature)(data[0], copies).sum()
+    curvature = jax.vmap(fixed[0]._curvature)(data[0], copies).sum(0).mean()
     valid, k = found.status < Status.NON_FINITE, jnp.where(curvature > 0, curvature, 1)
     x, value = _differentiable(terms, count, found.x, valid, stop_gradient(k))
     rounds, vectors = method.traffic()

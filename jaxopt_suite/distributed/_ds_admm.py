@@ -126,8 +126,8 @@ def ds_admm(
     The messages are combined so that it takes two rounds, of two vectors each.
 
     The status is `SOLVED` when the copies agree, and their subgradients cancel, to
-    `atol + rtol * size`. The size is that of x plus that of the loss's subgradients
-    over its curvature. `x` and `value` have implicit derivatives for `LeastSquares` and
+    `atol + rtol * size`. The size is that of x or, if less, the distance over which the
+    objective doubles. `x` and `value` have implicit derivatives for `LeastSquares` and
     `Logistic` with an `ElasticNet` or none; otherwise asking for one raises.
 
     Args:

@@ -110,16 +110,28 @@ def _loop(
             jax.tree.map(lambda a, b: a.astype(b.dtype), warm, state), state, warm
         )
 
-    def sizes(data: Any) -> tuple[Array, Array, Array]:
-        gradient = clients.gradient(x0, data)
-        return clients.loss_fn(x0, data), gradient, safe_norm(gradient)
+    def examine(x: Array) -> tuple[Array, Array]:
+        """Returns the norm of the mean gradient, and the mean norm of the clients'."""
 
-    value, gradient, typical = clients.mean(sizes)
-    rounding = jnp.minimum(limits.rtol, 4 * jnp.finfo(x0.dtype).eps) * typical
-    tolerance = limits.atol + limits.rtol * safe_norm(gradient) + rounding
+        def own(data: Any) -> tuple[Array, Array]:
+            gradient = clients.gradient(x, data)
+            return gradient, safe_norm(gradient)
+
+        gradient, typical = clients.mean(own)
+        return safe_norm(gradient), typical
+
+    x0 = vary_like(x0, state)
+    first, typical = examine(x0)
+
+    def tolerance_at(typical: Array) -> Array:
+        # If the clients share a minimiser, all their gradients vanish there.
+        return limits.atol + limits.rtol * (typical + first / 100)
+
+    value = clients.mean(lambda data: clients.loss_fn(x0, data))
+    trigger = tolerance_at(typical)
     numbers = jax.tree.leaves((eqx.filter(method, eqx.is_inexact_array), limits))
     settings = jnp.concatenate([jnp.ravel(x).astype(x0.dtype) for x in numbers])
-    broken = ~jnp.isfinite(value + tolerance) | jnp.isnan(settings).any()
+    broken = ~jnp.isfinite(value + trigger) | jnp.isnan(settings).any()
     broken |= ~jnp.isfinite(state.gradient).all()
     invalid = (jnp.stack([limits.rtol, limits.atol, *limits.prices]) < 0).any()
     watched = options["history"] or options["progress"]
@@ -128,11 +140,10 @@ def _loop(
         # Only the true gradient can end the run. It is asked for once the estimate
         # passes, and like the value is no part of the method, so it is not charged.
         estimate = safe_norm(state.gradient)
-        residual = lax.cond(
-            estimate <= tolerance,
-            lambda: safe_norm(clients.mean_gradient(state.x)),
-            lambda: estimate,
+        residual, scale = lax.cond(
+            estimate <= trigger, lambda: examine(state.x), lambda: (estimate, typical)
         )
+        tolerance = tolerance_at(scale)
         seen = (
             clients.mean(lambda data: clients.loss_fn(state.x, data))
             if watched

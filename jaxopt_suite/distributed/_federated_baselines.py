@@ -117,8 +117,7 @@ def federated_baseline(
         clients_per_round: How many a round reaches. None is the root of their number.
         local_steps: A client's steps in a round. None is 20. Not for gradient descent.
         devices: Spreads the clients over these devices.
-        rtol: The tolerance, relative to the gradient at `x0`. None is the root of the
-            dtype's precision.
+        rtol: The relative tolerance, as for `icgm`.
         atol: The absolute tolerance. None is 0.
         max_steps: The step limit.
         max_cost: Ends the run as `MAX_STEPS` once the ledger costs this much.

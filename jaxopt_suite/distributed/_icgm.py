@@ -275,7 +275,8 @@ def icgm(
     not be convex, and the more alike they are, the fewer rounds it takes.
 
     The status is `SOLVED` when the true gradient's norm is at most `atol` plus `rtol`
-    times its norm at `x0`. It is computed only once g passes that test, and is not on
+    times the mean norm of the clients' gradients, to which a hundredth of the first
+    gradient's norm is added. It is computed only once g passes that test, and is not on
     the ledger. Derivatives of `x` and `value` are implicit, and need an isolated
     solution.
 

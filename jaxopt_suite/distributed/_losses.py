@@ -5,6 +5,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
@@ -21,9 +22,9 @@ _NEWTON_STEPS, _CG_STEPS, _SWEEPS = 30, 50, 10
 class RowLoss(Term):
     """The weighted mean, over the rows of all nodes, of a loss of `features @ x`."""
 
-    features: Array
-    targets: Array
-    weights: Array | None
+    features: Any
+    targets: Any
+    weights: Any
 
     def __init__(
         self, features: ArrayLike, targets: ArrayLike, weights: ArrayLike | None = None
@@ -122,7 +123,7 @@ class LeastSquares(RowLoss):
         return Prox(z - slope / k, slope)
 
     def _curvature(self, data: _Spectrum, x: Array) -> Array:
-        return data.values.sum() / len(x)
+        return matmul(data.values, data.basis**2)
 
 
 class _Margins(NamedTuple):
@@ -132,6 +133,16 @@ class _Margins(NamedTuple):
 
 class _MarginLoss(RowLoss):
     """A loss of `label * (features @ x)`."""
+
+    def __check_init__(self) -> None:
+        labels = checks.concrete(self.targets)
+        weights = checks.concrete(1 if self.weights is None else self.weights)
+        if labels is not None and weights is not None:
+            other = np.isfinite(labels) & ~np.isin(labels, (-1, 0, 1)) & (weights != 0)
+            if other.any():
+                raise ValueError(
+                    f"targets must be labels of 1, and -1 or 0, got {labels[other][0]}."
+                )
 
     def _split(self, nodes: int, x: Array) -> _Margins:
         features, targets, weights = self._rows(nodes, x)
@@ -143,7 +154,7 @@ class _MarginLoss(RowLoss):
 
     def _curvature(self, data: _Margins, x: Array) -> Array:
         # Most rows end far from the margin, where the loss is flat.
-        return 0.1 * matmul(data.weights, data.rows**2).mean()
+        return 0.1 * matmul(data.weights, data.rows**2)
 
     def _invalid(self) -> Array:
         known = (abs(self.targets) == 1) | (self.targets == 0)

@@ -4,6 +4,7 @@ import functools
 from typing import Any, Self
 
 import jax
+import jax.core
 import numpy as np
 import scipy.sparse
 import scipy.sparse.csgraph

@@ -48,7 +48,7 @@ class Term(eqx.Module):
 
     @abc.abstractmethod
     def _curvature(self, data: Any, x: Array) -> Array:
-        """A typical second derivative."""
+        """A typical second derivative for each unknown."""
 
     def _memory(self, data: Any, x: Array) -> Any:
         return None
@@ -107,7 +107,7 @@ class ElasticNet(Term):
         return Prox(x, pull + data[1] * x)
 
     def _curvature(self, data: Array, x: Array) -> Array:
-        return data[1].mean()
+        return data[1]
 
     def _invalid(self) -> Array:
         return (self.l1 < 0).any() | (self.l2 < 0).any()
@@ -205,4 +205,4 @@ class Proximal(Term):
         smooth = (signs * bend).mean()
         # At a kink: that of a parabola which falls by the whole value from this slope.
         found = jnp.where(smooth > 0, smooth, (slope**2).sum() / abs(value))
-        return jnp.where(jnp.isfinite(found), found, 0)
+        return jnp.full_like(x, jnp.where(jnp.isfinite(found), found, 0))

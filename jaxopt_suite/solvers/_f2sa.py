@@ -1,5 +1,6 @@
 """F2SA-p, step by step: bilevel optimization from first derivatives alone."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -60,6 +61,11 @@ class F2SAInfo(NamedTuple):
 
 
 def _check_optimizer(name: str, value: Any) -> Any:
+    if (
+        inspect.isfunction(value)
+        and "learning_rate" in inspect.signature(value).parameters
+    ):
+        raise TypeError(f"{name} must be an optimizer, got its factory: call it first.")
     if isinstance(value, optax.GradientTransformation | optax.MultiSteps) or callable(
         value
     ):

@@ -86,8 +86,8 @@ def solve_potential_game(
         discount: The share of the regrets that is dropped in each round.
         lazy_gap: A player who can gain less than this does not move.
         rtol: The tolerance on the sum of what the players could gain by deviating,
-            relative to that near uniform play. None is the root of the dtype's
-            precision.
+            relative to the scale in `minimize_on_simplices`. None is the root of the
+            dtype's precision.
         atol: The absolute tolerance. None is 0.
         max_steps: The limit on rounds.
         init: An earlier solution, whose strategies and regrets to go on from.
@@ -132,8 +132,8 @@ def solve_zero_sum_game(
 
     Args:
         payoff: What the column player pays the row player, (rows, columns).
-        rtol: The tolerance on the gap, relative to that of uniform play. None is the
-            root of the dtype's precision.
+        rtol: The tolerance on the gap, relative to `abs(value)` plus a tenth of the
+            largest gap after the start. None is the root of the dtype's precision.
         atol: The absolute tolerance. None is 0.
         max_steps: The limit on rounds.
         init: An earlier solution, whose strategies and regrets to go on from.

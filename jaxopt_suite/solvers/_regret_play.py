@@ -38,6 +38,7 @@ class RegretSolution(Solution):
 
     regrets: PyTree[Array]
     cce_gap: Float[Array, "*batch"]
+    _widest: Float[Array, "*batch"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,12 +84,12 @@ def check_numbers(
 
 
 def check_init(init: Any, x0: Any) -> Any:
-    """Returns the point and the regrets of a warm start, or None."""
+    """Returns what a warm start needs of a solution, or None."""
     if init is None:
         return None
     checks.instance("init", init, RegretSolution, "an earlier RegretSolution")
     checks.same_shapes("init.x", init.x, "this problem", x0)
-    return init.x, init.regrets
+    return init.x, init.regrets, init._widest
 
 
 class _State(NamedTuple):
@@ -98,6 +99,7 @@ class _State(NamedTuple):
     answer: Blocks
     gradient: Blocks  # at the answer
     rounds: Array
+    widest: Array  # the largest gap after the start
 
 
 def total_gap(x: Blocks, gradient: Blocks, allowed: list[Any]) -> Array:
@@ -157,7 +159,8 @@ class _Rounds:
             answer = [a + share * (b - a) for a, b in zip(state.answer, x, strict=True)]
             answer = list(map(proportional, answer, answer))
         gradient = self.gradient_fn(answer)
-        return _State(x, regrets, totals, answer, gradient, state.rounds + 1)
+        widest = jnp.fmax(state.widest, total_gap(answer, gradient, self.allowed))
+        return _State(x, regrets, totals, answer, gradient, state.rounds + 1, widest)
 
 
 def _optimality(
@@ -238,8 +241,13 @@ def play_until_stable(
 
     def report(state: _State) -> Report:
         x, gradient = state.answer, state.gradient
-        pairs = zip(gradient, allowed, strict=True)
-        size = sum(abs(g).max(-1, where=m, initial=0).sum() for g, m in pairs)
+        value = lax.stop_gradient(value_fn(as_tree(x))).astype(dtype)
+        # One terrible action inflates the unit, but is dropped in the first round.
+        scale = jnp.minimum(
+            unit, abs(value) + state.widest / (10 if play.averaged else 100)
+        )
+        parts = zip(x, gradient, allowed, strict=True)
+        size = sum((a * abs(g)).sum(where=m) for a, g, m in parts)
         rounding = jnp.minimum(numbers.rtol, 2 * jnp.finfo(dtype).eps) * size
         totals, exists = (
             jnp.concatenate([a.ravel() for a in blocks])
@@ -247,16 +255,22 @@ def play_until_stable(
         )
         most = totals.max(where=exists, initial=totals.min())
         return Report(
-            (x, state.regrets, most / jnp.maximum(state.rounds, 1).astype(dtype)),
-            lax.stop_gradient(value_fn(as_tree(x))).astype(dtype),
+            (
+                x,
+                state.regrets,
+                most / jnp.maximum(state.rounds, 1).astype(dtype),
+                state.widest,
+            ),
+            value,
             total_gap(x, gradient, allowed),
-            numbers.atol + numbers.rtol * unit + rounding,
+            numbers.atol + numbers.rtol * scale + rounding,
             invalid,
         )
 
     totals = list(map(jnp.zeros_like, start))
     gradient = constant_gradient_fn(start)
-    state = _State(start, regrets, totals, start, gradient, jnp.int32(0))
+    widest = jnp.asarray(0 if warm is None else warm[2], dtype)
+    state = _State(start, regrets, totals, start, gradient, jnp.int32(0), widest)
     found, _ = iterate(
         _Rounds(constant_gradient_fn, allowed, numbers, play),
         report,
@@ -266,7 +280,7 @@ def play_until_stable(
         history=play.history,
         progress=play.progress,
     )
-    x, regrets, cce_gap = found.x
+    x, regrets, cce_gap, widest = found.x
     valid = found.status < Status.NON_FINITE
     count = sum(len(block) for block in x)
     equations = _optimality(
@@ -283,4 +297,5 @@ def play_until_stable(
         found.history,
         as_tree(regrets),
         cce_gap,
+        widest,
     )

@@ -115,8 +115,9 @@ def minimize_on_simplices(
         r <- (1 - discount) * r + <x, g> - g,  and with plus  r <- max(r, 0)
         x <- max(r, 0) / sum(max(r, 0)),  unless that sum is 0
 
-    The status is `SOLVED` when `kkt_gap` is at most `atol` plus `rtol` times the larger
-    of its values at the uniform point and halfway from there to `x0`. If f is convex,
+    The status is `SOLVED` when `kkt_gap` is at most `atol` plus `rtol` times a scale:
+    `abs(f)` plus a hundredth of the largest gap after the start or, if that is less,
+    the gap near the uniform point. If f is convex,
     the gap bounds the distance from its least value. If not, a KKT point may be a
     saddle or a maximum, as the uniform point of a symmetric problem is.
 

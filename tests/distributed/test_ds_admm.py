@@ -147,6 +147,27 @@ def test_labels_of_another_kind_are_invalid_and_a_missing_derivative_raises():
         loss = distributed.Hinge(features, labels)
         return distributed.ds_admm(loss, ElasticNet(l2=1.0), PATH)
 
-    assert solve(FEATURES, 1.0 + (TARGETS > 0)).status == Status.INVALID_INPUT
+    labels = 1.0 + (TARGETS > 0)
+    assert jax.jit(solve)(FEATURES, labels).status == Status.INVALID_INPUT
+    with pytest.raises(ValueError, match=r"targets must be labels.*got 2"):
+        solve(FEATURES, labels)
     with pytest.raises(TypeError, match="has derivatives only"):
         jax.eval_shape(jax.grad(lambda x: solve(x, TARGETS > 0).x.sum()), FEATURES)
+
+
+def test_raw_features_or_a_large_offset_are_not_falsely_solved():
+    noise = np.random.default_rng(0).normal(size=(3, 8, 20))
+    for centres, spreads, offset in (
+        ((40, 170), (10, 10), 0),
+        ((40, 5e4), (10, 2e4), 0),
+        ((0, 0), (1, 1), 1e4),
+    ):
+        features = np.dstack([*noise[:2], np.zeros((8, 20))]) * [*spreads, 0]
+        features, targets = (
+            features + np.append(centres, 1),
+            [2, -1, 0.3] @ noise.swapaxes(0, 1),
+        )
+        least = np.linalg.lstsq(features.reshape(-1, 3), targets.ravel())[1][0] / 320
+        loss = distributed.LeastSquares(*map(np.float32, (features, targets + offset)))
+        found = distributed.ds_admm(loss, None, PATH)
+        assert found.value <= 1.05 * least if found.success else not offset

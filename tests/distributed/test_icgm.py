@@ -147,3 +147,13 @@ def test_the_baselines():
     ):
         np.testing.assert_allclose(found.x, expected, 1e-10)
         assert found.ledger == ledger
+
+
+def test_the_accuracy_does_not_follow_the_start():
+    best = np.linalg.lstsq(FEATURES.reshape(-1, 3), TARGETS.ravel())[0]
+    near, far = (
+        distributed.icgm(misfit, x0, DATA, key=KEY, rtol=1e-5).check()
+        for x0 in (best, best + 1e3)
+    )
+    assert near.steps == 0
+    np.testing.assert_allclose(far.x, best, atol=1e-3)

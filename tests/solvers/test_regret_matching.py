@@ -150,3 +150,12 @@ def test_an_infinite_gradient_on_the_boundary_is_reported():
     found = solvers.minimize_on_simplices(entropy, np.ones(3))
     assert found.status == Status.NON_FINITE
     assert np.isfinite(found.x).all()
+
+
+def test_a_terrible_action_does_not_loosen_the_test():
+    payoff = [[0, -1, 2], [1, 0, -1], [-1, 1, 0], [-1e5] * 3]
+    found = solvers.solve_zero_sum_game(payoff, max_steps=1000)
+    assert not found.success or abs(found.value - 1 / 12) < 1e-4
+    variances = np.array([0.002, 0.005, 0.1, 0.2, 0.9]) ** 2
+    found = solvers.minimize_on_simplices(lambda x: variances @ x**2, np.ones(5))
+    assert not found.success or found.value < 1.02 / (1 / variances).sum()

@@ -85,15 +85,13 @@ def federation(rng):
 
 
 def is_stationary(data, solution):
-    features, targets = (
-        data["data"]["features"].reshape(-1, 3),
-        data["data"]["targets"].ravel(),
-    )
+    features, targets = data["data"]["features"], data["data"]["targets"]
     first, last = (
-        np.linalg.norm((features @ x - targets) @ features)
+        ((features @ np.asarray(x) - targets)[..., None] * features).sum(1)
         for x in (data["x0"], solution.x)
     )
-    return last <= 4e-4 * first
+    scale = np.linalg.norm(last, axis=1).mean() + np.linalg.norm(first.mean(0)) / 100
+    return np.linalg.norm(last.mean(0)) <= 4e-4 * scale
 
 
 def with_a_row_of_zeros(data):

@@ -145,7 +145,7 @@ CASES = [
         wrong={
             "nu": 0.0,
             "order": 0,
-            "inner_optimizer": "adam",
+            "inner_optimizer": optax.adam,
             "key": None,
             "init": 1,
             "g": lambda x, y, *args: y,
