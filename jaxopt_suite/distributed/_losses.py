@@ -153,8 +153,8 @@ class _MarginLoss(RowLoss):
         return (data.weights * self._losses(margins, jnp.ones_like(margins))).sum()
 
     def _curvature(self, data: _Margins, x: Array) -> Array:
-        # Most rows end far from the margin, where the loss is flat.
-        return 0.1 * matmul(data.weights, data.rows**2)
+        # Most rows end where the logistic loss is flat. A kink acts as a stiffer bend.
+        return (0.1 if self._smooth else 1.0) * matmul(data.weights, data.rows**2)
 
     def _invalid(self) -> Array:
         known = (abs(self.targets) == 1) | (self.targets == 0)
