@@ -1,5 +1,6 @@
 """Checks of the user's functions, and of what they return."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +18,23 @@ def functions(required: dict[str, Any], optional: dict[str, Any]) -> None:
             checks.function(name, fn)
 
 
+def _called(name: str, fn: Any, own: tuple[Any, ...], args: tuple[Any, ...]) -> Any:
+    """Calls a function, and names it if it cannot take these arguments."""
+    try:
+        return fn(*own, *args)
+    except TypeError as error:
+        try:
+            inspect.signature(fn).bind(*own, *args)
+        except TypeError:
+            names = ("x", "x, t", "x, u, t")[len(own) - 1]
+            raise TypeError(
+                f"{name} must take ({names}, *args), with {len(args)} in args: {error}"
+            ) from error
+        except ValueError:  # it has no signature
+            pass
+        raise
+
+
 def shaped_fn(
     name: str, fn: Any, args: tuple[Any, ...], dtype: Any, *shape: int
 ) -> Callable[..., Array]:
@@ -26,7 +44,7 @@ def shaped_fn(
         if fn is None:
             return jnp.zeros(shape, dtype)
         label = f"The result of {name}"
-        found = checks.real_array(label, fn(*arguments, *args))
+        found = checks.real_array(label, _called(name, fn, arguments, args))
         checks.shape(label, found, *shape)
         return jnp.asarray(found, dtype)
 
@@ -39,7 +57,7 @@ def rows_fn(
     """Binds `args` to a function that returns a pytree, and flattens that."""
 
     def call(*arguments: Any) -> Array:
-        found = [] if fn is None else fn(*arguments, *args)
+        found = [] if fn is None else _called(name, fn, arguments, args)
         if found is None:
             raise TypeError(f"{name} must return arrays, got None.")
         leaves = [

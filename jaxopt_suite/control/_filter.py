@@ -22,7 +22,9 @@ class FilterSolution(Solution):
 
     Attributes:
         violation: The largest violation of any constraint along the plan. If it is 0
-            the input is safe, whatever the status. It has no derivative.
+            the plan is safe within the tolerance, whatever the status: a constraint
+            may be passed by about `rtol` times the norm of its gradient, so leave a
+            margin. It has no derivative.
         modified: Whether the input differs from the wanted one.
         plan: The `Plan` that begins with this input.
         multipliers: As in `OCPSolution`.
@@ -65,8 +67,8 @@ def safety_filter(
     If the search fails, or `wanted` is NaN, the filter goes on with the previous plan,
     unless the new one is less unsafe. So with an exact model, a `backup_fn` that keeps
     the terminal set, and one safe plan, all later plans are safe. There is always an
-    input, and `violation` says whether it is safe. A solved input has implicit
-    derivatives, as in `solve_ocp`.
+    input, and `violation` says whether it is safe within the tolerance. A solved input
+    has implicit derivatives, as in `solve_ocp`.
 
     Args:
         dynamics_fn: As for `solve_ocp`. Its t counts from now.

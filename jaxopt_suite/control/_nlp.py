@@ -83,9 +83,9 @@ def solve_nlp(
         policy: Solves the QPs by the ADMM with this learned policy.
         max_qp_steps: The budget of each QP, such as `Certificate.budget` gives. A QP
             that it cuts short still gives a step, and the status stays exact.
-        rtol: The tolerance on the Lagrangian's gradient, relative to its terms, and on
-            each constraint, relative to the norm of its gradient. By default 1e-8, or
-            1e-4 in float32.
+        rtol: The tolerance on each entry of the Lagrangian's gradient, relative to its
+            own terms, and on each constraint, relative to the norm of its gradient. By
+            default 1e-8, or 1e-4 in float32.
         atol: An absolute tolerance, added to both. By default 0.
         max_steps: The limit on the steps. x is then the last iterate.
         history: Whether to record the objective and the residual.

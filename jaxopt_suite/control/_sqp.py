@@ -19,6 +19,9 @@ _ARMIJO = 1e-4
 _BACKTRACKS = 12
 _PATIENCE = 6  # failed line searches in a row
 _SPOILED = 25  # steps in a row that would lead to a NaN
+# An entry's own terms may all vanish, so they count as at least this share of the
+# largest ones.
+_LEAST_SHARE = 1e-3
 
 
 class Point(NamedTuple):
@@ -34,6 +37,7 @@ class Point(NamedTuple):
     held: Array  # the rows that rest on a bound
     force: Array  # the size of the terms of the Lagrangian's gradient
     stationarity: Array  # the relative error in the penalized problem
+    entrywise: Array  # the same, with each entry relative to its own terms
     infeasibility: Array  # the relative violation
     residual: Array  # the KKT residual in the user's units, or NaN
 
@@ -63,6 +67,7 @@ class _Scales(NamedTuple):
     rtol: Array
     atol: Array
     unit: Array  # the size of the objective's derivatives at the start
+    units: Array  # the same for each variable
     floor: Array  # a gradient that counts as zero
 
 
@@ -85,6 +90,38 @@ def _row_norms(quadratic: Quadratic) -> Array:
     return jnp.sqrt(abs(quadratic.map_entries(jnp.square).rows(ones)))
 
 
+def _shares(
+    model: Model,
+    scales: _Scales,
+    x: Array,
+    terms: Array,
+    sizes: Quadratic,
+    held: Array,
+    force: Array,
+) -> tuple[Array, Array]:
+    """Returns the share of `force` that each variable and each row is judged by.
+
+    That is its own terms and a little of the largest, among which a variable held at a
+    bound does not count. So a large cost hides no error in another variable.
+    """
+    eps, ones = jnp.finfo(x.dtype).eps, jnp.ones_like(x)
+    rtol, widths = jnp.maximum(scales.rtol, eps**2), sizes.rows(ones)
+    alone = sizes.map_entries(jnp.sign).rows(ones) == 1
+    free = (sizes.columns((held & alone).astype(x.dtype)) == 0) & ~model.unused
+
+    def with_share(own: Array, share: float = _LEAST_SHARE) -> Array:
+        return own + share * largest(jnp.where(free, own, 0))
+
+    noise = 4 * eps * sizes.curve(abs(x) + jnp.minimum(largest(x), 1))
+    noise = with_share(noise, _LEAST_SHARE / 100) + eps**1.5 * with_share(scales.units)
+    own = with_share(terms) + (scales.atol + noise) / rtol
+    # If no free variable has a cost, all their terms vanish, and give no scale.
+    costly = scales.units + sizes.gradient > 0
+    scaled = costly | (free & costly).any()
+    shares = jnp.where(scaled, jnp.clip(own / force, eps**3, 1), 1)
+    return shares, jnp.where(widths > 0, widths / sizes.rows(1 / shares), 1)
+
+
 def _measure(
     model: Model,
     scales: _Scales,
@@ -99,17 +136,16 @@ def _measure(
     sizes, norms = quadratic.map_entries(abs), _row_norms(quadratic)
     rtol = jnp.maximum(scales.rtol, info.eps**2)
     noise = 4 * info.eps * largest(sizes.curve(abs(x))) + scales.floor
-    force = jnp.maximum(
-        largest(quadratic.gradient),
-        largest(jnp.where(model.unused, 0, sizes.columns(abs(y)))),
-    )
-    force += (scales.atol + noise) / rtol
+    pushes = jnp.where(model.unused, 0, sizes.columns(abs(y)))
+    terms = jnp.maximum(sizes.gradient, pushes)
+    force = largest(terms) + (scales.atol + noise) / rtol
     extent = norms + (scales.atol + 4 * info.eps * sizes.rows(abs(x))) / rtol
     extent += info.eps
     excess = violation(model, rows)
     broken = jnp.where(excess > rtol * extent, excess, 0)
 
-    dual = largest(quadratic.gradient + quadratic.columns(y))
+    slope = quadratic.gradient + quadratic.columns(y)
+    dual = largest(slope)
     slack = jnp.where(y > 0, model.upper - rows, rows - model.lower)
     slack = jnp.where((y == 0) | (model.lower == model.upper), 0, jnp.maximum(slack, 0))
     optimality = jnp.maximum(dual, largest(y * slack))
@@ -120,6 +156,8 @@ def _measure(
     stiffness = largest(quadratic.hessian) + info.eps * scales.unit
     held = (abs(y) * norms**2 > stiffness * slack) | (model.lower == model.upper)
     finite = jnp.isfinite(value + stiffness + dual + norms.sum() + rows.sum())
+    shares, row_shares = _shares(model, scales, x, terms, sizes, held, force)
+    entrywise = jnp.maximum(largest(slope / shares), largest(y * slack / row_shares))
     return Point(
         x,
         y,
@@ -131,6 +169,7 @@ def _measure(
         held & (~model.soft | (abs(y) < 0.99 * penalty)),
         force,
         jnp.maximum(optimality / force, largest(unpaid)),
+        jnp.maximum(entrywise / force, largest(unpaid)),
         largest(excess / extent),
         jnp.where(finite, jnp.maximum(optimality, largest(excess)), jnp.nan),
     )
@@ -184,6 +223,10 @@ def _step(model: Model, scales: _Scales, state: _State) -> _State:
     # At a start that minimizes the objective, only the violation tells of the forces.
     force = point.force + 30 * scales.unit * jnp.minimum(point.infeasibility, 1)
     accuracy = jnp.clip(point.stationarity**1.5 / 100, scales.rtol / 5, 1e-3)
+    # Once the largest entries have settled, the QP must resolve the small ones.
+    hidden = (error <= scales.rtol) & (point.entrywise > point.stationarity)
+    force *= jnp.where(hidden, point.stationarity / point.entrywise, 1)
+    error = jnp.where(hidden, jnp.clip(point.entrywise, error, 1), error)
     now = violation(model, point.rows)
 
     def attempt(move: Array) -> _Trial:
@@ -336,9 +379,10 @@ def start(
     quadratic = model.expand(x, y)
     unit = jnp.maximum(largest(quadratic.gradient), largest(quadratic.hessian) / 10)
     flat = unit == 0
-    scales = _Scales(
-        rtol, atol, jnp.where(flat, 1, unit), jnp.where(flat, rtol, eps**1.5 * unit)
-    )
+    sizes = quadratic.map_entries(abs)
+    units = jnp.maximum(sizes.gradient, sizes.curve(jnp.ones_like(x)) / 10)
+    floor = jnp.where(flat, rtol, eps**1.5 * unit)
+    scales = _Scales(rtol, atol, jnp.where(flat, 1, unit), units, floor)
     norms = jnp.where(model.soft, _row_norms(quadratic), 0)
     typical = norms.sum() / jnp.maximum((norms > 0).sum(), 1).astype(x.dtype)
     penalty = 10 * scales.unit / jnp.where(typical > eps, typical, 1)
@@ -376,10 +420,12 @@ def minimize(
 
     def report(state: _State) -> Report:
         point = state.point
-        feasible, settled = point.infeasibility <= rtol, point.stationarity <= rtol
+        feasible, settled = point.infeasibility <= rtol, point.entrywise <= rtol
         stalled = state.failures >= _PATIENCE
         priced_out = ~feasible & _priced_out(scales, point, state.penalty)
         conflict = priced_out & (point.stationarity <= jnp.sqrt(rtol))
+        # A slight violation that the QP can mend below its price is no conflict.
+        conflict &= ((point.broken > 0) & (abs(point.y) > state.penalty / 2)).any()
         status = first_status(
             (jnp.isnan(bounds).any(), Status.NON_FINITE),
             (~((rtol >= 0) & (atol >= 0)), Status.INVALID_INPUT),

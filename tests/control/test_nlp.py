@@ -94,6 +94,14 @@ def test_the_units_of_a_row_decide_nothing(units):
     np.testing.assert_allclose(x, -1, 1e-6)
 
 
+@pytest.mark.parametrize("price", [1e4, 1e9, 1e14])
+@pytest.mark.parametrize("wall", [{"lb": 0}, {"ineq": (0, 0, -1, 0, 0)}])
+def test_a_large_cost_on_a_held_variable_hides_no_other(price, wall):
+    found, x = solve([1, 0], (0, 1, price, -0.6, 0), **wall)
+    assert found.status == Status.SOLVED
+    np.testing.assert_allclose(x, [0, 0.3], atol=1e-7)
+
+
 def test_a_conflict_gives_the_least_violating_point():
     # The unit disc and the line x0 = 3: the total violation is least at (1, 0).
     rows = {"eq": (0, 0, 1, 0, -3), "ineq": (1, 1, 0, 0, -1)}

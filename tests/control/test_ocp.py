@@ -16,16 +16,22 @@ def swing(x, u, t, limits, xp=jnp):
     return xp.stack([x[0] + 0.3 * speed, speed]) * limits["gain"]
 
 
+def effort(x, u, t, limits):
+    """The first input is at its bound in any case, so its price changes nothing."""
+    shortfall = (t == 0) * (0.8 - u[0])
+    return (1 + t / 4) * u[0] ** 2 + 0.1 * x[1] ** 2 + limits["price"] * shortfall
+
+
 FUNCTIONS = {
     "dynamics_fn": swing,
-    "cost_fn": lambda x, u, t, _: (1 + t / 4) * u[0] ** 2 + 0.1 * x[1] ** 2,
+    "cost_fn": effort,
     "terminal_cost_fn": lambda x, _: x[1] ** 2,
     "ineq_fn": lambda x, u, t, _: u[0] * x[1] - 0.45,
     "state_ineq_fn": lambda x, t, limits: x[1] - limits["speed"],
     "terminal_ineq_fn": lambda x, _: 0.3 - x[1],
     "terminal_eq_fn": lambda x, limits: x[0] - limits["goal"],
 }
-LIMITS = {"gain": 1.0, "speed": 0.55, "goal": 1.1}
+LIMITS = {"gain": 1.0, "speed": 0.55, "goal": 1.1, "price": 0.0}
 
 
 def uncompiled(x0, limits, init):
@@ -55,7 +61,7 @@ def single_shooting(u):
     """The cost, the inequalities and the equality."""
     x, cost, rows = np.zeros(2), 0, []
     for t in range(T):
-        cost += FUNCTIONS["cost_fn"](x, u[t:], t, None)
+        cost += effort(x, u[t:], t, LIMITS)
         rows.append(FUNCTIONS["ineq_fn"](x, u[t:], t, None))
         x = swing(x, u[t:], t, LIMITS, np)
         rows.append(x[1] - LIMITS["speed"])
@@ -94,6 +100,17 @@ def test_a_warm_start_takes_no_step_and_a_shift_moves_every_stage(solve):
     for after, before in pairs:
         np.testing.assert_array_equal(after, np.r_[before[1:], before[-1:]])
     solve(found.x.states[1], moved).check()
+
+
+@pytest.mark.parametrize("price", [1e3, 1e4, 1e5])
+def test_a_large_cost_on_an_input_at_its_bound_hides_no_other(solve, price):
+    found = solve(price=price).check()
+    np.testing.assert_allclose(found.x.inputs, solve().x.inputs, atol=3e-3)
+
+
+def test_a_function_that_lacks_an_argument_is_named():
+    with pytest.raises(TypeError, match=r"dynamics_fn must take \(x, u, t, \*args\)"):
+        control.solve_ocp(lambda x, u: x + u, effort, np.zeros(1), np.zeros((T, 1)))
 
 
 def test_the_first_state_may_break_the_state_constraints(solve):
