@@ -20,6 +20,7 @@ from jaxopt_suite.layers._project import ProjectionSolution, has_closed_form, pr
 from jaxopt_suite.layers._search import Options
 from jaxopt_suite.sets._base import ConvexSet
 from jaxopt_suite.sets._linalg import negligible
+from jaxopt_suite.sets._oracle import refuse_class
 
 Constraints = ConvexSet | Sequence[ConvexSet] | Mapping[str, ConvexSet]
 Data = Mapping[Any, Mapping[str, Any]]
@@ -215,6 +216,14 @@ def _listed(constraints: Any) -> tuple[tuple[str, ...] | None, tuple[ConvexSet, 
             checks.instance("Each name in constraints", name, str, "a string")
     listed = constraints if isinstance(constraints, list | tuple) else (constraints,)
     for one in listed:
+        refuse_class("constraints", one)
+        if hasattr(one, "linear_min") and not isinstance(one, ConvexSet):
+            own = ", or call its own project" if hasattr(one, "project") else ""
+            raise TypeError(
+                "constraints must be sets that the layer can write as rows, got a "
+                f"{type(one).__name__}, which is known by its linear oracle. "
+                f"Minimise over it with solvers.frank_wolfe{own}."
+            )
         checks.instance("constraints", one, ConvexSet, expected)
     return names, tuple(listed)
 

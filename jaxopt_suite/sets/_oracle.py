@@ -93,8 +93,18 @@ def _is_factor(node: Any) -> bool:
     )
 
 
+def refuse_class(name: str, value: Any) -> None:
+    """Refuses a class that stands where a set made from it should."""
+    if isinstance(value, type):
+        kind = value.__name__
+        raise TypeError(
+            f"{name} must be a set, got the class {kind}. Call it: {kind}(...)."
+        )
+
+
 def check_set(name: str, value: Any) -> None:
     """Accepts whatever has a linear oracle, or is one."""
+    refuse_class(name, value)
     if not (hasattr(value, "linear_min") or callable(value)):
         raise TypeError(
             f"{name} must be a set with linear_min, or a function that minimises a "

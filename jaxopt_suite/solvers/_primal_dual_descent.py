@@ -68,6 +68,22 @@ class _Descent(NamedTuple):
         drop = self.radius * safe_norm(slope)
         return height - drop - rounding(height, drop, slope * x), x
 
+    def joint_bound(
+        self, one: tuple[Array, ...], other: tuple[Array, ...]
+    ) -> tuple[Array, Array]:
+        """As `bound`, for the flattest mean of two tangents.
+
+        The rates settle near 2 / L, so x swings across the valley and its gradient
+        shrinks only as 1 / steps. In two successive tangents that swing cancels.
+        """
+        change = other[1] - one[1]
+        size = safe_norm(change)
+        share = -(one[1] / size * (change / size)).sum()
+        share = jnp.where(share > 0, jnp.minimum(share, 1), 0)
+        mean = (a + share * (b - a) for a, b in zip(one, other, strict=True))
+        bound, x = self.bound(*mean)
+        return bound - rounding(one[0], self.radius * size), x
+
     def start(self, x: Array) -> _State:
         value, gradient = self.at(x)
         tangent, zero = self.tangent(x, value, gradient), jnp.zeros_like(value)
@@ -101,11 +117,15 @@ class _Descent(NamedTuple):
         total, move = state.total + rate, rate * state.gradient
         x = state.x - move
         value, gradient = self.at(x)
-        pairs = zip(state.model, self.tangent(*state[:3]), strict=True)
+        before, after = self.tangent(*state[:3]), self.tangent(x, value, gradient)
+        pairs = zip(state.model, before, strict=True)
         model = tuple(mean.towards(new, rate / total) for mean, new in pairs)
         record = state.record.with_point(x, value)
         record = record.with_bound(*self.bound(*(mean.value for mean in model)))
-        record = record.with_bound(*self.bound(*self.tangent(x, value, gradient)))
+        record = record.with_bound(*self.bound(*after))
+        bound, between = self.joint_bound(before, after)
+        record = record.with_bound(bound, between)
+        record = record.with_point(between, stop_gradient(self.f(between)))
         excess = state.excess + (move**2).sum() / 2 + total * (value - state.value)
         status = first_status(
             (~jnp.isfinite(value) | ~jnp.isfinite(gradient).all(), Status.NON_FINITE),
@@ -196,6 +216,9 @@ def primal_dual_descent(
     x0**. Evidence against the first gives `NON_CONVEX`, and against the second
     `INVALID_INPUT`, but either can go unseen. The stopping rule is `frank_wolfe`'s, and
     derivatives are implicit.
+
+    The gap is sure to fall only as `L * radius^2 / steps`. A loose radius or an
+    ill-conditioned f can therefore give `MAX_STEPS` while x is already good.
 
     Args:
         f: `f(x, *args)` gives a scalar.

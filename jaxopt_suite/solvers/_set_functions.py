@@ -33,6 +33,8 @@ class ConcaveOverModular(eqx.Module):
         concave: phi: "saturating" is `1 - exp(-z)`, and "min" is `min(z, cap)`. Or
             "sqrt", "log1p", or an entrywise function that is concave and never falls.
         cap: For "min", one positive number for each row or one for all. None is 1.
+            Clip entries of M that are far above it: f stays the same on subsets, and
+            `maximize_submodular` may otherwise run out of steps.
         weights: w, one for each row or one for all.
         linear: b, one for each choice or one for all.
 
@@ -220,7 +222,7 @@ class Rows:
         """
         if self.concave == "min":
             slope = jnp.clip((1 + width - z) / (2 * width), 0, 1)
-            line = slope * z + 1 - slope
+            line = slope * z + (1 - slope)  # a small z must not be added to 1
             return line - width * slope * (1 - slope), slope, line
         smooth = self.concave in ("saturating", "log1p")
         touch = jnp.maximum(z, 0 if smooth else width * typical)

@@ -23,7 +23,7 @@ from jaxopt_suite._core import (
 from jaxopt_suite._kernels import vary_like
 from jaxopt_suite.sets._budget_math import Budget
 from jaxopt_suite.sets._budgets import BudgetSet
-from jaxopt_suite.sets._oracle import in_dtype
+from jaxopt_suite.sets._oracle import in_dtype, refuse_class
 from jaxopt_suite.solvers import _subset_search as search
 from jaxopt_suite.solvers._set_functions import ConcaveOverModular, Rows
 
@@ -324,6 +324,7 @@ def maximize_submodular(
     """
     checks.instance("function", function, ConcaveOverModular, "a ConcaveOverModular")
     kinds = "a Cardinality, a Knapsack or a PartitionMatroid"
+    refuse_class("constraint", constraint)
     checks.instance("constraint", constraint, BudgetSet, kinds)
     checks.choice("method", method, ("aapga", "pga", "greedy"))
     size, dtype = function.matrix.shape[1], function.matrix.entries.dtype

@@ -4,7 +4,7 @@ import numpy as np
 import optax
 import pytest
 
-from jaxopt_suite import Status, optimizers, sets, solvers
+from jaxopt_suite import Status, layers, optimizers, sets, solvers
 
 
 def distance(x, p, scale=1.0, offset=0.0):
@@ -161,8 +161,28 @@ def test_primal_dual_descent_bounds_least_squares(search):
             f,
             np.zeros(6),
             args=(a, b),
-            rtol=5e-3,
             radius=2 * np.linalg.norm(best),
             smoothness=None if search else np.linalg.norm(a, 2) ** 2,
         ).check()
-        assert f(best, a, b) * (1 - 6e-3) < found.lower_bound <= f(best, a, b)
+        assert f(best, a, b) * (1 - 4e-4) < found.lower_bound <= f(best, a, b)
+        assert found.steps < 1000  # single tangents need 3,000 to 33,000
+
+
+def test_a_class_is_not_taken_for_a_set():
+    coverage = solvers.ConcaveOverModular(np.eye(2), "min")
+    for use in (
+        lambda kind: solvers.frank_wolfe(distance, kind, P, args=(P,)),
+        lambda kind: optimizers.frank_wolfe(kind),
+        lambda kind: sets.Product({"w": kind}),
+        lambda kind: solvers.maximize_submodular(coverage, kind),
+        lambda kind: layers.ProjectionLayer([kind]),
+    ):
+        for kind in sets.L1Ball, sets.Cardinality, sets.Equality:
+            with pytest.raises(TypeError, match=f"the class {kind.__name__}. Call it"):
+                use(kind)
+
+
+def test_a_projection_layer_says_why_it_refuses_an_oracle():
+    for one in sets.NuclearBall(1), sets.Cardinality(2), sets.Product([sets.Simplex()]):
+        with pytest.raises(TypeError, match=r"linear oracle.*frank_wolfe"):
+            layers.ProjectionLayer(one)

@@ -65,6 +65,16 @@ def test_solved_is_never_false_in_float32(settings):
     assert solved >= (0 if "curvature" in settings else 57)
 
 
+def test_a_column_of_years_is_fitted_once_standardized():
+    rng = np.random.default_rng(0)
+    a = np.c_[np.ones(12), rng.normal(2010, 5, 12), rng.normal(size=(12, 3))]
+    b = (a - a.mean(0)) @ rng.normal(size=5) + rng.normal(size=12)
+    least = np.linalg.lstsq(a, b)[1][0]
+    a[:, 1:] = (a[:, 1:] - a[:, 1:].mean(0)) / a[:, 1:].std(0)
+    found = solvers.regularized_newton(fit, np.zeros(5), args=(a, b, 1.0, 0.0))
+    assert found.check().value == pytest.approx(least, rel=1e-4)
+
+
 def test_each_curvature_matches_its_formula():
     rng = np.random.default_rng(0)
     a, x = rng.normal(size=(7, 3)).astype("f"), rng.normal(size=3).astype("f")
@@ -89,6 +99,30 @@ def test_each_curvature_matches_its_formula():
     ):
         found = jax.jit(lambda x: curvature(x).as_matrix())(x)  # noqa: B023
         np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-4)
+
+
+def test_the_rank_one_curvature_steps_by_its_formula_and_solves():
+    rng = np.random.default_rng(0)
+    a = rng.normal(size=(7, 3))
+
+    def model(x, b):
+        return a @ x - b
+
+    def f(x, b):
+        return (model(x, b) ** 2).sum() ** 2 / 4
+
+    curvature = solvers.GaussNewtonCurvature(model, power=4, rank_one=True)
+    for noise in 0, 0.1, 1:
+        b = a @ rng.normal(size=3) + noise * rng.normal(size=7)
+        found = solvers.regularized_newton(
+            f, np.zeros(3), args=(b,), curvature=curvature, metric=a.T @ a, history=True
+        ).check()
+        np.testing.assert_allclose(found.x, np.linalg.lstsq(a, b)[0], atol=1e-3)
+        pull = a.T @ b
+        damping = b @ b * np.sqrt(pull @ np.linalg.solve(a.T @ a, pull))
+        matrix = 2 * np.outer(pull, pull) + damping * a.T @ a
+        first = f(np.linalg.solve(matrix, b @ b * pull), b)
+        assert found.history.value[0] == pytest.approx(first, rel=1e-4)
 
 
 A = np.random.default_rng(1).normal(size=(1100, 130)).astype("f")

@@ -13,7 +13,7 @@ from tests.support import two_devices
 
 KEY, MASKS = jax.random.key(0), np.array(list(itertools.product([0, 1], repeat=10)))
 PHI = {
-    "saturating": lambda z: 1 - np.exp(-z),
+    "saturating": lambda z: -np.expm1(-z),
     "min": lambda z: np.minimum(z, 0.7),
     "sqrt": np.sqrt,
     "log1p": np.log1p,
@@ -21,11 +21,7 @@ PHI = {
 }
 KINDS = "cardinality", "knapsack", "partition"
 # The other pairs of a function and a constraint run with the claims.
-PAIRS = [
-    pytest.param(phi, kind, "aapga", marks=() if i % 3 == j else pytest.mark.claims)
-    for i, phi in enumerate(PHI)
-    for j, kind in enumerate(KINDS)
-]
+PAIRS = [(phi, KINDS[i % 3]) for i, phi in enumerate(PHI)]
 
 
 def limits(kind, rng):
@@ -47,21 +43,19 @@ def limits(kind, rng):
     )
 
 
-@pytest.mark.parametrize(
-    ("phi", "kind", "method"), [*PAIRS, ("min", "knapsack", "greedy")]
-)
-def test_brute_force_lies_between_the_value_and_the_bound(phi, kind, method):
+def compare_with_brute_force(phi, kind, method="aapga"):
     shares = []
-    for seed in range(40):
+    for seed, unit in enumerate([1] * 40 + [1e-4, 1e-6, 1e-9] * 8):
         rng = np.random.default_rng(seed)
         matrix = (
             rng.random((8, 10)) * (rng.random((8, 10)) < 0.3) * 10 ** rng.uniform(-1, 1)
         )
         scale = 10.0 ** rng.integers(-6, 7)
         weights, linear = scale * rng.random(8), scale * (seed % 2) * rng.random(10) / 9
+        linear *= min(unit, 1)
         constraint, feasible = limits(kind, rng)
         function = solvers.ConcaveOverModular(
-            matrix,
+            unit * matrix,
             phi,
             weights=weights,
             linear=linear,
@@ -70,17 +64,22 @@ def test_brute_force_lies_between_the_value_and_the_bound(phi, kind, method):
         found = solvers.maximize_submodular(
             function, constraint, key=KEY, method=method
         ).check()
-        values = PHI[phi](MASKS @ matrix.T) @ weights + MASKS @ linear
+        values = PHI[phi](unit * MASKS @ matrix.T) @ weights + MASKS @ linear
         index, best = (
             np.asarray(found.x) @ 2 ** np.arange(9, -1, -1),
             values[feasible].max(),
         )
         assert feasible[index]
-        assert found.value == pytest.approx(values[index], rel=1e-5)
+        assert found.value == pytest.approx(values[index], rel=1e-5, abs=0)
         assert best <= found.upper_bound * (1 + 1e-6)
         assert found.status != Status.SOLVED or values[index] >= 0.9989 * best
         shares.append(values[index] / best if best else 1)
     assert np.mean(shares) > (0.95 if method == "greedy" else 0.98)
+
+
+@pytest.mark.parametrize("case", [*PAIRS, ("min", "knapsack", "greedy")])
+def test_brute_force_lies_between_the_value_and_the_bound(case):
+    compare_with_brute_force(*case)
 
 
 P = np.random.default_rng(0).random((24, 30)).astype("f")
