@@ -83,7 +83,7 @@ def main() -> None:
     parser.add_argument("--data", help="a two-class file in LIBSVM's format")
     options = parser.parse_args()
     data, graphs = two_classes(options.data), networks()
-    size: Any = (200, (1.0,)) if options.quick else (10_000,)
+    size: Any = (2000, (1.0,)) if options.quick else (10_000,)
     if options.quick:
         del graphs["ring"]
     figure, panels = plt.subplots(
