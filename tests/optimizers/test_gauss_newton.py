@@ -79,9 +79,7 @@ def test_the_generalised_matrix_is_the_hessian_of_softmax_regression(method):
     )
     matrix = sum(blocks) / 5 + 0.05 * np.eye(6)
     update, state = updater(
-        optimizers.scale_by_gauss_newton(
-            0.05, method=method, cg_rtol=0.0, line_search=False
-        ),
+        optimizers.scale_by_gauss_newton(0.05, method=method, cg_rtol=0.0),
         {"w": weights},
         model_fn=lambda params: {"logits": inputs @ params["w"]},
         loss_fn=lambda outputs: optax.softmax_cross_entropy_with_integer_labels(
