@@ -16,7 +16,7 @@ def run() -> Iterator[Figure]:
 
     @jax.jit(static_argnames="horizon")
     def solve(batch: Any, horizon: int) -> control.OCPSolution:
-        one = functools.partial(control.solve_ocp, rtol=1e-4, max_steps=50)
+        one = functools.partial(control.solve_ocp, rtol=1e-4, max_steps=200)
         return jax.vmap(lambda x: one(**dubins_car(x, horizon)))(batch)
 
     def check(results: dict[str, Any]) -> None:
@@ -25,7 +25,7 @@ def run() -> Iterator[Figure]:
 
     with jax.enable_x64(True):
         calls = {f"horizon {x}": functools.partial(solve, batch, x) for x in (50, 500)}
-        times = compare("Dubins car, 10 scenes", calls, check_fn=check, rounds=3)
+        times = compare("Dubins car, 10 scenes", calls, check_fn=check, rounds=2)
         counts = {
             "an SQP step": [int(x.steps.sum()) for x in found.values()],
             "a step of its QPs": [int(x.qp_steps.sum()) for x in found.values()],
