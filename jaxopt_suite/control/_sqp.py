@@ -14,32 +14,12 @@ from jax import Array, lax
 from jaxopt_suite._core import Report, Solution, Status, first_status, iterate
 from jaxopt_suite._kernels import vary_like
 from jaxopt_suite.control._model import Model, Quadratic, Subproblem, largest, violation
+from jaxopt_suite.control._optimality import Point, Scales, measure, row_norms
 
 _ARMIJO = 1e-4
 _BACKTRACKS = 12
 _PATIENCE = 6  # failed line searches in a row
 _SPOILED = 25  # steps in a row that would lead to a NaN
-# An entry's own terms may all vanish, so they count as at least this share of the
-# largest ones.
-_LEAST_SHARE = 1e-3
-
-
-class Point(NamedTuple):
-    """A primal and dual point, and what the stopping test says of it."""
-
-    x: Array
-    y: Array
-    value: Array
-    rows: Array
-    quadratic: Quadratic
-    norms: Array  # of the rows of the Jacobian
-    broken: Array  # each row's violation, or 0 within the tolerance
-    held: Array  # the rows that rest on a bound
-    force: Array  # the size of the terms of the Lagrangian's gradient
-    stationarity: Array  # the relative error in the penalized problem
-    entrywise: Array  # the same, with each entry relative to its own terms
-    infeasibility: Array  # the relative violation
-    residual: Array  # the KKT residual in the user's units, or NaN
 
 
 class Result(NamedTuple):
@@ -63,14 +43,6 @@ class _State(NamedTuple):
     qp_steps: Array
 
 
-class _Scales(NamedTuple):
-    rtol: Array
-    atol: Array
-    unit: Array  # the size of the objective's derivatives at the start
-    units: Array  # the same for each variable
-    floor: Array  # a gradient that counts as zero
-
-
 def loop(cond_fn: Any, body_fn: Any, first: Any, *like: Any) -> Any:
     """A `while_loop` that passes `shard_map`."""
     return lax.while_loop(
@@ -83,96 +55,6 @@ def loop(cond_fn: Any, body_fn: Any, first: Any, *like: Any) -> Any:
 def choose(condition: Array, a: Any, b: Any) -> Any:
     """`jnp.where` on pytrees."""
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), a, b)
-
-
-def _row_norms(quadratic: Quadratic) -> Array:
-    ones = jnp.ones_like(quadratic.gradient)
-    return jnp.sqrt(abs(quadratic.map_entries(jnp.square).rows(ones)))
-
-
-def _shares(
-    model: Model,
-    scales: _Scales,
-    x: Array,
-    terms: Array,
-    sizes: Quadratic,
-    held: Array,
-    force: Array,
-) -> tuple[Array, Array]:
-    """Returns the share of `force` that each variable and each row is judged by.
-
-    That is its own terms and a little of the largest, among which a variable held at a
-    bound does not count. So a large cost hides no error in another variable.
-    """
-    eps, ones = jnp.finfo(x.dtype).eps, jnp.ones_like(x)
-    rtol, widths = jnp.maximum(scales.rtol, eps**2), sizes.rows(ones)
-    alone = sizes.map_entries(jnp.sign).rows(ones) == 1
-    free = (sizes.columns((held & alone).astype(x.dtype)) == 0) & ~model.unused
-
-    def with_share(own: Array, share: float = _LEAST_SHARE) -> Array:
-        return own + share * largest(jnp.where(free, own, 0))
-
-    noise = 4 * eps * sizes.curve(abs(x) + jnp.minimum(largest(x), 1))
-    noise = with_share(noise, _LEAST_SHARE / 100) + eps**1.5 * with_share(scales.units)
-    own = with_share(terms) + (scales.atol + noise) / rtol
-    # If no free variable has a cost, all their terms vanish, and give no scale.
-    costly = scales.units + sizes.gradient > 0
-    scaled = costly | (free & costly).any()
-    shares = jnp.where(scaled, jnp.clip(own / force, eps**3, 1), 1)
-    return shares, jnp.where(widths > 0, widths / sizes.rows(1 / shares), 1)
-
-
-def _measure(
-    model: Model,
-    scales: _Scales,
-    x: Array,
-    y: Array,
-    evaluated: tuple[Array, Array],
-    quadratic: Quadratic,
-    penalty: Array,
-) -> Point:
-    """Each error is relative to its terms, after `atol` and what rounding leaves."""
-    (value, rows), info = evaluated, jnp.finfo(x.dtype)
-    sizes, norms = quadratic.map_entries(abs), _row_norms(quadratic)
-    rtol = jnp.maximum(scales.rtol, info.eps**2)
-    noise = 4 * info.eps * largest(sizes.curve(abs(x))) + scales.floor
-    pushes = jnp.where(model.unused, 0, sizes.columns(abs(y)))
-    terms = jnp.maximum(sizes.gradient, pushes)
-    force = largest(terms) + (scales.atol + noise) / rtol
-    extent = norms + (scales.atol + 4 * info.eps * sizes.rows(abs(x))) / rtol
-    extent += info.eps
-    excess = violation(model, rows)
-    broken = jnp.where(excess > rtol * extent, excess, 0)
-
-    slope = quadratic.gradient + quadratic.columns(y)
-    dual = largest(slope)
-    slack = jnp.where(y > 0, model.upper - rows, rows - model.lower)
-    slack = jnp.where((y == 0) | (model.lower == model.upper), 0, jnp.maximum(slack, 0))
-    optimality = jnp.maximum(dual, largest(y * slack))
-    # A broken row must push back with its whole price.
-    pushing = jnp.where(rows > model.upper, y, -y)
-    unpaid = jnp.where(model.soft, (penalty - pushing) * broken / force, jnp.inf)
-    unpaid = jnp.minimum(unpaid, broken / extent)
-    stiffness = largest(quadratic.hessian) + info.eps * scales.unit
-    held = (abs(y) * norms**2 > stiffness * slack) | (model.lower == model.upper)
-    finite = jnp.isfinite(value + stiffness + dual + norms.sum() + rows.sum())
-    shares, row_shares = _shares(model, scales, x, terms, sizes, held, force)
-    entrywise = jnp.maximum(largest(slope / shares), largest(y * slack / row_shares))
-    return Point(
-        x,
-        y,
-        value,
-        rows,
-        quadratic,
-        norms,
-        broken,
-        held & (~model.soft | (abs(y) < 0.99 * penalty)),
-        force,
-        jnp.maximum(optimality / force, largest(unpaid)),
-        jnp.maximum(entrywise / force, largest(unpaid)),
-        largest(excess / extent),
-        jnp.where(finite, jnp.maximum(optimality, largest(excess)), jnp.nan),
-    )
 
 
 def convexify(
@@ -215,7 +97,7 @@ class _Trial(NamedTuple):
     rows: Array
 
 
-def _step(model: Model, scales: _Scales, state: _State) -> _State:
+def _step(model: Model, scales: Scales, state: _State) -> _State:
     point, eps = state.point, jnp.finfo(state.damping.dtype).eps
     quadratic, shift, stiffness = convexify(model, point, state.damping)
     penalty = jnp.where(model.soft, state.penalty, jnp.inf)
@@ -319,7 +201,7 @@ def _step(model: Model, scales: _Scales, state: _State) -> _State:
     y = point.y + jnp.where(done, length, 1) * (y - point.y)
     y = jnp.where(jnp.isfinite(y).all(), y, point.y)
     expanded = model.expand(trial.x, y)
-    moved = _measure(model, scales, trial.x, y, trial[1:], expanded, state.penalty)
+    moved = measure(model, scales, trial.x, y, trial[1:], expanded, state.penalty)
 
     # A higher price, if the QP left rows broken and the iterates settle or get worse.
     left = jnp.where(model.soft, violation(model, point.rows + change), 0).sum()
@@ -348,7 +230,7 @@ def _step(model: Model, scales: _Scales, state: _State) -> _State:
     )
 
 
-def _priced_out(scales: _Scales, point: Point, penalty: Array) -> Array:
+def _priced_out(scales: Scales, point: Point, penalty: Array) -> Array:
     """Whether the price dwarfs the objective on every row that is broken."""
     reach = point.norms + point.broken / (1 + largest(point.x))
     reach = reach.min(where=point.broken > 0, initial=jnp.inf)
@@ -369,7 +251,7 @@ def warm_multipliers(model: Model, y: Array, status: Array) -> Array:
 
 def start(
     model: Model, x: Array, y: Array, rtol: Array, atol: Array
-) -> tuple[_State, _Scales]:
+) -> tuple[_State, Scales]:
     """Returns the first state, and the scales that the solve keeps."""
     eps = jnp.finfo(x.dtype).eps
     x = jnp.where(jnp.isfinite(x), jnp.clip(x, model.lb, model.ub), jnp.nan)
@@ -382,12 +264,12 @@ def start(
     sizes = quadratic.map_entries(abs)
     units = jnp.maximum(sizes.gradient, sizes.curve(jnp.ones_like(x)) / 10)
     floor = jnp.where(flat, rtol, eps**1.5 * unit)
-    scales = _Scales(rtol, atol, jnp.where(flat, 1, unit), units, floor)
-    norms = jnp.where(model.soft, _row_norms(quadratic), 0)
+    scales = Scales(rtol, atol, jnp.where(flat, 1, unit), units, floor)
+    norms = jnp.where(model.soft, row_norms(quadratic), 0)
     typical = norms.sum() / jnp.maximum((norms > 0).sum(), 1).astype(x.dtype)
     penalty = 10 * scales.unit / jnp.where(typical > eps, typical, 1)
     penalty = jnp.maximum(penalty, 2 * largest(jnp.where(model.soft, y, 0)))
-    point = _measure(model, scales, x, y, evaluated, quadratic, penalty)
+    point = measure(model, scales, x, y, evaluated, quadratic, penalty)
     count = jnp.int32(0)
     damping = scales.unit * jnp.minimum(point.stationarity + point.infeasibility, 1)
     damping = jnp.maximum(damping / 5, 4 * eps * scales.unit)
