@@ -13,11 +13,14 @@ if TYPE_CHECKING:
         dp,
         io,
         layers,
+        manifolds,
         optimizers,
         plot,
         qp,
+        rotations,
         sets,
         solvers,
+        transport,
     )
     from jaxopt_suite._core import Solution, Status, show_config
 
@@ -31,12 +34,15 @@ __all__ = [
     "dp",
     "io",
     "layers",
+    "manifolds",
     "optimizers",
     "plot",
     "qp",
+    "rotations",
     "sets",
     "show_config",
     "solvers",
+    "transport",
 ]
 
 _FROM_CORE = ("Solution", "Status", "show_config")

@@ -5,6 +5,7 @@ from jaxopt_suite._kernels._inventory import solve_inventory
 from jaxopt_suite._kernels._inventory_twin import ANY_OPTION, NO_VISIT, Customer
 from jaxopt_suite._kernels._loader import Backend, Engine, choose_engine, describe
 from jaxopt_suite._kernels._minplus import minplus
+from jaxopt_suite._kernels._parabolas import lower_envelope
 from jaxopt_suite._kernels._qp import solve_kkts, solve_qps
 from jaxopt_suite._kernels._split import solve_split
 from jaxopt_suite._kernels._split_plan import (
@@ -28,6 +29,7 @@ __all__ = [
     "batch_size",
     "choose_engine",
     "describe",
+    "lower_envelope",
     "map_batch",
     "minplus",
     "plan_split",

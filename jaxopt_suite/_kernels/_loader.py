@@ -20,6 +20,7 @@ SIMD_LEVELS = ("portable", "avx2", "avx512")
 _TARGETS = (
     "jaxopt_suite_inventory",
     "jaxopt_suite_minplus",
+    "jaxopt_suite_parabolas",
     "jaxopt_suite_qp",
     "jaxopt_suite_qp_kkt",
     "jaxopt_suite_replay",

@@ -8,6 +8,7 @@ from jaxopt_suite._numerics._krylov import conjugate_gradients, largest_eigenval
 from jaxopt_suite._numerics._min_norm import hull_weights, segment_weights
 from jaxopt_suite._numerics._norms import safe_norm
 from jaxopt_suite._numerics._orthogonal import newton_schulz, random_orthogonal
+from jaxopt_suite._numerics._poisson import solve_poisson
 from jaxopt_suite._numerics._quantize import dequantize_rows, quantize_rows
 from jaxopt_suite._numerics._regret import RegretRule, advantages, proportional
 from jaxopt_suite._numerics._riccati import (
@@ -50,6 +51,7 @@ __all__ = [
     "segment_weights",
     "shifted_solve",
     "singular_values",
+    "solve_poisson",
     "solve_riccati",
     "times",
     "transposed_times",

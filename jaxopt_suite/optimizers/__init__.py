@@ -37,6 +37,8 @@ from jaxopt_suite.optimizers._regret_matching import (
     regret_matching,
     scale_by_regret_matching,
 )
+from jaxopt_suite.optimizers._riemannian import riemannian_sgd, scale_by_retraction
+from jaxopt_suite.optimizers._sobolev import scale_by_sobolev
 from jaxopt_suite.optimizers._spectral import (
     empirical_ntk,
     frequency_errors,
@@ -75,6 +77,7 @@ __all__ = [
     "muon_cwd",
     "regret_matching",
     "restarted_sgdm",
+    "riemannian_sgd",
     "scale_by_dct_adam",
     "scale_by_demo",
     "scale_by_dto",
@@ -82,6 +85,8 @@ __all__ = [
     "scale_by_gauss_newton",
     "scale_by_o2nc",
     "scale_by_regret_matching",
+    "scale_by_retraction",
+    "scale_by_sobolev",
     "scale_by_trion",
     "sgd_cwd",
     "state_bytes",

@@ -1,0 +1,129 @@
+"""The networks between two sets of points, and the plan that one gives, on the host."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxopt_suite.transport import _flow
+from jaxopt_suite.transport._flow import Flow, Network
+
+# From this p on, the least bottleneck is within 1e-5 of the least cost.
+_AS_INFINITE = 1e7
+
+
+class Memberships(NamedTuple):
+    """The memberships of the points that have mass, and their places in a network.
+
+    `role` is i for the i-th source with mass, -1 - j for the j-th such target, and
+    `sources` for a point without mass.
+    """
+
+    centre: np.ndarray
+    member: np.ndarray
+    distance: np.ndarray
+    role: np.ndarray
+    sources: int
+    targets: int
+
+
+def memberships(
+    offsets: np.ndarray,
+    centres: np.ndarray,
+    distances: np.ndarray,
+    a: np.ndarray,
+    b: np.ndarray,
+) -> Memberships:
+    """Unpacks an index of the sources followed by the targets."""
+    sources, targets = int((a > 0).sum()), int((b > 0).sum())
+    role = np.full(len(a) + len(b), sources, np.int32)
+    role[np.r_[a, b] > 0] = np.r_[:sources, -1 - np.arange(targets)]
+    member = np.repeat(role, np.diff(offsets))
+    found = centres[: len(member)], member, distances[: len(member)]
+    if sources + targets < len(role):
+        found = tuple(x[found[1] < sources] for x in found)
+    return Memberships(*found, role, sources, targets)
+
+
+def complete_network(distances: np.ndarray) -> Network:
+    """Joins every source to every target."""
+    n, m = distances.shape
+    tail = np.repeat(np.arange(n, dtype=np.int32), m)
+    head = np.tile(np.arange(n, n + m, dtype=np.int32), n)
+    return Network(n, 0, m, tail, head, distances.ravel())
+
+
+def hub_network(found: Memberships) -> Network:
+    """Makes each centre a hub, whose arcs have twice their members' distances.
+
+    A source and a target of which one is a member of the other are joined directly too.
+    """
+    centre, member, distance, role, n, m = found
+    leaving = member >= 0
+    useful = np.ones(len(role), bool)
+    for side in (leaving, ~leaving):
+        useful &= np.bincount(centre[side], minlength=len(role)) > 0
+    hubs = int(useful.sum())
+    last = np.int32(n + hubs - 1)
+
+    own = role[centre]
+    direct = ((own < 0) == leaving) & (own < n)
+    ends = own[direct], member[direct]
+    source, target = np.maximum(*ends), np.minimum(*ends)
+    first = np.unique(source.astype(np.int64) * m - target, return_index=True)[1]
+
+    kept = useful[centre]
+    hub = (n - 1 + np.cumsum(useful, dtype=np.int32))[centre[kept]]
+    member, leaving = member[kept], leaving[kept]
+    tail = np.r_[source[first], np.where(leaving, member, hub)]
+    head = np.r_[last - target[first], np.where(leaving, hub, last - member)]
+    length = np.r_[distance[direct][first], 2 * distance[kept]]
+    return Network(n, hubs, m, tail, head, length, halved=True)
+
+
+def spanner_network(found: Memberships) -> Network:
+    """Gives each cluster an entry and an exit, joined by an arc of twice its radius.
+
+    The distances must be rounded up to radii. A member is attached to the smallest of
+    a centre's clusters that holds it; free arcs lead up the entries and down the exits.
+    """
+    order = np.lexsort((found.distance, found.centre))
+    centre, member, radius = (x[order] for x in found[:3])
+    opens = np.r_[True, (centre[1:] != centre[:-1]) | (radius[1:] != radius[:-1])]
+    n, count = found.sources, int(opens.sum())
+    entry = np.arange(n, n + count, dtype=np.int32)
+    leave = entry[::-1] + np.int32(count)
+    cluster = np.cumsum(opens, dtype=np.int32) - 1
+    inside = np.flatnonzero(np.diff(centre[opens]) == 0)
+    leaving, last = member >= 0, np.int32(n + 2 * count - 1)
+    attached = np.where(leaving, member, leave[cluster])
+    tail = np.r_[entry, entry[inside], leave[inside + 1], attached]
+    attached = np.where(leaving, entry[cluster], last - member)
+    head = np.r_[leave, entry[inside + 1], leave[inside], attached]
+    length = np.pad(2 * radius[opens], (0, len(tail) - count))
+    return Network(n, 2 * count, found.targets, tail, head, length)
+
+
+def best_plan(
+    net: Network, a: np.ndarray, b: np.ndarray, p: float, eps: float
+) -> tuple[Flow, float, float]:
+    """Returns an optimal plan, and a lower and an upper bound on its network cost.
+
+    The network holds the points that have mass, and the plan refers to all points.
+    """
+    rows, columns = np.flatnonzero(a), np.flatnonzero(b)
+    a, b = a[rows].astype(float), b[columns].astype(float)
+    total = math.fsum(a)
+    a, b = a / total, b / math.fsum(b)
+    supply, demand = _flow.whole_masses(a, b, _flow.MOST_UNITS, eps)
+    flow, high = _flow.bottleneck_flow(net, supply, demand, 30 ** (1 / p))
+    low = high / (30 * float(supply.sum())) ** (1 / p)
+    if p < _AS_INFINITE:
+        # All the supplies, the inner nodes' too, must add up exactly in a float64.
+        supply, demand = _flow.whole_masses(a, b, 2**52 // (net.inner + 2), eps)
+        flow, low, high = _flow.cheapest_flow(net, supply, demand, p, high)
+    plan = _flow.paths(net, flow, supply, demand)
+    # What was rounded up to one unit is scaled back.
+    mass = plan.amount * np.minimum((a / supply)[plan.tail], (b / demand)[plan.head])
+    plan = Flow(rows[plan.tail], columns[plan.head], total * mass)
+    return plan, total ** (1 / p) * low, total ** (1 / p) * high

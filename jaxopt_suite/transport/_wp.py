@@ -1,0 +1,319 @@
+"""W_p transport between weighted points, for every p from 1 to infinity."""
+
+import math
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jaxopt_suite._core import (
+    Solution,
+    Status,
+    checks,
+    first_status,
+    refuse_derivative,
+    stop_gradient,
+)
+from jaxopt_suite.transport._clusters import ClusterIndex, build_index, to_radius
+from jaxopt_suite.transport._grid import check_mass
+from jaxopt_suite.transport._host import Plan, solve_on_host
+from jaxopt_suite.transport._metric import Metric, check_points
+
+# By what share rounding may make a cost differ from its certificate.
+_SLACK = 1e-5
+
+
+class TransportSolution(Solution):
+    """The result of `wp_transport` and `exact_wp`.
+
+    `x` is a `Plan`, `value` its cost in the true metric, and `residual` is
+    `value - lower_bound`. Refused data gives an empty plan and a NaN value. `steps` is
+    1 if a flow was solved for.
+
+    Attributes:
+        lower_bound: No plan costs less. It is a constant to `grad`.
+    """
+
+    lower_bound: Array
+
+
+class _Problem(NamedTuple):
+    x: Array
+    y: Array
+    a: Array
+    b: Array
+    p: Array
+    metric: Metric
+    mass_eps: float  # the precision in which the masses came
+
+
+def _differ(first: Any, second: Any, eps: float) -> Any:
+    return abs(first - second) > (1e-5 + 4 * eps) * (first + second)
+
+
+def _check_problem(
+    points: list[Array], metric: Metric, a: Any, b: Any, p: Any
+) -> _Problem:
+    masses, eps = [], float(jnp.finfo(metric.dtype).eps)
+    for name, value, x in zip("ab", (a, b), points, strict=True):
+        value = np.full(len(x), 1 / len(x)) if value is None else value
+        masses.append(mass := checks.real_array(name, value))
+        checks.shape(name, mass, len(x), because="with one mass for each point")
+        check_mass(name, mass)
+        if eqx.is_inexact_array(mass):
+            eps = max(eps, float(jnp.finfo(mass.dtype).eps))
+    known = [checks.concrete(x) for x in masses]
+    totals = [float(x.astype(float).sum()) for x in known if x is not None]
+    if len(totals) == 2 and _differ(totals[0], totals[1], eps):
+        raise ValueError(
+            f"a and b must have equal totals, got {totals[0]:.7g} and {totals[1]:.7g}. "
+            "Divide each by its sum."
+        )
+    p = checks.scalar("p", p, 1, math.inf, "[]")
+    a, b, p = (jnp.asarray(x, metric.dtype) for x in (*masses, p))
+    return _Problem(points[0], points[1], a, b, p, metric, eps)
+
+
+def _fixed(problem: _Problem) -> tuple[_Problem, Array]:
+    """Returns the problem as a constant, and its status if it is refused."""
+    reason = "W_p has no derivative in a, b or p: apply stop_gradient to them."
+    a, b, p = refuse_derivative((problem.a, problem.b, problem.p), reason)
+    fixed = stop_gradient(problem)._replace(a=a, b=b, p=p)
+    finite = jnp.stack([jnp.isfinite(x).all() for x in fixed[:4]]).all() & ~jnp.isnan(p)
+    totals = a.sum(), b.sum()
+    valid = (
+        (a >= 0).all() & (b >= 0).all() & (p >= 1) & ~_differ(*totals, fixed.mass_eps)
+    )
+    valid &= (totals[0] > 0) & jnp.isfinite(totals[0] + totals[1])
+    return fixed, first_status(
+        (~finite, Status.NON_FINITE), (~valid, Status.INVALID_INPUT)
+    )
+
+
+def _cost(problem: _Problem, plan: Plan) -> Array:
+    """Returns the plan's cost, in a form that neither overflows nor has a NaN slope."""
+    ends = problem.x[plan.rows], problem.y[plan.columns]
+    lengths = jax.vmap(stop_gradient(problem.metric))(*stop_gradient(ends))
+    moves = (plan.mass > 0) & (lengths > 0)
+
+    @jax.vmap
+    def length(moves: Array, *ends: Array) -> Array:
+        # Selects keep out the slope of a user's metric between coincident points.
+        ends = tuple(
+            jnp.where(moves, x, lax.stop_gradient(jnp.nan_to_num(x))) for x in ends
+        )
+        return jnp.where(moves, problem.metric(*ends), 0)
+
+    lengths = length(moves, *ends)
+    finite = problem.p < jnp.inf
+    p = jnp.where(finite & moves.any(), problem.p, 1)
+    peak = jnp.where(moves.any(), lax.stop_gradient(lengths.max()), 1)
+    powers = jnp.where(moves, plan.mass * jnp.where(moves, lengths / peak, 1) ** p, 0)
+    return jnp.where(finite, peak * powers.sum() ** (1 / p), lengths.max())
+
+
+def _solution(
+    problem: _Problem,
+    status: Array,
+    found: tuple[Plan, Array, Array],
+    factor: Any,
+    end: Status,
+) -> TransportSolution:
+    """Holds the plan's true cost against the network's optimum, and its bound."""
+    plan, low, high = found
+    value = jnp.where(jnp.isnan(low), jnp.nan, _cost(problem, plan))
+    cost = lax.stop_gradient(value)
+    steps = (status < 0).astype(jnp.int32)
+    status = first_status(
+        (status >= 0, status),
+        (jnp.isinf(cost), Status.NON_FINITE),
+        # A path that is shorter than its ends' distance breaks the triangle inequality.
+        (cost > (1 + 100 * _SLACK) * high, Status.INVALID_INPUT),
+        (cost <= (1 + _SLACK) * low, end),
+        (True, Status.STALLED),
+    )
+    bound = jnp.where(status == Status.INVALID_INPUT, jnp.nan, low / factor)
+    bound = jnp.minimum(bound, cost)
+    return TransportSolution(plan, value, status, steps, cost - bound, None, bound)
+
+
+@eqx.filter_jit
+def _approximate(
+    problem: _Problem,
+    clusters: ClusterIndex | Array,
+    eps: Array,
+    graph: str,
+    levels: int,
+) -> TransportSolution:
+    (x, y, a, b, p, metric, mass_eps), status = _fixed(problem)
+    index, eps = clusters, lax.stop_gradient(eps)
+    if not isinstance(index, ClusterIndex):
+        # Odd and even names, so that padding on either side changes no point's luck.
+        names = jnp.concatenate([2 * jnp.arange(len(x)), 2 * jnp.arange(len(y)) + 1])
+        points, live = jnp.concatenate([x, y]), jnp.concatenate([a, b]) > 0
+        index = build_index(points, names, live, metric, index, levels)
+    index = stop_gradient(index)
+    status = first_status(
+        (status >= 0, status),
+        (index.status != Status.FINISHED, index.status),
+        (~((eps > 0) & (eps < jnp.inf)), Status.INVALID_INPUT),
+    )
+    distances = index.distances.astype(metric.dtype)
+    if graph == "spanner":
+        distances, factor = to_radius(distances, index, eps), 2 * levels * (1 + eps / 4)
+    else:
+        factor = 2 * levels * ((1 + (1 - 1 / levels) ** p) / 2) ** (1 / p)
+    distances = distances.astype(metric.dtype)
+    indices = index.offsets, index.centres
+    found = solve_on_host(graph, status < 0, indices, distances, a, b, p, mass_eps)
+    return _solution(problem, status, found, factor, Status.FINISHED)
+
+
+def wp_transport(
+    x: ArrayLike,
+    y: ArrayLike,
+    a: ArrayLike | None = None,
+    b: ArrayLike | None = None,
+    *,
+    p: ArrayLike,
+    key: Array | None = None,
+    graph: Literal["hub", "spanner"] = "hub",
+    eps: ArrayLike = 0.5,
+    levels: int | None = None,
+    index: ClusterIndex | None = None,
+    metric_fn: Callable[..., Any] | None = None,
+    args: tuple[Any, ...] = (),
+    distances: ArrayLike | None = None,
+) -> TransportSolution:
+    """Finds a transport plan whose W_p cost is within 4 + eps of the least.
+
+    ::
+
+        cost = (sum of mass * distance^p)^(1 / p),  or the longest move if p = inf
+
+    The points are clustered at random, and the masses flow through the clusters: for N
+    points about N^1.5 arcs in place of N^2. The factor holds for every draw, in any
+    metric. See "A Scalable Constant-Factor Approximation Algorithm for W_p Optimal
+    Transport" (ICLR 2026).
+
+    It works under `jit` and `vmap`; the flow runs on the host, and needs the
+    `transport` extra. `value` can be differentiated in the points and in the metric,
+    with the plan held fixed. The masses have no derivative.
+
+    Args:
+        x: The sources, of shape (n, ...).
+        y: The targets, of shape (m, ...).
+        a: Their masses, of shape (n,); 1 / n each by default. A zero leaves a point out.
+        b: Likewise, of shape (m,), with the same total up to rounding. Bad masses are
+            refused; if they are traced, the status is `INVALID_INPUT`.
+        p: From 1 to `inf`.
+        key: Draws the clustering. Give this or `index`.
+        graph: "spanner" is the paper's. "hub" is smaller and more accurate: its factor
+            is 3 at p = 1, and never above 4.
+        eps: The spanner's radii grow by `1 + eps / 4`. The hub graph meets every eps.
+        levels: 2 by default. With k levels there are about k N^(1 + 1 / k) arcs, and
+            the factor is `2 k (1 + eps / 4)`.
+        index: The `cluster_index` of x followed by y, in the same metric, to reuse for
+            new masses or a new p.
+        metric_fn: `metric_fn(x[i], y[j], *args)` is a distance; Euclidean by default.
+            The guarantee needs symmetry and the triangle inequality, which a squared
+            distance lacks. If the plan shows a breach, the status is `INVALID_INPUT`.
+        args: More arguments of `metric_fn`.
+        distances: In place of `metric_fn`, the square matrix of a metric. `x` and `y`
+            are then integer indices into it.
+
+    Returns:
+        A `TransportSolution`, normally `FINISHED`: `x` is the sparse plan, `value` its
+        true cost, and `lower_bound <= W_p <= value <= factor * lower_bound`.
+
+    Examples:
+        >>> import jax
+        >>> from jaxopt_suite import transport
+        >>> found = transport.wp_transport(
+        ...     [0.0, 10.0], [13.0, 1.0], p=float("inf"), key=jax.random.key(0))
+        >>> print(found.value, found.x.columns[:2])
+        3.0 [1 0]
+    """
+    points, metric = check_points(
+        {"x": x, "y": y}, metric_fn, args, distances, square=True
+    )
+    problem = _check_problem(points, metric, a, b, p)
+    checks.choice("graph", graph, ("hub", "spanner"))
+    eps = jnp.asarray(checks.scalar("eps", eps, ends="()"), metric.dtype)
+    if index is None:
+        levels = 2 if levels is None else checks.count("levels", levels, 2)
+        return _approximate(problem, checks.key(key), eps, graph, levels)
+    checks.instance("index", index, ClusterIndex, "a ClusterIndex")
+    if key is not None or levels is not None:
+        raise ValueError("index already fixes key and levels, but got one of them too.")
+    total = len(problem.x) + len(problem.y)
+    if index.offsets.shape != (total + 1,):
+        raise ValueError(
+            f"index must be of the {total} points of x and y, got one of "
+            f"{index.offsets.shape[-1] - 1}."
+        )
+    return _approximate(problem, index, eps, graph, index.levels)
+
+
+@eqx.filter_jit
+def _exact(problem: _Problem) -> TransportSolution:
+    (x, y, a, b, p, metric, mass_eps), status = _fixed(problem)
+    rows = max(2**21 // max(y.size, 1), 1)
+    table = lax.map(lambda x: metric.all_pairs(x[None], y)[0], x, batch_size=rows)
+    table = jnp.where((a > 0)[:, None] & (b > 0), table, 0)
+    status = first_status(
+        (status >= 0, status),
+        (~jnp.isfinite(table).all(), Status.NON_FINITE),
+        ((table < 0).any(), Status.INVALID_INPUT),
+    )
+    found = solve_on_host("complete", status < 0, (), table, a, b, p, mass_eps)
+    return _solution(problem, status, found, 1, Status.SOLVED)
+
+
+def exact_wp(
+    x: ArrayLike,
+    y: ArrayLike,
+    a: ArrayLike | None = None,
+    b: ArrayLike | None = None,
+    *,
+    p: ArrayLike,
+    metric_fn: Callable[..., Any] | None = None,
+    args: tuple[Any, ...] = (),
+    distances: ArrayLike | None = None,
+) -> TransportSolution:
+    """Finds an optimal W_p plan, W_inf included, from all n x m distances.
+
+    It is `wp_transport` on the complete graph, with the same derivatives, and needs no
+    triangle inequality.
+
+    Args:
+        x: The sources, of shape (n, ...).
+        y: The targets, of shape (m, ...).
+        a: As for `wp_transport`.
+        b: As for `wp_transport`.
+        p: From 1 to `inf`.
+        metric_fn: `metric_fn(x[i], y[j], *args)` is a distance; Euclidean by default.
+        args: More arguments of `metric_fn`.
+        distances: In place of `metric_fn`, any matrix of distances. `x` and `y` are then
+            integer indices of its rows and its columns.
+
+    Returns:
+        A `TransportSolution`. It is `SOLVED` if the plan's cost is within a share of
+        1e-5 of the dual's bound, and `STALLED` if rounding has prevented that.
+
+    Examples:
+        >>> from jaxopt_suite import transport
+        >>> for p in (1, float("inf")):
+        ...     print(transport.exact_wp([0.0, 10.0], [13.0, 1.0], p=p).value.round(3))
+        2.0
+        3.0
+    """
+    points, metric = check_points(
+        {"x": x, "y": y}, metric_fn, args, distances, square=False
+    )
+    return _exact(_check_problem(points, metric, a, b, p))
