@@ -24,7 +24,7 @@ def _distances(points: Array, centers: Array) -> Array:
 
 
 def clusters_of(points: Array, labels: Array, k: int) -> Clusters:
-    """Returns the clusters that labels define. An empty one gets a far point's place."""
+    """Returns the clusters that labels define. An empty one moves to a far point."""
     members = jax.nn.one_hot(labels, k, dtype=points.dtype)
     sizes = members.sum(0)
     means = matmul(members.T, points - points[0]) / jnp.maximum(sizes, 1)[:, None]

@@ -1,0 +1,77 @@
+"""Clusters handwritten digits by Ratio Cut, beside K-means and spectral clustering."""
+
+import argparse
+import pathlib
+
+import jax
+import matplotlib.pyplot as plt
+import numpy as np
+import scipy.optimize
+import scipy.sparse
+from sklearn import cluster, datasets, metrics, neighbors
+
+from jaxopt_suite import manifolds
+
+
+def accuracy(labels: np.ndarray, truth: np.ndarray) -> float:
+    counts = metrics.confusion_matrix(truth, labels)
+    matched = scipy.optimize.linear_sum_assignment(counts, maximize=True)
+    return counts[matched].sum() / len(truth)
+
+
+def experiment(
+    points: np.ndarray, truth: np.ndarray, seed: int = 0, max_steps: int = 200
+) -> dict[str, tuple[float, float]]:
+    """Returns each method's accuracy and cut, on the graph of 10 nearest neighbours."""
+    n, k = len(points), len(set(truth))
+    near = scipy.sparse.coo_matrix(neighbors.kneighbors_graph(points, 10))
+    edges, weights = np.stack([near.row, near.col], 1), np.full(near.nnz, 0.5)
+    found = {
+        "K-means": cluster.KMeans(k, random_state=seed).fit_predict(points),
+        "spectral": cluster.spectral_clustering(
+            (near + near.T) / 2, n_clusters=k, random_state=seed
+        ),
+    }
+    solution = manifolds.ratio_cut(
+        edges,
+        weights,
+        n,
+        k,
+        key=jax.random.key(seed),
+        labels=found["K-means"],
+        max_steps=max_steps,
+        progress=True,
+    )
+    found["ratio_cut"] = np.asarray(solution.check().labels)
+
+    def cut(labels: np.ndarray) -> float:
+        ends = labels[edges]
+        return (0.5 / np.bincount(labels))[ends[ends[:, 0] != ends[:, 1]]].sum()
+
+    return {name: (accuracy(x, truth), cut(x)) for name, x in found.items()}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--quick", action="store_true", help="a tiny run")
+    parser.add_argument("--data", help="a CSV file of features, with the class last")
+    options = parser.parse_args()
+    if options.data:
+        table = np.loadtxt(options.data, delimiter=",")
+    else:
+        table = np.column_stack(datasets.load_digits(return_X_y=True))
+    truth = np.unique(table[:, -1], return_inverse=True)[1]
+    results = experiment(table[:, :-1], truth, max_steps=20 if options.quick else 200)
+    figure, axes = plt.subplots(figsize=(5, 3.6), layout="constrained")
+    for name, (share, cut) in results.items():
+        print(f"{name:10} accuracy {share:.3f}, cut {cut:.2f}")
+        axes.scatter(cut, share, label=name)
+    axes.set(xlabel="ratio cut", ylabel="accuracy")
+    axes.legend()
+    pathlib.Path("outputs").mkdir(exist_ok=True)
+    figure.savefig("outputs/ratio_cut.png")
+    print("Saved outputs/ratio_cut.png")
+
+
+if __name__ == "__main__":
+    main()

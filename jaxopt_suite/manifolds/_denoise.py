@@ -1,0 +1,107 @@
+"""Total-variation denoising that keeps an image's row and column sums."""
+
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jaxopt_suite._core import checks, refuse_derivative
+from jaxopt_suite._kernels import vary_like
+from jaxopt_suite.manifolds._arguments import all_finite
+from jaxopt_suite.manifolds._rim_dual import Projection
+from jaxopt_suite.manifolds._rim_sums import Sums
+
+
+def rim_denoise(
+    image: ArrayLike,
+    weight: ArrayLike = 0.3,
+    *,
+    slack: ArrayLike = 0.0,
+    width: ArrayLike = 0.02,
+    num_steps: int = 100,
+) -> Array:
+    """Smooths an image, and keeps the brightness of each row and column.
+
+    With A the image, its negative pixels set to 0, accelerated projected gradient steps
+    lower `norm(X - A)**2 / 2 + weight * TV(X)` over the `RIMManifold` with A's sums. TV
+    adds up Huber's function of the differences between neighbours. The result has no
+    derivative.
+
+    Args:
+        image: Of shape (height, width) or (height, width, channels). The defaults suit
+            pixels from 0 to 1.
+        weight: The strength of the smoothing, about the noise's deviation.
+        slack: The share by which a column's sum may change.
+        width: Differences below this count as squares, and larger ones by their size.
+        num_steps: The number of steps. Each shrinks the error by about
+            `1 - sqrt(width / (8 * weight))`.
+
+    Returns:
+        The image. A channel with a NaN or an infinity is NaN.
+
+    Examples:
+        >>> from jaxopt_suite import manifolds
+        >>> print(manifolds.rim_denoise([[0.6, 0.4], [0.4, 0.6]]).round(1))
+        [[0.5 0.5]
+         [0.5 0.5]]
+
+    References:
+        "Riemannian Optimization on Relaxed Indicator Matrix Manifold", arXiv
+        2503.20505.
+    """
+    image = checks.real_array("image", image)
+    if image.ndim not in (2, 3) or image.size == 0:
+        raise ValueError(
+            "image must have shape (height, width) or (height, width, channels), and a "
+            f"pixel, got shape {image.shape}."
+        )
+    dtype = checks.float_dtype(image)
+    settings = (
+        checks.scalar("weight", weight),
+        checks.scalar("slack", slack),
+        checks.scalar("width", width, ends="()"),
+    )
+    return _denoise(
+        jnp.asarray(image, dtype),
+        tuple(jnp.asarray(x, dtype) for x in settings),
+        checks.count("num_steps", num_steps),
+    )
+
+
+def _channel(image: Array, settings: tuple[Array, ...], num_steps: int) -> Array:
+    weight, slack, width = settings
+    valid = all_finite(image, *settings) & (weight >= 0) & (slack >= 0) & (width > 0)
+    image = jnp.where(valid, jnp.maximum(image, 0), jnp.nan)
+    columns = image.sum(0)
+    sums = Sums(image.sum(1), (1 - slack) * columns, (1 + slack) * columns)
+    smoothness = 1 + 8 * weight / width
+    momentum = (smoothness**0.5 - 1) / (smoothness**0.5 + 1)
+
+    def gradient(x: Array) -> Array:
+        total = x - image
+        for axis in 0, 1:
+            slopes = jnp.clip(jnp.diff(x, axis=axis) / width, -1, 1)
+            total -= weight * jnp.diff(slopes, axis=axis, prepend=0, append=0)
+        return total
+
+    def step(_: Array, carry: Any) -> tuple[Array, Array, Array]:
+        x, previous, w = carry
+        ahead = x + momentum * (x - previous)
+        projection = Projection(ahead - gradient(ahead) / smoothness, sums)
+        dual = projection.solve(w=w)
+        return projection.matrix(dual), x, dual.w
+
+    start = vary_like((image, image, jnp.zeros_like(columns)), image)
+    return jnp.where(valid, lax.fori_loop(0, num_steps, step, start)[0], jnp.nan)
+
+
+@eqx.filter_jit
+def _denoise(image: Array, settings: tuple[Array, ...], num_steps: int) -> Array:
+    image, settings = refuse_derivative(
+        (image, settings), "rim_denoise has no derivative."
+    )
+    channels = jnp.moveaxis(jnp.atleast_3d(image), 2, 0)
+    smoothed = lax.map(lambda x: _channel(x, settings, num_steps), channels)
+    return jnp.moveaxis(smoothed, 0, 2).reshape(image.shape)

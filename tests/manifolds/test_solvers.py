@@ -1,0 +1,110 @@
+import jax
+import numpy as np
+import optax
+import pytest
+
+from jaxopt_suite import Status, manifolds, optimizers
+from tests.manifolds import problems
+from tests.support import assert_close
+
+RNG = np.random.default_rng(0)
+METHODS = ["gradient_descent", "conjugate_gradients", "trust_region", "cubic_newton"]
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_each_method_finds_interior_and_boundary_minima_at_any_scale(method):
+    rng, manifold = np.random.default_rng(1), manifolds.RIMManifold(12, 3, upper=4.5)
+    start, ones = np.full((12, 3), 1 / 3, np.float32), np.ones((12, 3))
+    inside = rng.dirichlet(np.full(3, 20), 12)
+    outside = rng.normal(size=(12, 3)) + np.arange(3) / 2
+    uneven, stiff = rng.uniform(0.3, 3, (12, 3)), np.vstack([1e6 * ones[:1], ones[1:]])
+
+    def solve(*args):
+        args = tuple(np.float32(x) for x in args)
+        return manifolds.riemannian_minimize(
+            problems.weighted_distance, manifold, start, args=args, method=method
+        )
+
+    assert_close(solve(inside, ones).check().x, inside, 3e-3)
+    expected = problems.nearest_by_qp(outside, 1, 0, 4.5, uneven)
+    for scale in 1e-6, 1, 1e6:
+        assert_close(solve(outside, scale * uneven).check().x, expected, 2e-3)
+    found = solve(inside, stiff)
+    assert not found.success or abs(found.x - inside).max() < 2e-3
+
+
+def test_cubic_newton_leaves_a_saddle_and_no_offset_passes_for_a_solution():
+    def solve(matrix, start):
+        return manifolds.riemannian_minimize(
+            problems.quadratic,
+            manifolds.Stiefel(6, 2),
+            np.float32(start),
+            args=(np.float32(matrix),),
+            method="cubic_newton",
+        )
+
+    diagonal = np.diag(np.arange(6.0))
+    assert_close(solve(diagonal, np.eye(6, 2, -2)).check().value, 1)
+    assert not solve(diagonal + 1e7 * np.eye(6), RNG.normal(size=(6, 2))).success
+    assert solve(diagonal, np.full((6, 2), np.nan)).status == Status.NON_FINITE
+
+
+@pytest.mark.usefixtures("x64")
+@pytest.mark.parametrize("retraction", ["polar", "qr", "cayley"])
+def test_a_stiefel_retraction_and_its_derivative(retraction):
+    manifold = manifolds.Stiefel(6, 3, retraction=retraction)
+    x, noise = np.linalg.qr(RNG.normal(size=(6, 3)))[0], RNG.normal(size=(6, 3))
+    v = noise - x @ (x.T @ noise + noise.T @ x) / 2
+    assert_close(manifold.project(x, noise), v, 1e-12)
+
+    def expected(v):
+        if retraction == "polar":
+            left, _, right = np.linalg.svd(x + v, full_matrices=False)
+            return left @ right
+        if retraction == "qr":
+            return (x + v) @ np.linalg.inv(np.linalg.cholesky((x + v).T @ (x + v)).T)
+        half = (np.eye(6) - x @ x.T / 2) @ v @ x.T / 2
+        return np.linalg.solve(np.eye(6) - half + half.T, x + (half - half.T) @ x)
+
+    @jax.jit
+    def retract(step):
+        return jax.value_and_grad(
+            lambda step: (manifold.retract(x, step) * noise).sum()
+        )(step), manifold.retract(x, step)
+
+    for step in 0 * v, v:
+        (_, gradient), point = retract(step)
+        assert_close(point, expected(step), 1e-12)
+        change = (expected(step + 1e-6 * v) - expected(step - 1e-6 * v)) / 2e-6
+        assert_close(np.vdot(gradient, v), np.vdot(change, noise), 1e-7)
+
+
+def test_riemannian_sgd_trains_a_weight_norm_factor_and_keeps_it_orthonormal():
+    truth = problems.planted_matrix(RNG, 6, [1.0, 0.5])
+    factor = manifolds.WeightNormFactor(6, 3, key=jax.random.key(0))
+    spaces = jax.tree.unflatten(
+        jax.tree.structure(factor), (manifolds.Stiefel(6, 3), None)
+    )
+    optimizer = optimizers.riemannian_sgd(spaces, 0.1, momentum=0.5)
+
+    def step(_, carry):
+        grads = jax.grad(lambda factor: ((factor() - truth) ** 2).sum())(carry[0])
+        updates, state = optimizer.update(grads, carry[1], carry[0])
+        return optax.apply_updates(carry[0], updates), state
+
+    factor, _ = jax.lax.fori_loop(0, 500, step, (factor, optimizer.init(factor)))
+    x, theta = np.asarray(factor.direction), np.asarray(factor.magnitude)
+    assert_close(x @ theta @ x.T, truth, 1e-4)
+    assert_close(x.T @ x, np.eye(3))
+
+
+def test_wrong_points_are_refused():
+    stiefel = manifolds.Stiefel(100, 50)
+    with pytest.raises(ValueError, match=r"x0 must have shape \(100, 50\)"):
+        manifolds.riemannian_minimize(np.sum, stiefel, np.ones(3))
+    with pytest.raises(ValueError, match="at most 4096"):
+        manifolds.riemannian_minimize(
+            np.sum, stiefel, np.eye(100, 50), method="cubic_newton"
+        )
+    with pytest.raises(ValueError, match=r"params must have shape \(100, 50\)"):
+        optimizers.scale_by_retraction(stiefel).update(np.ones(3), (), np.ones(3))
