@@ -117,7 +117,9 @@ def ascend(
         return _Point(potentials, duals, pushed, smoothed)
 
     def gradient_norm(point: _Point) -> Array:
-        pushed, smoothed = (x - _mix(weights, x) for x in point[2:])
+        # Differences first, so that equal pushforwards give exactly 0.
+        differences = (x - x[last] for x in point[2:])
+        pushed, smoothed = (x - _mix(weights, x) for x in differences)
         return jnp.sqrt(jnp.maximum((weights * _mean(pushed * smoothed)).sum(), 0))
 
     def rate(state: State, curvature: Array | float) -> Array:
@@ -179,10 +181,12 @@ def ascend(
         point, steps, best = state.point, state.count + 1, state.recent.max()
         dual = (weights * point.duals).sum()
         # Weights of about t^3 put 94% of the average in the second half of any run.
-        share = 4 / (steps + 3).astype(dual.dtype)
+        # But pushforwards that agree are the barycenter.
+        residual = gradient_norm(point)
+        share = jnp.where(residual == 0, 1, 4 / (steps + 3).astype(dual.dtype))
         return state._replace(
             count=steps,
-            residual=gradient_norm(point),
+            residual=residual,
             average=(1 - share) * state.average + share * _mix(weights, point.pushed),
             best_potentials=jnp.where(
                 dual > best, point.potentials, state.best_potentials
@@ -192,7 +196,10 @@ def ascend(
 
     def report(state: State) -> Report:
         best = state.recent.max()
-        flat = best - state.recent.min() < problem.atol + problem.rtol * best
+        tolerance = problem.atol + problem.rtol * best
+        # One lucky iterate can stand for long, while the others are still far below it.
+        flat = best - state.recent.min() < tolerance
+        flat &= best - (weights * state.point.duals).sum() < 3 * tolerance
         status = first_status(
             (problem.status >= 0, problem.status),
             (flat & (state.count >= window) | (state.residual == 0), Status.FINISHED),

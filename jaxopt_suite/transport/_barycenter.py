@@ -178,7 +178,8 @@ def sobolev_barycenter(
         key: For the random scheme.
         init: An earlier solution, whose potentials and step size are taken up.
         rtol: The run ends when the best dual has gained less than `atol + rtol * dual`
-            in 50 steps. By default the square root of the dtype's precision.
+            in 50 steps, and the last is within three times that of the best. By
+            default the square root of the dtype's precision.
         atol: See `rtol`; 0 by default.
         max_steps: The most steps.
         backend: Of the c-transform; see `c_transform`.

@@ -132,8 +132,9 @@ def _collect(points: Array, level: Array, metric: Metric, levels: int) -> Cluste
         (filled > capacity, Status.STALLED),
         (True, Status.FINISHED),
     )
-    used = jnp.arange(capacity + chunk) < filled
-    lists = (jnp.where(used, x, 0) for x in lists)
+    lists = (
+        lax.dynamic_update_slice(x, jnp.zeros(chunk, x.dtype), (filled,)) for x in lists
+    )
     return ClusterIndex(jnp.pad(offsets.ravel()[:n], (1, 0)), *lists, status, levels)
 
 

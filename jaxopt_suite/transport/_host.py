@@ -32,6 +32,9 @@ def _solve(
 ) -> tuple[np.ndarray, ...]:
     valid, indices, floats = jax.tree.map(np.asarray, data)
     a, b, p, distances = (x.reshape(-1).view(dtype) for x in floats)
+    # A network's lengths are up to twice the distances.
+    if valid and graph != "complete":
+        valid = distances.max() <= np.finfo(dtype).max / 2
     size = len(a) + len(b) - 1
     ends, numbers = np.zeros((2, size), np.int32), np.zeros(size + 2, dtype)
     numbers[size:] = np.nan

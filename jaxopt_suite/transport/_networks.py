@@ -1,12 +1,15 @@
 """The networks between two sets of points, and the plan that one gives, on the host."""
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from jaxopt_suite.transport import _flow
+from jaxopt_suite.transport._cheapest import cheapest_flow
 from jaxopt_suite.transport._flow import Flow, Network
+from jaxopt_suite.transport._masses import whole_masses
 
 # From this p on, the least bottleneck is within 1e-5 of the least cost.
 _AS_INFINITE = 1e7
@@ -53,32 +56,59 @@ def complete_network(distances: np.ndarray) -> Network:
     return Network(n, 0, m, tail, head, distances.ravel())
 
 
+def _pieces(found: Memberships) -> Iterator[tuple[np.ndarray, ...]]:
+    for start in range(0, len(found.centre), 2**18):
+        yield tuple(x[start : start + 2**18] for x in found[:3])
+
+
 def hub_network(found: Memberships) -> Network:
     """Makes each centre a hub, whose arcs have twice their members' distances.
 
     A source and a target of which one is a member of the other are joined directly too.
     """
-    centre, member, distance, role, n, m = found
-    leaving = member >= 0
-    useful = np.ones(len(role), bool)
-    for side in (leaving, ~leaving):
-        useful &= np.bincount(centre[side], minlength=len(role)) > 0
-    hubs = int(useful.sum())
+    role, n, m = found[3:]
+    sides = np.zeros((2, len(role)), bool)
+    for centre, member, _ in _pieces(found):
+        sides[(member < 0).astype(int), centre] = True
+    useful = sides.all(0)
+    hubs, place = int(useful.sum()), n - 1 + np.cumsum(useful, dtype=np.int32)
     last = np.int32(n + hubs - 1)
+    # Only what is written of these takes memory.
+    arcs = [
+        np.empty(2 * len(found.centre), x)
+        for x in (np.int32, np.int32, found.distance.dtype)
+    ]
+    size = 0
 
-    own = role[centre]
-    direct = ((own < 0) == leaving) & (own < n)
-    ends = own[direct], member[direct]
-    source, target = np.maximum(*ends), np.minimum(*ends)
-    first = np.unique(source.astype(np.int64) * m - target, return_index=True)[1]
+    def add(*new: np.ndarray) -> None:
+        nonlocal size
+        for array, part in zip(arcs, new, strict=True):
+            array[size : size + len(part)] = part
+        size += len(new[0])
 
-    kept = useful[centre]
-    hub = (n - 1 + np.cumsum(useful, dtype=np.int32))[centre[kept]]
-    member, leaving = member[kept], leaving[kept]
-    tail = np.r_[source[first], np.where(leaving, member, hub)]
-    head = np.r_[last - target[first], np.where(leaving, hub, last - member)]
-    length = np.r_[distance[direct][first], 2 * distance[kept]]
-    return Network(n, hubs, m, tail, head, length, halved=True)
+    pairs = []
+    for centre, member, distance in _pieces(found):
+        own, leaving = role[centre], member >= 0
+        direct = ((own < 0) == leaving) & (own < n)
+        ends = own[direct], member[direct]
+        pairs.append((np.maximum(*ends), last - np.minimum(*ends), distance[direct]))
+        kept = useful[centre]
+        hub, member, leaving = place[centre[kept]], member[kept], leaving[kept]
+        tail, head = (
+            np.where(leaving, member, hub),
+            np.where(leaving, hub, last - member),
+        )
+        add(tail, head, 2 * distance[kept])
+    tail, head, length = (np.concatenate(x) for x in zip(*pairs, strict=True))
+    del pairs
+    keys = tail.astype(np.int64) * m + head
+    order = np.argsort(keys)
+    keys.sort()
+    once = order[np.r_[True, keys[1:] != keys[:-1]][: len(keys)]]
+    add(tail[once], head[once], length[once])
+    return Network(
+        n, hubs, m, arcs[0][:size], arcs[1][:size], arcs[2][:size], halved=True
+    )
 
 
 def spanner_network(found: Memberships) -> Network:
@@ -115,13 +145,13 @@ def best_plan(
     a, b = a[rows].astype(float), b[columns].astype(float)
     total = math.fsum(a)
     a, b = a / total, b / math.fsum(b)
-    supply, demand = _flow.whole_masses(a, b, _flow.MOST_UNITS, eps)
+    supply, demand = whole_masses(a, b, _flow.MOST_UNITS, eps)
     flow, high = _flow.bottleneck_flow(net, supply, demand, 30 ** (1 / p))
     low = high / (30 * float(supply.sum())) ** (1 / p)
     if p < _AS_INFINITE:
         # All the supplies, the inner nodes' too, must add up exactly in a float64.
-        supply, demand = _flow.whole_masses(a, b, 2**52 // (net.inner + 2), eps)
-        flow, low, high = _flow.cheapest_flow(net, supply, demand, p, high)
+        supply, demand = whole_masses(a, b, 2**52 // (net.inner + 2), eps)
+        flow, low, high = cheapest_flow(net, supply, demand, p, high)
     plan = _flow.paths(net, flow, supply, demand)
     # What was rounded up to one unit is scaled back.
     mass = plan.amount * np.minimum((a / supply)[plan.tail], (b / demand)[plan.head])

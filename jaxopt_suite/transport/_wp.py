@@ -101,15 +101,18 @@ def _cost(problem: _Problem, plan: Plan) -> Array:
     lengths = jax.vmap(stop_gradient(problem.metric))(*stop_gradient(ends))
     moves = (plan.mass > 0) & (lengths > 0)
 
-    @jax.vmap
-    def length(moves: Array, *ends: Array) -> Array:
-        # Selects keep out the slope of a user's metric between coincident points.
-        ends = tuple(
-            jnp.where(moves, x, lax.stop_gradient(jnp.nan_to_num(x))) for x in ends
-        )
-        return jnp.where(moves, problem.metric(*ends), 0)
+    # A user's metric may have a NaN slope between coincident points. So the longest move
+    # stands in for those, and selects keep out the slope if there is none.
+    def gated(x: Any, keep: Array, other: Any) -> Any:
+        if not eqx.is_inexact_array(x):
+            return x
+        keep = keep.reshape(*keep.shape, *[1] * (x.ndim - keep.ndim))
+        return jnp.where(keep, x, lax.stop_gradient(other))
 
-    lengths = length(moves, *ends)
+    longest = jnp.where(moves, lengths, 0).argmax()
+    metric = jax.tree.map(lambda x: gated(x, moves.any(), x), problem.metric)
+    lengths = jax.vmap(metric)(*(gated(x, moves, x[longest]) for x in ends))
+    lengths = jnp.where(moves, lengths, 0)
     finite = problem.p < jnp.inf
     p = jnp.where(finite & moves.any(), problem.p, 1)
     peak = jnp.where(moves.any(), lax.stop_gradient(lengths.max()), 1)
@@ -131,7 +134,7 @@ def _solution(
     steps = (status < 0).astype(jnp.int32)
     status = first_status(
         (status >= 0, status),
-        (jnp.isinf(cost), Status.NON_FINITE),
+        (~jnp.isfinite(cost), Status.NON_FINITE),
         # A path that is shorter than its ends' distance breaks the triangle inequality.
         (cost > (1 + 100 * _SLACK) * high, Status.INVALID_INPUT),
         (cost <= (1 + _SLACK) * low, end),

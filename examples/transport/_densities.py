@@ -1,4 +1,4 @@
-"""The paper's four shapes, and the exact objective of a candidate barycenter."""
+"""The paper's four shapes, POT's barycenters, and the exact objective of any."""
 
 import numpy as np
 import ot
@@ -42,4 +42,19 @@ def objective(candidate: ArrayLike, densities: ArrayLike, weights: ArrayLike) ->
             y, b = support(density)
             cost = ot.emd2(a, b, ot.dist(x, y), numItermax=10**9)
             total += weight * float(np.asarray(cost)) / 2
-    return total
+    return total / float(np.sum(weights))
+
+
+def entropic(
+    densities: np.ndarray, weights: ArrayLike, *, debiased: bool
+) -> np.ndarray:
+    """Returns POT's convolutional barycenter, at the paper's regularization."""
+    solve = ot.bregman.convolutional_barycenter2d
+    if debiased:
+        solve = ot.bregman.convolutional_barycenter2d_debiased
+    weights = np.asarray(weights, float)
+    used = densities[weights > 0]
+    used = used / used.sum((1, 2), keepdims=True)
+    return np.asarray(
+        solve(used, 5e-3, weights[weights > 0] / weights.sum(), warn=False)
+    )

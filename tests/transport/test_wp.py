@@ -1,0 +1,209 @@
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy.sparse.csgraph import shortest_path
+from scipy.spatial.distance import cdist
+
+from jaxopt_suite import Status, transport
+from jaxopt_suite.transport import _cheapest, _clusters, _flow
+from tests.support import assert_close
+from tests.transport.oracles import dense, matching_cost, ot, plan_cost
+
+N = 150
+KEY = jax.random.key(0)
+X, Y = np.random.default_rng(0).uniform(size=(2, N, 2)).astype("f")
+UNIFORM = np.full(N, 1 / N)
+FACTORS = {"hub": 4, "spanner": 4.5, "exact": 1}
+
+
+def solve(graph, x=X, y=Y, a=UNIFORM, b=UNIFORM, p=2):
+    if graph == "exact":
+        return transport.exact_wp(x, y, a, b, p=p)
+    index = transport.cluster_index(np.r_[x, y], key=KEY)
+    return transport.wp_transport(x, y, a, b, p=p, index=index, graph=graph)
+
+
+def assert_certified(found, least, factor):
+    found.check()
+    assert found.lower_bound <= least * (1 + 1e-5)
+    assert least * (1 - 1e-5) <= found.value <= factor * found.lower_bound * (1 + 1e-5)
+
+
+@pytest.mark.parametrize("graph", FACTORS)
+@pytest.mark.parametrize("p", [1, 2, 5, 20, 50, 1e9, np.inf])
+def test_a_plan_is_feasible_certified_and_good(graph, p):
+    found, table = solve(graph, p=p), cdist(X, Y)
+    plan, least = dense(found.x, N, N), matching_cost(table, p)
+    assert_certified(found, least, FACTORS[graph])
+    assert found.status == (Status.SOLVED if graph == "exact" else Status.FINISHED)
+    assert_close((plan.sum(0), plan.sum(1)), (UNIFORM, UNIFORM))
+    assert_close(found.value, plan_cost(plan, table, p))
+    assert found.value <= (1.3 if p <= 5 else 2) * least
+
+
+@pytest.mark.parametrize("graph", FACTORS)
+@pytest.mark.parametrize("p", [2, 50, np.inf])
+def test_scales_offsets_and_outliers_keep_the_certificate(graph, p):
+    far = np.where(np.arange(N)[:, None] < 5, 1e6, 0).astype("f")
+    for x, y in (
+        (1e-6 * X, 1e-6 * Y),
+        (X + 1e6, Y + 1e6),
+        (X + far, Y + far),
+        (X + far, Y),
+    ):
+        assert_certified(
+            solve(graph, x, y, p=p), matching_cost(cdist(x, y), p), FACTORS[graph]
+        )
+
+
+@pytest.mark.parametrize("graph", ["hub", "exact"])
+def test_taking_in_arcs_by_their_price_ends_at_the_same_optimum(graph, monkeypatch):
+    expected = [solve(graph, y=Y + 0.3, p=p).lower_bound.item() for p in (1, 20)]
+    monkeypatch.setattr(_cheapest, "_FEW_ARCS", 0)
+    monkeypatch.setattr(_cheapest, "_ARCS_PER_NODE", 2)
+    found = [solve(graph, y=Y + 0.3, p=p).check().lower_bound for p in (1, 20)]
+    assert_close(found, expected)
+
+
+@pytest.mark.parametrize("graph", FACTORS)
+def test_softmax_weights_zeros_and_any_total(graph):
+    weights = np.exp(3 * np.random.default_rng(0).normal(size=(2, N))).astype("f")
+    weights[:, :9] = 0
+    a, b = 7 * (weights / weights.sum(1, keepdims=True))
+    masses = (7 * x.astype(float) / x.astype(float).sum() for x in (a, b))
+    least = ot.emd2(*masses, cdist(X, Y) ** 2) ** 0.5
+    assert_certified(solve(graph, a=a, b=b), least, FACTORS[graph])
+    plan = dense(solve(graph, a=a, b=b, p=np.inf).check().x, N, N)
+    assert_close((plan.sum(1), plan.sum(0)), (a, b))
+
+
+@pytest.mark.usefixtures("x64")
+def test_unequal_sizes_on_a_line_follow_the_sorted_order():
+    rng = np.random.default_rng(0)
+    x, y = np.sort(rng.normal(size=30)), np.sort(rng.normal(size=17))
+    a, b = rng.dirichlet(np.ones(30)), rng.dirichlet(np.ones(17))
+    ordered, table = ot.emd_1d(x, y, a, b), abs(x[:, None] - y)
+    ordered[ordered < 1e-14] = 0
+    for p in (1, 3, 50, np.inf):
+        found = transport.exact_wp(x, y, a, b, p=p).check()
+        plan = dense(found.x, 30, 17)
+        np.testing.assert_allclose(
+            np.r_[plan.sum(1), plan.sum(0)], np.r_[a, b], 0, 1e-8
+        )
+        assert_close(found.value, plan_cost(ordered, table, p), 1e-7)
+
+
+def test_w_inf_ignores_rounding_but_not_a_small_mass():
+    x, y = [0.0, 1.0, 100.0], [0.0, 100.0, 500.0]
+    for a, b, expected in (
+        ([0.1, 0.2, 0.7], [0.3, 0.7, 0.0], 1),
+        ([0.1, 0.2, 0.7], [0.3, 0.7, 1e-20], 400),
+    ):
+        assert transport.exact_wp(x, y, a, b, p=np.inf).check().value == expected
+
+
+def test_w2_unequal_totals_are_refused_with_both():
+    for solver in (
+        transport.exact_wp,
+        lambda *x, p: transport.wp_transport(*x, p=p, key=KEY),
+    ):
+        with pytest.raises(ValueError, match="equal totals, got 2 and 1"):
+            solver(X, Y, 2 * UNIFORM, UNIFORM, p=2)
+        with pytest.raises(ValueError, match="b must not be negative"):
+            solver(X, Y, UNIFORM, -UNIFORM, p=2)
+        with pytest.raises(ValueError, match=r"p must be in \[1, inf\], got 0.5"):
+            solver(X, Y, p=0.5)
+
+
+def scaled(x, y, scale):
+    return jnp.linalg.norm(scale * (x - y))  # whose slope at 0 is NaN
+
+
+@jax.jit
+def slopes(moving, a, p):
+    def value(moving):
+        x, y, scale = moving
+        found = transport.exact_wp(x, y, a, p=p, metric_fn=scaled, args=(scale,))
+        return jnp.where(found.success, found.value, 0), found
+
+    return jax.grad(value, has_aux=True)(moving)
+
+
+@pytest.mark.parametrize("p", [1.0, 3.0, np.inf])
+def test_w3_gradients_match_differences_with_coincident_points(p):
+    x, y, a = X[:4].astype(float), np.r_[X[:1], Y[1:4]].astype(float), np.full(4, 0.25)
+    (by_x, by_y, by_scale), found = slopes((x, y, 1.0), a, p)
+    assert_close(by_scale, found.value)
+    u, v = np.random.default_rng(0).normal(size=(2, 4, 2)) * [[0], [1], [1], [1]]
+    above, below = (
+        matching_cost(cdist(x + t * u, y + t * v), p) for t in (1e-6, -1e-6)
+    )
+    assert_close((by_x * u + by_y * v).sum(), (above - below) / 2e-6, 1e-4)
+    grads, found = slopes((x, x, 1.0), a, p)
+    assert found.check().value == 0
+    assert not any(np.any(grad) for grad in grads)
+
+
+def test_traced_bad_input_gives_a_status_and_no_gradient():
+    x, y, a = X[:4].astype(float), Y[:4].astype(float), np.full(4, 0.25)
+    for arguments, status in (
+        (((x, y, 1.0), 2 * a, 2.0), Status.INVALID_INPUT),
+        (((x, y, 1.0), a, 0.5), Status.INVALID_INPUT),
+        (((x, y, 1.0), a * [-1, 3, 1, 1], 2.0), Status.INVALID_INPUT),
+        (((x * np.nan, y, 1.0), a, 2.0), Status.NON_FINITE),
+    ):
+        grads, found = slopes(*arguments)
+        assert (found.status, found.steps) == (status, 0)
+        assert np.isnan(found.value)
+        assert not any(np.any(grad) for grad in grads)
+    with pytest.raises(TypeError, match="no derivative"):
+        jax.eval_shape(jax.grad(lambda a: transport.exact_wp(x, y, a, p=2).value), a)
+
+
+def graph_metric():
+    lengths = np.random.default_rng(0).integers(1, 9, (60, 60))
+    return shortest_path(
+        lengths * (np.random.default_rng(1).random((60, 60)) < 0.1), directed=False
+    )
+
+
+@pytest.mark.parametrize("levels", [2, 3])
+def test_proxy_distances_bracket_a_graph_metric_with_duplicates(levels, monkeypatch):
+    monkeypatch.setattr(_clusters, "_BLOCK", 1000)  # several blocks
+    table, points, every = graph_metric(), np.arange(90) % 60, np.arange(90)
+    true = table[points][:, points]
+    for seed in range(5):
+        key = jax.random.key(seed)
+        index = transport.cluster_index(points, key=key, levels=levels, distances=table)
+        assert index.size <= 2 * levels * 90 ** (1 + 1 / levels)
+        proxy = transport.proxy_distance(index, every[:, None], every, eps=0.1)
+        assert (true <= proxy).all()
+        assert (proxy <= 2 * levels * 1.025 * true * (1 + 1e-5)).all()
+
+
+def test_a_distance_matrix_with_more_levels():
+    table, x, y = graph_metric(), np.arange(30), np.arange(30, 60)
+    found = transport.wp_transport(x, y, p=2, key=KEY, levels=3, distances=table)
+    assert_certified(found, matching_cost(table[:30, 30:], 2), 6)
+    broken = table.copy()
+    broken[:30, 30:] = broken[30:, :30] = 1e3
+    broken[0, 30:] = broken[30:, 0] = 1
+    found = [
+        transport.wp_transport(
+            x, y, p=2, key=jax.random.key(s), levels=3, distances=broken
+        )
+        for s in range(20)
+    ]
+    assert Status.INVALID_INPUT in [x.status for x in found]
+    with pytest.raises(ValueError, match="y must hold indices below 60, got 60"):
+        transport.exact_wp(x, y + 1, p=2, distances=table)
+
+
+def test_a_missing_extra_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "ot", None)
+    _flow.network_simplex.cache_clear()
+    with pytest.raises(ImportError, match=r"\.\[transport\]"):
+        transport.exact_wp([0.0], [1.0], p=1)
