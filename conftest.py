@@ -16,7 +16,7 @@ np.set_printoptions(precision=6)
 def pytest_configure(config):
     # Compilation is nearly all of the tests' time, and these flags halve it. The claims
     # and the examples run as a user's program does.
-    if config.option.markexpr == "not claims and not examples":
+    if config.option.markexpr == "not claims and not examples and not download":
         flags = "--xla_backend_optimization_level=0"
         if jax.__version_info__ < (0, 11):
             flags += " --xla_cpu_use_fusion_emitters=false"

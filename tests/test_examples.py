@@ -11,6 +11,7 @@ from tests.support import ROOT
 
 pytestmark = pytest.mark.examples
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
+NO_HUB = "Cannot reach the model hub"
 SCRIPTS = sorted((ROOT / "examples").rglob("[!_]*.py"))
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
@@ -28,6 +29,8 @@ def test_an_example_prints_figures_and_saves_a_plot(script, tmp_path):
         capture_output=True,
         text=True,
     )
+    if offline := re.search(f"^ConnectionError: ({NO_HUB}.*)", done.stderr, re.M):
+        pytest.skip(offline[1])
     assert done.returncode == 0, done.stderr
     assert re.search(r"\d", done.stdout)
     assert list(tmp_path.glob("outputs/*.png"))
@@ -39,4 +42,10 @@ def test_an_example_prints_figures_and_saves_a_plot(script, tmp_path):
 def test_the_code_on_a_page_runs_in_order(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     code = "\n".join(BLOCK.findall(page.read_text()))
-    exec(compile(code, str(page), "exec", dont_inherit=True), {"__name__": "__main__"})
+    program = compile(code, str(page), "exec", dont_inherit=True)
+    try:
+        exec(program, {"__name__": "__main__"})
+    except ConnectionError as error:
+        if NO_HUB not in str(error):
+            raise
+        pytest.skip(str(error))

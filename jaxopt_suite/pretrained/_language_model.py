@@ -1,0 +1,192 @@
+"""A decoder-only transformer, whose stacked blocks run in one `scan`."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jaxopt_suite._core import checks
+from jaxopt_suite._kernels import vary_like
+from jaxopt_suite.pretrained._blocks import Block, KeysValues, Norm
+
+
+class Cache(NamedTuple):
+    """Attention's keys and values, [blocks, heads, S, head size], and the real S."""
+
+    keys: Array
+    values: Array
+    mask: Array
+
+
+def padded_tokens(tokens: Any, mask: Any) -> tuple[Array, Array]:
+    """Accepts tokens [..., T] and their mask."""
+    tokens = checks.integer_array("tokens", tokens)
+    if tokens.ndim == 0 or tokens.shape[-1] == 0:
+        raise ValueError(f"tokens must hold a token or more, got shape {tokens.shape}.")
+    if mask is None:
+        return jnp.asarray(tokens), jnp.ones(tokens.shape, bool)
+    mask = checks.real_array("mask", mask)
+    checks.shape("mask", mask, *tokens.shape, because="like tokens")
+    return jnp.asarray(tokens), jnp.asarray(mask != 0)
+
+
+def over_rows(fn: Callable[..., Any], tokens: Array) -> Callable[..., Any]:
+    """Maps a function of one sequence over the leading axes of `tokens`."""
+    return functools.reduce(lambda fn, _: jax.vmap(fn), tokens.shape[:-1], fn)
+
+
+class LanguageModel(eqx.Module):
+    """GPT-2 or Llama, as `load_language_model` returns it.
+
+    Every leaf is a weight, so the model can be an argument of `jax.jit`; closed over,
+    it would be compiled in as a constant. A `mask` is false at padding, which may stand
+    anywhere and changes nothing. A token outside the vocabulary gives NaN.
+
+    The methods from `activations` on make the class an `editing.Adapter`.
+
+    Attributes:
+        embedding: Shape (vocabulary, width).
+        position_embedding: Shape (max_length, width), or None for rotary positions.
+        blocks: All blocks as one, each weight with a leading axis of layers. Its linear
+            maps are `query`, `key`, `value`, `output`, `gate`, `up` and `down`, with
+            weights of shape (layers, inputs, outputs).
+        norm: The last norm.
+        head: Shape (vocabulary, width), or None if `embedding` serves for it.
+        max_length: The most tokens in a sequence.
+    """
+
+    embedding: Array
+    position_embedding: Array | None
+    blocks: Block
+    norm: Norm
+    head: Array | None
+    max_length: int = eqx.field(static=True)
+
+    @property
+    def num_layers(self) -> int:
+        """The number of blocks."""
+        return len(self.blocks.down.weight)
+
+    def __call__(
+        self, tokens: ArrayLike, mask: ArrayLike | None = None, *, key: Any = None
+    ) -> Array:
+        """Returns the logits of each next token, [..., T, vocabulary]."""
+        return self.logits(self.hidden(tokens, mask))
+
+    def hidden(self, tokens: ArrayLike, mask: ArrayLike | None = None) -> Array:
+        """Returns the states after the last norm, [..., T, width], without logits."""
+        return _hidden(self, *padded_tokens(tokens, mask))
+
+    def logits(self, hidden: Array) -> Array:
+        """Turns states [..., width] into logits [..., vocabulary]."""
+        head = self.embedding if self.head is None else self.head
+        return jnp.einsum("...d,vd->...v", hidden, head)
+
+    def extend(
+        self, tokens: ArrayLike, mask: ArrayLike | None = None, cache: Any = None
+    ) -> tuple[Array, Any]:
+        """Continues one sequence [T], and returns its `hidden` and the longer cache.
+
+        Under `vmap`, many continuations can share the cache of one prompt.
+        """
+        tokens, mask = padded_tokens(tokens, mask)
+        checks.shape("tokens", tokens, "T")
+        self._check_length(len(tokens) + (0 if cache is None else len(cache.mask)))
+        hidden, (keys, values) = self._step(tokens, mask, cache)
+        if cache is not None:
+            keys = jnp.concatenate([cache.keys, keys], 2)
+            values = jnp.concatenate([cache.values, values], 2)
+            mask = jnp.concatenate([cache.mask, mask])
+        return hidden, Cache(keys, values, mask)
+
+    def activations(self, tokens: Array, layer: int) -> tuple[Array, Array]:
+        """Returns the input of a block's `down`, and the block's output, for [T]."""
+        self._check_layer(layer)
+        self._check_length(len(tokens))
+        mask = jnp.ones(len(tokens), bool)
+        x = self._embed(tokens, mask, jnp.arange(len(tokens)))
+        x, inner, _ = self._run(x, mask, None, slice(layer + 1))
+        return inner[-1], x
+
+    def resume(
+        self, hidden: Array, layer: int, cache: Any = None, start: ArrayLike = 0
+    ) -> Array:
+        """Takes a block's output [T, width] through the rest, up to the logits.
+
+        With the result of `remember`, `hidden` holds the positions from `start` on.
+        """
+        self._check_layer(layer)
+        if cache is not None:
+            cache = Cache(*cache, jnp.arange(cache[0].shape[2]) < start)
+        mask = jnp.ones(len(hidden), bool)
+        return self.norm(self._run(hidden, mask, cache, slice(layer + 1, None))[0])
+
+    def remember(self, hidden: Array, layer: int) -> Any:
+        """Returns the cache that a block's output [T, width] leaves in the rest."""
+        self._check_layer(layer)
+        mask = jnp.ones(len(hidden), bool)
+        return self._run(hidden, mask, None, slice(layer + 1, None))[2]
+
+    def add_to_projection(self, layer: int, change: Array) -> "LanguageModel":
+        """Returns the model with a matrix (inputs, width) added to a block's `down`."""
+        self._check_layer(layer)
+        weight = self.blocks.down.weight
+        checks.shape("change", change, *weight.shape[1:])
+        weight = weight.at[layer].add(change.astype(weight.dtype))
+        return eqx.tree_at(lambda model: model.blocks.down.weight, self, weight)
+
+    def _check_layer(self, layer: int) -> None:
+        if checks.count("layer", layer) >= self.num_layers:
+            raise ValueError(f"layer must be below {self.num_layers}, got {layer}.")
+
+    def _check_length(self, length: int) -> None:
+        if length > self.max_length:
+            raise ValueError(
+                f"The model takes {self.max_length} tokens at most, got {length}."
+            )
+
+    def _embed(self, tokens: Array, mask: Array, positions: Array) -> Array:
+        rows = jnp.asarray(self.embedding).at[jnp.where(mask, tokens, 0)]
+        x = rows.get(mode="fill", wrap_negative_indices=False)
+        if self.position_embedding is None:
+            return x
+        return x + jnp.asarray(self.position_embedding)[positions]
+
+    def _step(
+        self, tokens: Array, mask: Array, cache: Cache | None
+    ) -> tuple[Array, KeysValues]:
+        x = self._embed(tokens, mask, _positions(mask, cache))
+        x, _, new = self._run(x, mask, cache, slice(None))
+        return self.norm(x), new
+
+    def _run(
+        self, x: Array, mask: Array, cache: Cache | None, layers: slice
+    ) -> tuple[Array, Array, KeysValues]:
+        positions = _positions(mask, cache)
+        visible = jnp.tri(len(x), dtype=bool) & mask
+        if cache is not None:
+            visible = jnp.hstack([jnp.tile(cache.mask, (len(x), 1)), visible])
+
+        def run_block(x: Array, layer: tuple[Block, Any]) -> tuple[Array, Any]:
+            x, inner, new = layer[0](x, positions, visible, layer[1])
+            return x, (inner, new)
+
+        blocks = jax.tree.map(lambda weight: weight[layers], self.blocks)
+        stacked = blocks, None if cache is None else cache[:2]
+        x, (inner, new) = lax.scan(run_block, vary_like(x, (stacked, mask)), stacked)
+        return x, inner, new
+
+
+def _positions(mask: Array, cache: Cache | None) -> Array:
+    return jnp.cumsum(mask) - mask + (0 if cache is None else cache.mask.sum())
+
+
+@jax.jit
+def _hidden(model: LanguageModel, tokens: Array, mask: Array) -> Array:
+    model._check_length(tokens.shape[-1])
+    return over_rows(lambda *row: model._step(*row, None)[0], tokens)(tokens, mask)

@@ -1,0 +1,203 @@
+"""Builds a `LanguageModel` from the publishers' names for its weights."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxopt_suite._core import checks
+from jaxopt_suite.pretrained._blocks import Block, Linear, Norm
+from jaxopt_suite.pretrained._files import Files, Name, Settings, Weights
+from jaxopt_suite.pretrained._language_model import LanguageModel
+
+
+def _stacked(block_fn: Callable[[int], Block], count: int) -> Block:
+    blocks = [block_fn(layer) for layer in range(count)]
+    return jax.tree.map(lambda *weights: np.stack(weights), *blocks)
+
+
+def _gpt2(config: Settings, weight: Callable[..., Any]) -> LanguageModel:
+    config.only(
+        activation_function=("gelu_new", "gelu_pytorch_tanh"),
+        scale_attn_weights=(True,),
+        scale_attn_by_inverse_layer_idx=(False,),
+        add_cross_attention=(False,),
+    )
+    width, words = config.size("n_embd"), config.size("vocab_size")
+    inner, length = config.size("n_inner", 4 * width), config.size("n_positions")
+
+    def norm(name: str) -> Norm:
+        scale, bias = (weight(f"{name}.{x}", width) for x in ("weight", "bias"))
+        return Norm(scale, bias, config.get("layer_norm_epsilon", 1e-5))
+
+    def linear(name: str, m: int, n: int) -> Linear:
+        return Linear(weight(f"{name}.weight", m, n), weight(f"{name}.bias", n))
+
+    def block(i: int) -> Block:
+        fused = linear(f"h.{i}.attn.c_attn", width, 3 * width)
+        q, k, v = (
+            jax.tree.map(lambda x, j=j: np.split(x, 3, -1)[j], fused) for j in range(3)
+        )
+        return Block(
+            attention_norm=norm(f"h.{i}.ln_1"),
+            query=q,
+            key=k,
+            value=v,
+            output=linear(f"h.{i}.attn.c_proj", width, width),
+            mlp_norm=norm(f"h.{i}.ln_2"),
+            gate=None,
+            up=linear(f"h.{i}.mlp.c_fc", width, inner),
+            down=linear(f"h.{i}.mlp.c_proj", inner, width),
+            head_size=width // config.size("n_head"),
+            rotary_base=None,
+        )
+
+    tied = config.get("tie_word_embeddings", True)
+    return LanguageModel(
+        embedding=weight("wte.weight", words, width),
+        position_embedding=weight("wpe.weight", length, width),
+        blocks=_stacked(block, config.size("n_layer")),
+        norm=norm("ln_f"),
+        head=None if tied else weight("lm_head.weight", words, width),
+        max_length=length,
+    )
+
+
+def _llama(config: Settings, weight: Callable[..., Any]) -> LanguageModel:
+    config.only(
+        hidden_act=("silu",),
+        rope_scaling=(None,),
+        rope_interleaved=(False,),
+        attention_bias=(False,),
+        mlp_bias=(False,),
+    )
+    rotary = Settings(config.get("rope_parameters") or config, config.error)
+    rotary.only(rope_type=("default",))
+    width, words = config.size("hidden_size"), config.size("vocab_size")
+    inner, heads = config.size("intermediate_size"), config.size("num_attention_heads")
+    size = config.size("head_dim", width // heads)
+    shared = config.size("num_key_value_heads", heads) * size
+
+    def norm(name: str) -> Norm:
+        scale = weight(f"{name}.weight", width)
+        return Norm(scale, None, config.get("rms_norm_eps", 1e-6))
+
+    def block(i: int) -> Block:
+        def linear(name: str, m: int, n: int) -> Linear:
+            return Linear(weight(f"layers.{i}.{name}_proj.weight", n, m).T)
+
+        return Block(
+            attention_norm=norm(f"layers.{i}.input_layernorm"),
+            query=linear("self_attn.q", width, heads * size),
+            key=linear("self_attn.k", width, shared),
+            value=linear("self_attn.v", width, shared),
+            output=linear("self_attn.o", heads * size, width),
+            mlp_norm=norm(f"layers.{i}.post_attention_layernorm"),
+            gate=linear("mlp.gate", width, inner),
+            up=linear("mlp.up", width, inner),
+            down=linear("mlp.down", inner, width),
+            head_size=size,
+            rotary_base=float(rotary.get("rope_theta", 10000)),
+        )
+
+    tied = config.get("tie_word_embeddings", False)
+    return LanguageModel(
+        embedding=weight("embed_tokens.weight", words, width),
+        position_embedding=None,
+        blocks=_stacked(block, config.size("num_hidden_layers")),
+        norm=norm("norm"),
+        head=None if tied else weight("lm_head.weight", words, width),
+        max_length=config.size("max_position_embeddings"),
+    )
+
+
+_PORTS = {"gpt2": (_gpt2, "transformer."), "llama": (_llama, "model.")}
+
+
+def _build(architecture: str, config: Settings, weight: Weights) -> LanguageModel:
+    return jax.device_put(_PORTS[architecture][0](config, weight))
+
+
+def load_language_model(name: Name, *, revision: str | None = None) -> LanguageModel:
+    """Loads a GPT-2 or a Llama from its safetensors, in float32.
+
+    Args:
+        name: A folder with config.json and model.safetensors (or its shards), or a name
+            on the Hugging Face hub, such as "distilbert/distilgpt2" or
+            "HuggingFaceTB/SmolLM2-135M-Instruct".
+        revision: The hub's branch, tag or commit.
+
+    Raises:
+        FileNotFoundError: The model, or one of its files, does not exist.
+        ConnectionError: A file is not downloaded yet, and the hub is out of reach.
+        ValueError: A file is damaged, or asks for something that the port lacks.
+
+    Examples:
+        >>> from jaxopt_suite import pretrained
+        >>> name = "distilbert/distilgpt2"
+        >>> pretrained.load_language_model(name).num_layers  # doctest: +SKIP
+        6
+    """
+    files = Files(name, revision)
+    config = files.settings("config.json")
+    config.only(model_type=tuple(_PORTS), quantization_config=(None,))
+    kind = config["model_type"]
+    return _build(kind, config, files.weights("model.safetensors", _PORTS[kind][1]))
+
+
+def random_language_model(
+    architecture: str = "llama",
+    *,
+    vocabulary_size: int = 64,
+    width: int = 16,
+    num_layers: int = 2,
+    num_heads: int = 2,
+    max_length: int = 128,
+    key: Array,
+) -> LanguageModel:
+    """Returns an untrained model, to try code without a download. Runs on the host.
+
+    Args:
+        architecture: "llama" or "gpt2".
+        vocabulary_size: The number of different tokens.
+        width: The size of a hidden state, a multiple of `2 * num_heads`.
+        num_layers: The number of blocks.
+        num_heads: The number of attention heads.
+        max_length: The most tokens in a sequence.
+        key: Draws the weights.
+
+    Examples:
+        >>> import jax
+        >>> from jaxopt_suite import pretrained
+        >>> pretrained.random_language_model(key=jax.random.key(0)).embedding.shape
+        (64, 16)
+    """
+    checks.choice("architecture", architecture, tuple(_PORTS))
+    width, heads = (
+        checks.count("width", width, 1),
+        checks.count("num_heads", num_heads, 1),
+    )
+    if width % (2 * heads):
+        raise ValueError(f"width must be a multiple of {2 * heads}, got {width}.")
+    sizes = {
+        ("vocab_size",): checks.count("vocabulary_size", vocabulary_size, 1),
+        ("n_embd", "hidden_size"): width,
+        ("intermediate_size",): 4 * width,
+        ("n_layer", "num_hidden_layers"): checks.count("num_layers", num_layers, 1),
+        ("n_head", "num_attention_heads"): heads,
+        ("n_positions", "max_position_embeddings"): checks.count(
+            "max_length", max_length, 1
+        ),
+    }
+    config = Settings({name: size for names, size in sizes.items() for name in names})
+    rng = np.random.default_rng(np.asarray(jax.random.key_data(checks.key(key))))
+
+    def weight(name: str, *shape: int) -> np.ndarray:
+        if len(shape) == 1:
+            return np.full(shape, name.endswith("weight"), jnp.float32)
+        return width**-0.5 * rng.standard_normal(shape, np.float32)
+
+    return _build(architecture, config, weight)

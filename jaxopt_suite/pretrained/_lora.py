@@ -1,0 +1,120 @@
+"""Low-rank adaptation of a language model's linear maps."""
+
+from collections.abc import Sequence
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxopt_suite._core import checks
+from jaxopt_suite._numerics import matmul
+from jaxopt_suite.pretrained._blocks import Linear
+from jaxopt_suite.pretrained._language_model import LanguageModel
+
+_MAPS = ("query", "key", "value", "output", "gate", "up", "down")
+
+
+def add_lora(
+    model: LanguageModel,
+    rank: int,
+    *,
+    targets: Sequence[str] = ("query", "value"),
+    alpha: float | None = None,
+    key: Array,
+) -> LanguageModel:
+    """Returns the model with `W + (alpha / rank) A B` for some maps of every block.
+
+    B starts at 0, so the outputs do not change. From "LoRA: Low-Rank Adaptation of
+    Large Language Models" (ICLR 2022).
+
+    Args:
+        model: A `LanguageModel`. Its weights are shared, not copied.
+        rank: The inner size of A B.
+        targets: Some of "query", "key", "value", "output", "up", "down" and, for a
+            Llama, "gate".
+        alpha: A static number. By default `rank`.
+        key: Draws A.
+
+    Examples:
+        >>> import jax
+        >>> from jaxopt_suite import pretrained
+        >>> model = pretrained.random_language_model(key=jax.random.key(0))
+        >>> model = pretrained.add_lora(model, 4, key=jax.random.key(1))
+        >>> model.blocks.query.lora_a.shape
+        (2, 16, 4)
+    """
+    checks.instance("model", model, LanguageModel, "a LanguageModel")
+    rank, key = checks.count("rank", rank, 1), checks.key(key)
+    alpha = rank if alpha is None else alpha
+    checks.instance("alpha", alpha, int | float, "a Python number")
+    checks.in_range("alpha", alpha, ends="()")
+    if isinstance(targets, str) or not targets:
+        raise TypeError(f"targets must be a list of names, got {targets!r}.")
+    present = tuple(x for x in _MAPS if getattr(model.blocks, x) is not None)
+    for name in targets:
+        checks.choice("each of targets", name, present)
+        old = getattr(model.blocks, name)
+        if old.lora_a is not None:
+            raise ValueError(f"{name} has LoRA factors already: call merge_lora first.")
+        (layers, m, n), dtype = old.weight.shape, old.weight.dtype
+        subkey = jax.random.fold_in(key, _MAPS.index(name))
+        a = jax.random.normal(subkey, (layers, m, rank), dtype) * m**-0.5
+        b = jnp.zeros((layers, rank, n), dtype)
+        new = Linear(old.weight, old.bias, a, b, alpha / rank)
+        model = eqx.tree_at(lambda x, name=name: getattr(x.blocks, name), model, new)
+    return model
+
+
+def split_lora(model: LanguageModel) -> tuple[LanguageModel, LanguageModel]:
+    """Returns the LoRA factors, to train, and the rest, for `eqx.combine`.
+
+    The rest is by itself the model before `add_lora`, so a reference policy costs no
+    memory. Saving the factors alone saves the fine-tuning.
+
+    Args:
+        model: A result of `add_lora`.
+
+    Examples:
+        >>> import jax
+        >>> from jaxopt_suite import pretrained
+        >>> model = pretrained.random_language_model(key=jax.random.key(0))
+        >>> model = pretrained.add_lora(model, 4, key=jax.random.key(1))
+        >>> factors, frozen = pretrained.split_lora(model)
+        >>> sum(x.size for x in jax.tree.leaves(factors))
+        512
+    """
+    checks.instance("model", model, LanguageModel, "a LanguageModel")
+    chosen = jax.tree.map_with_path(
+        lambda path, _: path[-1].name in ("lora_a", "lora_b"), model
+    )
+    if not any(jax.tree.leaves(chosen)):
+        raise ValueError("model has no LoRA factors: call add_lora first.")
+    return eqx.partition(model, chosen)
+
+
+def merge_lora(model: LanguageModel) -> LanguageModel:
+    """Returns a plain model, with the LoRA factors' products added to its weights.
+
+    Args:
+        model: A result of `add_lora`.
+
+    Examples:
+        >>> import jax
+        >>> from jaxopt_suite import pretrained
+        >>> model = pretrained.random_language_model(key=jax.random.key(0))
+        >>> tuned = pretrained.add_lora(model, 4, key=jax.random.key(1))
+        >>> pretrained.merge_lora(tuned).blocks.query.lora_a is None
+        True
+    """
+    checks.instance("model", model, LanguageModel, "a LanguageModel")
+
+    def merge(node: object) -> object:
+        if not isinstance(node, Linear):
+            return node
+        if node.lora_a is None or node.lora_b is None:
+            return Linear(node.weight, node.bias)
+        change = node.lora_scale * matmul(node.lora_a, node.lora_b)
+        return Linear(node.weight + change, node.bias)
+
+    return jax.tree.map(merge, model, is_leaf=lambda x: isinstance(x, Linear))
