@@ -36,7 +36,11 @@ def _ott(densities: jax.Array) -> jax.Array:
         grid, densities.reshape(2, -1), jnp.asarray(WEIGHTS)
     )
     solver = FixedBarycenter(
-        threshold=0, min_iterations=STEPS, max_iterations=STEPS, debiased=True
+        threshold=0,
+        min_iterations=STEPS,
+        max_iterations=STEPS,
+        debiased=True,
+        lse_mode=False,
     )
     return solver(problem).histogram
 

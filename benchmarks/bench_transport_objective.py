@@ -30,7 +30,7 @@ def _speedup(weights: np.ndarray) -> float:
             return 0
         reached = objective(ours(steps), densities, weights)
     times = compare(
-        f"Weights {weights.round(2)}: objective {reached:.6f}, against POT's {goal:.6f}",
+        f"Weights {weights.round(2)}: objective {reached:.6f}, POT's {goal:.6f}",
         {f"Sobolev ascent, {steps} steps": lambda: ours(steps), "POT debiased": theirs},
         check_fn=lambda results: None,  # both were judged above
         rounds=3,

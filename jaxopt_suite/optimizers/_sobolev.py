@@ -1,4 +1,4 @@
-"""The gradient in the Sobolev space H^1, for parameters that are functions on a grid."""
+"""The Sobolev gradient, for parameters that are functions on a grid."""
 
 from typing import Any
 

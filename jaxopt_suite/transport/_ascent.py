@@ -84,7 +84,7 @@ def _along(numbers: Array, x: Array) -> Array:
 def ascend(
     problem: Problem, start: tuple[Array, Array] | None, settings: Settings
 ) -> tuple[Solution, State]:
-    """Maximises the dual from `start`, which is potentials and a clock, or from zero."""
+    """Maximises the dual from `start`, potentials and a clock, or from zero."""
     densities, weights, spacing = problem[:3]
     count, scheme = len(weights), settings.scheme
     last = jnp.argmax(weights)  # its potential follows from the others
@@ -152,8 +152,9 @@ def ascend(
         if scheme == "balanced":
             assert state.velocity is not None
             slope = _mix(weights, point.smoothed) - point.smoothed
-            state = state._replace(velocity=_MOMENTUM * state.velocity + slope)
-            change = rate(state, 1.0) * state.velocity
+            velocity = _MOMENTUM * state.velocity + slope
+            change = rate(state, 1.0) * velocity
+            state = state._replace(velocity=velocity)
         elif scheme == "parallel":
             curvature = others.max() + (others**2).sum() / weights[last]
             sizes = others * rate(state, jnp.where(curvature > 0, curvature, 1))

@@ -46,7 +46,7 @@ class GridSolution(Solution):
 
     @property
     def lower_bound(self) -> Array:
-        """`value` by another name: it comes from the dual, so no optimum is below it."""
+        """The same as `value`, which comes from the dual."""
         return self.value
 
 
@@ -68,7 +68,7 @@ def _check_rate(learning_rate: Any) -> Any:
 
 
 def _normalize(problem: Problem) -> tuple[Problem, Array]:
-    """Returns densities of mean 1 on a grid whose longest side is 1, and its true length.
+    """Returns densities of mean 1 on a grid of length 1, and the true length.
 
     Refused data is replaced, so that nothing of it reaches a derivative.
     """
@@ -116,7 +116,7 @@ def _barycenter(problem: Problem, start: Any, settings: Settings) -> GridSolutio
         "density, use grid_wasserstein; otherwise apply stop_gradient to the inputs."
     )
     data = refuse_derivative(problem[:3], reason)
-    problem, length = _normalize(Problem(*data, *stop_gradient(problem[3:])))
+    problem, length = _normalize(Problem._make((*data, *stop_gradient(problem[3:]))))
     problem = problem._replace(atol=problem.atol / length**2)
     start = start and stop_gradient((start[0] / length**2, start[1]))
     found, state = ascend(problem, start, settings)
@@ -173,8 +173,8 @@ def sobolev_barycenter(
             each step, so that it needs m - 1 times the steps.
         pushforward: "argmin" ascends the grid's exact dual. "splat" is the paper's; its
             result is smoother, and its dual ends lower.
-        learning_rate: A number or an optax schedule, for densities of mean 1. By default
-            it adapts to the dual and to the gradients' norms.
+        learning_rate: A number or an optax schedule, for densities of mean 1 on a grid
+            of length 1. By default it adapts to the dual and the gradients.
         key: For the random scheme.
         init: An earlier solution, whose potentials and step size are taken up.
         rtol: The run ends when the best dual has gained less than `atol + rtol * dual`
@@ -210,7 +210,8 @@ def sobolev_barycenter(
     densities = checks.real_array("densities", densities)
     if densities.ndim < 2 or not densities.size:
         raise ValueError(
-            f"densities must have shape (m, n1, ...) and some cells, got {densities.shape}."
+            "densities must have shape (m, n1, ...) and some cells, got shape "
+            f"{densities.shape}."
         )
     weights = np.ones(len(densities), bool) if weights is None else weights
     weights = checks.real_array("weights", weights)
@@ -315,8 +316,8 @@ def grid_wasserstein(
     Returns:
         A `GridSolution` with the statuses of `sobolev_barycenter`. `value` is W_2,
         approached from below. `x` has shape (n1, ..., nd, d), and holds the centre of
-        the cell to which each cell goes; cell j has its centre at `(j + 0.5) * spacing`.
-        `potentials` holds the source's and the target's, for half the squared distance.
+        the cell to which each cell goes; cell j's centre is `(j + 0.5) * spacing`.
+        `potentials` holds the source's and the target's, for the cost |x - y|^2 / 2.
 
     Examples:
         >>> from jaxopt_suite import transport

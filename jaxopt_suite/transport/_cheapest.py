@@ -81,7 +81,8 @@ def _sift(
         keys = arcs.tail.astype(np.int64) * len(v) + arcs.head
         order = np.argsort(keys)
         used = flow.tail.astype(np.int64) * len(v) + flow.head
-        cost = flow.amount @ arcs.amount[order[keys.searchsorted(used, sorter=order)]]
+        used = order[keys.searchsorted(used, sorter=order)]
+        cost = float(flow.amount @ arcs.amount[used])
         if first.all():
             return flow, u, cost
         reduced = np.empty(len(costs), np.float32)
@@ -101,7 +102,7 @@ def _sift(
 def _target_potentials(net: Network, costs: np.ndarray, u: np.ndarray) -> np.ndarray:
     """Returns the largest v with `u[i] + v[j]` at most 1 and any path's cost."""
     reached = np.r_[-u, np.full(net.inner + net.targets, 1 - u.max())]
-    before = None
+    before = np.empty(0)
     while not np.array_equal(reached, before):
         before = reached.copy()
         for part in _chunks(net):
@@ -112,13 +113,20 @@ def _target_potentials(net: Network, costs: np.ndarray, u: np.ndarray) -> np.nda
 
 
 def cheapest_flow(
-    net: Network, supply: np.ndarray, demand: np.ndarray, p: float, bottleneck: float
+    net: Network,
+    supply: np.ndarray,
+    demand: np.ndarray,
+    shares: np.ndarray,
+    p: float,
+    bottleneck: float,
 ) -> tuple[Flow, float, float]:
     """Returns a flow of least cost, the dual's bound and that cost, for a mass of 1.
 
     The p-th powers of the lengths would outrun the solver's precision. So costs are cut
     off at a ceiling, at which a bypass takes any mass. A flow that leaves the bypass
     empty is optimal for the true costs too; otherwise the ceiling is raised.
+
+    The bound is for `shares`, the masses of both sides before they were rounded.
     """
     n, bypass, total = net.sources, net.sources + net.inner, supply.sum()
     through = np.full(net.inner + 1, total)
@@ -138,9 +146,8 @@ def cheapest_flow(
         if not ((flow.tail == bypass) & (head < net.nodes)).any():
             real = (flow.tail < bypass) & (flow.tail != head)
             u = u[:n] - np.median(u[:n])
-            dual = math.fsum(
-                np.r_[supply * u, demand * _target_potentials(net, costs, u)]
-            )
+            duals = np.r_[u, _target_potentials(net, costs, u)]
+            dual = total * math.fsum(shares * duals)
             low, high = (ceiling * (max(x, 0) / total) ** (1 / p) for x in (dual, cost))
             return Flow(flow.tail[real], head[real], flow.amount[real]), low, high
     raise ArithmeticError("The network cannot carry the masses.")

@@ -124,7 +124,9 @@ def _collect(points: Array, level: Array, metric: Metric, levels: int) -> Cluste
     start = vary_like(
         (jnp.int32(0), lists), centres, tops, metric(points[0], points[0])
     )
-    split = tuple(x.reshape(blocks, rows, *x.shape[1:]) for x in padded(blocks * rows))
+    split: Any = tuple(
+        x.reshape(blocks, rows, *x.shape[1:]) for x in padded(blocks * rows)
+    )
     (filled, lists), (offsets, faults) = lax.scan(add_block, start, split)
     status = first_status(
         (faults.max() == 2, Status.NON_FINITE),
@@ -132,16 +134,17 @@ def _collect(points: Array, level: Array, metric: Metric, levels: int) -> Cluste
         (filled > capacity, Status.STALLED),
         (True, Status.FINISHED),
     )
-    lists = (
+    held, reach = (
         lax.dynamic_update_slice(x, jnp.zeros(chunk, x.dtype), (filled,)) for x in lists
     )
-    return ClusterIndex(jnp.pad(offsets.ravel()[:n], (1, 0)), *lists, status, levels)
+    offsets = jnp.pad(offsets.ravel()[:n], (1, 0))
+    return ClusterIndex(offsets, held, reach, status, levels)
 
 
 def build_index(
     points: Array, names: Array, live: Array, metric: Metric, key: Array, levels: int
 ) -> ClusterIndex:
-    """Clusters the live points. A point's luck in the draw depends on its name alone."""
+    """Clusters the live points. A point's luck depends on its name alone."""
 
     def draw(attempt: Array) -> ClusterIndex:
         level = _draw_levels(jax.random.fold_in(key, attempt), names, live, levels)

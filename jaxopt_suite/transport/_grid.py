@@ -1,4 +1,4 @@
-"""Densities and potentials on a grid: the c-transform, pushforwards, Poisson's solve."""
+"""What acts on grids: the c-transform, pushforwards, and the Poisson solve."""
 
 import itertools
 import math
@@ -34,7 +34,7 @@ def check_grid(name: str, value: Any) -> Array:
 
 
 def check_mass(name: str, array: Array, *, may_be_empty: bool = False) -> None:
-    """Refuses concrete masses that are negative or all zero. NaN is left to a status."""
+    """Refuses concrete masses that are negative or all zero. NaN gets a status."""
     known = checks.concrete(array)
     if known is None or not np.isfinite(known).all():
         return
@@ -115,7 +115,7 @@ def splat(density: Array, transformed: Array, spacing: Array) -> Array:
             shares = jnp.concatenate([shares * (1 - upper), shares * upper])
         return moved.at[cells.ravel()].add(shares.ravel()), None
 
-    offsets = np.array([*itertools.product((0.25, 0.75), repeat=len(shape))])
+    offsets: Any = np.array([*itertools.product((0.25, 0.75), repeat=len(shape))])
     moved = vary_like(jnp.zeros(math.prod(shape), density.dtype), density, slopes)
     return lax.scan(add_sample, moved, offsets.astype(density.dtype))[0].reshape(shape)
 
@@ -206,7 +206,7 @@ def pushforward(
 
     Examples:
         >>> from jaxopt_suite import transport
-        >>> print(transport.pushforward([1, 2, 3, 4], [3.0, 0.0, 0.0, 0.0], spacing=1.0))
+        >>> print(transport.pushforward([1, 2, 3, 4], [3.0, 0, 0, 0], spacing=1.0))
         [6. 0. 0. 4.]
     """
     density, potential = (

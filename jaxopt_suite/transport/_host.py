@@ -46,7 +46,7 @@ def _solve(
             build = (
                 _networks.hub_network if graph == "hub" else _networks.spanner_network
             )
-            net = build(_networks.memberships(*indices, distances, a, b))
+            net = build(_networks.memberships(indices[0], indices[1], distances, a, b))
         try:
             with np.errstate(over="ignore", under="ignore"):
                 plan, *bounds = _networks.best_plan(net, a, b, float(p[0]), eps)

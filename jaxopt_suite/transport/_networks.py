@@ -45,7 +45,7 @@ def memberships(
     found = centres[: len(member)], member, distances[: len(member)]
     if sources + targets < len(role):
         found = tuple(x[found[1] < sources] for x in found)
-    return Memberships(*found, role, sources, targets)
+    return Memberships(found[0], found[1], found[2], role, sources, targets)
 
 
 def complete_network(distances: np.ndarray) -> Network:
@@ -70,7 +70,7 @@ def hub_network(found: Memberships) -> Network:
     sides = np.zeros((2, len(role)), bool)
     for centre, member, _ in _pieces(found):
         sides[(member < 0).astype(int), centre] = True
-    useful = sides.all(0)
+    useful = sides[0] & sides[1]
     hubs, place = int(useful.sum()), n - 1 + np.cumsum(useful, dtype=np.int32)
     last = np.int32(n + hubs - 1)
     # Only what is written of these takes memory.
@@ -151,7 +151,10 @@ def best_plan(
     if p < _AS_INFINITE:
         # All the supplies, the inner nodes' too, must add up exactly in a float64.
         supply, demand = whole_masses(a, b, 2**52 // (net.inner + 2), eps)
-        flow, low, high = cheapest_flow(net, supply, demand, p, high)
+        shares = np.r_[supply, demand] / supply.sum()
+        if not np.allclose(shares, np.r_[a, b], 8 * eps, 0):
+            shares = np.r_[a, b]
+        flow, low, high = cheapest_flow(net, supply, demand, shares, p, high)
     plan = _flow.paths(net, flow, supply, demand)
     # What was rounded up to one unit is scaled back.
     mass = plan.amount * np.minimum((a / supply)[plan.tail], (b / demand)[plan.head])

@@ -101,8 +101,8 @@ def _cost(problem: _Problem, plan: Plan) -> Array:
     lengths = jax.vmap(stop_gradient(problem.metric))(*stop_gradient(ends))
     moves = (plan.mass > 0) & (lengths > 0)
 
-    # A user's metric may have a NaN slope between coincident points. So the longest move
-    # stands in for those, and selects keep out the slope if there is none.
+    # A user's metric may have a NaN slope between coincident points. So the longest
+    # move stands in for those, and selects keep out the slope if there is none.
     def gated(x: Any, keep: Array, other: Any) -> Any:
         if not eqx.is_inexact_array(x):
             return x
@@ -124,23 +124,31 @@ def _solution(
     problem: _Problem,
     status: Array,
     found: tuple[Plan, Array, Array],
-    factor: Any,
-    end: Status,
+    factors: tuple[Array, Array] | None,
 ) -> TransportSolution:
-    """Holds the plan's true cost against the network's optimum, and its bound."""
+    """Holds the plan's true cost against the network's optimum, and its bound.
+
+    `factors` are the network's distortion and the one promised, or None if it is exact.
+    """
     plan, low, high = found
     value = jnp.where(jnp.isnan(low), jnp.nan, _cost(problem, plan))
     cost = lax.stop_gradient(value)
     steps = (status < 0).astype(jnp.int32)
+    if factors is None:
+        # A cost below the bound has left out masses too small to be counted.
+        passed = abs(cost - low) <= _SLACK * low, Status.SOLVED
+    else:
+        low /= factors[0]
+        passed = cost <= factors[1] * low, Status.FINISHED
     status = first_status(
         (status >= 0, status),
         (~jnp.isfinite(cost), Status.NON_FINITE),
         # A path that is shorter than its ends' distance breaks the triangle inequality.
         (cost > (1 + 100 * _SLACK) * high, Status.INVALID_INPUT),
-        (cost <= (1 + _SLACK) * low, end),
+        passed,
         (True, Status.STALLED),
     )
-    bound = jnp.where(status == Status.INVALID_INPUT, jnp.nan, low / factor)
+    bound = jnp.where(status == Status.INVALID_INPUT, jnp.nan, low)
     bound = jnp.minimum(bound, cost)
     return TransportSolution(plan, value, status, steps, cost - bound, None, bound)
 
@@ -167,14 +175,15 @@ def _approximate(
         (~((eps > 0) & (eps < jnp.inf)), Status.INVALID_INPUT),
     )
     distances = index.distances.astype(metric.dtype)
+    promised = 2 * levels * (1 + eps / 4)
     if graph == "spanner":
-        distances, factor = to_radius(distances, index, eps), 2 * levels * (1 + eps / 4)
+        distances, factor = to_radius(distances, index, eps), promised
     else:
         factor = 2 * levels * ((1 + (1 - 1 / levels) ** p) / 2) ** (1 / p)
     distances = distances.astype(metric.dtype)
     indices = index.offsets, index.centres
     found = solve_on_host(graph, status < 0, indices, distances, a, b, p, mass_eps)
-    return _solution(problem, status, found, factor, Status.FINISHED)
+    return _solution(problem, status, found, (factor, (1 + _SLACK) * promised))
 
 
 def wp_transport(
@@ -211,8 +220,8 @@ def wp_transport(
     Args:
         x: The sources, of shape (n, ...).
         y: The targets, of shape (m, ...).
-        a: Their masses, of shape (n,); 1 / n each by default. A zero leaves a point out.
-        b: Likewise, of shape (m,), with the same total up to rounding. Bad masses are
+        a: The sources' masses, 1 / n each by default. A zero leaves a point out.
+        b: The targets', with the same total up to rounding. Bad masses are
             refused; if they are traced, the status is `INVALID_INPUT`.
         p: From 1 to `inf`.
         key: Draws the clustering. Give this or `index`.
@@ -275,7 +284,7 @@ def _exact(problem: _Problem) -> TransportSolution:
         ((table < 0).any(), Status.INVALID_INPUT),
     )
     found = solve_on_host("complete", status < 0, (), table, a, b, p, mass_eps)
-    return _solution(problem, status, found, 1, Status.SOLVED)
+    return _solution(problem, status, found, None)
 
 
 def exact_wp(
@@ -302,8 +311,8 @@ def exact_wp(
         p: From 1 to `inf`.
         metric_fn: `metric_fn(x[i], y[j], *args)` is a distance; Euclidean by default.
         args: More arguments of `metric_fn`.
-        distances: In place of `metric_fn`, any matrix of distances. `x` and `y` are then
-            integer indices of its rows and its columns.
+        distances: In place of `metric_fn`, any matrix of distances. `x` and `y` are
+            then integer indices of its rows and its columns.
 
     Returns:
         A `TransportSolution`. It is `SOLVED` if the plan's cost is within a share of
