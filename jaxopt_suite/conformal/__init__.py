@@ -1,0 +1,30 @@
+"""Prediction intervals with a finite-sample guarantee, around any JAX model."""
+
+from jaxopt_suite.conformal._calibration import (
+    ConformalRegressor,
+    calibrate,
+    conformal_quantile,
+)
+from jaxopt_suite.conformal._efficiency import (
+    DataSplit,
+    EfficiencyBound,
+    Regime,
+    efficiency_bound,
+    recommend_split,
+)
+from jaxopt_suite.conformal._fit import fit_conformal
+from jaxopt_suite.conformal._quantiles import fit_quantiles, pinball_loss
+
+__all__ = [
+    "ConformalRegressor",
+    "DataSplit",
+    "EfficiencyBound",
+    "Regime",
+    "calibrate",
+    "conformal_quantile",
+    "efficiency_bound",
+    "fit_conformal",
+    "fit_quantiles",
+    "pinball_loss",
+    "recommend_split",
+]

@@ -1,0 +1,303 @@
+"""NeuCLIP: the global contrastive loss, with normalizers that a network predicts."""
+
+import functools
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jaxopt_suite._core import checks
+from jaxopt_suite._kernels import vary_like
+from jaxopt_suite._numerics import matmul
+from jaxopt_suite.objectives._contrastive import (
+    LOG_FLOOR,
+    checked_batch,
+    checked_pairs,
+    dual_objective,
+    floored,
+    gathered,
+    in_batch,
+    log_mean_exp,
+    unit,
+)
+
+
+def _present(prototypes: Array) -> Array:
+    return (prototypes != 0).any((0, 2))
+
+
+class NormalizerNetwork(eqx.Module):
+    """Predicts a pair's two log-normalizers from prototypes that stand for the data.
+
+    For the anchor a it gives `log(1e-14 + mean_k exp((cos(a, W_k) - a . b) / tau))`
+    over the prototypes W of b's side, and likewise for b.
+
+    Args:
+        a: The first side's prototypes, of shape `(m, d)`: embeddings, to begin with.
+        b: The second side's. A row that is zero on both sides is an empty slot.
+
+    Examples:
+        >>> from jaxopt_suite import objectives
+        >>> network = objectives.NormalizerNetwork([[0.0, 1.0]], [[0.0, 1.0]])
+        >>> network([1.0, 0.0], [1.0, 0.0], 0.5).round(3).tolist()
+        [-2.0, -2.0]
+    """
+
+    prototypes: Array
+
+    def __init__(self, a: ArrayLike, b: ArrayLike) -> None:
+        self.prototypes = checked_pairs(a, b)
+
+    def __call__(
+        self, a: ArrayLike, b: ArrayLike, temperature: ArrayLike, *, key: Any = None
+    ) -> Array:
+        """Returns the log-normalizers `(2,)` for one pair of embeddings `(d,)`."""
+        a, b = checks.real_array("a", a), checks.real_array("b", b)
+        checks.shape("a", a, self.prototypes.shape[2])
+        checks.shape("b", b, *a.shape)
+        pair = unit(checked_pairs(a[None], b[None]))
+        temperature = checks.scalar("temperature", temperature, ends="()")
+        return _predict(self.prototypes, pair, temperature.astype(pair.dtype))[:, 0]
+
+
+def _predict(prototypes: Array, pairs: Array, temperature: Array) -> Array:
+    return floored(
+        log_mean_exp(pairs, unit(prototypes), _present(prototypes), temperature)
+    )
+
+
+class NeuCLIPState(NamedTuple):
+    """What `neuclip_loss` carries from step to step.
+
+    Attributes:
+        network: The normalizer network.
+        squares: AdaGrad's sums of squared gradients.
+        recent: A ring buffer of the last m pairs of embeddings, to restart from.
+        cursor: The buffer's next slot.
+        count: Steps taken.
+        log_normalizer: The last batch's mean prediction. It estimates the global loss,
+            and is steadier than the batch's own.
+    """
+
+    network: NormalizerNetwork
+    squares: Array
+    recent: Array
+    cursor: Array
+    count: Array
+    log_normalizer: Array
+
+    def remember(self, a: ArrayLike, b: ArrayLike) -> "NeuCLIPState":
+        """Adds embeddings `(k, d)` to the buffer, such as fresh ones for a restart."""
+        pairs = checked_pairs(a, b, d=self.recent.shape[2])
+        return _remember(self, unit(lax.stop_gradient(pairs)).astype(self.recent.dtype))
+
+
+def _remember(state: NeuCLIPState, pairs: Array) -> NeuCLIPState:
+    size = state.recent.shape[1]
+    pairs = pairs[:, -size:]
+    slots = (state.cursor + jnp.arange(pairs.shape[1], dtype=jnp.int32)) % size
+    recent = jnp.asarray(state.recent).at[:, slots].set(pairs)
+    return state._replace(recent=recent, cursor=(slots[-1] + 1) % size)
+
+
+def neuclip_init(
+    d: int, num_prototypes: int = 4096, *, dtype: Any = None
+) -> NeuCLIPState:
+    """Returns the first state for `neuclip_loss`. Batches then fill its prototypes.
+
+    Args:
+        d: The length of an embedding.
+        num_prototypes: On each side. Keep it well below the number of pairs in the
+            data.
+        dtype: By default JAX's float type.
+
+    Examples:
+        >>> from jaxopt_suite import objectives
+        >>> objectives.neuclip_init(8, 64).network.prototypes.shape
+        (2, 64, 8)
+    """
+    shape = checks.count("num_prototypes", num_prototypes, 1), checks.count("d", d, 1)
+    network = NormalizerNetwork(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype))
+    squares, recent = (jnp.zeros_like(network.prototypes) for _ in range(2))
+    counters = (jnp.zeros((), jnp.int32) for _ in range(2))
+    return NeuCLIPState(
+        network, squares, recent, *counters, jnp.zeros((), recent.dtype)
+    )
+
+
+def neuclip_objective(
+    a: ArrayLike,
+    b: ArrayLike,
+    alphas: ArrayLike,
+    temperature: ArrayLike,
+    *,
+    axis_name: Hashable = None,
+) -> Array:
+    """Returns `temperature * mean_i(exp(-alpha_i) g_i + alpha_i - 1)`, for both sides.
+
+    g is each anchor's normalizer within the batch. The least value over alpha is the
+    global contrastive loss. For fixed alphas the objective is linear in g, so a batch
+    estimates it without bias ("NeuCLIP: Efficient Large-Scale CLIP Training with Neural
+    Normalizer Optimization").
+
+    Args:
+        a: One side's embeddings, of shape `(batch, d)`. They are normalized here.
+        b: Their partners.
+        alphas: Log-normalizers, of shape `(2, batch)`.
+        temperature: Divides the cosines.
+        axis_name: As for `clip_loss`.
+
+    Examples:
+        >>> import numpy as np
+        >>> from jaxopt_suite import objectives
+        >>> a, alphas = np.eye(2), np.full((2, 2), -2.0)
+        >>> round(float(objectives.neuclip_objective(a, a, alphas, 0.5)), 4)
+        -2.0
+    """
+    pairs, temperature = checked_batch(a, b, temperature, axis_name)
+    alphas = jnp.asarray(checks.real_array("alphas", alphas), pairs.dtype)
+    checks.shape("alphas", alphas, *pairs.shape[:2], because="to match a")
+    return dual_objective(
+        in_batch(unit(pairs), temperature, axis_name), alphas, temperature
+    )
+
+
+def neuclip_loss(
+    state: NeuCLIPState,
+    a: ArrayLike,
+    b: ArrayLike,
+    temperature: ArrayLike,
+    *,
+    inner_steps: int = 10,
+    restart_every: int = 500,
+    learning_rate: ArrayLike = 0.03,
+    max_weight: ArrayLike = 100.0,
+    axis_name: Hashable = None,
+) -> tuple[Array, NeuCLIPState]:
+    """Returns NeuCLIP's loss for the encoders, and the next state.
+
+    It restarts the prototypes when that is due, takes AdaGrad steps on them with the
+    embeddings fixed, and returns `neuclip_objective` with their predictions fixed
+    ("NeuCLIP: Efficient Large-Scale CLIP Training with Neural Normalizer
+    Optimization"). Differentiate it with `has_aux=True`. A batch that is not finite
+    gives a NaN loss and leaves the state as it was.
+
+    Args:
+        state: From `neuclip_init`, or the last step.
+        a: One side's embeddings, of shape `(batch, d)`. They are normalized here.
+        b: Their partners.
+        temperature: Divides the cosines. To learn it, add `2 * temperature * rho` to
+            the loss, as `ContrastiveTrainer` does.
+        inner_steps: AdaGrad steps on each batch.
+        restart_every: Steps between restarts from the most recent embeddings. Until
+            those fill all prototypes, every step restarts.
+        learning_rate: AdaGrad's, for prototypes of length 1.
+        max_weight: The cap on an anchor's weight `g exp(-alpha)`, which is 1 on
+            average. It keeps a poor prediction at a low temperature from overflowing.
+        axis_name: As for `clip_loss`. The state stays equal on all devices.
+
+    Examples:
+        >>> import jax
+        >>> from jaxopt_suite import objectives
+        >>> a, b = jax.random.normal(jax.random.key(0), (2, 8, 4))
+        >>> state = objectives.neuclip_init(4, 16)
+        >>> grad_fn = jax.grad(objectives.neuclip_loss, argnums=1, has_aux=True)
+        >>> grads, state = grad_fn(state, a, b, 0.1)
+        >>> grads.shape, int(state.count)
+        ((8, 4), 1)
+    """
+    checks.instance("state", state, NeuCLIPState, "from neuclip_init")
+    pairs, temperature = checked_batch(
+        a, b, temperature, axis_name, state.recent.shape[2]
+    )
+    return _loss(
+        state,
+        pairs,
+        temperature,
+        jnp.asarray(checks.scalar("learning_rate", learning_rate), pairs.dtype),
+        jnp.asarray(checks.scalar("max_weight", max_weight, 1), pairs.dtype),
+        checks.count("inner_steps", inner_steps),
+        checks.count("restart_every", restart_every, 1),
+        axis_name,
+    )
+
+
+def _slope(
+    prototypes: Array, pairs: Array, logs: Array, temperature: Array, cap: Array
+) -> Array:
+    """The objective's gradient in the prototypes, with the anchors' weights capped."""
+    present = _present(prototypes)
+    directions, pull_back = jax.vjp(unit, prototypes)
+    logits = matmul(pairs / temperature, directions[::-1].mT)
+    logits = jnp.where(present, logits, -jnp.inf)
+    top = logits.max(2)
+    terms = jnp.exp(logits - top[..., None])
+    total = terms.sum(2)
+    raw = (
+        top
+        + jnp.log(total / present.sum().astype(total.dtype))
+        - (pairs[0] * pairs[1]).sum(1) / temperature
+    )
+    weights = jnp.exp(jnp.minimum(logs - floored(raw), cap))
+    pulls = (1 - weights) * jax.nn.sigmoid(raw - LOG_FLOOR) / (total * pairs.shape[1])
+    return pull_back(matmul(terms.mT, pulls[..., None] * pairs)[::-1])[0]
+
+
+@functools.partial(jax.jit, static_argnums=(5, 6, 7))
+def _loss(
+    old: NeuCLIPState,
+    pairs: Array,
+    temperature: Array,
+    rate: Array,
+    max_weight: Array,
+    inner_steps: int,
+    restart_every: int,
+    axis_name: Hashable,
+) -> tuple[Array, NeuCLIPState]:
+    def mean(x: Array) -> Array:
+        return x if axis_name is None else lax.pmean(x, axis_name)
+
+    pairs, cap, dtype = unit(pairs), jnp.log(max_weight), old.recent.dtype
+    logs = in_batch(pairs, temperature, axis_name)
+    old, fixed, targets, tau = lax.stop_gradient(
+        (old, pairs, floored(logs), temperature)
+    )
+    fixed, targets, tau, rate, cap = (
+        x.astype(dtype) for x in (fixed, targets, tau, rate, cap)
+    )
+    state = _remember(old, gathered(fixed, axis_name))
+
+    # The batch itself serves only at the very start: a pair is not its own negative.
+    source = jnp.where(_present(old.recent).any(), old.recent, state.recent)
+    restart = (old.count % restart_every == 0) | ~_present(old.network.prototypes).all()
+    start = (
+        jnp.where(restart, source, old.network.prototypes),
+        jnp.where(restart, 0, old.squares),
+    )
+
+    def adagrad(_: Any, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        prototypes, squares = carry
+        slope = mean(_slope(vary_like(prototypes, fixed), fixed, targets, tau, cap))
+        squares += slope**2
+        return prototypes - rate * slope * lax.rsqrt(squares + 1e-10), squares
+
+    settings = rate, cap, tau if axis_name is None else ()
+    prototypes, squares = lax.fori_loop(
+        0, inner_steps, adagrad, vary_like(start, start, *settings)
+    )
+    alphas = lax.stop_gradient(_predict(prototypes, fixed, tau))
+    state = state._replace(
+        network=NormalizerNetwork(*prototypes),
+        squares=squares,
+        count=old.count + 1,
+        log_normalizer=mean(alphas.mean()),
+    )
+    state = jax.tree.map(
+        functools.partial(jnp.where, jnp.isfinite(state.log_normalizer)), state, old
+    )
+    alphas = lax.stop_gradient(jnp.maximum(alphas, targets - cap)).astype(logs.dtype)
+    return dual_objective(logs, alphas, temperature), lax.stop_gradient(state)

@@ -1,0 +1,132 @@
+import equinox as eqx
+import jax
+import numpy as np
+import optax
+
+from jaxopt_suite import objectives
+from tests.contracts.cases import Function
+
+EXEMPT = {
+    "objectives.ContrastiveState": "a state type",
+    "objectives.NeuCLIPState": "a state type",
+    "objectives.ScoreSolution": "a result type",
+    "objectives.neuclip_init": "it takes no arrays; neuclip_loss's case calls it",
+}
+SGD = optax.sgd(0.1)
+PAIRS = {"a": (4, 3), "b": (4, 3)}
+MIXTURE = {"means": (3, 2), "target_mean": 2}
+SAMPLES = {"means": (3, 2), "samples": (5, 2)}
+
+
+def case(name, shapes, numbers=(), fn=None, *, keyed=False, **changes):
+    def data(rng):
+        key = {"key": rng.integers(2**32, size=2, dtype=np.uint32)} if keyed else {}
+        return {k: rng.normal(size=x) for k, x in shapes.items()} | dict(numbers) | key
+
+    fields = {
+        "fn": fn or getattr(objectives, name),
+        "data": data,
+        "integers": tuple(shapes),
+        "wrong": dict.fromkeys(shapes, np.ones(7)) | dict.fromkeys(dict(numbers), -1.0),
+        "loss": lambda result: jax.tree.leaves(result)[0].sum(),
+        "wrt": tuple(shapes),
+        "exempt": {"E6": "it has no weights or masks"},
+    }
+    return Function(name=f"objectives.{name}", **fields | changes)
+
+
+def on_mixture(loss_fn):
+    return lambda means, **rest: loss_fn(objectives.GaussianMixtureScore(means), **rest)
+
+
+def neuclip(prototypes, **rest):
+    state = objectives.neuclip_init(3, 4, dtype=prototypes.dtype).remember(*prototypes)
+    return objectives.neuclip_loss(state, **rest)
+
+
+def train(weight, x, y, **settings):
+    encoder = eqx.nn.Linear(3, 3, use_bias=False, key=jax.random.key(0))
+    encoder = eqx.tree_at(lambda layer: layer.weight, encoder, weight)
+    trainer = objectives.ContrastiveTrainer(SGD, **{"num_prototypes": 4} | settings)
+    state, loss = trainer.step(trainer.init((encoder, encoder), x, y), x, y)
+    return loss, state.encoders
+
+
+WARM = {"temperature": 0.5}
+CASES = [
+    case("clip_loss", PAIRS, WARM),
+    case("exact_log_normalizers", PAIRS, WARM),
+    case("neuclip_objective", PAIRS | {"alphas": (2, 4)}, WARM),
+    case(
+        "sogclr_loss",
+        PAIRS | {"averages": (2, 4)},
+        WARM | {"gamma": 0.5},
+        static={"indices": np.arange(4)},
+    ),
+    case(
+        "neuclip_loss",
+        PAIRS | {"prototypes": (2, 4, 3)},
+        WARM | {"learning_rate": 0.001, "max_weight": 9.0},
+        neuclip,
+        integers=("a", "b"),
+        wrong={"a": np.ones((1, 3)), "temperature": 0.0, "restart_every": 0},
+        wrt=("a", "b"),
+        tolerance=1e-4,
+    ),
+    case(
+        "NormalizerNetwork",
+        {"prototypes": (2, 4, 3), "a": 3, "b": 3},
+        WARM,
+        lambda prototypes, **rest: objectives.NormalizerNetwork(*prototypes)(**rest),
+        wrong={"a": np.ones(2), "temperature": 0.0},
+        exempt={},
+        padded=lambda data: (
+            data | {"prototypes": np.pad(data["prototypes"], [(0, 0), (0, 2), (0, 0)])}
+        ),
+    ),
+    case(
+        "ContrastiveTrainer",
+        {"weight": (3, 3), "x": (4, 3), "y": (4, 3)},
+        WARM | {"prototype_rate": 0.001},
+        train,
+        integers=("x", "y"),
+        wrong={"method": "siglip", "temperature": 0.0, "num_prototypes": 0},
+        tolerance=1e-4,
+    ),
+    case(
+        "GaussianMixtureScore",
+        {"means": (3, 2), "x": 2},
+        {"t": 0.3},
+        lambda means, **rest: objectives.GaussianMixtureScore(means)(**rest),
+    ),
+    case("population_score_loss", MIXTURE, {"t": 0.3}),
+    case("large_noise_threshold", MIXTURE),
+    case(
+        "denoising_score_loss",
+        SAMPLES,
+        {"t": 0.3},
+        on_mixture(objectives.denoising_score_loss),
+        keyed=True,
+    ),
+    case(
+        "implicit_score_loss",
+        SAMPLES,
+        {"t": 0.3},
+        on_mixture(objectives.implicit_score_loss),
+        keyed=True,
+    ),
+    case(
+        "fit_score", {"means": (3, 2), "target": 2}, {"t": 0.3}, static={"num_steps": 3}
+    ),
+    case(
+        "mixture_start",
+        {"distance": ()},
+        keyed=True,
+        static={"regime": "random", "components": 3, "d": 2},
+        data=lambda rng: {
+            "distance": np.array(rng.uniform(4, 6)),
+            "key": rng.integers(2**32, size=2, dtype=np.uint32),
+        },
+        integers=(),
+    ),
+]
