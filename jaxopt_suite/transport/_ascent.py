@@ -74,7 +74,8 @@ def _mean(x: Array) -> Array:
 
 
 def _mix(weights: Array, x: Array) -> Array:
-    return (_along(weights, x) * x).sum(0)
+    # On a CPU, XLA's sum over a short first axis is many times slower than this.
+    return jnp.tensordot(weights, x, 1, precision="highest")
 
 
 def _along(numbers: Array, x: Array) -> Array:
