@@ -71,7 +71,9 @@ def main() -> None:
     ends = shapes(20 if options.quick else 48)[[0, 3]]
     times = np.linspace(0, 1, 3 if options.quick else 7)
     show("shapes", {f"t = {t:.2f}": (ends, np.array([1 - t, t])) for t in times})
-    wanted = [2] if options.quick else [0, 2, 3, 5, 8]
+    if options.quick:
+        return
+    wanted = [0, 2, 3, 5, 8]
     groups = zip(wanted, digits(wanted), strict=True)
     show("digits", {f"ten of {k}": (x, np.ones(10)) for k, x in groups})
 
