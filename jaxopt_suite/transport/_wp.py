@@ -321,7 +321,7 @@ def exact_wp(
     Examples:
         >>> from jaxopt_suite import transport
         >>> for p in (1, float("inf")):
-        ...     print(transport.exact_wp([0.0, 10.0], [13.0, 1.0], p=p).value.round(3))
+        ...     print(f"{transport.exact_wp([0, 10], [13, 1], p=p).value:.1f}")
         2.0
         3.0
     """
