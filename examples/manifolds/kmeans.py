@@ -19,7 +19,8 @@ def real_data() -> dict[str, tuple[np.ndarray, int]]:
 
 
 def lloyd_inertia(points: np.ndarray, k: int) -> float:
-    return -cluster.KMeans(k, n_init=10, random_state=0).fit(points).score(points)  # pyright: ignore[reportArgumentType]
+    model = cluster.KMeans(k, n_init=10, random_state=0)  # pyright: ignore[reportArgumentType]
+    return -float(model.fit(points).score(points))
 
 
 def main() -> None:

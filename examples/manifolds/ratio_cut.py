@@ -59,7 +59,9 @@ def main() -> None:
     if options.data:
         table = np.loadtxt(options.data, delimiter=",")
     else:
-        table = np.column_stack(datasets.load_digits(return_X_y=True))
+        table = np.column_stack(
+            [np.asarray(x) for x in datasets.load_digits(return_X_y=True)]
+        )
     truth = np.unique(table[:, -1], return_inverse=True)[1]
     results = experiment(table[:, :-1], truth, max_steps=20 if options.quick else 200)
     figure, axes = plt.subplots(figsize=(5, 3.6), layout="constrained")

@@ -41,7 +41,8 @@ def kmeans_plus_plus(points: Array, k: int, key: Array) -> Array:
 
     def add(nearest: Array, key: Array) -> tuple[Array, Array]:
         totals = jnp.cumsum(nearest)
-        levels = totals[-1] * jax.random.uniform(key, 2 + k.bit_length(), points.dtype)
+        draws = jax.random.uniform(key, (2 + k.bit_length(),), points.dtype)
+        levels = totals[-1] * draws
         drawn = points[jnp.minimum((totals <= levels[:, None]).sum(1), len(points) - 1)]
         left = jnp.minimum(nearest[:, None], _distances(points, drawn))
         best = left.sum(0).argmin()

@@ -143,7 +143,9 @@ def manifold_kmeans(
     start = None
     if init is not None:
         checks.instance("init", init, KMeansSolution, "an earlier KMeansSolution")
-        start = tuple(x.astype(float) for x in manifold._pair("init.x", init.x))
+        start = jax.tree.map(
+            lambda x: x.astype(float), manifold._pair("init.x", init.x)
+        )
         barrier = jnp.asarray(init.barrier, float) if barrier is None else barrier
     return _cluster(
         jnp.asarray(points, checks.float_dtype(points)),
@@ -271,7 +273,7 @@ def _cluster(
     found, _ = iterate(
         step, report, first, name="manifold_kmeans", best_by="last", **options
     )
-    x, barrier, second_order = found.x
+    x, last_barrier, second_order = found.x
     memberships = manifold.factor(as_tree(x))
     rounded = clusters_of(points, _round(memberships, k, key), k)
     final = lloyd(points, rounded.centers) if polish else rounded
@@ -286,7 +288,7 @@ def _cluster(
         final.centers,
         memberships,
         rounded.inertia,
-        barrier * total,
+        last_barrier * total,
         second_order,
     )
     return jax.tree.map(

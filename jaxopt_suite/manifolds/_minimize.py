@@ -64,9 +64,10 @@ def riemannian_minimize(
         "trust_region":         p lowers g.p + p.Hp / 2 within a radius (Steihaug)
         "cubic_newton":         p minimizes g.p + p.Hp / 2 + L |p|^3 / 6
 
-    The residual estimates the distance to a stationary point, by Newton's step.
-    `SOLVED` means that it is at most `atol + rtol * norm(x)`. "cubic_newton" also tests
-    for negative curvature and follows it, so it alone escapes an exact saddle.
+    The residual is the length of Newton's step, which estimates the way to a stationary
+    point. `SOLVED` means that it is at most `atol + rtol * norm(x)`; a longer one is
+    only bounded from below. "cubic_newton" also tests for negative curvature and
+    follows it, so it alone escapes an exact saddle.
 
     The value and x have implicit derivatives in `args` and in what f closes over. That
     of x needs an isolated minimum. A derivative in the manifold's own arrays raises.

@@ -14,6 +14,7 @@ from jaxopt_suite.manifolds._loop import run
 from jaxopt_suite.manifolds._rim_sums import Sums, accuracy
 
 _MAX_STEPS = 2000  # of a retraction
+_BLOCK = 2**18  # entries
 
 
 class Dual(NamedTuple):
@@ -49,6 +50,41 @@ class Projection(NamedTuple):
         return jnp.where(self.kept(entries), entries, 0)
 
     def solve_rows(self, dual: Dual) -> Dual:
+        """Returns the iterate with the thresholds and sums of its multipliers."""
+        if self.z.size <= _BLOCK:
+            return self._solve_block(dual)
+        return lax.platform_dependent(
+            dual, cpu=self._solve_in_blocks, default=self._solve_block
+        )
+
+    def _solve_in_blocks(self, dual: Dual) -> Dual:
+        """Each block of rows stays in the cache for all its passes."""
+        n, c = self.z.shape
+        count = -(-n * c // _BLOCK)
+        size = -(-n // count)
+
+        def block(i: Array, dual: Dual) -> Dual:
+            first = jnp.minimum(i * size, n - size)  # the last may overlap
+            z, rows, free, thresholds = jax.tree.map(
+                lambda x: lax.dynamic_slice_in_dim(x, first, size),
+                (self.z, self.sums.rows, self.free, dual.thresholds),
+            )
+            part = Projection(z, self.sums._replace(rows=rows), free)
+            new = first + jnp.arange(size) >= i * size
+            found = part._solve_block(dual._replace(thresholds=thresholds), new)
+
+            def put(whole: Array, piece: Array) -> Array:
+                return lax.dynamic_update_slice_in_dim(whole, piece, first, 0)
+
+            return dual._replace(
+                peaks=put(dual.peaks, found.peaks),
+                thresholds=put(dual.thresholds, found.thresholds),
+                columns=dual.columns + found.columns,
+            )
+
+        return lax.fori_loop(0, count, block, dual._replace(columns=0 * dual.w))
+
+    def _solve_block(self, dual: Dual, counted: Array | None = None) -> Dual:
         """Finds the thresholds by Newton's method from the last ones, with no sort."""
         rows, c = self.sums.rows, self.z.shape[1]
         lowest = -rows if self.free is None else -jnp.inf
@@ -73,7 +109,9 @@ class Projection(NamedTuple):
             vary_like(carry, self, dual),
         )[0]
         dual = dual._replace(thresholds=thresholds)
-        return dual._replace(columns=self.matrix(dual).sum(0))
+        x = self.matrix(dual)
+        x = x if counted is None else jnp.where(counted[:, None], x, 0)
+        return dual._replace(columns=x.sum(0))
 
     def start(self, w: Array | None = None) -> Dual:
         """Returns the first iterate, at some multipliers or at 0."""

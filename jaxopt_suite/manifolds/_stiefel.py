@@ -72,7 +72,8 @@ class Stiefel(Manifold):
 
     def retract(self, x: ArrayLike, v: ArrayLike) -> Array:
         """Returns the point that a tangent step v from x leads to."""
-        return _retract(*matrices((self.m, self.r), x=x, v=v), self.retraction)
+        x, v = matrices((self.m, self.r), x=x, v=v)
+        return _retract(x, v, self.retraction)
 
     def random_point(self, key: Array) -> Array:
         """Returns a uniformly distributed point."""

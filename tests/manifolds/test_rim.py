@@ -20,6 +20,12 @@ def test_the_projection_is_the_quadratic_program_s(method):
         assert_close(found.x, nearest_by_qp(Z, 1, *bounds), 1e-6)
 
 
+def test_blocks_of_rows_that_overlap_give_the_same_projection(monkeypatch):
+    monkeypatch.setattr("jaxopt_suite.manifolds._rim_dual._BLOCK", 80)
+    found = manifolds.rim_projection(Z[:59], 1, 11, 13).check()
+    assert_close(found.x, nearest_by_qp(Z[:59], 1, 11, 13), 2e-4)
+
+
 def test_float32_meets_each_sum_at_any_scale_and_offset():
     rows = 10 ** RNG.uniform(-3, 3, 60)
     cases = [(Z * scale, np.ones(60)) for scale in (1e-6, 1e3, 1e6)]
@@ -29,7 +35,7 @@ def test_float32_meets_each_sum_at_any_scale_and_offset():
         found = manifolds.rim_projection(np.float32(z), rows, *bounds)
         x = np.asarray(found.x, float)
         np.testing.assert_allclose(x.sum(1), rows, 1e-5)
-        # Only the rounding of large multipliers may keep the columns from their bounds.
+        # Only the rounding of large multipliers may keep a column out of bounds.
         assert found.success or abs(found.multipliers).max() > 100 * rows.max()
         if found.success:
             np.testing.assert_allclose(x.sum(0), x.sum(0).clip(*bounds), 3e-5)
