@@ -317,7 +317,7 @@ def grid_wasserstein(
         A `GridSolution` with the statuses of `sobolev_barycenter`. `value` is W_2,
         approached from below. `x` has shape (n1, ..., nd, d), and holds the centre of
         the cell to which each cell goes; cell j's centre is `(j + 0.5) * spacing`.
-        `potentials` holds the source's and the target's, for the cost |x - y|^2 / 2.
+        `potentials` holds the source's and the target's, for `|x - y|^2 / 2`.
 
     Examples:
         >>> from jaxopt_suite import transport
