@@ -15,7 +15,8 @@ from jaxopt_suite import conformal
 
 
 def run() -> Iterator[Figure]:
-    coverage = np.asarray(efficiency.trials(500, 100, 0.1, 1000)[1], float)
+    keys = jax.random.split(jax.random.key(0), 1000)
+    coverage = np.asarray(efficiency.trials(500, 100, 0.1, keys)[1], float)
     theory, error = 91 / 101, coverage.std(ddof=1) / 1000**0.5
     print(f"\nCoverage {coverage.mean():.4f} +- {error:.4f}; in theory {theory:.4f}")
     distance = abs(coverage.mean() - theory) / error

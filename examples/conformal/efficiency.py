@@ -33,8 +33,8 @@ def sample(key: Array, size: int) -> tuple[Array, Array]:
     return standardized(x), 1 + 2 * x + (1 + x) * (2 * u - 1)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 3))
-def trials(n: int, m: int, alpha: float, count: int) -> tuple[Array, Array]:
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def trials(n: int, m: int, alpha: float, keys: Array) -> tuple[Array, Array]:
     """Returns each trial's mean gap to the ideal length, and its exact coverage."""
 
     def trial(key: Array) -> tuple[Array, Array]:
@@ -60,11 +60,12 @@ def trials(n: int, m: int, alpha: float, count: int) -> tuple[Array, Array]:
         gap = abs(upper - lower - 2 * (1 - alpha) * (1 + x))
         return gap.mean(), (inside / (2 + 2 * x)).mean()
 
-    return jax.vmap(trial)(jax.random.split(jax.random.key(0), count))
+    return jax.vmap(trial)(keys)
 
 
-def gap(n: int, m: int, alpha: float, count: int = 200) -> float:
-    return float(trials(n, m, alpha, count)[0].mean())
+def gap(n: int, m: int, alpha: float, count: int = 100) -> float:
+    keys = jax.random.split(jax.random.key(0), count)
+    return float(trials(n, m, alpha, keys)[0].mean())
 
 
 def slope(sizes: tuple[int, ...], gaps: list[float]) -> float:

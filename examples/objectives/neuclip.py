@@ -58,7 +58,7 @@ def train(
     name: str, steps: int, pairs: Array, seed: Array, settings: Array
 ) -> dict[str, Array]:
     """`settings` holds the rate, the share of it left at the end, and the clipping."""
-    rate, left, clip = settings
+    (rate, left, clip), (x, y) = settings, pairs
     *keys, order = jax.random.split(jax.random.key(seed), 3)
 
     def schedule(step: Any) -> Array:
@@ -67,10 +67,10 @@ def train(
     optimizer = optax.chain(optax.clip_by_global_norm(clip), optax.adam(schedule))
     trainer = objectives.ContrastiveTrainer(optimizer, temperature=TAU, **METHODS[name])
     first, second = (eqx.nn.MLP(32, 16, 64, 1, key=key) for key in keys)
-    start, rest = eqx.partition(trainer.init((first, second), *pairs), eqx.is_array)
+    start, rest = eqx.partition(trainer.init((first, second), x, y), eqx.is_array)
 
     def step(state: Any, rows: Array) -> tuple[Any, None]:
-        state, _ = trainer.step(eqx.combine(state, rest), *pairs[:, rows], rows)
+        state, _ = trainer.step(eqx.combine(state, rest), x[rows], y[rows], rows)
         return eqx.filter(state, eqx.is_array), None
 
     def stretch(state: Any, batches: Array) -> tuple[Any, Any]:
@@ -104,7 +104,7 @@ def run(
     steps: int = 2000,
     seeds: int = 3,
 ) -> dict[str, Any]:
-    """Returns the means over seeds. The error is that of the second half of training."""
+    """Returns the means over seeds. The error is over the second half of training."""
     pairs = jnp.array(halves())
     runs = [
         train(name, steps, pairs, jnp.array(x), jnp.array(settings))
@@ -123,7 +123,8 @@ def main() -> None:
     for name in list(METHODS)[:: 2 if quick else 1]:
         found = run(name, steps=100, seeds=1) if quick else run(name)
         print(
-            f"{name:16}{found['error']:8.2f}{found['loss']:13.2f}{found['recall']:10.3f}"
+            f"{name:16}{found['error']:8.2f}{found['loss']:13.2f}"
+            f"{found['recall']:10.3f}"
         )
         axes.semilogy(
             STRETCH * (1 + np.arange(len(found["errors"]))), found["errors"], label=name
@@ -133,8 +134,9 @@ def main() -> None:
         runs = {x: run(name, x) for x in tqdm(grid, name)}
         best = max(runs, key=lambda x: runs[x]["valid"])
         print(
-            f"{name}: best at rate {best[0]}, decay {best[1] == 0}, clipping {best[2] < 1}: "
-            f"global loss {runs[best]['loss']:.2f}, test recall@5 {runs[best]['test']:.3f}"
+            f"{name}: best at rate {best[0]}, decay {best[1] == 0}, "
+            f"clipping {best[2] < 1}: global loss {runs[best]['loss']:.2f}, "
+            f"test recall@5 {runs[best]['test']:.3f}"
         )
     axes.set(xlabel="step", ylabel="squared error of the log-normalizer")
     axes.legend()

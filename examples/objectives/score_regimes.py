@@ -48,7 +48,7 @@ def descend(name: str, steps: int = 20_000) -> tuple[np.ndarray, float]:
 
 
 def decay(steps: int = 200_000) -> tuple[np.ndarray, float]:
-    """Returns the loss every 100 steps in 1-D, and its log-log slope in the last half."""
+    """Returns the loss every 100 steps in 1-D, and its late log-log slope."""
     with jax.enable_x64(True):
         start = objectives.mixture_start(
             "tight", 5, 1, distance=6, key=jax.random.key(0)

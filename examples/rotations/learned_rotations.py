@@ -27,7 +27,7 @@ POINTS = np.random.default_rng(0).normal(size=(8, 3)).astype(np.float32)
 def sample(key: Array, count: int) -> tuple[Array, Array]:
     turn, noise = jax.random.split(key)
     truth = rotations.quaternion_to_matrix(jax.random.normal(turn, (count, 4)))
-    seen = (POINTS @ truth.mT).reshape(count, -1)
+    seen = jnp.matmul(POINTS, truth.mT).reshape(count, -1)
     return seen + 0.01 * jax.random.normal(noise, seen.shape), truth
 
 
@@ -75,7 +75,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--quick", action="store_true", help="a tiny run")
     quick = parser.parse_args().quick
-    kinds, settings = (KINDS[::4], (200, [1e-2], 1)) if quick else (KINDS, ())
+    kinds = KINDS[::4] if quick else KINDS
+    settings: Any = (200, [1e-2], 1) if quick else ()
     results = {kind: tuned_errors(kind, *settings) for kind in tqdm(kinds)}
     figure, axes = plt.subplots(figsize=(6, 3.8), layout="constrained")
     print(f"{'Error in degrees':16}{'mean':>8}{'worst':>8}")

@@ -2,5 +2,13 @@
 
 from jaxopt_suite.io._irp import InventoryInstance, read_irp
 from jaxopt_suite.io._vrplib import RoutingInstance, read_vrplib
+from jaxopt_suite.io._wav import Audio, read_wav
 
-__all__ = ["InventoryInstance", "RoutingInstance", "read_irp", "read_vrplib"]
+__all__ = [
+    "Audio",
+    "InventoryInstance",
+    "RoutingInstance",
+    "read_irp",
+    "read_vrplib",
+    "read_wav",
+]

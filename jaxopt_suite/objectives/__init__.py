@@ -1,5 +1,10 @@
 """Training objectives: contrastive, perceptual and score-matching losses."""
 
+from jaxopt_suite.objectives._audio_losses import (
+    jtfs_loss,
+    multiscale_stft_loss,
+    scrapl_loss,
+)
 from jaxopt_suite.objectives._contrastive import (
     clip_loss,
     exact_log_normalizers,
@@ -22,6 +27,8 @@ from jaxopt_suite.objectives._neuclip import (
     neuclip_loss,
     neuclip_objective,
 )
+from jaxopt_suite.objectives._path_importance import theta_importance
+from jaxopt_suite.objectives._scattering import JTFS
 from jaxopt_suite.objectives._score_descent import (
     ScoreSolution,
     fit_score,
@@ -30,6 +37,7 @@ from jaxopt_suite.objectives._score_descent import (
 )
 
 __all__ = [
+    "JTFS",
     "ContrastiveState",
     "ContrastiveTrainer",
     "GaussianMixtureScore",
@@ -41,11 +49,15 @@ __all__ = [
     "exact_log_normalizers",
     "fit_score",
     "implicit_score_loss",
+    "jtfs_loss",
     "large_noise_threshold",
     "mixture_start",
+    "multiscale_stft_loss",
     "neuclip_init",
     "neuclip_loss",
     "neuclip_objective",
     "population_score_loss",
+    "scrapl_loss",
     "sogclr_loss",
+    "theta_importance",
 ]

@@ -123,9 +123,9 @@ def neuclip_init(
     shape = checks.count("num_prototypes", num_prototypes, 1), checks.count("d", d, 1)
     network = NormalizerNetwork(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype))
     squares, recent = (jnp.zeros_like(network.prototypes) for _ in range(2))
-    counters = (jnp.zeros((), jnp.int32) for _ in range(2))
+    cursor, count = (jnp.zeros((), jnp.int32) for _ in range(2))
     return NeuCLIPState(
-        network, squares, recent, *counters, jnp.zeros((), recent.dtype)
+        network, squares, recent, cursor, count, jnp.zeros((), recent.dtype)
     )
 
 

@@ -84,7 +84,8 @@ def fit_score(
     )
     rule = None
     if loss == "population":
-        *rule, key = mixture.checked_nodes(d, quadrature, num_nodes, key)
+        quadrature, size, key = mixture.checked_nodes(d, quadrature, num_nodes, key)
+        rule = quadrature, size
     elif (quadrature, num_nodes) != ("auto", None):
         raise ValueError(
             f'quadrature and num_nodes are for loss="population", got "{loss}".'

@@ -33,6 +33,7 @@ from jaxopt_suite.optimizers._o2nc import (
     restarted_sgdm,
     scale_by_o2nc,
 )
+from jaxopt_suite.optimizers._path_wise import scale_by_p_adam, scale_by_p_saga, scrapl
 from jaxopt_suite.optimizers._regret_matching import (
     regret_matching,
     scale_by_regret_matching,
@@ -84,10 +85,13 @@ __all__ = [
     "scale_by_frank_wolfe",
     "scale_by_gauss_newton",
     "scale_by_o2nc",
+    "scale_by_p_adam",
+    "scale_by_p_saga",
     "scale_by_regret_matching",
     "scale_by_retraction",
     "scale_by_sobolev",
     "scale_by_trion",
+    "scrapl",
     "sgd_cwd",
     "state_bytes",
     "switch_optimizer",

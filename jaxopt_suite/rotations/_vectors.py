@@ -25,9 +25,11 @@ def floats(name: str, value: Any, *shape: int | str) -> Array:
 
 def product(*matrices: Array) -> Array:
     """Multiplies small matrices entry by entry, which fuses and keeps all digits."""
-    return functools.reduce(
-        lambda a, b: sum(a[:, k, None] * b[k] for k in range(len(b))), matrices
-    )
+
+    def times(a: Array, b: Array) -> Array:
+        return functools.reduce(jnp.add, (a[:, k, None] * b[k] for k in range(len(b))))
+
+    return functools.reduce(times, matrices)
 
 
 def by_peak(x: Array) -> Array:

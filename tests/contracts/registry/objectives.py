@@ -3,10 +3,14 @@ import jax
 import numpy as np
 import optax
 
-from jaxopt_suite import objectives
-from tests.contracts.cases import Function
+from jaxopt_suite import objectives, optimizers
+from tests.contracts.cases import Function, Transformation
 
 EXEMPT = {
+    "io.Audio": "a result type",
+    "io.read_wav": "the rows are for text; tests/io cuts and damages its files",
+    "optimizers.scale_by_p_adam": "a link of scrapl, which is held to the rows",
+    "optimizers.scale_by_p_saga": "a link of scrapl, which is held to the rows",
     "objectives.ContrastiveState": "a state type",
     "objectives.NeuCLIPState": "a state type",
     "objectives.ScoreSolution": "a result type",
@@ -45,13 +49,24 @@ def neuclip(prototypes, **rest):
 
 
 def train(weight, x, y, **settings):
-    encoder = eqx.nn.Linear(3, 3, use_bias=False, key=jax.random.key(0))
-    encoder = eqx.tree_at(lambda layer: layer.weight, encoder, weight)
+    encoder = eqx.tree_at(lambda layer: layer.weight, LINEAR, weight)
     trainer = objectives.ContrastiveTrainer(SGD, **{"num_prototypes": 4} | settings)
     state, loss = trainer.step(trainer.init((encoder, encoder), x, y), x, y)
     return loss, state.encoders
 
 
+def importance(weight, batch, **rest):
+    encoder = eqx.tree_at(lambda layer: layer.weight, LINEAR, weight)
+    return objectives.theta_importance(encoder, bowl, batch, **rest)
+
+
+def bowl(theta, example, path):
+    return ((theta - example) ** 2).sum() ** (1 + path / 2)
+
+
+LINEAR = eqx.nn.Linear(3, 3, use_bias=False, key=jax.random.key(0))
+TINY = objectives.JTFS(16, J=3, Q=(1, 1), J_fr=1, Q_fr=1, F=1)
+SOUNDS = {"x": 16, "y": 16}
 WARM = {"temperature": 0.5}
 CASES = [
     case("clip_loss", PAIRS, WARM),
@@ -128,5 +143,28 @@ CASES = [
             "key": rng.integers(2**32, size=2, dtype=np.uint32),
         },
         integers=(),
+    ),
+    case("JTFS", {"x": 16}, fn=TINY),
+    case("scrapl_loss", SOUNDS, static={"jtfs": TINY, "path": 3}),
+    case("jtfs_loss", SOUNDS, static={"jtfs": TINY}),
+    case("multiscale_stft_loss", SOUNDS, static={"sizes": (8,)}),
+    case(
+        "theta_importance",
+        {"weight": (3, 3), "batch": (4, 3)},
+        {"uniform_share": 0.1},
+        importance,
+        keyed=True,
+        static={"num_paths": 2},
+        integers=("batch",),
+        wrong={"num_paths": 0, "uniform_share": 2.0, "key": 1},
+    ),
+    Transformation(
+        name="optimizers.scrapl",
+        factory=optimizers.scrapl,
+        settings={"num_paths": 3, "b1": 0.9, "b2": 0.99, "weight_decay": 0.1},
+        static_args=("num_paths",),
+        extra_args=lambda grads, params: {"path": 1},
+        refused=(("num_paths", 0), ("b1", 1.0), ("grad_scale", 0.0)),
+        exempt={"T1 MultiSteps": "the path describes one batch"},
     ),
 ]

@@ -1,0 +1,46 @@
+"""A loss and its gradient at the paper's size: one random path, and all 315."""
+
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from benchmarks.harness import Figure, compare, timed
+from jaxopt_suite import objectives
+
+
+def run() -> Iterator[Figure]:
+    start = time.perf_counter()
+    jtfs = objectives.JTFS(32768, J=12)
+    x, y = jax.random.normal(jax.random.key(0), (2, 1, 32768))
+    one = jax.jit(
+        jax.value_and_grad(
+            lambda x, y, p: objectives.scrapl_loss(jtfs, x, y, p, squared=True)
+        )
+    )
+    timed(lambda: one(x, y, 0))
+    yield Figure(
+        "SCRAPL: seconds to build and compile", time.perf_counter() - start, at_most=120
+    )
+    whole = jax.jit(
+        jax.value_and_grad(lambda x, y: objectives.jtfs_loss(jtfs, x, y, squared=True))
+    )
+
+    def check(results: dict[str, Any]) -> None:
+        paths, (_, expected) = results.values()
+        mean = np.mean([gradient for _, gradient in paths], 0)
+        assert abs(mean - expected).max() < 1e-3 * abs(expected).max()
+
+    contenders = {
+        "315 steps, one for each path": lambda: [one(x, y, p) for p in range(315)],
+        "the whole transform": lambda: whole(x, y),
+    }
+    paths, full = compare(
+        "32,768 samples", contenders, check_fn=check, rounds=1
+    ).values()
+    yield Figure("SCRAPL: a mean step in ms", 1e3 * paths / 315)
+    yield Figure(
+        "SCRAPL: the whole transform's time over a step's", 315 * full / paths, 15
+    )
