@@ -1,0 +1,61 @@
+"""Changing trained models: merging them, writing facts, and guiding diffusion."""
+
+from jaxopt_suite.editing._adapter import Adapter
+from jaxopt_suite.editing._eamet import EditResult, edit_facts
+from jaxopt_suite.editing._facts import Fact, FactScores, score_facts
+from jaxopt_suite.editing._guidance import (
+    Reference,
+    coarse_pivot,
+    feature_match_score,
+    pivotal_sample,
+)
+from jaxopt_suite.editing._landscape import (
+    MergeCurve,
+    branch_and_merge,
+    linear_cka,
+    merge_curve,
+)
+from jaxopt_suite.editing._matching import match_weights
+from jaxopt_suite.editing._memit import key_covariances, memit_update
+from jaxopt_suite.editing._merge import (
+    average,
+    interpolate,
+    task_arithmetic,
+    ties_merge,
+)
+from jaxopt_suite.editing._noise import (
+    effective_noise_scale,
+    gradient_noise_trace,
+    learning_rate_for_noise_scale,
+)
+from jaxopt_suite.editing._pivot import PivotEncoder, pivot_loss, region_masks
+
+__all__ = [
+    "Adapter",
+    "EditResult",
+    "Fact",
+    "FactScores",
+    "MergeCurve",
+    "PivotEncoder",
+    "Reference",
+    "average",
+    "branch_and_merge",
+    "coarse_pivot",
+    "edit_facts",
+    "effective_noise_scale",
+    "feature_match_score",
+    "gradient_noise_trace",
+    "interpolate",
+    "key_covariances",
+    "learning_rate_for_noise_scale",
+    "linear_cka",
+    "match_weights",
+    "memit_update",
+    "merge_curve",
+    "pivot_loss",
+    "pivotal_sample",
+    "region_masks",
+    "score_facts",
+    "task_arithmetic",
+    "ties_merge",
+]

@@ -1,0 +1,177 @@
+"""Requests to change a fact, their tokens, and how well a model meets them."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import numpy as np
+from jax import Array
+
+from jaxopt_suite._core import checks
+from jaxopt_suite.editing._adapter import adapter_for, at_row_ends
+
+
+@dataclasses.dataclass(frozen=True)
+class Fact:
+    """A request that a prompt be continued by a target.
+
+    Attributes:
+        prompt: Such as "The Eiffel Tower is in".
+        subject: The part of the prompt that the fact is about: "Eiffel Tower".
+        target: One word or several, such as "Rome". A space is put before it.
+        paraphrases: Other prompts that should lead to the target. Only scored.
+        neighbours: Prompts whose answer should stay as it is. Only scored.
+    """
+
+    prompt: str
+    subject: str
+    target: str
+    paraphrases: Sequence[str] = ()
+    neighbours: Sequence[str] = ()
+
+
+class FactScores(NamedTuple):
+    """Shares from 0 to 1, or NaN where there was nothing to score.
+
+    Attributes:
+        efficacy: Of the prompts whose greedy continuation is the whole target.
+        prefixed: The same after an unrelated sentence.
+        paraphrase: The same for the paraphrases.
+        locality: Of the neighbours whose likeliest next token did not change.
+        missed: The indices of the facts that count against `efficacy`.
+    """
+
+    efficacy: float
+    prefixed: float
+    paraphrase: float
+    locality: float
+    missed: tuple[int, ...]
+
+    def __repr__(self) -> str:
+        shares = zip(self._fields[:4], self[:4], strict=True)
+        return f"FactScores({', '.join(f'{name}={x:.3f}' for name, x in shares)})"
+
+
+class Context(NamedTuple):
+    """A prompt and its target, less the last token, and the subject's last position."""
+
+    tokens: list[int]
+    subject: int
+    target: list[int]
+
+
+def strings(name: str, value: Any) -> None:
+    """Accepts a list of strings, but not one string."""
+    listed = isinstance(value, Sequence) and not isinstance(value, str)
+    if not listed or not all(isinstance(x, str) for x in value):
+        raise TypeError(f"{name} must be a list of strings, got {value!r:.60}.")
+
+
+def check_facts(facts: Any) -> None:
+    """Accepts a list of facts, and names the one that cannot be written."""
+    if not isinstance(facts, Sequence) or not facts:
+        raise ValueError(
+            f"facts must be a list of one Fact or more, got {facts!r:.60}."
+        )
+    for i, fact in enumerate(facts):
+        checks.instance(f"facts[{i}]", fact, Fact, "a Fact")
+        for field in ("prompt", "subject", "target"):
+            text = getattr(fact, field)
+            if not isinstance(text, str) or not text.strip():
+                raise ValueError(f"facts[{i}].{field} must be some text, got {text!r}.")
+        strings(f"facts[{i}].paraphrases", fact.paraphrases)
+        strings(f"facts[{i}].neighbours", fact.neighbours)
+        if fact.subject.strip() not in fact.prompt:
+            raise ValueError(
+                f"The subject of facts[{i}] must be in its prompt, got "
+                f"{fact.subject!r} and {fact.prompt!r}."
+            )
+
+
+def encode(tokenizer: Any, text: str) -> list[int]:
+    """Returns a text's tokens, after the start token if there is one."""
+    start = getattr(tokenizer, "start_token", None)
+    return [*([] if start is None else [start]), *tokenizer.encode(text)]
+
+
+def _target(tokenizer: Any, prompt: str, fact: Fact) -> tuple[list[int], list[int]]:
+    tokens = encode(tokenizer, prompt.rstrip())
+    whole = encode(tokenizer, f"{prompt.rstrip()} {fact.target.strip()}")
+    return whole[:-1], whole[len(tokens) :]
+
+
+def context(tokenizer: Any, fact: Fact, prefix: str) -> Context:
+    """Tokenizes a fact after a prefix. A whole word is preferred as the subject."""
+    subject, prompt = fact.subject.strip(), fact.prompt
+    starts = [i for i in range(len(prompt)) if prompt.startswith(subject, i)]
+    around = f" {prompt} "
+    start = min(
+        starts,
+        key=lambda i: around[i].isalnum() + around[i + len(subject) + 1].isalnum(),
+    )
+    lead = f"{prefix.rstrip()} " if prefix else ""
+    tokens, target = _target(tokenizer, lead + prompt, fact)
+    position = len(encode(tokenizer, lead + prompt[: start + len(subject)])) - 1
+    return Context(tokens, min(position, len(tokens) - len(target)), target)
+
+
+@eqx.filter_jit
+def _likeliest(adapter: Any, model: Any, tokens: Array, ends: Array) -> Array:
+    def state(tokens: Array, end: Array) -> Array:
+        return adapter.resume(model, adapter.activations(model, tokens, 0)[1], 0)[end]
+
+    return adapter.logits(model, jax.vmap(state)(tokens, ends)).argmax(-1)
+
+
+def score_facts(
+    edited: Any,
+    original: Any,
+    tokenizer: Any,
+    facts: Sequence[Fact],
+    *,
+    prefix: str = "It rained all day.",
+    adapter: Any = None,
+) -> FactScores:
+    """Scores a model strictly: its greedy output must be the target. Runs on the host.
+
+    Args:
+        edited: The model to score.
+        original: The model whose answers to the neighbours should have stayed.
+        tokenizer: As for `edit_facts`.
+        facts: A list of `Fact`.
+        prefix: The unrelated sentence for the score `prefixed`.
+        adapter: An `Adapter`. By default the model's own methods.
+
+    Examples:
+        >>> from jaxopt_suite import editing
+        >>> editing.score_facts(edited, model, tokenizer, facts)  # doctest: +SKIP
+    """
+    adapter = adapter_for(edited, adapter)
+    check_facts(facts)
+
+    def answers(model: Any, rows: list[list[int]]) -> np.ndarray:
+        fn = functools.partial(_likeliest, adapter, model)
+        return at_row_ends(fn, rows) if rows else np.zeros(0)
+
+    def hits(pairs: list[tuple[str, Fact]]) -> np.ndarray:
+        rows, wanted, owners = [], [], []
+        for i, (prompt, fact) in enumerate(pairs):
+            tokens, target = _target(tokenizer, prompt, fact)
+            rows += [tokens[: len(tokens) - j] for j in range(len(target))]
+            wanted += target[::-1]
+            owners += [i] * len(target)
+        wrong = np.array(owners, int)[answers(edited, rows) != wanted]
+        return np.bincount(wrong, minlength=len(pairs)) == 0
+
+    near = [encode(tokenizer, text) for fact in facts for text in fact.neighbours]
+    found = (
+        hits([(fact.prompt, fact) for fact in facts]),
+        hits([(f"{prefix} {fact.prompt}", fact) for fact in facts]),
+        hits([(text, fact) for fact in facts for text in fact.paraphrases]),
+        answers(edited, near) == answers(original, near),
+    )
+    a, b, c, d = (float(x.mean()) if len(x) else np.nan for x in found)
+    return FactScores(a, b, c, d, tuple(np.flatnonzero(~found[0]).tolist()))

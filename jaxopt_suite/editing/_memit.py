@@ -1,0 +1,121 @@
+"""The closed-form change of a linear map, and the covariance that it respects."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+from tqdm import tqdm
+
+from jaxopt_suite._core import checks, refuse_derivative
+from jaxopt_suite._numerics import matmul, shifted_solve
+from jaxopt_suite.editing._adapter import adapter_for, batches
+from jaxopt_suite.editing._facts import encode, strings
+
+
+def memit_update(
+    keys: ArrayLike, residuals: ArrayLike, covariance: ArrayLike, weight: ArrayLike
+) -> Array:
+    """Returns the D that minimises `|keys @ D - residuals|^2 + weight tr(D' C D)`.
+
+    From "Mass-Editing Memory in a Transformer" (ICLR 2023). With fewer facts than the
+    size of a key it solves the smaller, dual system. It has no derivative.
+
+    Args:
+        keys: Shape (facts, key size). A row of zeros is padding.
+        residuals: What each key should add to the output, shape (facts, width).
+        covariance: C, the positive definite mean of `k k'` over the keys to leave
+            alone.
+        weight: How many such keys C stands for.
+
+    Examples:
+        >>> from jaxopt_suite import editing
+        >>> editing.memit_update([[2.0]], [[5.0]], [[1.0]], 1.0).round(3)
+        Array([[2.]], dtype=float32)
+    """
+    given = {"keys": keys, "residuals": residuals, "covariance": covariance}
+    k, r, c = (checks.real_array(name, x) for name, x in given.items())
+    checks.shape("keys", k, "facts", "key size")
+    checks.shape("residuals", r, len(k), "width", because="like keys")
+    checks.shape("covariance", c, k.shape[1], k.shape[1], because="like keys")
+    dtype = checks.float_dtype(k, r, c)
+    arrays = k, r, c, checks.scalar("weight", weight)
+    return _memit_update(*(jnp.asarray(x, dtype) for x in arrays))
+
+
+@jax.jit
+def _memit_update(*arrays: Array) -> Array:
+    k, r, c, weight = refuse_derivative(arrays, "memit_update has no derivative.")
+    if len(k) >= len(c):
+        return shifted_solve(weight * c + matmul(k.T, k), 0.0, matmul(k.T, r))
+    whitened = shifted_solve(c, 0.0, k.T)
+    return matmul(whitened, shifted_solve(matmul(k, whitened), weight, r))
+
+
+def check_layers(layers: Any) -> tuple[int, ...]:
+    """Accepts different layers, and returns them in order."""
+    if not isinstance(layers, Sequence) or not 0 < len(layers) == len(set(layers)):
+        raise ValueError(f"layers must be a list of different layers, got {layers!r}.")
+    return tuple(sorted(checks.count("each of layers", x) for x in layers))
+
+
+@eqx.filter_jit
+def _keys(adapter: Any, model: Any, tokens: Array, layer: int) -> Array:
+    return jax.vmap(lambda row: adapter.activations(model, row, layer)[0])(tokens)
+
+
+def key_covariances(
+    model: Any,
+    tokenizer: Any,
+    texts: Sequence[str],
+    layers: Sequence[int],
+    *,
+    ridge: float = 0.01,
+    adapter: Any = None,
+    progress: bool = False,
+) -> dict[int, np.ndarray]:
+    """Returns for each layer the mean of `k k'` over the tokens of some texts.
+
+    An edit spares what these texts make the model do, so they should be like those that
+    it must keep handling, with ten times more tokens than a key has entries. Position 0
+    is left out, as its keys are outliers. Long texts are cut into pieces of 64 tokens.
+    The sums are kept on the host, in float64.
+
+    Args:
+        model: A causal language model.
+        tokenizer: As for `edit_facts`.
+        texts: A list of strings.
+        layers: The blocks that will be edited.
+        ridge: The share of its mean diagonal entry that is added to each diagonal.
+        adapter: An `Adapter`. By default the model's own methods.
+        progress: Whether to show a bar.
+
+    Examples:
+        >>> from jaxopt_suite import editing
+        >>> editing.key_covariances(model, tokenizer, texts, [1, 2])  # doctest: +SKIP
+    """
+    adapter, layers = adapter_for(model, adapter), check_layers(layers)
+    strings("texts", texts)
+    checks.scalar("ridge", ridge)
+    rows = [encode(tokenizer, text) for text in texts]
+    rows = [[x[0], *x[i : i + 63]] for x in rows for i in range(1, len(x), 63)]
+    if not rows:
+        raise ValueError(f"texts must hold some tokens, got {texts!r:.60}.")
+    sums: dict[int, Any] = dict.fromkeys(layers, 0.0)
+    bar = tqdm(list(batches(rows)), "key_covariances", disable=not progress)
+    for chosen, tokens in bar:
+        for layer in layers:
+            keys = np.asarray(_keys(adapter, model, tokens, layer), np.float32)
+            real = np.vstack([keys[j, 1 : len(rows[i])] for j, i in enumerate(chosen)])
+            if np.ndim(sums[layer]) == 0:
+                sums[layer] = np.zeros((real.shape[1],) * 2)
+            sums[layer] += real.T @ real
+    count = sum(len(row) - 1 for row in rows)
+    return {
+        layer: ((x + ridge * x.diagonal().mean() * np.eye(len(x))) / count).astype("f4")
+        for layer, x in sums.items()
+    }

@@ -1,0 +1,226 @@
+"""Merges of models that have one structure."""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jaxopt_suite._core import checks
+
+
+def is_weight(leaf: Any) -> bool:
+    """Whether a leaf is merged. Equinox's own test misses NumPy's bfloat16."""
+    return eqx.is_array(leaf) and jnp.issubdtype(leaf.dtype, jnp.inexact)
+
+
+def same_structure(**models: Any) -> None:
+    """Accepts pytrees like the first, and else names the leaf that differs."""
+
+    def described(tree: Any) -> dict[str, str]:
+        return {
+            jax.tree_util.keystr(path): (
+                f"floats of shape {leaf.shape}"
+                if is_weight(leaf)
+                else f"other data of shape {getattr(leaf, 'shape', ())}"
+            )
+            for path, leaf in jax.tree.leaves_with_path(tree)
+        }
+
+    (first, like), *others = models.items()
+    if not any(map(is_weight, jax.tree.leaves(like))):
+        raise TypeError(f"{first} must hold arrays of floats, got {like!r:.60}.")
+    wanted = described(like)
+    for name, model in others:
+        found = described(model)
+        for path in itertools.chain(wanted, found):
+            if wanted.get(path) != found.get(path):
+                raise ValueError(
+                    f"{name} must match {first} at the leaf {path or '(root)'}: "
+                    f"expected {wanted.get(path, 'none')}, "
+                    f"got {found.get(path, 'none')}."
+                )
+        if jax.tree.structure(model) != jax.tree.structure(like):
+            raise ValueError(
+                f"{name} must have the classes and static fields of {first}, "
+                f"{jax.tree.structure(like)}, got {jax.tree.structure(model)}."
+            )
+
+
+def _named(models: Any) -> dict[str, Any]:
+    if not isinstance(models, list | tuple) or not models:
+        raise TypeError(f"models must be a list of models, got {models!r:.60}.")
+    return {f"models[{i}]": model for i, model in enumerate(models)}
+
+
+def _merged(rule: Callable[..., Any], models: dict[str, Any], *settings: Any) -> Any:
+    """Applies a rule to each model's list of weights, in float32 at least."""
+    same_structure(**models)
+    leaves, structure = jax.tree.flatten(next(iter(models.values())))
+    weights = [list(filter(is_weight, jax.tree.leaves(x))) for x in models.values()]
+    found = iter(_apply(rule, weights, settings))
+    return structure.unflatten(next(found) if is_weight(x) else x for x in leaves)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _apply(rule: Callable[..., Any], models: list, settings: tuple) -> list[Array]:
+    wide = jax.tree.map(lambda x: x.astype(jnp.promote_types(x.dtype, "f4")), models)
+    found = rule(wide, *settings)
+    return [x.astype(like.dtype) for x, like in zip(found, models[0], strict=True)]
+
+
+def _weighted(models: list, weights: Array) -> list[Array]:
+    weights = jnp.where((weights >= 0).all(), weights / weights.sum(), jnp.nan)
+    return [
+        sum(w * x for w, x in zip(weights, leaves, strict=True))  # pyright: ignore[reportReturnType]
+        for leaves in zip(*models, strict=True)
+    ]
+
+
+def _between(models: list, alpha: Array) -> list[Array]:
+    return [(1 - alpha) * a + alpha * b for a, b in zip(*models, strict=True)]
+
+
+def _arithmetic(models: list, scales: Array) -> list[Array]:
+    return [
+        base + sum(s * (x - base) for s, x in zip(scales, tuned, strict=True))
+        for base, *tuned in zip(*models, strict=True)
+    ]
+
+
+def _largest(tasks: list[Array], density: Array) -> Array:
+    """Returns the least size that is kept, by bisection on its float32 bits.
+
+    XLA's sort takes far longer on a CPU, and would need all leaves in one array.
+    """
+    count = jnp.ceil(density * float(sum(x.size for x in tasks)) * (1 - 1e-6))
+    sizes = [abs(lax.stop_gradient(x)).astype(jnp.float32) for x in tasks]
+
+    def try_bit(i: Array, bits: Array) -> Array:
+        trial = bits | (jnp.int32(1 << 30) >> jnp.int32(i))
+        level = lax.bitcast_convert_type(trial, jnp.float32)
+        above = sum((x >= level).sum().astype(jnp.float32) for x in sizes)
+        return jnp.where(above >= count, trial, bits)
+
+    zero = jnp.zeros_like(count + sum(x.sum() for x in sizes), jnp.int32)
+    return lax.bitcast_convert_type(lax.fori_loop(0, 31, try_bit, zero), jnp.float32)
+
+
+def _ties(models: list, scale: Array, density: Array) -> list[Array]:
+    base, trimmed = models[0], []
+    for model in models[1:]:
+        task = [x - b for x, b in zip(model, base, strict=True)]
+        least = _largest(task, density)
+        trimmed.append([jnp.where(abs(x).astype("f4") < least, 0, x) for x in task])
+    scale = jnp.where((density > 0) & (density <= 1), scale, jnp.nan)
+    merged = []
+    for b, *tasks in zip(base, *trimmed, strict=True):
+        sign = jnp.sign(sum(tasks))
+        agree = [jnp.sign(x) * sign > 0 for x in tasks]
+        total = sum(x * a for x, a in zip(tasks, agree, strict=True))
+        votes = jnp.maximum(sum(a.astype(b.dtype) for a in agree), 1)
+        merged.append(jnp.where(jnp.isnan(sign), sign, b + scale * total / votes))
+    return merged
+
+
+def interpolate(a: Any, b: Any, alpha: ArrayLike = 0.5) -> Any:
+    """Returns `(1 - alpha) a + alpha b`.
+
+    Like every merge, it changes arrays of floats alone, sums in float32 at least, and
+    takes the dtypes and all other leaves from the first model.
+
+    Args:
+        a: A pytree or an Equinox model.
+        b: Another of the same structure.
+        alpha: The share of `b`. Outside 0 to 1 it extrapolates.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from jaxopt_suite import editing
+        >>> editing.interpolate({"w": jnp.zeros(1)}, {"w": jnp.ones(1)}, 0.25)
+        {'w': Array([0.25], dtype=float32)}
+    """
+    alpha = checks.scalar("alpha", alpha, -jnp.inf, ends="()")
+    return _merged(_between, {"a": a, "b": b}, alpha)
+
+
+def average(models: Sequence[Any], weights: ArrayLike | None = None) -> Any:
+    """Returns the weighted mean of some models.
+
+    Args:
+        models: A list of pytrees or Equinox models of one structure.
+        weights: One for each, divided by their sum. A negative one gives NaN.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from jaxopt_suite import editing
+        >>> editing.average([jnp.zeros(1), jnp.ones(1)], [1, 3])
+        Array([0.75], dtype=float32)
+    """
+    named = _named(models)
+    weights = checks.real_array(
+        "weights", [1] * len(named) if weights is None else weights
+    )
+    checks.shape("weights", weights, len(named), because="like models")
+    return _merged(_weighted, named, weights)
+
+
+def task_arithmetic(base: Any, models: Sequence[Any], scale: ArrayLike = 1.0) -> Any:
+    """Returns `base + sum(scale (model - base))`.
+
+    From "Editing Models with Task Arithmetic" (ICLR 2023).
+
+    Args:
+        base: The pytree or Equinox model that the others were tuned from.
+        models: A list of the tuned ones.
+        scale: One number, or one for each model. A negative one removes a task.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from jaxopt_suite import editing
+        >>> editing.task_arithmetic(jnp.zeros(2), list(jnp.eye(2)), [1.0, -0.5])
+        Array([ 1. , -0.5], dtype=float32)
+    """
+    named, scale = _named(models), checks.real_array("scale", scale)
+    if scale.ndim:
+        checks.shape("scale", scale, len(named), because="like models")
+    return _merged(
+        _arithmetic, {"base": base} | named, jnp.broadcast_to(scale, len(named))
+    )
+
+
+def ties_merge(
+    base: Any,
+    models: Sequence[Any],
+    scale: ArrayLike = 1.0,
+    *,
+    density: ArrayLike = 0.2,
+) -> Any:
+    """Merges the large changes that agree in sign.
+
+    Of each `model - base` it keeps the largest entries over all leaves, and their
+    equals. Each weight takes the sign of the sum of what is kept, and moves by `scale`
+    times the mean of the entries with that sign. From "TIES-Merging: Resolving
+    Interference When Merging Models" (NeurIPS 2023).
+
+    Args:
+        base: The pytree or Equinox model that the others were tuned from.
+        models: A list of the tuned ones.
+        scale: Multiplies the merged change.
+        density: The share of entries to keep, above 0 and up to 1.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from jaxopt_suite import editing
+        >>> models = [jnp.array([3.0, 0.1]), jnp.array([-2.0, 0.2])]
+        >>> editing.ties_merge(jnp.zeros(2), models, density=0.5)
+        Array([3., 0.], dtype=float32)
+    """
+    scale = checks.scalar("scale", scale, -jnp.inf, ends="()")
+    density = checks.scalar("density", density, 0, 1, "(]")
+    return _merged(_ties, {"base": base} | _named(models), scale, density)

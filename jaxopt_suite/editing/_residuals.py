@@ -1,0 +1,198 @@
+"""Finds the vector that, added to a subject's hidden state, gives its target."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array, lax
+from tqdm import tqdm
+
+from jaxopt_suite._numerics import safe_norm
+from jaxopt_suite.editing._adapter import padded, rounded
+from jaxopt_suite.editing._alignment import alignment_terms, cosines
+from jaxopt_suite.editing._facts import Context
+
+
+class Search(NamedTuple):
+    """The settings. Arrays are traced, and the rest is static."""
+
+    layer: int
+    contexts_per_step: int
+    num_steps: Array
+    learning_rate: Array
+    keep_weight: Array | None
+    alignment: Array
+
+
+class _Block(NamedTuple):
+    """B facts in C contexts. A fact's owner is the first one with its subject."""
+
+    tokens: Any  # [B, C, T]
+    subject: Any  # [B, C], the position of its last token
+    target: Any  # [B, C, M], padded with -1
+    offset: Any  # [B, C], from the subject to the position that predicts the target
+    bare: Any  # [B, S], the subject alone
+    bare_end: Any  # [B]
+    index: Any  # [B], among all facts
+    owner: Any  # [B], in this block
+    earlier: Any  # [B, facts], whom each is aligned to
+    window: int
+
+
+def _prepare(adapter: Any, model: Any, tokens: Array, layer: int) -> tuple[Array, Any]:
+    hidden = adapter.activations(model, tokens, layer)[1]
+    cached = hasattr(adapter, "remember")
+    return hidden, adapter.remember(model, hidden, layer) if cached else None
+
+
+def _finish(
+    adapter: Any, model: Any, layer: int, window: int, state: Any, at: Array, r: Array
+) -> Array:
+    """Adds r at one position, and returns the last states from there on."""
+    hidden, cache = state
+    places = jnp.minimum(at + jnp.arange(window), len(hidden) - 1)
+    if cache is None:
+        return adapter.resume(model, hidden.at[at].add(r), layer)[places]
+    return adapter.resume(model, hidden[places].at[0].add(r), layer, cache, at)
+
+
+@eqx.filter_jit
+def _optimize(
+    adapter: Any,
+    model: Any,
+    block: _Block,
+    residuals: Array,
+    keys: Array,
+    radius: Array,
+    search: Search,
+) -> Array:
+    size, contexts = block.subject.shape
+    prepare = jax.vmap(lambda tokens: _prepare(adapter, model, tokens, search.layer))
+    states = jax.vmap(prepare, 1)(block.tokens)
+    similarity = cosines(keys[block.index], keys)
+
+    def finish(window: int, *rows: Any) -> Array:
+        return jax.vmap(
+            lambda *row: _finish(adapter, model, search.layer, window, *row)
+        )(*rows)
+
+    def predictions(hidden: Array) -> Array:
+        return jax.nn.log_softmax(adapter.logits(model, hidden))
+
+    start = residuals[block.index]
+    # Without a weight the subjects alone are never used, and the compiler drops them.
+    bare, watched = prepare(block.bare), 0 if search.keep_weight is None else size
+    before = predictions(finish(1, bare, block.bare_end, 0 * start)[:, 0])
+
+    def target_states(c: Array, r: Array) -> Array:
+        state = jax.tree.map(lambda x: x[c], states)
+        last = finish(block.window, state, block.subject[:, c], r)
+        places = block.offset[:, c, None] + jnp.arange(block.target.shape[2])
+        return jnp.take_along_axis(last, places[..., None], 1, mode="clip")
+
+    def loss(r: Array, step: Array) -> Array:
+        r, count = r[block.owner], search.contexts_per_step
+        chosen = (step * count + jnp.arange(count)) % contexts
+        hidden = jax.vmap(target_states, (0, None), 1)(chosen, r)
+        hidden = hidden.reshape(-1, hidden.shape[-1])
+        if watched:  # one product with the vocabulary serves both terms
+            hidden = jnp.vstack([finish(1, bare, block.bare_end, r)[:, 0], hidden])
+        table, target = predictions(hidden), block.target[:, chosen]
+        found = jnp.take_along_axis(table[watched:], target.reshape(-1, 1), 1)
+        nll = -found.reshape(target.shape).mean((1, 2), where=target >= 0)
+        if search.keep_weight is not None:
+            drift = (jnp.exp(table[:size]) * (table[:size] - before)).sum(1)
+            nll += search.keep_weight * drift
+        others = lax.stop_gradient(residuals.at[block.index].set(r))
+        kl, error = alignment_terms(similarity, cosines(r, others), block.earlier)
+        misfit = search.alignment[0] * kl + search.alignment[1] * error
+        return (nll + misfit).sum()
+
+    adam = optax.scale_by_adam()
+
+    def advance(step: Array, carry: tuple[Array, Any]) -> tuple[Array, Any]:
+        r, state = carry
+        direction: Any
+        direction, state = adam.update(jax.grad(loss)(r, step), state)
+        r -= search.learning_rate * direction
+        return r * jnp.minimum(1, radius[block.index] / safe_norm(r, 1))[:, None], state
+
+    found = lax.fori_loop(0, search.num_steps, advance, (start, adam.init(start)))[0]
+    return residuals.at[block.index].set(found[block.owner])
+
+
+def _blocks(
+    contexts: Sequence[Sequence[Context]], bare: Sequence[list[int]], size: int
+) -> Iterator[_Block]:
+    """Packs facts of like shape together, and never parts those of one subject."""
+
+    def shape(facts: Sequence[int]) -> tuple[int, int, int]:
+        rows = [x for i in facts for x in contexts[i]]
+        return (
+            max(len(x.target) for x in rows),
+            rounded(max(len(x.tokens) - x.subject for x in rows)),
+            max(len(x.tokens) for x in rows),
+        )
+
+    def field(facts: Sequence[int], fn: Any) -> np.ndarray:
+        return np.array([[fn(x) for x in contexts[i]] for i in facts], np.int32)
+
+    groups: dict[tuple[int, ...], list[int]] = {}
+    for i, subject in enumerate(bare):
+        groups.setdefault(tuple(subject), []).append(i)
+    size = min(max(size, *map(len, groups.values())), len(bare))
+    packs: list[list[int]] = [[]]
+    for group in sorted(groups.values(), key=shape):
+        if len(packs[-1]) + len(group) > size:
+            packs.append([])
+        packs[-1] += group
+    rank = np.argsort(np.concatenate(packs))
+    short = rounded(max(map(len, bare)))
+    # Each shape is a compilation, so blocks with one window get one length.
+    lengths = {x[:2]: x[2] for x in sorted(map(shape, packs))}
+    for pack in packs:
+        # Spare rows repeat a fact. Their index is out of bounds, so they are dropped.
+        facts = pack + [pack[0]] * (size - len(pack))
+        owners = [pack.index(groups[tuple(bare[i])][0]) for i in pack]
+        owners += range(len(pack), size)
+        most, window, _ = shape(pack)
+        length = lengths[most, window]
+        yield _Block(
+            tokens=np.stack(
+                [padded([x.tokens for x in contexts[i]], length) for i in facts]
+            ),
+            subject=field(facts, lambda x: x.subject),
+            target=field(facts, lambda x, m=most: (x.target + [-1] * m)[:m]),
+            offset=field(facts, lambda x: len(x.tokens) - len(x.target) - x.subject),
+            bare=padded([bare[i] for i in facts], short),
+            bare_end=np.array([len(bare[i]) - 1 for i in facts]),
+            index=np.array(pack + [len(bare)] * (size - len(pack))),
+            owner=np.array(owners),
+            earlier=rank < rank[np.array(facts)[owners], None],
+            window=window,
+        )
+
+
+def optimize_residuals(
+    adapter: Any,
+    model: Any,
+    contexts: Sequence[Sequence[Context]],
+    bare: Sequence[list[int]],
+    start: np.ndarray,
+    keys: np.ndarray,
+    radius: np.ndarray,
+    search: Search,
+    block_size: int,
+    progress: bool,
+) -> np.ndarray:
+    """Returns a residual for each fact. `bare` holds each one's subject as tokens."""
+    residuals, arrays = jnp.asarray(start), (jnp.asarray(keys), jnp.asarray(radius))
+    blocks = list(_blocks(contexts, bare, block_size))
+    for block in tqdm(blocks, "edit_facts", unit="block", disable=not progress):
+        residuals = _optimize(adapter, model, block, residuals, *arrays, search)
+        residuals.block_until_ready()
+    return np.asarray(residuals)

@@ -1,0 +1,184 @@
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy.special import rel_entr, softmax
+
+from jaxopt_suite import editing, pretrained
+from jaxopt_suite.editing import Fact, _alignment, _facts
+from tests.pretrained.hub import fetch
+from tests.support import assert_close, load_example
+
+
+@pytest.mark.parametrize("count", [3, 9])
+def test_the_update_solves_the_stacked_least_squares_problem(count):
+    rng = np.random.default_rng(0)
+    keys, residuals, root = (
+        rng.normal(size=x) for x in [(count, 5), (count, 2), (8, 5)]
+    )
+    stacked = (
+        np.vstack([keys, 0.3**0.5 * root]),
+        np.vstack([residuals, np.zeros((8, 2))]),
+    )
+    found = editing.memit_update(keys, residuals, root.T @ root, 0.3)
+    assert_close(found, np.linalg.lstsq(*stacked)[0], 1e-4)
+    found = editing.memit_update(keys, residuals, root.T @ root, 0.0)
+    assert_close(
+        keys @ np.asarray(found), keys @ np.linalg.lstsq(keys, residuals)[0], 1e-3
+    )
+
+
+def test_the_alignment_terms_match_their_formulas():
+    s, c = np.random.default_rng(0).uniform(0, 0.2, (2, 2, 70))
+    mask = np.arange(70) < [[0], [60]]
+    kl, error = jax.jit(_alignment.alignment_terms)(s, c, mask)
+    s, c = s[1, :60], c[1, :60]
+    top = np.argsort(-s)[:50]
+    assert_close(kl, [0, rel_entr(softmax(s / 0.07), softmax(c / 0.07)).sum()])
+    assert_close(error, [0, softmax(s[top] / 0.07) @ (s - c)[top] ** 2])
+
+
+class Letters:
+    """Each letter is a token."""
+
+    start_token = 0
+
+    def encode(self, text):
+        return [ord(x) - ord("a") + 1 for x in text if x != " "]
+
+
+class Running:
+    """An adapter without a cache, for a dictionary: two MLPs, then a running sum."""
+
+    @staticmethod
+    def activations(model, tokens, layer):
+        x = model["embedding"][tokens]
+        for i in range(layer + 1):
+            keys = jnp.sin(x @ model["up"][i])
+            x += keys @ model["down"][i]
+        return keys, x
+
+    @staticmethod
+    def resume(model, x, layer):
+        if layer == 0:
+            x += jnp.sin(x @ model["up"][1]) @ model["down"][1]
+        return x.cumsum(0)
+
+    @staticmethod
+    def logits(model, hidden):
+        return hidden @ model["embedding"].T
+
+    @staticmethod
+    def add_to_projection(model, layer, change):
+        down = [x + change if i == layer else x for i, x in enumerate(model["down"])]
+        return model | {"down": down}
+
+
+def toy():
+    rng = np.random.default_rng(0)
+
+    def draw(size, *shape):
+        return rng.normal(0, size, shape).astype("f4")
+
+    down = list(draw(0.02, 2, 64, 32))
+    return {"embedding": draw(1, 27, 32), "up": draw(0.2, 2, 32, 64), "down": down}
+
+
+FACTS = [
+    Fact("a b", "a", "x", paraphrases=["c a"], neighbours=["d"]),
+    Fact("e b", "e", "y"),
+    Fact("a c", "a", "x"),
+    Fact("f b", "f", "z"),
+]
+KEEP = ["bcd", "ghi", "dcb"]
+
+
+def test_a_model_of_the_users_own_is_edited_through_an_adapter():
+    model = toy()
+    options = {"layers": [0, 1], "adapter": Running, "prefixes": ["g"], "block_size": 3}
+    options |= {
+        "covariance_weight": 1.0,
+        "radius": 4.0,
+        "keep_weight": 0,
+        "score": False,
+    }
+    memit = editing.edit_facts(model, Letters(), FACTS, KEEP, method="memit", **options)
+    eamet = editing.edit_facts(model, Letters(), FACTS, KEEP, **options)
+    free = editing.edit_facts(
+        model, Letters(), FACTS, KEEP, alignment_weights=(0, 0), **options
+    )
+    np.testing.assert_array_equal(free.residuals, memit.residuals)
+    assert not np.allclose(eamet.residuals, memit.residuals, atol=0.01)
+    np.testing.assert_array_equal(memit.residuals[0], memit.residuals[2])
+    assert memit.residual_error < 0.05
+    chex.assert_trees_all_equal(model, toy())
+    assert memit.model["up"] is model["up"]
+
+    def score(edited):
+        return editing.score_facts(
+            edited, model, Letters(), FACTS, prefix="g", adapter=Running
+        )
+
+    assert score(model) == (0, 0, 0, 1, (0, 1, 2, 3))
+    assert score(memit.model) == (1, 1, 1, 1, ())
+
+
+def test_the_covariance_leaves_out_the_start_and_the_padding():
+    model = toy()
+    found = editing.key_covariances(
+        model, Letters(), ["bcd", "g"], [0], adapter=Running
+    )[0]
+    keys = np.sin(model["embedding"][[2, 3, 4, 7]] @ model["up"][0])
+    assert_close(found, keys.T @ keys / 4 + 0.01 * np.mean(keys**2) * np.eye(64))
+
+
+def test_a_whole_word_is_the_subject_and_a_target_may_be_long():
+    found = _facts.context(Letters(), Fact("ab a c", "a", "de"), "f")
+    assert found == ([0, 6, 1, 2, 1, 3, 4], 4, [4, 5])
+
+
+@pytest.mark.parametrize(
+    ("fact", "message"),
+    [
+        (
+            Fact("a b", "c", "x"),
+            r"subject of facts\[1\] must be in its prompt, got 'c'",
+        ),
+        (Fact("a b", "a", " "), r"facts\[1\].target must be some text"),
+        (Fact("a b", "a", "y"), r"facts\[0\] and facts\[1\] must agree"),
+        (Fact("c b", "c", "y", "c d"), r"facts\[1\].paraphrases must be a list"),
+    ],
+)
+def test_a_bad_request_is_named(fact, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        editing.edit_facts(
+            toy(), Letters(), [FACTS[0], fact], KEEP, layers=[0], adapter=Running
+        )
+
+
+@pytest.mark.download
+def test_distilgpt2_learns_long_targets_and_two_facts_of_one_subject():
+    model = fetch(pretrained.load_language_model, "distilbert/distilgpt2")
+    tokenizer = fetch(pretrained.load_tokenizer, "distilbert/distilgpt2")
+    facts = [
+        Fact("Tower Bridge is in", "Tower Bridge", "Buenos Aires"),
+        Fact("Tower Bridge is made of", "Tower Bridge", "glass"),
+        Fact("Toyota makes", "Toyota", "cheese"),
+    ]
+    keep = load_example("editing/_counterfact").load(None, 180)[1][:32]
+    options = {
+        "layers": [2],
+        "covariance_weight": 100.0,
+        "prefixes": [],
+        "score": False,
+    }
+    edited = editing.edit_facts(model, tokenizer, facts, keep, **options).model
+    prompts = tokenizer.encode_batch([f"<|endoftext|>{x.prompt}" for x in facts])
+    tokens = pretrained.generate(edited, *prompts, max_tokens=2, temperature=0).tokens
+    for fact, text in zip(facts, tokenizer.decode(tokens), strict=True):
+        assert text.startswith(f" {fact.target}")
+    changed = jax.tree.map(lambda a, b: not np.array_equal(a, b), edited, model)
+    assert sum(jax.tree.leaves(changed)) == 1
+    old, new = (np.delete(x.blocks.down.weight, 2, 0) for x in (model, edited))
+    np.testing.assert_array_equal(old, new)

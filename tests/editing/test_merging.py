@@ -1,0 +1,121 @@
+import chex
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+from jaxopt_suite import editing
+from tests.support import assert_close
+
+KEY = np.array([0, 1], np.uint32)
+
+
+def model(seed):
+    w = np.random.default_rng(seed).normal(size=(2, 3))
+    return {
+        "w": w[0].astype("f4"),
+        "half": w[1].astype(jnp.bfloat16),
+        "n": np.array(seed),
+    }
+
+
+def test_the_ends_are_exact_and_other_leaves_come_from_the_first():
+    a, b = model(1), model(2)
+    chex.assert_trees_all_equal(editing.interpolate(a, b, 0.0), a, strict=True)
+    chex.assert_trees_all_equal(editing.interpolate(a, b, 1.0), b | {"n": a["n"]})
+
+
+def test_task_arithmetic_at_one_nth_is_the_mean():
+    base, *tuned = (model(i)["w"] for i in range(4))
+    assert_close(editing.task_arithmetic(base, tuned, 1 / 3), np.mean(tuned, 0))
+    assert_close(editing.average(tuned, [1, 0, 3]), np.average(tuned, 0, [1, 0, 3]))
+
+
+def test_ties_by_hand_trims_over_all_leaves():
+    tasks = np.array([[4, -3, 2, 0.1, 1, 0], [2, 5, 0.5, 0.2, -1, 3]], "f4")
+    found = editing.ties_merge(
+        np.split(np.ones(6, "f4"), 2),
+        [np.split(1 + x, 2) for x in tasks],
+        2,
+        density=0.5,
+    )
+    assert_close(np.concatenate(found), 1 + 2 * np.array([3, 5, 2, 0, 0, 3]))
+
+
+@pytest.mark.parametrize(
+    ("other", "message"),
+    [
+        (
+            model(0) | {"w": np.ones(4)},
+            r"leaf \['w'\]: expected .*\(3,\), got .*\(4,\)",
+        ),
+        (model(0) | {"w": np.ones(3, int)}, r"leaf \['w'\].*got other data"),
+        (model(0) | {"more": np.ones(3)}, r"leaf \['more'\]: expected none"),
+    ],
+)
+def test_a_different_structure_names_the_leaf(other, message):
+    with pytest.raises(ValueError, match=rf"models\[1\].*{message}"):
+        editing.average([model(0), other])
+
+
+def test_matching_undoes_a_permutation_of_an_mlp():
+    rng = np.random.default_rng(0)
+    shapes = eqx.filter_eval_shape(eqx.nn.MLP, 9, 9, 6, 2, key=KEY)
+    a = jax.tree.map(
+        lambda x: rng.normal(size=x.shape).astype("f4") if hasattr(x, "shape") else x,
+        shapes,
+    )
+    orders = [np.arange(9), rng.permutation(6), rng.permutation(6), np.arange(9)]
+    moved = [
+        (x.weight[np.ix_(orders[i + 1], orders[i])], x.bias[orders[i + 1]])
+        for i, x in enumerate(a.layers)
+    ]
+    b = eqx.tree_at(lambda m: jax.tree.leaves(m.layers), a, jax.tree.leaves(moved))
+    found = editing.match_weights(a, b)
+    chex.assert_trees_all_equal(*(eqx.filter(x, eqx.is_array) for x in (found, a)))
+
+
+def test_the_curve_of_a_double_well():
+    curve = editing.merge_curve(
+        lambda w: (w * w - 1) ** 2 + 0.1 * w,
+        np.float32(-1),
+        np.float32(1),
+        num_points=5,
+    )
+    assert_close(curve.losses, [-0.1, 0.5125, 1, 0.6125, 0.1])
+    assert_close(curve[2:], (1, -1, -1.1))
+
+
+def test_cka_matches_its_kernel_form():
+    x, y = np.random.default_rng(0).normal(5, size=(2, 7, 3))
+    k, m = ((np.eye(7) - 1 / 7) @ z @ z.T @ (np.eye(7) - 1 / 7) for z in (x, y))
+    expected = (k * m).sum() / np.linalg.norm(k) / np.linalg.norm(m)
+    assert_close(editing.linear_cka(1e15 * x, 1e-15 * y), expected)
+
+
+def test_the_noise_trace_survives_a_large_mean_gradient():
+    x = np.random.default_rng(0).normal(1e4, size=(23, 3)).astype("f4")
+    found = editing.gradient_noise_trace(jnp.dot, np.ones(3, "f4"), x, chunk_size=5)
+    assert_close(found, np.trace(np.cov(x.T)), 1e-3)
+
+
+def test_sgd_settles_at_a_quarter_of_the_noise_scale_and_merging_halves_that():
+    size, batch = 2000, 4
+    rate = editing.learning_rate_for_noise_scale(20.0, batch, 0.5, size)
+    assert_close(editing.effective_noise_scale(rate, batch, 0.5, size), 20)
+
+    def loss(w, key):
+        return w @ w / 2 + w @ jax.random.normal(key, (size,)) / batch**0.5
+
+    merged, (a, b) = editing.branch_and_merge(
+        loss,
+        optax.sgd(float(rate), 0.5),
+        np.ones(size, "f4"),
+        trunk_steps=50,
+        branch_steps=150,
+        key=KEY,
+    )
+    found = [np.sum(np.square(w)) / 2 for w in (a, b, merged)]
+    np.testing.assert_allclose(found, [5, 5, 2.5], 0.1)
