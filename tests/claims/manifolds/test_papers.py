@@ -11,7 +11,7 @@ pytestmark = pytest.mark.claims
 
 def test_ratio_cut_on_digits():
     experiment = load_example("manifolds/ratio_cut").experiment
-    runs = [experiment(*datasets.load_digits(return_X_y=True), x) for x in range(8)]
+    runs = [experiment(*datasets.load_digits(return_X_y=True), x) for x in range(10)]
     found = {name: np.array([run[name] for run in runs]) for name in runs[0]}
     for name, table in found.items():
         print(name, "accuracy, cut:", table.mean(0), table.min(0), table.max(0))
