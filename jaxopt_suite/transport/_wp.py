@@ -134,12 +134,13 @@ def _solution(
     value = jnp.where(jnp.isnan(low), jnp.nan, _cost(problem, plan))
     cost = lax.stop_gradient(value)
     steps = (status < 0).astype(jnp.int32)
+    # A cost below the bound has left out masses too small to be counted.
     if factors is None:
-        # A cost below the bound has left out masses too small to be counted.
         passed = abs(cost - low) <= _SLACK * low, Status.SOLVED
     else:
         low /= factors[0]
-        passed = cost <= factors[1] * low, Status.FINISHED
+        between = (cost >= (1 - _SLACK) * low) & (cost <= factors[1] * low)
+        passed = between, Status.FINISHED
     status = first_status(
         (status >= 0, status),
         (~jnp.isfinite(cost), Status.NON_FINITE),

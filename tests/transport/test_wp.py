@@ -207,3 +207,10 @@ def test_a_missing_extra_is_named(monkeypatch):
     _flow.network_simplex.cache_clear()
     with pytest.raises(ImportError, match=r"\.\[transport\]"):
         transport.exact_wp([0.0], [1.0], p=1)
+
+
+@pytest.mark.usefixtures("x64")
+def test_a_far_mass_too_small_to_count_is_not_lost_in_silence():
+    x, a = np.r_[[[1e3, 0]], X[1:20]], np.r_[1e-19, np.full(19, 1 / 19)]
+    found = transport.wp_transport(x, Y[:20], a, p=50, key=KEY)
+    assert found.status == Status.STALLED or found.value > 999 * 1e-19 ** (1 / 50)
