@@ -16,16 +16,20 @@ ANY_DIGIT = 10  # the word after those for the ten classes
 ALPHAS = np.cumprod(1 - np.linspace(1e-4, 0.02, 1000)).astype(np.float32)
 
 
-def place(digit: Array, key: Array) -> tuple[Array, Array]:
-    """Returns a canvas with the 8 x 8 digit at one of nine places, and its mask."""
-    corner = tuple(4 * jax.random.randint(key, (2,), 0, 3))
+def place(digit: Array, key: Array) -> tuple[Array, Array, Array]:
+    """Returns a canvas with the digit at one of nine spots, its mask, and the spot."""
+    spot = jax.random.randint(key, (), 0, 9)
+    corner = 4 * (spot // 3), 4 * (spot % 3)
     paste = jax.lax.dynamic_update_slice
     canvas = paste(-jnp.ones((16, 16)), digit, corner)
-    return canvas[..., None], paste(jnp.zeros((16, 16)), jnp.ones((8, 8)), corner)
+    return canvas[..., None], paste(jnp.zeros((16, 16)), jnp.ones((8, 8)), corner), spot
 
 
 class Denoiser(eqx.Module):
-    """Works on 4 x 4 patches, and attends to a blank token and the subject's word."""
+    """Works on 4 x 4 patches, and attends to a blank token and the subject's word.
+
+    Its condition is a pair of that word and a spot, which stands for the prompt's rest.
+    """
 
     weights: dict[str, Array]
     blocks: dict[str, Array]
@@ -36,8 +40,9 @@ class Denoiser(eqx.Module):
                 rng.normal(0, size * shape[-2] ** -0.5, shape).astype("f4")
             )
 
-        self.weights = {x: draw(16, WIDTH) for x in ("patch", "place", "time")}
+        self.weights = {x: draw(16, WIDTH) for x in ("patch", "time")}
         self.weights |= {
+            "spots": draw(9, 16, WIDTH, size=0.3),
             "words": draw(12, WIDTH, size=3),
             "out": draw(WIDTH, 16, size=0.1),
         }
@@ -49,9 +54,9 @@ class Denoiser(eqx.Module):
             "down": draw(3, 128, WIDTH, size=0.3),
         }
 
-    def inspect(self, z: Array, t: Array, word: Array) -> tuple[Array, ...]:
+    def inspect(self, z: Array, t: Array, cond: tuple) -> tuple[Array, ...]:
         """Returns the noise, features, the word's attention, and the self-attention."""
-        w, tokens = self.weights, jnp.stack([self.weights["words"][-1], word])
+        w, tokens = self.weights, jnp.stack([self.weights["words"][-1], cond[0]])
 
         def block(x: Array, b: dict[str, Array]) -> tuple[Array, tuple]:
             y = jax.nn.standardize(x)
@@ -66,7 +71,7 @@ class Denoiser(eqx.Module):
 
         patches = z.reshape(4, 4, 4, 4).swapaxes(1, 2).reshape(16, 16)
         time = jnp.cos(t / 1000 * jnp.arange(16) * 2) @ w["time"]
-        x = patches @ w["patch"] + w["place"] + time
+        x = patches @ w["patch"] + w["spots"][cond[1]] + time
         x, (states, cross, own) = jax.lax.scan(block, x, self.blocks)
         v = (x @ w["out"]).reshape(4, 4, 4, 4).swapaxes(1, 2).reshape(z.shape)
         share = jnp.asarray(ALPHAS)[t]
@@ -78,12 +83,12 @@ class Denoiser(eqx.Module):
             own.mean(0),
         )
 
-    def __call__(self, z: Array, t: Array, word: Array) -> tuple[Array, Array]:
-        eps, features, _, _ = self.inspect(z, t, word)
+    def __call__(self, z: Array, t: Array, cond: tuple) -> tuple[Array, Array]:
+        eps, features, _, _ = self.inspect(z, t, cond)
         return eps, features
 
-    def attending(self, z: Array, t: Array, word: Array) -> tuple[Array, Array]:
-        eps, _, attention, _ = self.inspect(z, t, word)
+    def attending(self, z: Array, t: Array, cond: tuple) -> tuple[Array, Array]:
+        eps, _, attention, _ = self.inspect(z, t, cond)
         return eps, attention
 
 
@@ -93,7 +98,7 @@ def trainer(loss_fn: Callable[..., Array], steps: int, name: str) -> Callable[..
     optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(rate))
 
     @eqx.filter_jit
-    def step(model: Any, state: Any, i: Array, args: tuple) -> tuple[Any, Any]:
+    def step(model: Any, state: Any, i: Any, args: tuple) -> tuple[Any, Any]:
         def mean_loss(model: Any) -> Array:
             keys = jax.random.split(jax.random.key(i), 32)
             return jax.vmap(lambda key: loss_fn(model, key, *args))(keys).mean()
@@ -118,12 +123,10 @@ def pretrain(digits: Array, labels: Array, steps: int) -> Denoiser:
             jax.random.randint(b, (), 0, 700),
         )
         word = jnp.where(jax.random.bernoulli(c, 0.1), ANY_DIGIT, labels[i])
-        image, noise = place(digits[i], d)[0], jax.random.normal(e, (16, 16, 1))
+        (image, _, spot), noise = place(digits[i], d), jax.random.normal(e, (16, 16, 1))
         share = jnp.asarray(ALPHAS)[t]
         z = jnp.sqrt(share) * image + jnp.sqrt(1 - share) * noise
-        return (
-            jnp.mean((model(z, t, model.weights["words"][word])[0] - noise) ** 2)
-            / share
-        )
+        eps = model(z, t, (model.weights["words"][word], spot))[0]
+        return jnp.mean((eps - noise) ** 2) / share
 
     return trainer(loss, steps, "denoiser")(Denoiser(np.random.default_rng(0)))

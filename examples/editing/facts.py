@@ -39,13 +39,13 @@ def experiment(
         pretrained.load_language_model(name),
         pretrained.load_tokenizer(name),
     )
-    settings = SETTINGS | changes | {"score": False, "progress": True}
+    settings: dict[str, Any] = SETTINGS | changes | {"score": False, "progress": True}
     covariances = editing.key_covariances(
         model, tokenizer, keep, settings["layers"], progress=True
     )
     table = {"eamet": [], "memit": []}
     for method, rows in table.items():
-        options = settings | {"method": method}
+        options: dict[str, Any] = settings | {"method": method}
         for weight in weights:
             found = editing.edit_facts(
                 model,

@@ -120,8 +120,8 @@ def main() -> None:
     text = options.data.read_bytes() if options.data else text
     if len(text) < 1000:
         parser.error(f"--data must hold at least 1000 bytes, got {len(text)}.")
-    size = (["batch 16"], 1, 100) if options.quick else (list(SETTINGS), 2)
-    results = experiment(text, *size)
+    names = ["batch 16"] if options.quick else list(SETTINGS)
+    results = experiment(text, names, *((1, 100) if options.quick else (2, 1250)))
 
     figure, axes = plt.subplots(
         1, 2, figsize=(9, 3.6), sharey=True, layout="constrained"
@@ -135,7 +135,11 @@ def main() -> None:
         axes[1].semilogx(SCALES, table[:, 0], "o-")
     axes[0].set(xlabel="learning rate", ylabel="gain in validation loss")
     axes[0].set_yscale("symlog", linthresh=0.05, linscale=3)
+    ticks = [-0.2, -0.04, -0.02, 0, 0.02, 0.04]
+    axes[0].set_yticks(ticks, map(str, ticks))
     axes[1].set(xlabel="effective noise scale")
+    axes[1].set_xticks(SCALES, map(str, SCALES))
+    axes[1].minorticks_off()
     axes[0].legend()
     pathlib.Path("outputs").mkdir(exist_ok=True)
     figure.savefig("outputs/merging.png")

@@ -38,10 +38,12 @@ def pivot_loss(
     a, b, c = jax.random.split(key, 3)
     digit = jax.random.choice(a, digits)
     word = pivot(digit, model.weights["words"][ANY_DIGIT])
+    image, mask, spot = place(digit, b)
     return editing.pivot_loss(
         model.attending,
-        word,
-        *place(digit, b),
+        (word, spot),
+        image,
+        mask,
         ALPHAS[:700],
         localization_weight=weight,
         key=c,
@@ -49,18 +51,18 @@ def pivot_loss(
 
 
 def attention(
-    model: Denoiser, image: Array, word: Array, key: Array
+    model: Denoiser, image: Array, cond: tuple, key: Array
 ) -> tuple[Array, ...]:
     z = editing.coarse_pivot(image, ALPHAS[200], blur=1, key=key)
-    return model.inspect(z, jnp.asarray(200), word)[2:]
+    return model.inspect(z, jnp.asarray(200), cond)[2:]
 
 
 @eqx.filter_jit
 @eqx.filter_vmap(in_axes=(None, 0, 0, 0))
 def overlap(model: Denoiser, word: Array, digit: Array, key: Array) -> Array:
     """Returns the soft intersection over union of the attention and the true mask."""
-    image, mask = place(digit, key)
-    cross, mask = attention(model, image, word, key)[0], mask[::4, ::4]
+    image, mask, spot = place(digit, key)
+    cross, mask = attention(model, image, (word, spot), key)[0], mask[::4, ::4]
     return jnp.minimum(cross, mask).sum() / jnp.maximum(cross, mask).sum()
 
 
@@ -69,7 +71,7 @@ def overlap(model: Denoiser, word: Array, digit: Array, key: Array) -> Array:
 def sample(model: Denoiser, word: Array, digit: Array, key: Array) -> tuple[Array, ...]:
     """Returns an image without guidance, the subject's region, and the guided image."""
     a, b, c = jax.random.split(key, 3)
-    start = jax.random.normal(a, (16, 16, 1))
+    start, cond = jax.random.normal(a, (16, 16, 1)), (word, place(digit, b)[2])
 
     def draw(*references: editing.Reference) -> Array:
         return editing.pivotal_sample(
@@ -78,15 +80,15 @@ def sample(model: Denoiser, word: Array, digit: Array, key: Array) -> tuple[Arra
             references,
             ALPHAS,
             TIMESTEPS,
-            cond=word,
+            cond=cond,
             guide_below=0.4,
             window=0,
             key=b,
         )
 
     plain = draw()
-    region = editing.region_masks(*attention(model, plain, word, c), num_steps=0)
-    return plain, region, draw(editing.Reference(*place(digit, c), region))
+    region = editing.region_masks(*attention(model, plain, cond, c), num_steps=0)
+    return plain, region, draw(editing.Reference(*place(digit, c)[:2], region))
 
 
 def error(images: Array, digits: np.ndarray) -> float:
@@ -108,13 +110,13 @@ def experiment(
     first, second, third = jax.random.split(jax.random.key(0), 3)
     encoder = Encoder(eqx.nn.MLP(64, 32, 64, 1, key=first))
     untrained = editing.PivotEncoder(encoder, 32, WIDTH, key=second)
-    fit = trainer(pivot_loss, steps // 10, "pivot")
+    fit = trainer(pivot_loss, steps // 8, "pivot")
     blank, keys = model.weights["words"][ANY_DIGIT], jax.random.split(third, count)
 
     figures, words = {}, blank
     for weight in (0.0, 0.002, 0.02):
         pivot = fit(untrained, model, seen, jnp.asarray(weight))
-        words = eqx.filter_jit(jax.vmap(pivot, (0, None)))(unseen, blank)
+        words = jax.vmap(pivot, (0, None))(unseen, blank)
         found = overlap(model, words, unseen, keys)
         figures[f"overlap, localization weight {weight}"] = float(found.mean())
     without = sample(model, jnp.tile(blank, (count, 1)), unseen, keys)
@@ -135,7 +137,7 @@ def experiment(
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--quick", action="store_true", help="a tiny run")
-    figures, rows = experiment(*((20, 2) if parser.parse_args().quick else (3000, 100)))
+    figures, rows = experiment(*((20, 2) if parser.parse_args().quick else (2000, 100)))
     for name, value in figures.items():
         print(f"{name:38}{value:.3f}")
     save_grid("pivotal_digits", rows)

@@ -70,13 +70,11 @@ def batches(rows: Sequence[Sequence[int]]) -> Iterator[tuple[np.ndarray, np.ndar
     order = np.argsort([len(row) for row in rows], kind="stable")
     for start in range(0, len(rows), _BATCH):
         chosen = order[start : start + _BATCH]
-        filled = [rows[i] for i in np.resize(chosen, _BATCH)]
+        filled = [rows[i] for i in np.resize(chosen, _BATCH).tolist()]
         yield chosen, padded(filled, rounded(len(rows[chosen[-1]])))
 
 
-def at_row_ends(
-    fn: Callable[[np.ndarray, np.ndarray], Any], rows: Sequence[Sequence[int]]
-) -> Any:
+def at_row_ends(fn: Callable[[Any, Any], Any], rows: Sequence[Sequence[int]]) -> Any:
     """Calls `fn(tokens, last positions)` in batches, and joins the results in order."""
     parts, order = [], []
     for chosen, tokens in batches(rows):

@@ -37,7 +37,7 @@ def _score(
     def cells(mask: Array, x: Array) -> tuple[Array, Array]:
         """Returns who is inside, and each cell's place from the mask's centre."""
         cover = on_grid(mask, x.shape).ravel()
-        places = np.indices(x.shape[:2], np.float32).reshape(2, -1).T
+        places = jnp.indices(x.shape[:2], jnp.float32).reshape(2, -1).T
         return cover >= 0.5, places - cover @ places / jnp.maximum(cover.sum(), 1e-6)
 
     (inside, here), (wanted, there) = cells(region, features), cells(mask, known)
@@ -234,7 +234,7 @@ def pivotal_sample(
         energy_fn,
         int((steps > guide_below * len(shares)).sum()) if checked else len(steps),
     )
-    arrays = jnp.asarray(z, dtype), jnp.asarray(shares, dtype), steps
+    arrays = jnp.asarray(z, dtype), jnp.asarray(shares, dtype), jnp.asarray(steps)
     return _sample(denoiser, *arrays, checked, cond, uncond, settings, checks.key(key))
 
 
@@ -269,9 +269,11 @@ def _sample(
     fixed = [] if current else features_at(jnp.asarray(settings.reference_step))
 
     def guided(z: Array, t: Array) -> tuple[Array, Array]:
-        features, pull_back, eps = jax.vjp(
-            lambda z: predict(z, t)[::-1], z, has_aux=True
-        )
+        def features_fn(z: Array) -> tuple[Array, Array]:
+            eps, features = predict(z, t)
+            return features, eps
+
+        features, pull_back, eps = jax.vjp(features_fn, z, has_aux=True)
         push, free = jnp.zeros_like(z), jnp.ones_like(z[..., :1])
         for x, known in zip(
             references, features_at(t) if current else fixed, strict=True

@@ -64,7 +64,7 @@ def check_layers(layers: Any) -> tuple[int, ...]:
 
 
 @eqx.filter_jit
-def _keys(adapter: Any, model: Any, tokens: Array, layer: int) -> Array:
+def _keys(adapter: Any, model: Any, tokens: Any, layer: int) -> Array:
     return jax.vmap(lambda row: adapter.activations(model, row, layer)[0])(tokens)
 
 

@@ -96,7 +96,7 @@ def _arithmetic(models: list, scales: Array) -> list[Array]:
 def _largest(tasks: list[Array], density: Array) -> Array:
     """Returns the least size that is kept, by bisection on its float32 bits.
 
-    XLA's sort takes far longer on a CPU, and would need all leaves in one array.
+    It needs no sort, and no copy of all the leaves in one array.
     """
     count = jnp.ceil(density * float(sum(x.size for x in tasks)) * (1 - 1e-6))
     sizes = [abs(lax.stop_gradient(x)).astype(jnp.float32) for x in tasks]

@@ -122,7 +122,7 @@ class LanguageModel(eqx.Module):
         """
         self._check_layer(layer)
         if cache is not None:
-            cache = Cache(*cache, jnp.arange(cache[0].shape[2]) < start)
+            cache = Cache(cache[0], cache[1], jnp.arange(cache[0].shape[2]) < start)
         mask = jnp.ones(len(hidden), bool)
         return self.norm(self._run(hidden, mask, cache, slice(layer + 1, None))[0])
 
@@ -189,4 +189,4 @@ def _positions(mask: Array, cache: Cache | None) -> Array:
 @jax.jit
 def _hidden(model: LanguageModel, tokens: Array, mask: Array) -> Array:
     model._check_length(tokens.shape[-1])
-    return over_rows(lambda *row: model._step(*row, None)[0], tokens)(tokens, mask)
+    return over_rows(lambda x, m: model._step(x, m, None)[0], tokens)(tokens, mask)

@@ -7,7 +7,7 @@ pytestmark = pytest.mark.claims
 
 
 def test_both_stages_help_on_digits():
-    figures = load_example("editing/pivotal_digits").experiment(3000, 100)[0]
+    figures = load_example("editing/pivotal_digits").experiment(2000, 100)[0]
     print(figures)
     overlap = "overlap, localization weight"
     assert figures[f"{overlap} 0.02"] > figures[f"{overlap} 0.0"]
