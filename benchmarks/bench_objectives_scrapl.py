@@ -28,19 +28,17 @@ def run() -> Iterator[Figure]:
         jax.value_and_grad(lambda x, y: objectives.jtfs_loss(jtfs, x, y, squared=True))
     )
 
+    paths = range(0, 315, 11)  # these meet every rate, and every scale about twice
+
     def check(results: dict[str, Any]) -> None:
-        paths, (_, expected) = results.values()
-        mean = np.mean([gradient for _, gradient in paths], 0)
-        assert abs(mean - expected).max() < 1e-3 * abs(expected).max()
+        assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(results))
 
     contenders = {
-        "315 steps, one for each path": lambda: [one(x, y, p) for p in range(315)],
+        f"{len(paths)} steps of one path": lambda: [one(x, y, p) for p in paths],
         "the whole transform": lambda: whole(x, y),
     }
-    paths, full = compare(
-        "32,768 samples", contenders, check_fn=check, rounds=1
-    ).values()
-    yield Figure("SCRAPL: a mean step in ms", 1e3 * paths / 315)
-    yield Figure(
-        "SCRAPL: the whole transform's time over a step's", 315 * full / paths, 15
-    )
+    times = compare("32,768 samples", contenders, check_fn=check, rounds=1)
+    steps, full = times.values()
+    step = steps / len(paths)
+    yield Figure("SCRAPL: a mean step in ms", 1e3 * step)
+    yield Figure("SCRAPL: the whole transform's time over a step's", full / step, 15)

@@ -1,8 +1,8 @@
 """Matches the left half of a digit to its right half, with batches of 16.
 
 NeuCLIP's predicted normalizers meet the in-batch and the moving-average ones. Each
-method is then given the same remedies, a decaying rate and clipping, and the same
-learning rates to choose from by its recall on a validation set.
+method is then given the same remedies, a decaying rate and clipping, to choose from by
+its recall on a validation set.
 """
 
 import argparse
@@ -27,6 +27,12 @@ METHODS: dict[str, dict[str, Any]] = {
     "in-batch": {"method": "in_batch"},
     "moving average": {"method": "moving_average", "num_pairs": TRAIN},
     "NeuCLIP": {"num_prototypes": 256},
+    "average, gamma 0.3": {
+        "method": "moving_average",
+        "num_pairs": TRAIN,
+        "gamma": 0.3,
+    },
+    "NeuCLIP, restart 50": {"num_prototypes": 256, "restart_every": 50},
 }
 
 
@@ -119,22 +125,22 @@ def main() -> None:
     parser.add_argument("--quick", action="store_true", help="a tiny run")
     quick = parser.parse_args().quick
     figure, axes = plt.subplots(figsize=(6, 3.6), layout="constrained")
-    print(f"{'Adam at 0.002':16}{'error':>8}{'global loss':>13}{'recall@5':>10}")
-    for name in list(METHODS)[:: 2 if quick else 1]:
+    print(f"{'Adam at 0.002':20}{'error':>8}{'global loss':>13}{'recall@5':>10}")
+    for name in list(METHODS)[2:3] if quick else METHODS:
         found = run(name, steps=100, seeds=1) if quick else run(name)
         print(
-            f"{name:16}{found['error']:8.2f}{found['loss']:13.2f}"
+            f"{name:20}{found['error']:8.2f}{found['loss']:13.2f}"
             f"{found['recall']:10.3f}"
         )
         axes.semilogy(
             STRETCH * (1 + np.arange(len(found["errors"]))), found["errors"], label=name
         )
-    grid = list(itertools.product((3e-3, 1e-2), (1, 0), (1e9, 0.05)))
+    grid = list(itertools.product([3e-3], (1, 0), (1e9, 0.05)))
     for name in () if quick else METHODS:
         runs = {x: run(name, x) for x in tqdm(grid, name)}
         best = max(runs, key=lambda x: runs[x]["valid"])
         print(
-            f"{name}: best at rate {best[0]}, decay {best[1] == 0}, "
+            f"{name}: best with decay {best[1] == 0}, "
             f"clipping {best[2] < 1}: global loss {runs[best]['loss']:.2f}, "
             f"test recall@5 {runs[best]['test']:.3f}"
         )

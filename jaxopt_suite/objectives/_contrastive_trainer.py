@@ -22,7 +22,7 @@ _SETTINGS: dict[str, dict[str, Any]] = {
         "inner_steps": 10,
         "restart_every": 500,
         "prototype_rate": 0.03,
-        "max_weight": 100.0,
+        "max_weight": 10.0,
     },
     "moving_average": {"num_pairs": None, "gamma": 0.8},
     "in_batch": {},

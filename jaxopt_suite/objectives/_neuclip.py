@@ -175,7 +175,7 @@ def neuclip_loss(
     inner_steps: int = 10,
     restart_every: int = 500,
     learning_rate: ArrayLike = 0.03,
-    max_weight: ArrayLike = 100.0,
+    max_weight: ArrayLike = 10.0,
     axis_name: Hashable = None,
 ) -> tuple[Array, NeuCLIPState]:
     """Returns NeuCLIP's loss for the encoders, and the next state.

@@ -8,7 +8,7 @@ pytestmark = pytest.mark.claims
 
 def test_neuclip_estimates_the_normalizer_best():
     example = load_example("objectives/neuclip")
-    found = {name: example.run(name) for name in example.METHODS}
+    found = {name: example.run(name) for name in list(example.METHODS)[:3]}
     assert found["NeuCLIP"]["error"] <= found["moving average"]["error"] / 2
     assert found["NeuCLIP"]["error"] <= found["in-batch"]["error"] / 5
     assert found["NeuCLIP"]["recall"] >= 0.5
