@@ -1,0 +1,50 @@
+"""Policy optimization: from preferences, from rewards, and with a privileged guide."""
+
+from jaxopt_suite.rl._active_training import train_active_dpo
+from jaxopt_suite.rl._advantages import gae, group_advantages
+from jaxopt_suite.rl._clipped import clipped_policy_loss
+from jaxopt_suite.rl._dar_training import train_dar
+from jaxopt_suite.rl._dual_kl import dar_loss, dual_kl_objective, dual_kl_optimal_policy
+from jaxopt_suite.rl._features import gradient_features
+from jaxopt_suite.rl._gpo import gpo_loss, update_kl_weight
+from jaxopt_suite.rl._gpo_training import train_gpo
+from jaxopt_suite.rl._guided_policy import GuidedPolicy
+from jaxopt_suite.rl._gvpo import grpo_loss, gvpo_advantages, gvpo_loss, steps_to_tokens
+from jaxopt_suite.rl._log_probs import sequence_log_probs, token_log_probs
+from jaxopt_suite.rl._preference import dpo_loss, simpo_loss, uni_dpo_loss
+from jaxopt_suite.rl._rollout import Environment, evaluate_learner
+from jaxopt_suite.rl._selection import (
+    ActiveDPOState,
+    active_dpo_init,
+    active_dpo_select,
+)
+
+__all__ = [
+    "ActiveDPOState",
+    "Environment",
+    "GuidedPolicy",
+    "active_dpo_init",
+    "active_dpo_select",
+    "clipped_policy_loss",
+    "dar_loss",
+    "dpo_loss",
+    "dual_kl_objective",
+    "dual_kl_optimal_policy",
+    "evaluate_learner",
+    "gae",
+    "gpo_loss",
+    "gradient_features",
+    "group_advantages",
+    "grpo_loss",
+    "gvpo_advantages",
+    "gvpo_loss",
+    "sequence_log_probs",
+    "simpo_loss",
+    "steps_to_tokens",
+    "token_log_probs",
+    "train_active_dpo",
+    "train_dar",
+    "train_gpo",
+    "uni_dpo_loss",
+    "update_kl_weight",
+]

@@ -1,0 +1,59 @@
+"""Masked means, chunked maps and the guarded update of the training loops."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array, lax
+
+
+def masked_mean(x: Array, mask: Array, axis: int | None = None) -> Array:
+    """Returns the mean over the true entries, or 0 if there are none."""
+    count = jnp.maximum(mask.sum(axis), 1).astype(x.dtype)
+    return jnp.where(mask, x, 0).sum(axis) / count
+
+
+def map_chunks(fn: Callable[[Any], Any], tree: Any, size: int) -> Any:
+    """Applies a function of many rows to `size` rows at a time.
+
+    The last chunk overlaps the one before it. `lax.map(batch_size=...)` would instead
+    copy the input to cut off a remainder, and compile `fn` twice.
+    """
+    rows = len(jax.tree.leaves(tree)[0])
+    if rows <= size:
+        return fn(tree)
+    count = -(-rows // size)
+
+    def chunk(start: Array) -> Any:
+        return fn(
+            jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, start, size), tree)
+        )
+
+    def join(x: Array) -> Array:
+        whole = x[:-1].reshape((count - 1) * size, *x.shape[2:])
+        return jnp.concatenate([whole, x[-1, count * size - rows :]])
+
+    starts = jnp.minimum(jnp.arange(count) * size, rows - size)
+    return jax.tree.map(join, lax.map(chunk, starts))
+
+
+def guarded_update(
+    optimizer: optax.GradientTransformation,
+    params: Any,
+    state: Any,
+    loss: Array,
+    grads: Any,
+) -> tuple[Any, Any, Array]:
+    """Takes a step if the loss and gradients are finite, and else reports NaN."""
+    finite = jnp.isfinite(loss)
+    for leaf in jax.tree.leaves(grads):
+        finite &= jnp.isfinite(leaf).all()
+    updates, new_state = optimizer.update(grads, state, params)
+    params, state = jax.tree.map(
+        lambda new, old: jnp.where(finite, new, old).astype(jnp.result_type(old)),
+        (optax.apply_updates(params, updates), new_state),
+        (params, state),
+    )
+    return params, state, jnp.where(finite, loss, jnp.nan)

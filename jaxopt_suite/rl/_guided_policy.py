@@ -1,0 +1,158 @@
+"""One network for guider and learner, and a critic."""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jaxopt_suite._core import checks
+from jaxopt_suite.rl._distributions import Distribution, draw, squash
+
+
+class GuidedPolicy(eqx.Module):
+    """A policy that acts as guider, from state and observation, or as learner.
+
+    One network plays both roles: its input is the state, the observation and a flag,
+    and the learner's has zeros for the state. Inputs are standardised by figures that
+    `train_gpo` gathers, and clipped to +-5. The critic is a feed-forward network on the
+    guider's input. Each method takes one example.
+
+    Args:
+        state_size: The number of privileged features.
+        obs_size: The size of an observation.
+        action_size: The number of actions, or of a continuous action's dimensions.
+        continuous: Acts in (-1, 1), by a Gaussian and a tanh.
+        recurrent: Puts a GRU before the policy's layers. Each role has its own
+            `memory`, which is None at an episode's start, and always without a GRU.
+        width: The size of the hidden layers and of the memory.
+        depth: The number of hidden layers.
+        key: Draws the weights.
+
+    Examples:
+        >>> import jax
+        >>> from jaxopt_suite import rl
+        >>> policy = rl.GuidedPolicy(3, 2, 4, width=8, key=jax.random.key(0))
+        >>> logits, memory = policy.learner([0.5, 1.0])
+        >>> logits.shape
+        (4,)
+    """
+
+    cell: eqx.nn.GRUCell | None
+    actor: eqx.nn.MLP
+    critic: eqx.nn.MLP
+    # The inputs' count, mean and deviation: float32 as bits, which no optimizer decays.
+    statistics: Array
+    state_size: int = eqx.field(static=True)
+    obs_size: int = eqx.field(static=True)
+    continuous: bool = eqx.field(static=True)
+
+    def __init__(
+        self,
+        state_size: int,
+        obs_size: int,
+        action_size: int,
+        *,
+        continuous: bool = False,
+        recurrent: bool = False,
+        width: int = 128,
+        depth: int = 2,
+        key: Array,
+    ) -> None:
+        self.state_size = checks.count("state_size", state_size)
+        self.obs_size = checks.count("obs_size", obs_size, 1)
+        self.continuous = checks.flag("continuous", continuous)
+        outputs = checks.count("action_size", action_size, 1) * (1 + self.continuous)
+        width, depth = checks.count("width", width, 1), checks.count("depth", depth)
+        inputs = self.state_size + self.obs_size + 1
+        keys, layers = jax.random.split(checks.key(key), 3), (width, depth, jax.nn.silu)
+        recurrent = checks.flag("recurrent", recurrent)
+        self.cell = eqx.nn.GRUCell(inputs, width, key=keys[0]) if recurrent else None
+        self.actor = eqx.nn.MLP(
+            inputs + width * recurrent, outputs, *layers, key=keys[1]
+        )
+        self.critic = eqx.nn.MLP(inputs, "scalar", *layers, key=keys[2])
+        start = jnp.zeros((3, inputs), jnp.float32).at[2].set(1)
+        self.statistics = lax.bitcast_convert_type(start, jnp.int32)
+
+    def __call__(
+        self, obs: ArrayLike, memory: Array | None = None, *, key: Array | None = None
+    ) -> tuple[Array, Array | None]:
+        """Returns the learner's action, its likeliest without a key, and its memory."""
+        distribution, memory = self.learner(obs, memory)
+        key = None if key is None else checks.key(key)
+        return squash(draw(distribution, key)), memory
+
+    def guider(
+        self, state: ArrayLike, obs: ArrayLike, memory: Array | None = None
+    ) -> tuple[Distribution, Array | None]:
+        """Returns logits or (mean, scale), as `gpo_loss` takes them, and the memory."""
+        return self._act(self._input(state, obs), memory)
+
+    def learner(
+        self, obs: ArrayLike, memory: Array | None = None
+    ) -> tuple[Distribution, Array | None]:
+        """Returns the same as `guider`, from the observation alone."""
+        return self._act(self._input(None, obs), memory)
+
+    def value(self, state: ArrayLike, obs: ArrayLike) -> Array:
+        """Returns the critic's estimate of the return."""
+        return self.critic(self._standardised(self._input(state, obs)))
+
+    def _input(self, state: ArrayLike | None, obs: ArrayLike) -> Array:
+        flag = jnp.full(1, state is not None)
+        state = jnp.zeros(self.state_size) if state is None else state
+        state, obs = checks.real_array("state", state), checks.real_array("obs", obs)
+        checks.shape("state", state, self.state_size)
+        checks.shape("obs", obs, self.obs_size)
+        return jnp.concatenate([state, obs, flag], dtype=float_type(self))
+
+    def _standardised(self, x: Array) -> Array:
+        _, mean, deviation = lax.bitcast_convert_type(self.statistics, jnp.float32)
+        varies = deviation > 4 * jnp.finfo(jnp.float32).eps * abs(mean)
+        return jnp.clip((x - mean) / jnp.where(varies, deviation, 1), -5, 5)
+
+    def _act(self, x: Array, memory: Array | None) -> tuple[Distribution, Array | None]:
+        x = self._standardised(x)
+        if self.cell is not None:
+            size = self.cell.hidden_size
+            memory = jnp.zeros(size, x.dtype) if memory is None else memory
+            checks.shape("memory", memory, size)
+            memory = self.cell(x, memory)
+            x = jnp.concatenate([x, memory])
+        elif memory is not None:
+            raise ValueError("memory must be None without a GRU, got an array.")
+        out = self.actor(x)
+        if not self.continuous:
+            return out, memory
+        mean, raw = jnp.split(out, 2)
+        return (mean, jax.nn.softplus(raw) + 1e-3), memory
+
+
+def float_type(policy: GuidedPolicy) -> jnp.dtype:
+    """Returns the dtype that a policy computes in."""
+    return checks.float_dtype(policy.actor.layers[0].weight)
+
+
+def blank_memory(policy: GuidedPolicy, *shape: int) -> Array | None:
+    """Returns memories as they are at the start of an episode."""
+    if policy.cell is None:
+        return None
+    return jnp.zeros((*shape, policy.cell.hidden_size), float_type(policy))
+
+
+def with_statistics(policy: GuidedPolicy, states: Array, obs: Array) -> GuidedPolicy:
+    """Pools both roles' inputs for some rows into the statistics, if all are finite."""
+    both = [jax.vmap(policy._input)(x, obs) for x in (states, None)]
+    x = jnp.concatenate(both, dtype=jnp.float32)
+    old = lax.bitcast_convert_type(policy.statistics, jnp.float32)
+    count, mean, deviation = old
+    share = len(x) / (count + len(x))
+    shifted = x - x[0]  # so that a constant feature has a deviation of exactly 0
+    gap = x[0] + shifted.mean(0) - mean
+    variance = (1 - share) * (deviation**2 + share * gap**2) + share * shifted.var(0)
+    new = jnp.stack([count + len(x), mean + share * gap, jnp.sqrt(variance)])
+    new = jnp.where(jnp.isfinite(new).all(), new, old)
+    return eqx.tree_at(
+        lambda p: p.statistics, policy, lax.bitcast_convert_type(new, jnp.int32)
+    )
