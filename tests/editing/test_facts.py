@@ -173,6 +173,7 @@ def test_distilgpt2_learns_long_targets_and_two_facts_of_one_subject():
         "prefixes": [],
         "score": False,
     }
+    options |= {"method": "memit", "num_steps": 50}
     edited = editing.edit_facts(model, tokenizer, facts, keep, **options).model
     prompts = tokenizer.encode_batch([f"<|endoftext|>{x.prompt}" for x in facts])
     tokens = pretrained.generate(edited, *prompts, max_tokens=2, temperature=0).tokens
