@@ -156,7 +156,7 @@ def train_active_dpo(
         >>> pool = tuple(np.random.default_rng(0).normal(size=(2, 4, 2)))
         >>> params, rounds = rl.train_active_dpo(
         ...     jax.numpy.dot, np.zeros(2), pool, lambda _, a, b: a[:, 0] > b[:, 0],
-        ...     optax.sgd(1.0), key=jax.random.key(0), num_rounds=1, batch_size=4, dim=2,
+        ...     optax.sgd(1), key=jax.random.key(0), num_rounds=1, batch_size=4, dim=2,
         ... )
         >>> bool(params[0] > 0)
         True

@@ -188,7 +188,7 @@ def _loss(
 def _batch(
     policy: GuidedPolicy, steps: Transition, memory: Array | None, settings: Any
 ) -> _Batch:
-    """Adds advantages to steps that have time first, and puts the environments first."""
+    """Adds advantages to the steps, and puts the environments before time."""
     value_fn = jax.vmap(jax.vmap(policy.value))
     values = value_fn(steps.state, steps.obs)
     following = value_fn(steps.next_state, steps.next_obs)
