@@ -19,6 +19,8 @@ def simulated(models: int, items: int) -> np.ndarray:
 
 def _from_csv(path: str) -> np.ndarray:
     lines = pathlib.Path(path).read_text("utf-8-sig").splitlines()
+    if not "".join(lines).strip():
+        raise ValueError("the file is empty")
     delimiter = max(",;\t", key="".join(lines).count)
     rows = enumerate(csv.reader(lines, delimiter=delimiter, skipinitialspace=True), 1)
     (_, header), *body = [(n, row) for n, row in rows if "".join(row).strip()]
@@ -37,7 +39,8 @@ def _from_csv(path: str) -> np.ndarray:
             table.append([float(_WORDS.get(x.strip().lower(), x)) for x in row[1:]])
         except ValueError as error:
             raise ValueError(f"line {line}: {error}") from None
-    return np.array(table)
+    named = [bool(name.strip()) for name in header[1:]]  # not a trailing separator's
+    return np.array(table)[:, named | ~np.isnan(table).all(0)]
 
 
 def read(path: str) -> np.ndarray:
