@@ -23,7 +23,7 @@ def _over_batch(step: Array, value: Array) -> tuple[Array, Array]:
 @_over_batch.def_vmap
 def _(size: int, batched: list[bool], step: Array, value: Array) -> tuple[Any, Any]:
     del size, batched
-    return _over_batch(step.max(initial=0), value.mean()), (False, False)
+    return _over_batch(jnp.max(step, initial=0), jnp.mean(value)), (False, False)
 
 
 class Progress:
