@@ -1,0 +1,281 @@
+"""AutoQD: CMA-MAE on descriptors that are learned from trajectories."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jaxopt_suite._core import checks
+from jaxopt_suite._kernels import vary_like
+from jaxopt_suite.search import _cma_mae as mae
+from jaxopt_suite.search import _occupancy as occupancy
+from jaxopt_suite.search._searcher import (
+    Searcher,
+    SearchSolution,
+    Tally,
+    no_derivative,
+    solution,
+)
+
+_EDGE = 1.2
+
+
+class AutoQDState(NamedTuple):
+    """`embeddings` has a row for each cell of the inner search's archive."""
+
+    inner: mae.CMAMAEState
+    embeddings: Array
+    features: occupancy.Features
+    projection: occupancy.Projection
+
+    @property
+    def tally(self) -> Tally:
+        return self.inner.tally
+
+
+class AutoQD(Searcher):
+    """Finds policies that score well and behave differently, with no descriptors given.
+
+    A policy's embedding is the discounted mean of random Fourier features of its steps,
+    so that distances estimate the MMD between occupancy measures. The descriptors are
+    the leading axes of a score-weighted PCA of the elites' embeddings, and `CMAMAE`
+    fills their grid. A refit sorts the elites into the new grid and restarts the
+    emitters ("AutoQD: Automatic Discovery of Diverse Behaviors with Quality-Diversity
+    Optimization").
+
+    Args:
+        x0: A policy's parameters: an array, a pytree or an Equinox module.
+        step_dim: The length of one step of a trajectory, such as state and action
+            joined.
+        num_descriptors: The grid's axes.
+        cells: Its size along each, or one size for all.
+        spread: The standard deviation of the first batch about `x0`. The grid is fitted
+            to the behaviours seen, so a narrow start stalls unless refits are frequent.
+        refit_at: The steps after which to fit the descriptors again.
+        num_features: The embedding's length.
+        bandwidth: The kernel's, on steps standardised by the first batch. By default,
+            the root of `step_dim`.
+        discount: How much less each later step weighs.
+        step_size: As for `CMAMAE`. By default, from a tenth of `spread` up to all of
+            it.
+        num_emitters: As for `CMAMAE`.
+        emitter_size: As for `CMAMAE`.
+        learning_rate: As for `CMAMAE`.
+        min_score: As for `CMAMAE`.
+        covariance: As for `CMAMAE`.
+    """
+
+    inner: mae.CMAMAE
+    spread: Array
+    bandwidth: Array
+    discount: Array
+    step_dim: int = eqx.field(static=True)
+    num_features: int = eqx.field(static=True)
+    refit_at: tuple[int, ...] = eqx.field(static=True)
+
+    def __init__(
+        self,
+        x0: Any,
+        *,
+        step_dim: int,
+        num_descriptors: int = 2,
+        cells: int | Sequence[int] = 15,
+        spread: ArrayLike = 1.0,
+        refit_at: Sequence[int] = (5, 15, 30, 50, 100, 200, 300),
+        num_features: int = 100,
+        bandwidth: ArrayLike | None = None,
+        discount: ArrayLike = 0.999,
+        step_size: ArrayLike | Sequence[float] | None = None,
+        num_emitters: int = 3,
+        emitter_size: int = 24,
+        learning_rate: ArrayLike = 0.1,
+        min_score: ArrayLike | None = None,
+        covariance: str = "auto",
+    ) -> None:
+        self.step_dim = checks.count("step_dim", step_dim, 1)
+        k = checks.count("num_descriptors", num_descriptors, 1)
+        self.num_features = checks.count("num_features", num_features, k)
+        checks.instance("refit_at", refit_at, Sequence, "a list of steps")
+        self.refit_at = tuple(checks.count("refit_at", x, 1) for x in refit_at)
+        spread = checks.scalar("spread", spread, ends="()")
+        if step_size is None:
+            count = checks.count("num_emitters", num_emitters, 1)
+            step_size = spread * np.geomspace(1, 0.1, count)
+        self.inner = mae.CMAMAE(
+            x0,
+            bounds=[(-_EDGE, _EDGE)] * k,
+            cells=cells,
+            step_size=step_size,
+            num_emitters=num_emitters,
+            emitter_size=emitter_size,
+            learning_rate=learning_rate,
+            min_score=min_score,
+            covariance=covariance,
+        )
+        dtype = self.inner.bounds.dtype
+        width = self.step_dim**0.5 if bandwidth is None else bandwidth
+        self.spread = jnp.asarray(spread, dtype)
+        self.bandwidth = jnp.asarray(
+            checks.scalar("bandwidth", width, ends="()"), dtype
+        )
+        self.discount = jnp.asarray(
+            checks.scalar("discount", discount, 0, 1, "(]"), dtype
+        )
+
+    @property
+    def batch_size(self) -> int:
+        """How many candidates `ask` gives, and `tell` takes."""
+        return self.inner.batch_size
+
+    def init(self, *, key: Array) -> AutoQDState:
+        """Returns the state before any evaluation."""
+        return _init(self, checks.key(key))
+
+    def ask(self, state: AutoQDState) -> Any:
+        """Returns candidates like `x0`, with a leading axis of `batch_size`."""
+        return _ask(self, _checked(state))
+
+    def tell(
+        self,
+        state: AutoQDState,
+        x: Any,
+        scores: Any,
+        trajectories: Any,
+        mask: Any = None,
+    ) -> AutoQDState:  # pyright: ignore[reportIncompatibleMethodOverride]
+        """Takes the batch in the order asked, its scores and what each policy did.
+
+        `trajectories` has shape `(n, T, step_dim)`, or `(n, rollouts, T, step_dim)`.
+        `mask` lacks the last axis, and is false after a rollout's end. A NaN in a step
+        that counts makes a failed trial.
+        """
+        steps, mask = self._steps(trajectories, mask, self.batch_size)
+        return _tell(
+            self, _checked(state), *mae.told(self.inner, x, scores), steps, mask
+        )
+
+    def result(self, state: AutoQDState) -> SearchSolution:
+        """Returns the best elite, and all of them as `archive`."""
+        return solution(state, *mae.elites(self.inner, _checked(state).inner.archive))
+
+    def describe(
+        self, state: AutoQDState, trajectories: Any, mask: Any = None
+    ) -> Array:
+        """Returns the descriptors `(n, k)` of trajectories shaped as for `tell`."""
+        steps, mask = self._steps(trajectories, mask, "n")
+        found = occupancy.embed(_checked(state).features, steps, mask, self.discount)
+        return state.projection(found)
+
+    def vendi_score(self, state: AutoQDState) -> Array:
+        """Returns the effective number of distinct behaviours among the elites."""
+        occupied = _checked(state).inner.archive.occupied
+        return jax.jit(occupancy.vendi_score)(state.embeddings, occupied)
+
+    def _steps(
+        self, trajectories: Any, mask: Any, count: int | str
+    ) -> tuple[Array, Array]:
+        steps = checks.real_array("trajectories", trajectories)
+        axes = ("rollouts", "T") if steps.ndim == 4 else ("T",)
+        checks.shape("trajectories", steps, count, *axes, self.step_dim)
+        if not steps.size:
+            raise ValueError(f"trajectories must hold a step, got shape {steps.shape}.")
+        mask = np.ones(steps.shape[:-1], bool) if mask is None else mask
+        mask = checks.real_array("mask", mask)
+        checks.shape("mask", mask, *steps.shape[:-1], because="to match trajectories")
+        shape = len(steps), -1, steps.shape[-2]
+        steps = jnp.asarray(steps.reshape(*shape, self.step_dim), self.spread.dtype)
+        return steps, jnp.asarray(mask.reshape(shape) != 0)
+
+
+def _checked(state: AutoQDState) -> AutoQDState:
+    checks.instance("state", state, AutoQDState, "a state from AutoQD.init")
+    return state
+
+
+@eqx.filter_jit
+def _init(qd: AutoQD, key: Array) -> AutoQDState:
+    key, draws = jax.random.split(key)
+    inner, size = qd.inner.init(key=key), qd.num_features
+    cells, k = inner.archive.descriptors.shape
+    embeddings, *projection = (
+        jnp.zeros(x, qd.spread.dtype) for x in ((cells, size), (size, k), k)
+    )
+    features = occupancy.random_features(draws, qd.step_dim, size, qd.bandwidth)
+    return AutoQDState(inner, embeddings, features, occupancy.Projection(*projection))
+
+
+@eqx.filter_jit
+def _ask(qd: AutoQD, state: AutoQDState) -> Any:
+    emitters, started = state.inner.emitters, state.inner.archive.occupied.any()
+    sizes = jnp.where(started, emitters.step_size, qd.spread)
+    return qd.inner.ask(
+        state.inner._replace(emitters=emitters._replace(step_size=sizes))
+    )
+
+
+def _insert(
+    qd: AutoQD, state: AutoQDState, x: Array, scores: Array, embeddings: Array
+) -> tuple[AutoQDState, Array]:
+    descriptors = state.projection(embeddings)
+    inner, gains = mae.insert(qd.inner, state.inner, x, scores, descriptors)
+    live = jnp.where(gains > -jnp.inf, scores, jnp.nan)
+    twin = eqx.tree_at(lambda a: a.x, state.inner.archive, state.embeddings)
+    stored = twin.add(embeddings, live, descriptors).x
+    return state._replace(inner=inner, embeddings=stored), gains
+
+
+def _refit(
+    qd: AutoQD, state: AutoQDState, x: Array, scores: Array, embeddings: Array
+) -> tuple[AutoQDState, Array]:
+    """Fits the descriptors to the elites and the batch, and fills a new grid."""
+    archive, count = state.inner.archive, len(scores)
+    x, scores, embeddings = jax.tree.map(
+        lambda *parts: jnp.concatenate(parts),
+        (x, scores, embeddings),
+        (archive.x, archive.scores, state.embeddings),
+    )
+    weights = occupancy.score_weights(scores, jnp.isfinite(scores))
+    projection = occupancy.calibrated_pca(embeddings, weights, len(archive.shape))
+    empty = jnp.full_like(archive.scores, -jnp.inf)
+    inner = state.inner._replace(
+        archive=eqx.tree_at(lambda a: a.scores, archive, empty), thresholds=empty
+    )
+    state, gains = _insert(
+        qd, state._replace(inner=inner, projection=projection), x, scores, embeddings
+    )
+    return state, gains[:count]
+
+
+@eqx.filter_jit
+def _tell(
+    qd: AutoQD, state: AutoQDState, x: Any, scores: Array, steps: Array, mask: Array
+) -> AutoQDState:
+    rows, scores, steps = no_derivative((mae.as_rows(x), scores, steps))
+    state, rows, scores, steps = vary_like(
+        (state, rows, scores, steps),
+        state,
+        rows,
+        scores,
+        steps,
+        mask,
+        eqx.filter(qd, eqx.is_array),
+    )
+    sound = (jnp.isfinite(steps).all(3) | ~mask).all((1, 2)) & jnp.isfinite(scores)
+    started = state.inner.archive.occupied.any()
+    # The scales are frozen once there is an elite: stored embeddings would go stale.
+    features = lax.cond(
+        started,
+        lambda: state.features,
+        lambda: occupancy.fitted_to(state.features, steps, mask & sound[:, None, None]),
+    )
+    embeddings = occupancy.embed(features, steps, mask, qd.discount)
+    scores = jnp.where(sound & jnp.isfinite(embeddings).all(1), scores, jnp.nan)
+    due = ~started | (state.tally.steps + 1 == np.array(qd.refit_at, np.int32)).any()
+    batch = qd, state._replace(features=features), rows, scores, embeddings
+    state, gains = lax.cond(due, lambda: _refit(*batch), lambda: _insert(*batch))
+    return state._replace(inner=mae.adapt(qd.inner, state.inner, rows, gains, due))

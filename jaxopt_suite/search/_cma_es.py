@@ -1,0 +1,120 @@
+"""CMA-ES for one emitter, with a Cholesky factor that is renewed only now and then."""
+
+import math
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxopt_suite._numerics import matmul
+from jaxopt_suite._numerics._triangular import solve_lower
+
+
+class Emitter(NamedTuple):
+    """A Gaussian. With a diagonal covariance, it and its factor are vectors."""
+
+    mean: Array
+    step_size: Array
+    covariance: Array
+    factor: Array
+    step_path: Array
+    covariance_path: Array
+    age: Array
+
+
+class Rates(NamedTuple):
+    """Hansen's default constants, and the generations between two factorizations."""
+
+    weights: np.ndarray
+    step_path: float
+    covariance_path: float
+    rank_one: float
+    rank_mu: float
+    damping: float
+    period: int
+
+
+def rates(n: int, size: int, diagonal: bool) -> Rates:
+    """Returns the constants for `size` samples in `n` dimensions."""
+    weights = math.log(size // 2 + 0.5) - np.log(np.arange(size // 2) + 1)
+    weights /= weights.sum()
+    mass = float(1 / (weights**2).sum())
+    boost = max((n + 2) / 3, 1) if diagonal else 1  # Ros and Hansen's sep-CMA-ES
+    one = boost * 2 / ((n + 1.3) ** 2 + mass)
+    mu = min(1 - one, boost * 2 * (mass - 2 + 1 / mass) / ((n + 2) ** 2 + mass))
+    step = (mass + 2) / (n + mass + 5)
+    damping = 1 + step + 2 * max(0, math.sqrt((mass - 1) / (n + 1)) - 1)
+    path = (4 + mass / n) / (n + 4 + 2 * mass / n)
+    return Rates(
+        weights, step, path, one, mu, damping, math.ceil(0.5 / (n * (one + mu)))
+    )
+
+
+def fresh(mean: Array, step_size: Array, diagonal: bool) -> Emitter:
+    """Returns a round Gaussian."""
+    unit = jnp.ones_like(mean) if diagonal else jnp.eye(len(mean), dtype=mean.dtype)
+    zeros = jnp.zeros_like(mean)
+    return Emitter(mean, step_size, unit, unit, zeros, zeros, jnp.zeros((), jnp.int32))
+
+
+def sample(emitter: Emitter, normal: Array) -> Array:
+    """Turns standard normal rows into candidates."""
+    factor = emitter.factor
+    steps = normal * factor if factor.ndim == 1 else matmul(normal, factor.T)
+    return emitter.mean + emitter.step_size * steps
+
+
+def update(emitter: Emitter, x: Array, merit: Array, c: Rates) -> Emitter:
+    """Moves towards the better half. A merit of -inf weighs nothing."""
+    n, diagonal = len(emitter.mean), emitter.factor.ndim == 1
+    parents = jnp.argsort(-merit)[: len(c.weights)]
+    weights = jnp.where(merit[parents] > -jnp.inf, c.weights.astype(x.dtype), 0)
+    weights /= weights.sum()
+    mass = 1 / (weights**2).sum()
+    steps = (
+        jnp.where(weights[:, None] > 0, x[parents] - emitter.mean, 0)
+        / emitter.step_size
+    )
+    shift = (weights[:, None] * steps).sum(0)
+    white = shift / emitter.factor if diagonal else solve_lower(emitter.factor, shift)
+
+    cs, cc, age = c.step_path, c.covariance_path, emitter.age + 1
+    step_path = (1 - cs) * emitter.step_path + jnp.sqrt(cs * (2 - cs) * mass) * white
+    power = (step_path**2).mean()
+    steady = power / (1 - (1 - cs) ** (2 * age.astype(x.dtype))) < 2 + 4 / (n + 1)
+    path = (1 - cc) * emitter.covariance_path + steady * jnp.sqrt(
+        cc * (2 - cc) * mass
+    ) * shift
+    rows = jnp.vstack(
+        [jnp.sqrt(c.rank_mu * weights)[:, None] * steps, math.sqrt(c.rank_one) * path]
+    )
+    kept = 1 - c.rank_one - c.rank_mu + jnp.where(steady, 0, c.rank_one * cc * (2 - cc))
+    spread = (rows**2).sum(0) if diagonal else matmul(rows.T, rows)
+    growth = jnp.exp(jnp.minimum(1, cs / c.damping * (power - 1) / 2))
+    return Emitter(
+        emitter.mean + emitter.step_size * shift,
+        emitter.step_size * growth,
+        kept * emitter.covariance + spread,
+        emitter.factor,
+        step_path,
+        path,
+        age,
+    )
+
+
+def spent(emitter: Emitter, merit: Array, first_step_size: Array) -> Array:
+    """Whether the ranking is flat, or the Gaussian has collapsed or degenerated."""
+    pivots, variances = (
+        x if x.ndim == 1 else jnp.diag(x) for x in (emitter.factor, emitter.covariance)
+    )
+    reach = emitter.step_size * jnp.sqrt(variances)
+    least = jnp.maximum(
+        1e-11 * first_step_size, 4 * jnp.finfo(reach.dtype).eps * abs(emitter.mean)
+    )
+    return ~(
+        (merit.max() > merit.min())
+        & (pivots.min() > 1e-7 * pivots.max())
+        & (reach > least).any()
+        & jnp.isfinite(reach + emitter.mean).all()
+    )

@@ -1,0 +1,287 @@
+"""CMA-MAE: evolution strategies that are rewarded for improving an archive."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jaxopt_suite._core import checks
+from jaxopt_suite._kernels import vary_like
+from jaxopt_suite._numerics import flatten
+from jaxopt_suite._numerics._triangular import cholesky
+from jaxopt_suite.search import _cma_es as cma
+from jaxopt_suite.search._archive import Archive, grid
+from jaxopt_suite.search._searcher import (
+    Searcher,
+    SearchSolution,
+    Tally,
+    no_derivative,
+    solution,
+    told_scores,
+)
+
+_LARGEST_FULL = 300
+
+
+class CMAMAEState(NamedTuple):
+    """The archive holds flat vectors. A threshold of -inf stands for `min_score`."""
+
+    tally: Tally
+    emitters: cma.Emitter
+    archive: Archive
+    thresholds: Array
+    min_score: Array
+    restarts: Array
+
+
+class CMAMAE(Searcher):
+    """Fills a grid of your descriptors with candidates that score well.
+
+    Each cell has a threshold. Several CMA-ES emitters rank their samples by how far
+    they beat it, and `c` samples that do, with mean score `g`, move it to
+    `g + (1 - learning_rate)**c * (threshold - g)`. An emitter that has converged starts
+    again at a random elite ("Covariance Matrix Adaptation MAP-Annealing").
+
+    Args:
+        x0: Where the emitters start: an array, a pytree or an Equinox module.
+        bounds: Each descriptor's `(lower, upper)`.
+        cells: The grid's size along each descriptor, or one size for all.
+        step_size: The first standard deviation, or one for each emitter.
+        num_emitters: How many strategies run side by side.
+        emitter_size: Samples of each in a batch.
+        learning_rate: 0 gives CMA-ES, and 1 gives CMA-ME. Take 0.1 for short runs.
+        min_score: Where the thresholds start, below most scores. By default, the least
+            score of the first batch that has one.
+        covariance: "full", "diagonal", or "auto", which is full up to 300 parameters.
+    """
+
+    x0: Any
+    bounds: Array
+    step_size: Array
+    learning_rate: Array
+    min_score: Array
+    _rest: Any
+    cells: tuple[int, ...] = eqx.field(static=True)
+    num_emitters: int = eqx.field(static=True)
+    emitter_size: int = eqx.field(static=True)
+    diagonal: bool = eqx.field(static=True)
+
+    def __init__(
+        self,
+        x0: Any,
+        *,
+        bounds: ArrayLike | Sequence[Any],
+        cells: int | Sequence[int],
+        step_size: ArrayLike | Sequence[float] = 0.5,
+        num_emitters: int = 5,
+        emitter_size: int = 36,
+        learning_rate: ArrayLike = 0.01,
+        min_score: ArrayLike | None = None,
+        covariance: str = "auto",
+    ) -> None:
+        self.x0, self._rest = checks.parameters("x0", x0)
+        leaves = jax.tree.leaves(self.x0)
+        if not all(
+            x is None or np.isfinite(x).all() for x in map(checks.concrete, leaves)
+        ):
+            raise ValueError("x0 must be finite, got a NaN or an infinity.")
+        dtype = leaves[0].dtype
+        self.bounds, self.cells = grid(bounds, cells, dtype)
+        self.num_emitters = checks.count("num_emitters", num_emitters, 1)
+        self.emitter_size = checks.count("emitter_size", emitter_size, 2)
+        steps = checks.real_array("step_size", step_size)
+        if steps.ndim:
+            checks.shape(
+                "step_size", steps, self.num_emitters, because="or be a scalar"
+            )
+        known = checks.concrete(steps)
+        if known is not None and not 0 < known.min() <= known.max() < np.inf:
+            raise ValueError(f"step_size must be positive and finite, got {known}.")
+        self.step_size = jnp.asarray(steps, dtype)
+        rate = checks.scalar("learning_rate", learning_rate, 0, 1, "[]")
+        self.learning_rate = jnp.asarray(rate, dtype)
+        if min_score is not None:
+            checks.scalar("min_score", min_score, -np.inf, ends="()")
+        self.min_score = jnp.asarray(np.inf if min_score is None else min_score, dtype)
+        checks.choice("covariance", covariance, ("auto", "full", "diagonal"))
+        large = sum(x.size for x in leaves) > _LARGEST_FULL
+        self.diagonal = large if covariance == "auto" else covariance == "diagonal"
+
+    @property
+    def batch_size(self) -> int:
+        """How many candidates `ask` gives, and `tell` takes."""
+        return self.num_emitters * self.emitter_size
+
+    def init(self, *, key: Array) -> CMAMAEState:
+        """Returns the state before any evaluation."""
+        return _init(self, checks.key(key))
+
+    def ask(self, state: CMAMAEState) -> Any:
+        """Returns candidates like `x0`, with a leading axis of `batch_size`."""
+        checks.instance("state", state, CMAMAEState, "a state from CMAMAE.init")
+        return _ask(self, state)
+
+    def tell(
+        self, state: CMAMAEState, x: Any, scores: Any, descriptors: Any
+    ) -> CMAMAEState:  # pyright: ignore[reportIncompatibleMethodOverride]
+        """Takes the batch in the order asked, its scores and descriptors `(n, k)`."""
+        checks.instance("state", state, CMAMAEState, "a state from CMAMAE.init")
+        x, scores = told(self, x, scores)
+        descriptors = checks.real_array("descriptors", descriptors)
+        checks.shape("descriptors", descriptors, self.batch_size, len(self.cells))
+        return _tell(self, state, x, scores, jnp.asarray(descriptors, scores.dtype))
+
+    def result(self, state: CMAMAEState) -> SearchSolution:
+        """Returns the best elite, and all of them as `archive`."""
+        checks.instance("state", state, CMAMAEState, "a state from CMAMAE.init")
+        return solution(state, *elites(self, state.archive))
+
+
+def _flat(mae: CMAMAE) -> tuple[Array, Callable[[Array], Any]]:
+    return flatten("x0", mae.x0)
+
+
+def as_trees(mae: CMAMAE, rows: Array) -> Any:
+    """Turns rows into a batch of candidates like `x0`."""
+    return eqx.combine(jax.vmap(_flat(mae)[1])(rows), mae._rest)
+
+
+def as_rows(x: Any) -> Array:
+    """Turns the result of `told` into rows."""
+    return jnp.hstack([leaf.reshape(len(leaf), -1) for leaf in jax.tree.leaves(x)])
+
+
+def told(mae: CMAMAE, x: Any, scores: Any) -> tuple[Any, Array]:
+    """Accepts a batch and its scores."""
+    dtype = mae.bounds.dtype
+    x = checks.parameters("x", x, dtype)[0]
+    batch = jax.tree.map(
+        lambda a: jax.ShapeDtypeStruct((mae.batch_size, *a.shape), dtype), mae.x0
+    )
+    checks.same_shapes("x", x, "the batch that ask gives", batch)
+    return x, told_scores(scores, mae.batch_size, dtype)
+
+
+@eqx.filter_jit
+def elites(mae: CMAMAE, archive: Archive) -> tuple[Any, Array, Archive]:
+    """Returns the best candidate, its score and the archive, all shaped like `x0`."""
+    (start, unflatten), best = _flat(mae), jnp.argmax(archive.scores)
+    x = unflatten(jnp.where(archive.occupied[best], archive.x[best], start))
+    shaped = eqx.tree_at(lambda a: a.x, archive, as_trees(mae, archive.x))
+    return eqx.combine(x, mae._rest), archive.scores[best], shaped
+
+
+def _fresh(mae: CMAMAE, means: Array) -> cma.Emitter:
+    steps = jnp.broadcast_to(mae.step_size, mae.num_emitters)
+    return jax.vmap(functools.partial(cma.fresh, diagonal=mae.diagonal))(means, steps)
+
+
+@eqx.filter_jit
+def _init(mae: CMAMAE, key: Array) -> CMAMAEState:
+    start = _flat(mae)[0]
+    archive = Archive.empty(start, bounds=mae.bounds, cells=mae.cells)
+    emitters = _fresh(mae, jnp.tile(start, (mae.num_emitters, 1)))
+    return CMAMAEState(
+        Tally.start(key),
+        emitters,
+        archive,
+        archive.scores,
+        mae.min_score,
+        jnp.zeros((), jnp.int32),
+    )
+
+
+@eqx.filter_jit
+def _ask(mae: CMAMAE, state: CMAMAEState) -> Any:
+    mean = state.emitters.mean
+    shape = mae.num_emitters, mae.emitter_size, mean.shape[1]
+    normal = jax.random.normal(state.tally.keys()[1], shape, mean.dtype)
+    rows = jax.vmap(cma.sample)(state.emitters, normal).reshape(mae.batch_size, -1)
+    return as_trees(mae, rows)
+
+
+def insert(
+    mae: CMAMAE, state: CMAMAEState, x: Array, scores: Array, descriptors: Array
+) -> tuple[CMAMAEState, Array]:
+    """Adds rows, and returns by how much each beat its threshold: -inf if it failed."""
+    live = (
+        jnp.isfinite(scores) & jnp.isfinite(descriptors).all(1) & jnp.isfinite(x).all(1)
+    )
+    least = jnp.min(scores, where=live, initial=jnp.inf)
+    floor = jnp.where(state.min_score == jnp.inf, least, state.min_score)
+    cells = state.archive.cell(descriptors)
+    before = jnp.where(
+        state.thresholds[cells] > -jnp.inf, state.thresholds[cells], floor
+    )
+    gains = jnp.where(live, scores - before, -jnp.inf)
+
+    accepted, zeros = gains > 0, jnp.zeros_like(state.thresholds)
+    count = zeros.at[cells].add(accepted.astype(zeros.dtype))[cells]
+    mean = zeros.at[cells].add(jnp.where(accepted, scores / count, 0))[cells]
+    kept = (1 - mae.learning_rate) ** count
+    thresholds = state.thresholds.at[jnp.where(accepted, cells, len(zeros))].set(
+        kept * before + (1 - kept) * mean, mode="drop"
+    )
+    archive = state.archive.add(x, jnp.where(live, scores, jnp.nan), descriptors)
+    return state._replace(
+        archive=archive, thresholds=thresholds, min_score=floor
+    ), gains
+
+
+def restart(mae: CMAMAE, state: CMAMAEState, which: Array) -> CMAMAEState:
+    """Starts some emitters again at random elites, or at `x0` while there is none."""
+
+    def renew() -> cma.Emitter:
+        rank = jnp.cumsum(state.archive.occupied)
+        u = jax.random.uniform(state.tally.keys()[2], which.shape)
+        cells = jnp.argmax(rank > jnp.floor(u * rank[-1])[:, None], 1)
+        means = jnp.where(rank[-1] > 0, state.archive.x[cells], _flat(mae)[0])
+        choose = jax.vmap(jnp.where)
+        return jax.tree.map(
+            lambda a, b: choose(which, a, b), _fresh(mae, means), state.emitters
+        )
+
+    emitters = lax.cond(
+        which.any(), renew, lambda: vary_like(state.emitters, state, which)
+    )
+    return state._replace(
+        emitters=emitters, restarts=state.restarts + which.sum(dtype=jnp.int32)
+    )
+
+
+def adapt(
+    mae: CMAMAE, state: CMAMAEState, x: Array, gains: Array, force: ArrayLike = False
+) -> CMAMAEState:
+    """Updates the emitters, and restarts the spent, or by force all."""
+    rates = cma.rates(x.shape[1], mae.emitter_size, mae.diagonal)
+    merit = gains.reshape(mae.num_emitters, -1)
+    update = jax.vmap(functools.partial(cma.update, c=rates))
+    emitters = update(state.emitters, x.reshape(*merit.shape, -1), merit)
+    if mae.diagonal:
+        factor = jnp.sqrt(emitters.covariance)
+    else:
+        factor = lax.cond(
+            state.tally.steps % rates.period == 0,
+            lambda: jax.vmap(cholesky)(emitters.covariance),
+            lambda: vary_like(emitters.factor, emitters),
+        )
+    emitters = emitters._replace(factor=factor)
+    steps = jnp.broadcast_to(mae.step_size, mae.num_emitters)
+    spent = jax.vmap(cma.spent)(emitters, merit, steps) | force
+    state = restart(mae, state._replace(emitters=emitters), spent)
+    return state._replace(tally=state.tally.after(gains > -jnp.inf))
+
+
+@eqx.filter_jit
+def _tell(
+    mae: CMAMAE, state: CMAMAEState, x: Any, scores: Array, descriptors: Array
+) -> CMAMAEState:
+    rows, scores, descriptors = no_derivative((as_rows(x), scores, descriptors))
+    state, gains = insert(mae, state, rows, scores, descriptors)
+    return adapt(mae, state, rows, gains)

@@ -1,0 +1,420 @@
+"""GenBO: a generative model, trained on utilities, proposes the next batch."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jaxopt_suite._core import checks
+from jaxopt_suite._kernels import vary_like
+from jaxopt_suite.search import _genbo_losses as losses
+from jaxopt_suite.search._searcher import (
+    Searcher,
+    SearchSolution,
+    Tally,
+    no_derivative,
+    solution,
+    told_scores,
+)
+
+
+class GenBOState(NamedTuple):
+    """The data, where a failed trial scores -inf, and the proposal's weights.
+
+    `first` is the size of the first batch, and `distinct` counts the different
+    candidates in the last.
+    """
+
+    tally: Tally
+    weights: Any
+    x: Array
+    scores: Array
+    log_sampler: Array
+    used: Array
+    first: Array
+    distinct: Array
+
+
+def _distribution(name: str, value: Any, *methods: str) -> None:
+    for method in methods:
+        if not callable(getattr(value, method, None)):
+            raise TypeError(
+                f"{name} must have a method {method}, got a {type(value).__name__}."
+            )
+
+
+def _weights(proposal: Any) -> Any:
+    return eqx.filter(proposal, eqx.is_inexact_array)
+
+
+def _dtype(proposal: Any) -> np.dtype:
+    _distribution("proposal", proposal, "sample", "log_prob")
+    if not (leaves := jax.tree.leaves(_weights(proposal))):
+        raise TypeError("proposal must be an Equinox module with weights, got none.")
+    return checks.float_dtype(*leaves)
+
+
+def _rate(proposal: Any, learning_rate: Any) -> Array:
+    if learning_rate is None:
+        learning_rate = getattr(proposal, "learning_rate", 0.01)
+    rate = checks.scalar("learning_rate", learning_rate, ends="()")
+    return jnp.asarray(rate, _dtype(proposal))
+
+
+def _log_probs(model: Any, x: Array) -> Array:
+    return jax.vmap(lambda row: checks.objective("log_prob", model.log_prob(row)))(x)
+
+
+def _candidates(name: str, x: Any, like: Any) -> Array:
+    whole = jnp.issubdtype(like.dtype, jnp.integer)
+    x = (checks.integer_array if whole else checks.real_array)(name, x)
+    checks.shape(name, x, "n", *like.shape, because="like the proposal's samples")
+    return jnp.asarray(x, like.dtype)
+
+
+def _one_sample(proposal: Any) -> Any:
+    like = eqx.filter_eval_shape(lambda: proposal.sample(jax.random.key(0)))
+    checks.instance("a sample of proposal", like, jax.ShapeDtypeStruct, "one array")
+    return like
+
+
+def _descend(
+    loss_fn: Callable[[Any, Any], Array],
+    weights: Any,
+    optimizer: Any,
+    batches: Array,
+    *data: Any,
+) -> Any:
+    """Takes a step on each batch, and keeps the old weights if the new are not finite."""
+
+    def step(carry: Any, batch: Any) -> tuple[Any, None]:
+        updates, moments = optimizer.update(
+            jax.grad(loss_fn)(carry[0], batch), carry[1], carry[0]
+        )
+        return (optax.apply_updates(carry[0], updates), moments), None
+
+    start = vary_like((weights, optimizer.init(weights)), weights, batches, data)
+    found = lax.scan(step, start, batches)[0][0]
+    finite = jnp.stack([jnp.isfinite(x).all() for x in jax.tree.leaves(found)]).all()
+    return jax.tree.map(lambda new, old: jnp.where(finite, new, old), found, weights)
+
+
+class GenBO(Searcher):
+    """Samples each batch from a model that is trained to favour high utility.
+
+    After each batch, all scores so far become utilities against a rising quantile, and
+    the proposal q takes some steps on one loss. No surrogate is fitted. Forward KL is
+    `-sum(p0 u log q)`, and its balanced form adds the mean of q. The preference loss is
+    `-log sigmoid(beta (r_better - r_worse))` with `r = log(q / p0)` on random pairs,
+    and its robust form allows for flipped pairs ("Generative Bayesian Optimization:
+    Generative Models as Acquisition Functions").
+
+    Args:
+        proposal: An Equinox module with `sample(key)` and `log_prob(x)` for one array.
+        max_evaluations: The budget, starting data included. Beyond it, new data replace
+            the worst.
+        batch_size: How many candidates `ask` gives. `tell` takes any number.
+        loss: "forward_kl", "balanced_forward_kl", "preference" or "robust_preference".
+        utility: "soft_ei", "ei" (improvement over the quantile), "pi" (whether it is
+            reached) or "mean" (the score less the least).
+        prior: The density p0, with a `log_prob`, such as `fit_prior` gives. By default
+            uniform. To start from it, pass it as `proposal` too.
+        importance_weights: Whether the KL losses divide by the density that each point
+            was drawn with. Then q tends to p0 times the expected utility; without, it
+            sharpens each round.
+        quantiles: The threshold's quantile after the first batch and at the budget's
+            end.
+        beta: The preference losses' inverse temperature.
+        flip_probability: The robust loss's share of mislabelled pairs, below 0.5.
+        regularization: Over the number of data, it multiplies the squared distance from
+            the first weights. The robust loss is unbounded without it.
+        fit_steps: The optimizer's steps in each `tell`.
+        learning_rate: Adam's. By default the proposal's `learning_rate`, or else 0.01.
+        optimizer: An optax transformation in place of Adam. Each `tell` starts it anew.
+    """
+
+    proposal: Any
+    prior: Any
+    quantiles: Array
+    beta: Array
+    flip_probability: Array
+    regularization: Array
+    learning_rate: Array
+    optimizer: Any = eqx.field(static=True)
+    max_evaluations: int = eqx.field(static=True)
+    batch_size: int = eqx.field(static=True)
+    loss: str = eqx.field(static=True)
+    utility: str = eqx.field(static=True)
+    importance_weights: bool = eqx.field(static=True)
+    fit_steps: int = eqx.field(static=True)
+
+    def __init__(
+        self,
+        proposal: Any,
+        *,
+        max_evaluations: int,
+        batch_size: int = 64,
+        loss: str = "forward_kl",
+        utility: str = "soft_ei",
+        prior: Any = None,
+        importance_weights: bool = False,
+        quantiles: tuple[ArrayLike, ArrayLike] = (0.5, 0.99),
+        beta: ArrayLike = 1.0,
+        flip_probability: ArrayLike = 0.1,
+        regularization: ArrayLike = 0.1,
+        fit_steps: int = 50,
+        learning_rate: ArrayLike | None = None,
+        optimizer: optax.GradientTransformation | None = None,
+    ) -> None:
+        dtype = _dtype(proposal)
+        if prior is not None:
+            _distribution("prior", prior, "log_prob")
+        checks.choice("loss", loss, losses.LOSSES)
+        checks.choice("utility", utility, losses.UTILITIES)
+        self.importance_weights = checks.flag("importance_weights", importance_weights)
+        if importance_weights and "preference" in loss:
+            raise ValueError(f"importance_weights is for the KL losses, got {loss!r}.")
+        if optimizer is not None:
+            checks.instance(
+                "optimizer", optimizer, optax.GradientTransformation, "optax's"
+            )
+            if learning_rate is not None:
+                raise ValueError("Give learning_rate or optimizer, got both.")
+        self.proposal, self.prior, self.optimizer = proposal, prior, optimizer
+        self.loss, self.utility = loss, utility
+        self.batch_size = checks.count("batch_size", batch_size, 1)
+        self.max_evaluations = checks.count(
+            "max_evaluations", max_evaluations, batch_size
+        )
+        self.fit_steps = checks.count("fit_steps", fit_steps)
+        checks.shape("quantiles", checks.real_array("quantiles", quantiles), 2)
+        for share in quantiles:
+            checks.in_range("quantiles", share, 0, 1, "()")
+        self.quantiles = jnp.asarray(quantiles, dtype)
+        self.beta = jnp.asarray(checks.scalar("beta", beta, ends="()"), dtype)
+        flip = checks.scalar("flip_probability", flip_probability, 0, 0.5)
+        self.flip_probability = jnp.asarray(flip, dtype)
+        self.regularization = jnp.asarray(
+            checks.scalar("regularization", regularization), dtype
+        )
+        self.learning_rate = _rate(proposal, learning_rate)
+
+    def init(self, *, key: Array) -> GenBOState:
+        """Returns the state before any evaluation. `tell` it the data that you have."""
+        return _init(self, checks.key(key))
+
+    def ask(self, state: GenBOState) -> Array:
+        """Returns `batch_size` samples of the current proposal."""
+        return _ask(self, _checked(state))
+
+    def tell(self, state: GenBOState, x: Any, scores: Any) -> GenBOState:
+        """Records any candidates and their scores, and trains the proposal.
+
+        Raises:
+            ValueError: Outside `jit`, if a scored candidate is one that the proposal
+                cannot give. Inside, that is a failed trial.
+        """
+        rows = _checked(state).x
+        x = _candidates("x", x, jax.ShapeDtypeStruct(rows.shape[1:], rows.dtype))
+        scores = told_scores(scores, len(x), state.scores.dtype)
+        if len(x) > self.max_evaluations:
+            raise ValueError(
+                f"x must have at most max_evaluations={self.max_evaluations} rows, "
+                f"got {len(x)}."
+            )
+        state, impossible = _tell(self, state, x, scores)
+        if (known := checks.concrete(impossible)) is not None and known.any():
+            raise ValueError(
+                f"x must hold candidates that the proposal can give, got "
+                f"{np.asarray(x)[known.argmax()]} in row {known.argmax()}."
+            )
+        return state
+
+    def result(self, state: GenBOState) -> SearchSolution:
+        """Returns the candidate with the best single score."""
+        return _result(_checked(state))
+
+    def distribution(self, state: GenBOState) -> Any:
+        """Returns the proposal as it has been trained so far."""
+        return eqx.combine(_checked(state).weights, self.proposal)
+
+
+def _checked(state: GenBOState) -> GenBOState:
+    checks.instance("state", state, GenBOState, "a state from GenBO.init")
+    return state
+
+
+@eqx.filter_jit
+def _init(genbo: GenBO, key: Array) -> GenBOState:
+    rows, dtype, like = (
+        genbo.max_evaluations,
+        genbo.beta.dtype,
+        _one_sample(genbo.proposal),
+    )
+    return GenBOState(
+        Tally.start(key),
+        _weights(genbo.proposal),
+        jnp.zeros((rows, *like.shape), like.dtype),
+        jnp.full(rows, -jnp.inf, dtype),
+        jnp.zeros(rows, dtype),
+        jnp.zeros(rows, bool),
+        *(jnp.zeros((), jnp.int32) for _ in "12"),
+    )
+
+
+@eqx.filter_jit
+def _ask(genbo: GenBO, state: GenBOState) -> Array:
+    keys = jax.random.split(state.tally.keys()[1], genbo.batch_size)
+    return jax.vmap(lambda key: genbo.distribution(state).sample(key))(keys)
+
+
+@jax.jit
+def _result(state: GenBOState) -> SearchSolution:
+    best = jnp.argmax(state.scores)
+    return solution(state, state.x[best], state.scores[best])
+
+
+def _distinct(x: Array) -> Array:
+    """Counts different rows by a hash, so that a large batch costs only a sort."""
+    bits = lax.bitcast_convert_type(x, jnp.uint8).reshape(len(x), -1).astype(jnp.uint32)
+    odd = (
+        np.random.default_rng(0).integers(2**32, size=bits.shape[1], dtype=np.uint32)
+        | 1
+    )
+    hashes = jnp.sort((bits * odd).sum(1, dtype=jnp.uint32))
+    return 1 + (hashes[1:] != hashes[:-1]).sum(dtype=jnp.int32)
+
+
+@eqx.filter_jit
+def _tell(
+    genbo: GenBO, state: GenBOState, x: Array, scores: Array
+) -> tuple[GenBOState, Array]:
+    x, scores = no_derivative((x, scores))
+    log_sampler = _log_probs(genbo.distribution(state), x).astype(scores.dtype)
+    possible, finite = jnp.isfinite(log_sampler), jnp.isfinite(scores)
+    # Empty rows fill first, from the top, and then the worst give way.
+    rows = jnp.lexsort((state.scores, state.used))[: len(x)]
+    slots = jnp.where(possible, rows[jnp.cumsum(possible) - 1], len(state.used))
+    # The best so far stays even when one batch fills the whole table.
+    best = jnp.argmax(state.scores)
+    beaten = jnp.where(finite, scores, -jnp.inf) >= state.scores[best]
+    slots = jnp.where((slots == best) & ~beaten, len(state.used), slots)
+    state = state._replace(
+        x=state.x.at[slots].set(x, mode="drop"),
+        scores=state.scores.at[slots].set(
+            jnp.where(finite, scores, -jnp.inf), mode="drop"
+        ),
+        log_sampler=state.log_sampler.at[slots].set(log_sampler, mode="drop"),
+        used=state.used.at[slots].set(True, mode="drop"),
+        first=jnp.where(state.tally.steps == 0, len(x), state.first),
+        distinct=_distinct(x),
+    )
+    tally = state.tally.after(possible & finite)
+    weights = _fit(genbo, state, tally.evaluations)
+    return state._replace(tally=tally, weights=weights), finite & ~possible
+
+
+def _fit(genbo: GenBO, state: GenBOState, evaluations: Array) -> Any:
+    dtype, live = state.scores.dtype, state.scores > -jnp.inf
+    # An empty row may hold what the proposal cannot give, so it borrows the first.
+    x = state.x[jnp.where(state.used, jnp.arange(len(live)), 0)]
+    span = jnp.maximum(genbo.max_evaluations - genbo.batch_size - state.first, 1)
+    done = jnp.minimum((evaluations - state.first) / span, 1).astype(dtype)
+    low, high = jnp.log(genbo.quantiles)
+    quantile = jnp.exp(low * (high / low) ** done)
+    utility = losses.utilities(genbo.utility, state.scores, live, quantile)
+    log_prior = jnp.zeros_like(utility)
+    if genbo.prior is not None:
+        log_prior = _log_probs(genbo.prior, x).astype(dtype)
+    used = state.used & jnp.isfinite(log_prior)
+    log_sampler = state.log_sampler * genbo.importance_weights
+    shares = losses.kl_weights(used * utility, log_prior - log_sampler)
+    count = jnp.maximum(state.used.sum(), 1).astype(dtype)
+    flip = genbo.flip_probability if genbo.loss == "robust_preference" else 0.0
+
+    def loss(weights: Any, key: Array) -> Array:
+        log_q = _log_probs(eqx.combine(weights, genbo.proposal), x).astype(dtype)
+        if "preference" in genbo.loss:
+            other = (count * jax.random.uniform(key, used.shape)).astype(jnp.int32)
+            signs = jnp.sign(utility - utility[other]) * (used & used[other])
+            reward = genbo.beta * jnp.where(used, log_q - log_prior, 0)
+            value = losses.preference(reward - reward[other], signs, flip)
+        else:
+            value = losses.forward_kl(log_q, shares)
+        if genbo.loss == "balanced_forward_kl":
+            value += losses.balance(log_q, log_sampler, used)
+        moved = optax.tree.sub(weights, _weights(genbo.proposal))
+        return value + genbo.regularization / count * optax.tree.norm(
+            moved, squared=True
+        )
+
+    keys = jax.random.split(state.tally.keys()[2], genbo.fit_steps)
+    optimizer = genbo.optimizer or optax.adam(genbo.learning_rate)
+    return _descend(
+        loss, state.weights, optimizer, keys, state, eqx.filter(genbo, eqx.is_array)
+    )
+
+
+def fit_prior(
+    proposal: Any,
+    examples: ArrayLike,
+    *,
+    num_steps: int = 200,
+    learning_rate: ArrayLike | None = None,
+    regularization: ArrayLike = 0.1,
+) -> Any:
+    """Returns a proposal fitted to feasible examples by maximum likelihood.
+
+    Args:
+        proposal: As for `GenBO`.
+        examples: One in each row. A row that the proposal cannot give, such as one with
+            a NaN, is left out.
+        num_steps: Adam's steps.
+        learning_rate: By default the proposal's `learning_rate`, or else 0.01.
+        regularization: As for `GenBO`. It leaves some mass for what was not seen.
+
+    Examples:
+        >>> import numpy as np
+        >>> from jaxopt_suite import search
+        >>> prior = search.fit_prior(
+        ...     search.MeanFieldCategorical(2, 3), [[0, 1], [0, 2]] * 50)
+        >>> round(float(np.exp(prior.log_prob([0, 2]))), 1)
+        0.5
+    """
+    rate = _rate(proposal, learning_rate)
+    examples = _candidates("examples", examples, _one_sample(proposal))
+    penalty = jnp.asarray(checks.scalar("regularization", regularization), rate.dtype)
+    if not len(examples):
+        raise ValueError("examples must hold a row or more, got none.")
+    fitted, count = _fit_prior(
+        proposal, examples, rate, penalty, checks.count("num_steps", num_steps)
+    )
+    if checks.concrete(count) == 0:
+        raise ValueError(
+            "examples must hold a row that the proposal can give, got none."
+        )
+    return fitted
+
+
+@eqx.filter_jit
+def _fit_prior(
+    proposal: Any, x: Array, rate: Array, penalty: Array, num_steps: int
+) -> tuple[Any, Array]:
+    live, start = jnp.isfinite(_log_probs(proposal, x)), _weights(proposal)
+    x, count = x[jnp.where(live, jnp.arange(len(x)), jnp.argmax(live))], live.sum()
+
+    def loss(weights: Any, _: Array) -> Array:
+        likelihood = (live * _log_probs(eqx.combine(weights, proposal), x)).sum()
+        moved = optax.tree.norm(optax.tree.sub(weights, start), squared=True)
+        return (penalty * moved - likelihood) / count.astype(rate.dtype)
+
+    found = _descend(
+        loss, start, optax.adam(rate), jnp.arange(num_steps), x, rate, penalty
+    )
+    return eqx.combine(found, proposal), count

@@ -1,0 +1,186 @@
+"""Distributions that GenBO samples from and trains."""
+
+import math
+from typing import Any, ClassVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxopt_suite._core import checks
+from jaxopt_suite._kernels import vary_like
+from jaxopt_suite.search._searcher import chosen_dtype, draw
+
+
+def _sequence(x: Any, length: int) -> Array:
+    x = checks.integer_array("x", x)
+    checks.shape("x", x, length)
+    return jnp.asarray(x)
+
+
+def _sequence_log_prob(logits: Array, x: Array) -> Array:
+    chosen = x[:, None] == jnp.arange(logits.shape[1])
+    total = jnp.where(chosen, jax.nn.log_softmax(logits), 0).sum()
+    return jnp.where(chosen.sum() == len(x), total, -jnp.inf)
+
+
+class MeanFieldCategorical(eqx.Module):
+    """Sequences whose positions are independent. It starts uniform.
+
+    It learns fastest, but cannot hold two optima or a motif that may stand anywhere.
+
+    Args:
+        length: The number of positions.
+        vocabulary: The number of symbols, which are 0 to `vocabulary - 1`.
+        dtype: The weights'. By default, JAX's default float.
+    """
+
+    logits: Array
+    learning_rate: ClassVar[float] = 0.1
+
+    def __init__(
+        self, length: int, vocabulary: int, *, dtype: DTypeLike | None = None
+    ) -> None:
+        shape = (
+            checks.count("length", length, 1),
+            checks.count("vocabulary", vocabulary, 1),
+        )
+        self.logits = jnp.zeros(shape, chosen_dtype(dtype))
+
+    def sample(self, key: Array) -> Array:
+        """Draws one sequence."""
+        uniform = jax.random.uniform(checks.key(key), self.logits.shape[:1])
+        return jax.vmap(draw)(jax.nn.softmax(self.logits), uniform)
+
+    def log_prob(self, x: ArrayLike) -> Array:
+        """Returns one sequence's log-probability, -inf with a symbol out of range."""
+        return _sequence_log_prob(self.logits, _sequence(x, len(self.logits)))
+
+
+class AutoregressiveCategorical(eqx.Module):
+    """Sequences drawn symbol by symbol from a GRU. It starts uniform.
+
+    Args:
+        length: The number of positions.
+        vocabulary: The number of symbols, which are 0 to `vocabulary - 1`.
+        key: For the weights.
+        width: The size of the GRU's state.
+        dtype: The weights'. By default, JAX's default float.
+    """
+
+    symbols: Array
+    positions: Array
+    cell: eqx.nn.GRUCell
+    head: Array
+    logits: Array
+    learning_rate: ClassVar[float] = 0.01
+
+    def __init__(
+        self,
+        length: int,
+        vocabulary: int,
+        *,
+        key: Array,
+        width: int = 16,
+        dtype: DTypeLike | None = None,
+    ) -> None:
+        self.logits = MeanFieldCategorical(length, vocabulary, dtype=dtype).logits
+        width, dtype = checks.count("width", width, 1), self.logits.dtype
+        keys = jax.random.split(checks.key(key))
+        rows = jax.random.normal(keys[0], (length + vocabulary + 1, width), dtype)
+        self.positions, self.symbols = rows[:length], rows[length:]
+        self.cell = eqx.nn.GRUCell(width, width, dtype=dtype, key=keys[1])
+        self.head = jnp.zeros((width, vocabulary), dtype)
+
+    def _run(self, given: Array, sampling: bool) -> tuple[Array, Array]:
+        """Returns the logits and the symbols, from symbols or from uniform numbers."""
+
+        def step(carry: tuple[Array, Array], here: Any) -> tuple[Any, Any]:
+            position, bias, given = here
+            hidden = self.cell(self.symbols[carry[1]] + position, carry[0])
+            logits = bias + hidden @ self.head
+            symbol = draw(jax.nn.softmax(logits), given) if sampling else given
+            return (hidden, symbol.astype(jnp.int32)), (logits, symbol)
+
+        start = vary_like(
+            (jnp.zeros_like(self.positions[0]), jnp.int32(-1)), self, given
+        )
+        return lax.scan(step, start, (self.positions, self.logits, given))[1]
+
+    def sample(self, key: Array) -> Array:
+        """Draws one sequence."""
+        return self._run(
+            jax.random.uniform(checks.key(key), self.logits.shape[:1]), True
+        )[1]
+
+    def log_prob(self, x: ArrayLike) -> Array:
+        """Returns one sequence's log-probability, -inf with a symbol out of range."""
+        return _sequence_log_prob(*self._run(_sequence(x, len(self.logits)), False))
+
+
+class GaussianMixture(eqx.Module):
+    """Vectors from a mixture of Gaussians with diagonal covariances.
+
+    Its weights are in units of `scale` about `centre`, so one learning rate suits any
+    problem. It has no bounds: score a point outside yours as NaN.
+
+    Args:
+        centre: The first mean, `(dim,)`.
+        scale: About the first standard deviation: a scalar, or one for each coordinate.
+        key: For the components' first means.
+        num_components: How many Gaussians.
+    """
+
+    logits: Array
+    means: Array
+    log_scales: Array
+    # The centre and the scale as bits, which no optimizer changes.
+    _frame: Array
+    learning_rate: ClassVar[float] = 0.02
+
+    def __init__(
+        self, centre: Any, scale: Any = 1.0, *, key: Array, num_components: int = 4
+    ) -> None:
+        centre, scale = (
+            checks.real_array("centre", centre),
+            checks.real_array("scale", scale),
+        )
+        checks.shape("centre", centre, "dim")
+        known = checks.concrete(centre)
+        if known is not None and not np.isfinite(known).all():
+            raise ValueError(f"centre must be finite, got {known}.")
+        if scale.ndim:
+            checks.shape("scale", scale, len(centre), because="or be a scalar")
+        known = checks.concrete(scale)
+        if known is not None and not 0 < known.min() <= known.max() < np.inf:
+            raise ValueError(f"scale must be positive and finite, got {known}.")
+        dtype = checks.float_dtype(centre, scale)
+        frame = jnp.stack(
+            jnp.broadcast_arrays(*(jnp.asarray(x, dtype) for x in (centre, scale)))
+        )
+        self._frame = lax.bitcast_convert_type(frame, jnp.uint32)
+        shape = checks.count("num_components", num_components, 1), len(centre)
+        apart = 0.5 if num_components > 1 else 0.0
+        self.logits = jnp.zeros(shape[0], dtype)
+        self.means = apart * jax.random.normal(checks.key(key), shape, dtype)
+        self.log_scales = jnp.full(shape, math.log(1 - apart**2) / 2, dtype)
+
+    def sample(self, key: Array) -> Array:
+        """Draws one vector."""
+        first, second = jax.random.split(checks.key(key))
+        centre, scale = lax.bitcast_convert_type(self._frame, self.means.dtype)
+        k = draw(jax.nn.softmax(self.logits), jax.random.uniform(first))
+        normal = jax.random.normal(second, centre.shape, centre.dtype)
+        return centre + scale * (self.means[k] + jnp.exp(self.log_scales[k]) * normal)
+
+    def log_prob(self, x: ArrayLike) -> Array:
+        """Returns one vector's log-density."""
+        centre, scale = lax.bitcast_convert_type(self._frame, self.means.dtype)
+        x = checks.real_array("x", x)
+        checks.shape("x", x, len(centre))
+        z = ((x - centre) / scale - self.means) * jnp.exp(-self.log_scales)
+        each = jax.nn.log_softmax(self.logits) - (z**2 / 2 + self.log_scales).sum(1)
+        return jax.nn.logsumexp(each) - jnp.log(math.sqrt(2 * math.pi) * scale).sum()

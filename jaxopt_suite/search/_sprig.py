@@ -1,0 +1,409 @@
+"""SPRIG: genetic and beam search over lists of components."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxopt_suite._core import checks
+from jaxopt_suite._kernels import vary_like
+from jaxopt_suite.search import _prompt_edits as edits
+from jaxopt_suite.search import _prompt_surrogates as surrogates
+from jaxopt_suite.search._searcher import (
+    Searcher,
+    SearchSolution,
+    Tally,
+    chosen_dtype,
+    draw,
+    no_derivative,
+    solution,
+    standardized,
+    told_scores,
+)
+
+_PROBS = {
+    "genetic": (0.815, 0.05, 0.05, 0.035, 0.025, 0.025),
+    "beam": (0.0, 0.1, 0.15, 0.6, 0.1, 0.05),
+}
+_MOST_ARMS = 60
+
+
+class Record(NamedTuple):
+    """Each distinct prompt told: its mean score, and its finite and all its trials."""
+
+    x: Array
+    scores: Array
+    counts: Array
+    trials: Array
+
+    def rows_of(self, genomes: Array) -> Array:
+        return edits.matches(genomes, self.x) & (self.trials > 0)
+
+    def add(self, told: tuple[Array, Array]) -> tuple["Record", None]:
+        genome, score = told
+        same, finite = self.rows_of(genome), jnp.isfinite(score)
+        worth = jnp.where(self.counts > 0, self.scores, jnp.finfo(score.dtype).min)
+        spare = jnp.argmin(jnp.where(self.trials > 0, worth, -jnp.inf))
+        known = same.any()
+        row = jnp.where(known, jnp.argmax(same), spare)
+        count = known * self.counts[row] + finite
+        old, n = jnp.where(known, self.scores[row], 0), count.astype(score.dtype)
+        mean = jnp.where(finite, old + (score / n - old / n), old)
+        new = Record(genome, mean, count, known * self.trials[row] + 1)
+        return jax.tree.map(lambda rows, x: rows.at[row].set(x), self, new), None
+
+
+class SprigState(NamedTuple):
+    """`model` is the surrogate's weights, or for the beam the bandit's statistics."""
+
+    tally: Tally
+    record: Record
+    population: Array
+    available: Array
+    model: Any
+
+
+def _table(name: str, value: Any, size: int, *shape: Any) -> Array:
+    table = checks.integer_array(name, value)
+    checks.shape(name, table, *shape)
+    known = checks.concrete(table)
+    if not table.size:
+        raise ValueError(f"{name} must not be empty, got shape {table.shape}.")
+    if known is not None and not -1 <= known.min() <= known.max() < size:
+        raise ValueError(
+            f"{name} must hold components below {size}, or -1, got some from "
+            f"{known.min()} to {known.max()}."
+        )
+    return jnp.asarray(table, jnp.int32)
+
+
+def _probabilities(given: Any, method: str) -> np.ndarray:
+    if given is None:
+        return np.array(_PROBS[method])
+    checks.instance("operator_probs", given, Mapping, "a dictionary by operator")
+    for name, value in given.items():
+        checks.choice("each key of operator_probs", name, edits.OPERATORS)
+        checks.scalar(f"operator_probs[{name!r}]", value)
+    if not any(given.values()):
+        raise ValueError(f"operator_probs must have a positive entry, got {given}.")
+    return np.array([given.get(name, 0.0) for name in edits.OPERATORS], float)
+
+
+class Sprig(Searcher):
+    """Searches for the ordered list of components that scores best.
+
+    A candidate is `max_length` component numbers, padded with -1. The genetic search
+    ranks a population by a surrogate, keeps the better half, and breeds from its top
+    tenth. Half of a batch is the best prompts not scored yet, and half is drawn from
+    the population. The beam search edits the best prompts so far, and adds the
+    components that a bandit favours ("SPRIG: Improving Large Language Model Performance
+    by System Prompt Optimization"). The first candidate is always the empty list.
+
+    Args:
+        num_components: The size of the pool.
+        max_evaluations: The budget. Beyond it, new prompts replace the worst on record.
+        max_length: The most components in a prompt.
+        batch_size: How many prompts `ask` gives. `tell` takes any number.
+        method: "genetic" or "beam".
+        noisy: Whether a prompt's score varies. Then the budget's last batch scores the
+            finalists again, and one lucky score counts for less.
+        population: The genetic search's size, and the beam's edits to choose from.
+        num_random: Random prompts to score first: by default 40% of the budget for the
+            genetic search, and none for the beam.
+        beam_width: How many prompts the beam holds: 10 by default.
+        operator_probs: Weights for "crossover", "swap", "delete", "add", "rephrase" and
+            "merge". One left out, or that cannot apply to a prompt, is not used.
+        alternatives: Each component's paraphrases, `(num_components, any)`, padded
+            with -1.
+        merges: Rows of a component and the two or more that it can replace, padded
+            with -1.
+        surrogate: An Equinox module from one candidate to a number, trained on pairs.
+            By default, ridge regression on which components are present, and the
+            length.
+        surrogate_steps: The module's Adam steps in each `tell`.
+        learning_rate: Adam's.
+        spare_components: Room for more components, numbered from `num_components`. Each
+            joins the pool once a told prompt holds it.
+        dtype: The scores'. By default, JAX's default float.
+    """
+
+    probs: Array
+    alternatives: Array | None
+    merges: Array | None
+    surrogate: Any
+    learning_rate: Array
+    num_components: int = eqx.field(static=True)
+    spare_components: int = eqx.field(static=True)
+    max_evaluations: int = eqx.field(static=True)
+    max_length: int = eqx.field(static=True)
+    batch_size: int = eqx.field(static=True)
+    method: str = eqx.field(static=True)
+    noisy: bool = eqx.field(static=True)
+    population: int = eqx.field(static=True)
+    num_random: int = eqx.field(static=True)
+    beam_width: int = eqx.field(static=True)
+    surrogate_steps: int = eqx.field(static=True)
+
+    def __init__(
+        self,
+        num_components: int,
+        *,
+        max_evaluations: int,
+        max_length: int = 8,
+        batch_size: int = 20,
+        method: str = "genetic",
+        noisy: bool = False,
+        population: int = 200,
+        num_random: int | None = None,
+        beam_width: int | None = None,
+        operator_probs: Mapping[str, float] | None = None,
+        alternatives: ArrayLike | None = None,
+        merges: ArrayLike | None = None,
+        surrogate: Any = None,
+        surrogate_steps: int = 50,
+        learning_rate: ArrayLike = 0.01,
+        spare_components: int = 0,
+        dtype: DTypeLike | None = None,
+    ) -> None:
+        checks.choice("method", method, tuple(_PROBS))
+        if method == "beam" and surrogate is not None:
+            raise ValueError('surrogate is for method="genetic", got "beam".')
+        if method == "genetic" and beam_width is not None:
+            raise ValueError('beam_width is for method="beam", got "genetic".')
+        if surrogate is not None:
+            checks.function("surrogate", surrogate)
+        self.method, self.surrogate = method, surrogate
+        self.num_components = size = checks.count("num_components", num_components, 1)
+        self.spare_components = checks.count("spare_components", spare_components)
+        self.batch_size = checks.count("batch_size", batch_size, 1)
+        self.max_evaluations = checks.count(
+            "max_evaluations", max_evaluations, batch_size
+        )
+        self.max_length = checks.count("max_length", max_length, 1)
+        self.noisy = checks.flag("noisy", noisy)
+        self.population = checks.count("population", population, max(batch_size, 2))
+        if num_random is None:
+            num_random = 2 * max_evaluations // 5 if method == "genetic" else 0
+        self.num_random = checks.count("num_random", num_random)
+        self.beam_width = checks.count(
+            "beam_width", 10 if beam_width is None else beam_width, 1
+        )
+        self.surrogate_steps = checks.count("surrogate_steps", surrogate_steps)
+        dtype = chosen_dtype(dtype)
+        self.probs = jnp.asarray(_probabilities(operator_probs, method), dtype)
+        rate = checks.scalar("learning_rate", learning_rate, ends="()")
+        self.learning_rate = jnp.asarray(rate, dtype)
+        self.alternatives = (
+            None
+            if alternatives is None
+            else _table("alternatives", alternatives, size, size, "any")
+        )
+        self.merges = (
+            None if merges is None else _table("merges", merges, size, "rows", "parts")
+        )
+        if self.merges is not None and self.merges.shape[1] < 3:
+            raise ValueError(
+                f"merges must have 3 columns or more, got {self.merges.shape[1]}."
+            )
+
+    @property
+    def _size(self) -> int:
+        return self.num_components + self.spare_components
+
+    def init(self, *, key: Array) -> SprigState:
+        """Returns the state before any evaluation."""
+        return _init(self, checks.key(key))
+
+    def ask(self, state: SprigState) -> Array:
+        """Returns the prompts to score next, `(batch_size, max_length)`."""
+        checks.instance("state", state, SprigState, "a state from Sprig.init")
+        return _ask(self, state)
+
+    def tell(self, state: SprigState, x: Any, scores: Any) -> SprigState:
+        """Records any prompts `(n, max_length)` and their scores, and breeds anew."""
+        checks.instance("state", state, SprigState, "a state from Sprig.init")
+        x = _table("x", x, self._size, "n", self.max_length)
+        return _tell(self, state, x, told_scores(scores, len(x), self.probs.dtype))
+
+    def result(self, state: SprigState) -> SearchSolution:
+        """Returns the best prompt, and the mean of its scores."""
+        checks.instance("state", state, SprigState, "a state from Sprig.init")
+        return _result(self, state)
+
+    def _predict(self, model: Any, genomes: Array) -> Array:
+        if self.surrogate is None:
+            return surrogates.ridge_scores(model, genomes)
+        return surrogates.model_scores(eqx.combine(model, self.surrogate), genomes)
+
+    def _merit(self, state: SprigState) -> Array:
+        """Ranks the record. A noisy mean is pulled towards what was expected."""
+        record = state.record
+        merit, live = record.scores, record.counts > 0
+        if self.noisy:
+            ridge = self.method == "genetic" and self.surrogate is None
+            expected = self._predict(state.model, record.x) if ridge else 0
+            counts = record.counts.astype(merit.dtype)
+            merit = (counts * standardized(merit, live)[0] + expected) / (counts + 1)
+        return jnp.where(live, merit, -jnp.inf)
+
+    def _random(self, u: Array) -> Array:
+        """Makes prompts of random lengths from uniform numbers, (n, max_length + 1)."""
+        kept = jnp.arange(self.max_length) <= edits.below(self.max_length, u[:, :1])
+        return jnp.where(kept, edits.below(self.num_components, u[:, 1:]), -1)
+
+
+def _repeats(genomes: Array) -> Array:
+    """Marks each genome that an earlier one equals."""
+    return jnp.tril(edits.matches(genomes, genomes), -1).any(-1)
+
+
+@eqx.filter_jit
+def _init(sprig: Sprig, key: Array) -> SprigState:
+    key, draws = jax.random.split(key)
+    rows, width, dtype = sprig.max_evaluations, sprig.max_length, sprig.probs.dtype
+    population = sprig._random(jax.random.uniform(draws, (sprig.population, width + 1)))
+    if sprig.method == "beam":
+        population = population.at[:, 1:].set(-1)
+        model = jnp.zeros((2, sprig._size), dtype)
+    elif sprig.surrogate is None:
+        model = jnp.zeros(sprig._size + 2, dtype)
+    else:
+        model = eqx.filter(sprig.surrogate, eqx.is_inexact_array)
+    record = Record(
+        jnp.full((rows, width), -1, jnp.int32),
+        *(jnp.zeros(rows, kind) for kind in (dtype, jnp.int32, jnp.int32)),
+    )
+    available = jnp.arange(sprig._size) < sprig.num_components
+    return SprigState(Tally.start(key), record, population, available, model)
+
+
+@eqx.filter_jit
+def _ask(sprig: Sprig, state: SprigState) -> Array:
+    size, tally = sprig.batch_size, state.tally
+    u = jax.random.uniform(tally.keys()[1], (sprig.population, sprig.max_length + 2))
+    # With nothing but failures to learn from, the search stays random.
+    lost = (tally.steps > 0) & (tally.failures == tally.evaluations)
+    early = (tally.evaluations < sprig.num_random) | lost
+    pool = jnp.where(early, sprig._random(u[:, 1:]), state.population)
+    pool = pool.at[0].set(jnp.where(tally.steps == 0, -1, pool[0]))
+    stale = _repeats(pool) | state.record.rows_of(pool).any(-1)
+    order = jnp.arange(len(pool))
+    if sprig.method == "genetic":  # its population is sorted, the best first
+        leads = jnp.cumsum(~stale) <= (size + 1) // 2
+        order = jnp.where(leads, -1, u[:, 0])
+    batch = pool[jnp.argsort(order + 2 * len(pool) * stale)[:size]]
+    if sprig.noisy:
+        merit, rows = lax.top_k(sprig._merit(state), size)
+        left = sprig.max_evaluations - tally.evaluations
+        final = (left > 0) & (left < 2 * size) & jnp.isfinite(merit)
+        batch = jnp.where(final[:, None], state.record.x[rows], batch)
+    return batch
+
+
+def _credit(bandit: Array, record: Record, x: Array, scores: Array) -> Array:
+    """Credits each component with the change that inserting it made to a score."""
+    positions = jnp.arange(x.shape[1])
+    shorter = jax.vmap(jax.vmap(edits.without, (None, 0)), (0, None))(x, positions)
+    parents = record.rows_of(shorter) & (record.counts > 0)
+    gains = scores[:, None] - record.scores[parents.argmax(-1)]
+    known = parents.any(-1) & (x >= 0) & jnp.isfinite(gains)
+    return bandit.at[:, x].add(jnp.stack([jnp.where(known, gains, 0), known]))
+
+
+def _favoured(bandit: Array, spread: Array, available: Array, key: Array) -> Array:
+    """Marks the components of the highest upper confidence bounds."""
+    gains, pulls = bandit[0] / spread, bandit[1] + 1
+    bounds = gains / pulls + jnp.sqrt(2 * jnp.log(pulls.sum()) / pulls)
+    bounds += 1e-3 * jax.random.uniform(key, bounds.shape, bounds.dtype)
+    arms = min(_MOST_ARMS, max(len(bounds) // 5, 5), len(bounds))
+    best = lax.top_k(jnp.where(available, bounds, -jnp.inf), arms)[1]
+    return jnp.zeros_like(available).at[best].set(True) & available
+
+
+@eqx.filter_jit
+def _tell(sprig: Sprig, state: SprigState, x: Array, scores: Array) -> SprigState:
+    valid = ((x >= -1) & (x < sprig._size)).all(1)
+    scores = jnp.where(valid, no_derivative(scores), jnp.nan)
+    x = jax.vmap(edits.packed)(jnp.where(valid[:, None], x, -1))
+    start = vary_like(state.record, x, scores)
+    record = lax.scan(Record.add, start, (x, scores))[0]
+    live = record.counts > 0
+    targets, spread = standardized(record.scores, live)
+    available = state.available | (x.reshape(-1, 1) == jnp.arange(sprig._size)).any(0)
+    fit_key, edit_key = jax.random.split(state.tally.keys()[2])
+    beam = sprig.method == "beam"
+    kept = 0 if beam else sprig.population // 2
+    u = jax.random.uniform(
+        edit_key, (sprig.population - kept, 8 + 2 * sprig.max_length)
+    )
+
+    if beam:
+        model = _credit(state.model, record, x, scores)
+        merit = sprig._merit(state._replace(record=record))
+        ranked = record.x[lax.top_k(merit, min(sprig.beam_width, len(merit)))[1]]
+        parents = partners = jnp.minimum(live.sum(dtype=jnp.int32), len(ranked))
+        arms = _favoured(model, spread, available, fit_key)
+    else:
+        if sprig.surrogate is None:
+            model = surrogates.ridge(record.x, targets, record.counts, sprig._size)
+        else:
+            model = surrogates.train_on_pairs(
+                eqx.combine(state.model, sprig.surrogate),
+                record.x,
+                targets,
+                live,
+                fit_key,
+                sprig.surrogate_steps,
+                sprig.learning_rate,
+            )
+        best = lax.top_k(jnp.where(live, targets, -jnp.inf), sprig.batch_size)[1]
+        pool = jnp.concatenate([state.population, record.x[best], x])
+        ranked = _ranked(sprig, model, record, pool)[:kept]
+        parents, partners, arms = max(kept // 10, 1), max(kept // 2, 1), available
+
+    second = jnp.where(beam | (u[:, 4] < 0.5), -1, draw(arms, u[:, 3]))
+    children, _ = edits.edit_all(
+        ranked[edits.below(parents, u[:, 0])],
+        ranked[edits.below(partners, u[:, 1])],
+        jnp.stack([draw(arms, u[:, 2]), second], 1),
+        u[:, 5:],
+        sprig.probs,
+        _padded(sprig.alternatives, sprig.spare_components),
+        sprig.merges,
+    )
+    tally = state.tally.after(jnp.isfinite(scores))
+    if not beam:
+        bred = _ranked(sprig, model, record, jnp.concatenate([ranked, children]))
+        # Until the surrogate has its data, selection would only lose components.
+        children = jnp.where(
+            tally.evaluations < sprig.num_random, state.population, bred
+        )
+    return SprigState(tally, record, children, available, model)
+
+
+def _ranked(sprig: Sprig, model: Any, record: Record, genomes: Array) -> Array:
+    """Sorts by the surrogate, with repeats and prompts that only failed at the end."""
+    last = _repeats(genomes) | (record.rows_of(genomes) & (record.counts == 0)).any(-1)
+    return genomes[
+        jnp.argsort(jnp.where(last, jnp.inf, -sprig._predict(model, genomes)))
+    ]
+
+
+def _padded(table: Array | None, rows: int) -> Array | None:
+    return (
+        None
+        if table is None
+        else jnp.pad(table, ((0, rows), (0, 0)), constant_values=-1)
+    )
+
+
+@eqx.filter_jit
+def _result(sprig: Sprig, state: SprigState) -> SearchSolution:
+    record, best = state.record, jnp.argmax(sprig._merit(state))
+    value = jnp.where(record.counts[best] > 0, record.scores[best], -jnp.inf)
+    return solution(state, record.x[best], value)
