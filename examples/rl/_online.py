@@ -22,7 +22,7 @@ def run(
 ) -> dict[str, dict[str, Any]]:
     """Returns each policy's held-out reward and KL from the start, and its history."""
     tokenizer = pretrained.load_tokenizer(name)
-    stop = int(np.searchsorted(task.vocabulary, tokenizer.stop_token))
+    stop = task.vocabulary.tolist().index(tokenizer.stop_token)
     half = task.answers.tokens.shape[-1] // 2
     lengths = task.answers.mask[:, 0].argmax(-1)
     usable = (lengths <= half) & [bool(_dialogue.facts(x)) for x in task.prompts]

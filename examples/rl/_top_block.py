@@ -126,12 +126,15 @@ def prepare(name: str, pairs: io.PreferencePairs, max_tokens: int) -> Task:
         pretrained.load_language_model(name),
         pretrained.load_tokenizer(name),
     )
-    tokens = np.full((len(pairs.prompt), 2, max_tokens), tokenizer.stop_token)
+    stop = tokenizer.stop_token
+    if stop is None:
+        raise SystemExit(f"{name} has no token that ends a text.")
+    tokens = np.full((len(pairs.prompt), 2, max_tokens), stop)
     mask, fits = np.zeros(tokens.shape, bool), np.ones(len(tokens), bool)
     for i, (prompt, *answers) in enumerate(zip(*pairs[:3], strict=True)):
         start = tokenizer.encode(_dialogue.shorten(prompt))
         for j, answer in enumerate(answers):
-            row = [*start, *tokenizer.encode(answer), tokenizer.stop_token]
+            row = [*start, *tokenizer.encode(answer), stop]
             fits[i] &= len(row) <= max_tokens
             if fits[i]:
                 tokens[i, j, : len(row)], mask[i, j, len(start) : len(row)] = row, True
@@ -145,7 +148,7 @@ def prepare(name: str, pairs: io.PreferencePairs, max_tokens: int) -> Task:
     if len(train) < BATCH:
         raise SystemExit(f"Training needs {BATCH} pairs: raise --max-tokens.")
 
-    vocabulary = np.union1d(tokens[kept], [tokenizer.stop_token])
+    vocabulary = np.union1d(tokens[kept], [stop])
     tokens = np.searchsorted(vocabulary, tokens[kept]).astype(np.int32)
     model = eqx.tree_at(
         lambda m: (m.embedding, m.head),
@@ -156,7 +159,7 @@ def prepare(name: str, pairs: io.PreferencePairs, max_tokens: int) -> Task:
     rows = np.arange(len(kept))
     hidden = in_batches(lambda x: lower_blocks(model, tokens[x]), rows, "lower blocks")
     scores = None
-    if pairs.score_chosen is not None:
+    if pairs.score_chosen is not None and pairs.score_rejected is not None:
         scores = np.transpose([pairs.score_chosen, pairs.score_rejected])[kept]
     prompts = [pairs.prompt[i] for i in kept]
     answers = Answers(hidden, tokens, mask[kept])

@@ -88,7 +88,8 @@ def train(key: Array, use_gvpo: Array, rate: Array, num_updates: int) -> Any:
         updates, state = optimizer.update(grads, carry[1])
         return (optax.apply_updates(carry[0], updates), state), figures
 
-    model, keys = Writer(key), jax.random.split(jax.random.fold_in(key, 9), num_updates)
+    model: Any = Writer(key)
+    keys = jax.random.split(jax.random.fold_in(key, 9), num_updates)
     return lax.scan(update, (model, optimizer.init(model)), keys)[1]
 
 

@@ -135,6 +135,7 @@ def advance(
         Actor(world, *seen, memory, gained),
     )
     taken = behaviour, action, reward, terminated, truncated
+    following = vary_like(following, actor)  # an observation may be a constant
     return following, Transition(actor.state, actor.obs, *taken, *seen, gained)
 
 
