@@ -126,7 +126,8 @@ def show(panels: Any, sounds: dict[str, Any], name: str, sample_rate: int) -> No
     pathlib.Path("outputs").mkdir(exist_ok=True)
     for axes, (title, sound) in zip(panels, sounds.items(), strict=True):
         sound = np.array(sound / abs(sound).max(), np.float32)
-        axes.specgram(sound + 1e-6, 128, sample_rate, noverlap=112, vmin=-95, vmax=-30)
+        floor = np.random.default_rng(0).normal(0, 1e-6, len(sound))  # no log of zero
+        axes.specgram(sound + floor, 128, sample_rate, noverlap=112, vmin=-95, vmax=-30)
         axes.set(title=title, xlabel="seconds")
         scipy.io.wavfile.write(
             f"outputs/{name}_{title.replace(' ', '_')}.wav", sample_rate, sound

@@ -39,7 +39,7 @@ def _from_csv(path: str) -> np.ndarray:
             table.append([float(_WORDS.get(x.strip().lower(), x)) for x in row[1:]])
         except ValueError as error:
             raise ValueError(f"line {line}: {error}") from None
-    named = [bool(name.strip()) for name in header[1:]]  # not a trailing separator's
+    named = np.char.strip(header[1:]) != ""  # a trailing separator adds a blank column
     return np.array(table)[:, named | ~np.isnan(table).all(0)]
 
 

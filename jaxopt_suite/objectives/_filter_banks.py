@@ -158,9 +158,8 @@ class Banks:
             matrices = np.stack(
                 [_convolution(x, level)[:, : len(self.first)] for x in spectra]
             )
-            smoother = _convolution(
-                low.reshape(2**level, -1).sum(0), log_stride - level
-            ).real
+            folded = low.reshape(2**level, -1).sum(0)
+            smoother = np.real(_convolution(folded, log_stride - level))
             smoothers = np.stack(
                 [smoother if n else np.eye(len(smoother)) for n in members]
             )

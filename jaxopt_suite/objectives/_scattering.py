@@ -59,7 +59,7 @@ def _pooled(filters: Banks, stack: Stack, waves: Array, member: Array) -> Array:
     """Filters along frequency, takes the modulus, and smooths along both axes."""
     dtype, matrices = waves.dtype, stack.matrices[..., : waves.shape[1] // 2]
     real, imaginary = (
-        jnp.asarray(x, dtype)[member] for x in (matrices.real, matrices.imag)
+        jnp.asarray(x, dtype)[member] for x in (np.real(matrices), np.imag(matrices))
     )
     envelope = modulus(
         matmul(jnp.hstack([real, -imaginary]), waves),
