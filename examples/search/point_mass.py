@@ -62,7 +62,7 @@ def run(name: str, seed: int, num_steps: int = 80, **settings: Any) -> search.Ar
             x0,
             bounds=[(-edge, edge)] * 2,
             cells=15,
-            step_size=np.geomspace(1, 0.1, 3),
+            step_size=np.geomspace(1, 0.25, 3),
             num_emitters=3,
             emitter_size=24,
             learning_rate=0.1,

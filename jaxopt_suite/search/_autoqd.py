@@ -59,9 +59,9 @@ class AutoQD(Searcher):
         refit_at: The steps after which to fit the descriptors again.
         num_features: The embedding's length.
         bandwidth: The kernel's, on steps standardised by the first batch. By default,
-            the root of `step_dim`.
+            the root of `2 * step_dim`, about the median distance between steps.
         discount: How much less each later step weighs.
-        step_size: As for `CMAMAE`. By default, from a tenth of `spread` up to all of
+        step_size: As for `CMAMAE`. By default, from a quarter of `spread` up to all of
             it.
         num_emitters: As for `CMAMAE`.
         emitter_size: As for `CMAMAE`.
@@ -105,7 +105,7 @@ class AutoQD(Searcher):
         spread = checks.scalar("spread", spread, ends="()")
         if step_size is None:
             count = checks.count("num_emitters", num_emitters, 1)
-            step_size = spread * np.geomspace(1, 0.1, count)
+            step_size = spread * np.geomspace(1, 0.25, count)
         self.inner = mae.CMAMAE(
             x0,
             bounds=[(-_EDGE, _EDGE)] * k,
@@ -118,7 +118,7 @@ class AutoQD(Searcher):
             covariance=covariance,
         )
         dtype = self.inner.bounds.dtype
-        width = self.step_dim**0.5 if bandwidth is None else bandwidth
+        width = (2 * self.step_dim) ** 0.5 if bandwidth is None else bandwidth
         self.spread = jnp.asarray(spread, dtype)
         self.bandwidth = jnp.asarray(
             checks.scalar("bandwidth", width, ends="()"), dtype

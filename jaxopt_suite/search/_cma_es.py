@@ -109,12 +109,14 @@ def spent(emitter: Emitter, merit: Array, first_step_size: Array) -> Array:
         x if x.ndim == 1 else jnp.diag(x) for x in (emitter.factor, emitter.covariance)
     )
     reach = emitter.step_size * jnp.sqrt(variances)
-    least = jnp.maximum(
-        1e-11 * first_step_size, 4 * jnp.finfo(reach.dtype).eps * abs(emitter.mean)
-    )
+    rounding = jnp.finfo(reach.dtype).eps * abs(emitter.mean)
+    least = jnp.maximum(1e-11 * first_step_size, 4 * rounding)
+    # Once a full covariance's narrowest axis is lost in rounding, it learns only noise.
+    lost = (emitter.step_size * pivots < rounding) & (first_step_size > 1e3 * rounding)
     return ~(
         (merit.max() > merit.min())
         & (pivots.min() > 1e-7 * pivots.max())
         & (reach > least).any()
+        & ~(lost.any() & (emitter.factor.ndim == 2))
         & jnp.isfinite(reach + emitter.mean).all()
     )

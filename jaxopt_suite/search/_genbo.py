@@ -91,7 +91,7 @@ def _descend(
     batches: Array,
     *data: Any,
 ) -> Any:
-    """Takes a step on each batch, and keeps the old weights if the new are not finite."""
+    """Takes a step on each batch. Weights that end up not finite are undone."""
 
     def step(carry: Any, batch: Any) -> tuple[Any, None]:
         updates, moments = optimizer.update(
@@ -133,7 +133,7 @@ class GenBO(Searcher):
         beta: The preference losses' inverse temperature.
         flip_probability: The robust loss's share of mislabelled pairs, below 0.5.
         regularization: Over the number of data, it multiplies the squared distance from
-            the first weights. The robust loss is unbounded without it.
+            the first weights. By default 1 for the KL losses, and 0.1 for the others.
         fit_steps: The optimizer's steps in each `tell`.
         learning_rate: Adam's. By default the proposal's `learning_rate`, or else 0.01.
         optimizer: An optax transformation in place of Adam. Each `tell` starts it anew.
@@ -167,7 +167,7 @@ class GenBO(Searcher):
         quantiles: tuple[ArrayLike, ArrayLike] = (0.5, 0.99),
         beta: ArrayLike = 1.0,
         flip_probability: ArrayLike = 0.1,
-        regularization: ArrayLike = 0.1,
+        regularization: ArrayLike | None = None,
         fit_steps: int = 50,
         learning_rate: ArrayLike | None = None,
         optimizer: optax.GradientTransformation | None = None,
@@ -200,6 +200,8 @@ class GenBO(Searcher):
         self.beta = jnp.asarray(checks.scalar("beta", beta, ends="()"), dtype)
         flip = checks.scalar("flip_probability", flip_probability, 0, 0.5)
         self.flip_probability = jnp.asarray(flip, dtype)
+        if regularization is None:
+            regularization = 0.1 if "preference" in loss else 1.0
         self.regularization = jnp.asarray(
             checks.scalar("regularization", regularization), dtype
         )

@@ -53,7 +53,9 @@ def test_the_preference_losses_tend_to_the_tilted_prior(flip):
         reward = 2 * (log_q - np.log(PRIOR))
         gaps = (reward[:, None] - reward).ravel()
         each = jax.vmap(losses.preference, (0, None, None))
-        return seen @ each(gaps, 1.0, flip) + (1 - seen) @ each(gaps, -1.0, flip)
+        return seen @ each(gaps, np.ones(1), flip) + (1 - seen) @ each(
+            gaps, -np.ones(1), flip
+        )
 
     np.testing.assert_allclose(
         minimiser(loss), special.softmax(np.log(PRIOR) + UTILITY / 2), atol=1e-6

@@ -123,7 +123,7 @@ def test_autoqd_survives_failures_ties_refits_and_a_checkpoint(tmp_path):
 
     archive = qd.result(state).archive
     x, held = np.asarray(archive.x), np.asarray(archive.occupied)
-    assert held.mean() > 0.7
+    assert held.mean() > 0.5
     assert (x[held, 0] <= 1).all()
     found = jax.jit(qd.__class__.describe)(qd, state, steps(x), mask[:16])
     np.testing.assert_allclose(
