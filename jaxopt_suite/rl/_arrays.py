@@ -27,9 +27,10 @@ def map_chunks(fn: Callable[[Any], Any], tree: Any, size: int) -> Any:
     count = -(-rows // size)
 
     def chunk(start: Array) -> Any:
-        return fn(
-            jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, start, size), tree)
-        )
+        # Else XLA's CPU backend widens all of a bfloat16 input before the loop.
+        held, start = lax.optimization_barrier((tree, start))
+        part = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, start, size), held)
+        return fn(part)
 
     def join(x: Array) -> Array:
         whole = x[:-1].reshape((count - 1) * size, *x.shape[2:])

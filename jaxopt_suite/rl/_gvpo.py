@@ -151,7 +151,8 @@ def gvpo_loss(
         (0.1, 0.5)
     """
     logp, rewards = _tokens_and_rewards(logp, rewards)
-    failed, mask = flags("failed", failed, logp.shape), flags("mask", mask, logp.shape)
+    failed = flags("failed", checks.real_array("failed", failed), logp.shape)
+    mask = flags("mask", mask, logp.shape)
     advantages = gvpo_advantages(
         rewards,
         failed,

@@ -21,20 +21,17 @@ _CHUNKS, _ENTRIES = 64, 2**18
 def _scores(logits: Array, labels: Array, mask: Array) -> tuple[Array, Array]:
     """For logits [rows, V], returns the labels' log-probabilities and the logsumexp."""
     dtype = checks.float_dtype(logits)
-    # XLA's CPU backend widens all of a 16-bit float array before it takes a slice.
-    narrow = jnp.issubdtype(logits.dtype, jnp.floating) and logits.dtype.itemsize == 2
-    stored = logits.view(jnp.uint16) if narrow else logits
 
     def rows(chunk: tuple[Array, Array, Array]) -> tuple[Array, Array]:
         x, labels, mask = chunk
-        x = jnp.where(mask[:, None], x.view(logits.dtype).astype(dtype), 0)
+        x = jnp.where(mask[:, None], x.astype(dtype), 0)
         peak = x.max(1)
         spread = jnp.log(jnp.exp(x - peak[:, None]).sum(1))
         chosen = jnp.take_along_axis(x, labels[:, None], 1, mode="fill")[:, 0]
         return jnp.where(mask, chosen - peak - spread, 0), peak + spread
 
     size = max(-(-len(logits) // _CHUNKS), _ENTRIES // logits.shape[1], 1)
-    return map_chunks(rows, (stored, labels, mask), size)
+    return map_chunks(rows, (logits, labels, mask), size)
 
 
 @_scores.defjvp

@@ -113,6 +113,8 @@ def _select(
         return jnp.where(available & jnp.isfinite(scores), scores, 0).max()
 
     def refresh(s: _Search) -> _Search:
+        # Else XLA hoists this out of its loop, and so runs it for every pick.
+        s = lax.optimization_barrier(s)
         scores = map_chunks(
             lambda rows: (matmul(rows, s.root.T) ** 2).sum(1), features, _ROWS
         )
