@@ -22,7 +22,7 @@ ENV, PARAMS = gymnax.make("MountainCarContinuous-v0")
 
 
 def rollout(policy: Any, key: Array) -> tuple[Array, Array, Array]:
-    def step(carry: Any, _: None) -> tuple[Any, Any]:
+    def step(carry: Any, _: Any) -> tuple[Any, Any]:
         seen, state, running = carry
         action = jnp.tanh(policy((seen + jnp.array([0.5, 0])) / jnp.array([0.5, 0.03])))
         after, state, reward, done, _ = ENV.step_env(key, state, action[0], PARAMS)
