@@ -8,6 +8,7 @@ import equinox as eqx
 import jax
 import jax.core
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 from jax.typing import ArrayLike
@@ -115,6 +116,8 @@ def riemannian_minimize(
     checks.instance("manifold", manifold, Manifold, "a manifolds.Manifold")
     checks.choice("method", method, get_args(Method))
     checks.linear_solver(linear_solver)
+    if isinstance(x0, list) and all(map(np.isscalar, jax.tree.leaves(x0))):
+        x0 = checks.real_array("x0", x0)
     manifold._check_point("x0", x0)
     x0 = checks.parameters("x0", x0)[0]
     leaves = jax.tree.leaves(x0)

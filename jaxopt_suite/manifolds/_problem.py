@@ -27,7 +27,9 @@ def dot(u: Array, v: Array) -> Array:
 
 def arbitrary(like: Array) -> Array:
     """Returns a fixed vector with entries of order 1 and no pattern."""
-    return jax.random.normal(jax.random.key(0), like.shape, like.dtype)
+    # No key that a user would choose: a start drawn with it would share its directions.
+    key = jax.random.fold_in(jax.random.key(0x5EED), 0x7A9E31C5)
+    return jax.random.normal(key, like.shape, like.dtype)
 
 
 class Trial(NamedTuple):

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike
 
 from jaxopt_suite._core import (
@@ -24,11 +24,10 @@ from jaxopt_suite._kernels import vary_like
 from jaxopt_suite._numerics import eigh, matmul, safe_norm
 from jaxopt_suite.manifolds._arguments import all_finite, loop_options, ratio
 from jaxopt_suite.manifolds._factors import polar_factor, symmetric
+from jaxopt_suite.manifolds._sensing_operator import scaled
 from jaxopt_suite.manifolds._sensing_steps import (
     Iterate,
     Sensing,
-    dense_operator,
-    spectral_norm,
 )
 from jaxopt_suite.manifolds._stiefel import Retraction, Stiefel
 from jaxopt_suite.manifolds._weight_norm import WeightNormFactor, factor_of
@@ -88,8 +87,9 @@ def matrix_sensing(
     `SOLVED` means a misfit of at most `atol + rtol * norm(y)`, or a stationary point:
     `norm(E X)` at most `rtol` times the misfit. One that leaves out a larger eigenvalue
     than it holds is `STALLED`. `FINISHED` means that what is left looks like noise: the
-    gradients are below 1% of the misfit, and no eigenvalue of E stands out. There is no
-    derivative.
+    gradients are below 1% of the misfit, and no eigenvalue of E stands out.
+    `INVALID_INPUT` means an operator that is not linear, or that a few measurements or
+    a common offset dominate: scale and centre them. There is no derivative.
 
     Args:
         operator: The matrices M_i, of shape (n, m, m), with `y[i] = (M_i * A).sum()`.
@@ -176,29 +176,6 @@ def matrix_sensing(
     )
 
 
-def _scaled(
-    operator: Any, args: Any, y: Array, m: int, key: Array
-) -> tuple[Callable[[Array], Array], Array, Array]:
-    """Returns the operator over its gain, that gain, and an estimate of A's norm."""
-    dense = None if callable(operator) else dense_operator(operator)
-
-    def measure(matrix: Array) -> Array:
-        if dense:
-            return dense(matrix)
-        result = checks.real_array("the result of operator", operator(matrix, *args))
-        checks.shape("the result of operator", result, *y.shape, because="to match y")
-        return jnp.asarray(result, y.dtype)
-
-    probes = jax.random.normal(key, (4, m, m), y.dtype)
-    probes = vary_like(probes + probes.mT, y)
-    gain = safe_norm(lax.map(measure, probes)) / safe_norm(probes)
-    gain = jnp.where(gain == 0, 1, gain)
-    zero, y = vary_like((jnp.zeros((m, m), y.dtype), y), gain)
-    pulled = jax.vjp(measure, zero)[1](ratio(y, safe_norm(y)))[0] / gain
-    norm = spectral_norm(symmetric(pulled)) * safe_norm(y) / gain
-    return lambda matrix: measure(matrix) / gain, gain, jnp.where(norm == 0, 1, norm)
-
-
 @eqx.filter_jit
 def _recover(
     operator: Any,
@@ -214,16 +191,19 @@ def _recover(
     **options: Any,
 ) -> SensingSolution:
     probe_key, key = jax.random.split(key)
-    measure, gain, norm = _scaled(operator, args, y, stiefel.m, probe_key)
+    measure, gain, norm, rows, sound = scaled(operator, args, y, stiefel.m, probe_key)
     # Whatever the operator holds or closes over has reached these.
-    y, gain, norm, start, rates, (rtol, atol) = refuse_derivative(
-        (y, gain, norm, start, rates, tolerances), _NO_DERIVATIVE
+    y, gain, norm, rows, start, rates, (rtol, atol) = refuse_derivative(
+        (y, gain, norm, rows, start, rates, tolerances), _NO_DERIVATIVE
     )
     problem = Sensing(measure, y / gain / norm, *rates)
     settings, size = jnp.stack([*rates, rtol, atol]), safe_norm(problem.y)
     status = first_status(
         (~all_finite(problem.y, gain, norm, settings), Status.NON_FINITE),
-        ((settings < 0).any() | (settings[:2] == 0).any(), Status.INVALID_INPUT),
+        (
+            (settings < 0).any() | (settings[:2] == 0).any() | ~sound,
+            Status.INVALID_INPUT,
+        ),
     )
     identity = jnp.eye(stiefel.r, dtype=y.dtype)
     if start is None:
@@ -274,14 +254,19 @@ def _recover(
         x, theta = direction, matmul(root, root.T)
     level = 2 * found.x.misfit + 100 * jnp.finfo(y.dtype).eps
     factor = factor_of(x, norm * theta)
+    # A small misfit can be the large measurements' alone, so each is held to its size.
+    errors = ratio(measure(matmul(matmul(x, theta), x.T)) - problem.y, rows)
+    uneven = safe_norm(errors) > 100 * tolerance * safe_norm(ratio(problem.y, rows))
+    fitted = found.residual <= tolerance
+    hollow = fitted & uneven & (atol == 0) & problem.y.any()
     return SensingSolution(
         factor(),
         found.value,
-        found.status,
+        jnp.where(hollow, jnp.int32(Status.STALLED), found.status),
         found.steps,
         found.residual,
         found.history,
         factor,
         (abs(eigh(theta)[0]) > level).sum(dtype=jnp.int32),
-        found.residual <= tolerance,
+        fitted & ~hollow,
     )

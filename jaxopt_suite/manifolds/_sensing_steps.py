@@ -1,25 +1,16 @@
-"""Matrix sensing's operator, and its two iterations."""
+"""Matrix sensing's two iterations."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from jaxopt_suite._kernels import vary_like
 from jaxopt_suite._numerics import eigh, largest_eigenvalue, matmul, safe_norm
 from jaxopt_suite.manifolds._factors import symmetric
 from jaxopt_suite.manifolds._stiefel import Stiefel, tangent_part
-
-
-def dense_operator(matrices: Array) -> Callable[[Array], Array]:
-    """Measures a symmetric matrix by its upper triangle, which halves the work."""
-    rows, columns = np.triu_indices(matrices.shape[1])
-    packed = matrices[:, rows, columns] + matrices[:, columns, rows]
-    packed = jnp.where(rows == columns, packed / 2, packed)
-    return lambda matrix: matmul(packed, matrix[rows, columns])
 
 
 def spectral_norm(matrix: Array) -> Array:

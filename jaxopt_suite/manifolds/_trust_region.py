@@ -83,7 +83,9 @@ def distance(problem: Problem, point: Point, tolerance: Array) -> Array:
     # At a vertex nothing is free, and the gradient is rounding alone.
     free = problem.on_face(point.x, point.face, arbitrary(point.x))
     free = safe_norm(problem.on_face(point.x, point.face, free))
-    reach = jnp.where(free <= 10 * jnp.finfo(size.dtype).eps, 0, reach)
+    rounding = 10 * jnp.finfo(size.dtype).eps
+    vertex = (free <= rounding) & (size <= rounding * safe_norm(point.ambient))
+    reach = jnp.where(vertex, 0, reach)
     far = safe_norm(point.x) + 2 * tolerance
     reach = jnp.where(point.certain & (reach < far), reach, far)
     return jnp.where(jnp.isfinite(size), reach, jnp.nan)

@@ -54,3 +54,20 @@ def test_the_baseline_s_error_falls_like_one_over_the_steps():
     assert 1.5 < found.history.residual[399] / found.history.residual[799] < 2.1
     misfit = np.linalg.norm(np.tensordot(MATRICES, found.x) - Y)
     assert_close(found.value, misfit**2 / 4, 1e-2)
+
+
+def test_an_operator_that_hides_the_matrix_is_no_success():
+    rng, key = np.random.default_rng(0), jax.random.key(0)
+    matrices, rows = rng.normal(size=(150, 8, 8)), np.arange(150)[:, None, None]
+    truth = np.outer(*2 * [rng.normal(size=8)])
+
+    def status(operator):
+        y = (operator * truth).sum((1, 2))
+        return manifolds.matrix_sensing(operator, y, 4, key=key).status
+
+    assert status(matrices) == Status.SOLVED
+    assert status(matrices + 1000) == Status.INVALID_INPUT
+    assert status(matrices * np.where(rows < 1, 1e6, 1)) == Status.INVALID_INPUT
+    assert status(matrices * np.where(rows < 12, 1e6, 1)) == Status.STALLED
+    found = manifolds.matrix_sensing(lambda a: a**2, truth**2, 4, size=8, key=key)
+    assert found.status == Status.INVALID_INPUT

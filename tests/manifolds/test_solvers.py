@@ -4,6 +4,7 @@ import optax
 import pytest
 
 from jaxopt_suite import Status, manifolds, optimizers
+from jaxopt_suite.manifolds._problem import arbitrary
 from tests.manifolds import problems
 from tests.support import assert_close
 
@@ -108,3 +109,17 @@ def test_wrong_points_are_refused():
         )
     with pytest.raises(ValueError, match=r"params must have shape \(100, 50\)"):
         optimizers.scale_by_retraction(stiefel).update(np.ones(3), (), np.ones(3))
+
+
+def test_no_start_shares_its_directions_with_the_stopping_tests_probe():
+    stiefel, diagonal = manifolds.Stiefel(10, 2), np.arange(10.0)
+
+    def f(x):
+        return (diagonal @ x**2).sum()
+
+    starts = (
+        stiefel.random_point(jax.random.key(0)).tolist(),
+        arbitrary(np.ones((10, 2), "f4")),
+    )
+    for start in starts:
+        assert_close(manifolds.riemannian_minimize(f, stiefel, start).check().value, 1)
