@@ -18,6 +18,10 @@ from jaxopt_suite.transport._grid import scatter, splat, transform
 
 SCHEMES = ("balanced", "parallel", "sequential", "random")
 _MOMENTUM = 0.6
+# While the pushforwards disagree, the momentum at step t is raised to 1 - this / t.
+_FORGETTING = 15
+# The share of the dual that the estimated gap of a finished run may have.
+_LARGEST_GAP = 0.2
 # The steps over which the dual's gain is judged.
 _WINDOW = 50
 
@@ -48,6 +52,14 @@ class Problem(NamedTuple):
     key: Array | None
 
 
+class Start(NamedTuple):
+    """An earlier run's end, with the dual that it had on its own problem."""
+
+    potentials: Array
+    clock: Array
+    dual: Array
+
+
 class _Point(NamedTuple):
     potentials: Array
     duals: Array
@@ -60,11 +72,13 @@ class State(NamedTuple):
 
     point: _Point
     velocity: Array | None
+    momentum: Array
     count: Array
     # The steps and the sum of the squared gradient norms, those of `init` included.
     clock: Array
     residual: Array
     average: Array
+    average_smoothed: Array
     best_potentials: Array
     recent: Array  # a ring of the best duals so far
 
@@ -82,10 +96,34 @@ def _along(numbers: Array, x: Array) -> Array:
     return numbers.reshape(-1, *[1] * (x.ndim - 1))
 
 
+def on_support(potential: Array, density: Array) -> Array:
+    """Leaves the empty cells out of a potential's c-transform."""
+    return jnp.where(density > 0, potential, -jnp.inf)
+
+
+def _estimated_gap(state: State, weights: Array, spacing: Array) -> Array:
+    """Returns about what it would cost to make the averaged pushforwards agree.
+
+    A little mass with far to go adds much to the optimum, but so little to the gradient
+    that the dual looks flat. The flux that would move it shows it. Flux costs a cell's
+    side where the local mass can relay it, and up to the grid's length elsewhere. The
+    factor of 1/4 is empirical: this is no bound.
+    """
+    smoothed = state.average_smoothed - _mix(weights, state.average_smoothed)
+    fluxes = []
+    for axis, side in enumerate(spacing, 1):
+        last = lax.slice_in_dim(smoothed, -1, None, axis=axis)
+        fluxes.append(abs(jnp.diff(smoothed, axis=axis, append=last)) / side)
+    flux = jnp.sqrt(sum(x**2 for x in fluxes))
+    relayed = jnp.sqrt(sum((x * fluxes[i]) ** 2 for i, x in enumerate(spacing)))
+    reach = jnp.where(flux < state.average, flux / state.average, 1)
+    return (weights * _mean(relayed + flux * reach)).sum() / 4
+
+
 def ascend(
-    problem: Problem, start: tuple[Array, Array] | None, settings: Settings
+    problem: Problem, start: Start | None, settings: Settings
 ) -> tuple[Solution, State]:
-    """Maximises the dual from `start`, potentials and a clock, or from zero."""
+    """Maximises the dual from `start`, or from zero if that is missing or stale."""
     densities, weights, spacing = problem[:3]
     count, scheme = len(weights), settings.scheme
     last = jnp.argmax(weights)  # its potential follows from the others
@@ -106,7 +144,7 @@ def ascend(
 
     def evaluate(potentials: Array, own: Array) -> _Point:
         if settings.pinned:
-            dual, pushed = push(potentials[:1], own[:1])
+            dual, pushed = push(on_support(potentials[:1], own[1]), own[:1])
             duals = jnp.append(dual, -(potentials[1] * own[1]).mean())
             smoothed = solve_poisson(pushed - own[1], spacing)
             smoothed = jnp.concatenate([smoothed, jnp.zeros_like(smoothed)])
@@ -139,6 +177,15 @@ def ascend(
             / curvature
         )
 
+    def agreed(state: State) -> Array:
+        allowed = problem.atol + (problem.rtol + _LARGEST_GAP) * state.recent.max()
+        return _estimated_gap(state, weights, spacing) <= allowed
+
+    def raised_momentum(state: State) -> Array:
+        # A long memory cancels the zigzag, and adds up a faint steady slope.
+        high = jnp.minimum(1 - _FORGETTING / state.count.astype(weights.dtype), 0.99)
+        return jnp.where(agreed(state), state.momentum, high)
+
     def move_one(state: State, point: _Point, i: Array) -> _Point:
         curvature = others[i] + others[i] ** 2 / weights[last]
         size = others[i] * rate(state, jnp.where(curvature > 0, curvature, 1))
@@ -153,9 +200,14 @@ def ascend(
         if scheme == "balanced":
             assert state.velocity is not None
             slope = _mix(weights, point.smoothed) - point.smoothed
-            velocity = _MOMENTUM * state.velocity + slope
-            change = rate(state, 1.0) * velocity
-            state = state._replace(velocity=velocity)
+            momentum = state.momentum
+            if problem.learning_rate is None:
+                due = (state.count % _WINDOW == 0) & (state.count > 0)
+                momentum = lax.cond(due, raised_momentum, lambda x: x.momentum, state)
+            velocity = momentum * state.velocity + slope
+            damping = ((1 - momentum) / (1 - _MOMENTUM)) ** 0.5
+            change = damping * rate(state, 1.0) * velocity
+            state = state._replace(velocity=velocity, momentum=momentum)
         elif scheme == "parallel":
             curvature = others.max() + (others**2).sum() / weights[last]
             sizes = others * rate(state, jnp.where(curvature > 0, curvature, 1))
@@ -190,6 +242,8 @@ def ascend(
             count=steps,
             residual=residual,
             average=(1 - share) * state.average + share * _mix(weights, point.pushed),
+            average_smoothed=(1 - share) * state.average_smoothed
+            + share * point.smoothed,
             best_potentials=jnp.where(
                 dual > best, point.potentials, state.best_potentials
             ),
@@ -202,22 +256,31 @@ def ascend(
         # One lucky iterate can stand for long, while the others are still far below it.
         flat = best - state.recent.min() < tolerance
         flat &= best - (weights * state.point.duals).sum() < 3 * tolerance
+        flat &= state.count >= window
+        done = lax.cond(flat, lambda: flat & agreed(state), lambda: flat)
         status = first_status(
             (problem.status >= 0, problem.status),
-            (flat & (state.count >= window) | (state.residual == 0), Status.FINISHED),
+            (done | (state.residual == 0), Status.FINISHED),
         )
         return Report(state.average, best, state.residual, status=status)
 
     zero = jnp.zeros_like(densities)
-    potentials, clock = start or (zero, jnp.zeros(2, zero.dtype))
+    potentials, clock = zero, jnp.zeros(2, zero.dtype)
+    if start is not None:
+        # Potentials of an unrelated problem take longer to undo than a cold start.
+        dual = (weights * evaluate(balance(start.potentials), densities).duals).sum()
+        stale = dual <= jnp.maximum(start.dual / 2, 0)
+        potentials, clock = (jnp.where(stale, 0, x) for x in start[:2])
     point = evaluate(balance(potentials), densities)
     state = State(
         point=point,
         velocity=zero if scheme == "balanced" else None,
+        momentum=jnp.asarray(_MOMENTUM, zero.dtype),
         count=jnp.int32(0),
         clock=clock,
         residual=gradient_norm(point),
         average=_mix(weights, point.pushed),
+        average_smoothed=point.smoothed,
         best_potentials=point.potentials,
         recent=jnp.full(window + 1, (weights * point.duals).sum()),
     )
@@ -235,8 +298,9 @@ def ascend(
     # There is no test of optimality, but a dual that still climbs is far from it.
     back = jnp.minimum(state.count // 4 + 1, window)
     settled = state.recent[(state.count - back) % (window + 1)] > 0.95 * found.value
+    settled &= (state.count > 0) & agreed(state)
     # Rounding alone keeps the gradient of equal densities from vanishing.
     level = state.residual <= 10 * jnp.finfo(zero.dtype).eps
-    early = (found.status == Status.FINISHED) & ~(settled & (state.count > 0) | level)
+    early = (found.status == Status.FINISHED) & ~(settled | level)
     status = jnp.where(early, jnp.int32(Status.MAX_STEPS), found.status)
     return dataclasses.replace(found, status=status), state

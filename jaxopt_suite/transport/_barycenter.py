@@ -21,7 +21,14 @@ from jaxopt_suite._core import (
     stop_gradient,
 )
 from jaxopt_suite._kernels import Backend, choose_engine
-from jaxopt_suite.transport._ascent import SCHEMES, Problem, Settings, ascend
+from jaxopt_suite.transport._ascent import (
+    SCHEMES,
+    Problem,
+    Settings,
+    Start,
+    ascend,
+    on_support,
+)
 from jaxopt_suite.transport._grid import (
     PUSHFORWARDS,
     Pushforward,
@@ -50,15 +57,13 @@ class GridSolution(Solution):
         return self.value
 
 
-def _check_init(init: Any, densities: Array) -> tuple[Array, Array] | None:
+def _check_init(init: Any, densities: Array) -> tuple[Array, ...] | None:
     if init is None:
         return None
     checks.instance("init", init, GridSolution, "an earlier GridSolution")
     checks.shape("init.potentials", init.potentials, *densities.shape)
-    return (
-        jnp.asarray(init.potentials, densities.dtype),
-        jnp.asarray(init.clock, densities.dtype),
-    )
+    kept = init.potentials, init.clock, init.value
+    return tuple(jnp.asarray(x, densities.dtype) for x in kept)
 
 
 def _check_rate(learning_rate: Any) -> Any:
@@ -118,7 +123,9 @@ def _barycenter(problem: Problem, start: Any, settings: Settings) -> GridSolutio
     data = refuse_derivative(problem[:3], reason)
     problem, length = _normalize(Problem._make((*data, *stop_gradient(problem[3:]))))
     problem = problem._replace(atol=problem.atol / length**2)
-    start = start and stop_gradient((start[0] / length**2, start[1]))
+    if start is not None:
+        potentials, clock, value = stop_gradient(start)
+        start = Start(potentials / length**2, clock, value / length**2)
     found, state = ascend(problem, start, settings)
     refused = problem.status >= 0
     fields = _in_units(
@@ -155,9 +162,9 @@ def sobolev_barycenter(
         balanced:    f_i += rate * inverse(-Laplacian)(sum_j w_j rho_j - rho_i)
         the others:  f_i += rate * w_i * inverse(-Laplacian)(rho_m - rho_i)
 
-    The balanced step also has a momentum of 0.6. See "Sobolev Gradient Ascent for
-    Optimal Transport: Barycenter Optimization and Convergence Analysis" (Kim, Zhou, Zhu
-    and Chen, 2026).
+    The balanced step also has a momentum of 0.6, which by default rises while the
+    pushforwards disagree. See "Sobolev Gradient Ascent for Optimal Transport:
+    Barycenter Optimization and Convergence Analysis" (Kim, Zhou, Zhu and Chen, 2026).
 
     Negative entries, and a density of all zeros that has weight, are refused; if they
     are traced, the status is `INVALID_INPUT`. There is no derivative.
@@ -176,10 +183,11 @@ def sobolev_barycenter(
         learning_rate: A number or an optax schedule, for densities of mean 1 on a grid
             of length 1. By default it adapts to the dual and the gradients.
         key: For the random scheme.
-        init: An earlier solution, whose potentials and step size are taken up.
+        init: An earlier solution, whose potentials and step size are taken up. If they
+            keep less than half of their dual on this problem, the start is cold.
         rtol: The run ends when the best dual has gained less than `atol + rtol * dual`
-            in 50 steps, and the last is within three times that of the best. By
-            default the square root of the dtype's precision.
+            in 50 steps, and the last is within three times that of the best, and
+            the pushforwards agree. By default the square root of the dtype's precision.
         atol: See `rtol`; 0 by default.
         max_steps: The most steps.
         backend: Of the c-transform; see `c_transform`.
@@ -191,7 +199,9 @@ def sobolev_barycenter(
         averaged over the later steps. `value` is the best dual, a lower bound on every
         density's objective. `residual` is the last gradient's Sobolev norm. There is no
         test of optimality: the status is `FINISHED`, or `MAX_STEPS` if the dual was
-        still gaining over 5% in the last steps, or never rose.
+        still gaining over 5% in the last steps, or never rose, or if the mass that is
+        still misplaced would cost over about a fifth of the dual. That happens when the
+        densities differ only faintly, or by a little mass far away.
 
     Examples:
         >>> import numpy as np
@@ -259,14 +269,15 @@ def _wasserstein(problem: Problem, start: Any, settings: Settings) -> GridSoluti
     problem, length = _normalize(problem._replace(spacing=spacing))
     fixed = stop_gradient(problem._replace(atol=(problem.atol / length) ** 2 / 4))
     if start is not None:
-        start = stop_gradient(
-            (jnp.stack([start[0][1], -start[0][1]]) / length**2, start[1])
-        )
+        potentials, clock, value = stop_gradient(start)
+        potentials = jnp.stack([potentials[1], -potentials[1]]) / length**2
+        start = Start(potentials, clock, (value / length) ** 2 / 4)
     found, state = ascend(fixed, start, settings)
     # Two more transforms can only raise the dual, and make it tight in empty cells too.
-    first, cells = transform(state.best_potentials[0], fixed.spacing, settings.engine)
-    second, _ = transform(first, fixed.spacing, settings.engine)
     source, target = problem.densities
+    grid = fixed.spacing, settings.engine
+    first, cells = transform(on_support(state.best_potentials[0], target), *grid)
+    second, _ = transform(on_support(first, source), *grid)
     dual = (first * source + second * target).mean()
     fields = _in_units(found, lambda x: 2 * length * _root(x), 2 * length)
     fields["value"] = jnp.where(problem.status < 0, length * _root(2 * dual), jnp.nan)
@@ -291,7 +302,8 @@ def grid_wasserstein(
 ) -> GridSolution:
     """Returns the W_2 distance and the transport map between two densities on a grid.
 
-    It is the ascent of `sobolev_barycenter` with the target held still::
+    It is the ascent of `sobolev_barycenter` with the target held still, and with moves
+    only to the cells where it has mass::
 
         f += rate * inverse(-Laplacian)(target - pushforward(source, f))
 
@@ -305,7 +317,7 @@ def grid_wasserstein(
         target: Likewise, of the same shape.
         spacing: As for `sobolev_barycenter`.
         learning_rate: As for `sobolev_barycenter`.
-        init: An earlier solution of this function.
+        init: An earlier solution of this function; see `sobolev_barycenter`.
         rtol: As for `sobolev_barycenter`, on the squared distance.
         atol: As for `sobolev_barycenter`; its square applies to the squared distance.
         max_steps: The most steps.

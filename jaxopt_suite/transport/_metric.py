@@ -71,10 +71,22 @@ def check_points(
     dtype = checks.float_dtype(*arrays.values())
     if metric_fn is not None:
         checks.function("metric_fn", metric_fn)
-    # A user's metric may take labels or indices.
-    whole = metric_fn and not any(map(eqx.is_inexact_array, arrays.values()))
-    found = [jnp.asarray(x, None if whole else dtype) for x in arrays.values()]
+        for name, x in arrays.items():
+            _check_whole(name, x, dtype)
+    found = [jnp.asarray(x, dtype) for x in arrays.values()]
     return found, Metric(metric_fn or _euclidean, args, dtype)
+
+
+def _check_whole(name: str, points: Array, dtype: np.dtype) -> None:
+    """Refuses integers that a float would round, since they may be labels."""
+    known = checks.concrete(points)
+    if known is None or known.dtype.kind not in "iu":
+        return
+    if len(rounded := known[known.astype(dtype).astype(float) != known]):
+        raise ValueError(
+            f"{name} must hold integers that {dtype} keeps, as metric_fn gets floats, "
+            f"got {rounded[0]}. Number labels from 0, or pass floats."
+        )
 
 
 def _check_table(

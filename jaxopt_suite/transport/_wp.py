@@ -79,6 +79,17 @@ def _check_problem(
     return _Problem(points[0], points[1], a, b, p, metric, eps)
 
 
+def _fill_padding(problem: _Problem) -> _Problem:
+    """Puts a point that has mass in the place of each that has none."""
+
+    def filled(x: Array, mass: Array) -> Array:
+        padding = (mass == 0).reshape(-1, *[1] * (x.ndim - 1))
+        return jnp.where(padding, lax.stop_gradient(x[(mass != 0).argmax()]), x)
+
+    x, y, a, b = problem[:4]
+    return problem._replace(x=filled(x, a), y=filled(y, b))
+
+
 def _fixed(problem: _Problem) -> tuple[_Problem, Array]:
     """Returns the problem as a constant, and its status if it is refused."""
     reason = "W_p has no derivative in a, b or p: apply stop_gradient to them."
@@ -162,6 +173,7 @@ def _approximate(
     graph: str,
     levels: int,
 ) -> TransportSolution:
+    problem = _fill_padding(problem)
     (x, y, a, b, p, metric, mass_eps), status = _fixed(problem)
     index, eps = clusters, lax.stop_gradient(eps)
     if not isinstance(index, ClusterIndex):
@@ -221,7 +233,8 @@ def wp_transport(
     Args:
         x: The sources, of shape (n, ...).
         y: The targets, of shape (m, ...).
-        a: The sources' masses, 1 / n each by default. A zero leaves a point out.
+        a: The sources' masses, 1 / n each by default. A zero leaves a point out, even
+            one that is not finite.
         b: The targets', with the same total up to rounding. Bad masses are
             refused; if they are traced, the status is `INVALID_INPUT`.
         p: From 1 to `inf`.
@@ -236,9 +249,10 @@ def wp_transport(
         metric_fn: `metric_fn(x[i], y[j], *args)` is a distance; Euclidean by default.
             The guarantee needs symmetry and the triangle inequality, which a squared
             distance lacks. If the plan shows a breach, the status is `INVALID_INPUT`.
+            It gets integer points as floats: to index, use `x.astype(int)`.
         args: More arguments of `metric_fn`.
         distances: In place of `metric_fn`, the square matrix of a metric. `x` and `y`
-            are then integer indices into it.
+            are then integer indices into it. An `inf` gives `NON_FINITE`.
 
     Returns:
         A `TransportSolution`, normally `FINISHED`: `x` is the sparse plan, `value` its
@@ -275,6 +289,7 @@ def wp_transport(
 
 @eqx.filter_jit
 def _exact(problem: _Problem) -> TransportSolution:
+    problem = _fill_padding(problem)
     (x, y, a, b, p, metric, mass_eps), status = _fixed(problem)
     rows = max(2**21 // max(y.size, 1), 1)
     table = lax.map(lambda x: metric.all_pairs(x[None], y)[0], x, batch_size=rows)
@@ -311,9 +326,12 @@ def exact_wp(
         b: As for `wp_transport`.
         p: From 1 to `inf`.
         metric_fn: `metric_fn(x[i], y[j], *args)` is a distance; Euclidean by default.
+            It gets integer points as floats: to index, use `x.astype(int)`.
         args: More arguments of `metric_fn`.
         distances: In place of `metric_fn`, any matrix of distances. `x` and `y` are
-            then integer indices of its rows and its columns.
+            then integer indices of its rows and its columns. An `inf` between points
+            with mass gives `NON_FINITE`. To forbid a pair, give it a huge finite
+            distance such as 1e30, which shows in `value` if no plan avoids it.
 
     Returns:
         A `TransportSolution`. It is `SOLVED` if the plan's cost is within a share of

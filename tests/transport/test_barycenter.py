@@ -122,24 +122,60 @@ def test_the_barycenter_refuses_a_derivative():
         jax.eval_shape(jax.grad(lambda x: solve(x).value), DENSITIES)
 
 
+@jax.jit
+def distance(pair, rtol):
+    def value(pair):
+        found = transport.grid_wasserstein(*pair, rtol=rtol, max_steps=3000)
+        return found.value, found
+
+    return jax.grad(value, has_aux=True)(pair)
+
+
+def exact_distance(pair):
+    return (2 * objective(pair[0], pair[1:], [1])) ** 0.5
+
+
+def faint_pairs():
+    near, far = np.eye(35, dtype="f")[[0, 34]].reshape(2, 5, 7)
+    yield from (np.stack([near, near + mass * far]) for mass in (1e-3, 1e-5))
+    yield np.stack([near + 1e-3 * far, near])
+    yield from (DENSITIES[:2] + level for level in (100, 1e4))
+
+
+def test_a_little_mass_far_away_is_counted():
+    for pair in [*faint_pairs()][:3]:
+        assert_close(distance(pair, 3e-4)[1].value, exact_distance(pair), 1e-2)
+
+
+def test_a_faint_difference_is_resolved_or_is_no_success():
+    for pair in faint_pairs():
+        found = distance(pair, 3e-4)[1]
+        assert not found.success or found.value > 0.9 * exact_distance(pair)
+        densities, weights = pair[[0, 1, 1]], np.float32([1, 1, 0])
+        found = solve(densities, weights)
+        reached = objective(found.x, densities, weights)
+        assert not found.success or found.value > 0.8 * reached
+
+
+def test_a_start_from_an_unrelated_problem_is_cold():
+    other = solve(DENSITIES[::-1], WEIGHTS)
+    found = solve(DENSITIES, WEIGHTS, init=other, progress=True).check()
+    assert_close(found.value, least(), 1e-2)
+    other = distance(DENSITIES[[1, 0]], 3e-4)[1]
+    found = transport.grid_wasserstein(*DENSITIES[:2], init=other).check()
+    assert_close(found.value, exact_distance(DENSITIES[:2]), 1e-2)
+
+
 def test_the_distance_and_its_gradient_are_the_linear_programs():
-    @jax.jit
-    def distance(pair):
-        def value(pair):
-            found = transport.grid_wasserstein(*pair, rtol=0, max_steps=3000)
-            return found.value, found
-
-        return jax.grad(value, has_aux=True)(pair)
-
     pair = DENSITIES[:2] + 0.01
-    slopes, found = distance(pair)
+    slopes, found = distance(pair, 0.0)
     cost, log = ot.emd2(*map(normalized, pair), 2 * half_squares((5, 7)), log=True)
     assert 0.998 * cost**0.5 < found.check().value <= cost**0.5 * (1 + 1e-6)
     for x, slope, dual in zip(pair, slopes, (log["u"], log["v"]), strict=True):
         expected = (dual - dual @ normalized(x)) / (2 * cost**0.5 * x.sum())
         assert_close(slope.ravel(), expected, 0.1)
 
-    slopes, found = distance(pair[[0, 0]])
+    slopes, found = distance(pair[[0, 0]], 0.0)
     assert found.check().value == 0
     assert not slopes.any()
     assert_close(found.x, (np.stack(np.indices((5, 7)), -1) + 0.5) / 7)
@@ -148,7 +184,7 @@ def test_the_distance_and_its_gradient_are_the_linear_programs():
         (-1, "INVALID_INPUT"),
         (np.nan, "NON_FINITE"),
     ):
-        slopes, found = distance(pair * np.float32([1, factor])[:, None, None])
+        slopes, found = distance(pair * np.float32([1, factor])[:, None, None], 0.0)
         assert found.status == Status[status]
         assert np.isnan(found.value)
         assert not slopes.any()

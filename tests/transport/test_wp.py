@@ -214,3 +214,31 @@ def test_a_far_mass_too_small_to_count_is_not_lost_in_silence():
     x, a = np.r_[[[1e3, 0]], X[1:20]], np.r_[1e-19, np.full(19, 1 / 19)]
     found = transport.wp_transport(x, Y[:20], a, p=50, key=KEY)
     assert found.status == Status.STALLED or found.value > 999 * 1e-19 ** (1 / 50)
+
+
+def test_integer_points_do_not_wrap_around_and_can_still_index():
+    def gap(x, y):
+        return abs(x - y) + abs(jnp.arange(256)[x.astype(int)] - y)
+
+    found = transport.exact_wp(np.uint8([10]), np.uint8([30]), p=1, metric_fn=gap)
+    assert_close(found.check().value, 40)
+    with pytest.raises(ValueError, match=r"float32 keeps.*got 16777217"):
+        transport.exact_wp([2**24 + 1], [2**24], p=1, metric_fn=gap)
+
+
+def test_a_point_without_mass_may_be_nan():
+    x, y, a = X[:4].astype(float), Y[:4].astype(float), np.array([0, 0.5, 0.25, 0.25])
+    grads, found = slopes((x, y, 1.0), a, 2.0)
+    x[0] = np.nan, np.inf
+    padded_grads, padded = slopes((x, y, 1.0), a, 2.0)
+    assert padded.check().value == found.value
+    assert_close(padded_grads, grads)
+
+
+def test_a_pair_is_forbidden_by_a_huge_distance_and_not_by_inf():
+    def solve_with(far):
+        table = np.float32([[far, 3], [3, 1]])
+        return transport.exact_wp([0, 1], [0, 1], p=2, distances=table)
+
+    assert_close(solve_with(1e30).check().value, 3)
+    assert solve_with(np.inf).status == Status.NON_FINITE

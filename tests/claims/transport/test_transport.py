@@ -65,6 +65,26 @@ def test_gaussians_on_unequal_sides_meet_the_closed_form():
     np.testing.assert_allclose(found.check().value, expected, 0.005)
 
 
+def test_faint_differences_are_near_the_optimum_or_no_success():
+    cells = (np.stack(np.indices((12, 12)), -1) + 0.5) / 12
+    u, v = (np.exp(-50 * ((cells - c) ** 2).sum(-1)) for c in ((0.3, 0.3), (0.7, 0.6)))
+    near, far = np.eye(144)[[13, 143]].reshape(2, 12, 12)
+    for pair in (
+        (u + 10, v + 10),
+        (u + 100, v + 100),
+        (u, u + 3e-3 * u.sum() * far),
+        (near, near + 1e-3 * far),
+    ):
+        exact = (2 * oracles.objective(pair[0], pair[1:], [1])) ** 0.5
+        for steps in (300, 3000):
+            found = transport.grid_wasserstein(*pair, max_steps=steps)
+            middle = transport.sobolev_barycenter(pair, max_steps=steps)
+            share = middle.value / oracles.objective(middle.x, pair, [1, 1])
+            print(steps, found.success, found.value / exact, middle.success, share)
+            assert not found.success or found.value > 0.9 * exact
+            assert not middle.success or share > 0.8
+
+
 COARSE = pytest.mark.xfail(
     reason="the spanner prices a move by its cluster: 1.41 at p = 5, 2.04 at inf"
 )
