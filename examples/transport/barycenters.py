@@ -48,7 +48,7 @@ def show(name: str, problems: dict[str, tuple[np.ndarray, np.ndarray]]) -> None:
         tqdm.write(f"  {title:26}{1e3 * bound:8.3f} {' '.join(values)}")
         column[0].set_title(title)
         for panel, image in zip(column, found, strict=True):
-            panel.imshow(image, cmap="gray_r", vmin=0)
+            panel.imshow(image, cmap="gray_r", vmin=0, vmax=found[0].max())
             panel.set(xticks=[], yticks=[])
     for panel, method in zip(axes[:, 0], METHODS, strict=True):
         panel.set_ylabel(method)
