@@ -109,7 +109,7 @@ def train(
         return optax.apply_updates(params, updates), state
 
     state = optimizer.init(params)
-    for k in trange(steps, desc=method, leave=False):
+    for k in trange(steps, desc=method, leave=False, mininterval=1):
         rows = rng.integers(len(sounds), size=2)
         path = np.array(rng.choice(count, p=chances / chances.sum()))
         drawn = None if method == METHODS[0] else path

@@ -1,7 +1,7 @@
 """ActiveDPO's rounds of selecting, labelling and training."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -51,6 +51,17 @@ def _labelled(pairs: _Pairs, labels: Any) -> _Pairs:
     checks.shape("the result of label_fn", jnp.asarray(wins), len(pairs.ref_first))
     swapped = _Pairs(pairs.second, pairs.first, pairs.ref_second, pairs.ref_first)
     return jax.tree.map(lambda x, y: np.where(wins, x.T, y.T).T, pairs, swapped)
+
+
+@contextlib.contextmanager
+def _keeping(rounds: list[Any], params_fn: Callable[[], Any]) -> Iterator[None]:
+    """Hands the labels that were paid for to whatever ends the run early."""
+    try:
+        yield
+    except BaseException as error:
+        vars(error).update(rounds=rounds, params=params_fn())
+        error.add_note("This error's `rounds` and `params` hold the work so far.")
+        raise
 
 
 @eqx.filter_jit
@@ -146,7 +157,8 @@ def train_active_dpo(
         `loss` of its last epoch, and the `evaluation` if there is one. A step whose
         loss or gradient is not finite is skipped, and makes `loss` NaN. Features that
         are not finite end the run before labels are spent on them, with a last round
-        that has `indices` of those pairs and None for `labels`.
+        that has `indices` of those pairs and None for `labels`. An exception, Ctrl-C
+        too, carries both results so far as `error.params` and `error.rounds`.
 
     Examples:
         >>> import jax
@@ -207,7 +219,7 @@ def train_active_dpo(
     pairs, available, at_start = _Pairs(None, None), np.ones(0, bool), None
     known, rounds = None, []
     bar = tqdm(range(num_rounds), "active_dpo", unit="round", disable=not progress)
-    with contextlib.closing(bar):
+    with contextlib.closing(bar), _keeping(rounds, lambda: params):
         for i in bar:
             if callable(pool):
                 drawn = pool(params, jax.random.fold_in(pool_key, i))
@@ -244,7 +256,9 @@ def train_active_dpo(
             batch = pairs.take(indices)
             batch = _Pairs(batch.first, batch.second, *log_probs(reference, batch))
             labels = label_fn(indices, batch.first, batch.second)
+            rounds.append({"indices": indices, "labels": labels, "loss": np.nan})
             batch = _labelled(batch, labels)
+            rounds[-1]["labels"] = np.asarray(labels)
             if known is not None:
                 known = jax.tree.map(lambda *x: np.concatenate(x), known, batch)
             else:
@@ -260,8 +274,7 @@ def train_active_dpo(
                     moving, state, loss = _train_step(log_prob_fn, optimizer, *inputs)
                     losses.append(float(loss))
             params = eqx.combine(moving, fixed)
-            done = {"indices": indices, "labels": np.asarray(labels)}
-            rounds.append(done | {"loss": float(np.mean(losses))})
+            rounds[-1]["loss"] = float(np.mean(losses))
             if evaluate_fn is not None:
                 rounds[-1]["evaluation"] = evaluate_fn(params)
     return params, rounds

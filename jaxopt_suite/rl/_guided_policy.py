@@ -78,10 +78,16 @@ class GuidedPolicy(eqx.Module):
     def __call__(
         self, obs: ArrayLike, memory: Array | None = None, *, key: Array | None = None
     ) -> tuple[Array, Array | None]:
-        """Returns the learner's action, its likeliest without a key, and its memory."""
+        """Returns the learner's action, its likeliest without a key, and its memory.
+
+        A NaN in the observation gives NaN, or -1 for a discrete action.
+        """
         distribution, memory = self.learner(obs, memory)
         key = None if key is None else checks.key(key)
-        return squash(draw(distribution, key)), memory
+        action = squash(draw(distribution, key))
+        if not isinstance(distribution, tuple):
+            action = jnp.where(jnp.isnan(distribution).any(), -1, action)
+        return action, memory
 
     def guider(
         self, state: ArrayLike, obs: ArrayLike, memory: Array | None = None

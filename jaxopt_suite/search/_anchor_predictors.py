@@ -58,7 +58,9 @@ def ridge(rows: Rows) -> tuple[Layers, Array]:
     centre, level = rows.mean(rows.x), rows.mean(rows.y)
     x, y = rows.live[:, None] * (rows.x - centre), rows.live * (rows.y - level)
     values, vectors = eigh(matmul(x.T, x))
-    penalties = jnp.logspace(-2, 3, 16, dtype=x.dtype)
+    # The penalties are for scores of 0 and 1, and shrink with the scores' range.
+    reach = x.max() - x.min()
+    penalties = jnp.logspace(-2, 3, 16, dtype=x.dtype) * jnp.clip(reach, 1e-9, 1) ** 2
     shrink, turned = (
         1 / (jnp.maximum(values, 0)[:, None] + penalties),
         matmul(x, vectors),

@@ -29,7 +29,8 @@ def _check_values(scores: Array, item_weights: Array | None) -> None:
             )
         if (complete := finite.all(1).sum()) < _LEAST_MODELS:
             raise ValueError(
-                f"scores must have {_LEAST_MODELS} complete rows, got {complete}."
+                f"scores must have {_LEAST_MODELS} complete rows, got {complete}. "
+                f"Column {finite.sum(0).argmin()} lacks the most: drop or fill it."
             )
     known = None if item_weights is None else checks.concrete(item_weights)
     if known is not None and not (known.min() >= 0 and 0 < known.max() < np.inf):

@@ -89,3 +89,19 @@ def test_no_label_is_spent_on_a_bad_pool():
     bad = jax.tree.map(np.copy, POOL)
     bad[0][5] = np.nan
     assert train(bad, pytest.fail)[1][0]["indices"].tolist() == [5]
+
+
+def test_labels_survive_a_labeller_that_fails():
+    calls = []
+
+    def label_fn(indices, first, second):
+        calls.append(indices)
+        if len(calls) == 2:
+            raise KeyboardInterrupt
+        return first[:, 0] > second[:, 0]
+
+    with pytest.raises(KeyboardInterrupt) as caught:
+        train(POOL, label_fn)
+    (kept,) = caught.value.rounds
+    assert kept["labels"].tolist() == (POOL[0] > POOL[1])[calls[0], 0].tolist()
+    assert caught.value.params.any()

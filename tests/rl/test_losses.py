@@ -173,3 +173,10 @@ def test_gae_bootstraps_through_a_truncation_but_not_a_termination():
     expected[::2] += 0.99 * 0.95 * errors[1::2]
     following[1] = np.nan
     assert_close(rl.gae(rewards, values, following, terminated, truncated), expected)
+
+
+def test_a_mask_of_other_numbers_is_refused():
+    with pytest.raises(
+        ValueError, match="mask must hold booleans, or 0 and 1, got -inf"
+    ):
+        rl.token_log_probs(np.zeros((2, 2)), [0, 1], mask=[0, -np.inf])

@@ -101,6 +101,8 @@ def test_failed_runs_duplicates_and_constant_tables():
     assert model.num_models == 57
     assert_close(model(SCORES[:, model.anchors]), SCORES.mean(1), 2e-3)
     assert np.isnan(model([0, 1, 2, 0]))
+    model = fit(1e-3 * SCORES, **settings)
+    assert_close(model(1e-3 * SCORES[:, model.anchors]), 1e-3 * SCORES.mean(1), 2e-3)
     for level in 0.5, 1:
         model = fit(0 * SCORES + level, **settings)
         assert len(set(model.anchors.tolist())) == 4
