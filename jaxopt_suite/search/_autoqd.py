@@ -1,7 +1,7 @@
 """AutoQD: CMA-MAE on descriptors that are learned from trajectories."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import equinox as eqx
 import jax
@@ -77,6 +77,7 @@ class AutoQD(Searcher):
     step_dim: int = eqx.field(static=True)
     num_features: int = eqx.field(static=True)
     refit_at: tuple[int, ...] = eqx.field(static=True)
+    _scored_by: ClassVar[str] = "(score, trajectory) or (score, trajectory, mask)"
 
     def __init__(
         self,

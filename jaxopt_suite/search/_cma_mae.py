@@ -1,8 +1,9 @@
 """CMA-MAE: evolution strategies that are rewarded for improving an archive."""
 
 import functools
+import numbers
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import equinox as eqx
 import jax
@@ -25,6 +26,7 @@ from jaxopt_suite.search._searcher import (
     solution,
     told_scores,
 )
+from jaxopt_suite.search._statistics import score_floor
 
 _LARGEST_FULL = 300
 
@@ -49,7 +51,8 @@ class CMAMAE(Searcher):
     again at a random elite ("Covariance Matrix Adaptation MAP-Annealing").
 
     Args:
-        x0: Where the emitters start: an array, a pytree or an Equinox module.
+        x0: Where the emitters start: an array, a pytree or an Equinox module. A list
+            of numbers is one array.
         bounds: Each descriptor's `(lower, upper)`.
         cells: The grid's size along each descriptor, or one size for all.
         step_size: The first standard deviation, or one for each emitter.
@@ -57,7 +60,7 @@ class CMAMAE(Searcher):
         emitter_size: Samples of each in a batch.
         learning_rate: 0 gives CMA-ES, and 1 gives CMA-ME. Take 0.1 for short runs.
         min_score: Where the thresholds start, below most scores. By default, the least
-            score of the first batch that has one.
+            score of the first batch that has one, far outliers aside.
         covariance: "full", "diagonal", or "auto", which is full up to 300 parameters.
     """
 
@@ -65,12 +68,13 @@ class CMAMAE(Searcher):
     bounds: Array
     step_size: Array
     learning_rate: Array
-    min_score: Array
+    min_score: Array | None
     _rest: Any
     cells: tuple[int, ...] = eqx.field(static=True)
     num_emitters: int = eqx.field(static=True)
     emitter_size: int = eqx.field(static=True)
     diagonal: bool = eqx.field(static=True)
+    _scored_by: ClassVar[str] = "(score, descriptor)"
 
     def __init__(
         self,
@@ -85,7 +89,7 @@ class CMAMAE(Searcher):
         min_score: ArrayLike | None = None,
         covariance: str = "auto",
     ) -> None:
-        self.x0, self._rest = checks.parameters("x0", x0)
+        self.x0, self._rest = checks.parameters("x0", _joined("x0", x0))
         leaves = jax.tree.leaves(self.x0)
         if not all(
             x is None or np.isfinite(x).all() for x in map(checks.concrete, leaves)
@@ -108,7 +112,7 @@ class CMAMAE(Searcher):
         self.learning_rate = jnp.asarray(rate, dtype)
         if min_score is not None:
             checks.scalar("min_score", min_score, -np.inf, ends="()")
-        self.min_score = jnp.asarray(np.inf if min_score is None else min_score, dtype)
+        self.min_score = None if min_score is None else jnp.asarray(min_score, dtype)
         checks.choice("covariance", covariance, ("auto", "full", "diagonal"))
         large = sum(x.size for x in leaves) > _LARGEST_FULL
         self.diagonal = large if covariance == "auto" else covariance == "diagonal"
@@ -143,6 +147,23 @@ class CMAMAE(Searcher):
         return solution(state, *elites(self, state.archive))
 
 
+def _joined(name: str, tree: Any) -> Any:
+    """Makes one array of each list or tuple of plain numbers, nested or not."""
+
+    def plain(node: Any) -> bool:
+        return (
+            type(node) in (list, tuple)
+            and len(node) > 0
+            and all(isinstance(x, numbers.Real) or plain(x) for x in node)
+        )
+
+    return jax.tree.map(
+        lambda node: checks.real_array(name, node) if plain(node) else node,
+        tree,
+        is_leaf=lambda node: plain(node) or isinstance(node, eqx.Module),
+    )
+
+
 def _flat(mae: CMAMAE) -> tuple[Array, Callable[[Array], Any]]:
     return flatten("x0", mae.x0)
 
@@ -160,7 +181,7 @@ def as_rows(x: Any) -> Array:
 def told(mae: CMAMAE, x: Any, scores: Any) -> tuple[Any, Array]:
     """Accepts a batch and its scores."""
     dtype = mae.bounds.dtype
-    x = checks.parameters("x", x, dtype)[0]
+    x = checks.parameters("x", _joined("x", x), dtype)[0]
     batch = jax.tree.map(
         lambda a: jax.ShapeDtypeStruct((mae.batch_size, *a.shape), dtype), mae.x0
     )
@@ -192,7 +213,7 @@ def _init(mae: CMAMAE, key: Array) -> CMAMAEState:
         emitters,
         archive,
         archive.scores,
-        mae.min_score,
+        jnp.full((), jnp.inf, start.dtype) if mae.min_score is None else mae.min_score,
         jnp.zeros((), jnp.int32),
     )
 
@@ -213,8 +234,9 @@ def insert(
     live = (
         jnp.isfinite(scores) & jnp.isfinite(descriptors).all(1) & jnp.isfinite(x).all(1)
     )
-    least = jnp.min(scores, where=live, initial=jnp.inf)
-    floor = jnp.where(state.min_score == jnp.inf, least, state.min_score)
+    floor = state.min_score
+    if mae.min_score is None:
+        floor = jnp.where(floor == jnp.inf, score_floor(scores, live), floor)
     cells = state.archive.cell(descriptors)
     before = jnp.where(
         state.thresholds[cells] > -jnp.inf, state.thresholds[cells], floor

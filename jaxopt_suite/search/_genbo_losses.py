@@ -4,7 +4,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxopt_suite.search._searcher import live_quantile, standardized
+from jaxopt_suite.search._statistics import (
+    below_top,
+    live_quantile,
+    score_floor,
+    standardized,
+)
 
 UTILITIES = ("soft_ei", "ei", "pi", "mean")
 LOSSES = ("forward_kl", "balanced_forward_kl", "preference", "robust_preference")
@@ -14,14 +19,25 @@ _LARGEST_LOG_RATIO = 20.0
 
 def utilities(kind: str, scores: Array, live: Array, quantile: Array) -> Array:
     """Returns utilities that are not negative, and 0 for failed trials."""
-    z = standardized(scores, live)[0]
-    excess = z - live_quantile(z, live, quantile)
-    reaches = (live & (excess >= 0)).astype(z.dtype)
+    # Ties are judged before any division, which rounds differently in each fusion.
+    gaps = below_top(scores, live)
+    floor = jnp.minimum(score_floor(gaps, live), 0)
+    excess = gaps - jnp.maximum(live_quantile(gaps, live, quantile), floor)
+    above = live & (excess > 0)
+    # Tying with the worst is no success, unless there is nothing better.
+    reaches = (live & (excess >= 0) & ((gaps > floor) | (floor == 0))).astype(
+        gaps.dtype
+    )
+    gaps = jnp.maximum(gaps, floor)
+    spread = jnp.where(floor < 0, standardized(gaps, live)[1], 1)
+    excess /= spread
+    # Scores crowd under a maximum, where a width set by the rest would blur them all.
+    usual = jnp.where(above.any(), jnp.mean(excess, where=above), jnp.inf)
     found = {
-        "soft_ei": lambda: jax.nn.softplus(excess / _SOFTNESS),
+        "soft_ei": lambda: jax.nn.softplus(excess / jnp.minimum(_SOFTNESS, usual)),
         "ei": lambda: jnp.maximum(excess, 0),
         "pi": lambda: reaches,
-        "mean": lambda: z - z.min(),
+        "mean": lambda: (gaps - floor) / spread,
     }[kind]()
     found = jnp.where(live, found, 0)
     return jnp.where(found.any(), found, reaches)  # ties can leave every one at 0

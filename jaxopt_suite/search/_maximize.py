@@ -1,5 +1,6 @@
 """The compiled loop around any searcher."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,13 @@ from jax import Array, lax
 from jaxopt_suite._core import History, Progress, checks
 from jaxopt_suite._kernels import vary_like
 from jaxopt_suite.search._searcher import Searcher, SearchSolution
+
+_NOT_TRACEABLE = (
+    jax.errors.ConcretizationTypeError,
+    jax.errors.NonConcreteBooleanIndexError,
+    jax.errors.TracerArrayConversionError,
+    jax.errors.TracerIntegerConversionError,
+)
 
 
 def maximize(
@@ -89,8 +97,22 @@ def _run(
     bar = Progress(type(searcher).__name__, num_steps) if progress else None
 
     def score(x: Any, *key: Array) -> tuple[Any, ...]:
-        found = f(x, *key, *args)
+        try:
+            found = f(x, *key, *args)
+        except _NOT_TRACEABLE as error:
+            raise TypeError(
+                "f must be traceable by JAX, got one that needs concrete values. For a "
+                "score in NumPy or plain Python, loop over searcher.ask and "
+                "searcher.tell in place of maximize."
+            ) from error
         first, *more = found if isinstance(found, tuple) else (found,)
+        try:
+            inspect.signature(searcher.tell).bind(state, x, first, *more)
+        except TypeError:
+            raise TypeError(
+                f"f must return {searcher._scored_by} for {type(searcher).__name__}, "
+                f"got {f'a tuple of {len(more) + 1}' if more else 'one value'}."
+            ) from None
         return checks.objective("f", first), *more
 
     def step(state: Any, index: Array) -> tuple[Any, Array | None]:

@@ -8,7 +8,14 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxopt_suite._numerics import eigh, matmul
-from jaxopt_suite.search._searcher import live_quantile, standardized
+from jaxopt_suite.search._statistics import (
+    live_entry,
+    live_quantile,
+    standardized,
+    standardized_scores,
+)
+
+_SPIKE = 5.0  # how far beyond the usual range a step is left out, in its widths
 
 
 class Features(NamedTuple):
@@ -43,13 +50,31 @@ def random_features(key: Array, dim: int, count: int, bandwidth: Array) -> Featu
 
 
 def fitted_to(features: Features, steps: Array, mask: Array) -> Features:
-    """Takes the centre and the scale from the steps `(..., dim)` that count."""
-    steps, live = steps.reshape(-1, steps.shape[-1]), mask.ravel()
-    live &= jnp.isfinite(steps).all(1)
-    scale = jax.vmap(standardized, (1, None))(steps, live)[1]
-    count = jnp.maximum(live.sum(), 1).astype(steps.dtype)
-    centre = jnp.where(live[:, None], steps / count, 0).sum(0)
+    """Takes the centre and the scale from the steps `(n, ..., dim)` that count."""
+    steps = steps.reshape(len(steps), -1, steps.shape[-1])
+    live = mask.reshape(steps.shape[:2]) & jnp.isfinite(steps).all(2)
+    centre, scale = jax.vmap(_centre_and_scale, (2, None))(steps, live)
     return features._replace(centre=centre, scale=scale)
+
+
+def _centre_and_scale(values: Array, live: Array) -> tuple[Array, Array]:
+    """Takes one coordinate, a row for each policy, and leaves its spikes out.
+
+    The usual range is what nine policies in ten stay within, so a brief event that
+    many of them show is no spike.
+    """
+    high, low = (
+        sign
+        * live_entry(
+            jnp.max(sign * values, 1, where=live, initial=-jnp.inf), live.any(1), 0.9
+        )
+        for sign in (1, -1)
+    )
+    margin = jnp.where(high > low, _SPIKE * (high - low), jnp.inf)
+    live &= ~((values < low - margin) | (values > high + margin))
+    count = jnp.maximum(live.sum(), 1).astype(values.dtype)
+    scale = standardized(values.ravel(), live.ravel())[1]
+    return jnp.where(live, values / count, 0).sum(), scale
 
 
 def embed(features: Features, steps: Array, mask: Array, discount: Array) -> Array:
@@ -68,7 +93,7 @@ def embed(features: Features, steps: Array, mask: Array, discount: Array) -> Arr
 
 def score_weights(scores: Array, live: Array) -> Array:
     """Maps the live scores onto 0 to 1, but to no less than one over their number."""
-    z = standardized(scores, live)[0]
+    z = standardized_scores(scores, live)[0]
     width = z.max() - z.min()
     shares = (z - z.min()) / jnp.where(width > 0, width, 1)
     return live * jnp.maximum(shares, 1 / jnp.maximum(live.sum(), 1).astype(z.dtype))

@@ -1,7 +1,7 @@
 """The form that the black-box searches share, and their result."""
 
 import abc
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import equinox as eqx
 import jax
@@ -64,6 +64,8 @@ class Searcher(eqx.Module):
     random key included, and no method changes one in place.
     """
 
+    _scored_by: ClassVar[str] = "a score alone"  # what `maximize` needs from f
+
     @abc.abstractmethod
     def init(self, *, key: Array) -> Any:
         """Returns the state before any evaluation."""
@@ -117,31 +119,6 @@ def told_scores(scores: Any, count: int, dtype: DTypeLike) -> Array:
 def no_derivative(tree: Any) -> Any:
     """Makes a derivative through a search an error."""
     return refuse_derivative(tree, "A black-box search has no derivative.")
-
-
-def standardized(values: Array, live: Array) -> tuple[Array, Array]:
-    """Returns the live values at mean 0 and variance 1, 0 elsewhere, and their spread.
-
-    Values that are all equal give zeros. Huge and tiny ones do not overflow.
-    """
-    count = jnp.maximum(live.sum(), 1).astype(values.dtype)
-    top = jnp.max(values, where=live, initial=-jnp.inf)
-    gaps = jnp.where(live, values / 8 - top / 8, 0)
-    size = jnp.where(gaps.min() < 0, -gaps.min(), 1)
-    gaps = jnp.where(live, gaps / size - (gaps / size).sum() / count, 0)
-    spread = jnp.sqrt((gaps**2).sum() / count)
-    spread = jnp.where(spread > 0, spread, 1)
-    return gaps / spread, 8 * (size * spread)
-
-
-def live_quantile(values: Array, live: Array, share: Array) -> Array:
-    """Returns quantiles of the live entries of a vector, and 0 if there are none."""
-    last = jnp.maximum(live.sum() - 1, 0)
-    ranked = jnp.sort(jnp.where(live, values, jnp.inf))
-    position = share * last.astype(values.dtype)
-    below = position.astype(jnp.int32)
-    low, high = ranked[below], ranked[jnp.minimum(below + 1, last)]
-    return jnp.where(live.any(), low + (position % 1) * (high - low), 0)
 
 
 def draw(weights: Array, uniform: Array) -> Array:

@@ -22,9 +22,9 @@ from jaxopt_suite.search._searcher import (
     draw,
     no_derivative,
     solution,
-    standardized,
     told_scores,
 )
+from jaxopt_suite.search._statistics import score_floor, standardized_scores
 
 _PROBS = {
     "genetic": (0.815, 0.05, 0.05, 0.035, 0.025, 0.025),
@@ -248,7 +248,9 @@ class Sprig(Searcher):
             ridge = self.method == "genetic" and self.surrogate is None
             expected = self._predict(state.model, record.x) if ridge else 0
             counts = record.counts.astype(merit.dtype)
-            merit = (counts * standardized(merit, live)[0] + expected) / (counts + 1)
+            merit = (counts * standardized_scores(merit, live)[0] + expected) / (
+                counts + 1
+            )
         return jnp.where(live, merit, -jnp.inf)
 
     def _random(self, u: Array) -> Array:
@@ -310,8 +312,12 @@ def _credit(bandit: Array, record: Record, x: Array, scores: Array) -> Array:
     positions = jnp.arange(x.shape[1])
     shorter = jax.vmap(jax.vmap(edits.without, (None, 0)), (0, None))(x, positions)
     parents = record.rows_of(shorter) & (record.counts > 0)
-    gains = scores[:, None] - record.scores[parents.argmax(-1)]
-    known = parents.any(-1) & (x >= 0) & jnp.isfinite(gains)
+    floor = score_floor(record.scores, record.counts > 0)
+    before = jnp.maximum(record.scores[parents.argmax(-1)], floor)
+    gains = jnp.maximum(scores, floor)[:, None] - before
+    known = (
+        parents.any(-1) & (x >= 0) & jnp.isfinite(gains) & jnp.isfinite(scores)[:, None]
+    )
     return bandit.at[:, x].add(jnp.stack([jnp.where(known, gains, 0), known]))
 
 
@@ -333,7 +339,7 @@ def _tell(sprig: Sprig, state: SprigState, x: Array, scores: Array) -> SprigStat
     start = vary_like(state.record, x, scores)
     record = lax.scan(Record.add, start, (x, scores))[0]
     live = record.counts > 0
-    targets, spread = standardized(record.scores, live)
+    targets, spread = standardized_scores(record.scores, live)
     available = state.available | (x.reshape(-1, 1) == jnp.arange(sprig._size)).any(0)
     fit_key, edit_key = jax.random.split(state.tally.keys()[2])
     beam = sprig.method == "beam"

@@ -77,6 +77,12 @@ def test_utilities_ignore_failures_scale_and_offset(kind):
         np.testing.assert_allclose(fn(scores), [*expected, 0], atol=1e-4)
     tied = np.asarray(fn(0 * y))
     assert tied[5] == 0 < tied[0] == tied[4]
+    for top in np.linspace(5, 9, 40):  # the quantile is the tied maximum
+        found = np.asarray(fn(np.array([top, top, 1, top, 2.3, np.nan])))
+        assert found[0] == found[1] == found[3] > 2 * found[4]
+    assert np.argmax(fn(np.eye(6)[2])) == 2  # and here the tied minimum
+    mild, *harsh = (fn(np.where(y == 1, x, y)) for x in (-100, -1e6, -3e38))
+    np.testing.assert_allclose(harsh, [mild, mild], atol=1e-5)
 
 
 def test_the_autoregressive_proposal_holds_two_modes_and_samples_its_density():
@@ -135,6 +141,29 @@ def test_failed_trials_poison_nothing_and_a_checkpoint_goes_on(tmp_path):
     assert GENBO.tell(state, batch, score(batch)).distinct == len(
         np.unique(batch, axis=0)
     )
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"loss": x} for x in losses.LOSSES] + [{"utility": "pi"}],
+    ids=lambda x: str(*x.values()),
+)
+def test_it_improves_through_tell_despite_ties_and_penalties(settings):
+    genbo = search.GenBO(GENBO.proposal, max_evaluations=128, batch_size=32, **settings)
+    state, means = genbo.init(key=KEY), []
+    for _ in range(8):
+        x = np.asarray(GENBO.ask(state))
+        means.append((x == 2).sum(1).mean())
+        state = genbo.tell(state, x, np.where(x[:, :2].any(1), (x == 2).sum(1), -1e6))
+    assert min(means[4:]) > 2 > 1.2 > means[0]
+
+
+def test_soft_ei_tells_the_best_apart_above_a_long_tail():
+    y = -np.geomspace(1e-3, 1e6, 100)
+    found = np.asarray(
+        jax.jit(losses.utilities, static_argnums=0)("soft_ei", y, y < 0, 0.9)
+    )
+    assert found[:20].sum() > 0.99 * found.sum()
 
 
 def test_all_failed_and_all_equal_scores():

@@ -7,7 +7,7 @@ import pytest
 from scipy.spatial.distance import cdist
 
 from jaxopt_suite import plot, search
-from jaxopt_suite.search import _cma_mae, _occupancy
+from jaxopt_suite.search import _cma_mae, _occupancy, _statistics
 
 KEY = jax.random.key(0)
 
@@ -63,6 +63,54 @@ def test_at_rate_0_it_is_cma_es_on_a_pytree(covariance):
     np.testing.assert_allclose(found.x["a"], 1, atol=1e-4)
     assert found.state.restarts > 0
     assert (np.diff(found.history.value) >= 0).all()
+
+
+def test_the_floor_is_the_least_score_but_for_far_outliers():
+    floor = jax.jit(lambda y: _statistics.score_floor(y, jnp.isfinite(y)))
+    for scores, expected in [
+        ([3, 1, 2, 0, 4], 0),
+        ([2, 2, 2, 2, 2], 2),
+        ([1, 1, 1, 0, np.nan], 0),
+        ([-1e6, -1e6, -1e6, 0, 1], -1),
+        ([-3e38, -100, 0, 1, 2], -1),
+        ([-3e38, 3e38, 0, 0, 0], -3e38),
+        ([np.nan] * 5, np.inf),
+    ]:
+        assert floor(np.float32(scores)) == np.float32(expected)
+
+
+def test_a_penalty_does_not_set_the_default_min_score():
+    mae = search.CMAMAE([0], bounds=[(0, 1)], cells=2)
+    y, x = np.array([-1e6, 1, 2, 3]), np.zeros((4, 1))
+    first = jax.jit(lambda: _cma_mae.insert(mae, mae.init(key=KEY), x, y, x)[0])
+    assert first().min_score == 0
+
+
+def test_spikes_do_not_set_the_scale_of_steps_and_brief_events_do():
+    steps = np.random.default_rng(0).normal(size=(8, 1, 50, 3))
+    steps[..., 1], steps[:, :, 0, 1] = 1e-6 * steps[..., 1], 1
+    steps[1:, ..., 2] = 0
+    spiked = steps.copy()
+    spiked[0, 0, 7, :2], spiked[1, 0, 9, 0] = 1e6, -1e30
+    blank, mask = _occupancy.Features(*[0] * 4), np.ones((8, 1, 50), bool)
+    found = jax.jit(_occupancy.fitted_to)(blank, spiked, mask)
+    np.testing.assert_allclose(found.scale, steps.std((0, 1, 2)), 0.02)
+    np.testing.assert_allclose(found.centre, steps.mean((0, 1, 2)), atol=0.02)
+
+
+def test_a_list_is_one_array_and_a_wrong_f_is_explained():
+    grid = {"bounds": [(0, 1)], "cells": 2}
+    mae = search.CMAMAE([0, 0, 0, 0], **grid)
+    assert mae.x0.shape == (4,)
+    assert len(jax.tree.leaves(search.CMAMAE([np.zeros(2)] * 2, **grid).x0)) == 2
+    for f, message in [
+        (jnp.sum, r"\(score, descriptor\) for CMAMAE, got one value"),
+        (lambda x: (x[0], x, x), "got a tuple of 3"),
+        (np.asarray, "searcher.ask and searcher.tell"),
+        (lambda x: float(x[0]), "searcher.ask and searcher.tell"),
+    ]:
+        with pytest.raises(TypeError, match=message):
+            search.maximize(f, mae, num_steps=1, key=KEY)
 
 
 def test_embeddings_are_as_far_apart_as_the_kernel_mmd():

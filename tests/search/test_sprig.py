@@ -1,6 +1,7 @@
 import collections
 import itertools
 
+import chex
 import equinox as eqx
 import jax
 import numpy as np
@@ -105,6 +106,26 @@ def test_failed_equal_and_huge_scores():
         run(lambda x: np.nan)
     with pytest.raises(TypeError, match="score_fn"):
         run(lambda x: "good")
+
+
+@pytest.mark.parametrize("method", ["genetic", "beam"])
+def test_a_checkpoint_goes_on_and_a_penalty_s_size_is_nothing(method, tmp_path):
+    sprig = search.Sprig(6, max_evaluations=60, max_length=3, method=method)
+    values = np.array([*WORTH.values(), 0])
+
+    def rounds(state, count, penalty=-100):
+        for _ in range(count):
+            x = np.asarray(sprig.ask(state))
+            scores = np.where((x == 1).any(1), penalty, values[x].sum(1))
+            state = sprig.tell(state, x, scores.astype(float))
+        return state
+
+    start = sprig.init(key=KEY)
+    eqx.tree_serialise_leaves(tmp_path / "state.eqx", rounds(start, 2))
+    restored = eqx.tree_deserialise_leaves(tmp_path / "state.eqx", start)
+    whole = rounds(start, 4)
+    chex.assert_trees_all_equal(whole, rounds(restored, 2))
+    np.testing.assert_allclose(whole.model, rounds(start, 4, -1e9).model, atol=1e-5)
 
 
 def test_rewritten_and_merged_components_join_the_search():
