@@ -1,8 +1,12 @@
+import functools
+import itertools
+
 import jax
 import numpy as np
+import optax
 import pytest
 
-from jaxopt_suite import objectives
+from jaxopt_suite import objectives, optimizers
 from tests.support import data_path, load_example
 
 pytestmark = pytest.mark.claims
@@ -11,28 +15,45 @@ pytestmark = pytest.mark.claims
 def test_a_random_path_finds_the_slope_that_spectrograms_miss():
     example = load_example("objectives/granular_matching")
     jtfs = objectives.JTFS(example.LENGTH, 9, Q=(6, 1), J_fr=2, Q_fr=1)
-    task, truth = (
-        example.Task(jtfs, example.granular),
-        np.array([[0.3, 0.15], [0.7, 0.85]]),
-    )
-    which = jax.numpy.tile(np.eye(2), (64, 1))  # the encoder is told which target it is
-    sounds = jax.jit(task.render)(
-        which @ np.log(truth / (1 - truth)), jax.random.key(9)
-    )
+    schedule = optax.linear_schedule(0.04, 0, 500)
 
-    def slope_error(method, seed):
-        encoder = example.train(
-            task, method, which, sounds, 2, steps=1000, rate=4e-3, seed=seed
-        )
-        return abs(jax.nn.sigmoid(jax.vmap(encoder)(which[:2])) - truth)[:, 1].mean()
+    def slope_error(loss_fn, optimizer):
+        """Fits the two settings themselves, to two targets from four seeds."""
 
-    errors = {
-        x: np.mean([slope_error(x, seed) for seed in range(4)])
-        for x in ("multi-scale STFT", "and P-SAGA")
-    }
-    print(errors)
-    assert errors["and P-SAGA"] < 0.08
-    assert errors["multi-scale STFT"] > 0.25
+        @jax.jit
+        def step(theta, state, target, key):
+            own, other, draw = jax.random.split(key, 3)
+            path, sound = (
+                jax.random.randint(draw, (), 0, 49),
+                example.granular(target, other),
+            )
+            grads = jax.grad(lambda x: loss_fn(example.granular(x, own), sound, path))(
+                theta
+            )
+            updates, state = optimizer.update(grads, state, theta, path=path)
+            return (theta + updates).clip(0, 1), state
+
+        errors = []
+        for seed, target in itertools.product(
+            range(4), np.array([[0.3, 0.15], [0.7, 0.85]])
+        ):
+            theta = np.full(2, 0.5, np.float32)
+            state = optimizer.init(theta)
+            for key in jax.random.split(jax.random.key(seed), 500):
+                theta, state = step(theta, state, target, key)
+            errors.append(abs(theta - target)[1])
+        return np.mean(errors)
+
+    ours = slope_error(
+        functools.partial(objectives.scrapl_loss, jtfs),
+        optimizers.scrapl(schedule, 49, grad_scale=1e8),
+    )
+    baseline = slope_error(
+        lambda x, y, _: objectives.multiscale_stft_loss(x, y), optax.adam(schedule)
+    )
+    print(ours, baseline)
+    assert ours < 0.08
+    assert baseline > 0.25
 
 
 @pytest.mark.xfail(
