@@ -1,7 +1,5 @@
 """An optax chain, hard constraints, a batch of QPs, and routes for uncertain demand."""
 
-import argparse
-import pathlib
 import time
 from typing import Any
 
@@ -18,6 +16,7 @@ from tqdm import trange
 
 import jaxopt_suite
 from jaxopt_suite import dp, io, layers, optimizers, plot, qp, sets
+from jaxopt_suite._examples import command_line, save_figure
 
 
 def train_digits(epochs: int, ax: Axes) -> None:
@@ -159,8 +158,7 @@ def plan_routes(
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="a tiny run")
+    parser = command_line(__doc__)
     _instances.add_arguments(parser)
     options = parser.parse_args()
     instance = _instances.load(options, 20 if options.quick else 100)
@@ -172,9 +170,7 @@ def main() -> None:
     constrain_network()
     solve_portfolios()
     plan_routes(instance, steps, total, axes[1:])
-    pathlib.Path("outputs").mkdir(exist_ok=True)
-    figure.savefig("outputs/quickstart.png")
-    print("\nSaved outputs/quickstart.png")
+    save_figure("quickstart", figure)
 
 
 if __name__ == "__main__":

@@ -4,9 +4,7 @@ x is uniform on [0, 1] and y = 1 + 2x + (1 + x) U(-1, 1), so the ideal interval 
 length 2 (1 - alpha)(1 + x). Training is the paper's single pass of SGD.
 """
 
-import argparse
 import functools
-import pathlib
 
 import equinox as eqx
 import jax
@@ -18,6 +16,7 @@ from jax import Array
 from tqdm import tqdm
 
 from jaxopt_suite import conformal
+from jaxopt_suite._examples import command_line, save_figure
 
 OPTIMIZER = optax.sgd(lambda step: 6 / (step + 10))
 ALPHAS = 0.2, 0.05, 0.01
@@ -73,8 +72,7 @@ def slope(sizes: tuple[int, ...], gaps: list[float]) -> float:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="a tiny run")
+    parser = command_line(__doc__)
     quick = parser.parse_args().quick
     figure, (by_m, by_n, by_share) = plt.subplots(
         1, 3, figsize=(11, 3.5), layout="constrained"
@@ -101,9 +99,7 @@ def main() -> None:
     by_m.set(xlabel="calibration rows m", ylabel="gap to the ideal length")
     by_n.set(xlabel="training rows n")
     by_share.set(xlabel="training share (star: recommended)")
-    pathlib.Path("outputs").mkdir(exist_ok=True)
-    figure.savefig("outputs/efficiency.png")
-    print("Saved outputs/efficiency.png")
+    save_figure("efficiency", figure)
 
 
 if __name__ == "__main__":

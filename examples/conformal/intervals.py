@@ -4,9 +4,6 @@ The baseline is least squares with the usual Gaussian interval, fitted on the tr
 and calibration rows together. The data is scikit-learn's diabetes set, or your own.
 """
 
-import argparse
-import pathlib
-
 import equinox as eqx
 import jax
 import matplotlib.pyplot as plt
@@ -16,6 +13,7 @@ import sklearn.datasets
 from tqdm import tqdm
 
 from jaxopt_suite import conformal
+from jaxopt_suite._examples import command_line, save_figure
 
 ALPHA = 0.1
 
@@ -75,8 +73,7 @@ def summary(runs: list[dict[str, np.ndarray]]) -> dict[str, tuple[float, float]]
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="a tiny run")
+    parser = command_line(__doc__)
     parser.add_argument(
         "--data", help="an .npz of X and y, or a CSV with a header and the label last"
     )
@@ -97,9 +94,7 @@ def main() -> None:
         axes.scatter(rank, labels, 8, np.where(inside, "black", "red"))
         axes.set(title=name, xlabel="held-out rows, by prediction")
     panels[0].set(ylabel="label (red: missed)")
-    pathlib.Path("outputs").mkdir(exist_ok=True)
-    figure.savefig("outputs/intervals.png")
-    print("Saved outputs/intervals.png")
+    save_figure("intervals", figure)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,5 @@
 """Hock-Schittkowski problems from their standard starts, beside SciPy's SLSQP."""
 
-import argparse
-import pathlib
 from typing import Any, NamedTuple
 
 import jax
@@ -12,6 +10,7 @@ from _hock_schittkowski import PROBLEMS, Problem
 from tqdm import tqdm
 
 from jaxopt_suite import control
+from jaxopt_suite._examples import command_line, save_figure
 
 
 class Outcome(NamedTuple):
@@ -65,8 +64,7 @@ def slsqp(problem: Problem) -> Outcome:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="two problems")
+    parser = command_line(__doc__)
     jax.config.update("jax_enable_x64", True)
     numbers = [61, 71] if parser.parse_args().quick else list(PROBLEMS)
     results = [(ours(PROBLEMS[x]), slsqp(PROBLEMS[x])) for x in tqdm(numbers)]
@@ -86,9 +84,7 @@ def main() -> None:
         ax.plot(list(map(str, numbers)), steps, "o", label=name)
     ax.set(xlabel="problem", ylabel="steps to the optimum")
     ax.legend()
-    pathlib.Path("outputs").mkdir(exist_ok=True)
-    figure.savefig("outputs/hock_schittkowski.png")
-    print("Saved outputs/hock_schittkowski.png")
+    save_figure("hock_schittkowski", figure)
 
 
 if __name__ == "__main__":

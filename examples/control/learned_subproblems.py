@@ -4,9 +4,7 @@ The problem is a Dubins car over 8 steps, as a dense NLP in the inputs. The poli
 trained and certified on the QPs that plain SQP meets on other scenes.
 """
 
-import argparse
 import functools
-import pathlib
 from typing import Any
 
 import jax
@@ -17,6 +15,7 @@ from _vehicles import Scene, draw, dubins_car, intrusion, scenes
 from jax import Array, lax
 
 from jaxopt_suite import control, qp
+from jaxopt_suite._examples import command_line, save_figure
 
 HORIZON = 8
 
@@ -77,8 +76,7 @@ def certified_policy() -> tuple[qp.DeepFlexQP, int, float]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="the general policy alone")
+    parser = command_line(__doc__)
     quick = parser.parse_args().quick
     jax.config.update("jax_enable_x64", True)
     batch = scenes(3 if quick else 100, 2, seed=0)
@@ -109,9 +107,7 @@ def main() -> None:
     for index, ax in enumerate(axes):
         draw(ax, batch, index, "")
     axes[0].legend()
-    pathlib.Path("outputs").mkdir(exist_ok=True)
-    figure.savefig("outputs/learned_subproblems.png")
-    print("Saved outputs/learned_subproblems.png")
+    save_figure("learned_subproblems", figure)
 
 
 if __name__ == "__main__":

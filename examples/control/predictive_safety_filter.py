@@ -5,8 +5,6 @@ one disc after another at full thrust; the goal-seeking one heads straight for t
 The filter lets an input through whenever the drone could still stop safely after it.
 """
 
-import argparse
-import pathlib
 from typing import Any, NamedTuple
 
 import jax
@@ -18,6 +16,7 @@ from jax import Array, lax
 from tqdm import tqdm
 
 from jaxopt_suite import control
+from jaxopt_suite._examples import command_line, save_figure
 
 STEP, HORIZON, THRUST, MARGIN = 0.15, 12, 2.0, 0.02
 
@@ -93,8 +92,7 @@ def experiment(batch: Scene) -> dict[tuple[str, bool], Run]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="a tiny run")
+    parser = command_line(__doc__)
     jax.config.update("jax_enable_x64", True)
     batch = scenes(3 if parser.parse_args().quick else 100, 2, seed=0)
     results = experiment(batch)
@@ -113,9 +111,7 @@ def main() -> None:
             ax.plot(*runs.path[index, :, :2].T, "C0" if protected else "C3:")
             if protected:
                 draw(ax, batch, index, f"{name} (dotted: no filter)")
-    pathlib.Path("outputs").mkdir(exist_ok=True)
-    figure.savefig("outputs/predictive_safety_filter.png")
-    print("Saved outputs/predictive_safety_filter.png")
+    save_figure("predictive_safety_filter", figure)
 
 
 if __name__ == "__main__":

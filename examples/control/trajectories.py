@@ -3,15 +3,13 @@
 The baseline is the straight line that each solve starts from.
 """
 
-import argparse
-import pathlib
-
 import jax
 import matplotlib.pyplot as plt
 import numpy as np
 from _vehicles import VEHICLES, Scene, draw, scenes
 
 from jaxopt_suite import control
+from jaxopt_suite._examples import command_line, save_figure
 
 
 def plan(name: str, batch: Scene, *, progress: bool = False) -> control.OCPSolution:
@@ -29,8 +27,7 @@ def collides(paths: np.ndarray, batch: Scene) -> np.ndarray:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="a few scenes of the car")
+    parser = command_line(__doc__)
     quick = parser.parse_args().quick
     jax.config.update("jax_enable_x64", True)
     names = list(VEHICLES)[: 1 if quick else None]
@@ -50,9 +47,7 @@ def main() -> None:
         for index, ax in enumerate(row):
             draw(ax, batch, index, f"{name}, from above")
             ax.plot(*paths[index, :, :2].T, ".-")
-    pathlib.Path("outputs").mkdir(exist_ok=True)
-    figure.savefig("outputs/trajectories.png")
-    print("Saved outputs/trajectories.png")
+    save_figure("trajectories", figure)
 
 
 if __name__ == "__main__":

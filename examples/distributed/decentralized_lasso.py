@@ -4,8 +4,6 @@ The data is scikit-learn's digits, odd against even, or a two-class file in LIBS
 format. It runs on a random graph and on a ring.
 """
 
-import argparse
-import pathlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,6 +15,7 @@ from _data import two_classes
 from tqdm import tqdm
 
 from jaxopt_suite import distributed
+from jaxopt_suite._examples import command_line, save_figure
 
 NODES, L1, GAP = 30, 1e-3, 1e-6
 
@@ -78,8 +77,7 @@ def experiment(
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="a tiny run")
+    parser = command_line(__doc__)
     parser.add_argument("--data", help="a two-class file in LIBSVM's format")
     options = parser.parse_args()
     data, graphs = two_classes(options.data), networks()
@@ -105,9 +103,7 @@ def main() -> None:
             axes.loglog(each * (1 + np.arange(len(gaps))), gaps, label=name)
         axes.set(title=title, xlabel="rounds", ylabel="F - F*", ylim=(1e-9, 1))
     panels[0, 0].legend()
-    pathlib.Path("outputs").mkdir(exist_ok=True)
-    figure.savefig("outputs/decentralized_lasso.png")
-    print("Saved outputs/decentralized_lasso.png")
+    save_figure("decentralized_lasso", figure)
 
 
 if __name__ == "__main__":

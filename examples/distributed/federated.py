@@ -5,9 +5,7 @@ that penalty on scikit-learn's digits or on a two-class file in LIBSVM's format.
 method runs at its best of a few settings. Last, I-CGM trains a small network.
 """
 
-import argparse
 import functools
-import pathlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -21,6 +19,7 @@ from jax import Array
 from tqdm import tqdm
 
 from jaxopt_suite import distributed
+from jaxopt_suite._examples import command_line, save_figure
 
 PRICES = np.geomspace(1, 100, 9)
 # The recursive gradient's beta is these multiples of its default.
@@ -143,8 +142,7 @@ def network(path: str | None, budget: float) -> dict[str, float]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="a tiny run")
+    parser = command_line(__doc__)
     parser.add_argument("--data", help="a two-class file in LIBSVM's format")
     options = parser.parse_args()
     names, problems = ["RG-SAGA", "gradient descent"], {"quadratics": quadratics(0)}
@@ -175,9 +173,7 @@ def main() -> None:
             *(f"  {k:18}{v:8.4f}" for k, v in network(options.data, 300).items()),
             sep="\n",
         )
-    pathlib.Path("outputs").mkdir(exist_ok=True)
-    figure.savefig("outputs/federated.png")
-    print("Saved outputs/federated.png")
+    save_figure("federated", figure)
 
 
 if __name__ == "__main__":

@@ -4,10 +4,8 @@ The script starts both. On a cluster, run `train` on each machine after
 `jax.distributed.initialize`.
 """
 
-import argparse
 import concurrent.futures
 import multiprocessing
-import pathlib
 import socket
 from typing import Any
 
@@ -18,6 +16,7 @@ import optax
 from tqdm import trange
 
 from jaxopt_suite import distributed, optimizers
+from jaxopt_suite._examples import command_line, save_figure
 
 TOP_K = 16
 
@@ -68,8 +67,7 @@ def main() -> None:
     import matplotlib.pyplot as plt
     from sklearn.datasets import load_digits
 
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="a tiny run")
+    parser = command_line(__doc__)
     steps = 30 if parser.parse_args().quick else 600
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -90,9 +88,7 @@ def main() -> None:
     figure, axes = plt.subplots(figsize=(6, 3.6), layout="constrained")
     axes.semilogy(losses)
     axes.set(xlabel="step", ylabel="training loss")
-    pathlib.Path("outputs").mkdir(exist_ok=True)
-    figure.savefig("outputs/two_processes.png")
-    print("Saved outputs/two_processes.png")
+    save_figure("two_processes", figure)
 
 
 if __name__ == "__main__":

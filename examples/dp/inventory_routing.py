@@ -4,8 +4,6 @@ Plans the first day for many scenarios and for the mean demand, and compares the
 fresh scenarios, in which the later days adapt.
 """
 
-import argparse
-import pathlib
 from typing import Any
 
 import _inventories
@@ -14,6 +12,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 
 from jaxopt_suite import dp, io, plot
+from jaxopt_suite._examples import command_line, save_figure
 
 
 def experiment(
@@ -45,8 +44,7 @@ def experiment(
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="a tiny run")
+    parser = command_line(__doc__)
     parser.add_argument(
         "--data", help="a .dat file; without it an instance is generated"
     )
@@ -88,9 +86,7 @@ def main() -> None:
             ax.set_title(f"{name}: day {day}" + ", in one scenario" * day)
         stock, quantity = result.stock[..., customer], result.quantity[..., customer]
         plot.stock_levels(stock, quantity, ax=row[2]).set_title(f"customer {customer}")
-    pathlib.Path("outputs").mkdir(exist_ok=True)
-    figure.savefig("outputs/inventory_routing.png")
-    print("Saved outputs/inventory_routing.png")
+    save_figure("inventory_routing", figure)
 
 
 if __name__ == "__main__":

@@ -3,15 +3,12 @@
 What is a knapsack worth, if it is packed once the uncertain values are known?
 """
 
-import argparse
-import pathlib
-
 import jax
 import jax.numpy as jnp
-import matplotlib.pyplot as plt
 import numpy as np
 
 from jaxopt_suite import dp, plot
+from jaxopt_suite._examples import command_line, save_figure
 
 
 def pack(values: np.ndarray, weights: np.ndarray, capacity: int) -> dp.LayeredResult:
@@ -45,8 +42,7 @@ def greedy(values: np.ndarray, weights: np.ndarray, capacity: int) -> np.ndarray
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="a tiny run")
+    parser = command_line(__doc__)
     scenarios = 200 if parser.parse_args().quick else 20_000
     rng = np.random.default_rng(0)
     weights, capacity = rng.integers(5, 40, 30), 100
@@ -62,9 +58,7 @@ def main() -> None:
     )
 
     plot.cost_distribution(totals).set_xlabel("value packed")
-    pathlib.Path("outputs").mkdir(exist_ok=True)
-    plt.savefig("outputs/knapsack.png")
-    print("Saved outputs/knapsack.png")
+    save_figure("knapsack")
 
 
 if __name__ == "__main__":

@@ -4,8 +4,6 @@ Optimises a tour on samples of growing size, and scores each on fresh scenarios,
 the tour that the same search finds for the nominal demands.
 """
 
-import argparse
-import pathlib
 from collections.abc import Sequence
 
 import _instances
@@ -15,6 +13,7 @@ import numpy as np
 from tqdm import tqdm
 
 from jaxopt_suite import dp, io
+from jaxopt_suite._examples import command_line, save_figure
 
 
 def experiment(
@@ -38,8 +37,7 @@ def experiment(
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="a tiny run")
+    parser = command_line(__doc__)
     _instances.add_arguments(parser)
     options = parser.parse_args()
     instance = _instances.load(options, 20 if options.quick else 100)
@@ -56,9 +54,7 @@ def main() -> None:
     ax.axhline(costs[0][1], color="0.4", linestyle="--", label="nominal plan, fresh")
     ax.set(xlabel="training scenarios", ylabel="mean cost", title=instance.name)
     ax.legend()
-    pathlib.Path("outputs").mkdir(exist_ok=True)
-    figure.savefig("outputs/stochastic_routing.png")
-    print("Saved outputs/stochastic_routing.png")
+    save_figure("stochastic_routing", figure)
 
 
 if __name__ == "__main__":

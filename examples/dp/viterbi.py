@@ -3,15 +3,13 @@
 Recovers signals that jump between a few levels from noisy readings, many at once.
 """
 
-import argparse
-import pathlib
-
 import jax
 import jax.numpy as jnp
 import matplotlib.pyplot as plt
 import numpy as np
 
 from jaxopt_suite import dp
+from jaxopt_suite._examples import command_line, save_figure
 
 LEVELS, STAY, NOISE = 4, 0.95, 0.7
 
@@ -37,8 +35,7 @@ def decode(readings: np.ndarray) -> np.ndarray:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="a tiny run")
+    parser = command_line(__doc__)
     shape = 20 if parser.parse_args().quick else 10_000, 200
     rng = np.random.default_rng(0)
     jumps = (rng.random(shape) > STAY) * rng.integers(1, LEVELS, shape)
@@ -56,9 +53,7 @@ def main() -> None:
     ax.plot(decoded[0], drawstyle="steps-mid", label="decoded")
     ax.set(xlabel="step", ylabel="level")
     figure.legend(loc="outside upper center", ncols=3)
-    pathlib.Path("outputs").mkdir(exist_ok=True)
-    figure.savefig("outputs/viterbi.png")
-    print("Saved outputs/viterbi.png")
+    save_figure("viterbi", figure)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,9 @@
 """Rows of images with a title each."""
 
-import pathlib
-
 import matplotlib.pyplot as plt
 import numpy as np
+
+from jaxopt_suite._examples import save_figure
 
 
 def save_grid(name: str, rows: dict[str, np.ndarray]) -> None:
@@ -14,6 +14,4 @@ def save_grid(name: str, rows: dict[str, np.ndarray]) -> None:
         ax.imshow(np.hstack(list(framed)).clip(-1, 1) / 2 + 0.5, "gray", vmin=0, vmax=1)
         ax.set_title(title, fontsize=9)
         ax.axis("off")
-    pathlib.Path("outputs").mkdir(exist_ok=True)
-    figure.savefig(f"outputs/{name}.png")
-    print(f"Saved outputs/{name}.png")
+    save_figure(f"{name}", figure)

@@ -4,8 +4,6 @@ Both get the same settings, and the same sweep of the weight that trades efficac
 locality. With --data it takes CounterFact as JSON lines.
 """
 
-import argparse
-import pathlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,6 +11,7 @@ import _counterfact
 import matplotlib.pyplot as plt
 
 from jaxopt_suite import editing, pretrained
+from jaxopt_suite._examples import command_line, save_figure
 
 SETTINGS: dict[str, Any] = {
     "layers": [1, 2],
@@ -74,14 +73,11 @@ def save_plot(
             ax.annotate(f" {weight:g}", (row[3], row[0]), fontsize=8)
     ax.set(xlabel="locality", ylabel="efficacy", title="Over the covariance's weight")
     ax.legend()
-    pathlib.Path("outputs").mkdir(exist_ok=True)
-    figure.savefig("outputs/facts.png")
-    print("Saved outputs/facts.png")
+    save_figure("facts", figure)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="a tiny run")
+    parser = command_line(__doc__)
     parser.add_argument("--data", help="default: facts about made-up places")
     parser.add_argument("--facts", type=int, default=96, help="the rest is kept")
     parser.add_argument("--stride", type=int, default=1, help="score every n-th fact")

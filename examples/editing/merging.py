@@ -4,7 +4,6 @@ Trains a character-level MLP at several learning rates, with two batch sizes, wi
 weight decay and with augmentation.
 """
 
-import argparse
 import functools
 import pathlib
 from collections.abc import Sequence
@@ -20,6 +19,7 @@ from jax import Array
 from tqdm import tqdm
 
 from jaxopt_suite import editing
+from jaxopt_suite._examples import command_line, save_figure
 
 SCALES, MOMENTUM, CONTEXT = (0.0025, 0.005, 0.01, 0.02, 0.04), 0.9, 8
 
@@ -112,8 +112,7 @@ def experiment(
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="a tiny run")
+    parser = command_line(__doc__)
     parser.add_argument("--data", type=pathlib.Path, help="default: Python's reference")
     options = parser.parse_args()
     text = " ".join(" ".join(topics.topics.values()).split()).encode()
@@ -141,9 +140,7 @@ def main() -> None:
     axes[1].set_xticks(SCALES, map(str, SCALES))
     axes[1].minorticks_off()
     axes[0].legend()
-    pathlib.Path("outputs").mkdir(exist_ok=True)
-    figure.savefig("outputs/merging.png")
-    print("Saved outputs/merging.png")
+    save_figure("merging", figure)
 
 
 if __name__ == "__main__":

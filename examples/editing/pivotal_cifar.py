@@ -5,7 +5,6 @@ pixels lower and 4 to the right, so the truth is known. The start is a blurred d
 it.
 """
 
-import argparse
 from typing import Any
 
 import jax
@@ -17,6 +16,7 @@ from sklearn.datasets import load_sample_image
 from tqdm import tqdm
 
 from jaxopt_suite import editing, pretrained
+from jaxopt_suite._examples import command_line
 
 MASK = np.pad(np.ones((20, 20), bool), 6)
 REGION = np.roll(MASK, (2, 4), (0, 1))
@@ -96,8 +96,7 @@ def experiment(
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="one step on a photograph")
+    parser = command_line(__doc__)
     parser.add_argument("--model", default="google/ddpm-cifar10-32", help="or a folder")
     options = parser.parse_args()
     table, rows = experiment(options.model, 1 if options.quick else 8, options.quick)

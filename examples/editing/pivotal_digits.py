@@ -5,8 +5,6 @@ says where the digit appears. Guidance then pulls that region towards an unseen
 reference.
 """
 
-import argparse
-
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -17,6 +15,7 @@ from jax import Array
 from sklearn.datasets import load_digits
 
 from jaxopt_suite import editing
+from jaxopt_suite._examples import command_line
 
 TIMESTEPS = np.arange(690, 0, -23)
 
@@ -135,8 +134,7 @@ def experiment(
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="a tiny run")
+    parser = command_line(__doc__)
     figures, rows = experiment(*((20, 2) if parser.parse_args().quick else (2000, 100)))
     for name, value in figures.items():
         print(f"{name:38}{value:.3f}")

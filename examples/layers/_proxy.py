@@ -1,7 +1,6 @@
 """What the examples share: training a network on an objective, with no labels."""
 
 import argparse
-import pathlib
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +10,8 @@ import optax
 from jax import Array
 from matplotlib.figure import Figure
 from tqdm import tqdm
+
+from jaxopt_suite._examples import save_figure
 
 
 def make_parser(description: str | None) -> argparse.ArgumentParser:
@@ -51,6 +52,4 @@ def train(
 
 
 def save(figure: Figure, name: str) -> None:
-    pathlib.Path("outputs").mkdir(exist_ok=True)
-    figure.savefig(f"outputs/{name}.png")
-    print(f"Saved outputs/{name}.png")
+    save_figure(f"{name}", figure)

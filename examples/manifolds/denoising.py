@@ -1,14 +1,12 @@
 """Denoises a photograph while keeping its row and column sums, beside plain TV."""
 
-import argparse
-import pathlib
-
 import matplotlib.pyplot as plt
 import numpy as np
 import skimage.data
 import skimage.restoration
 
 from jaxopt_suite import manifolds
+from jaxopt_suite._examples import command_line, save_figure
 
 
 def experiment(clean: np.ndarray, seed: int = 0) -> dict[str, np.ndarray]:
@@ -32,8 +30,7 @@ def camera(size: int) -> np.ndarray:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="a tiny run")
+    parser = command_line(__doc__)
     parser.add_argument("--data", help="an image file")
     options = parser.parse_args()
     if options.data:
@@ -46,9 +43,7 @@ def main() -> None:
         print(f"{name:20}{psnr(image, clean):.1f} dB")
         axes.imshow(image, cmap="gray", vmin=0, vmax=1)
         axes.set(title=f"{name}\n{psnr(image, clean):.1f} dB", xticks=[], yticks=[])
-    pathlib.Path("outputs").mkdir(exist_ok=True)
-    figure.savefig("outputs/denoising.png")
-    print("Saved outputs/denoising.png")
+    save_figure("denoising", figure)
 
 
 if __name__ == "__main__":

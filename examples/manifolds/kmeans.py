@@ -1,8 +1,5 @@
 """K-means by cubic Newton, beside the first-order method and scikit-learn's Lloyd."""
 
-import argparse
-import pathlib
-
 import _mixtures
 import jax
 import matplotlib.pyplot as plt
@@ -10,6 +7,7 @@ import numpy as np
 from sklearn import cluster, datasets, preprocessing
 
 from jaxopt_suite import manifolds
+from jaxopt_suite._examples import command_line, save_figure
 
 
 def real_data() -> dict[str, tuple[np.ndarray, int]]:
@@ -24,8 +22,7 @@ def lloyd_inertia(points: np.ndarray, k: int) -> float:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="a tiny run")
+    parser = command_line(__doc__)
     parser.add_argument("--data", help="a CSV file with a point in each row")
     parser.add_argument("-k", type=int, default=3, help="its number of clusters")
     options = parser.parse_args()
@@ -50,9 +47,7 @@ def main() -> None:
         axes.semilogy(found.history.residual, label=name)
     axes.set(xlabel="Newton step", ylabel="relative gradient")
     axes.legend()
-    pathlib.Path("outputs").mkdir(exist_ok=True)
-    figure.savefig("outputs/kmeans.png")
-    print("Saved outputs/kmeans.png")
+    save_figure("kmeans", figure)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,5 @@
 """Recovers a matrix whose rank is overestimated, beside factored gradient descent."""
 
-import argparse
-import pathlib
 from typing import Any
 
 import jax
@@ -9,6 +7,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 
 from jaxopt_suite import manifolds
+from jaxopt_suite._examples import command_line, save_figure
 
 
 def planted(seed: int = 0) -> np.ndarray:
@@ -39,8 +38,7 @@ def recover(
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="a tiny run")
+    parser = command_line(__doc__)
     parser.add_argument("--data", help="a CSV table, whose covariance is recovered")
     options = parser.parse_args()
     jax.config.update("jax_enable_x64", True)
@@ -59,9 +57,7 @@ def main() -> None:
             axes.semilogy(found.history.residual, label=f"{name}, {method}")
     axes.set(xlabel="step", ylabel="relative misfit")
     axes.legend()
-    pathlib.Path("outputs").mkdir(exist_ok=True)
-    figure.savefig("outputs/matrix_sensing.png")
-    print("Saved outputs/matrix_sensing.png")
+    save_figure("matrix_sensing", figure)
 
 
 if __name__ == "__main__":

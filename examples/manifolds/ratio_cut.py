@@ -1,8 +1,5 @@
 """Clusters handwritten digits by Ratio Cut, beside K-means and spectral clustering."""
 
-import argparse
-import pathlib
-
 import jax
 import matplotlib.pyplot as plt
 import numpy as np
@@ -11,6 +8,7 @@ import scipy.sparse
 from sklearn import cluster, datasets, metrics, neighbors
 
 from jaxopt_suite import manifolds
+from jaxopt_suite._examples import command_line, save_figure
 
 
 def accuracy(labels: np.ndarray, truth: np.ndarray) -> float:
@@ -52,8 +50,7 @@ def experiment(
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="a tiny run")
+    parser = command_line(__doc__)
     parser.add_argument("--data", help="a CSV file of features, with the class last")
     options = parser.parse_args()
     if options.data:
@@ -70,9 +67,7 @@ def main() -> None:
         axes.scatter(cut, share, label=name)
     axes.set(xlabel="ratio cut", ylabel="accuracy")
     axes.legend()
-    pathlib.Path("outputs").mkdir(exist_ok=True)
-    figure.savefig("outputs/ratio_cut.png")
-    print("Saved outputs/ratio_cut.png")
+    save_figure("ratio_cut", figure)
 
 
 if __name__ == "__main__":

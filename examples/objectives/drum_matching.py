@@ -5,7 +5,6 @@ Held-out hits are then compared in alignment, by both losses. The hits are synth
 unless you give recordings, such as those of a Roland TR-808.
 """
 
-import argparse
 import pathlib
 from collections.abc import Sequence
 
@@ -17,6 +16,7 @@ from _matching import METHODS, Task, show, train
 from jax import Array
 
 from jaxopt_suite import io, objectives
+from jaxopt_suite._examples import command_line
 
 RATE, LENGTH, LEAD, KNOBS = 22050, 4096, 256, 8
 
@@ -105,8 +105,7 @@ def experiment(
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="a tiny run")
+    parser = command_line(__doc__)
     parser.add_argument(
         "--data", help="a folder of WAV files, or an .npz of audio and sample_rate"
     )

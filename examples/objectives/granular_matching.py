@@ -6,7 +6,6 @@ loss. Each method takes the better of two learning rates, by its error on a vali
 set.
 """
 
-import argparse
 from collections.abc import Sequence
 
 import jax
@@ -17,6 +16,7 @@ from _matching import METHODS, Task, show, train
 from jax import Array
 
 from jaxopt_suite import objectives
+from jaxopt_suite._examples import command_line
 
 RATE, LENGTH, GRAIN, GRAINS = 8192, 2048, 512, 12
 
@@ -66,8 +66,7 @@ def experiment(
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="a tiny run")
+    parser = command_line(__doc__)
     quick = parser.parse_args().quick
     errors, made = (
         experiment(METHODS[3:4], 10, [1e-3], 6, 3) if quick else experiment(METHODS)

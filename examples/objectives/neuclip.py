@@ -5,9 +5,7 @@ method is then given the same remedies, a decaying rate and clipping, to choose 
 its recall on a validation set.
 """
 
-import argparse
 import itertools
-import pathlib
 from typing import Any
 
 import equinox as eqx
@@ -21,6 +19,7 @@ from jax import Array
 from tqdm import tqdm
 
 from jaxopt_suite import objectives
+from jaxopt_suite._examples import command_line, save_figure
 
 TAU, TRAIN, STRETCH = 0.1, 1500, 50
 METHODS: dict[str, dict[str, Any]] = {
@@ -121,8 +120,7 @@ def run(
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="a tiny run")
+    parser = command_line(__doc__)
     quick = parser.parse_args().quick
     figure, axes = plt.subplots(figsize=(6, 3.6), layout="constrained")
     print(f"{'Adam at 0.002':20}{'error':>8}{'global loss':>13}{'recall@5':>10}")
@@ -146,9 +144,7 @@ def main() -> None:
         )
     axes.set(xlabel="step", ylabel="squared error of the log-normalizer")
     axes.legend()
-    pathlib.Path("outputs").mkdir(exist_ok=True)
-    figure.savefig("outputs/neuclip.png")
-    print("Saved outputs/neuclip.png")
+    save_figure("neuclip", figure)
 
 
 if __name__ == "__main__":

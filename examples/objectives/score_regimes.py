@@ -5,9 +5,6 @@ the rate at which the loss falls while four means run away. The sample-based los
 then fitted to the whitened iris flowers, beside the sample mean.
 """
 
-import argparse
-import pathlib
-
 import jax
 import jax.numpy as jnp
 import matplotlib.pyplot as plt
@@ -17,6 +14,7 @@ import sklearn.datasets
 from tqdm import tqdm
 
 from jaxopt_suite import objectives
+from jaxopt_suite._examples import command_line, save_figure
 
 # The start, its distance, and whether the noise is large.
 REGIMES = {
@@ -84,8 +82,7 @@ def iris() -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="a tiny run")
+    parser = command_line(__doc__)
     quick = parser.parse_args().quick
     steps = 200 if quick else 20_000
     figure, panels = plt.subplots(2, 4, figsize=(13, 6), layout="constrained")
@@ -119,9 +116,7 @@ def main() -> None:
     print(f"Late slope of the loss: {slope:.2f}, and -1 in theory")
     if not quick:
         iris()
-    pathlib.Path("outputs").mkdir(exist_ok=True)
-    figure.savefig("outputs/score_regimes.png")
-    print("Saved outputs/score_regimes.png")
+    save_figure("score_regimes", figure)
 
 
 if __name__ == "__main__":

@@ -3,9 +3,7 @@
 Trains a character-level language model, and compares validation loss and weight norm.
 """
 
-import argparse
 import functools
-import pathlib
 from collections.abc import Callable, Sequence
 
 import _char_mlp
@@ -16,6 +14,7 @@ import optax
 from tqdm import tqdm
 
 from jaxopt_suite import optimizers
+from jaxopt_suite._examples import command_line, save_figure
 
 OPTIMIZERS = {"AdamW": optax.adamw, "cautious AdamW": optimizers.adamw_cwd}
 
@@ -45,8 +44,7 @@ def experiment(
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="a tiny run")
+    parser = command_line(__doc__)
     parser.add_argument("--data", help="a text file; default: Python's own reference")
     options = parser.parse_args()
     decays = (0.0, 0.03, 0.1, 0.3, 1.0)
@@ -64,9 +62,7 @@ def main() -> None:
             )
         axes[column].set(xlabel="weight decay", ylabel=label)
     axes[0].legend()
-    pathlib.Path("outputs").mkdir(exist_ok=True)
-    figure.savefig("outputs/cautious_weight_decay.png")
-    print("Saved outputs/cautious_weight_decay.png")
+    save_figure("cautious_weight_decay", figure)
 
 
 if __name__ == "__main__":

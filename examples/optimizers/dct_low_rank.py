@@ -4,9 +4,7 @@ Trains a character-level language model whose two hidden matrices keep 32 of the
 columns. The other leaves get Adam throughout. Each method takes its best rate.
 """
 
-import argparse
 import functools
-import pathlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,6 +15,7 @@ import optax
 from tqdm import tqdm
 
 from jaxopt_suite import optimizers
+from jaxopt_suite._examples import command_line, save_figure
 
 RATES = (3e-3, 1e-2, 3e-2, 1e-1)
 LABELS = {"embedding": "rest", "first": "hidden", "second": "hidden", "head": "rest"}
@@ -71,8 +70,7 @@ def experiment(
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="a tiny run")
+    parser = command_line(__doc__)
     parser.add_argument("--data", help="a text file; default: Python's own reference")
     options = parser.parse_args()
     corpus, names = _char_mlp.load_corpus(options.data), list(OPTIMIZERS)
@@ -88,9 +86,7 @@ def main() -> None:
         axes.plot(size / 1000, loss, "o", label=name)
     axes.set(xlabel="state of one hidden matrix (kB)", ylabel="validation loss")
     figure.legend(loc="outside right upper")
-    pathlib.Path("outputs").mkdir(exist_ok=True)
-    figure.savefig("outputs/dct_low_rank.png")
-    print("Saved outputs/dct_low_rank.png")
+    save_figure("dct_low_rank", figure)
 
 
 if __name__ == "__main__":

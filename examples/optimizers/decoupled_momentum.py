@@ -3,9 +3,7 @@
 Trains a character-level language model. Each method is run at each learning rate.
 """
 
-import argparse
 import functools
-import pathlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,6 +14,7 @@ import optax
 from tqdm import tqdm
 
 from jaxopt_suite import distributed, optimizers
+from jaxopt_suite._examples import command_line, save_figure
 
 RATES = (1e-3, 3e-3, 1e-2, 3e-2)
 demo = functools.partial(optimizers.demo, top_k=32, axis_name="workers")
@@ -68,8 +67,7 @@ def experiment(
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="a tiny run")
+    parser = command_line(__doc__)
     parser.add_argument("--data", help="a text file; default: Python's own reference")
     options = parser.parse_args()
     corpus, names = _char_mlp.load_corpus(options.data), list(OPTIMIZERS)
@@ -89,9 +87,7 @@ def main() -> None:
         axes.semilogx(list(losses), list(losses.values()), "o-", label=name)
     axes.set(xlabel="learning rate", ylabel="validation loss")
     figure.legend(loc="outside right upper")
-    pathlib.Path("outputs").mkdir(exist_ok=True)
-    figure.savefig("outputs/decoupled_momentum.png")
-    print("Saved outputs/decoupled_momentum.png")
+    save_figure("decoupled_momentum", figure)
 
 
 if __name__ == "__main__":

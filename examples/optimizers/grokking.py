@@ -3,8 +3,6 @@
 Learns addition modulo 23 from nine tenths of the pairs, with a quadratic network.
 """
 
-import argparse
-import pathlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,6 +14,7 @@ from jax import Array
 from tqdm import tqdm
 
 from jaxopt_suite import optimizers
+from jaxopt_suite._examples import command_line, save_figure
 
 MODULUS, WIDTH = 23, 96
 TRAIN = int(0.9 * MODULUS**2)
@@ -66,8 +65,7 @@ def experiment(
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="a tiny run")
+    parser = command_line(__doc__)
     quick = parser.parse_args().quick
     runs = [(4.0, 0)] if quick else [(x, seed) for x in (4.0, 16.0) for seed in (0, 1)]
     results = experiment(runs, (60, 15)) if quick else experiment(runs)
@@ -86,9 +84,7 @@ def main() -> None:
             axes.semilogx(steps, curve[1:], f"C{index}{style}", label=f"{name}, {part}")
     axes.set(xlabel="step", ylabel="accuracy")
     axes.legend(fontsize="small")
-    pathlib.Path("outputs").mkdir(exist_ok=True)
-    figure.savefig("outputs/grokking.png")
-    print("Saved outputs/grokking.png")
+    save_figure("grokking", figure)
 
 
 if __name__ == "__main__":

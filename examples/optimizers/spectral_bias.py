@@ -3,8 +3,6 @@
 Fits a sum of three sines with one tanh layer of width 80, in float64.
 """
 
-import argparse
-import pathlib
 from typing import Any
 
 import jax
@@ -17,6 +15,7 @@ from jax import Array
 from tqdm import tqdm
 
 from jaxopt_suite import optimizers
+from jaxopt_suite._examples import command_line, save_figure
 
 POINTS = np.arange(100) / 100
 WAVES = np.stack([np.sin((2 * k + 1) * np.pi * POINTS - k) for k in (1, 2, 3)])
@@ -78,8 +77,7 @@ def steps_to_a_tenth(records: np.ndarray) -> np.ndarray:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="a tiny run")
+    parser = command_line(__doc__)
     results = experiment(0, parser.parse_args().quick)
     figure, axes = plt.subplots(
         1, 5, figsize=(14, 3), sharey=True, layout="constrained"
@@ -93,9 +91,7 @@ def main() -> None:
         panel.set(title=name, xlabel="step", ylim=(1e-4, 3))
     axes[0].set_ylabel("error, as a share of the first")
     axes[0].legend([f"frequency {x}" for x in FREQUENCIES])
-    pathlib.Path("outputs").mkdir(exist_ok=True)
-    figure.savefig("outputs/spectral_bias.png")
-    print("Saved outputs/spectral_bias.png")
+    save_figure("spectral_bias", figure)
 
 
 if __name__ == "__main__":

@@ -3,8 +3,6 @@
 Fits a quadratic of one direction in 30 dimensions from 120 points.
 """
 
-import argparse
-import pathlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,6 +15,7 @@ from jax import Array
 from tqdm import tqdm
 
 from jaxopt_suite import optimizers
+from jaxopt_suite._examples import command_line, save_figure
 
 SIZE, WIDTH, TRAIN, TEST = 30, 64, 120, 300
 SWITCH = 30
@@ -71,8 +70,7 @@ def experiment(
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="a tiny run")
+    parser = command_line(__doc__)
     quick = parser.parse_args().quick
     results = experiment(1, 200, [1.0]) if quick else experiment(3, 2000, FACTORS)
     figure, axes = plt.subplots(1, 2, figsize=(9, 3.6), layout="constrained")
@@ -84,9 +82,7 @@ def main() -> None:
     for panel, part in zip(axes, ("training", "test"), strict=True):
         panel.set(xlabel="step", ylabel=f"relative squared {part} error")
     axes[0].legend()
-    pathlib.Path("outputs").mkdir(exist_ok=True)
-    figure.savefig("outputs/switch_to_adamw.png")
-    print("Saved outputs/switch_to_adamw.png")
+    save_figure("switch_to_adamw", figure)
 
 
 if __name__ == "__main__":

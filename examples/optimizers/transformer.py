@@ -4,9 +4,7 @@ Two simulated workers share each batch. DeMo sends its payload, and the others t
 gradient. Plots validation loss against steps, time, state bytes and bytes sent.
 """
 
-import argparse
 import functools
-import pathlib
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -22,6 +20,7 @@ from jax import Array
 from tqdm import tqdm
 
 from jaxopt_suite import optimizers
+from jaxopt_suite._examples import command_line, save_figure
 
 WORKERS, BATCH, DECAY, TOP_K, CHECKS = 2, 8, 0.1, 32, 10
 Factory = Callable[[optax.Schedule], optax.GradientTransformation]
@@ -191,14 +190,11 @@ def report(runs: dict[str, Run]) -> None:
     by_state.set(xlabel="state of one worker (kB)", ylabel="final validation loss")
     by_sent.set(xlabel="sent by one worker (MB)")
     figure.legend(loc="outside right upper")
-    pathlib.Path("outputs").mkdir(exist_ok=True)
-    figure.savefig("outputs/transformer.png")
-    print("Saved outputs/transformer.png")
+    save_figure("transformer", figure)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="a tiny run, untuned")
+    parser = command_line(__doc__)
     parser.add_argument("--data", help="a text file; default: Python's own reference")
     parser.add_argument(
         "--only", nargs="+", choices=OPTIMIZERS, metavar="NAME", help="some optimizers"

@@ -1,14 +1,12 @@
 """Trains a stochastic policy on its PAC-Bayes bound, and checks it on new problems."""
 
-import argparse
-import pathlib
-
 import jax
 import matplotlib.pyplot as plt
 import numpy as np
 from _families import sample
 
 from jaxopt_suite import qp
+from jaxopt_suite._examples import command_line, save_figure
 
 
 def experiment(name: str, *, quick: bool = False) -> tuple[qp.Certificate, np.ndarray]:
@@ -27,8 +25,7 @@ def experiment(name: str, *, quick: bool = False) -> tuple[qp.Certificate, np.nd
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="the general policy as is")
+    parser = command_line(__doc__)
     jax.config.update("jax_enable_x64", True)
     certificate, fresh = experiment("random", quick=parser.parse_args().quick)
     print(f"bound on the loss {certificate.bound:.4f}, fresh problems {fresh[-1]:.4f}")
@@ -41,9 +38,7 @@ def main() -> None:
     ax.semilogy(steps, certificate.floor ** (1 - fresh), label="fresh problems")
     ax.set(xlabel="steps", ylabel="geometric mean of the error")
     ax.legend()
-    pathlib.Path("outputs").mkdir(exist_ok=True)
-    figure.savefig("outputs/certificate.png")
-    print("Saved outputs/certificate.png")
+    save_figure("certificate", figure)
 
 
 if __name__ == "__main__":

@@ -5,9 +5,6 @@ five times that size. The fixed parameters are tuned on the test problems themse
 SVM and lasso are also fitted to scikit-learn's breast cancer and diabetes data.
 """
 
-import argparse
-import pathlib
-
 import jax
 import matplotlib.pyplot as plt
 import numpy as np
@@ -15,6 +12,7 @@ from _families import FAMILIES, sample
 from _iterations import best_fixed, steps_to_solve
 
 from jaxopt_suite import qp
+from jaxopt_suite._examples import command_line, save_figure
 
 
 def experiment(name: str, *, quick: bool = False) -> dict[int, dict[str, float]]:
@@ -43,8 +41,7 @@ def experiment(name: str, *, quick: bool = False) -> dict[int, dict[str, float]]
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="a tiny run")
+    parser = command_line(__doc__)
     quick = parser.parse_args().quick
     jax.config.update("jax_enable_x64", True)
     rows = {
@@ -62,9 +59,7 @@ def main() -> None:
         ax.plot([x[label] for x in rows.values()], list(rows), "o", label=label)
     ax.set(xscale="log", xlabel="median steps to 1e-4")
     ax.legend()
-    pathlib.Path("outputs").mkdir(exist_ok=True)
-    figure.savefig("outputs/deep_flexqp.png")
-    print("Saved outputs/deep_flexqp.png")
+    save_figure("deep_flexqp", figure)
 
 
 if __name__ == "__main__":

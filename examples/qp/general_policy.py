@@ -5,7 +5,6 @@ sees Huber fitting or real data, on which it is then compared with the plain ADM
 replace the shipped file, pass `--output jaxopt_suite/qp/general_policy.json`.
 """
 
-import argparse
 import pathlib
 
 import jax
@@ -15,6 +14,7 @@ from _families import sample
 from _iterations import steps_to_solve
 
 from jaxopt_suite import qp
+from jaxopt_suite._examples import command_line
 
 UNSEEN = ("huber", "breast_cancer_svm", "diabetes_lasso")
 
@@ -70,8 +70,7 @@ def train(quick: bool) -> qp.DeepFlexQP:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="a tiny run")
+    parser = command_line(__doc__)
     parser.add_argument("--output", default="outputs/general_policy.json")
     options = parser.parse_args()
     jax.config.update("jax_enable_x64", True)

@@ -6,9 +6,6 @@ several sides no velocity does. One filter then takes the relaxed answer; the ba
 stops the robot.
 """
 
-import argparse
-import pathlib
-
 import jax
 import jax.numpy as jnp
 import matplotlib.pyplot as plt
@@ -16,6 +13,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxopt_suite import qp
+from jaxopt_suite._examples import command_line, save_figure
 
 DISCS, RADIUS, STEP, STEPS = 14, 0.5, 0.05, 300
 GOAL = np.array([5.0, 0.0], np.float32)
@@ -54,8 +52,7 @@ def experiment(robots: int) -> dict[str, tuple[np.ndarray, ...]]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="a tiny run")
+    parser = command_line(__doc__)
     results = experiment(100 if parser.parse_args().quick else 2000)
 
     print(f"{'filter':10}{'infeasible QPs':>16}{'robots hit':>12}")
@@ -67,9 +64,7 @@ def main() -> None:
         for path, least in zip(paths[:40], clearance, strict=False):
             ax.plot(*path.T, color="C3" if least < 0 else "C0", linewidth=0.7)
         ax.set(title=f"{name} (red: hit)", aspect="equal")
-    pathlib.Path("outputs").mkdir(exist_ok=True)
-    figure.savefig("outputs/safety_filter.png")
-    print("Saved outputs/safety_filter.png")
+    save_figure("safety_filter", figure)
 
 
 if __name__ == "__main__":

@@ -4,8 +4,6 @@ In "cartpole" the learner sees the state through heavy noise. In "memory" it see
 once and must report it five steps later, which takes a GRU; the guider sees it always.
 """
 
-import argparse
-import pathlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,6 +17,7 @@ import optax
 from jax import Array
 
 from jaxopt_suite import rl
+from jaxopt_suite._examples import command_line, save_figure
 
 METHODS = "clip", "penalty", "ppo_bc", "asymmetric"
 OPTIMIZER = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(3e-3))
@@ -88,8 +87,7 @@ def experiment(
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="one tiny run")
+    parser = command_line(__doc__)
     parser.add_argument("--task", choices=TASKS, default="cartpole")
     options = parser.parse_args()
     task = options.task
@@ -103,9 +101,7 @@ def main() -> None:
     axes[0].set(xlabel="update", ylabel="return of the collecting role", title=task)
     axes[1].set(ylabel="return of the learner, by seed")
     axes[0].legend()
-    pathlib.Path("outputs").mkdir(exist_ok=True)
-    figure.savefig(f"outputs/guided_{task}.png")
-    print(f"Saved outputs/guided_{task}.png")
+    save_figure(f"guided_{task}", figure)
 
 
 if __name__ == "__main__":

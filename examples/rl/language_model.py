@@ -5,8 +5,6 @@ Each stands beside its baselines, with the same optimizer and rate, on held-out 
 score_rejected, and "split": "test" to hold a line out.
 """
 
-import argparse
-import pathlib
 from typing import Any
 
 import _dialogue
@@ -18,6 +16,7 @@ from _top_block import BATCH, Task, fit, log_prob, log_probs_of, prepare, take
 from jax import Array, random
 
 from jaxopt_suite import io, rl
+from jaxopt_suite._examples import command_line, save_figure
 
 RATE = 1e-3
 RUNS = "uni_dpo", "active_dpo", "dar"
@@ -113,9 +112,7 @@ def report(results: dict[str, dict[str, dict[str, Any]]]) -> None:
         ax.set(title=run, xlabel=labels[run][0], ylabel=labels[run][1])
         ax.locator_params("x", integer=True)
         ax.legend()
-    pathlib.Path("outputs").mkdir(exist_ok=True)
-    figure.savefig("outputs/language_model.png")
-    print("Saved outputs/language_model.png")
+    save_figure("language_model", figure)
 
 
 def experiment(task: Task, run: str, model: str, quick: bool = False) -> dict[str, Any]:
@@ -127,8 +124,7 @@ def experiment(task: Task, run: str, model: str, quick: bool = False) -> dict[st
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="a tiny run")
+    parser = command_line(__doc__)
     parser.add_argument("--data", help="default: made-up pairs about restaurants")
     parser.add_argument(
         "--runs", nargs="+", choices=RUNS, help="default: all, or uni_dpo with --quick"

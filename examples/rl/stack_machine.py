@@ -5,8 +5,6 @@ overflow or an inexact division fails the step and leaves the stack alone. The r
 is 1 if the target ends up on top of the stack, and falls off with the distance.
 """
 
-import argparse
-import pathlib
 from typing import Any
 
 import equinox as eqx
@@ -19,6 +17,7 @@ from jax import Array, lax
 from tqdm import tqdm
 
 from jaxopt_suite import rl
+from jaxopt_suite._examples import command_line, save_figure
 
 TOKENS = "1", "2", "3", "+", "-", "*", "/", "dup"
 TARGETS = 4, 5, 6, 7, 8, 9, 10, 12
@@ -109,8 +108,7 @@ def experiment(seeds: int, updates: int, rates: tuple[float, ...]) -> dict[str, 
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="a tiny run")
+    parser = command_line(__doc__)
     size = (1, 50, (1e-2,)) if parser.parse_args().quick else (5, 600, (3e-3, 1e-2))
     figure, axes = plt.subplots(1, 2, figsize=(8, 3.5), layout="constrained")
     for name, (solved, failed, programs) in experiment(*size).items():
@@ -123,9 +121,7 @@ def main() -> None:
     for ax, label in zip(axes, ("tasks solved", "steps that fail"), strict=True):
         ax.set(xlabel="update", ylabel=f"share of {label}")
         ax.legend()
-    pathlib.Path("outputs").mkdir(exist_ok=True)
-    figure.savefig("outputs/stack_machine.png")
-    print("Saved outputs/stack_machine.png")
+    save_figure("stack_machine", figure)
 
 
 if __name__ == "__main__":

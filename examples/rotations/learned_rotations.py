@@ -4,8 +4,6 @@ The input is eight fixed points, rotated and with a little noise. Every head get
 same learning rates to choose from, by its error on a validation set.
 """
 
-import argparse
-import pathlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,6 +17,7 @@ from jax import Array
 from tqdm import tqdm
 
 from jaxopt_suite import rotations
+from jaxopt_suite._examples import command_line, save_figure
 
 KINDS = "quaternion", "gram_schmidt", "svd", "qcqp", "two_vec", "quad_mobius"
 POINTS = np.random.default_rng(0).normal(size=(8, 3)).astype(np.float32)
@@ -72,8 +71,7 @@ def tuned_errors(
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="a tiny run")
+    parser = command_line(__doc__)
     quick = parser.parse_args().quick
     kinds = KINDS[::4] if quick else KINDS
     settings: Any = (200, [1e-2], 1) if quick else ()
@@ -86,9 +84,7 @@ def main() -> None:
         axes.loglog(np.sort(errors, None), shares, label=kind)
     axes.set(xlabel="error in degrees", ylabel="share of cases with a larger error")
     axes.legend()
-    pathlib.Path("outputs").mkdir(exist_ok=True)
-    figure.savefig("outputs/learned_rotations.png")
-    print("Saved outputs/learned_rotations.png")
+    save_figure("learned_rotations", figure)
 
 
 if __name__ == "__main__":

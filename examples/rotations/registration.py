@@ -4,9 +4,7 @@ The cloud is the depth map of the Middlebury motorcycle, from scikit-image, or t
 of a text file. The paper's comparison of the solvers on random directions comes first.
 """
 
-import argparse
 import functools
-import pathlib
 
 import jax
 import matplotlib.pyplot as plt
@@ -16,6 +14,7 @@ from scipy.spatial.transform import Rotation
 from tqdm import tqdm
 
 from jaxopt_suite import rotations
+from jaxopt_suite._examples import command_line, save_figure
 
 NOISE = 0.02
 
@@ -68,8 +67,7 @@ def outlier_errors(
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="a tiny run")
+    parser = command_line(__doc__)
     parser.add_argument("--data", help="a text file with x, y and z on each line")
     options = parser.parse_args()
     cloud = (
@@ -95,9 +93,7 @@ def main() -> None:
         axes.fill_between(shares, low, high, alpha=0.2)
     axes.set(xlabel="share of wrong matches", ylabel="error in degrees")
     axes.legend()
-    pathlib.Path("outputs").mkdir(exist_ok=True)
-    figure.savefig("outputs/registration.png")
-    print("Saved outputs/registration.png")
+    save_figure("registration", figure)
 
 
 if __name__ == "__main__":

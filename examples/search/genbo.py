@@ -4,8 +4,6 @@ Each starts from poor data, and runs ten rounds. The DNA table is simulated unle
 --data names TF Bind 8, as an .npz with the `score` of each 8-mer.
 """
 
-import argparse
-import pathlib
 from typing import Any
 
 import _landscapes
@@ -15,6 +13,7 @@ import numpy as np
 from tqdm import tqdm
 
 from jaxopt_suite import search
+from jaxopt_suite._examples import command_line, save_figure
 
 ROUNDS = 10
 METHODS: dict[str, dict[str, Any]] = {
@@ -51,8 +50,7 @@ def trials(
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="a tiny run")
+    parser = command_line(__doc__)
     parser.add_argument("--data", help="the DNA-binding table")
     options = parser.parse_args()
     tasks = {"ALOHA, batches of 64": (_landscapes.aloha(), 64)}
@@ -78,9 +76,7 @@ def main() -> None:
             ax.plot(np.arange(ROUNDS) + 1, means, label=name)
         ax.set(title=title, xlabel="round", ylabel="mean score of the batch")
     axes[0, 0].legend(fontsize="small")
-    pathlib.Path("outputs").mkdir(exist_ok=True)
-    figure.savefig("outputs/genbo.png")
-    print("Saved outputs/genbo.png")
+    save_figure("genbo", figure)
 
 
 if __name__ == "__main__":

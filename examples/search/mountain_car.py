@@ -4,8 +4,6 @@ The judge is a grid of how far left the car goes and of its mean speed. The base
 puts as many random policies through the same rollouts and the same judge.
 """
 
-import argparse
-import pathlib
 from typing import Any
 
 import equinox as eqx
@@ -16,6 +14,7 @@ import matplotlib.pyplot as plt
 from jax import Array, lax
 
 from jaxopt_suite import plot, search
+from jaxopt_suite._examples import command_line, save_figure
 
 HORIZON, WORST = 200, -20.0
 ENV, PARAMS = gymnax.make("MountainCarContinuous-v0")
@@ -49,8 +48,7 @@ def judge(grid: search.Archive, policies: Any, live: Array) -> tuple[Any, Any]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="a tiny run")
+    parser = command_line(__doc__)
     num_steps = 6 if parser.parse_args().quick else 100
     policy = eqx.nn.MLP(2, 1, 8, 1, jnp.tanh, key=jax.random.key(0))
     autoqd = search.AutoQD(policy, step_dim=3, min_score=WORST)
@@ -77,9 +75,7 @@ def main() -> None:
     plot.archive(found.archive, ax=axes[0]).set_title("the learned grid")
     plot.behaviours(steps[..., 0], scores, mask=mask, ax=axes[1])
     axes[1].set(xlabel="step", ylabel="position", title="the elites")
-    pathlib.Path("outputs").mkdir(exist_ok=True)
-    figure.savefig("outputs/mountain_car.png")
-    print("Saved outputs/mountain_car.png")
+    save_figure("mountain_car", figure)
 
 
 if __name__ == "__main__":

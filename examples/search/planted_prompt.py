@@ -4,9 +4,6 @@ There are 300 components in 9 categories. Each further one of a category counts 
 much, and each costs 0.003. The figure is the share of the best possible gain.
 """
 
-import argparse
-import pathlib
-
 import jax
 import jax.numpy as jnp
 import matplotlib.pyplot as plt
@@ -15,6 +12,7 @@ from jax import Array
 from tqdm import tqdm
 
 from jaxopt_suite import search
+from jaxopt_suite._examples import command_line, save_figure
 
 SIZE, CATEGORIES, LENGTH, COST, NOISE = 300, 9, 12, 0.003, 0.02
 
@@ -65,8 +63,7 @@ def shares(name: str, seeds: int, budget: int = 700) -> np.ndarray:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="a tiny run")
+    parser = command_line(__doc__)
     quick = parser.parse_args().quick
     names = ["genetic", "random"] if quick else ["genetic", "beam", "random"]
     results = {name: shares(name, 1 if quick else 10) for name in names}
@@ -76,9 +73,7 @@ def main() -> None:
         axes.plot([name] * len(found), found, "o", alpha=0.6)
     axes.set(ylabel="share of the best gain", ylim=(0, 1))
     axes.margins(x=0.3)
-    pathlib.Path("outputs").mkdir(exist_ok=True)
-    figure.savefig("outputs/planted_prompt.png")
-    print("Saved outputs/planted_prompt.png")
+    save_figure("planted_prompt", figure)
 
 
 if __name__ == "__main__":

@@ -4,8 +4,6 @@ The baselines are CMA-MAE on a random projection of the parameters, and on the j
 own descriptors, which are ideal here by construction.
 """
 
-import argparse
-import pathlib
 from typing import Any
 
 import jax
@@ -16,6 +14,7 @@ from jax import Array, lax
 from tqdm import tqdm
 
 from jaxopt_suite import plot, search
+from jaxopt_suite._examples import command_line, save_figure
 
 HORIZON, SIZE = 20, 30
 METHODS = ("AutoQD", "random projection", "judge's descriptors")
@@ -78,8 +77,7 @@ def judged(archive: search.Archive) -> search.Archive:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="a tiny run")
+    parser = command_line(__doc__)
     quick = parser.parse_args().quick
     archives = {
         name: [run(name, seed) for seed in tqdm(range(1 if quick else 10), desc=name)]
@@ -102,9 +100,7 @@ def main() -> None:
         plot.behaviours(paths, archive.scores, ax=ax).set(
             title=name, xlim=(-1, 1), ylim=(-1, 1)
         )
-    pathlib.Path("outputs").mkdir(exist_ok=True)
-    figure.savefig("outputs/point_mass.png")
-    print("Saved outputs/point_mass.png")
+    save_figure("point_mass", figure)
 
 
 if __name__ == "__main__":

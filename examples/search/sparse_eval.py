@@ -4,8 +4,6 @@ The table is simulated, or your own: a CSV with a header of items, and a row for
 model that starts with its name. A quarter of the models are held out, four times over.
 """
 
-import argparse
-import pathlib
 from typing import Any
 
 import _score_tables
@@ -15,6 +13,7 @@ import numpy as np
 from tqdm import tqdm
 
 from jaxopt_suite import search
+from jaxopt_suite._examples import command_line, save_figure
 
 METHODS: dict[str, dict[str, Any]] = {
     "default": {},
@@ -50,8 +49,7 @@ def figures(found: np.ndarray) -> tuple[float, float]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="a tiny run")
+    parser = command_line(__doc__)
     parser.add_argument("--data", help="a CSV, or an .npz of packed bits and n_items")
     parser.add_argument("--anchors", type=int, default=50, help="items to keep")
     options = parser.parse_args()
@@ -75,9 +73,7 @@ def main() -> None:
     axes.axline((0.5, 0.5), slope=1, color="black", linewidth=0.7)
     axes.set(xlabel="score on all items", ylabel=f"estimate from {options.anchors}")
     axes.legend()
-    pathlib.Path("outputs").mkdir(exist_ok=True)
-    figure.savefig("outputs/sparse_eval.png")
-    print("Saved outputs/sparse_eval.png")
+    save_figure("sparse_eval", figure)
 
 
 if __name__ == "__main__":

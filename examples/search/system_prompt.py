@@ -5,7 +5,6 @@ search then puts a prompt for each task on top. The figures are on held-out ques
 """
 
 import argparse
-import pathlib
 import shelve
 from collections.abc import MutableMapping
 
@@ -16,6 +15,7 @@ from _tasks import TASKS, Examiner, questions
 from tqdm import tqdm
 
 from jaxopt_suite import search
+from jaxopt_suite._examples import command_line, save_figure
 
 LENGTH = 3
 
@@ -80,14 +80,11 @@ def run(options: argparse.Namespace, cache: MutableMapping) -> None:
         axes.plot(count, values, ".", color=line.get_color(), alpha=0.4)
     axes.set(xlabel="prompts scored", ylabel="log-probability on training questions")
     axes.legend()
-    pathlib.Path("outputs").mkdir(exist_ok=True)
-    figure.savefig("outputs/system_prompt.png")
-    print("Saved outputs/system_prompt.png")
+    save_figure("system_prompt", figure)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="a tiny run")
+    parser = command_line(__doc__)
     parser.add_argument("--evaluations", type=int, default=32, help="for each search")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--cache", help="a file that keeps the marks between runs")

@@ -4,8 +4,6 @@ Of 800 of scikit-learn's digits, 40% get a wrong label. 200 clean ones steer the
 weights, and the rest test. The inner unknown is an Equinox model.
 """
 
-import argparse
-import pathlib
 from typing import Any
 
 import equinox as eqx
@@ -18,6 +16,7 @@ import sklearn.datasets
 from jax import Array
 
 from jaxopt_suite import solvers
+from jaxopt_suite._examples import command_line, save_figure
 
 Labelled = tuple[Any, Any]
 RIDGE = 1e-3
@@ -85,8 +84,7 @@ def experiment(steps: int, seed: int = 0) -> tuple[dict[str, float], Any, Any]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="a tiny run")
+    parser = command_line(__doc__)
     results, weights, wrong = experiment(20 if parser.parse_args().quick else 200)
     print("Test accuracy")
     print(*(f"  {name:22}{share:.3f}" for name, share in results.items()), sep="\n")
@@ -99,9 +97,7 @@ def main() -> None:
     )
     axes.set(xlabel="learned weight", ylabel="training images")
     axes.legend()
-    pathlib.Path("outputs").mkdir(exist_ok=True)
-    figure.savefig("outputs/data_cleaning.png")
-    print("Saved outputs/data_cleaning.png")
+    save_figure("data_cleaning", figure)
 
 
 if __name__ == "__main__":

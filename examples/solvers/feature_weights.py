@@ -5,8 +5,6 @@ same descent on exact hypergradients. The data is scikit-learn's breast cancer s
 two-class file in LIBSVM's format.
 """
 
-import argparse
-import pathlib
 from collections.abc import Sequence
 
 import jax
@@ -19,6 +17,7 @@ from jax import Array
 from tqdm import tqdm
 
 from jaxopt_suite import solvers
+from jaxopt_suite._examples import command_line, save_figure
 
 START, RATE = np.log(0.1), 0.05
 Rows = np.ndarray | Array  # features times the label, which is +1 or -1
@@ -130,8 +129,7 @@ def baselines(data: tuple[np.ndarray, np.ndarray], steps: int) -> dict[str, floa
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="a tiny run")
+    parser = command_line(__doc__)
     parser.add_argument("--data", help="a two-class file in LIBSVM's format")
     options = parser.parse_args()
     data, nus = load(options.data), (0.1, 0.05, 0.025)
@@ -147,9 +145,7 @@ def main() -> None:
     print(*(f"  {name:28}{loss:.4f}" for name, loss in results.items()), sep="\n")
     axes.set(xlabel="nu", ylabel="relative error of the hypergradient")
     axes.legend()
-    pathlib.Path("outputs").mkdir(exist_ok=True)
-    figure.savefig("outputs/feature_weights.png")
-    print("Saved outputs/feature_weights.png")
+    save_figure("feature_weights", figure)
 
 
 if __name__ == "__main__":

@@ -3,20 +3,17 @@
 The graph is random, or an edge list such as SNAP's email-Eu-core.
 """
 
-import argparse
-import pathlib
-
 import _graphs
 import jax
 import matplotlib.pyplot as plt
 import numpy as np
 
 from jaxopt_suite import sets, solvers
+from jaxopt_suite._examples import command_line, save_figure
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="a tiny run")
+    parser = command_line(__doc__)
     parser.add_argument("--data", help="an edge list, with two integers on a line")
     options = parser.parse_args()
     figure, axes = plt.subplots(figsize=(6, 3.6), layout="constrained")
@@ -40,9 +37,7 @@ def main() -> None:
         axes.plot(np.arange(1000) + 1, found.history.value, label=method)
     axes.set(xlabel="step", ylabel="value of the relaxation")
     axes.legend()
-    pathlib.Path("outputs").mkdir(exist_ok=True)
-    figure.savefig("outputs/graph_coverage.png")
-    print("Saved outputs/graph_coverage.png")
+    save_figure("graph_coverage", figure)
 
 
 if __name__ == "__main__":

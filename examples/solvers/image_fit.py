@@ -3,7 +3,6 @@
 The default is a crop of china.jpg, which comes with scikit-learn.
 """
 
-import argparse
 import pathlib
 from typing import Any
 
@@ -18,6 +17,7 @@ from sklearn.datasets import load_sample_image
 from tqdm import tqdm
 
 from jaxopt_suite import solvers
+from jaxopt_suite._examples import command_line, save_figure
 
 WIDTH = 20
 RATES = (3e-3, 1e-2, 3e-2, 1e-1)
@@ -75,8 +75,7 @@ def psnr(errors: np.ndarray) -> float:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="a tiny run")
+    parser = command_line(__doc__)
     parser.add_argument("--data", type=pathlib.Path, help="your own image")
     options = parser.parse_args()
     image = load_image(options.data, 16 if options.quick else 40)
@@ -90,9 +89,7 @@ def main() -> None:
         panel.imshow(picture, cmap="gray", vmin=0, vmax=1)
         panel.set_title(title, fontsize="medium")
         panel.set_axis_off()
-    pathlib.Path("outputs").mkdir(exist_ok=True)
-    figure.savefig("outputs/image_fit.png")
-    print("Saved outputs/image_fit.png")
+    save_figure("image_fit", figure)
 
 
 if __name__ == "__main__":

@@ -1,13 +1,11 @@
 """Fills in a matrix of rank 3 from 40% of its entries, in a nuclear-norm ball."""
 
-import argparse
-import pathlib
-
 import jax
 import matplotlib.pyplot as plt
 import numpy as np
 
 from jaxopt_suite import sets, solvers
+from jaxopt_suite._examples import command_line, save_figure
 
 
 def misfit(x: jax.Array, observed: jax.Array, known: jax.Array) -> jax.Array:
@@ -38,9 +36,7 @@ def complete(
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="a tiny run")
-    options = parser.parse_args()
+    options = command_line(__doc__).parse_args()
     figure, axes = plt.subplots(figsize=(6, 3.6), layout="constrained")
     side, steps = (40, 200) if options.quick else (100, 2000)
     for method in ("optimistic",) + (() if options.quick else ("vanilla",)):
@@ -50,9 +46,7 @@ def main() -> None:
         axes.loglog(np.arange(steps) + 1, found.history.residual, label=method)
     axes.set(xlabel="step", ylabel="certified gap")
     axes.legend()
-    pathlib.Path("outputs").mkdir(exist_ok=True)
-    figure.savefig("outputs/matrix_completion.png")
-    print("Saved outputs/matrix_completion.png")
+    save_figure("matrix_completion", figure)
 
 
 if __name__ == "__main__":

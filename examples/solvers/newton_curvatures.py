@@ -1,14 +1,12 @@
 """Logistic regression from a far start, by regularized Newton with each curvature."""
 
-import argparse
-import pathlib
-
 import _libsvm
 import jax
 import matplotlib.pyplot as plt
 import numpy as np
 
 from jaxopt_suite import solvers
+from jaxopt_suite._examples import command_line, save_figure
 
 CURVATURES = {
     "exact": "exact",
@@ -20,8 +18,7 @@ CURVATURES = {
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="a tiny run")
+    parser = command_line(__doc__)
     parser.add_argument("--data", help="a two-class file in LIBSVM's format")
     options = parser.parse_args()
     figure, axes = plt.subplots(figsize=(6, 3.6), layout="constrained")
@@ -45,9 +42,7 @@ def main() -> None:
         axes.loglog(np.arange(300) + 1, excess, label=name)
     axes.set(xlabel="step", ylabel="f - f*")
     axes.legend()
-    pathlib.Path("outputs").mkdir(exist_ok=True)
-    figure.savefig("outputs/newton_curvatures.png")
-    print("Saved outputs/newton_curvatures.png")
+    save_figure("newton_curvatures", figure)
 
 
 if __name__ == "__main__":

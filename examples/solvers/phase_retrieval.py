@@ -4,9 +4,7 @@ Recovers a unit vector, up to its sign, from 400 squared measurements of which a
 are corrupted. The loss is weakly convex and not smooth. SGDM takes its best rate.
 """
 
-import argparse
 import functools
-import pathlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,6 +17,7 @@ from jax import Array
 from tqdm import tqdm
 
 from jaxopt_suite import solvers
+from jaxopt_suite._examples import command_line, save_figure
 
 OPTIONS: dict[str, Any] = {"option I": {"delta": 0.1}, "option II": {"mu": 1.0}}
 SGDM_RATES = (1e-5, 3e-5, 1e-4, 3e-4, 1e-3)
@@ -83,8 +82,7 @@ def experiment(budgets: Sequence[int], seed: int = 0) -> dict[str, np.ndarray]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="a tiny run")
+    parser = command_line(__doc__)
     budgets = (1000,) if parser.parse_args().quick else (1000, 4000, 16_000)
     figure, axes = plt.subplots(figsize=(6, 3.6), layout="constrained")
     results = experiment(budgets)
@@ -96,9 +94,7 @@ def main() -> None:
         axes.loglog(budgets, table[:, 0], "o-", label=name)
     axes.set(xlabel="steps", ylabel="distance to the solution")
     axes.legend()
-    pathlib.Path("outputs").mkdir(exist_ok=True)
-    figure.savefig("outputs/phase_retrieval.png")
-    print("Saved outputs/phase_retrieval.png")
+    save_figure("phase_retrieval", figure)
 
 
 if __name__ == "__main__":

@@ -1,13 +1,11 @@
 """Logistic regression in an L1 ball, by Frank-Wolfe, to a certified gap of 1e-4."""
 
-import argparse
-import pathlib
-
 import _libsvm
 import matplotlib.pyplot as plt
 import numpy as np
 
 from jaxopt_suite import sets, solvers
+from jaxopt_suite._examples import command_line, save_figure
 
 
 def fit(rows: np.ndarray, radius: float, method: str) -> solvers.CertifiedSolution:
@@ -26,8 +24,7 @@ def fit(rows: np.ndarray, radius: float, method: str) -> solvers.CertifiedSoluti
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="a tiny run")
+    parser = command_line(__doc__)
     parser.add_argument("--data", help="a two-class file in LIBSVM's format")
     options = parser.parse_args()
     figure, axes = plt.subplots(figsize=(6, 3.6), layout="constrained")
@@ -41,9 +38,7 @@ def main() -> None:
         axes.loglog(np.arange(100_000) + 1, found.history.residual, label=method)
     axes.set(xlabel="step", ylabel="certified gap")
     axes.legend()
-    pathlib.Path("outputs").mkdir(exist_ok=True)
-    figure.savefig("outputs/sparse_logistic.png")
-    print("Saved outputs/sparse_logistic.png")
+    save_figure("sparse_logistic", figure)
 
 
 if __name__ == "__main__":

@@ -4,8 +4,6 @@ Also counts sweeps on quadratics over five simplices, beside projected gradient
 descent with the step 1 / L.
 """
 
-import argparse
-import pathlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,6 +16,7 @@ from jax import Array
 from tqdm import tqdm
 
 from jaxopt_suite import Solution, solvers
+from jaxopt_suite._examples import command_line, save_figure
 
 VARIANTS: dict[str, Any] = {
     "RM, simultaneous": {"plus": False, "alternating": False},
@@ -93,8 +92,7 @@ def quadratics(
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="a tiny run")
+    parser = command_line(__doc__)
     quick = parser.parse_args().quick
     size, limit = (4, 2000) if quick else (6, 1_500_000)
     names = [*VARIANTS][1::2] if quick else [*VARIANTS]
@@ -113,9 +111,7 @@ def main() -> None:
             print(f"  {name:22}", *(f"{count:6.0f}" for count in sweeps))
     axes.set(xlabel="round", ylabel="payoff")
     axes.legend()
-    pathlib.Path("outputs").mkdir(exist_ok=True)
-    figure.savefig("outputs/spiral_game.png")
-    print("Saved outputs/spiral_game.png")
+    save_figure("spiral_game", figure)
 
 
 if __name__ == "__main__":

@@ -3,9 +3,6 @@
 In many dimensions even a random matching is within 4 + eps, so the plane tells most.
 """
 
-import argparse
-import pathlib
-
 import jax
 import matplotlib.pyplot as plt
 import numpy as np
@@ -13,6 +10,7 @@ from sklearn.datasets import load_digits
 from tqdm import tqdm
 
 from jaxopt_suite import transport
+from jaxopt_suite._examples import command_line, save_figure
 
 POWERS = (1, 2, 5, 50, np.inf)
 
@@ -42,8 +40,7 @@ def ratios(pair: np.ndarray, p: float, graphs: list, seed: int) -> dict[str, flo
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="a tiny run")
+    parser = command_line(__doc__)
     parser.add_argument("--data", help="a .npy file of two clouds, of shape (2, n, d)")
     options = parser.parse_args()
     pairs = {"yours": np.load(options.data)} if options.data else clouds(400, 0)
@@ -67,9 +64,7 @@ def main() -> None:
         for points in (x, y):
             panel.plot(points[:, 0], points[:, 1], ".", markersize=4)
         panel.set(title=f"p = {p}: cost {found.value:.3f}", aspect="equal")
-    pathlib.Path("outputs").mkdir(exist_ok=True)
-    figure.savefig("outputs/wp_matching.png")
-    print("Saved outputs/wp_matching.png")
+    save_figure("wp_matching", figure)
 
 
 if __name__ == "__main__":
