@@ -6,8 +6,15 @@
 from jaxopt_suite._core import _checks as checks
 from jaxopt_suite._core._config import import_extra, show_config
 from jaxopt_suite._core._custom_rule import keep_rule, refuse_derivative
-from jaxopt_suite._core._implicit import envelope, implicit_root, stop_gradient
+from jaxopt_suite._core._flow import one_at_a_time, repeat, while_loop
+from jaxopt_suite._core._implicit import (
+    closure_jvp,
+    envelope,
+    implicit_root,
+    stop_gradient,
+)
 from jaxopt_suite._core._loop import RUNNING, Report, first_status, iterate
+from jaxopt_suite._core._manifold import Manifold
 from jaxopt_suite._core._progress import Progress
 from jaxopt_suite._core._solution import History, Solution
 from jaxopt_suite._core._status import Status
@@ -15,18 +22,23 @@ from jaxopt_suite._core._status import Status
 __all__ = [
     "RUNNING",
     "History",
+    "Manifold",
     "Progress",
     "Report",
     "Solution",
     "Status",
     "checks",
+    "closure_jvp",
     "envelope",
     "first_status",
     "implicit_root",
     "import_extra",
     "iterate",
     "keep_rule",
+    "one_at_a_time",
     "refuse_derivative",
+    "repeat",
     "show_config",
     "stop_gradient",
+    "while_loop",
 ]

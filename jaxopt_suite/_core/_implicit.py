@@ -68,7 +68,7 @@ def _(primals: tuple[Array, Array], tangents: tuple[Array, Any]) -> tuple[Array,
     return _gate(*primals), jnp.where(primals[1], tangents[0], 0)
 
 
-def _closure_jvp(
+def closure_jvp(
     opened: Callable[[Any, list[Array]], Any],
     x: Any,
     closure: list[Array],
@@ -116,7 +116,7 @@ def implicit_root(
     ) -> tuple[Any, Any]:
         closure = primals[1]
         x = keep_rule(root)(*primals)
-        change = _closure_jvp(opened, x, closure, tangents[1])
+        change = closure_jvp(opened, x, closure, tangents[1])
         _, jacobian_fn = jax.linearize(lambda x: opened(x, closure), x)
         step = linear_solve(jacobian_fn, change, linear_solver=linear_solver, tags=tags)
         return x, jax.tree.map(jnp.negative, step)
@@ -145,7 +145,7 @@ def envelope(
     def value_jvp(
         primals: tuple[Any, Any], tangents: tuple[Any, Any]
     ) -> tuple[Any, Any]:
-        change = _closure_jvp(opened, *primals, tangents[1])
+        change = closure_jvp(opened, *primals, tangents[1])
         return keep_rule(value)(*primals), change
 
     value.defjvp(value_jvp, symbolic_zeros=True)

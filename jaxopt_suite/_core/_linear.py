@@ -17,6 +17,7 @@ from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 from jaxtyping import PyTree
 
+from jaxopt_suite._core._flow import one_at_a_time
 from jaxopt_suite._core._implicit import stop_gradient
 from jaxopt_suite._kernels import vary_like
 
@@ -66,20 +67,14 @@ def _matrix(matvec: _Solve, zero: Array) -> Array:
     return lax.stop_gradient(jax.vmap(matvec, out_axes=1)(identity))
 
 
-def _one_at_a_time(fn: Callable[..., Any]) -> Callable[..., Any]:
-    """Makes `vmap` a loop: batched LAPACK calls can deadlock XLA on a small CPU."""
-    looped = jax.custom_batching.sequential_vmap(fn)
-    return lambda *args: lax.platform_dependent(*args, cpu=looped, default=fn)
-
-
 def _dense_lu(matvec: _Solve, zero: Array) -> tuple[_Solve, _Solve]:
     matrix = _matrix(matvec, zero)
     # The lambda hides the default arguments, which custom_vmap would trace.
-    factor = _one_at_a_time(lambda matrix: jax.scipy.linalg.lu_factor(matrix))
+    factor = one_at_a_time(lambda matrix: jax.scipy.linalg.lu_factor(matrix))
     factors = vary_like(factor(matrix), matrix)
 
     def solver(trans: int) -> _Solve:
-        solve = _one_at_a_time(lambda f, rhs: jax.scipy.linalg.lu_solve(f, rhs, trans))
+        solve = one_at_a_time(lambda f, rhs: jax.scipy.linalg.lu_solve(f, rhs, trans))
         return lambda rhs: solve(factors, rhs)
 
     return solver(0), solver(1)

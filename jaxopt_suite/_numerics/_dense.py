@@ -8,6 +8,7 @@ import jax.scipy.linalg
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxopt_suite._core import one_at_a_time
 from jaxopt_suite._kernels import vary_like
 
 
@@ -17,10 +18,8 @@ def matmul(a: Array, b: Array) -> Array:
 
 
 def _lapack(fn: Callable[..., Any], *arrays: Array) -> Any:
-    from jaxopt_suite._core._linear import _one_at_a_time
-
     arrays = vary_like(arrays, arrays)
-    return vary_like(_one_at_a_time(fn)(*arrays), arrays)
+    return vary_like(one_at_a_time(fn)(*arrays), arrays)
 
 
 def shifted_solve(

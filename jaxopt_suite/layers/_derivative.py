@@ -13,8 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxopt_suite._core import keep_rule
-from jaxopt_suite._core._implicit import _closure_jvp
+from jaxopt_suite._core import closure_jvp, keep_rule
 from jaxopt_suite._kernels import vary_like
 from jaxopt_suite.layers._dual import Dual
 from jaxopt_suite.layers._lockstep import anywhere
@@ -110,7 +109,7 @@ def with_derivative(mu: Array, dual: Dual, rtol: Array) -> Array:
 
     def root_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
         mu, (_, leaves, rtol) = keep_rule(root)(*primals), primals
-        change = _closure_jvp(mismatch, mu, leaves, tangents[1])
+        change = closure_jvp(mismatch, mu, leaves, tangents[1])
         dual = jax.tree.unflatten(structure, leaves)
         return mu, _solve_linearized(dual, mu, change, rtol)
 
