@@ -282,6 +282,13 @@ def tolerances(rtol: Any, atol: Any, dtype: DTypeLike) -> tuple[Array, Array]:
     return jnp.asarray(rtol, dtype), jnp.asarray(atol, dtype)
 
 
+def optimizer(name: str, value: Any) -> None:
+    """Accepts an optax optimizer."""
+    import optax
+
+    instance(name, value, optax.GradientTransformation, "an optax optimizer")
+
+
 def linear_solver(value: Any) -> None:
     """Accepts None or a lineax solver, and imports lineax only for the second."""
     if value is not None:

@@ -3,7 +3,9 @@
 from jaxopt_suite._numerics._assignment import assignment
 from jaxopt_suite._numerics._dct import dct_makhoul, dct_matrix, idct_makhoul
 from jaxopt_suite._numerics._dense import eigh, matmul, shifted_solve
+from jaxopt_suite._numerics._finite import all_finite
 from jaxopt_suite._numerics._gauss_newton import GaussNewton, method_for
+from jaxopt_suite._numerics._kmeans import Clusters, clusters_of, kmeans, lloyd
 from jaxopt_suite._numerics._krylov import conjugate_gradients, largest_eigenvalue
 from jaxopt_suite._numerics._min_norm import hull_weights, segment_weights
 from jaxopt_suite._numerics._norms import safe_norm
@@ -17,30 +19,47 @@ from jaxopt_suite._numerics._riccati import (
     times,
     transposed_times,
 )
+from jaxopt_suite._numerics._sampling import draw
 from jaxopt_suite._numerics._spectral import (
     inverse_cholesky,
     lanczos_vector,
     singular_values,
 )
+from jaxopt_suite._numerics._training import (
+    apply_finite_gradients,
+    apply_gradients,
+    descend,
+)
+from jaxopt_suite._numerics._triangular import cholesky, solve_lower
 from jaxopt_suite._numerics._vectors import flatten
 
 __all__ = [
+    "Clusters",
     "GaussNewton",
     "RegretRule",
     "advantages",
+    "all_finite",
+    "apply_finite_gradients",
+    "apply_gradients",
     "assignment",
+    "cholesky",
+    "clusters_of",
     "conjugate_gradients",
     "dct_makhoul",
     "dct_matrix",
     "dequantize_rows",
+    "descend",
+    "draw",
     "eigh",
     "factor_riccati",
     "flatten",
     "hull_weights",
     "idct_makhoul",
     "inverse_cholesky",
+    "kmeans",
     "lanczos_vector",
     "largest_eigenvalue",
+    "lloyd",
     "matmul",
     "method_for",
     "newton_schulz",
@@ -51,6 +70,7 @@ __all__ = [
     "segment_weights",
     "shifted_solve",
     "singular_values",
+    "solve_lower",
     "solve_poisson",
     "solve_riccati",
     "times",

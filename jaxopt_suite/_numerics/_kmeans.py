@@ -6,8 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxopt_suite._kernels import vary_like
+from jaxopt_suite._core import while_loop
 from jaxopt_suite._numerics._dense import matmul
+from jaxopt_suite._numerics._sampling import draw
 
 
 class Clusters(NamedTuple):
@@ -34,16 +35,14 @@ def clusters_of(points: Array, labels: Array, k: int) -> Clusters:
     return Clusters(labels, centers, costs.sum())
 
 
-def kmeans_plus_plus(points: Array, k: int, key: Array) -> Array:
+def _plus_plus(points: Array, k: int, key: Array) -> Array:
     """Returns k of the points as centres, each the best of a few weighted draws."""
     first, rest = jax.random.split(key)
     start = points[jax.random.randint(first, (), 0, len(points))]
 
     def add(nearest: Array, key: Array) -> tuple[Array, Array]:
-        totals = jnp.cumsum(nearest)
-        draws = jax.random.uniform(key, (2 + k.bit_length(),), points.dtype)
-        levels = totals[-1] * draws
-        drawn = points[jnp.minimum((totals <= levels[:, None]).sum(1), len(points) - 1)]
+        uniform = jax.random.uniform(key, (2 + k.bit_length(),), points.dtype)
+        drawn = points[draw(nearest, uniform)]
         left = jnp.minimum(nearest[:, None], _distances(points, drawn))
         best = left.sum(0).argmin()
         return left[:, best], drawn[best]
@@ -56,16 +55,16 @@ def kmeans_plus_plus(points: Array, k: int, key: Array) -> Array:
 def lloyd(points: Array, centers: Array, max_steps: int = 300) -> Clusters:
     """Moves the centres until the inertia stops falling."""
 
-    def step(carry: tuple[Clusters, Array, Array]) -> tuple[Clusters, Array, Array]:
-        old, _, steps = carry
+    def step(carry: tuple[Clusters, Array]) -> tuple[Clusters, Array]:
+        old, _ = carry
         labels = _distances(points, old.centers).argmin(1).astype(jnp.int32)
         new = clusters_of(points, labels, len(centers))
-        return new, new.inertia < old.inertia, steps + 1
+        return new, new.inertia < old.inertia
 
-    unknown = jnp.zeros(len(points), jnp.int32), centers, jnp.inf
-    start = Clusters(*unknown[:2], jnp.asarray(unknown[2], points.dtype))
-    carry = vary_like((start, jnp.array(True), jnp.int32(0)), points, centers)
-    return lax.while_loop(lambda c: c[1] & (c[2] < max_steps), step, carry)[0]
+    labels = jnp.zeros(len(points), jnp.int32)
+    start = Clusters(labels, centers, jnp.asarray(jnp.inf, points.dtype))
+    first = start, jnp.array(True)
+    return while_loop(lambda c: c[1], step, first, points, max_steps=max_steps)[0]
 
 
 def kmeans(
@@ -77,7 +76,7 @@ def kmeans(
     a NaN inertia.
     """
     runs = lax.map(
-        lambda key: lloyd(points, kmeans_plus_plus(points, k, key), max_steps),
+        lambda key: lloyd(points, _plus_plus(points, k, key), max_steps),
         jax.random.split(key, num_starts),
     )
     return jax.tree.map(lambda x: x[runs.inertia.argmin()], runs)
