@@ -1,18 +1,11 @@
-"""What every method shares: results, argument checks, the loop, derivatives.
-
-`_linear` is imported by name, so that only its users pay for importing lineax.
-"""
+"""What every method shares: results, argument checks, the loop, derivatives."""
 
 from jaxopt_suite._core import _checks as checks
 from jaxopt_suite._core._config import import_extra, show_config
-from jaxopt_suite._core._custom_rule import keep_rule, refuse_derivative
+from jaxopt_suite._core._custom_rule import keep_rule, refuse_derivative, stop_gradient
 from jaxopt_suite._core._flow import one_at_a_time, repeat, while_loop
-from jaxopt_suite._core._implicit import (
-    closure_jvp,
-    envelope,
-    implicit_root,
-    stop_gradient,
-)
+from jaxopt_suite._core._implicit import closure_jvp, envelope, implicit_root
+from jaxopt_suite._core._linear import linear_solve
 from jaxopt_suite._core._loop import RUNNING, Report, first_status, iterate
 from jaxopt_suite._core._manifold import Manifold
 from jaxopt_suite._core._progress import Progress
@@ -35,6 +28,7 @@ __all__ = [
     "import_extra",
     "iterate",
     "keep_rule",
+    "linear_solve",
     "one_at_a_time",
     "refuse_derivative",
     "repeat",

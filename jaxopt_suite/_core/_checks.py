@@ -155,7 +155,12 @@ def objective(name: str, value: Any) -> Array:
     return array
 
 
-def shape(name: str, array: Array, *expected: Any, because: str = "") -> None:
+def shape(
+    name: str,
+    array: Array | np.ndarray | jax.ShapeDtypeStruct,
+    *expected: Any,
+    because: str = "",
+) -> None:
     """Checks a shape against sizes, names of free axes and a leading `...`."""
     batched = bool(expected) and expected[0] is ...
     sizes = expected[batched:]
@@ -231,6 +236,15 @@ def flag(name: str, value: Any) -> bool:
     if not isinstance(value, bool | np.bool_):
         raise TypeError(f"{name} must be True or False, got {_brief(value)}.")
     return bool(value)
+
+
+def loop_options(max_steps: Any, history: Any, progress: Any) -> dict[str, Any]:
+    """Accepts the static settings that every solver hands to `iterate`."""
+    return {
+        "max_steps": count("max_steps", max_steps),
+        "history": flag("history", history),
+        "progress": flag("progress", progress),
+    }
 
 
 def choice(name: str, value: Any, options: tuple[str, ...]) -> None:

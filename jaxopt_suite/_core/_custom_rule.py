@@ -1,9 +1,12 @@
-"""Custom derivative rules: keeping one inside a `scan`, and refusing to give one."""
+"""Derivative rules: keeping one inside a `scan`, stopping one, and refusing one."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
+from jax import lax
+
+Tree = TypeVar("Tree")
 
 
 def keep_rule(fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -16,6 +19,13 @@ def keep_rule(fn: Callable[..., Any]) -> Callable[..., Any]:
     """
     policy = jax.checkpoint_policies.everything_saveable
     return jax.checkpoint(fn, policy=policy, prevent_cse=False)  # pyright: ignore[reportPrivateImportUsage]
+
+
+def stop_gradient(tree: Tree) -> Tree:
+    """`lax.stop_gradient` for a pytree that may hold other things than arrays."""
+    return jax.tree.map(
+        lambda x: lax.stop_gradient(x) if isinstance(x, jax.Array) else x, tree
+    )
 
 
 def refuse_derivative(tree: Any, reason: str) -> Any:

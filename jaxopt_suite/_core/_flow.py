@@ -47,7 +47,12 @@ def repeat(
     count: ArrayLike, body_fn: Callable[[Carry], Carry], first: Carry, *like: Any
 ) -> Carry:
     """Applies a function `count` times, and compiles it once. See `while_loop`."""
-    return while_loop(lambda _: True, body_fn, first, *like, max_steps=count)
+    return while_loop(
+        lambda carry: carry[0] < count,
+        lambda carry: (carry[0] + 1, body_fn(carry[1])),
+        (jnp.int32(0), first),
+        *like,
+    )[1]
 
 
 def one_at_a_time(fn: Callable[..., Any]) -> Callable[..., Any]:

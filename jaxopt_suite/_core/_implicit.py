@@ -11,24 +11,18 @@ import equinox as eqx
 import jax
 import jax.core
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.custom_derivatives import SymbolicZero
 from jax.typing import ArrayLike
 
-from jaxopt_suite._core._custom_rule import keep_rule
+from jaxopt_suite._core._custom_rule import keep_rule, stop_gradient
+from jaxopt_suite._core._linear import linear_solve
 from jaxopt_suite._kernels import vary_like
 
 if TYPE_CHECKING:
     import lineax as lx
 
 Tree = TypeVar("Tree")
-
-
-def stop_gradient(tree: Tree) -> Tree:
-    """`lax.stop_gradient` for a pytree that may hold other things than arrays."""
-    return jax.tree.map(
-        lambda x: lax.stop_gradient(x) if isinstance(x, jax.Array) else x, tree
-    )
 
 
 def _open_closure(
@@ -102,8 +96,6 @@ def implicit_root(
         linear_solver: For the Jacobian of `residual_fn`; see `linear_solve`.
         tags: lineax's tags for that Jacobian.
     """
-    from jaxopt_suite._core._linear import linear_solve
-
     x = stop_gradient(x)
     opened, closure = _open_closure(residual_fn, x, valid)
 

@@ -7,19 +7,21 @@ inside `lax.custom_linear_solve`. Of lineax's solvers only `Cholesky` passes
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
 import jax.scipy.linalg
-import lineax as lx
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 from jaxtyping import PyTree
 
+from jaxopt_suite._core._custom_rule import stop_gradient
 from jaxopt_suite._core._flow import one_at_a_time
-from jaxopt_suite._core._implicit import stop_gradient
 from jaxopt_suite._kernels import vary_like
+
+if TYPE_CHECKING:
+    import lineax as lx
 
 _Solve = Callable[[Array], Array]
 
@@ -28,7 +30,7 @@ def linear_solve(
     matvec_fn: Callable[[PyTree[Array]], PyTree[Array]],
     b: PyTree[Array],
     *,
-    linear_solver: lx.AbstractLinearSolver | None = None,
+    linear_solver: "lx.AbstractLinearSolver | None" = None,
     tags: Any = (),
 ) -> PyTree[Array]:
     """Solves the square system `matvec_fn(x) = b`, with x shaped like b.
@@ -83,6 +85,8 @@ def _dense_lu(matvec: _Solve, zero: Array) -> tuple[_Solve, _Solve]:
 def _with_lineax(
     matvec: _Solve, zero: Array, solver: Any, tags: Any
 ) -> tuple[_Solve, _Solve]:
+    import lineax as lx  # slow to import, and only this path needs it
+
     if type(solver) in (lx.Cholesky, lx.LU, lx.QR, lx.SVD):
         operator = lx.MatrixLinearOperator(_matrix(matvec, zero), tags)
     else:

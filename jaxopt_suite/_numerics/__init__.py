@@ -1,14 +1,19 @@
-"""Mathematics that several packages need."""
+"""Mathematics that several packages need.
+
+`host_linalg` and `projections` are imported by name, as their own names are short.
+"""
 
 from jaxopt_suite._numerics._assignment import assignment
+from jaxopt_suite._numerics._bisection import least_level
+from jaxopt_suite._numerics._budget import Budget
 from jaxopt_suite._numerics._dct import dct_makhoul, dct_matrix, idct_makhoul
 from jaxopt_suite._numerics._dense import eigh, matmul, shifted_solve
 from jaxopt_suite._numerics._finite import all_finite
-from jaxopt_suite._numerics._gauss_newton import GaussNewton, method_for
+from jaxopt_suite._numerics._gauss_newton import GaussNewton, method_for, unit_images
 from jaxopt_suite._numerics._kmeans import Clusters, clusters_of, kmeans, lloyd
 from jaxopt_suite._numerics._krylov import conjugate_gradients, largest_eigenvalue
 from jaxopt_suite._numerics._min_norm import hull_weights, segment_weights
-from jaxopt_suite._numerics._norms import safe_norm
+from jaxopt_suite._numerics._norms import largest, safe_norm
 from jaxopt_suite._numerics._orthogonal import newton_schulz, random_orthogonal
 from jaxopt_suite._numerics._poisson import solve_poisson
 from jaxopt_suite._numerics._quantize import dequantize_rows, quantize_rows
@@ -34,6 +39,7 @@ from jaxopt_suite._numerics._triangular import cholesky, solve_lower
 from jaxopt_suite._numerics._vectors import flatten
 
 __all__ = [
+    "Budget",
     "Clusters",
     "GaussNewton",
     "RegretRule",
@@ -58,7 +64,9 @@ __all__ = [
     "inverse_cholesky",
     "kmeans",
     "lanczos_vector",
+    "largest",
     "largest_eigenvalue",
+    "least_level",
     "lloyd",
     "matmul",
     "method_for",
@@ -75,4 +83,5 @@ __all__ = [
     "solve_riccati",
     "times",
     "transposed_times",
+    "unit_images",
 ]

@@ -1,4 +1,4 @@
-"""A Euclidean norm that neither overflows nor underflows."""
+"""Norms that neither overflow nor underflow."""
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -13,3 +13,8 @@ def safe_norm(
     squares = jnp.sum((x / jnp.where(zero, 1, peak)) ** 2, axis, keepdims=True)
     norm = peak * jnp.sqrt(jnp.where(zero, 1, squares))
     return norm if keepdims else norm.squeeze(axis)
+
+
+def largest(x: Array, axis: int | None = None) -> Array:
+    """Returns the largest magnitude, or 0 if there is no entry."""
+    return abs(x).max(axis, initial=0)

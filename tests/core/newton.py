@@ -11,9 +11,9 @@ from jaxopt_suite._core import (
     envelope,
     implicit_root,
     iterate,
+    linear_solve,
     stop_gradient,
 )
-from jaxopt_suite._core._linear import linear_solve
 
 
 def softplus_fit(x, matrix, centre, weights, scale):

@@ -5,8 +5,7 @@ import numpy as np
 import pytest
 from jax.sharding import PartitionSpec
 
-from jaxopt_suite._core import envelope, implicit_root
-from jaxopt_suite._core._linear import linear_solve
+from jaxopt_suite._core import envelope, implicit_root, linear_solve
 from tests.core.newton import newton
 from tests.support import assert_close, two_devices
 
