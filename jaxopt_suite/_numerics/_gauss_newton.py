@@ -25,7 +25,7 @@ def method_for(outputs: int, parameters: int) -> str:
     return "dual" if outputs < parameters else "primal"
 
 
-def _rows(linear_fn: _Linear, like: Array) -> Array:
+def unit_images(linear_fn: _Linear, like: Array) -> Array:
     """Returns the images of the unit vectors."""
 
     def image(index: Array) -> Array:
@@ -75,8 +75,8 @@ class GaussNewton:
     def jacobian(self) -> Array:
         """Forms J, by rows or by columns, whichever are fewer."""
         if self.outputs.size < self._x.size:
-            return _rows(self.vjp, self.outputs)
-        return _rows(self.jvp, self._x).T
+            return unit_images(self.vjp, self.outputs)
+        return unit_images(self.jvp, self._x).T
 
     def _weighted(self, matrix: Array) -> Array:
         return matrix if self._squares else jax.vmap(self._hvp, 1, 1)(matrix)

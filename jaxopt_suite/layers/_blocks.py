@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxopt_suite import sets
-from jaxopt_suite.sets._base import ConvexSet
-from jaxopt_suite.sets._linalg import namespace
-from jaxopt_suite.sets._simple import Ball, SimpleSet
+from jaxopt_suite._numerics.host_linalg import namespace
+from jaxopt_suite.sets._internal import Ball, ConvexSet, SimpleSet
 
 # Replacing one of these fields calls for a new factorization.
 MATRIX_FIELDS = frozenset({"A", "C", "F", "f"})

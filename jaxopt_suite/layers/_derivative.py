@@ -15,9 +15,9 @@ from jax import Array, lax
 
 from jaxopt_suite._core import closure_jvp, keep_rule
 from jaxopt_suite._kernels import vary_like
+from jaxopt_suite._numerics.host_linalg import inverse_or_one, largest
 from jaxopt_suite.layers._dual import Dual
 from jaxopt_suite.layers._lockstep import anywhere
-from jaxopt_suite.sets._linalg import inverse_or_one, largest
 
 
 class _Krylov(NamedTuple):

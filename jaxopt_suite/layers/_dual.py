@@ -12,11 +12,11 @@ import equinox as eqx
 import jax.numpy as jnp
 from jax import Array
 
+from jaxopt_suite._numerics import projections
+from jaxopt_suite._numerics.host_linalg import apply, dot, largest
 from jaxopt_suite.layers._blocks import Block, Kind
 from jaxopt_suite.layers._factors import Factors
-from jaxopt_suite.sets import _projections
-from jaxopt_suite.sets._base import excess, is_empty
-from jaxopt_suite.sets._linalg import apply, dot, largest
+from jaxopt_suite.sets._internal import excess, is_empty
 
 # Rounding errors in z, in units of the dtype's precision times the size of its terms.
 _ROUNDING = 8
@@ -36,13 +36,13 @@ class Piece(eqx.Module):
     def project(self, z: Array) -> Array:
         """Returns the nearest point of the piece's set."""
         if self.kind == Kind.INTERVAL:
-            return _projections.onto_interval(z, self.lower, self.upper)
+            return projections.onto_interval(z, self.lower, self.upper)
         if self.kind == Kind.CONES:
-            return _projections.onto_cone(z.reshape(-1, self.group)).reshape(-1)
+            return projections.onto_cone(z.reshape(-1, self.group)).reshape(-1)
         assert self.upper is not None
         if self.kind == Kind.L1_BALL:
-            return _projections.onto_l1_ball(z, self.upper)
-        return _projections.onto_l2_ball(z, self.upper)
+            return projections.onto_l1_ball(z, self.upper)
+        return projections.onto_l2_ball(z, self.upper)
 
 
 class Dual(NamedTuple):

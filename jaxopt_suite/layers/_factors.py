@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxopt_suite.layers._blocks import Block, Kind
-from jaxopt_suite.sets._linalg import (
+from jaxopt_suite._numerics.host_linalg import (
     constant,
     dot,
     inverse_or_one,
@@ -20,6 +19,7 @@ from jaxopt_suite.sets._linalg import (
     pinv,
     svd,
 )
+from jaxopt_suite.layers._blocks import Block, Kind
 
 _RUIZ_PASSES = 10
 

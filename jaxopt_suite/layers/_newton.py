@@ -13,8 +13,8 @@ import jax.scipy.linalg
 from jax import Array, lax
 
 from jaxopt_suite._kernels import vary_like
+from jaxopt_suite._numerics.host_linalg import dot, largest, norm
 from jaxopt_suite.layers._dual import Dual, Tolerance
-from jaxopt_suite.sets._linalg import dot, largest, norm
 
 _FIRST_PENALTY = 30.0
 _GROWTH = 10.0

@@ -11,14 +11,13 @@ from jax import Array, lax
 
 from jaxopt_suite import sets
 from jaxopt_suite._core import Progress, Solution, Status, first_status
+from jaxopt_suite._numerics.host_linalg import apply, dot, inverse_or_one, largest
 from jaxopt_suite.layers._blocks import BOUND_FIELDS, Kind, to_blocks
 from jaxopt_suite.layers._derivative import with_derivative
 from jaxopt_suite.layers._dual import reduce, stack_field
 from jaxopt_suite.layers._factors import Factors, factorize
 from jaxopt_suite.layers._search import Found, Options, search
-from jaxopt_suite.sets._base import ConvexSet
-from jaxopt_suite.sets._linalg import apply, dot, inverse_or_one, largest
-from jaxopt_suite.sets._simple import SimpleSet
+from jaxopt_suite.sets._internal import ConvexSet, SimpleSet
 
 
 class ProjectionSolution(Solution):

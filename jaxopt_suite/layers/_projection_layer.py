@@ -13,14 +13,13 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxopt_suite._core import checks
+from jaxopt_suite._numerics.host_linalg import negligible
 from jaxopt_suite.layers._blocks import MATRIX_FIELDS, to_blocks
 from jaxopt_suite.layers._factors import factorize
 from jaxopt_suite.layers._frozen import freeze, thaw
 from jaxopt_suite.layers._project import ProjectionSolution, has_closed_form, project
 from jaxopt_suite.layers._search import Options
-from jaxopt_suite.sets._base import ConvexSet
-from jaxopt_suite.sets._linalg import negligible
-from jaxopt_suite.sets._oracle import refuse_class
+from jaxopt_suite.sets._internal import ConvexSet, refuse_class
 
 Constraints = ConvexSet | Sequence[ConvexSet] | Mapping[str, ConvexSet]
 Data = Mapping[Any, Mapping[str, Any]]

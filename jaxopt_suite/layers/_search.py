@@ -8,11 +8,11 @@ from jax import Array, lax
 
 from jaxopt_suite._core import RUNNING, History, Progress, Status, first_status
 from jaxopt_suite._kernels import vary_like
+from jaxopt_suite._numerics.host_linalg import apply, dot, inverse_or_one, largest
 from jaxopt_suite.layers import _newton, _splitting
 from jaxopt_suite.layers._dual import Dual, Tolerance
 from jaxopt_suite.layers._factors import Factors
 from jaxopt_suite.layers._lockstep import anywhere, in_chunks
-from jaxopt_suite.sets._linalg import apply, dot, inverse_or_one, largest
 
 # A test costs about two steps, and from a cold start the first few would not pass.
 _CHECK_EVERY = 5

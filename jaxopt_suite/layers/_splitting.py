@@ -6,9 +6,9 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
+from jaxopt_suite._numerics.host_linalg import apply, dot
 from jaxopt_suite.layers._dual import Dual
 from jaxopt_suite.layers._factors import Factors
-from jaxopt_suite.sets._linalg import apply, dot
 
 _REDUCED_RELAXATION = 1.8
 _LIFTED_RELAXATION = 1.7

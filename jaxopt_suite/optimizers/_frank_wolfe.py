@@ -15,7 +15,7 @@ from jaxopt_suite.optimizers._leafwise import (
     state_dtype,
     zeros,
 )
-from jaxopt_suite.sets import _oracle
+from jaxopt_suite.sets._internal import check_set, linear_min
 
 _Method = Literal["optimistic", "vanilla", "heavy_ball"]
 
@@ -64,7 +64,7 @@ def scale_by_frank_wolfe(
     References:
         "Beyond Short Steps in Frank-Wolfe Algorithms", OpenReview HBmZlcD8Ue.
     """
-    _oracle.check_set("convex_set", convex_set)
+    check_set("convex_set", convex_set)
     checks.choice("method", method, ("optimistic", "vanilla", "heavy_ball"))
 
     def init(params: optax.Params) -> Any:
@@ -95,7 +95,7 @@ def scale_by_frank_wolfe(
         else:
             mean = towards(state.mean, jnp.maximum(state.count - 1, 0))
             cost = towards(mean, state.count)
-        vertex = _oracle.linear_min(convex_set, cost)
+        vertex = linear_min(convex_set, cost)
         updates = jax.tree.map(
             lambda g, x, v: like_gradient(x - v, g), updates, params, vertex
         )

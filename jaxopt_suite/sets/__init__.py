@@ -14,13 +14,13 @@ from jaxopt_suite.sets._matrices import (
     NuclearBall,
     Spectraplex,
 )
-from jaxopt_suite.sets._oracle import Product
 from jaxopt_suite.sets._polytopes import (
     ConvexHull,
     Hypersimplex,
     KSparsePolytope,
     OrderedWeightBall,
 )
+from jaxopt_suite.sets._pytrees import Product
 from jaxopt_suite.sets._simple import Box, L1Ball, L2Ball, Simplex
 
 __all__ = [

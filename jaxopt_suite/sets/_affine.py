@@ -8,9 +8,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxopt_suite._core import checks
-from jaxopt_suite.sets import _fields
-from jaxopt_suite.sets._base import ConvexSet, excess
-from jaxopt_suite.sets._linalg import (
+from jaxopt_suite._numerics.host_linalg import (
     dot,
     inverse_or_one,
     largest,
@@ -18,7 +16,9 @@ from jaxopt_suite.sets._linalg import (
     norm,
     pinv,
 )
-from jaxopt_suite.sets._projections import onto_cone
+from jaxopt_suite._numerics.projections import onto_cone
+from jaxopt_suite.sets import _fields
+from jaxopt_suite.sets._base import ConvexSet, excess
 
 
 @functools.partial(jax.jit, static_argnums=3)

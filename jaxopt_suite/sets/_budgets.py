@@ -8,9 +8,9 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxopt_suite._core import checks
+from jaxopt_suite._numerics import Budget
 from jaxopt_suite.sets import _fields
 from jaxopt_suite.sets._base import excess
-from jaxopt_suite.sets._budget_math import Budget
 from jaxopt_suite.sets._oracle import VectorSet
 
 

@@ -22,7 +22,7 @@ class LpBall(VectorSet):
     Args:
         p: The order, from 1 to inf. It is static.
         radius: The limit.
-        center: One number for each entry, or one for all.
+        center: One number for each entry, or one for all. None is 0.
 
     Examples:
         >>> from jaxopt_suite import sets
@@ -35,12 +35,12 @@ class LpBall(VectorSet):
     center: Array
 
     def __init__(
-        self, p: float, radius: ArrayLike = 1.0, *, center: ArrayLike = 0.0
+        self, p: float, radius: ArrayLike = 1.0, *, center: ArrayLike | None = None
     ) -> None:
         checks.instance("p", p, numbers.Real, "a static number")
         checks.in_range("p", p, 1, math.inf, "[]")
         self.p, self.radius = float(p), _fields.size("radius", radius)
-        self.center = _fields.entries("center", center, "n")
+        self.center = _fields.entries("center", 0.0 if center is None else center, "n")
 
     def _length(self) -> int | str:
         return len(self.center) if self.center.ndim else "n"
@@ -64,7 +64,7 @@ class Ellipsoid(VectorSet):
     Args:
         matrix: Positive definite. Its symmetric part is used.
         radius: The limit.
-        center: One number for each entry, or one for all.
+        center: One number for each entry, or one for all. None is 0.
 
     Examples:
         >>> from jaxopt_suite import sets
@@ -79,13 +79,19 @@ class Ellipsoid(VectorSet):
     _root: Array
 
     def __init__(
-        self, matrix: ArrayLike, radius: ArrayLike = 1.0, *, center: ArrayLike = 0.0
+        self,
+        matrix: ArrayLike,
+        radius: ArrayLike = 1.0,
+        *,
+        center: ArrayLike | None = None,
     ) -> None:
         self.matrix = _fields.matrix("matrix", matrix)
         n = len(self.matrix)
         checks.shape("matrix", self.matrix, n, n)
         self.radius = _fields.size("radius", radius)
-        self.center = _fields.entries("center", center, n, because="to match matrix")
+        self.center = _fields.entries(
+            "center", 0.0 if center is None else center, n, because="to match matrix"
+        )
         self._root = inverse_cholesky(lax.stop_gradient(self.matrix))
 
     def _length(self) -> int:

@@ -8,8 +8,9 @@ import numpy as np
 from jax import Array
 
 from jaxopt_suite._core import checks
+from jaxopt_suite.sets._base import ConvexSet
 
-Tree = TypeVar("Tree")
+Set = TypeVar("Set", bound=ConvexSet)
 
 
 def floats(name: str, value: Any) -> Array:
@@ -59,11 +60,11 @@ def coordinates(indices: Any) -> tuple[int, ...] | None:
     return tuple(known.tolist())
 
 
-def point(convex_set: Tree, x: Any, name: str = "x") -> tuple[Tree, Array]:
+def point(convex_set: Set, x: Any, name: str = "x") -> tuple[Set, Array]:
     """Checks a point, and returns the set and the point in the point's dtype."""
     x = checks.real_array(name, x)
     checks.shape(name, x, "n", because="(use jax.vmap for a batch)")
-    convex_set._check_length(name, len(x))  # pyright: ignore[reportAttributeAccessIssue]
+    convex_set._check_length(name, len(x))
     dtype = checks.float_dtype(x)
     return jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype), (convex_set, x))
 

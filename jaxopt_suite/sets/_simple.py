@@ -11,9 +11,10 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxopt_suite._core import checks
-from jaxopt_suite.sets import _fields, _projections, _vertices
+from jaxopt_suite._numerics import projections
+from jaxopt_suite._numerics.host_linalg import norm
+from jaxopt_suite.sets import _fields, _vertices
 from jaxopt_suite.sets._base import ConvexSet, excess, is_empty
-from jaxopt_suite.sets._linalg import norm
 
 Indices = Sequence[int] | np.ndarray | None
 
@@ -133,7 +134,7 @@ class Box(SimpleSet):
     def _nearest(self, part: Array) -> Array:
         bad = is_empty(self.lower, self.upper) | ~jnp.isfinite(part)
         bad |= jnp.isnan(self._violation(part))
-        nearest = _projections.onto_interval(part, self.lower, self.upper)
+        nearest = projections.onto_interval(part, self.lower, self.upper)
         return jnp.where(bad, jnp.nan, nearest)
 
     def _vertex(self, part: Array) -> Array:
@@ -171,7 +172,7 @@ class Simplex(SimpleSet):
         self.radius = _radius(radius)
 
     def _nearest(self, part: Array) -> Array:
-        nearest = _projections.onto_simplex(part, self.radius)
+        nearest = projections.onto_simplex(part, self.radius)
         return _unless_bad(nearest, jnp.append(part, self.radius), self.radius)
 
     def _vertex(self, part: Array) -> Array:
@@ -249,7 +250,7 @@ class L1Ball(Ball):
 
     @staticmethod
     def _shrink(x: Array, radius: Array) -> Array:
-        return _projections.onto_l1_ball(x, radius)
+        return projections.onto_l1_ball(x, radius)
 
 
 class L2Ball(Ball):
@@ -274,4 +275,4 @@ class L2Ball(Ball):
 
     @staticmethod
     def _shrink(x: Array, radius: Array) -> Array:
-        return _projections.onto_l2_ball(x, radius)
+        return projections.onto_l2_ball(x, radius)

@@ -15,8 +15,7 @@ from jax.typing import DTypeLike
 
 from jaxopt_suite._core import checks
 from jaxopt_suite._kernels import vary_like
-from jaxopt_suite._numerics import GaussNewton, flatten, matmul, safe_norm
-from jaxopt_suite._numerics._gauss_newton import _rows
+from jaxopt_suite._numerics import GaussNewton, flatten, matmul, safe_norm, unit_images
 from jaxopt_suite.solvers._problem import Problem
 
 if TYPE_CHECKING:
@@ -35,7 +34,7 @@ class Linear(NamedTuple):
 
 def by_products(matvec: Callable[[Array], Array], x: Array) -> Linear:
     """Returns the matrix that is formed from its products."""
-    return Linear(lambda v: matvec(vary_like(v, x)), lambda: _rows(matvec, x))
+    return Linear(lambda v: matvec(vary_like(v, x)), lambda: unit_images(matvec, x))
 
 
 def hessian(f: Callable[[Array], Array], x: Array) -> Linear:

@@ -23,9 +23,14 @@ from jaxopt_suite._core import (
 )
 from jaxopt_suite._kernels import vary_like
 from jaxopt_suite._numerics import flatten, safe_norm
-from jaxopt_suite.sets import _oracle
-from jaxopt_suite.sets._budgets import BudgetSet
-from jaxopt_suite.sets._simple import SimpleSet
+from jaxopt_suite.sets._internal import (
+    BudgetSet,
+    SimpleSet,
+    check_set,
+    exact,
+    linear_min,
+    violation,
+)
 from jaxopt_suite.solvers._certified import (
     CertifiedSolution,
     Mean,
@@ -44,7 +49,7 @@ _RULES = "open_loop", "adaptive", "line_search", "primal_dual_line_search"
 
 def _on_vectors(convex_set: Any, problem: Problem) -> Callable[[Array], Array]:
     def oracle(c: Array) -> Array:
-        vertex = _oracle.linear_min(convex_set, problem.as_tree(c))
+        vertex = linear_min(convex_set, problem.as_tree(c))
         return vary_like(flatten("convex_set's result", vertex, c.dtype)[0], c)
 
     return oracle
@@ -55,7 +60,7 @@ def _repaired(iteration: Iteration, convex_set: Any, as_tree: Any, x: Array) -> 
     if isinstance(convex_set, SimpleSet | BudgetSet):
         return iteration.at(Mean.of(convex_set.project(x)))
     slack = 16 * jnp.finfo(x.dtype).eps * abs(x).max()
-    inside = (_oracle.violation(convex_set, as_tree(x)) <= slack).all()
+    inside = (violation(convex_set, as_tree(x)) <= slack).all()
     # Outside the set f may have no gradient, and then any vertex will do.
     gradient = iteration.at(Mean.of(x)).gradient
     vertex = iteration.oracle(jnp.where(jnp.isfinite(gradient), gradient, 0))
@@ -121,14 +126,14 @@ def _frank_wolfe(
         value = checks.objective("penalty_fn", penalty_fn(problem.whole(x), *args))
         return jnp.asarray(value, x.dtype)
 
-    oracle, exact = _on_vectors(fixed_set, problem), _oracle.exact(fixed_set)
-    approximate = jax.tree.structure(exact) != jax.tree.structure(fixed_set)
+    oracle, exact_set = _on_vectors(fixed_set, problem), exact(fixed_set)
+    approximate = jax.tree.structure(exact_set) != jax.tree.structure(fixed_set)
     x0 = vary_like(x0, problem(x0), penalty(x0), oracle(x0), numbers)
     iteration = Iteration(
         problem,
         lambda x: stop_gradient(penalty(x)),
         lambda c: stop_gradient(oracle(c)),
-        _on_vectors(exact, problem) if approximate else None,
+        _on_vectors(exact_set, problem) if approximate else None,
         x0,
         method,
         step_rule,
@@ -154,7 +159,7 @@ def _frank_wolfe(
         x, resume, gap = warm
         x = vary_like(x, x0)
         # A set that cannot judge a point is taken to hold its own earlier solution.
-        trusted = jnp.isposinf(_oracle.violation(fixed_set, as_tree(x))).any()
+        trusted = jnp.isposinf(violation(fixed_set, as_tree(x))).any()
         found = iteration.at(Mean.of(x)), _repaired(iteration, fixed_set, as_tree, x)
         point = jax.tree.map(lambda a, b: jnp.where(trusted, a, b), *found)
         state = _resumed(iteration, point, vary_like(resume, x0), gap)
@@ -181,8 +186,8 @@ def _frank_wolfe(
                 record, record.value - record.bound, span, tolerances, status
             )
         point = state.point
-        exact = state.vertex is not None and not approximate
-        vertex = state.vertex if exact else iteration.certify(point.gradient)
+        known = state.vertex is not None and not approximate
+        vertex = state.vertex if known else iteration.certify(point.gradient)
         assert vertex is not None
         here = Record(point.x.value, point.value, record.bound, record.witness)
         return gap_report(here, iteration.gap(point, vertex), span, tolerances, status)
@@ -310,7 +315,7 @@ def frank_wolfe(
         "Beyond Short Steps in Frank-Wolfe Algorithms", OpenReview HBmZlcD8Ue.
     """
     checks.function("f", f)
-    _oracle.check_set("convex_set", convex_set)
+    check_set("convex_set", convex_set)
     checks.choice("method", method, ("optimistic", "vanilla", "heavy_ball"))
     checks.choice("step_rule", step_rule, _RULES + _NEED_SMOOTHNESS)
     if method != "vanilla" and step_rule != "open_loop":

@@ -21,9 +21,8 @@ from jaxopt_suite._core import (
     stop_gradient,
 )
 from jaxopt_suite._kernels import vary_like
-from jaxopt_suite.sets._budget_math import Budget
-from jaxopt_suite.sets._budgets import BudgetSet
-from jaxopt_suite.sets._oracle import in_dtype, refuse_class
+from jaxopt_suite._numerics import Budget
+from jaxopt_suite.sets._internal import BudgetSet, in_dtype, refuse_class
 from jaxopt_suite.solvers import _subset_search as search
 from jaxopt_suite.solvers._set_functions import ConcaveOverModular, Rows
 

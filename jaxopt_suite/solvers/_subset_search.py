@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxopt_suite._kernels import vary_like
-from jaxopt_suite.sets._budget_math import Budget
+from jaxopt_suite._numerics import Budget
 from jaxopt_suite.solvers._set_functions import Rows
 
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxopt_suite._kernels import vary_like
-from jaxopt_suite.sets._linalg import norm
+from jaxopt_suite._numerics.host_linalg import norm
 
 
 def onto_interval(x: Array, lower: Array | None, upper: Array | None) -> Array:

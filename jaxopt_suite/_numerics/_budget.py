@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxopt_suite._kernels import vary_like
+from jaxopt_suite._numerics._bisection import least_level
 
 # Fractional entries that are rounded between two draws of random numbers.
 _BLOCK = 128
@@ -56,9 +57,8 @@ class Budget(NamedTuple):
         if self.costs is None:
             return self.limits - self.spent(mask)
         info = jnp.finfo(self.limits.dtype)
-        exponent = jnp.frexp(jnp.clip(self.limits[0], info.tiny / info.eps, info.max))[
-            1
-        ]
+        limit = jnp.clip(self.limits[0], info.tiny / info.eps, info.max)
+        exponent = jnp.frexp(limit)[1]
         unit = jnp.ldexp(jnp.ones((), info.dtype), exponent - info.nmant)
         chosen = jnp.where(mask, self.costs, 0)
         leading = jnp.floor(chosen / unit) * unit
@@ -67,23 +67,11 @@ class Budget(NamedTuple):
         return jnp.where(rest > 0, left * (1 - jnp.sign(left) * info.eps), left)
 
     def _threshold(self, taken_fn: Callable[[Array], Array], like: Array) -> Array:
-        """Returns each group's least level from 0 at which `taken_fn` is affordable.
-
-        Bisection on the bits of a float finds it exactly, whatever its size.
-        """
-        dtype = self.limits.dtype
-        bits = 8 * dtype.itemsize
-        whole = jnp.dtype(f"int{bits}")
-
-        def refine(i: Array, low: Array) -> Array:
-            trial = low + (jnp.ones((), whole) << (bits - 2 - i).astype(whole))
-            level = lax.bitcast_convert_type(trial - 1, dtype)
-            over = self.spent(taken_fn(self.each(level))) > self.limits
-            return jnp.where(over & jnp.isfinite(level), trial, low)
-
-        start = vary_like(jnp.zeros(self.limits.shape, whole), like, self)
-        found = lax.fori_loop(0, bits - 1, refine, start)
-        return lax.bitcast_convert_type(found, dtype)
+        """Returns each group's least level at which `taken_fn` is affordable."""
+        zeros = vary_like(jnp.zeros(self.limits.shape, self.limits.dtype), like, self)
+        return least_level(
+            lambda level: self.spent(taken_fn(self.each(level))) > self.limits, zeros
+        )
 
     def project(self, z: Array) -> Array:
         """Returns the nearest point, from the feasible side."""
