@@ -17,7 +17,7 @@ GRAVITY, INERTIA = 9.81, np.array([0.02, 0.02, 0.04])
 class Scene(NamedTuple):
     start: Any
     goal: Any
-    centres: Any
+    centers: Any
     radii: Any
 
 
@@ -32,27 +32,27 @@ def scenes(count: int, dimensions: int, *, seed: int, gap: float = 0.1) -> Scene
 
     def obstacles() -> tuple[np.ndarray, np.ndarray]:
         while True:
-            centres = rng.uniform(-1.5, 1.5, (4, dimensions)) * (1 + along / 2)
+            centers = rng.uniform(-1.5, 1.5, (4, dimensions)) * (1 + along / 2)
             radii = rng.uniform(0.4, 0.9, 4)
-            gaps = pdist(centres) - (radii + radii[:, None])[np.triu_indices(4, 1)]
+            gaps = pdist(centers) - (radii + radii[:, None])[np.triu_indices(4, 1)]
             if gaps.min() >= gap:
-                return centres, radii
+                return centers, radii
 
-    centres, radii = map(np.stack, zip(*(obstacles() for _ in start), strict=True))
-    return Scene(start - 4 * along, goal + 4 * along, centres, radii)
+    centers, radii = map(np.stack, zip(*(obstacles() for _ in start), strict=True))
+    return Scene(start - 4 * along, goal + 4 * along, centers, radii)
 
 
 def draw(ax: Any, batch: Scene, index: int, title: str) -> None:
     """Shows one scene from above."""
-    for centre, radius in zip(batch.centres[index], batch.radii[index], strict=True):
-        ax.add_patch(Circle(centre[:2], radius, color="gray", alpha=0.4))
+    for center, radius in zip(batch.centers[index], batch.radii[index], strict=True):
+        ax.add_patch(Circle(center[:2], radius, color="gray", alpha=0.4))
     ax.plot(*batch.goal[index, :2], "k*")
     ax.set(title=title, aspect="equal")
 
 
 def intrusion(x: Array, t: Array, scene: Scene, *_: Any) -> Array:
     """How deep the position lies in each obstacle."""
-    offsets = x[: scene.centres.shape[-1]] - scene.centres
+    offsets = x[: scene.centers.shape[-1]] - scene.centers
     return scene.radii - jnp.sqrt((offsets**2).sum(1) + 1e-6)
 
 

@@ -37,7 +37,7 @@ def dynamics(x: Array, u: Array, t: Any, scene: Scene) -> Array:
 
 
 def controller(x: Array, time: Array, scene: Scene, reckless: Array) -> Array:
-    ram = 10 * (scene.centres[time // 20 % 4] - x[:2]) - 3 * x[2:]
+    ram = 10 * (scene.centers[time // 20 % 4] - x[:2]) - 3 * x[2:]
     seek = 1.5 * (scene.goal - x[:2]) - 2 * x[2:]
     push = jnp.where(reckless, ram, seek)
     return (push * THRUST / jnp.maximum(abs(push).max(), THRUST)).clip(-THRUST, THRUST)

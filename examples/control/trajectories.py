@@ -22,7 +22,7 @@ def plan(name: str, batch: Scene, *, progress: bool = False) -> control.OCPSolut
 
 
 def collides(paths: np.ndarray, batch: Scene) -> np.ndarray:
-    offsets = paths[:, :, None, : batch.start.shape[1]] - batch.centres[:, None]
+    offsets = paths[:, :, None, : batch.start.shape[1]] - batch.centers[:, None]
     return (np.linalg.norm(offsets, axis=-1) < batch.radii[:, None] - 1e-4).any((1, 2))
 
 

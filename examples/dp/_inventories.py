@@ -18,7 +18,7 @@ def generate(customers: int, days: int) -> io.InventoryInstance:
         coordinates=points,
         num_days=days,
         capacity=demands.sum() // 2,
-        num_vehicles=3,
+        max_vehicles=3,
         demands=demands,
         max_level=max_level,
         initial_level=max_level - demands,
@@ -39,7 +39,7 @@ def problem(
     usual = max(round(1.5 * instance.production / instance.capacity), 1)
     return {name: getattr(instance, name) for name in names} | {
         "stockout_cost": stockout_ratio * instance.holding_cost,
-        "num_vehicles": vehicles or instance.num_vehicles or usual,
+        "max_vehicles": vehicles or instance.max_vehicles or usual,
     }
 
 

@@ -49,7 +49,7 @@ def main() -> None:
     values = weights * rng.lognormal(0, 0.2, (scenarios, len(weights)))
 
     result = pack(values, weights, capacity)
-    totals = {"exact": -result.value, "greedy": greedy(values, weights, capacity)}
+    totals = {"exact": -result.cost, "greedy": greedy(values, weights, capacity)}
     for name, total in totals.items():
         print(f"{name:>7}: {dp.saa_estimate(total)}")
     print(f"   gain: {dp.saa_estimate(totals['exact'], baseline=totals['greedy'])}")

@@ -22,12 +22,12 @@ GOAL = np.array([5.0, 0.0], np.float32)
 def drive(key: Array, relaxed: Array) -> tuple[Array, Array, Array]:
     """Returns a robot's path, its least clearance, and where its QP failed."""
     place_key, speed_key = jax.random.split(key)
-    centres = jax.random.uniform(place_key, (DISCS, 2), minval=-3, maxval=3)
+    centers = jax.random.uniform(place_key, (DISCS, 2), minval=-3, maxval=3)
     speeds = jax.random.uniform(speed_key, (DISCS, 2), minval=-1, maxval=1)
-    centres -= 5 * speeds  # they crowd the middle when the robot gets there
+    centers -= 5 * speeds  # they crowd the middle when the robot gets there
 
     def step(position: Array, time: Array) -> tuple[Array, tuple[Array, ...]]:
-        offsets = position - centres - time * speeds
+        offsets = position - centers - time * speeds
         distances = jnp.linalg.norm(offsets, axis=1)
         normals, clearance = offsets / distances[:, None], distances - RADIUS
         wanted = (GOAL - position) / jnp.maximum(jnp.linalg.norm(GOAL - position), 1)

@@ -73,7 +73,7 @@ def main() -> None:
         )
     figure, axes = plt.subplots(1, 2, figsize=(9.5, 3.8), layout="constrained")
     plot.archive(found.archive, ax=axes[0]).set_title("the learned grid")
-    plot.behaviours(steps[..., 0], scores, mask=mask, ax=axes[1])
+    plot.behaviors(steps[..., 0], scores, mask=mask, ax=axes[1])
     axes[1].set(xlabel="step", ylabel="position", title="the elites")
     save_figure("mountain_car", figure)
 

@@ -2,7 +2,12 @@
 
 from jaxopt_suite._core import _checks as checks
 from jaxopt_suite._core._config import import_extra, show_config
-from jaxopt_suite._core._custom_rule import keep_rule, refuse_derivative, stop_gradient
+from jaxopt_suite._core._custom_rule import (
+    checkpoint,
+    keep_rule,
+    refuse_derivative,
+    stop_gradient,
+)
 from jaxopt_suite._core._flow import one_at_a_time, repeat, while_loop
 from jaxopt_suite._core._implicit import closure_jvp, envelope, implicit_root
 from jaxopt_suite._core._linear import linear_solve
@@ -20,6 +25,7 @@ __all__ = [
     "Report",
     "Solution",
     "Status",
+    "checkpoint",
     "checks",
     "closure_jvp",
     "envelope",

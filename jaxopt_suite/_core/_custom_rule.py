@@ -8,6 +8,9 @@ from jax import lax
 
 Tree = TypeVar("Tree")
 
+# JAX documents it, but does not mark it as public for type checkers.
+checkpoint = jax.checkpoint  # pyright: ignore[reportPrivateImportUsage]
+
 
 def keep_rule(fn: Callable[..., Any]) -> Callable[..., Any]:
     """Wraps a `custom_jvp` function of arrays. Call it only so, from its own rule too.
@@ -18,7 +21,7 @@ def keep_rule(fn: Callable[..., Any]) -> Callable[..., Any]:
     everything, so nothing is computed twice.
     """
     policy = jax.checkpoint_policies.everything_saveable
-    return jax.checkpoint(fn, policy=policy, prevent_cse=False)  # pyright: ignore[reportPrivateImportUsage]
+    return checkpoint(fn, policy=policy, prevent_cse=False)
 
 
 def stop_gradient(tree: Tree) -> Tree:

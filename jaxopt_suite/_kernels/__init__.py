@@ -1,12 +1,12 @@
 """Native kernels, their loader, and the pure-JAX twin of each."""
 
-from jaxopt_suite._kernels._batch import batch_size, map_batch, run_batched
+from jaxopt_suite._kernels._batch import batch_size, map_batch, run_batched, run_looped
 from jaxopt_suite._kernels._inventory import solve_inventory
 from jaxopt_suite._kernels._inventory_twin import ANY_OPTION, NO_VISIT, Customer
 from jaxopt_suite._kernels._loader import Backend, Engine, choose_engine, describe
 from jaxopt_suite._kernels._minplus import minplus
 from jaxopt_suite._kernels._parabolas import lower_envelope
-from jaxopt_suite._kernels._qp import solve_kkts, solve_qps
+from jaxopt_suite._kernels._qp import QPMethod, solve_kkts, solve_qps
 from jaxopt_suite._kernels._split import solve_split
 from jaxopt_suite._kernels._split_plan import (
     OVERLOADED,
@@ -25,6 +25,7 @@ __all__ = [
     "Backend",
     "Customer",
     "Engine",
+    "QPMethod",
     "SplitPlan",
     "batch_size",
     "choose_engine",
@@ -34,6 +35,7 @@ __all__ = [
     "minplus",
     "plan_split",
     "run_batched",
+    "run_looped",
     "solve_inventory",
     "solve_kkts",
     "solve_qps",

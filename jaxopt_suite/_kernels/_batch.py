@@ -97,3 +97,9 @@ def run_batched(
 
     outputs = kernel(*jax.tree.map(lambda x: x[None], operands))
     return jax.tree.map(lambda x: x[0], outputs)
+
+
+def run_looped(fn: Callable[..., Any], *operands: Any) -> Any:
+    """Calls pure JAX on one problem, so that `vmap` becomes `map_batch`."""
+    twin = functools.partial(map_batch, fn)
+    return run_batched(Engine(), twin, twin, *operands)

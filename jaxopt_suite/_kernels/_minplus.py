@@ -9,6 +9,7 @@ from jaxtyping import Float, Int
 
 from jaxopt_suite._kernels import _call, _cuda
 from jaxopt_suite._kernels._loader import Engine
+from jaxopt_suite._kernels._rows import run_on_rows
 from jaxopt_suite._kernels._varying import vary_like
 
 _UNROLL = 8
@@ -26,7 +27,7 @@ def minplus(
     twin, wide = (
         functools.partial(_twin, argmin=argmin, wide=wide) for wide in (False, True)
     )
-    return _call.run(engine, native, twin, wide, a, x)
+    return run_on_rows(engine, native, twin, wide, a, x)
 
 
 def _native(a: Array, x: Array, *, argmin: bool, engine: Engine) -> tuple[Array, ...]:

@@ -4,6 +4,8 @@ Operands follow `_batch.py`. Rows are those of A, then of G, then perhaps one fo
 variable's bounds.
 """
 
+from typing import Literal
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,6 +14,8 @@ from jax import Array
 from jaxopt_suite._kernels._batch import batch_size
 from jaxopt_suite._kernels._call import native_call
 from jaxopt_suite._kernels._loader import Engine
+
+QPMethod = Literal["auto", "active_set", "interior_point", "admm"]
 
 # In the order of `Method` in csrc/qp_solver.h.
 _METHODS = ("active_set", "interior_point", "admm")

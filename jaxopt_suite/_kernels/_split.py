@@ -10,6 +10,7 @@ from jaxtyping import Float, Real, UInt8
 
 from jaxopt_suite._kernels import _call, _cuda, _split_twin
 from jaxopt_suite._kernels._loader import Engine
+from jaxopt_suite._kernels._rows import all_problems, each_problem, run_on_rows
 from jaxopt_suite._kernels._split_plan import SplitPlan
 
 
@@ -45,9 +46,9 @@ def solve_split(
 
     def wide(plans: SplitPlan, demands: Array) -> tuple[Array, Array]:
         solve = functools.partial(twin, side_by_side=len(plans.tour))
-        return _call.all_problems(solve)(plans, demands)
+        return all_problems(solve)(plans, demands)
 
-    return _call.run(engine, native, _call.each_problem(twin), wide, plan, demands)
+    return run_on_rows(engine, native, each_problem(twin), wide, plan, demands)
 
 
 def _native(

@@ -1,4 +1,4 @@
-"""Checks of the user's functions, and of what they return."""
+"""Checks of the user's bounds and functions, and of what those return."""
 
 import inspect
 from collections.abc import Callable
@@ -82,3 +82,26 @@ def bound(name: str, value: Any, shape: tuple[int, ...], fill: float) -> Array:
             f"{name} must broadcast to shape {shape}, got shape {array.shape}."
         )
     return array
+
+
+def vector(name: str, value: Any) -> Array:
+    """Accepts a vector that is not empty."""
+    array = checks.real_array(name, value)
+    if array.ndim != 1 or array.size == 0:
+        raise ValueError(
+            f"{name} must be a vector that is not empty, got shape {array.shape}. For "
+            "a batch, use jax.vmap."
+        )
+    return array
+
+
+def input_bounds(
+    lb: Any, ub: Any, shape: tuple[int, ...]
+) -> tuple[Array, Array] | None:
+    """Checks the bounds on the inputs. Returns None if there are none."""
+    if lb is None and ub is None:
+        return None
+    return (
+        bound("lb", lb, shape, -jnp.inf),
+        bound("ub", ub, shape, jnp.inf),
+    )

@@ -54,7 +54,7 @@ def qp_arguments(
 
 
 def dense_model(
-    problem_fn: Callable[[Array], tuple[Array, Array, Array]],
+    problem_fn: Callable[[Array], tuple[Array, ...]],
     x: Array,
     bounds: tuple[Array, Array] | None,
     **qp_options: Any,

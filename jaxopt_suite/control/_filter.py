@@ -5,13 +5,21 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import optax
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float
 
-from jaxopt_suite._core import Solution, Status, checks, stop_gradient
-from jaxopt_suite.control import _arguments, _ocp, _solve, _sqp, _stage_qp, _stages
-from jaxopt_suite.control._model import largest, violation
-from jaxopt_suite.control._ocp import Function, Plan
+from jaxopt_suite._core import (
+    Solution,
+    Status,
+    checks,
+    stop_gradient,
+    while_loop,
+)
+from jaxopt_suite._numerics import largest
+from jaxopt_suite.control import _arguments, _plans, _solve, _sqp, _stage_qp, _stages
+from jaxopt_suite.control._model import violation
+from jaxopt_suite.control._plans import Function, Plan
 from jaxopt_suite.control._stages import Rows
 
 _LATER_WEIGHT = 1e-4  # of the inputs after the first: it makes the plan unique
@@ -122,7 +130,7 @@ def safety_filter(
         "backup_fn": backup_fn,
     }
     _arguments.functions({"dynamics_fn": dynamics_fn}, fns)
-    x0, wanted = _ocp.vector("x0", x0), _ocp.vector("wanted", wanted)
+    x0, wanted = _arguments.vector("x0", x0), _arguments.vector("wanted", wanted)
     shape = checks.count("horizon", horizon, 1), len(wanted)
     if previous is not None:
         expected = "an earlier result of safety_filter"
@@ -136,7 +144,7 @@ def safety_filter(
         checks.arguments(args),
         x0,
         wanted,
-        _ocp.input_bounds(lb, ub, shape),
+        _arguments.input_bounds(lb, ub, shape),
         previous and (previous.plan.inputs, previous.multipliers, previous.status),
         *_solve.tolerances(rtol, atol, checks.float_dtype(x0, wanted)),
         horizon=shape[0],
@@ -160,21 +168,21 @@ def _filter(
 ) -> FilterSolution:
     dtype, shape = rtol.dtype, (horizon, len(wanted))
     x0, wanted = x0.astype(dtype), wanted.astype(dtype)
-    fns = _ocp.bind(given, args, x0)
+    fns = _plans.bind(given, args, x0)
     backup_fn = _arguments.shaped_fn(
         "backup_fn", given["backup_fn"], args, dtype, shape[1]
     )
-    lb, ub = _ocp.full_bounds(bounds, shape, dtype)
+    lb, ub = _plans.full_bounds(bounds, shape, dtype)
 
-    kept = jnp.zeros(shape, dtype) if previous is None else _ocp.shifted(previous[0])
+    kept = jnp.zeros(shape, dtype) if previous is None else _plans.shifted(previous[0])
     count = 0 if previous is None else horizon - 1
 
     def follow(x: Array, t: Array) -> Array:
         u = jnp.where(t < count, kept[t].astype(dtype), backup_fn(x))
         return jnp.clip(jnp.where(jnp.isfinite(u), u, 0), lb[t], ub[t])
 
-    backup = _ocp.rollout(fns, x0, follow, horizon)
-    init = previous and (backup, _ocp.shifted_rows(previous[1]), previous[2])
+    backup = _plans.rollout(fns, x0, follow, horizon)
+    init = previous and (backup, _plans.shifted_rows(previous[1]), previous[2])
 
     def prepare(pinned: Any) -> tuple[Any, _stages.Layout, Array]:
         """While the first input is pinned, the system gets the wanted one instead."""
@@ -191,7 +199,7 @@ def _filter(
             cost=cost,
         )
         problem = changed, x0, backup.inputs, bounds, init, _stage_qp.solve
-        return _ocp.prepare(*problem, init_name="previous")
+        return _plans.prepare(*problem, init_name="previous")
 
     def feasible(found: Solution, result: _sqp.Result) -> Array:
         return (found.status < Status.INFEASIBLE) & (result.violation == 0).all()
@@ -214,14 +222,14 @@ def _filter(
         attempt = jax.jit(attempt)
         blank = attempt.eval_shape((*first, None))[3]
         blank = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), blank)
-        return _sqp.loop(
+        return while_loop(
             lambda carry: carry[0],
             lambda carry: attempt((*carry[:3], None)),
             (*first, blank),
             backup,
         )[1:]
 
-    pinned, steps, outcome = _solve.one_at_a_time(search)
+    pinned, steps, outcome = _solve.detached(search)
     model, layout, _ = prepare(pinned)
     found, result = _solve.differentiable(model, *outcome)
     plan = Plan(*_stages.unpack(layout, x0, found.x))
@@ -230,15 +238,15 @@ def _filter(
     )
 
     # An unfinished plan may break the dynamics: judge it by what its inputs really do.
-    tried = _ocp.rollout(fns, x0, lambda x, t: stop_gradient(plan.inputs)[t], horizon)
+    tried = _plans.rollout(fns, x0, lambda x, t: stop_gradient(plan.inputs)[t], horizon)
     both = stop_gradient(jnp.stack([_stages.pack(*tried), _stages.pack(*backup)]))
     rows = jax.vmap(prepare(jnp.bool_(False))[0].evaluate)(both)[1]
     broken = stop_gradient(jax.vmap(largest)(violation(model, rows)))
     safe = feasible(found, result)
     better = (broken[0] < broken[1]) & (found.status < Status.NON_FINITE)
     unsafe = Plan(tried.states, plan.inputs), broken[0]
-    plan, broken = _sqp.choose(
-        safe, (plan, 0 * rtol), _sqp.choose(better, unsafe, (backup, broken[1]))
+    plan, broken = optax.tree.where(
+        safe, (plan, 0 * rtol), optax.tree.where(better, unsafe, (backup, broken[1]))
     )
     u = plan.inputs[0]
     return FilterSolution(

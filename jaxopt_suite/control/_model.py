@@ -15,11 +15,6 @@ import jax.numpy as jnp
 from jax import Array
 
 
-def largest(x: Array) -> Array:
-    """The largest magnitude, or 0 if there is no entry."""
-    return abs(x).max(initial=0)
-
-
 class Subproblem(NamedTuple):
     """The vectors of a step's QP: each row costs `penalty` for a unit of violation."""
 

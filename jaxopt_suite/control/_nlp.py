@@ -113,7 +113,7 @@ def solve_nlp(
         policy,
         *_solve.tolerances(rtol, atol, dtype),
         max_qp_steps=checks.count("max_qp_steps", max_qp_steps, 1),
-        **_solve.options(max_steps, history, progress),
+        **checks.loop_options(max_steps, history, progress),
     )
 
 
@@ -225,7 +225,7 @@ def _prepare(
         _arguments.rows_fn("ineq_fn", ineq_fn, problem.args, dtype),
     )
     model, ends = _dense.dense_model(
-        lambda x: tuple(fn(unravel(x)) for fn in fns),  # pyright: ignore[reportArgumentType]
+        lambda x: tuple(fn(unravel(x)) for fn in fns),
         x,
         problem.bounds and (flat(problem.bounds[0]), flat(problem.bounds[1])),
         **qp_options,
@@ -286,5 +286,5 @@ def _subproblem(problem: _Problem, rtol: Array, atol: Array) -> dict[str, Any]:
         return _dense.qp_arguments(quadratic, vectors, ends)
 
     data = model.evaluate(x), model.lower, model.upper
-    found = _solve.one_at_a_time(build), data
+    found = _solve.detached(build), data
     return refuse_derivative(found, "nlp_subproblem has no derivative.")[0]

@@ -1,35 +1,18 @@
 """`solve_ocp` and `shift_plan`."""
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.typing import ArrayLike
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Int
 
 from jaxopt_suite._core import Solution, checks
-from jaxopt_suite._kernels import vary_like
-from jaxopt_suite.control import _arguments, _solve, _sqp, _stage_qp, _stages
-from jaxopt_suite.control._model import Model
-from jaxopt_suite.control._stages import Functions, Rows
-
-Function = Callable[..., Any]
-
-
-class Plan(NamedTuple):
-    """A trajectory over T steps.
-
-    Attributes:
-        states: (T + 1, states), from the initial state on.
-        inputs: (T, inputs).
-    """
-
-    states: Float[Array, "*batch stages states"]
-    inputs: Float[Array, "*batch steps inputs"]
+from jaxopt_suite.control import _arguments, _plans, _solve, _stage_qp, _stages
+from jaxopt_suite.control._plans import Function, Plan
+from jaxopt_suite.control._stages import Rows
 
 
 class OCPSolution(Solution):
@@ -136,7 +119,7 @@ def solve_ocp(
     }
     required = {"dynamics_fn": dynamics_fn, "cost_fn": cost_fn}
     _arguments.functions(required, fns)
-    x0, inputs = vector("x0", x0), checks.real_array("inputs", inputs)
+    x0, inputs = _arguments.vector("x0", x0), checks.real_array("inputs", inputs)
     checks.shape("inputs", inputs, "T", "inputs")
     if inputs.size == 0:
         raise ValueError(f"inputs must not be empty, got shape {inputs.shape}.")
@@ -151,100 +134,13 @@ def solve_ocp(
         required | fns,
         checks.arguments(args),
         x0,
-        Plan(states, inputs),  # pyright: ignore[reportArgumentType]
-        input_bounds(lb, ub, inputs.shape),
+        states,
+        inputs,
+        _arguments.input_bounds(lb, ub, inputs.shape),
         init and (init.x, init.multipliers, init.status),
         *_solve.tolerances(rtol, atol, checks.float_dtype(x0, inputs)),
-        **_solve.options(max_steps, history, progress),
+        **checks.loop_options(max_steps, history, progress),
     )
-
-
-def vector(name: str, value: Any) -> Array:
-    """Accepts a vector that is not empty."""
-    array = checks.real_array(name, value)
-    if array.ndim != 1 or array.size == 0:
-        raise ValueError(
-            f"{name} must be a vector that is not empty, got shape {array.shape}. For "
-            "a batch, use jax.vmap."
-        )
-    return array
-
-
-def input_bounds(
-    lb: Any, ub: Any, shape: tuple[int, ...]
-) -> tuple[Array, Array] | None:
-    """Checks the bounds on the inputs. Returns None if there are none."""
-    if lb is None and ub is None:
-        return None
-    return (
-        _arguments.bound("lb", lb, shape, -jnp.inf),
-        _arguments.bound("ub", ub, shape, jnp.inf),
-    )
-
-
-def bind(fns: dict[str, Any], args: tuple[Any, ...], x0: Array) -> Functions:
-    """Binds `args` to the functions by name, and checks what they return."""
-
-    def shaped(name: str, *shape: int) -> Function:
-        return _arguments.shaped_fn(name, fns.get(name), args, x0.dtype, *shape)
-
-    def rows(name: str) -> Function:
-        return _arguments.rows_fn(name, fns.get(name), args, x0.dtype)
-
-    return Functions(
-        shaped("dynamics_fn", len(x0)),
-        shaped("cost_fn"),
-        rows("ineq_fn"),
-        rows("state_ineq_fn"),
-        shaped("terminal_cost_fn"),
-        rows("terminal_ineq_fn"),
-        rows("terminal_eq_fn"),
-    )
-
-
-def full_bounds(bounds: Any, shape: tuple[int, ...], dtype: Any) -> tuple[Array, Array]:
-    """Returns the bounds of every input."""
-    lb, ub = (jnp.asarray(x, dtype) for x in bounds or (-jnp.inf, jnp.inf))
-    return jnp.broadcast_to(lb, shape), jnp.broadcast_to(ub, shape)
-
-
-def rollout(fns: Functions, x0: Array, input_fn: Function, horizon: int) -> Plan:
-    """Returns the plan that `input_fn(x, t)` leads to."""
-
-    def step(x: Array, t: Array) -> tuple[Array, Plan]:
-        u = input_fn(x, t)
-        following = fns.dynamics(x, u, t)
-        return vary_like(following, x), Plan(following, u)
-
-    clock = jnp.arange(horizon, dtype=jnp.int32)
-    _, plan = lax.scan(step, vary_like(x0, step(x0, clock[0])), clock)
-    return Plan(jnp.concatenate([x0[None], plan.states]), plan.inputs)
-
-
-def prepare(
-    fns: Functions,
-    x0: Array,
-    inputs: Array,
-    bounds: Any,
-    init: Any,
-    solve_fn: Function,
-    init_name: str = "init",
-) -> tuple[Model, _stages.Layout, Array]:
-    """Returns the model, its layout and the first multipliers, and checks `init`."""
-    dtype = x0.dtype
-    layout = _stages.layout_of(fns, x0, inputs, box=bounds is not None)
-    bounds = full_bounds(bounds, inputs.shape, dtype)
-    model = _stages.stage_model(fns, layout, x0, bounds, solve_fn)
-    if init is None:
-        return model, layout, jnp.zeros_like(model.lower)
-    plan, multipliers, status = init
-    because = "to match this problem"
-    checks.shape("init.x.inputs", plan.inputs, *inputs.shape, because=because)
-    checks.shape("init.x.states", plan.states, "T + 1", len(x0), because=because)
-    for name, y, shape in zip(Rows._fields, multipliers, layout.shapes, strict=True):
-        checks.shape(f"{init_name}.multipliers.{name}", y, *shape, because=because)
-    y = layout.flatten(multipliers, 0, dtype)
-    return model, layout, _sqp.warm_multipliers(model, y, status)
 
 
 @eqx.filter_jit
@@ -253,24 +149,24 @@ def _solve_ocp(
     given: dict[str, Any],
     args: tuple[Any, ...],
     x0: Array,
-    guess: Plan,
+    states: Array | None,
+    inputs: Array,
     bounds: tuple[Array, Array] | None,
     init: Any,
     rtol: Array,
     atol: Array,
     **options: Any,
 ) -> OCPSolution:
-    x0, inputs = x0.astype(rtol.dtype), guess.inputs.astype(rtol.dtype)
-    fns = bind(given, args, x0)
-    model, layout, y = prepare(fns, x0, inputs, bounds, init, solve_fn)
+    x0, inputs = x0.astype(rtol.dtype), inputs.astype(rtol.dtype)
+    fns = _plans.bind(given, args, x0)
+    model, layout, y = _plans.prepare(fns, x0, inputs, bounds, init, solve_fn)
+    guess = inputs
     if init is not None:
-        guess = init[0]
-    elif guess.states is None:
-        inside = jnp.clip(inputs, *full_bounds(bounds, inputs.shape, x0.dtype))
-        guess = Plan(
-            rollout(fns, x0, lambda x, t: inside[t], len(inputs)).states, inputs
-        )
-    x = _stages.pack(*guess).astype(x0.dtype)
+        states, guess = init[0]
+    if states is None:
+        inside = jnp.clip(inputs, *_plans.full_bounds(bounds, inputs.shape, x0.dtype))
+        states = _plans.rollout(fns, x0, lambda x, t: inside[t], len(inputs)).states
+    x = _stages.pack(states, guess).astype(x0.dtype)
     found, result = _solve.solve(model, x, y, rtol, atol, name="solve_ocp", **options)
     return OCPSolution(
         Plan(*_stages.unpack(layout, x0, found.x)),
@@ -283,16 +179,6 @@ def _solve_ocp(
         layout.unflatten(result.violation),
         result.qp_steps,
     )
-
-
-def shifted(x: Array) -> Array:
-    """Drops the first stage and repeats the last."""
-    return jnp.concatenate([x[1:], x[-1:]])
-
-
-def shifted_rows(rows: Rows) -> Rows:
-    """Shifts all but the terminal rows."""
-    return Rows(*(shifted(x) if x.ndim == 2 else x for x in rows))
 
 
 def shift_plan(solution: OCPSolution) -> OCPSolution:
@@ -320,7 +206,7 @@ def shift_plan(solution: OCPSolution) -> OCPSolution:
     checks.shape("solution.x.inputs", solution.x.inputs, "T", "inputs", because=because)
     return dataclasses.replace(
         solution,
-        x=jax.tree.map(shifted, solution.x),
-        multipliers=shifted_rows(solution.multipliers),
-        violation=shifted_rows(solution.violation),
+        x=jax.tree.map(_plans.shifted, solution.x),
+        multipliers=_plans.shifted_rows(solution.multipliers),
+        violation=_plans.shifted_rows(solution.violation),
     )

@@ -5,7 +5,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxopt_suite.control._model import Model, Quadratic, largest, violation
+from jaxopt_suite._numerics import largest
+from jaxopt_suite.control._model import Model, Quadratic, violation
 
 # An entry's own terms may all vanish, so they count as at least this share of the
 # largest ones.

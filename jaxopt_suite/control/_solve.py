@@ -1,6 +1,5 @@
 """Runs the SQP so that it batches well and has implicit derivatives."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -29,16 +28,7 @@ def tolerances(rtol: Any, atol: Any, dtype: Any) -> tuple[Array, Array]:
     return checks.tolerances(rtol, atol, dtype)
 
 
-def options(max_steps: Any, history: Any, progress: Any) -> dict[str, Any]:
-    """Checks the static settings that all solvers here share."""
-    return {
-        "max_steps": checks.count("max_steps", max_steps),
-        "history": checks.flag("history", history),
-        "progress": checks.flag("progress", progress),
-    }
-
-
-def one_at_a_time(fn: Callable[[], Any], *, looped: bool = True) -> Any:
+def detached(fn: Callable[[], Any], *, looped: bool = True) -> Any:
     """Returns `fn()` without a derivative. On a CPU, `vmap` over it becomes a loop.
 
     So no problem waits for the slowest, and no LAPACK call is batched.
@@ -53,11 +43,9 @@ def one_at_a_time(fn: Callable[[], Any], *, looped: bool = True) -> Any:
             jaxpr, [moving.get(i, x) for i, x in enumerate(fixed)]
         )
 
-    if looped and moving:
-        twin = functools.partial(_kernels.map_batch, opened)
-        outputs = _kernels.run_batched(_kernels.Engine(), twin, twin, moving)
-    else:
-        outputs = opened(moving)
+    outputs = (
+        _kernels.run_looped(opened, moving) if looped and moving else opened(moving)
+    )
     return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
 
 
@@ -65,7 +53,7 @@ def solve(
     model: Model, x: Array, y: Array, rtol: Array, atol: Array, **options: Any
 ) -> tuple[Solution, _sqp.Result]:
     """Solves, and attaches derivatives in all that the model closes over."""
-    found, result = one_at_a_time(
+    found, result = detached(
         lambda: _sqp.minimize(model, x, y, rtol, atol, **options),
         looped=not options["progress"],  # one bar for the whole batch
     )

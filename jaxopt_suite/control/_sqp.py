@@ -7,13 +7,21 @@ settle at a point that is not feasible.
 
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
-from jax import Array, lax
+import optax
+from jax import Array
 
-from jaxopt_suite._core import Report, Solution, Status, first_status, iterate
+from jaxopt_suite._core import (
+    Report,
+    Solution,
+    Status,
+    first_status,
+    iterate,
+    while_loop,
+)
 from jaxopt_suite._kernels import vary_like
-from jaxopt_suite.control._model import Model, Quadratic, Subproblem, largest, violation
+from jaxopt_suite._numerics import largest
+from jaxopt_suite.control._model import Model, Quadratic, Subproblem, violation
 from jaxopt_suite.control._optimality import Point, Scales, measure, row_norms
 
 _ARMIJO = 1e-4
@@ -32,29 +40,26 @@ class Result(NamedTuple):
     qp_steps: Array
 
 
+class _Summary(NamedTuple):
+    """What a result needs of a point."""
+
+    total: Array  # of the violations
+    x: Array
+    y: Array
+    value: Array
+    residual: Array
+    broken: Array
+
+
 class _State(NamedTuple):
     point: Point
-    least: tuple[Array, ...]  # of the least-violating point: see `_summary`
+    least: _Summary  # of the least-violating point
     penalty: Array
     weights: Array  # of the rows in the merit function
     damping: Array
     failures: Array
     spoiled: Array
     qp_steps: Array
-
-
-def loop(cond_fn: Any, body_fn: Any, first: Any, *like: Any) -> Any:
-    """A `while_loop` that passes `shard_map`."""
-    return lax.while_loop(
-        cond_fn,
-        lambda x: vary_like(body_fn(x), first, like),
-        vary_like(first, first, like),
-    )
-
-
-def choose(condition: Array, a: Any, b: Any) -> Any:
-    """`jnp.where` on pytrees."""
-    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), a, b)
 
 
 def convexify(
@@ -82,7 +87,7 @@ def convexify(
         convex = point.quadratic.stiffened(shift / 2, weights(shift)).is_convex()
         return shift, convex, carry[2] + 1
 
-    shift, _, _ = loop(
+    shift, _, _ = while_loop(
         lambda carry: ~carry[1] & (carry[2] < 30),
         attempt,
         (damping, jnp.bool_(False), jnp.int32(0)),
@@ -95,6 +100,31 @@ class _Trial(NamedTuple):
     x: Array
     value: Array
     rows: Array
+
+
+class _Prices(NamedTuple):
+    """The merit function of one step."""
+
+    weights: Array  # of the rows
+    change: Array  # that the QP predicts
+    noise: Array  # a rise that counts as none
+
+
+class _Step(NamedTuple):
+    d: Array
+    y: Array
+    prices: _Prices
+    finite: Array
+
+
+class _Attempts(NamedTuple):
+    count: Array
+    accepted: Array
+    trial: _Trial
+    first: _Step
+    d: Array  # of the last attempt
+    y: Array
+    qp_steps: Array
 
 
 def _step(model: Model, scales: Scales, state: _State) -> _State:
@@ -115,8 +145,7 @@ def _step(model: Model, scales: Scales, state: _State) -> _State:
         x = jnp.clip(point.x + move, model.lb, model.ub)
         return _Trial(x, *model.evaluate(x))
 
-    def prices(d: Array, y: Array) -> tuple[Array, Array, Array]:
-        """Returns the rows' weights, the merit's predicted change, and its noise."""
+    def prices(d: Array, y: Array) -> _Prices:
         rows = point.rows + quadratic.rows(d)
         needed = 1.5 * abs(y) + 0.05 * largest(y * point.norms) / (point.norms + 1e-3)
         weights = jnp.maximum(needed, (state.weights + needed) / 2)
@@ -133,9 +162,9 @@ def _step(model: Model, scales: Scales, state: _State) -> _State:
         gap = jnp.minimum(gap, len(y) * accuracy * force)
         terms = point.quadratic.map_entries(abs).rows(abs(point.x)) + now
         noise = 10 * eps * (abs(point.value) + (weights * terms).sum()) + gap
-        return weights + extra * model.exact, change - extra * defect, noise
+        return _Prices(weights + extra * model.exact, change - extra * defect, noise)
 
-    def accepts(trial: _Trial, length: Any, priced: tuple[Array, ...]) -> Array:
+    def accepts(trial: _Trial, length: Any, priced: _Prices) -> Array:
         weights, change, noise = priced
         rise = (weights * (violation(model, trial.rows) - now)).sum()
         rise += trial.value - point.value
@@ -144,41 +173,34 @@ def _step(model: Model, scales: Scales, state: _State) -> _State:
 
     # The step and then, if it is refused, its second-order correction: the same QP
     # with the rows moved by what their linearization missed.
-    def solve(carry: tuple[Any, ...]) -> tuple[Any, ...]:
-        count, _, trial, first, (last, y), qp_steps = carry
-        rows = trial.rows - quadratic.rows(last)
-        d, y, steps = model.solve(
-            quadratic,
-            Subproblem(
-                model.lower - rows,
-                model.upper - rows,
-                penalty,
-                y,
-                error,
-                accuracy,
-                force,
-            ),
-        )
+    def solve(last: _Attempts) -> _Attempts:
+        rows = last.trial.rows - quadratic.rows(last.d)
+        bounds = model.lower - rows, model.upper - rows
+        task = Subproblem(*bounds, penalty, last.y, error, accuracy, force)
+        d, y, steps = model.solve(quadratic, task)
         trial = attempt(d)
         finite = jnp.isfinite(trial.value + trial.rows.sum() + y.sum())
-        first = choose(count == 0, (d, y, prices(d, y), finite), first)
-        done = accepts(trial, 1, first[2])
-        return count + 1, done, trial, first, (d, y), qp_steps + steps
+        step = _Step(d, y, prices(d, y), finite)
+        first = optax.tree.where(last.count == 0, step, last.first)
+        accepted = accepts(trial, 1, first.prices)
+        return _Attempts(
+            last.count + 1, accepted, trial, first, d, y, last.qp_steps + steps
+        )
 
     zero, nothing = jnp.zeros_like(point.x), jnp.zeros_like(point.value)
-    _, done, trial, (d, y, priced, finite), (corrected, _), qp_steps = loop(
-        lambda carry: ~carry[1] & (carry[0] < 2) & carry[3][3],
+    stay = _Trial(point.x, point.value, point.rows)
+    blank = _Step(
+        zero, point.y, _Prices(state.weights, nothing, nothing), jnp.bool_(True)
+    )
+    tried = while_loop(
+        lambda last: ~last.accepted & (last.count < 2) & last.first.finite,
         solve,
-        (
-            jnp.int32(0),
-            jnp.bool_(False),
-            _Trial(point.x, point.value, point.rows),
-            (zero, point.y, (state.weights, nothing, nothing), jnp.bool_(True)),
-            (zero, point.y),
-            state.qp_steps,
+        _Attempts(
+            jnp.int32(0), jnp.bool_(False), stay, blank, zero, point.y, state.qp_steps
         ),
     )
-    bend = corrected - d
+    d, y, priced, finite = tried.first
+    bend = tried.d - d
     bend = jnp.where(largest(bend) <= largest(d), bend, 0)
 
     def backtrack(carry: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -186,12 +208,12 @@ def _step(model: Model, scales: Scales, state: _State) -> _State:
         trial = attempt(length * d + length**2 * bend)
         return length, accepts(trial, length, priced), trial
 
-    length, done, trial = loop(
+    length, done, trial = while_loop(
         lambda carry: ~carry[1] & (carry[0] > 0.5**_BACKTRACKS),
         backtrack,
-        (nothing + 1, done, trial),
+        (nothing + 1, tried.accepted, tried.trial),
     )
-    trial = choose(done, trial, _Trial(point.x, point.value, point.rows))
+    trial = optax.tree.where(done, trial, stay)
     change = quadratic.rows(d)
     y = jnp.clip(
         y + stiffness * change,
@@ -215,18 +237,18 @@ def _step(model: Model, scales: Scales, state: _State) -> _State:
     bent = abs((d * quadratic.curve(d)).sum()) / (d * d).sum()
     damping = jnp.fmax(2 * shift, jnp.where(length < 0.5, bent / length / 8, 0))
     damping = jnp.where(length == 1, shift / 8, damping)
-    summary = _summary(model, moved)
-    better = summary[0] <= state.least[0] * (1 + jnp.sqrt(eps))
+    summary = _summary(moved)
+    better = summary.total <= state.least.total * (1 + jnp.sqrt(eps))
     usable = jnp.isfinite(moved.residual)
     return _State(
-        choose(usable, moved, point),
-        choose(better & usable, summary, state.least),
+        optax.tree.where(usable, moved, point),
+        optax.tree.where(better & usable, summary, state.least),
         jnp.where(stuck, 10 * state.penalty, state.penalty),
-        jnp.where(jnp.isfinite(priced[0]), priced[0], state.weights),
+        jnp.where(jnp.isfinite(priced.weights), priced.weights, state.weights),
         jnp.maximum(damping, 4 * eps * size),
         jnp.where(done & usable, 0, state.failures + 1),
         jnp.where(finite & usable, 0, state.spoiled + 1),
-        qp_steps,
+        tried.qp_steps,
     )
 
 
@@ -238,9 +260,9 @@ def _priced_out(scales: Scales, point: Point, penalty: Array) -> Array:
     return penalty * reach >= pull / jnp.sqrt(jnp.finfo(pull.dtype).eps)
 
 
-def _summary(model: Model, point: Point) -> tuple[Array, ...]:
+def _summary(point: Point) -> _Summary:
     total = point.broken.sum()
-    return total, point.x, point.y, point.value, point.residual, point.broken
+    return _Summary(total, point.x, point.y, point.value, point.residual, point.broken)
 
 
 def warm_multipliers(model: Model, y: Array, status: Array) -> Array:
@@ -275,7 +297,7 @@ def start(
     damping = jnp.maximum(damping / 5, 4 * eps * scales.unit)
     weights = jnp.zeros_like(y)
     state = _State(
-        point, _summary(model, point), penalty, weights, damping, count, count, count
+        point, _summary(point), penalty, weights, damping, count, count, count
     )
     return vary_like(state, state), scales
 
@@ -314,7 +336,7 @@ def minimize(
             (empty.any(), Status.INFEASIBLE),
             (state.spoiled >= jnp.where(stalled, 1, _SPOILED), Status.NON_FINITE),
             (feasible & (largest(point.x) > far), Status.UNBOUNDED),
-            (conflict & (state.least[0] > 0), Status.INFEASIBLE),
+            (conflict & (state.least.total > 0), Status.INFEASIBLE),
             (stalled | conflict, Status.STALLED),
         )
         passed = jnp.where(feasible & (settled | any_point), point.residual, -1)
@@ -323,9 +345,9 @@ def minimize(
     found, last = iterate(lambda s: _step(model, scales, s), report, first, **options)
     point = last.point
     gave_up = (found.status == Status.INFEASIBLE) | (found.status == Status.STALLED)
-    gave_up &= last.least[0] < point.broken.sum()
-    _, x, y, value, residual, broken = choose(
-        gave_up, last.least, _summary(model, point)
+    gave_up &= last.least.total < point.broken.sum()
+    _, x, y, value, residual, broken = optax.tree.where(
+        gave_up, last.least, _summary(point)
     )
     x, y = (jnp.where(jnp.isfinite(a), a, 0) for a in (x, y))
     stiffness = largest(point.quadratic.hessian) + scales.unit

@@ -13,16 +13,18 @@ be definite along them, and it starts from the last step's multipliers.
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import optax
 from jax import Array
 
+from jaxopt_suite._core import repeat, while_loop
 from jaxopt_suite._numerics import (
     factor_riccati,
+    largest,
     solve_riccati,
     times,
     transposed_times,
 )
-from jaxopt_suite.control._model import Subproblem, largest
-from jaxopt_suite.control._sqp import choose, loop
+from jaxopt_suite.control._model import Subproblem
 from jaxopt_suite.control._stages import Stages
 
 _STEPS = 40
@@ -33,6 +35,13 @@ class _Iterate(NamedTuple):
     costates: Array
     gaps: Array  # the slack and the excess, (2, sides, stages, rows)
     forces: Array  # z and the room, likewise
+
+
+class _State(NamedTuple):
+    now: _Iterate
+    residuals: tuple[Array, Array, Array]  # dual, of the dynamics, of the rows
+    go_on: Array
+    steps: Array
 
 
 def _both(rows: Array) -> Array:
@@ -83,8 +92,8 @@ def solve(stages: Stages, task: Subproblem) -> tuple[Array, Array, Array]:
         primal = _both(times(stages.local, now.d)) + now.gaps[0] - now.gaps[1] - limit
         return dual, stages.defects(now.d) - target, jnp.where(used, primal, 0)
 
-    def advance(carry: tuple) -> tuple:
-        now, (dual, defects, primal), _, steps = carry
+    def advance(state: _State) -> _State:
+        now, (dual, defects, primal), _, steps = state
         gaps, forces = now.gaps, now.forces
         products, ratios = gaps * forces, gaps / forces
         mean = products.sum() / count
@@ -93,9 +102,9 @@ def solve(stages: Stages, task: Subproblem) -> tuple[Array, Array, Array]:
             stages.weighted(weights[0] + weights[1]), stages.dynamics
         )
 
-        def direction(carry: tuple) -> tuple:
+        def direction(carry: tuple[Array, _Iterate]) -> tuple[Array, _Iterate]:
             """Steps towards some products, and says which to aim for after that."""
-            change = jnp.where(exists, (carry[1] - products) / forces, 0)
+            change = jnp.where(exists, (carry[0] - products) / forces, 0)
             dz = weights * (primal + change[0] - change[1])
             slope = dual + transposed_times(stages.local, dz[0] - dz[1])
             dd, d_costates = solve_riccati(factors, slope, defects)
@@ -111,15 +120,11 @@ def solve(stages: Stages, task: Subproblem) -> tuple[Array, Array, Array]:
                 forces + length * d_forces,
             )
             reached = (moved.gaps * moved.forces).sum() / count
-            centre = mean * jnp.fmin(reached / mean, 1) ** 3
-            aim = jnp.maximum(centre, wanted / 10) - length * d_gaps * d_forces
-            return carry[0] + 1, aim, moved
+            center = mean * jnp.fmin(reached / mean, 1) ** 3
+            aim = jnp.maximum(center, wanted / 10) - length * d_gaps * d_forces
+            return aim, moved
 
-        moved = loop(
-            lambda carry: carry[0] < 2,
-            direction,
-            (jnp.int32(0), jnp.zeros_like(products), now),
-        )[2]
+        _, moved = repeat(2, direction, (jnp.zeros_like(products), now))
         found = dual, defects, primal = residuals(moved)
         of_forces = jnp.maximum(largest(dual), largest(moved.gaps * moved.forces))
         of_rows = jnp.maximum(largest(defects), largest(primal / norms))
@@ -129,13 +134,14 @@ def solve(stages: Stages, task: Subproblem) -> tuple[Array, Array, Array]:
         go_on = of_forces > wanted + noise * curvature + 4 * info.eps * pushing
         go_on |= of_rows > task.accuracy + noise
         finite = jnp.isfinite(moved.d.sum() + moved.forces.sum())
-        return choose(finite, moved, now), found, go_on & finite, steps + 1
+        moved = optax.tree.where(finite, moved, now)
+        return _State(moved, found, go_on & finite, steps + 1)
 
     start = first()
-    last, _, _, steps = loop(
-        lambda carry: carry[2] & (carry[3] < _STEPS),
+    last, _, _, steps = while_loop(
+        lambda state: state.go_on & (state.steps < _STEPS),
         advance,
-        (start, residuals(start), jnp.bool_(True), jnp.int32(0)),
+        _State(start, residuals(start), jnp.bool_(True), jnp.int32(0)),
     )
     y = jnp.concatenate([last.costates.ravel(), multipliers(last).ravel()])
     return last.d.ravel(), y, steps

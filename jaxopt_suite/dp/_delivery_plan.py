@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxopt_suite.dp._inventory import follow_visits
+from jaxopt_suite.dp._reinserter import follow_visits
 
 
 class InventoryProblem(eqx.Module):
@@ -29,7 +29,7 @@ class InventoryProblem(eqx.Module):
     supplier_holding_cost: Float[Array, ""]
     supplier_level: Float[Array, ""]
     production: Float[Array, ""]
-    num_vehicles: int = eqx.field(static=True)
+    max_vehicles: int = eqx.field(static=True)
 
 
 class Plan(NamedTuple):
@@ -105,10 +105,10 @@ def follow(problem: InventoryProblem, node: Array) -> Outcome:
     stock, lost = jnp.where(left > 0, left, 0), jnp.where(left > 0, 0, -left)
     plan = Plan(
         node,
-        _vehicles(node, problem.num_vehicles),
+        _vehicles(node, problem.max_vehicles),
         jnp.take_along_axis(quantity, node, -1, mode="clip"),
     )
-    load = loads(plan, problem.num_vehicles)
+    load = loads(plan, problem.max_vehicles)
     # A load that fitted when summed in another order is not refused.
     margin = jnp.where(problem.penalty < jnp.inf, 0, 8 * jnp.finfo(load.dtype).eps)
     over = load * (1 - margin) > problem.capacity

@@ -6,12 +6,13 @@ from typing import NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import optax
 from jax import Array, lax
 
 from jaxopt_suite._kernels import NO_VISIT, Customer
 from jaxopt_suite.dp import _delivery_plan as plans
 from jaxopt_suite.dp._delivery_plan import InventoryProblem, Plan
-from jaxopt_suite.dp._inventory import (
+from jaxopt_suite.dp._reinserter import (
     Reinserter,
     Scenario,
     follow_visits,
@@ -55,7 +56,7 @@ class Searcher(eqx.Module):
             factors: What each day's detours are multiplied by.
             frozen: Whether the first day stays as it is.
         """
-        problem, fleet = self.problem, self.problem.num_vehicles
+        problem, fleet = self.problem, self.problem.max_vehicles
         rest = plans.without(plan, node)
         added = plans.detours(rest, node, problem.distances)
         detours, added = plans.cheapest(rest, added, fleet)
@@ -83,7 +84,7 @@ class Searcher(eqx.Module):
         vehicle = map_scenarios(solve, scenarios)[1]
         quantity = follow_visits(*customer[:2], demands.T, vehicle.T >= 0)[0].T
         changed = plans.with_stops(rest, Plan(node, vehicle, quantity), added)
-        return jax.tree.map(functools.partial(jnp.where, kept), plan, changed)
+        return optax.tree.where(kept, plan, changed)
 
     def _sweep(self, plan: Plan, order: Array, factors: Array, frozen: Array) -> Plan:
         def reinsert(plan: Plan, node: Array) -> tuple[Plan, None]:
@@ -109,15 +110,15 @@ class Searcher(eqx.Module):
         problem, n = self.problem, len(self.problem.distances) - 1
         draws = jnp.where(frozen, draws, draws[:1])
         most = max(int(_RUINED * n), min(n, _FEW))
-        centre, count = (draws[:, :2] * jnp.array([n, most + 1])).astype(jnp.int32).T
+        center, count = (draws[:, :2] * jnp.array([n, most + 1])).astype(jnp.int32).T
         arcs = problem.distances[1:, 1:]
         rank = jnp.pad((arcs + arcs.T).argsort(1).argsort(1), ((0, 0), (1, 0)))
-        gone = rank[centre[:, None, None], plan.node] < count[:, None, None]
+        gone = rank[center[:, None, None], plan.node] < count[:, None, None]
         gone = gone.at[:, 0].set(gone[:, 0] & ~frozen)
         by_day = draws[:, 2:, None]
         dear = jnp.where(by_day >= 1 - _KICKED, _DEAR, 1)
         factors = jnp.where(by_day < _KICKED, _CHEAP, dear).astype(arcs.dtype)
-        return plans.without_stops(plan, gone, problem.num_vehicles), factors
+        return plans.without_stops(plan, gone, problem.max_vehicles), factors
 
     def step(self, state: SearchState) -> SearchState:
         scenarios, days, nodes = self.problem.demands.shape
@@ -142,9 +143,7 @@ class Searcher(eqx.Module):
         same = (tried.node[0, 0] == state.plan.node[0, 0]).all()
         before = state.costs.mean()
         better = jnp.where(same, found.cost < state.costs, found.cost.mean() < before)
-        plan = jax.tree.map(
-            functools.partial(jnp.where, better[:, None, None]), found.plan, state.plan
-        )
+        plan = optax.tree.where(better[:, None, None], found.plan, state.plan)
         costs = jnp.where(better, found.cost, state.costs)
         gained = before - costs.mean() > _LEAST_GAIN * abs(before)
         idle = jnp.where(gained, 0, state.idle + 1)

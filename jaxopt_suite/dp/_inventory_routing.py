@@ -27,7 +27,7 @@ from jaxopt_suite._kernels import Backend
 from jaxopt_suite.dp import _delivery_plan as plans
 from jaxopt_suite.dp._delivery_plan import InventoryProblem
 from jaxopt_suite.dp._delivery_search import Searcher, SearchState
-from jaxopt_suite.dp._inventory import Reinserter
+from jaxopt_suite.dp._reinserter import Reinserter
 from jaxopt_suite.dp._routing_problem import checked_distances
 
 _BY_NODE = "max_level", "initial_level", "holding_cost", "stockout_cost"
@@ -54,15 +54,13 @@ class InventoryRoutingSolution(Solution):
         routes: Routes like `x` for each scenario and day.
         quantity: What each node receives.
         stock: Each node's stock at the end of the day. Column 0 is the supplier's.
-        idle_steps: The steps since the last gain. A warm start on the same problem
-            counts on from there.
     """
 
     costs: Float[Array, "*batch scenarios"]
     routes: Int[Array, "*batch scenarios days vehicles n"]
     quantity: Float[Array, "*batch scenarios days n+1"]
     stock: Float[Array, "*batch scenarios days n+1"]
-    idle_steps: Int[Array, "*batch"]
+    _idle_steps: Int[Array, "*batch"]  # since the last gain, for a warm start
     _broken: Bool[Array, "*batch rules"]
 
     def check(self) -> Self:
@@ -76,11 +74,11 @@ class InventoryRoutingSolution(Solution):
                 error.args = (f"{error} Here {causes}.",)
             raise
 
-    def day_routes(self, day: int = 0, scenario: int = 0) -> list[list[int]]:
+    def day_routes(self, day: int = 0, *, scenario: int = 0) -> list[list[int]]:
         """Lists the customers of each vehicle that drives. Call it outside `jit`."""
         routes = np.asarray(self.routes)
         because = "for day_routes(); index a batch first"
-        checks.shape("routes", routes, "S", "T", "vehicles", "n", because=because)  # pyright: ignore[reportArgumentType]
+        checks.shape("routes", routes, "S", "T", "vehicles", "n", because=because)
         return [x[x > 0].tolist() for x in routes[scenario, day] if x.any()]
 
 
@@ -90,7 +88,7 @@ def optimize_inventory_routing(
     capacity: ArrayLike,
     *,
     key: Array,
-    num_vehicles: int,
+    max_vehicles: int,
     max_level: ArrayLike,
     initial_level: ArrayLike,
     holding_cost: ArrayLike,
@@ -130,7 +128,7 @@ def optimize_inventory_routing(
             be symmetric or metric.
         capacity: The load that a vehicle carries.
         key: The random key.
-        num_vehicles: The vehicles, a static integer. Each drives one route a day.
+        max_vehicles: The fleet, a static integer. Each may drive one route a day.
         max_level: The stock after a visit. Like the next three, a scalar or one for
             each node.
         initial_level: The stock at the start, at most `max_level`.
@@ -169,7 +167,7 @@ def optimize_inventory_routing(
         >>> demands = jnp.array([[[0, 2, 2], [0, 2, 2]], [[0, 2, 6], [0, 2, 2]]])
         >>> solution = dp.optimize_inventory_routing(
         ...     demands, abs(place[:, None] - place), 10, key=jax.random.key(0),
-        ...     num_vehicles=1, max_level=8, initial_level=4, holding_cost=0.0,
+        ...     max_vehicles=1, max_level=8, initial_level=4, holding_cost=0.0,
         ...     stockout_cost=5.0)
         >>> print(solution.value, solution.quantity[0, 0, 2])
         4.0 4.0
@@ -179,7 +177,7 @@ def optimize_inventory_routing(
         GPU Kernels for Large-Scale Stochastic Combinatorial Optimization", ICLR 2026.
     """
     distances = checked_distances(distances)
-    nodes, fleet = len(distances), checks.count("num_vehicles", num_vehicles, least=1)
+    nodes, fleet = len(distances), checks.count("max_vehicles", max_vehicles, least=1)
     matching = f"to match distances {distances.shape}, with the supplier first"
     demands = checks.real_array("demands", demands)
     checks.shape("demands", demands, "scenarios", "days", nodes, because=matching)
@@ -217,7 +215,7 @@ def optimize_inventory_routing(
         checks.instance("init", init, InventoryRoutingSolution, expected)
         start = _checked_routes("init.x", init.x, fleet, nodes - 1)[None, None]
         if init.routes.shape[:2] == demands.shape[:2]:
-            start, earlier = init.routes, (init.value, init.idle_steps)
+            start, earlier = init.routes, (init.value, init._idle_steps)
     fixed = first_day is not None
     first_day = first_day if fixed else np.zeros((fleet, nodes - 1), np.int32)
     return _optimize(
@@ -287,7 +285,7 @@ def _first_plan(
 ) -> tuple[plans.Outcome, Array]:
     """Returns where the search starts, and whether each given plan is unsound."""
     scenarios, days, nodes = problem.demands.shape
-    node = jnp.zeros((scenarios, days, nodes + problem.num_vehicles), jnp.int32)
+    node = jnp.zeros((scenarios, days, nodes + problem.max_vehicles), jnp.int32)
     sound = jnp.stack([_sound_routes(first_day), start is None or _sound_routes(start)])
     if start is not None:
         node = node.at[:, : start.shape[1]].set(plans.tours_of(start.astype(jnp.int32)))
@@ -334,7 +332,7 @@ def _optimize(
             (overloaded, Status.INFEASIBLE),
             (state.idle >= patience, Status.FINISHED),
         )
-        load = plans.loads(state.plan, problem.num_vehicles)
+        load = plans.loads(state.plan, problem.max_vehicles)
         excess = jnp.maximum(load - problem.capacity, 0).sum((1, 2)).mean()
         return Report((), state.costs.mean(), excess, None, status)
 
@@ -356,9 +354,8 @@ def _optimize(
     outcome = plans.follow(differentiable, state.plan.node)
     costs = jnp.where(overloaded, jnp.inf, outcome.cost)
     shipped = outcome.quantity.sum(-1)
-    held = differentiable.supplier_level + (differentiable.production - shipped).cumsum(
-        1
-    )
+    gained = (differentiable.production - shipped).cumsum(1)
+    held = differentiable.supplier_level + gained
     costs, excess, quantity, stock = (
         jnp.where(refusal == RUNNING, x, jnp.nan)
         for x in (
@@ -368,7 +365,7 @@ def _optimize(
             outcome.stock.at[..., 0].set(held),
         )
     )
-    routes = plans.routes_of(state.plan.node, problem.num_vehicles)
+    routes = plans.routes_of(state.plan.node, problem.max_vehicles)
     return InventoryRoutingSolution(
         routes[0, 0],
         costs.mean(),

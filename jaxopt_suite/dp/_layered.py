@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int, PyTree
 
 from jaxopt_suite import _kernels
-from jaxopt_suite._core import checks
+from jaxopt_suite._core import checkpoint, checks
 from jaxopt_suite._kernels import Backend, Engine
 from jaxopt_suite.dp._stage_checks import (
     arc_shape,
@@ -33,14 +33,14 @@ class LayeredResult(eqx.Module):
     """What `layered_dp` returns.
 
     Attributes:
-        value: The least total cost: +inf where there is no path, and NaN where the
+        cost: The least total cost: +inf where there is no path, and NaN where the
             input is invalid.
         path: With `return_path=True`, the state in each layer, or -1 throughout where
-            the value is not finite. Otherwise None.
+            the cost is not finite. Otherwise None.
         actions: Likewise the action of each stage, for a `TransitionTable`.
     """
 
-    value: Float[Array, "*batch"]
+    cost: Float[Array, "*batch"]
     path: Int[Array, "*batch stages+1"] | None
     actions: Int[Array, "*batch stages"] | None
 
@@ -62,10 +62,10 @@ def layered_dp(
     With J[0] = `initial` and the arc costs A[t] of stage t::
 
         J[t + 1][j] = min over i of (J[t][i] + A[t][i, j])
-        value = min over j of (J[T][j] + terminal[j])
+        cost = min over j of (J[T][j] + terminal[j])
 
     +inf means "no such arc", and costs may be negative. A NaN or -inf that is not
-    masked gives NaN for its scenario. Ties go to the lowest state and action. The value
+    masked gives NaN for its scenario. Ties go to the lowest state and action. The cost
     is differentiable in all costs, and in what a function makes them from, along the
     one path that `return_path` gives.
 
@@ -92,7 +92,7 @@ def layered_dp(
             in pure JAX.
 
     Returns:
-        The value of each scenario, and the path if asked for. The batch axes of all
+        The cost of each scenario, and the path if asked for. The batch axes of all
         arrays broadcast.
 
     Examples:
@@ -108,7 +108,7 @@ def layered_dp(
         >>> result = dp.layered_dp(
         ...     [0.0, jnp.inf, jnp.inf], stage, num_stages=2, scenarios=targets,
         ...     args=(0.5,), return_path=True)
-        >>> result.value
+        >>> result.cost
         Array([1. , 0.5], dtype=float32)
         >>> result.path.tolist()
         [[0, 2, 2], [0, 0, 1]]
@@ -288,7 +288,7 @@ def _solve_generated(
             checks.shape(name, end, count, end.shape[-1], because=because)
     own, shared = eqx.partition((initial, terminal), lambda x: x.ndim > 1)
 
-    @jax.checkpoint  # pyright: ignore[reportPrivateImportUsage]
+    @checkpoint
     def solve_entry(entry: Any) -> LayeredResult:
         initial, terminal = eqx.combine(entry[0], shared)
         return solve(initial, terminal, entry[1])

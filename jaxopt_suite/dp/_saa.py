@@ -13,7 +13,7 @@ from jax.sharding import Mesh
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int, PyTree
 
-from jaxopt_suite._core import Progress, checks
+from jaxopt_suite._core import Progress, checkpoint, checks
 from jaxopt_suite.dp._axes import checked_axis, checked_mesh, placed, spread, sum_over
 
 # Scenarios drawn at a time: what a CPU's cache holds, and what fills a GPU.
@@ -25,14 +25,14 @@ class SAAEstimate(eqx.Module):
 
     Attributes:
         mean: The sample mean. One infinite or NaN cost makes it so too.
-        standard_error: The sample's standard deviation over the root of `count`; NaN
+        standard_error: The sample's standard deviation over the root of its size; NaN
             for fewer than two scenarios, or a mean that is not finite.
-        count: The number of scenarios.
+        num_scenarios: The number of scenarios.
     """
 
     mean: Float[Array, "*batch"]
     standard_error: Float[Array, "*batch"]
-    count: Int[Array, "*batch"]
+    num_scenarios: Int[Array, "*batch"]
 
     def interval(self, level: ArrayLike = 0.95) -> tuple[Array, Array]:
         """Returns a two-sided confidence interval, by the normal approximation."""
@@ -41,12 +41,13 @@ class SAAEstimate(eqx.Module):
         return self.mean - half, self.mean + half
 
     def __repr__(self) -> str:
-        fields = self.mean, self.standard_error, self.count
+        fields = self.mean, self.standard_error, self.num_scenarios
         if any(not eqx.is_array(x) or checks.concrete(x) is None for x in fields):
             return eqx.tree_pformat(fields)
         if self.mean.ndim:
-            return "SAAEstimate(mean={}, standard_error={}, count={})".format(*fields)
-        return "SAAEstimate({:.7g} +- {:.3g}, count={})".format(*fields)
+            text = "SAAEstimate(mean={}, standard_error={}, num_scenarios={})"
+            return text.format(*fields)
+        return "SAAEstimate({:.7g} +- {:.3g}, num_scenarios={})".format(*fields)
 
 
 class _Moments(NamedTuple):
@@ -71,9 +72,9 @@ def _pooled(groups: _Moments, axis_name: Hashable | None = None) -> _Moments:
     return _Moments(count, rough + correction, sum_over(squares, axis_name))
 
 
-def _moments(costs: Array, where: Array, axis_name: Hashable | None = None) -> _Moments:
-    costs, where = jnp.broadcast_arrays(costs, where)
-    return _pooled(_Moments(where, costs, jnp.zeros((), costs.dtype)), axis_name)
+def _moments(costs: Array, mask: Array, axis_name: Hashable | None = None) -> _Moments:
+    costs, mask = jnp.broadcast_arrays(costs, mask)
+    return _pooled(_Moments(mask, costs, jnp.zeros((), costs.dtype)), axis_name)
 
 
 def _estimate(moments: _Moments) -> SAAEstimate:
@@ -98,7 +99,7 @@ def saa_estimate(
     costs: ArrayLike,
     *,
     baseline: ArrayLike | None = None,
-    where: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
     axis_name: Hashable | None = None,
 ) -> SAAEstimate:
     """Estimates an expected cost, or the difference of two, from sampled scenarios.
@@ -111,7 +112,7 @@ def saa_estimate(
         baseline: Another decision's costs in the same scenarios. The estimate is then
             of `costs - baseline`, paired, which has a far smaller error than the
             difference of two estimates.
-        where: Booleans that broadcast to `costs`; the other scenarios are left out.
+        mask: Booleans that broadcast to `costs`; the other scenarios are left out.
         axis_name: An axis of an enclosing `shard_map` or `pmap` that holds more
             scenarios. Every device then gets the estimate from all of them.
 
@@ -121,9 +122,9 @@ def saa_estimate(
     Examples:
         >>> from jaxopt_suite import dp
         >>> dp.saa_estimate([10.0, 20.0, 30.0])
-        SAAEstimate(20 +- 5.77, count=3)
+        SAAEstimate(20 +- 5.77, num_scenarios=3)
         >>> dp.saa_estimate([10.0, 20.0, 30.0], baseline=[11.0, 22.0, 33.0])
-        SAAEstimate(-2 +- 0.577, count=3)
+        SAAEstimate(-2 +- 0.577, num_scenarios=3)
     """
     costs = checks.real_array("costs", costs)
     checks.shape("costs", costs, ..., "scenarios")
@@ -133,19 +134,19 @@ def saa_estimate(
         because = "to pair with the scenarios of costs"
         checks.shape("baseline", baseline, ..., costs.shape[-1], because=because)
         shapes["baseline"] = baseline.shape
-    where = checks.boolean_array("where", True if where is None else where)
-    if checks.broadcast_batch(**shapes, where=where.shape)[-1] != costs.shape[-1]:
+    mask = checks.boolean_array("mask", True if mask is None else mask)
+    if checks.broadcast_batch(**shapes, mask=mask.shape)[-1] != costs.shape[-1]:
         raise ValueError(
-            f"where must broadcast to costs {costs.shape}, got shape {where.shape}."
+            f"mask must broadcast to costs {costs.shape}, got shape {mask.shape}."
         )
-    return _estimate_stored(costs, baseline, where, checked_axis(axis_name))
+    return _estimate_stored(costs, baseline, mask, checked_axis(axis_name))
 
 
 @functools.partial(jax.jit, static_argnums=3)
 def _estimate_stored(
-    costs: Array, baseline: Array | None, where: Array, axis_name: Hashable | None
+    costs: Array, baseline: Array | None, mask: Array, axis_name: Hashable | None
 ) -> SAAEstimate:
-    return _estimate(_moments(_difference(costs, baseline), where, axis_name))
+    return _estimate(_moments(_difference(costs, baseline), mask, axis_name))
 
 
 class _Cost(eqx.Module):
@@ -204,7 +205,7 @@ def saa_evaluate(
         ...     return abs(demand - order)
         >>> demands = jnp.array([10.0, 20.0, 60.0])
         >>> dp.saa_evaluate(cost_fn, demands, args=(30.0,), devices=jax.devices())
-        SAAEstimate(20 +- 5.77, count=3)
+        SAAEstimate(20 +- 5.77, num_scenarios=3)
     """
     shapes = [jnp.shape(x) for x in jax.tree.leaves(scenarios)]
     if {shape[:1] for shape in shapes} & {(), (0,)} or len({x[0] for x in shapes}) != 1:
@@ -304,7 +305,7 @@ def _simulate(
     def sample(index: Array) -> Array:
         return cost(jax.random.fold_in(key, index))
 
-    @jax.checkpoint  # pyright: ignore[reportPrivateImportUsage]
+    @checkpoint
     def summarize(first: Array) -> _Moments:
         indices = first + jnp.arange(size, dtype=jnp.uint32)
         costs = jax.vmap(sample, out_axes=-1)(jnp.minimum(indices, total - 1))
@@ -324,5 +325,5 @@ def _simulate(
         _pooled(jax.tree.map(lambda x: jnp.moveaxis(x, 0, -1), groups))
     )
     if bar:
-        bar.close(estimate.count.max(), estimate.mean.mean())
+        bar.close(estimate.num_scenarios.max(), estimate.mean.mean())
     return estimate

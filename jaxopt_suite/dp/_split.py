@@ -37,7 +37,7 @@ class SplitResult(eqx.Module):
     cost: Float[Array, "*batch"]
     starts: Bool[Array, "*batch n"] | None
 
-    def routes(self, tour: ArrayLike, scenario: Any = ()) -> list[list[int]]:
+    def routes(self, tour: ArrayLike, *, scenario: Any = ()) -> list[list[int]]:
         """Lists one scenario's routes, each as its customers. Call it outside `jit`.
 
         Args:

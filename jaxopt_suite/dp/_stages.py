@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from jaxopt_suite._core import checkpoint
 from jaxopt_suite._kernels import Engine, vary_like
 from jaxopt_suite.dp._minplus import vector_product
 
@@ -89,7 +90,7 @@ def shortest_path(
         The value and, if `track`, the states and (for tables) the actions.
     """
 
-    @jax.checkpoint  # pyright: ignore[reportPrivateImportUsage]
+    @checkpoint
     def forward(value: Array, entry: Any) -> tuple[Array, Array | None]:
         value, arc = _relax(value, stage_fn(entry), track, engine)
         return value, arc if track else None

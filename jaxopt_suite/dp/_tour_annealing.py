@@ -6,13 +6,14 @@ from typing import NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import optax
 from jax import Array, lax
 
 from jaxopt_suite.dp._routing_problem import RoutingProblem
 from jaxopt_suite.dp._split import tour_costs
-from jaxopt_suite.dp._tour_moves import DRAWS_FOR_A_MOVE, neighbours
+from jaxopt_suite.dp._tour_moves import DRAWS_FOR_A_MOVE, neighbors
 
-_NEIGHBOURS = 63  # with the current tour, a batch of 64
+_NEIGHBORS = 63  # with the current tour, a batch of 64
 # With more scenarios than _SCREEN, all neighbours are scored on that many, and only the
 # best few on up to _CONFIRM.
 _SCREEN, _CONFIRM, _FINALISTS = 256, 4096, 3
@@ -85,10 +86,8 @@ class Annealer(eqx.Module):
                 (due, state.best),
             )[1]
         better = found.beats(state.best)
-        best_tour, best = jax.tree.map(
-            lambda new, old: jnp.where(better, new, old),
-            (tour, found),
-            (state.best_tour, state.best),
+        best_tour, best = optax.tree.where(
+            better, (tour, found), (state.best_tour, state.best)
         )
         # The descent starts from the best tour that annealing met.
         tour = jnp.where(hot & ~self.is_annealing(steps), best_tour, tour)
@@ -99,9 +98,9 @@ class Annealer(eqx.Module):
         """Picks among a tour and its neighbours, with the odds exp(-cost / T)."""
         # All randomness comes from one draw, as each further one is slow to compile.
         key = jax.random.fold_in(self.key, state.steps)
-        shape = _NEIGHBOURS + 1, DRAWS_FOR_A_MOVE + 1
+        shape = _NEIGHBORS + 1, DRAWS_FOR_A_MOVE + 1
         draws = jax.random.uniform(key, shape, jnp.float32, minval=2.0**-30)
-        drawn = neighbours(draws[1:, 1:], state.tour, self.nearest)
+        drawn = neighbors(draws[1:, 1:], state.tour, self.nearest)
         tours = jnp.concatenate([state.tour[None], drawn])
         luck = -temperature * jnp.log(-jnp.log(draws[:, 0])).astype(temperature.dtype)
         # A move that changes nothing would only add to the odds of staying.

@@ -37,7 +37,7 @@ def nearest_customers(distances: Float[Array, "n+1 n+1"]) -> Int[Array, "n k"]:
     return lax.top_k(-near, min(_NEAREST, n - 1))[1].astype(jnp.int32) + 1
 
 
-def neighbours(
+def neighbors(
     draws: Float[Array, "count 7"], tour: Int[Array, " n"], nearest: Int[Array, "n k"]
 ) -> Int[Array, "count n"]:
     """Turns uniform numbers in [0, 1) into permutations one move away from `tour`."""

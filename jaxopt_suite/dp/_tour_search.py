@@ -37,13 +37,9 @@ class TourSolution(Solution):
     """What `optimize_tour` returns: a `Solution` whose `x` is the tour.
 
     Its `residual` is the share of the scenarios that the tour cannot serve.
-
-    Attributes:
-        idle_steps: The steps of descent since the last gain. A warm start on the same
-            problem counts on from there.
     """
 
-    idle_steps: Int[Array, "*batch"]
+    _idle_steps: Int[Array, "*batch"]  # since the last gain, for a warm start
 
 
 def optimize_tour(
@@ -147,7 +143,7 @@ def optimize_tour(
     return _optimize(
         problem,
         tour,
-        None if init is None else (init.value, init.idle_steps),
+        None if init is None else (init.value, init._idle_steps),
         checks.key(key),
         checks.scalar("temperature", temperature),
         checks.count("max_steps", max_steps),

@@ -25,7 +25,7 @@ class InventoryInstance(eqx.Module):
 
     A field that is named like an argument of `dp.optimize_inventory_routing` can be
     passed as it, with two exceptions: `demands` is one day's, so spread it over
-    scenarios and days, and `num_vehicles` may be None, so choose one. The customers'
+    scenarios and days, and `max_vehicles` may be None, so choose one. The customers'
     arrays have shape (n + 1,), and 0 for the supplier.
 
     Attributes:
@@ -33,7 +33,7 @@ class InventoryInstance(eqx.Module):
         coordinates: Shape (n + 1, 2).
         num_days: The horizon.
         capacity: The load that a vehicle carries.
-        num_vehicles: The fleet, if the header has it as a fourth number; else None.
+        max_vehicles: The fleet, if the header has it as a fourth number; else None.
         demands: What each customer uses in a day.
         max_level: Each customer's largest stock.
         initial_level: Each customer's stock at the start.
@@ -47,7 +47,7 @@ class InventoryInstance(eqx.Module):
     coordinates: np.ndarray
     num_days: int = eqx.field(static=True)
     capacity: float
-    num_vehicles: int | None = eqx.field(static=True)
+    max_vehicles: int | None = eqx.field(static=True)
     demands: np.ndarray
     max_level: np.ndarray
     initial_level: np.ndarray
@@ -123,7 +123,7 @@ def read_irp(
         coordinates=table[:, 1:3],
         num_days=days,
         capacity=capacity,
-        num_vehicles=fleet,
+        max_vehicles=fleet,
         demands=demands,
         max_level=most,
         initial_level=stock,

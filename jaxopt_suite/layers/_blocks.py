@@ -40,9 +40,10 @@ class Block(NamedTuple):
 def _cone_block(cone: sets.SecondOrderCone, n: int) -> Block:
     if cone.F is None:
         return Block(Kind.CONES, np.eye(n), n)
+    dtype = cone.F.dtype
 
     def stacked(top: Any, last: Any, shape: tuple[int, ...], axis: int) -> Any:
-        xp, dtype = namespace(top, last), cone.F.dtype  # pyright: ignore[reportOptionalMemberAccess]
+        xp = namespace(top, last)
         top, last = (xp.zeros((), dtype) if x is None else x for x in (top, last))
         last = xp.broadcast_to(last, tuple(np.delete(shape, axis)))
         parts = xp.broadcast_to(top, shape), xp.expand_dims(last, axis)

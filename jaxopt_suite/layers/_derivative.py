@@ -13,8 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxopt_suite._core import closure_jvp, keep_rule
-from jaxopt_suite._kernels import vary_like
+from jaxopt_suite._core import closure_jvp, keep_rule, while_loop
 from jaxopt_suite._numerics.host_linalg import inverse_or_one, largest
 from jaxopt_suite.layers._dual import Dual
 from jaxopt_suite.layers._lockstep import anywhere
@@ -67,7 +66,7 @@ def _conjugate_residuals(
 
     zero, one = jnp.zeros_like(rhs), jnp.ones_like(goal)
     state = _Krylov(zero, rhs, zero, zero, one, goal > 0, jnp.int32(0))
-    return lax.while_loop(unfinished, advance, vary_like(state, state)).solution / scale
+    return while_loop(unfinished, advance, state).solution / scale
 
 
 def _solve_linearized(dual: Dual, mu: Array, change: Array, rtol: Array) -> Array:

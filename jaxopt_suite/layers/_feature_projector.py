@@ -61,6 +61,6 @@ class FeatureProjector(eqx.Module):
         teacher = checks.real_array("teacher_features", teacher_features)
         checks.shape("teacher_features", teacher, *projected.shape)
         teacher = lax.stop_gradient(jnp.asarray(teacher, projected.dtype))
-        centred = teacher - teacher.mean(-1, keepdims=True)
-        target = centred * lax.rsqrt((centred**2).mean(-1, keepdims=True) + 1e-6)
+        centered = teacher - teacher.mean(-1, keepdims=True)
+        target = centered * lax.rsqrt((centered**2).mean(-1, keepdims=True) + 1e-6)
         return ((projected - target) ** 2).mean(-1)

@@ -14,9 +14,8 @@ from jax.typing import ArrayLike
 
 from jaxopt_suite import qp
 from jaxopt_suite._core import Status, checks
-from jaxopt_suite._kernels import Backend
+from jaxopt_suite._kernels import Backend, QPMethod
 from jaxopt_suite.layers._frozen import freeze, thaw
-from jaxopt_suite.qp._solve import Method
 
 _FIELDS = ("P", "G", "h", "A", "b", "lb", "ub", "h_lower", "penalty")
 
@@ -59,7 +58,7 @@ class QPLayer(eqx.Module):
 
     _fields: dict[str, Any]
     _settings: dict[str, Any]
-    method: Method = eqx.field(static=True)
+    method: QPMethod = eqx.field(static=True)
     backend: Backend = eqx.field(static=True)
     max_steps: int = eqx.field(static=True)
 
@@ -75,7 +74,7 @@ class QPLayer(eqx.Module):
         *,
         h_lower: ArrayLike | None = None,
         penalty: ArrayLike | Mapping[str, ArrayLike | None] | None = None,
-        method: Method = "auto",
+        method: QPMethod = "auto",
         backend: Backend = "auto",
         smoothing: ArrayLike | None = None,
         rtol: ArrayLike | None = None,

@@ -6,7 +6,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxopt_suite._core import RUNNING, History, Progress, Status, first_status
+from jaxopt_suite._core import (
+    RUNNING,
+    History,
+    Progress,
+    Status,
+    first_status,
+    while_loop,
+)
 from jaxopt_suite._kernels import vary_like
 from jaxopt_suite._numerics.host_linalg import apply, dot, inverse_or_one, largest
 from jaxopt_suite.layers import _newton, _splitting
@@ -123,8 +130,7 @@ def _split(
         return anywhere(carry[0].status == RUNNING) & (carry[2] < budget)
 
     carry = found, start, jnp.int32(0)
-    carry = vary_like(carry, carry, dual)
-    found, state, _ = lax.while_loop(unfinished, advance, carry) if budget else carry
+    found, state, _ = while_loop(unfinished, advance, carry, dual) if budget else carry
     return found, step_fn(state)[1] if budget == options.max_steps else None
 
 
@@ -167,7 +173,7 @@ def _finish(
         return (carry[0].status == RUNNING) & (carry[0].steps < max_steps)
 
     carry = found, _newton.start(factors.root, found.mu)
-    return lax.while_loop(unfinished, advance, vary_like(carry, carry, dual))[0]
+    return while_loop(unfinished, advance, carry, dual)[0]
 
 
 def search(

@@ -34,7 +34,7 @@ def archive(
     """
     checks.instance("archive", archive, Archive, "a search.Archive")
     scores, bounds = np.asarray(archive.scores), np.asarray(archive.bounds).tolist()
-    checks.shape("archive.scores", scores, "cells")  # pyright: ignore[reportArgumentType]
+    checks.shape("archive.scores", scores, "cells")
     scores = scores.reshape(archive.shape)
     if strip := scores.ndim == 1:
         scores, bounds = scores[:, None], [*bounds, [0, 1]]
@@ -59,7 +59,7 @@ def archive(
     return ax
 
 
-def behaviours(
+def behaviors(
     paths: ArrayLike,
     scores: ArrayLike,
     *,
@@ -80,7 +80,7 @@ def behaviours(
 
     Examples:
         >>> from jaxopt_suite import plot
-        >>> ax = plot.behaviours([[0, 1, 2], [0, -1, 0]], [1.0, -float("inf")])
+        >>> ax = plot.behaviors([[0, 1, 2], [0, -1, 0]], [1.0, -float("inf")])
         >>> len(ax.collections[0].get_segments())
         1
     """

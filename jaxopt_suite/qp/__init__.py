@@ -4,8 +4,8 @@ from jaxopt_suite.qp._certificate import (
     Certificate,
     StochasticPolicy,
     pac_bayes_bound,
-    train_certified_policy,
 )
+from jaxopt_suite.qp._certified_training import train_certified_policy
 from jaxopt_suite.qp._policy import DeepFlexQP
 from jaxopt_suite.qp._result import FactoredQP, QPSolution, Violation
 from jaxopt_suite.qp._solve import factor_qp, solve_qp

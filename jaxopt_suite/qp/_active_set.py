@@ -5,12 +5,14 @@ ones. A few steps are exact when it works; it may cycle, or hold more rows than 
 are variables, and then the caller falls back.
 """
 
-from typing import Any
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxopt_suite.qp._arrays import dot, finite_or_zero, loop, repeat
+from jaxopt_suite._core import repeat, while_loop
+from jaxopt_suite._numerics import matmul
+from jaxopt_suite.qp._arrays import finite_or_zero
 from jaxopt_suite.qp._forms import cholesky, cholesky_solve, lower_solve
 from jaxopt_suite.qp._log import Log, Recorder
 from jaxopt_suite.qp._optimality import (
@@ -28,6 +30,15 @@ _ASCENT_STEPS = 24
 _MOMENTUM = 0.8
 
 
+class _Newton(NamedTuple):
+    y: Array
+    guess: Array  # the rows' states for the next step
+    states: Array  # those of the last step
+    factor: Array  # of the last step's system
+    go_on: Array
+    log: Log
+
+
 def _ascend(problem: Problem, gram: Array, free_rows: Array, y: Array) -> Array:
     """Accelerated projected gradient on the dual.
 
@@ -36,7 +47,7 @@ def _ascend(problem: Problem, gram: Array, free_rows: Array, y: Array) -> Array:
     diagonal = jnp.maximum(gram.diagonal(), jnp.finfo(y.dtype).eps)
     # Stable by Gershgorin's theorem, up to (2 + 2 momentum) / (1 + 2 momentum).
     root = jnp.sqrt(diagonal)
-    steps = 1.35 / jnp.maximum(root * dot(abs(gram), 1 / root), diagonal)
+    steps = 1.35 / jnp.maximum(root * matmul(abs(gram), 1 / root), diagonal)
     matrix = jnp.eye(len(y), dtype=y.dtype) - steps[:, None] * gram
     low, high = (
         steps * (problem.curvature * bound - free_rows)
@@ -44,12 +55,12 @@ def _ascend(problem: Problem, gram: Array, free_rows: Array, y: Array) -> Array:
     )
 
     def step(carry: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], None]:
-        moved = dot(matrix, carry[0])
+        moved = matmul(matrix, carry[0])
         ahead = moved + _MOMENTUM * (moved - carry[1])
         pushed = ahead - jnp.clip(ahead, low, high)
         return (jnp.clip(pushed, -problem.penalty, problem.penalty), moved), None
 
-    return lax.scan(step, (y, dot(matrix, y)), length=_ASCENT_STEPS, unroll=8)[0][0]
+    return lax.scan(step, (y, matmul(matrix, y)), length=_ASCENT_STEPS, unroll=8)[0][0]
 
 
 def run(
@@ -66,19 +77,19 @@ def run(
     curvature, eps = problem.curvature, jnp.finfo(y.dtype).eps
     diagonal = jnp.maximum(gram.diagonal(), eps)
     white_q = lower_solve(lower, problem.q)
-    free_rows = -dot(white_q, whitened)
+    free_rows = -matmul(white_q, whitened)
 
     def primal(white_force: Array, y: Array) -> Array:
-        total = white_force + dot(whitened, y)
+        total = white_force + matmul(whitened, y)
         return -lower_solve(lower, total, transposed=True) / curvature
 
     def guess(y: Array) -> Array:
-        rows = (free_rows - dot(gram, y)) / curvature
+        rows = (free_rows - matmul(gram, y)) / curvature
         return classify(problem, rows, y, curvature / diagonal)
 
-    def step(carry: tuple[Any, ...]) -> tuple[Any, ...]:
-        y, states, _, _, _, log = carry
-        held, bounds, y = implied(problem, states, y)
+    def step(now: _Newton) -> _Newton:
+        states, log = now.guess, now.log
+        held, bounds, y = implied(problem, states, now.y)
         # The shift lets a row be given twice.
         system = jnp.where(
             jnp.eye(count, dtype=bool),
@@ -86,7 +97,7 @@ def run(
             jnp.where(held[:, None] & held, gram, 0),
         )
         factor = cholesky(system)
-        error = free_rows - dot(gram, y) - curvature * bounds
+        error = free_rows - matmul(gram, y) - curvature * bounds
         y += cholesky_solve(factor, jnp.where(held, error, 0))
         following = guess(y)
         crowded = (abs(following) == HELD).sum() > len(white_q)
@@ -97,16 +108,16 @@ def run(
             log = recorder.record(log, problem, point)
         else:
             log = log._replace(steps=log.steps + 1)
-        return y, following, states, factor, go_on, log
+        return _Newton(y, following, states, factor, go_on, log)
 
     # A matrix that is not definite has no factor.
     y = finite_or_zero(_ascend(problem, gram, free_rows, y))
     states, factor = guess(y), jnp.eye(count, dtype=y.dtype)
     if count:
-        y, _, states, factor, _, log = loop(
-            lambda c: c[4] & (c[5].steps < min(_STEPS, recorder.max_steps)),
+        y, _, states, factor, _, log = while_loop(
+            lambda now: now.go_on & (now.log.steps < min(_STEPS, recorder.max_steps)),
             step,
-            (y, states, states, factor, problem.definite, log),
+            _Newton(y, states, states, factor, problem.definite, log),
         )
     x = primal(white_q, y)
 
@@ -114,7 +125,7 @@ def run(
         x, y = point
         held, bounds, _ = implied(problem, states, y)
         white = lower_solve(lower, form.hessian(x) + problem.q + form.columns(y))
-        error = curvature * (form.rows(x) - bounds) - dot(white, whitened)
+        error = curvature * (form.rows(x) - bounds) - matmul(white, whitened)
         dy = cholesky_solve(factor, jnp.where(held, error, 0))
         return x + primal(white, dy), y + dy
 

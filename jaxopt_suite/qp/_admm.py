@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxopt_suite._core import RUNNING, Status, first_status
-from jaxopt_suite.qp._arrays import dot, largest, loop, repeat
+from jaxopt_suite._core import RUNNING, Status, first_status, repeat, while_loop
+from jaxopt_suite._numerics import largest, matmul
 from jaxopt_suite.qp._forms import Dense
 from jaxopt_suite.qp._kkt import polish
 from jaxopt_suite.qp._log import Log, Recorder
@@ -73,7 +73,7 @@ def _sweeper(problem: Problem, rho: Array) -> Any:
 
     # While x_old stays, C x is linear in rho z - y: a step is one product, no solve.
     whitened = form.whiten(factor)
-    response = dot(whitened.T, whitened)
+    response = matmul(whitened.T, whitened)
 
     def sweep_rows(count: Array, point: Point, z: Array) -> tuple[Array, Array, Array]:
         x = update_x(point.x, point.rows, z, point.y)
@@ -83,7 +83,7 @@ def _sweeper(problem: Problem, rho: Array) -> Any:
             return steps * (now[0] - z) - (now[1] - point.y)
 
         def row_step(now: Array) -> Array:
-            return jnp.stack(update_rows(rows + dot(response, change(now)), *now))
+            return jnp.stack(update_rows(rows + matmul(response, change(now)), *now))
 
         now = repeat(count, row_step, jnp.stack([z, point.y]))
         return x + form.solve(factor, form.columns(change(now)), 0), now[0], now[1]
@@ -129,7 +129,7 @@ def run(
                 point, z, best, status, recorder.record(state.log, problem, best, count)
             )
 
-        state = loop(
+        state = while_loop(
             lambda state: running(state) & (state.log.steps - first_step < review),
             advance,
             state,
@@ -145,7 +145,7 @@ def run(
     inside = jnp.clip(start.rows, problem.lower, problem.upper)
     z = jnp.where(abs(start.y) >= problem.penalty, start.rows, inside)
     status = first_status((start.error <= 1, Status.SOLVED))
-    state, _, _ = loop(
+    state, _, _ = while_loop(
         lambda carry: running(carry[0]),
         epoch,
         (

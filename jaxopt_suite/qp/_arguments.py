@@ -44,7 +44,12 @@ def _matrix(name: str, value: Any) -> Any:
                 f"{name} must be a BCOO of just two sparse axes, got {value}."
             )
         values = checks.real_array(name, value.data)
-        return Coo(values, value.indices[:, 0], value.indices[:, 1], value.shape)  # pyright: ignore[reportArgumentType]
+        return Coo(
+            values,
+            value.indices[:, 0],
+            value.indices[:, 1],
+            (value.shape[0], value.shape[1]),
+        )
     if scipy.sparse.issparse(value):
         if value.ndim != 2:
             raise ValueError(f"{name} must be a matrix, got shape {value.shape}.")

@@ -1,4 +1,4 @@
-"""A PAC-Bayes bound on a stochastic policy's error, and training on that bound."""
+"""A PAC-Bayes bound on a stochastic policy's error."""
 
 import functools
 import math
@@ -15,11 +15,10 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
 from jaxopt_suite._core import checks, refuse_derivative
-from jaxopt_suite.qp import _family, _learned, _training
+from jaxopt_suite.qp import _family, _learned
 from jaxopt_suite.qp._family import Family
 from jaxopt_suite.qp._optimality import measure
 from jaxopt_suite.qp._policy import DeepFlexQP
-from jaxopt_suite.qp._problem import Problem
 
 
 class StochasticPolicy(eqx.Module):
@@ -102,10 +101,10 @@ class Certificate(eqx.Module):
 
 
 def _size(policy: DeepFlexQP) -> int:
-    return sum(x.size for x in policy.weights.values())
+    return sum(x.size for x in policy._weights.values())
 
 
-def _divergence(offset: Array, log_ratio: Array) -> Array:
+def gaussian_divergence(offset: Array, log_ratio: Array) -> Array:
     """Of Gaussians whose means differ by `offset` standard deviations of the prior."""
     return (offset**2 + jnp.expm1(2 * log_ratio) - 2 * log_ratio).sum() / 2
 
@@ -122,9 +121,9 @@ def kl_inverse(mean: Array, budget: Array) -> Array:
     return lax.fori_loop(0, 50, halve, (low, jnp.ones_like(low)))[1]
 
 
-def _confidence(count: int, unroll: int, delta: ArrayLike) -> Array:
+def confidence(count: int, unroll_length: int, delta: ArrayLike) -> Array:
     """Maurer's term, with half of delta shared among the steps."""
-    return jnp.log(4 * math.sqrt(count) * unroll / delta)
+    return jnp.log(4 * math.sqrt(count) * unroll_length / delta)
 
 
 def pac_bayes_bound(
@@ -133,8 +132,8 @@ def pac_bayes_bound(
     problems: Family,
     *,
     key: Array,
-    unroll: int = 30,
-    num_draws: int = 2000,
+    unroll_length: int = 30,
+    num_samples: int = 2000,
     delta: ArrayLike = 0.01,
 ) -> Certificate:
     """Bounds a stochastic policy's expected loss on new problems of a family.
@@ -157,8 +156,8 @@ def pac_bayes_bound(
         problems: One dict, as for `train_policy`. A problem that is not finite or not
             convex has the loss 1.
         key: For the draws.
-        unroll: K, at most the policy's horizon.
-        num_draws: M. Each draw is a policy and one of the problems.
+        unroll_length: K, at most the policy's horizon.
+        num_samples: M. Each draw is a policy and one of the problems.
         delta: The probability that the bound may fail, in (0, 1).
 
     Returns:
@@ -182,19 +181,19 @@ def pac_bayes_bound(
             f"prior must have the posterior's hidden_size "
             f"{posterior.mean.hidden_size}, got {prior.mean.hidden_size}."
         )
-    unroll = checks.count("unroll", unroll, 1)
-    checks.in_range("unroll", unroll, 1, posterior.mean.horizon, "[]")
+    unroll_length = checks.count("unroll_length", unroll_length, 1)
+    checks.in_range("unroll_length", unroll_length, 1, posterior.mean.horizon, "[]")
     given = posterior, prior, _family.checked(problems)
     return _certify(
         *refuse_derivative(given, "pac_bayes_bound has no derivative."),
         checks.key(key),
         checks.scalar("delta", delta, 0, 1, "()"),
-        unroll=unroll,
-        num_draws=checks.count("num_draws", num_draws, 1),
+        unroll_length=unroll_length,
+        num_samples=checks.count("num_samples", num_samples, 1),
     )
 
 
-@functools.partial(jax.jit, static_argnames=("unroll", "num_draws"))
+@functools.partial(jax.jit, static_argnames=("unroll_length", "num_samples"))
 def _certify(
     posterior: StochasticPolicy,
     prior: StochasticPolicy,
@@ -202,8 +201,8 @@ def _certify(
     key: Array,
     delta: Array,
     *,
-    unroll: int,
-    num_draws: int,
+    unroll_length: int,
+    num_samples: int,
 ) -> Certificate:
     family, count = _family.scaled(problems), len(problems["q"])
     floor = family[0].rtol[0]
@@ -215,158 +214,20 @@ def _certify(
         errors = _learned.unroll(
             problem,
             posterior.sample(key=weight_key),
-            unroll,
+            unroll_length,
             lambda state: measure(problem, state.x, state.y).error,
         )
         # The test's error is in multiples of the floor.
         losses = jnp.clip(jnp.log(errors) / -jnp.log(floor), 0, 1)
         return lax.cummin(jnp.where(valid & ~jnp.isnan(losses), losses, 1))
 
-    losses = lax.map(draw, jax.random.split(key, num_draws)).mean(0)
+    losses = lax.map(draw, jax.random.split(key, num_samples)).mean(0)
     offset = ravel_pytree(posterior.mean)[0] - ravel_pytree(prior.mean)[0]
-    divergence = _divergence(
+    divergence = gaussian_divergence(
         offset.astype(floor.dtype) / prior.scale,
         jnp.log(posterior.scale.astype(floor.dtype) / prior.scale),
     )
     delta = jnp.where((delta > 0) & (delta < 1), delta, jnp.nan).astype(floor.dtype)
-    sampled = kl_inverse(losses, jnp.log(2 * unroll / delta) / num_draws)
-    gap = (divergence + _confidence(count, unroll, delta)) / count
+    sampled = kl_inverse(losses, jnp.log(2 * unroll_length / delta) / num_samples)
+    gap = (divergence + confidence(count, unroll_length, delta)) / count
     return Certificate(kl_inverse(sampled, gap), losses, divergence, floor)
-
-
-def train_certified_policy(
-    problems: Family,
-    *,
-    key: Array,
-    init: DeepFlexQP | None = None,
-    prior_share: float = 0.3,
-    scale: ArrayLike = 0.003,
-    prior_steps: int = 500,
-    num_steps: int = 200,
-    unroll: int = 30,
-    num_draws: int = 2000,
-    delta: ArrayLike = 0.01,
-    progress: bool = False,
-) -> tuple[StochasticPolicy, Certificate]:
-    """Trains a stochastic policy on its PAC-Bayes bound, and certifies it.
-
-    The problems are split at random. `train_policy` trains the prior's mean on one
-    part. On the other, Adam trains the posterior's means and scales to lower
-    `(sqrt(loss + c / 2) + sqrt(c / 2))^2`, a smooth form of the last step's bound,
-    where c is the second argument of the outer `kl_inverse` in `pac_bayes_bound`. That
-    function then sees the second part alone. From "Deep FlexQP: Accelerated Nonlinear
-    Programming via Deep Unfolding".
-
-    Args:
-        problems: One dict of independent problems, as for `train_policy`. A bound below
-            0.1 takes some hundreds.
-        key: For the split, the training and the certificate.
-        init: The policy to start from, which must not have seen these problems.
-        prior_share: The share of the problems that the prior gets.
-        scale: The standard deviation of the prior's weights.
-        prior_steps: The number of Adam's steps for the prior.
-        num_steps: That for the posterior.
-        unroll: The number of ADMM steps to train and to certify.
-        num_draws: As for `pac_bayes_bound`.
-        delta: The probability that the bound may fail.
-        progress: Whether to show bars.
-
-    Returns:
-        The posterior and its `Certificate`.
-
-    Examples:
-        >>> import jax
-        >>> from jaxopt_suite import qp
-        >>> policy, certificate = qp.train_certified_policy(
-        ...     problems, key=jax.random.key(0)
-        ... )  # doctest: +SKIP
-        >>> steps = certificate.budget(1e-4)  # doctest: +SKIP
-    """
-    problems = _family.checked(problems)
-    count = len(problems["q"])
-    checks.instance("prior_share", prior_share, float, "a Python float")
-    checks.in_range("prior_share", prior_share, 0, 1, "()")
-    if not 0 < round(prior_share * count) < count:
-        raise ValueError(
-            f"prior_share must leave problems for both parts, got {prior_share} of "
-            f"{count}."
-        )
-    keys = jax.random.split(checks.key(key), 5)
-    init = DeepFlexQP(key=keys[4]) if init is None else init
-    checks.instance("init", init, DeepFlexQP, "a DeepFlexQP")
-    # All is checked before minutes go into training.
-    checks.in_range("unroll", checks.count("unroll", unroll, 1), 1, init.horizon, "[]")
-    checks.count("num_draws", num_draws, 1)
-    checks.count("prior_steps", prior_steps)
-    checks.count("num_steps", num_steps)
-    checks.scalar("scale", scale, ends="()")
-    checks.scalar("delta", delta, 0, 1, "()")
-
-    parts = jnp.split(
-        jax.random.permutation(keys[0], count), [round(prior_share * count)]
-    )
-    for_prior, for_bound = (_family.take(jax.device_put(problems), x) for x in parts)
-    shared: dict[str, Any] = {"unroll": unroll, "progress": progress}
-    mean = _training.train_policy(
-        for_prior, key=keys[1], init=init, num_steps=prior_steps, **shared
-    )
-    prior = StochasticPolicy(mean, scale)
-    posterior = _train_posterior(
-        prior, _family.scaled(for_bound), keys[2], delta, num_steps=num_steps, **shared
-    )
-    return posterior, pac_bayes_bound(
-        posterior,
-        prior,
-        for_bound,
-        key=keys[3],
-        unroll=unroll,
-        num_draws=num_draws,
-        delta=delta,
-    )
-
-
-@functools.partial(jax.jit, static_argnames=("num_steps", "unroll", "progress"))
-def _train_posterior(
-    prior: StochasticPolicy,
-    family: tuple[Problem, Array],
-    key: Array,
-    delta: Array,
-    *,
-    num_steps: int,
-    unroll: int,
-    progress: bool,
-) -> StochasticPolicy:
-    """Works on the offsets and log ratios of `_divergence`."""
-    (centre, unravel), count = ravel_pytree(prior.mean), len(family[1])
-
-    def posterior(moved: Array) -> StochasticPolicy:
-        mean = unravel(centre + prior.scale * moved[0])
-        return StochasticPolicy(mean, prior.scale * jnp.exp(moved[1]))
-
-    def bound(loss: Array, moved: Array) -> Array:
-        half = (_divergence(*moved) + _confidence(count, unroll, delta)) / count / 2
-        return (jnp.sqrt(loss + half) + jnp.sqrt(half)) ** 2
-
-    def gradient(moved: Array, _: Array, key: Array) -> tuple[Array, Array]:
-        def one(key: Array) -> tuple[Array, Array]:
-            weight_key, problem_key = jax.random.split(key)
-            index = jax.random.randint(problem_key, (), 0, count)
-            problem, valid = _family.take(family, index)
-
-            def loss(moved: Array) -> Array:
-                policy = posterior(moved).sample(key=weight_key)
-                least = _training.log_residuals(problem, policy, unroll).min()
-                return jnp.clip(1 - least / jnp.log(problem.rtol), 0, 1)
-
-            return _training.clipped(*jax.value_and_grad(loss)(moved), valid)
-
-        loss, slope = (x.mean(0) for x in lax.map(one, jax.random.split(key, 8)))
-        value, (weight, rest) = jax.value_and_grad(bound, (0, 1))(loss, moved)
-        return value, weight * slope + rest
-
-    first = jnp.zeros((2, len(centre)), jnp.float32)
-    return posterior(
-        _training.descend(
-            gradient, first, key, 3e-3, num_steps=num_steps, progress=progress
-        )
-    )

@@ -15,8 +15,9 @@ from jax import Array, lax
 
 from jaxopt_suite import _kernels
 from jaxopt_suite._core import Status, keep_rule
+from jaxopt_suite._numerics import matmul
 from jaxopt_suite.qp import _backend
-from jaxopt_suite.qp._arrays import dot, finite_or_zero
+from jaxopt_suite.qp._arrays import finite_or_zero
 from jaxopt_suite.qp._driver import Inputs, Outcome, Settings, with_weight
 from jaxopt_suite.qp._forms import MatrixFree, make_form
 from jaxopt_suite.qp._interior_point import central_point
@@ -64,8 +65,7 @@ def _central(data: Data, weight: Array, smoothing: Array) -> _Linearization:
 
 @jax.custom_jvp
 def _smoothed(data: Data, weight: Array, smoothing: Array) -> _Linearization:
-    twin = functools.partial(_kernels.map_batch, _central)
-    return _kernels.run_batched(_kernels.Engine(), twin, twin, data, weight, smoothing)
+    return _kernels.run_looped(_central, data, weight, smoothing)
 
 
 @_smoothed.defjvp
@@ -130,7 +130,7 @@ def _solve(
     settings: Settings, data: Data, inputs: Inputs, smoothing: Array | None
 ) -> Outcome:
     found = _backend.solve(data, inputs, settings)
-    cost = dot(finite_or_zero(data.penalty), abs(found.violation))
+    cost = matmul(finite_or_zero(data.penalty), abs(found.violation))
     return found._replace(objective=found.objective + cost)
 
 
@@ -151,15 +151,15 @@ def _(settings: Settings, primals: Any, tangents: Any) -> tuple[Outcome, Outcome
     def at_solution(data: Data) -> tuple[Array, Array]:
         x, form = found.x, _form(data)
         distance = form.rows(x) - _bounds(data, upper_share)
-        cost = dot(finite_or_zero(data.penalty), abs(found.violation))
-        return dot(x, form.hessian(x) / 2 + data.q) + cost, distance
+        cost = matmul(finite_or_zero(data.penalty), abs(found.violation))
+        return matmul(x, form.hessian(x) / 2 + data.q) + cost, distance
 
     _, (d_cost, d_distance) = jax.jvp(at_solution, (data,), (d_data,))
     d_violation = jnp.where(side != 0, d_distance + form.rows(dx), 0)
     # The envelope theorem covers the penalty that hard rows were given, and the value
     # leaves that out.
     left_out = jnp.where(jnp.isinf(data.penalty), found.y, 0)
-    d_value = d_cost + dot(found.y, d_distance) - dot(left_out, d_violation)
+    d_value = d_cost + matmul(found.y, d_distance) - matmul(left_out, d_violation)
 
     return found, jax.custom_derivatives.zero_from_primal(found)._replace(
         x=dx, y=dy, violation=d_violation, objective=d_value

@@ -10,12 +10,20 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax import Array
 
-from jaxopt_suite._core import RUNNING, History, Progress, Status, first_status
+from jaxopt_suite._core import (
+    RUNNING,
+    History,
+    Progress,
+    Status,
+    first_status,
+    while_loop,
+)
 from jaxopt_suite._kernels import Engine, vary_like
 from jaxopt_suite.qp import _active_set, _admm, _interior_point, _learned
-from jaxopt_suite.qp._arrays import choose, finite_or_zero, loop, power_of_two
+from jaxopt_suite.qp._arrays import finite_or_zero, power_of_two
 from jaxopt_suite.qp._forms import make_form
 from jaxopt_suite.qp._log import Log, Recorder
 from jaxopt_suite.qp._optimality import Point, classify, measure
@@ -164,11 +172,11 @@ def solve(data: Data, inputs: Inputs, settings: Settings) -> Outcome:
             (last | ~relaxed & ~conflict & (broken == 0), Status.STALLED),
         )
         keep = ~relaxed | (status == Status.SOLVED) | (status == Status.INFEASIBLE)
-        point, weight = choose(keep, (point, weight), search[:2])
+        point, weight = optax.tree.where(keep, (point, weight), search[:2])
         broken = jnp.where(relaxed & solved, broken, jnp.inf)
         return _Search(point, weight, status, log, search.stage + 1, conflict, broken)
 
-    point, weight, status, log, *_ = loop(
+    point, weight, status, log, *_ = while_loop(
         lambda search: search.status == RUNNING,
         attempt,
         _Search(point, infinity, status, log, jnp.int32(0), jnp.bool_(False), infinity),

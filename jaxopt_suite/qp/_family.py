@@ -36,10 +36,12 @@ def checked(problems: Any) -> dict[str, Any]:
         if isinstance(value, Mapping):
             return {key: check(f"{name}[{key!r}]", x) for key, x in value.items()}
         array = checks.real_array(name, value)
+        if array.ndim == 0:
+            return jnp.broadcast_to(array, len(q))
         if array.shape[:1] != q.shape[:1]:
             raise ValueError(
-                f"{name} must have a leading axis of {len(q)} problems, as q has, got "
-                f"shape {array.shape}."
+                f"{name} must be one number, or have a leading axis of {len(q)} "
+                f"problems as q has, got shape {array.shape}."
             )
         return array
 

@@ -8,15 +8,16 @@ needs a new `Form` and nothing else.
 import abc
 import dataclasses
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxopt_suite._core import while_loop
 from jaxopt_suite._kernels import vary_like
-from jaxopt_suite.qp._arrays import dot, largest, loop
+from jaxopt_suite._numerics import largest, matmul
 
 # P counts as convex if adding this share of its diagonal makes it definite.
 _CONVEXITY_SLACK = 1e-4
@@ -45,7 +46,7 @@ Block = Array | Coo
 
 def _times(block: Block, x: Array, *, transposed: bool = False) -> Array:
     if not isinstance(block, Coo):
-        return dot(x, block) if transposed else dot(block, x)
+        return matmul(x, block) if transposed else matmul(block, x)
     source, target = (block.row, block.column)[:: 1 if transposed else -1]
     total = jnp.zeros(block.shape[transposed], x.dtype)
     if 0 in block.shape:
@@ -165,13 +166,13 @@ class Dense(Form):
         return len(self.P)
 
     def hessian(self, x: Array) -> Array:
-        return dot(self.P, x)
+        return matmul(self.P, x)
 
     def stored_rows(self, x: Array) -> Array:
-        return dot(self.C, x)
+        return matmul(self.C, x)
 
     def stored_columns(self, y: Array) -> Array:
-        return dot(y, self.C)
+        return matmul(y, self.C)
 
     def largest_curvature(self) -> Array:
         # No entry of a convex P is larger than the largest on its diagonal.
@@ -188,7 +189,7 @@ class Dense(Form):
 
     def factor(self, shift: Array, weights: Array) -> Array:
         stored = len(self.C)
-        matrix = self.P + dot(self.C.T * weights[:stored], self.C)
+        matrix = self.P + matmul(self.C.T * weights[:stored], self.C)
         extra = shift + weights[stored:] if self.box else shift
 
         # Rounding can make the sum indefinite. Callers refine, which undoes the share.
@@ -196,7 +197,7 @@ class Dense(Form):
             return cholesky(add_diagonal(matrix, extra, carry[1])), 30 * carry[1]
 
         share = jnp.asarray(2 * jnp.finfo(matrix.dtype).eps, matrix.dtype)
-        return loop(
+        return while_loop(
             lambda carry: jnp.isnan(carry[0][-1, -1]) & (carry[1] < 0.1),
             attempt,
             (vary_like(jnp.full_like(matrix, jnp.nan), matrix), share),
@@ -290,28 +291,38 @@ class MatrixFree(Form):
         return _conjugate_gradients(matvec, diagonal, rhs, rtol)[0]
 
 
+class _Krylov(NamedTuple):
+    x: Array
+    residual: Array
+    direction: Array
+    size: Array  # of the residual, squared, in the preconditioner's norm
+    curvature: Array  # along the last direction
+
+
 def _conjugate_gradients(
     matvec: Callable[[Array], Array], diagonal: Array, rhs: Array, rtol: float
 ) -> tuple[Array, Array]:
     """Returns the solution, and whether all the curvature met was positive."""
-    first = dot(rhs, rhs / diagonal)
+    first = matmul(rhs, rhs / diagonal)
 
-    def step(carry: tuple[Array, ...]) -> tuple[Array, ...]:
-        x, residual, direction, size, _, count = carry
-        image = matvec(direction)
-        curvature = dot(direction, image)
-        length = jnp.where(curvature > 0, size / curvature, 0)
-        residual = residual - length * image
-        following = dot(residual, residual / diagonal)
-        turned = residual / diagonal + following / size * direction
-        return x + length * direction, residual, turned, following, curvature, count + 1
+    def step(now: _Krylov) -> _Krylov:
+        image = matvec(now.direction)
+        curvature = matmul(now.direction, image)
+        length = jnp.where(curvature > 0, now.size / curvature, 0)
+        residual = now.residual - length * image
+        size = matmul(residual, residual / diagonal)
+        turned = residual / diagonal + size / now.size * now.direction
+        return _Krylov(
+            now.x + length * now.direction, residual, turned, size, curvature
+        )
 
-    x, *_, curvature, _ = loop(
-        lambda c: (c[3] > rtol**2 * first) & (c[4] > 0) & (c[5] < _CG_STEPS),
+    last = while_loop(
+        lambda now: (now.size > rtol**2 * first) & (now.curvature > 0),
         step,
-        (0 * rhs, rhs, rhs / diagonal, first, jnp.ones_like(first), jnp.int32(0)),
+        _Krylov(0 * rhs, rhs, rhs / diagonal, first, jnp.ones_like(first)),
+        max_steps=_CG_STEPS,
     )
-    return x, curvature > 0
+    return last.x, last.curvature > 0
 
 
 def make_form(P: Block, A: Block, G: Block, *, box: bool) -> Form:

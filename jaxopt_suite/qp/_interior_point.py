@@ -5,13 +5,14 @@ pairs with the slack. On a soft row `room = penalty - z` pairs with the excess; 
 one has no excess. All are eliminated row by row, so the system keeps its pattern.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
-from jaxopt_suite._core import RUNNING, Status, first_status
-from jaxopt_suite.qp._arrays import finite_or_zero, largest, loop, repeat
+from jaxopt_suite._core import RUNNING, Status, first_status, repeat, while_loop
+from jaxopt_suite._numerics import largest
+from jaxopt_suite.qp._arrays import finite_or_zero
 from jaxopt_suite.qp._kkt import polish
 from jaxopt_suite.qp._log import Log, Recorder
 from jaxopt_suite.qp._optimality import Point, better, measure, verdict
@@ -46,6 +47,15 @@ class Iterate(NamedTuple):
     def y(self) -> Array:
         """The rows' multipliers."""
         return self.z[0] - self.z[1]
+
+
+class _State(NamedTuple):
+    now: Iterate
+    best: Point
+    status: Array
+    log: Log
+    records: Array  # the lowest of each residual
+    waited: Array  # the steps since the last record
 
 
 def _both(rows: Array) -> Array:
@@ -138,10 +148,10 @@ def _step(
             jnp.where(give * largest(dz.ravel()) > to_mend / 2, stiffer, give),
         )
         reached = (moved.slack * moved.z + moved.excess * moved.room).sum() / pairs
-        centre = mean * jnp.fmin(reached / mean, 1) ** 3
-        wanted = centre - jnp.stack([d_slack * dz, d_excess * d_room])
+        center = mean * jnp.fmin(reached / mean, 1) ** 3
+        wanted = center - jnp.stack([d_slack * dz, d_excess * d_room])
         if target is not None:
-            wanted = jnp.where(centre > target, wanted, target)
+            wanted = jnp.where(center > target, wanted, target)
         return wanted, moved, lengths.min()
 
     _, moved, length = repeat(2, direction, (jnp.zeros_like(products), now, mean))
@@ -154,8 +164,8 @@ def run(
     """Returns the best point, the status and the log. `start` only has to be beaten."""
     sides = _sides(problem)
 
-    def advance(carry: tuple[Any, ...]) -> tuple[Any, ...]:
-        now, best, _, log, records, waited = carry
+    def advance(state: _State) -> _State:
+        now, best, _, log, records, waited = state
         moved, _ = _step(problem, sides, now)
         point = measure(problem, moved.x, moved.y)
         moved = moved._replace(
@@ -169,15 +179,16 @@ def run(
         status = first_status((status != RUNNING, status), (stalled, Status.STALLED))
         best = better(point, best)
         records = jnp.where(lower, point.residuals, records)
-        return moved, best, status, recorder.record(log, problem, best), records, waited
+        log = recorder.record(log, problem, best)
+        return _State(moved, best, status, log, records, waited)
 
     first_step = log.steps
     status = first_status((start.error <= 1, Status.SOLVED))
     records = jnp.full_like(start.residuals, jnp.inf)
-    _, best, status, log, _, _ = loop(
-        lambda carry: (carry[2] == RUNNING) & recorder.has_steps(carry[3]),
+    _, best, status, log, _, _ = while_loop(
+        lambda state: (state.status == RUNNING) & recorder.has_steps(state.log),
         advance,
-        (_start(problem, sides), start, status, log, records, jnp.int32(0)),
+        _State(_start(problem, sides), start, status, log, records, jnp.int32(0)),
     )
     ended = (status == Status.SOLVED) | (status == Status.STALLED)
     best = polish(problem, best, best, ended & (log.steps > first_step))
@@ -192,20 +203,17 @@ def central_point(problem: Problem, target: Array) -> tuple[Iterate, Array, Arra
     sides = _sides(problem)
     close = jnp.finfo(target.dtype).eps ** 0.5
 
-    def advance(carry: tuple[Any, ...]) -> tuple[Any, ...]:
+    def advance(carry: tuple[Iterate, Array]) -> tuple[Iterate, Array]:
         now, length = _step(problem, sides, carry[0], target)
         now = now._replace(give=carry[0].give)
         off = jnp.where(sides.paired, now.slack * now.z / target - 1, 0)
         off = abs(off) + abs(
             jnp.where(sides.soft, now.excess * now.room / target - 1, 0)
         )
-        return now, (length < 1) | (largest(off.ravel()) > close), carry[2] + 1
+        return now, (length < 1) | (largest(off.ravel()) > close)
 
-    now, _, _ = loop(
-        lambda carry: carry[1] & (carry[2] < _STEPS),
-        advance,
-        (_start(problem, sides), jnp.bool_(True), jnp.int32(0)),
-    )
+    first = _start(problem, sides), jnp.bool_(True)
+    now, _ = while_loop(lambda carry: carry[1], advance, first, max_steps=_STEPS)
     softness = now.excess / now.room
     stiffness = jnp.where(sides.paired, 1 / (now.slack / now.z + softness), 0)
     equality = sides.used & ~sides.paired

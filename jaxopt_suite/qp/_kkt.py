@@ -1,11 +1,13 @@
 """The optimality conditions for a known set of held rows: polishing and derivatives."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import optax
 from jax import Array
 
-from jaxopt_suite.qp._arrays import choose, largest, loop
+from jaxopt_suite._core import while_loop
+from jaxopt_suite._numerics import largest
 from jaxopt_suite.qp._forms import Form
 from jaxopt_suite.qp._optimality import Point, classify, implied, measure, same_states
 from jaxopt_suite.qp._precision import precision_of
@@ -13,6 +15,22 @@ from jaxopt_suite.qp._problem import Problem
 
 _REFINEMENTS = 40
 _POLISH_ROUNDS = 4
+
+
+class _Refinement(NamedTuple):
+    x: Array
+    y: Array
+    error: Array  # before the last correction
+    go_on: Array
+    count: Array
+
+
+class _Polish(NamedTuple):
+    best: Point
+    x: Array
+    y: Array
+    states: Array
+    go_on: Array
 
 
 def factor_kkt(form: Form, compliance: Array, size: Array) -> tuple[Any, Array]:
@@ -40,8 +58,8 @@ def solve_kkt(
     compliance = jnp.where(held, compliance, 0)
     eps = jnp.finfo(weights.dtype).eps
 
-    def refine(carry: tuple[Array, ...]) -> tuple[Array, ...]:
-        x, y, last, _, count = carry
+    def refine(now: _Refinement) -> _Refinement:
+        x, y, last, _, count = now
         f = rhs[0] - form.hessian(x) - form.columns(y)
         g = jnp.where(held, rhs[1] - form.rows(x) + compliance * y, 0)
         dx = form.solve(factor, f + form.columns(weights * g), 1e-4)
@@ -49,11 +67,16 @@ def solve_kkt(
         error = jnp.maximum(largest(f), largest(g))
         settled = (largest(dx) <= 10 * eps * largest(x)) & (count > 0)
         go_on = ((error < 0.97 * last) | (count < 2)) & ~settled
-        return x + dx, y + dy, error, go_on, count + 1
+        return _Refinement(x + dx, y + dy, error, go_on, count + 1)
 
-    first = jnp.asarray(jnp.inf, weights.dtype), jnp.bool_(True), jnp.int32(0)
-    x, y, *_ = loop(lambda c: c[3] & (c[4] < _REFINEMENTS), refine, (*start, *first))
-    return x, y
+    last = while_loop(
+        lambda now: now.go_on & (now.count < _REFINEMENTS),
+        refine,
+        _Refinement(
+            *start, jnp.asarray(jnp.inf, weights.dtype), jnp.bool_(True), jnp.int32(0)
+        ),
+    )
+    return last.x, last.y
 
 
 def polish(problem: Problem, point: Point, best: Point, wanted: Array) -> Point:
@@ -66,21 +89,20 @@ def polish(problem: Problem, point: Point, best: Point, wanted: Array) -> Point:
         return best
     size = jnp.where(problem.curvature > 0, problem.curvature, 1)
 
-    def attempt(carry: tuple[Any, ...]) -> tuple[Any, ...]:
-        best, x, y, states, _, count = carry
+    def attempt(now: _Polish) -> _Polish:
+        best, x, y, states, _ = now
         held, bounds, y = implied(problem, states, y)
         compliance = jnp.where(held, 0, jnp.inf).astype(x.dtype)
         factored = factor_kkt(form, compliance, size)
         x, y = solve_kkt(form, factored, compliance, (-problem.q, bounds), (x, y))
         found = measure(problem, x, y)
-        best = choose(found.error <= jnp.maximum(best.error, 1), found, best)
+        best = optax.tree.where(found.error <= jnp.maximum(best.error, 1), found, best)
         following = classify(problem, found.rows, y)
         go_on = ~same_states(problem, states, following) & (found.error > 1e-3)
-        return best, x, y, following, go_on, count + 1
+        return _Polish(best, x, y, following, go_on)
 
     states = classify(problem, point.rows, point.y)
-    return loop(
-        lambda carry: carry[4] & (carry[5] < _POLISH_ROUNDS),
-        attempt,
-        (best, point.x, point.y, states, wanted, jnp.int32(0)),
-    )[0]
+    first = _Polish(best, point.x, point.y, states, wanted)
+    return while_loop(
+        lambda now: now.go_on, attempt, first, max_steps=_POLISH_ROUNDS
+    ).best

@@ -4,10 +4,12 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import optax
 from jax import Array, lax
 
+from jaxopt_suite._core import while_loop
 from jaxopt_suite._kernels import vary_like
-from jaxopt_suite.qp._arrays import choose, largest, loop
+from jaxopt_suite._numerics import largest
 from jaxopt_suite.qp._log import Log, Recorder
 from jaxopt_suite.qp._optimality import Point, better, force, measure
 from jaxopt_suite.qp._policy import DeepFlexQP, blank_memory, decide
@@ -170,10 +172,14 @@ def run(
 
         if policy.refactor_every == 1:
             return advance((state, *carry[1:]))
-        return loop(lambda carry: running(carry, end), advance, (state, *carry[1:]))
+        return while_loop(
+            lambda carry: running(carry, end), advance, (state, *carry[1:])
+        )
 
     first = _start(problem, policy, start.x, start.y)
-    _, best, log = loop(lambda carry: running(carry, last), block, (first, start, log))
+    _, best, log = while_loop(
+        lambda carry: running(carry, last), block, (first, start, log)
+    )
     # Relative to its own size, a point that a poor policy flung far off may look good.
     nearer = (best.error <= 1) | (best.residuals[:2].max() <= start.residuals.max())
-    return choose(nearer, best, start), log
+    return optax.tree.where(nearer, best, start), log

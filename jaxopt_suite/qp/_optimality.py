@@ -3,10 +3,12 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import optax
 from jax import Array
 
 from jaxopt_suite._core import Status, first_status
-from jaxopt_suite.qp._arrays import choose, dot, finite_or_zero, largest
+from jaxopt_suite._numerics import largest, matmul
+from jaxopt_suite.qp._arrays import finite_or_zero
 from jaxopt_suite.qp._precision import precision_of
 from jaxopt_suite.qp._problem import Problem
 
@@ -56,9 +58,9 @@ def measure(problem: Problem, x: Array, y: Array) -> Point:
     terms = jnp.maximum(jnp.maximum(abs(curve), abs(push)), abs(problem.q))
     unit = problem.x_unit
     size, pull, given_size, given_pull, drive = largest(
-        jnp.stack([x, terms, x * unit, terms / unit, problem.q])
+        jnp.stack([x, terms, x * unit, terms / unit, problem.q]), 1
     )
-    row_size, force = largest(jnp.stack([rows, y]))
+    row_size, force = largest(jnp.stack([rows, y]), 1)
 
     magnitudes = form.map_entries(abs)
     row_terms = magnitudes.rows(abs(x))
@@ -107,7 +109,9 @@ def measure(problem: Problem, x: Array, y: Array) -> Point:
     dual_tolerance += dual_noise + info.tiny
     of_columns = jnp.stack([dual * dual_unit, dual / dual_tolerance])
     of_gap = jnp.stack([gap * problem.cost_unit, gap / (gap_tolerance + info.tiny)])
-    residuals, errors = jnp.stack([largest(of_rows), largest(of_columns), of_gap], 1)
+    residuals, errors = jnp.stack(
+        [largest(of_rows, 1), largest(of_columns, 1), of_gap], 1
+    )
     error = jnp.maximum(jnp.maximum(errors[0], errors[1]), errors[2])
     error = jnp.where(jnp.isfinite(gap), jnp.fmin(error, info.max), jnp.inf)
     objective = quadratic / 2 + linear
@@ -116,7 +120,7 @@ def measure(problem: Problem, x: Array, y: Array) -> Point:
 
 def better(new: Point, old: Point) -> Point:
     """Returns the point with the smaller error."""
-    return choose(new.error <= old.error, new, old)
+    return optax.tree.where(new.error <= old.error, new, old)
 
 
 def verdict(problem: Problem, point: Point, dx: Array, dy: Array) -> Array:
@@ -132,12 +136,14 @@ def verdict(problem: Problem, point: Point, dx: Array, dy: Array) -> Array:
 
     # A ray along which P is flat, no hard row objects, and the objective falls.
     outward = abs(_admissible(problem, form.rows(dx), jnp.asarray(jnp.inf, dx.dtype)))
-    slope = dot(problem.q, dx) + (jnp.where(hard, 0, problem.penalty) * outward).sum()
+    slope = (
+        matmul(problem.q, dx) + (jnp.where(hard, 0, problem.penalty) * outward).sum()
+    )
     bend = largest(form.hessian(dx)) / jnp.where(
         problem.curvature > 0, problem.curvature, 1
     )
     resistance = jnp.maximum(bend, largest(jnp.where(hard, outward, 0)))
-    doubt = dot(abs(problem.q), abs(dx)) + _LEAST_SHARE * largest(dx)
+    doubt = matmul(abs(problem.q), abs(dx)) + _LEAST_SHARE * largest(dx)
     fall = -slope - 10 * precision_of(dx).rtol * doubt
     return first_status(
         (point.error <= 1, Status.SOLVED),

@@ -12,8 +12,8 @@ import numpy as np
 from jax import Array
 
 from jaxopt_suite._core import checks
+from jaxopt_suite._numerics import matmul
 from jaxopt_suite.qp import _policy_file
-from jaxopt_suite.qp._arrays import dot
 
 # A saved policy depends on these, on `decide` and on the features of `_learned`. To
 # change any of them, add a format version and keep the old one working.
@@ -42,7 +42,7 @@ def _shapes(hidden: int) -> dict[str, tuple[int, int]]:
 
 def _lstm(weights: Array, inputs: Array, memory: Array) -> Array:
     """`memory` stacks the output and the cell."""
-    gates = dot(jnp.concatenate([inputs, memory[0]], -1), weights)
+    gates = matmul(jnp.concatenate([inputs, memory[0]], -1), weights)
     write, keep, read, news = jnp.split(jnp.tanh(gates), 4, -1)
     cell = (1 + keep) / 2 * memory[1] + (1 + write) / 2 * news
     return jnp.stack([(1 + read) / 2 * jnp.tanh(cell), cell])
@@ -82,7 +82,7 @@ class DeepFlexQP(eqx.Module):
         True 1.00 -0.50
     """
 
-    weights: dict[str, Array]
+    _weights: dict[str, Array]
     horizon: int = eqx.field(static=True)
     refactor_every: int = eqx.field(static=True)
 
@@ -118,16 +118,16 @@ class DeepFlexQP(eqx.Module):
         weights = {name: np.zeros(shape, np.float32) for name, shape in shapes.items()}
         weights["row_output"][:2] = [[low, math.log(headroom)], [high - low, 0]]
         weights["summary_output"][0] = math.log(relaxation / (2 - relaxation))
-        self.weights, used = {}, 0
+        self._weights, used = {}, 0
         for name, fixed in weights.items():
             spread = 0 if name.endswith("output") else len(fixed) ** -0.5
             drawn = noise[used : used + fixed.size].reshape(fixed.shape)
-            self.weights[name], used = spread * drawn + fixed, used + fixed.size
+            self._weights[name], used = spread * drawn + fixed, used + fixed.size
 
     @property
     def hidden_size(self) -> int:
         """The size of each row's memory."""
-        return self.weights["row_layer"].shape[-1]
+        return self._weights["row_layer"].shape[-1]
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the policy as JSON, with a format version. Nothing is rounded."""
@@ -137,7 +137,7 @@ class DeepFlexQP(eqx.Module):
                 self.hidden_size,
                 self.horizon,
                 self.refactor_every,
-                {name: np.asarray(x) for name, x in self.weights.items()},
+                {name: np.asarray(x) for name, x in self._weights.items()},
             ),
             _shapes,
         )
@@ -155,7 +155,7 @@ class DeepFlexQP(eqx.Module):
         # As Equinox rebuilds a module: the constructor would draw weights to discard.
         policy = object.__new__(cls)
         vars(policy).update(
-            weights=leaves, horizon=horizon, refactor_every=refactor_every
+            _weights=leaves, horizon=horizon, refactor_every=refactor_every
         )
         return policy
 
@@ -183,16 +183,16 @@ def decide(
     policy: DeepFlexQP, features: Array, memory: tuple[Array, Array]
 ) -> tuple[Parameters, tuple[Array, Array]]:
     """Returns the parameters, in the dtype of the features, and the next memories."""
-    weights = {name: x.astype(jnp.float32) for name, x in policy.weights.items()}
+    weights = {name: x.astype(jnp.float32) for name, x in policy._weights.items()}
     dtype, features = features.dtype, features.astype(jnp.float32)
     of_rows = _lstm(weights["row_cell"], features, memory[0])
-    layer = jnp.tanh(dot(jnp.hstack([features, of_rows[0]]), weights["row_layer"]))
-    steps, headroom = dot(jnp.hstack([features, layer]), weights["row_output"]).T
+    layer = jnp.tanh(matmul(jnp.hstack([features, of_rows[0]]), weights["row_layer"]))
+    steps, headroom = matmul(jnp.hstack([features, layer]), weights["row_output"]).T
 
     one = jnp.ones(1, jnp.float32)
     mean = of_rows[0].sum(0) / max(len(features), 1)
     summary = _lstm(weights["summary_cell"], jnp.hstack([one, mean]), memory[1])
-    relaxation = dot(jnp.hstack([one, summary[0]]), weights["summary_output"])[0]
+    relaxation = matmul(jnp.hstack([one, summary[0]]), weights["summary_output"])[0]
     chosen = (
         jnp.exp(_LOG_RANGE * jnp.tanh(steps / _LOG_RANGE)),
         jnp.exp(jnp.clip(headroom, -10, 30)),

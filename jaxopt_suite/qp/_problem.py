@@ -12,7 +12,9 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxopt_suite.qp._arrays import dot, finite_or_zero, largest, loop, power_of_two
+from jaxopt_suite._core import while_loop
+from jaxopt_suite._numerics import largest, matmul
+from jaxopt_suite.qp._arrays import finite_or_zero, power_of_two
 from jaxopt_suite.qp._forms import Block, Dense, Form, cholesky
 from jaxopt_suite.qp._precision import precision_of
 
@@ -78,6 +80,17 @@ class Problem(NamedTuple):
     atol: Array
 
 
+class _Ruiz(NamedTuple):
+    """One pass of `equilibrate`, in the squares of all scales and norms."""
+
+    variables: Array
+    rows: Array
+    size: Array  # of P
+    total: Array  # finite if the matrices are
+    proposal: Array  # the next pass's `variables`
+    uneven: Array
+
+
 def _inverse_or_one(x: Array) -> Array:
     return jnp.where(x > 0, 1 / x, 1)
 
@@ -90,9 +103,8 @@ def equilibrate(form: Form) -> Scaling:
     squares = form.scaled(first, ones, rows).map_entries(jnp.square)
     reach = precision_of(first).reach
 
-    # The loop works on the squares of all scales and norms.
-    def sweep(carry: tuple[Array, ...]) -> tuple[Array, ...]:
-        *_, proposal, _, count = carry
+    def sweep(last: _Ruiz) -> _Ruiz:
+        proposal = last.proposal
         of_rows = squares.stored_rows(proposal)
         of_p = proposal * squares.hessian(proposal)
         rows, size = _inverse_or_one(of_rows), of_p.max()
@@ -104,12 +116,13 @@ def equilibrate(form: Form) -> Scaling:
         following = jnp.clip(proposal / jnp.sqrt(ratio), reach**-2, reach**2)
         uneven = ((ratio > 4) | (ratio < 1 / 4)).any()
         total = of_p.sum() + of_rows.sum()
-        return proposal, rows, size, total, following, uneven, count + 1
+        return _Ruiz(proposal, rows, size, total, following, uneven)
 
-    variables, rows, size, total, *_ = loop(
-        lambda carry: carry[-2] & (carry[-1] < _PASSES),
+    variables, rows, size, total, *_ = while_loop(
+        lambda last: last.uneven,
         sweep,
-        (ones, rows, first, first, ones, jnp.bool_(True), jnp.int32(0)),
+        _Ruiz(ones, rows, first, first, ones, jnp.bool_(True)),
+        max_steps=_PASSES,
     )
     return Scaling(
         power_of_two(first * jnp.sqrt(_inverse_or_one(size))),
@@ -131,7 +144,7 @@ def factorize(form: Form, *, gram: bool) -> Factors:
     least = precision_of(lower).pivot * form.P.diagonal()
     definite = (lower.diagonal() ** 2 > least).all()
     # A loop of at most one pass: a definite P needs no second factorization.
-    convex, _ = loop(
+    convex, _ = while_loop(
         lambda carry: ~carry[1],
         lambda _: (form.is_convex(), jnp.bool_(True)),
         (definite, definite),
@@ -140,7 +153,7 @@ def factorize(form: Form, *, gram: bool) -> Factors:
         return Factors(scaling, convex, definite)
     whitened = form.whiten(lower)
     return Factors(
-        scaling, convex, definite, lower, whitened, dot(whitened.T, whitened)
+        scaling, convex, definite, lower, whitened, matmul(whitened.T, whitened)
     )
 
 

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Mapping
-from typing import Any, Literal, get_args
+from typing import Any, get_args
 
 import jax
 import jax.numpy as jnp
@@ -21,8 +21,6 @@ from jaxopt_suite.qp._precision import precision_of
 from jaxopt_suite.qp._problem import Factors, factorize
 from jaxopt_suite.qp._result import FactoredQP, QPSolution, Violation
 
-Method = Literal["auto", "active_set", "interior_point", "admm"]
-
 # "auto" tries the active set up to here: beyond it a failed try costs too much.
 _ACTIVE_SET_VARIABLES = 600
 _ACTIVE_SET_ROWS = 2000
@@ -40,7 +38,7 @@ def solve_qp(
     *,
     h_lower: ArrayLike | None = None,
     penalty: ArrayLike | Mapping[str, ArrayLike | None] | None = None,
-    method: Method = "auto",
+    method: _kernels.QPMethod = "auto",
     backend: _kernels.Backend = "auto",
     init: QPSolution | None = None,
     policy: DeepFlexQP | None = None,
@@ -184,7 +182,7 @@ def solve_qp(
 def _choose_method(
     method: str, counts: tuple[int, int, int], sparse: bool, policy: Any
 ) -> str:
-    checks.choice("method", method, get_args(Method))
+    checks.choice("method", method, get_args(_kernels.QPMethod))
     if policy is not None:
         checks.instance("policy", policy, DeepFlexQP, "a DeepFlexQP")
         if method not in ("auto", "admm"):
@@ -315,7 +313,4 @@ def _factor(blocks: tuple[Any, ...], dtype: Any) -> FactoredQP:
         return factorize(make_form(*matrices, box=True), gram=True)
 
     matrices = _arguments.converted(blocks, dtype)
-    twin = functools.partial(_kernels.map_batch, one)
-    constants = lax.stop_gradient(matrices)
-    factors = _kernels.run_batched(_kernels.Engine(), twin, twin, *constants)
-    return FactoredQP(matrices, factors)
+    return FactoredQP(matrices, _kernels.run_looped(one, *lax.stop_gradient(matrices)))

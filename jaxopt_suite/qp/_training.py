@@ -23,7 +23,7 @@ def train_policy(
     key: Array,
     init: DeepFlexQP | None = None,
     num_steps: int = 500,
-    unroll: int = 20,
+    unroll_length: int = 20,
     batch_size: int = 8,
     learning_rate: ArrayLike = 1e-2,
     progress: bool = False,
@@ -37,15 +37,16 @@ def train_policy(
 
     Args:
         problems: A dict of the arguments of `solve_qp` from `P` to `ub`, `h_lower` and
-            `penalty`, all dense and with a leading axis of problems. Or a list of such
-            dicts, whose shapes may differ: they take turns. A problem that is not
-            finite or not convex is skipped.
+            `penalty`, all dense and with a leading axis of problems; a bound or a
+            penalty may be one number for all. Or a list of such dicts, whose shapes may
+            differ: they take turns. A problem that is not finite or not convex is
+            skipped.
         key: For the first weights and the batches.
         init: The policy to start from, which also sets `hidden_size`, `horizon` and
             `refactor_every`. By default a new one. Start from
             `DeepFlexQP.pretrained()` to need fewer steps.
         num_steps: The number of Adam's steps.
-        unroll: The number of ADMM steps to differentiate through.
+        unroll_length: The number of ADMM steps to differentiate through.
         batch_size: The number of problems in each of Adam's steps.
         learning_rate: Adam's, at its peak. It falls along a cosine.
         progress: Whether to show a bar with the loss.
@@ -58,7 +59,7 @@ def train_policy(
         >>> import numpy as np
         >>> from jaxopt_suite import qp
         >>> q = np.random.default_rng(0).normal(size=(50, 3))
-        >>> problems = {"P": np.tile(np.eye(3), (50, 1, 1)), "q": q, "lb": 0 * q}
+        >>> problems = {"P": np.tile(np.eye(3), (50, 1, 1)), "q": q, "lb": 0}
         >>> qp.train_policy(problems, key=jax.random.key(0), num_steps=20).horizon
         100
     """
@@ -78,7 +79,7 @@ def train_policy(
         key,
         checks.scalar("learning_rate", learning_rate, ends="()"),
         num_steps=checks.count("num_steps", num_steps),
-        unroll=checks.count("unroll", unroll, 1),
+        unroll_length=checks.count("unroll_length", unroll_length, 1),
         batch_size=checks.count("batch_size", batch_size, 1),
         progress=checks.flag("progress", progress),
     )
@@ -139,7 +140,7 @@ def descend(
 
 
 @functools.partial(
-    jax.jit, static_argnames=("num_steps", "unroll", "batch_size", "progress")
+    jax.jit, static_argnames=("num_steps", "unroll_length", "batch_size", "progress")
 )
 def _train(
     policy: DeepFlexQP,
@@ -148,7 +149,7 @@ def _train(
     learning_rate: Array,
     *,
     num_steps: int,
-    unroll: int,
+    unroll_length: int,
     batch_size: int,
     progress: bool,
 ) -> DeepFlexQP:
@@ -156,7 +157,7 @@ def _train(
         def one(index: Array) -> tuple[Array, Any]:
             problem, valid = _family.take(family, index)
             found = jax.value_and_grad(
-                lambda policy: log_residuals(problem, policy, unroll).mean()
+                lambda policy: log_residuals(problem, policy, unroll_length).mean()
             )(policy)
             return clipped(*found, valid)
 

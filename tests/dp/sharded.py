@@ -20,7 +20,10 @@ def drawn_cost(key):
 
 
 def numbers(estimate):
-    return [float(x) for x in (estimate.mean, estimate.standard_error, estimate.count)]
+    return [
+        float(x)
+        for x in (estimate.mean, estimate.standard_error, estimate.num_scenarios)
+    ]
 
 
 def estimates(devices):

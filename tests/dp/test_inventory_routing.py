@@ -7,11 +7,11 @@ import pytest
 from jaxopt_suite import Status, _kernels, dp
 from jaxopt_suite.dp import _delivery_plan as plans
 from jaxopt_suite.dp._delivery_search import Searcher
-from jaxopt_suite.dp._inventory import Reinserter
+from jaxopt_suite.dp._reinserter import Reinserter
 from tests.dp.oracles import delivery_total
 
 SCENARIOS, DAYS, CUSTOMERS, FLEET = 5, 3, 6, 2
-SETTINGS = {"num_vehicles": FLEET, "max_steps": 30, "history": True}
+SETTINGS = {"max_vehicles": FLEET, "max_steps": 30, "history": True}
 
 
 def random_problem(seed):
@@ -78,7 +78,7 @@ def unguarded_move(problem, node, customer):
 @pytest.mark.parametrize("seed", range(4))
 def test_no_reinsertion_or_reversal_raises_the_total(seed):
     problem = random_problem(seed)
-    data = plans.InventoryProblem(**problem, num_vehicles=FLEET)
+    data = plans.InventoryProblem(**problem, max_vehicles=FLEET)
     node = np.zeros((SCENARIOS, DAYS, CUSTOMERS + FLEET + 1), np.int32)
     means = [totals(np.zeros((SCENARIOS, DAYS, FLEET, CUSTOMERS), int), problem).mean()]
     for customer in 3 * list(range(1, CUSTOMERS + 1)):

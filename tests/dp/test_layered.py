@@ -23,7 +23,7 @@ def shortest(initial, matrices, terminal):
 
 def assert_best_path(result, s, initial, matrices, terminal):
     expected = shortest(initial, matrices, terminal)
-    assert result.value[s] == expected
+    assert result.cost[s] == expected
     path = np.asarray(result.path[s])
     if expected == np.inf:
         assert (path == -1).all()
@@ -55,7 +55,7 @@ def test_arrays_and_masks(backend):
         return_path=True,
         backend=backend,
     )
-    assert 0 < np.isinf(result.value).sum() < 30
+    assert 0 < np.isinf(result.cost).sum() < 30
     assert result.actions is None
     for s in range(30):
         assert_best_path(
@@ -85,7 +85,7 @@ def test_a_table_solves_a_knapsack():
     result = dp.layered_dp(initial, table, mask=after <= room, return_path=True)
     subsets = np.array(list(itertools.product((0, 1), repeat=8)))
     best = (subsets[subsets @ weights <= room] @ values.T).max(0)
-    np.testing.assert_array_equal(-result.value, best)
+    np.testing.assert_array_equal(-result.cost, best)
     np.testing.assert_array_equal((result.actions * values).sum(1), best)
     np.testing.assert_array_equal(
         result.path[:, 1:], np.cumsum(result.actions * weights, 1)
@@ -93,7 +93,7 @@ def test_a_table_solves_a_knapsack():
 
     with pytest.raises(ValueError, match=r"next_state must be in 0\.\.15, got"):
         dp.layered_dp(initial, table)
-    assert np.isnan(jax.jit(dp.layered_dp)(initial, table).value).all()
+    assert np.isnan(jax.jit(dp.layered_dp)(initial, table).cost).all()
 
 
 def stocking(t, demand, price):
@@ -127,7 +127,7 @@ def test_functions_equal_stored_arrays_in_value_path_and_gradient():
     def answer(solve):
         def total(price):
             result = solve(price)
-            return result.value.sum(), (result.value, result.path)
+            return result.cost.sum(), (result.cost, result.path)
 
         return jax.jit(jax.grad(total, has_aux=True))(price)
 
@@ -145,7 +145,7 @@ def test_functions_equal_stored_arrays_in_value_path_and_gradient():
 def test_a_function_s_matrices_are_never_all_in_memory():
     def total(price, demands):
         options = {"num_stages": 4, "scenarios": demands, "args": (price,)}
-        return dp.layered_dp(jnp.zeros(64), stocking_matrix, **options).value.sum()
+        return dp.layered_dp(jnp.zeros(64), stocking_matrix, **options).cost.sum()
 
     demands = jax.ShapeDtypeStruct((100_000, 4), jnp.int32)
     compiled = jax.jit(jax.grad(total)).lower(jnp.ones(4), demands).compile()
@@ -155,7 +155,7 @@ def test_a_function_s_matrices_are_never_all_in_memory():
 def test_the_gradient_marks_one_path_also_at_ties():
     matrices = np.zeros((2, 3, 2, 2), "f4")
     matrices[1, 1] = np.inf
-    gradient = jax.grad(lambda m: dp.layered_dp(np.zeros(2), m).value.sum())(matrices)
+    gradient = jax.grad(lambda m: dp.layered_dp(np.zeros(2), m).cost.sum())(matrices)
     expected = np.zeros_like(matrices)
     expected[0, :, 0, 0] = 1
     np.testing.assert_array_equal(gradient, expected)
@@ -164,21 +164,21 @@ def test_the_gradient_marks_one_path_also_at_ties():
 @pytest.mark.parametrize("stages", [[], np.zeros((0, 2, 2))])
 def test_no_stages(stages):
     result = dp.layered_dp([3.0, 1.0], stages, terminal=[0.0, 1.0], return_path=True)
-    assert (result.value, result.path.tolist()) == (2, [1])
+    assert (result.cost, result.path.tolist()) == (2, [1])
 
 
 def test_a_function_without_scenarios():
     result = dp.layered_dp(np.eye(2), lambda t, _: t + jnp.eye(2), num_stages=3)
-    assert result.value.tolist() == [3, 3]
+    assert result.cost.tolist() == [3, 3]
     stay = np.eye(2, dtype=bool)
     result = dp.layered_dp([0, 1], lambda t, _: t + jnp.eye(2), num_stages=3, mask=stay)
-    assert result.value == 6
+    assert result.cost == 6
 
 
 @pytest.mark.parametrize("backend", ["native", "jax"])
 def test_second_derivatives(backend):
     def value(w):
         matrices = w**3 * jnp.arange(1.0, 9).reshape(2, 2, 2)
-        return dp.layered_dp(jnp.zeros(2), matrices, backend=backend).value
+        return dp.layered_dp(jnp.zeros(2), matrices, backend=backend).cost
 
     assert jax.hessian(value)(2.0) == jax.grad(jax.grad(value))(2.0) == 6 * 6 * 2

@@ -29,10 +29,10 @@ def test_float32_suffices_for_millions_of_large_costs():
 def test_too_few_or_infinite_costs():
     costs = np.array([[1.0, np.inf], [1.0, 3.0], [1.0, 3.0], [2.0, 2.0]])
     where = np.array([[1, 1], [1, 0], [0, 0], [1, 1]], bool)
-    estimate = dp.saa_estimate(costs, where=where)
+    estimate = dp.saa_estimate(costs, mask=where)
     np.testing.assert_array_equal(estimate.mean, [np.inf, 1, np.nan, 2])
     np.testing.assert_array_equal(estimate.standard_error, [np.nan, np.nan, np.nan, 0])
-    assert estimate.count.tolist() == [2, 1, 0, 2]
+    assert estimate.num_scenarios.tolist() == [2, 1, 0, 2]
     assert np.isfinite(
         jax.grad(lambda x: dp.saa_estimate(x).standard_error)(jnp.ones(3))
     ).all()
@@ -55,7 +55,7 @@ def test_simulation_equals_the_stored_sample_whatever_the_chunks(chunk_size):
     found = dp.saa_simulate(
         noisy, 1001, key=key, args=(3.0,), baseline_fn=halved, chunk_size=chunk_size
     )
-    assert found.count.tolist() == [1001, 1001]
+    assert found.num_scenarios.tolist() == [1001, 1001]
     np.testing.assert_allclose(found.mean, expected.mean, 1e-5)
     np.testing.assert_allclose(found.standard_error, expected.standard_error, 1e-5)
 

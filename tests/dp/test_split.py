@@ -53,7 +53,7 @@ def test_equals_brute_force(backend, fleet, timed):
         for s, row in enumerate(demands):
             expected = brute_force_split(tour, row, distances, 11, **limits)
             assert result.cost[s] == expected
-            routes = result.routes(tour, s)
+            routes = result.routes(tour, scenario=s)
             finite.append(expected < np.inf)
             if finite[-1]:
                 assert np.array_equal(np.concatenate(routes), tour)
@@ -123,7 +123,7 @@ def test_a_hard_split_s_gradient_counts_the_arcs_of_feasible_scenarios(backend):
     result = dp.split(tour, demands, distances, 11, return_routes=True, backend=backend)
     expected = np.zeros_like(distances)
     for s in range(len(demands)):
-        for route in result.routes(tour, s):
+        for route in result.routes(tour, scenario=s):
             np.add.at(expected, ([0, *route], [*route, 0]), 1)
 
     def total(*data):
@@ -234,6 +234,6 @@ def test_a_service_time_without_a_limit_warns():
 def test_routes_need_the_cuts_and_one_scenario():
     tour, *data = problem(0)
     with pytest.raises(ValueError, match="return_routes=True"):
-        dp.split(tour, *data, 11).routes(tour, 0)
+        dp.split(tour, *data, 11).routes(tour, scenario=0)
     with pytest.raises(ValueError, match="pick one of"):
         dp.split(tour, *data, 11, return_routes=True).routes(tour)

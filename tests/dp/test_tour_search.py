@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from jaxopt_suite import Status, dp
-from jaxopt_suite.dp._tour_moves import DRAWS_FOR_A_MOVE, nearest_customers, neighbours
+from jaxopt_suite.dp._tour_moves import DRAWS_FOR_A_MOVE, nearest_customers, neighbors
 from jaxopt_suite.dp._tour_start import first_tours
 
 KEY = jax.random.key(0)
@@ -113,7 +113,7 @@ def test_moves_and_starts_are_permutations_whatever_the_numbers(n):
     def tours(distances, demands):
         nearest = nearest_customers(distances)
         starts = first_tours(distances, demands, 3.0, nearest)
-        return starts, neighbours(draws, starts[0], nearest)
+        return starts, neighbors(draws, starts[0], nearest)
 
     for odd in (1.0, np.nan, np.inf, -np.inf):
         distances = np.where(

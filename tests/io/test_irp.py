@@ -17,7 +17,7 @@ def read(tmp_path):
 
 def test_every_field_is_read(read):
     instance = read(IRP)
-    assert (instance.num_days, instance.capacity, instance.num_vehicles) == (
+    assert (instance.num_days, instance.capacity, instance.max_vehicles) == (
         3,
         60,
         None,
@@ -31,7 +31,7 @@ def test_every_field_is_read(read):
     assert instance.demands.tolist() == [0, 10, 15, 20]
     assert instance.holding_cost.tolist() == [0, 0.23, 0.1, 0.45]
     assert read(IRP, rounding="none").distances[0, 2] == 2.5
-    assert read(IRP.replace("4 3 60", "4 3 60 2")).num_vehicles == 2
+    assert read(IRP.replace("4 3 60", "4 3 60 2")).max_vehicles == 2
 
 
 def test_ids_from_0_in_any_order_and_no_last_line_end_read_the_same(read):

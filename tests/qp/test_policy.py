@@ -39,8 +39,8 @@ def solve(problems, policy):
 
 def test_training_cuts_the_steps_on_new_problems_and_skips_a_broken_one():
     problems, fresh, key = family(40, 0), family(8, 1), jax.random.key(0)
-    problems["q"][0, 0] = np.nan
-    trained = qp.train_policy(problems, key=key, num_steps=150, unroll=10)
+    problems["q"][0, 0], problems["lb"] = np.nan, 0  # one number serves all problems
+    trained = qp.train_policy(problems, key=key, num_steps=150, unroll_length=10)
     before, after = (solve(fresh, x).check() for x in (qp.DeepFlexQP(key=key), trained))
     np.testing.assert_allclose(after.x, projections(fresh["q"]), atol=1e-6)
     assert np.median(after.steps) < np.median(before.steps) / 2

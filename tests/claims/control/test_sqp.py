@@ -109,8 +109,8 @@ def car(scene):
 
 def drone(scene):
     example = load_example("control/predictive_safety_filter")
-    x = jnp.concatenate([scene.centres[0] - np.array([1.5, 0.1]), np.array([1.5, 0])])
-    alone = scene._replace(centres=scene.centres[:1], radii=0.7 + scene.radii[:1] / 20)
+    x = jnp.concatenate([scene.centers[0] - np.array([1.5, 0.1]), np.array([1.5, 0])])
+    alone = scene._replace(centers=scene.centers[:1], radii=0.7 + scene.radii[:1] / 20)
     return (example.filtered(x, scene.goal / 3, alone, None).x ** 3).sum()
 
 

@@ -20,7 +20,7 @@ def cost_fn(key):
     return dp.split(tour, demands, instance.distances, instance.capacity).cost
 
 found = dp.saa_simulate(cost_fn, 10_000_000, key=jax.random.key(0))
-numbers = float(found.mean), float(found.standard_error), int(found.count)
+numbers = float(found.mean), float(found.standard_error), int(found.num_scenarios)
 status = pathlib.Path("/proc/self/status").read_text()
 print(*numbers, status.partition("VmHWM:")[2].split()[0])
 """

@@ -57,7 +57,7 @@ def test_the_certified_loss_is_that_of_the_solver():
     problems, policy = sample("svm", 20, seed=0), qp.DeepFlexQP.pretrained()
     exact = qp.StochasticPolicy(policy, 1e-9)
     certificate = qp.pac_bayes_bound(
-        exact, exact, problems, key=jax.random.key(0), unroll=6
+        exact, exact, problems, key=jax.random.key(0), unroll_length=6
     )
 
     @jax.vmap

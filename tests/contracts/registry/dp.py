@@ -88,7 +88,7 @@ def layered(label, data, **more):
             **data(rng),
         },
         integers=("initial", "terminal"),
-        loss=lambda result: result.value.sum(),
+        loss=lambda result: result.cost.sum(),
         **{"static": {"return_path": True}, "wrt": ("initial", "transitions")} | more,
     )
 
@@ -160,13 +160,13 @@ CASES = [
             "baseline": rng.normal(size=9),
         },
         integers=("costs", "baseline"),
-        wrong={"costs": 1.0, "baseline": np.ones(8), "where": np.ones(9)},
+        wrong={"costs": 1.0, "baseline": np.ones(8), "mask": np.ones(9)},
         loss=lambda estimate: (estimate.mean + estimate.standard_error).sum(),
         wrt=("costs", "baseline"),
         padded=lambda data: {
             "costs": pad(data["costs"], 0, 2),
             "baseline": pad(data["baseline"], 2),
-            "where": np.arange(11) < 9,
+            "mask": np.arange(11) < 9,
         },
     ),
     Function(

@@ -82,10 +82,10 @@ CASES = [
         name="dp.optimize_inventory_routing",
         fn=dp.optimize_inventory_routing,
         data=deliveries,
-        static={"num_vehicles": 1, "max_steps": 40, "patience": 4},
+        static={"max_vehicles": 1, "max_steps": 40, "patience": 4},
         wrong={
             "demands": np.ones((2, 4)),
-            "num_vehicles": 0,
+            "max_vehicles": 0,
             "max_level": np.ones(3),
             "first_day": np.ones((1, 2), int),
             "init": 1,

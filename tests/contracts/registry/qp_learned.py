@@ -31,8 +31,13 @@ def text(**changes):
 def certify(q, key, **settings):
     noisy = qp.StochasticPolicy(qp.DeepFlexQP.pretrained(), 0.01)
     problems = {"P": np.ones((3, 1, 1), q.dtype), "q": q, "lb": 0 * q}
-    given = {"posterior": noisy, "prior": noisy, "problems": problems, "unroll": 1}
-    return qp.pac_bayes_bound(**given | settings, key=key, num_draws=8)
+    given = {
+        "posterior": noisy,
+        "prior": noisy,
+        "problems": problems,
+        "unroll_length": 1,
+    }
+    return qp.pac_bayes_bound(**given | settings, key=key, num_samples=8)
 
 
 CASES = [
@@ -57,7 +62,7 @@ CASES = [
             "q": rng.uniform(1, 2, (3, 1)),
             "key": rng.integers(99, size=2, dtype=np.uint32),
         },
-        wrong={"prior": None, "delta": 1.0, "unroll": 101, "problems": {"P": 1}},
+        wrong={"prior": None, "delta": 1.0, "unroll_length": 101, "problems": {"P": 1}},
         sensitive=(),  # a broken problem has the loss 1, so that the bound still holds
         loss=lambda certificate: certificate.bound,
         wrt=(),
