@@ -7,7 +7,7 @@ from jaxopt_suite._numerics._assignment import assignment
 from jaxopt_suite._numerics._bisection import least_level
 from jaxopt_suite._numerics._budget import Budget
 from jaxopt_suite._numerics._dct import dct_makhoul, dct_matrix, idct_makhoul
-from jaxopt_suite._numerics._dense import eigh, matmul, shifted_solve
+from jaxopt_suite._numerics._dense import eigh, lapack, matmul, shifted_solve
 from jaxopt_suite._numerics._finite import all_finite
 from jaxopt_suite._numerics._gauss_newton import GaussNewton, method_for, unit_images
 from jaxopt_suite._numerics._kmeans import Clusters, clusters_of, kmeans, lloyd
@@ -64,6 +64,7 @@ __all__ = [
     "inverse_cholesky",
     "kmeans",
     "lanczos_vector",
+    "lapack",
     "largest",
     "largest_eigenvalue",
     "least_level",

@@ -17,7 +17,8 @@ def matmul(a: Array, b: Array) -> Array:
     return jnp.matmul(a, b, precision="highest")
 
 
-def _lapack(fn: Callable[..., Any], *arrays: Array) -> Any:
+def lapack(fn: Callable[..., Any], *arrays: Array) -> Any:
+    """Calls a function that uses LAPACK, one batch element at a time."""
     arrays = vary_like(arrays, arrays)
     return vary_like(one_at_a_time(fn)(*arrays), arrays)
 
@@ -41,7 +42,7 @@ def shifted_solve(
             return jax.scipy.linalg.cho_solve(jax.scipy.linalg.cho_factor(matrix), b)
         return jax.scipy.linalg.lu_solve(jax.scipy.linalg.lu_factor(matrix), b)
 
-    return _lapack(solve, matrix + jnp.diag(shift), b)
+    return lapack(solve, matrix + jnp.diag(shift), b)
 
 
 def eigh(matrix: Array) -> tuple[Array, Array]:
@@ -49,7 +50,7 @@ def eigh(matrix: Array) -> tuple[Array, Array]:
     if matrix.size == 0:
         return jnp.diag(matrix), matrix
     finite = jnp.isfinite(matrix).all()  # LAPACK may never return on an infinity
-    values, vectors = _lapack(
+    values, vectors = lapack(
         lambda x: tuple(jnp.linalg.eigh(x)), jnp.where(finite, matrix, 0)
     )
     return (

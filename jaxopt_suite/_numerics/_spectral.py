@@ -7,7 +7,7 @@ import jax.scipy.linalg
 from jax import Array, lax
 
 from jaxopt_suite._kernels import vary_like
-from jaxopt_suite._numerics._dense import _lapack, eigh, matmul
+from jaxopt_suite._numerics._dense import eigh, lapack, matmul
 from jaxopt_suite._numerics._norms import safe_norm
 
 
@@ -19,13 +19,13 @@ def inverse_cholesky(matrix: Array) -> Array:
         factor = jnp.linalg.cholesky(matrix)
         return jax.scipy.linalg.solve_triangular(factor, identity, lower=True)
 
-    return _lapack(invert, matrix)
+    return lapack(invert, matrix)
 
 
 def singular_values(matrix: Array) -> Array:
     """Returns the singular values, or NaN for a matrix that is not finite."""
     finite = jnp.isfinite(matrix).all()  # LAPACK may never return on an infinity
-    values = _lapack(lambda x: jnp.linalg.svdvals(x), jnp.where(finite, matrix, 0))
+    values = lapack(lambda x: jnp.linalg.svdvals(x), jnp.where(finite, matrix, 0))
     return jnp.where(finite, values, jnp.nan)
 
 

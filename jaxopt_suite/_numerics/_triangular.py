@@ -3,12 +3,12 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxopt_suite._numerics._dense import _lapack
+from jaxopt_suite._numerics._dense import lapack
 
 
 def cholesky(matrix: Array) -> Array:
     """Returns the lower factor, or NaN if the matrix is not positive definite."""
-    return _lapack(lambda x: jnp.linalg.cholesky(x, symmetrize_input=False), matrix)
+    return lapack(lambda x: jnp.linalg.cholesky(x, symmetrize_input=False), matrix)
 
 
 def solve_lower(factor: Array, b: Array) -> Array:
@@ -20,4 +20,4 @@ def solve_lower(factor: Array, b: Array) -> Array:
             factor.T, b[:, None], left_side=True, transpose_a=True
         )[:, 0]
 
-    return _lapack(solve, factor, b)
+    return lapack(solve, factor, b)

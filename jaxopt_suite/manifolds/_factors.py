@@ -12,8 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxopt_suite._core import keep_rule
-from jaxopt_suite._numerics import eigh, matmul
-from jaxopt_suite._numerics._dense import _lapack
+from jaxopt_suite._numerics import eigh, lapack, matmul
 
 
 def symmetric(matrix: Array) -> Array:
@@ -23,7 +22,7 @@ def symmetric(matrix: Array) -> Array:
 
 def _if_finite(fn: Callable[[Array], Array], matrix: Array) -> Array:
     finite = jnp.isfinite(matrix).all()  # LAPACK may never return on an infinity
-    return jnp.where(finite, _lapack(fn, jnp.where(finite, matrix, 0)), jnp.nan)
+    return jnp.where(finite, lapack(fn, jnp.where(finite, matrix, 0)), jnp.nan)
 
 
 def _with_rule(
