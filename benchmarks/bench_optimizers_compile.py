@@ -41,7 +41,7 @@ def run() -> Iterator[Figure]:
     trainer = distributed.demo_data_parallel(
         lambda params, batch: batch.sum() * optax.tree.norm(params, squared=True),
         optimizers.demo(1e-3, top_k=8, axis_name="workers"),
-        workers=2,
+        num_workers=2,
         method="vmap",
     )
     batch = jax.ShapeDtypeStruct((2,), "float32")

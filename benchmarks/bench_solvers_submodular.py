@@ -75,7 +75,7 @@ def _large(name: str, degree: int | None) -> Iterator[Figure]:
 
 def run() -> Iterator[Figure]:
     if path := data_file("snap_graphs/email-Eu-core.txt.gz"):
-        graph, fifty = _graphs.neighbourhoods(str(path)), sets.Cardinality(50)
+        graph, fifty = _graphs.neighborhoods(str(path)), sets.Cardinality(50)
         knapsack = sets.Knapsack(1 + np.arange(1005) % 5 / 2, 50)
         for p, limit in (0.1, fifty), (0.5, fifty), (0.9, fifty), (0.5, knapsack):
             solve = functools.partial(

@@ -18,6 +18,7 @@ from jaxopt_suite import distributed
 from jaxopt_suite._examples import command_line, save_figure
 
 NODES, L1, GAP = 30, 1e-3, 1e-6
+BASELINES = ("NIDS", "nids"), ("PG-EXTRA", "pg_extra")
 
 
 def networks() -> dict[str, distributed.Network]:
@@ -29,20 +30,21 @@ def networks() -> dict[str, distributed.Network]:
 
 def rounds_to(gaps: np.ndarray, rounds_a_step: int) -> float:
     """The rounds until the gap is first under 1e-6."""
-    return (
-        rounds_a_step * (1 + float((gaps < GAP).argmax()))
-        if (gaps < GAP).any()
-        else np.inf
-    )
+    reached = gaps < GAP
+    return rounds_a_step * (1 + float(reached.argmax())) if reached.any() else np.inf
 
 
 def experiment(
     data: tuple[np.ndarray, np.ndarray],
     network: distributed.Network,
     rounds: int,
-    factors: Sequence[float] = (0.7, 1.0, 1.1, 1.25, 1.5),
+    factors: Sequence[float] = (0.7, 1.1, 1.25, 1.5),
+    baselines: Sequence[tuple[str, str]] = BASELINES,
 ) -> dict[str, tuple[np.ndarray, int]]:
-    """Returns each method's gap after each step, and its rounds a step."""
+    """Returns each method's gap after each step, and its rounds a step.
+
+    A baseline takes the best of its default rate and that rate times each factor.
+    """
     lasso = sklearn.linear_model.Lasso(
         L1, fit_intercept=False, tol=1e-10, max_iter=10**5, precompute=True
     )
@@ -65,10 +67,10 @@ def experiment(
         return np.asarray(found.history.value) - least, float(found.step_size)
 
     results = {"DS-ADMM": (run(distributed.ds_admm, rounds // 2)[0], 2)}
-    for name, method in ("NIDS", "nids"), ("PG-EXTRA", "pg_extra"):
+    for name, method in baselines:
         solve = distributed.decentralized_gradient
-        default = run(solve, 1, method=method)[1]
-        tries = [
+        gaps, default = run(solve, rounds, method=method)
+        tries = [gaps] + [
             run(solve, rounds, method=method, learning_rate=factor * default)[0]
             for factor in tqdm(factors, name)
         ]
@@ -81,7 +83,7 @@ def main() -> None:
     parser.add_argument("--data", help="a two-class file in LIBSVM's format")
     options = parser.parse_args()
     data, graphs = two_classes(options.data), networks()
-    size: Any = (2000, (1.0,)) if options.quick else (10_000,)
+    size: Any = (2000, (), BASELINES[:1]) if options.quick else (10_000,)
     if options.quick:
         del graphs["ring"]
     figure, panels = plt.subplots(
@@ -101,7 +103,12 @@ def main() -> None:
             rounds = rounds_to(gaps, each)
             print(f"  {name:18}{rounds:8.0f}{each * rounds:9.0f}")
             axes.loglog(each * (1 + np.arange(len(gaps))), gaps, label=name)
-        axes.set(title=title, xlabel="rounds", ylabel="F - F*", ylim=(1e-9, 1))
+        axes.set(
+            title=f"{title} graph",
+            xlabel="rounds of talk",
+            ylabel="objective above its least",
+            ylim=(1e-9, 1),
+        )
     panels[0, 0].legend()
     save_figure("decentralized_lasso", figure)
 

@@ -96,7 +96,7 @@ def ledgers(problem: dict[str, Any], names: Any, seed: int = 0) -> dict[str, Any
     def ours(name: str) -> Iterator[distributed.FederatedSolution]:
         share = problem["clients_per_round"] / len(jax.tree.leaves(data)[0])
         for beta in BETAS:
-            estimator = distributed.RecursiveGradient(OURS[name], beta * share)
+            estimator = distributed.RecursiveGradient(OURS[name], beta=beta * share)
             yield distributed.icgm(**settings, estimator=estimator, max_steps=4000)
 
     def baseline(name: str) -> Iterator[distributed.FederatedSolution]:
@@ -156,7 +156,7 @@ def main() -> None:
         print(
             f"{title:20}{'chosen':>8}{'random':>8}{'delegate':>10}{'local calls':>13}"
         )
-        for name, ledger in results.items():
+        for index, (name, ledger) in enumerate(results.items()):
             counts = (
                 "{:8}{:8}{:10}{:13}".format(*ledger)
                 if ledger
@@ -164,9 +164,9 @@ def main() -> None:
             )
             print(f"  {name:18}{counts}")
             if ledger:
-                axes.loglog(PRICES, ledger.cost(PRICES), label=name)
+                axes.loglog(PRICES, ledger.cost(chosen=PRICES), f"C{index}", label=name)
         axes.set(title=title, xlabel="price of a freely chosen round", ylabel="cost")
-    panels[0, 0].legend()
+        axes.legend()
     if not options.quick:
         print("A network's loss after a cost of 300")
         print(

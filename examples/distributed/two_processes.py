@@ -86,8 +86,8 @@ def main() -> None:
     print(f"bytes sent a step: {sent:,}; dense: {sum(x.nbytes for x in params):,}")
     print(f"largest difference between the processes' parameters: {gap}")
     figure, axes = plt.subplots(figsize=(6, 3.6), layout="constrained")
-    axes.semilogy(losses)
-    axes.set(xlabel="step", ylabel="training loss")
+    axes.plot(losses)
+    axes.set(title="DeMo in two processes", xlabel="step", ylabel="training loss")
     save_figure("two_processes", figure)
 
 

@@ -10,6 +10,8 @@ import numpy as np
 import optax
 from jax import Array
 
+from jaxopt_suite._numerics import descend
+
 Params = dict[str, Array]
 _CONTEXT, _EMBEDDING, _WIDTH, _BATCH = 8, 16, 128, 128
 
@@ -68,10 +70,6 @@ def batch_starts(corpus: Corpus, key: Array) -> Array:
     return jax.random.randint(key, (_BATCH,), 0, len(corpus.train) - _CONTEXT)
 
 
-def batch_loss(params: Params, corpus: Corpus, key: Array) -> Array:
-    return loss(params, corpus.train, batch_starts(corpus, key))
-
-
 def validation_loss(params: Params, corpus: Corpus) -> Array:
     starts = jnp.arange(0, len(corpus.validation) - _CONTEXT, 13)
     return loss(params, corpus.validation, starts)
@@ -80,12 +78,8 @@ def validation_loss(params: Params, corpus: Corpus) -> Array:
 def train(
     optimizer: optax.GradientTransformation, corpus: Corpus, key: Array, steps: int
 ) -> Params:
-    def step(carry: tuple, key: Array) -> tuple[tuple, None]:
-        params, state = carry
-        grads = jax.grad(batch_loss)(params, corpus, key)
-        updates, state = optimizer.update(grads, state, params)
-        return (optax.apply_updates(params, updates), state), None
+    def loss_fn(params: Params, key: Array) -> Array:
+        return loss(params, corpus.train, batch_starts(corpus, key))
 
     keys = jax.random.split(key, steps + 1)
-    params = init(keys[0], corpus.vocabulary)
-    return jax.lax.scan(step, (params, optimizer.init(params)), keys[1:])[0][0]
+    return descend(loss_fn, optimizer, init(keys[0], corpus.vocabulary), keys[1:])[0]

@@ -30,9 +30,8 @@ def trainer(
             params, state = carry
             grads = jax.grad(lambda x: (residuals(x) ** 2).sum() / 2)(params)
             updates, state = update(grads, state, params, residual_fn=residuals)
-            return (optax.apply_updates(params, updates), state), record_fn(
-                params, *args
-            )
+            record = record_fn(params, *args)
+            return (optax.apply_updates(params, updates), state), record
 
         return jax.lax.scan(step, (params, optimizer.init(params)), length=steps)[1]
 

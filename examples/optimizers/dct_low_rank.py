@@ -74,18 +74,23 @@ def main() -> None:
     parser.add_argument("--data", help="a text file; default: Python's own reference")
     options = parser.parse_args()
     corpus, names = _char_mlp.load_corpus(options.data), list(OPTIMIZERS)
-    plan = (names[:4], (1e-2,), 40) if options.quick else (names, RATES, 1000)
+    plan = (names[2:4], (1e-2,), 40) if options.quick else (names, RATES, 1000)
     results = experiment(corpus, *plan)
 
-    figure, axes = plt.subplots(figsize=(7, 3.6), layout="constrained")
+    figure, (by_loss, by_size) = plt.subplots(
+        1, 2, figsize=(9, 3.6), sharey=True, layout="constrained"
+    )
     matrix = jax.ShapeDtypeStruct((128, 128), "float32")
     print(f"{'':26}{'loss':>8}{'rate':>8}{'state of a matrix':>20}")
     for name, (loss, rate) in results.items():
         size = optimizers.state_bytes(OPTIMIZERS[name](lambda _: 0.0), matrix)
         print(f"{name:26}{loss:8.3f}{rate:8g}{size:14,} bytes")
-        axes.plot(size / 1000, loss, "o", label=name)
-    axes.set(xlabel="state of one hidden matrix (kB)", ylabel="validation loss")
-    figure.legend(loc="outside right upper")
+        by_loss.plot(loss, name, "C0o")
+        by_size.barh(name, size / 1000, 0.6, color="C0")
+    by_loss.set(xlabel="validation loss")
+    by_loss.grid(axis="y", linestyle=":")
+    by_loss.invert_yaxis()
+    by_size.set(xlabel="state of one hidden matrix (kB)")
     save_figure("dct_low_rank", figure)
 
 

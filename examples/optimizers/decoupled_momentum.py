@@ -48,7 +48,7 @@ def experiment(
         trainer = distributed.demo_data_parallel(
             lambda params, starts: _char_mlp.loss(params, corpus.train, starts),
             OPTIMIZERS[name](_char_mlp.schedule(rate, steps)),
-            workers=2,
+            num_workers=2,
             method="vmap",
         )
 
@@ -71,21 +71,27 @@ def main() -> None:
     parser.add_argument("--data", help="a text file; default: Python's own reference")
     options = parser.parse_args()
     corpus, names = _char_mlp.load_corpus(options.data), list(OPTIMIZERS)
-    plan = (names[:3], (3e-3,), 40) if options.quick else (names, RATES, 1000)
+    plan = (
+        (["dense Adam", "alpha 0.2"], RATES, 40)
+        if options.quick
+        else (names, RATES, 1000)
+    )
     results = experiment(corpus, *plan)
 
     params = _char_mlp.init(jax.random.key(0), corpus.vocabulary)
     whole = sum(leaf.nbytes for leaf in params.values())
     compressed = optimizers.demo_payload_bytes(params, top_k=32)
-    figure, axes = plt.subplots(figsize=(7, 3.6), layout="constrained")
+    figure, axes = plt.subplots(figsize=(8, 3.6), layout="constrained")
     header = "".join(f"{rate:8g}" for rate in plan[1])
     print(f"{'validation loss, at rate':24}{header}{'bytes sent a step':>20}")
     for name, losses in results.items():
         sent = whole if name.startswith("dense") else compressed
         row = "".join(f"{loss:8.3f}" for loss in losses.values())
         print(f"{name:24}{row}{sent:20,}")
-        axes.semilogx(list(losses), list(losses.values()), "o-", label=name)
+        style, label = ("s--", name) if sent == whole else ("o-", f"DeMo, {name}")
+        axes.semilogx(list(losses), list(losses.values()), style, label=label)
     axes.set(xlabel="learning rate", ylabel="validation loss")
+    axes.set_xticks(RATES, list(map(str, RATES)))
     figure.legend(loc="outside right upper")
     save_figure("decoupled_momentum", figure)
 

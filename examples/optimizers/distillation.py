@@ -149,7 +149,7 @@ def main() -> None:
     parser = command_line(__doc__)
     quick = parser.parse_args().quick
     results = experiment(METHODS[:2], 1, 100) if quick else experiment(METHODS, 3, 800)
-    figure, axes = plt.subplots(1, 2, figsize=(9, 3.6), layout="constrained")
+    figure, axes = plt.subplots(1, 2, figsize=(11, 3.6), layout="constrained")
     print(f"{'':22}   scale  accuracy  distillation  cross-entropy  weight")
     for method, rows in results.items():
         for scale, (accuracy, divergence, task, weight) in zip(
@@ -159,11 +159,12 @@ def main() -> None:
                 f"{method:22}{scale:8g}{accuracy:10.1f}{divergence:14.3f}{task:15.3f}"
                 + ("" if np.isnan(weight) else f"{weight:8.2f}")
             )
+        label = method if method == "plain sum" else f"DTO-KD, {method}"
         for panel, column in zip(axes, rows.T[1:3], strict=True):
-            panel.semilogx(SCALES, column, "o-", label=method)
+            panel.semilogx(SCALES, column, "o-", label=label)
     for panel, name in zip(axes, ("distillation loss", "cross-entropy"), strict=True):
         panel.set(xlabel="scale of the distillation loss", ylabel=f"training {name}")
-    axes[0].legend()
+    figure.legend(*axes[0].get_legend_handles_labels(), loc="outside right upper")
     save_figure("distillation", figure)
 
 

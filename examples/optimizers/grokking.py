@@ -64,17 +64,28 @@ def experiment(
     return results
 
 
+def delay(train: np.ndarray, test: np.ndarray) -> float:
+    """Returns the steps from 99% training accuracy to 90% test accuracy.
+
+    It is NaN if the run never fitted, and infinite if it never generalised.
+    """
+    fitted, general = train >= 0.99, test >= 0.9
+    if not fitted.any():
+        return np.nan
+    return float(general.argmax() - fitted.argmax()) if general.any() else np.inf
+
+
 def main() -> None:
     parser = command_line(__doc__)
     quick = parser.parse_args().quick
     runs = [(4.0, 0)] if quick else [(x, seed) for x in (4.0, 16.0) for seed in (0, 1)]
     results = experiment(runs, (60, 15)) if quick else experiment(runs)
-    figure, axes = plt.subplots(figsize=(6, 3.6), layout="constrained")
+    figure, axes = plt.subplots(figsize=(8.5, 3.6), layout="constrained")
     for index, (name, records) in enumerate(results.items()):
         for (scale, seed), (train, test) in zip(runs, records, strict=True):
-            delay = optimizers.grokking_delay(train, test)
+            wait = delay(train, test)
             print(
-                f"{name:20} scale {scale:2g}, seed {seed}: delay {delay:3.0f} steps, "
+                f"{name:20} scale {scale:2g}, seed {seed}: delay {wait:3.0f} steps, "
                 f"final accuracy {train[-1]:.0%} (train), {test[-1]:.0%} (test)"
             )
         for curve, style, part in zip(
@@ -83,7 +94,7 @@ def main() -> None:
             steps = np.arange(1, len(curve))
             axes.semilogx(steps, curve[1:], f"C{index}{style}", label=f"{name}, {part}")
     axes.set(xlabel="step", ylabel="accuracy")
-    axes.legend(fontsize="small")
+    figure.legend(loc="outside right upper")
     save_figure("grokking", figure)
 
 

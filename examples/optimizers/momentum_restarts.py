@@ -16,6 +16,7 @@ from tqdm import tqdm
 
 from jaxopt_suite import optimizers
 from jaxopt_suite._examples import command_line, save_figure
+from jaxopt_suite._numerics import descend
 
 RATES = (3e-3, 1e-2, 3e-2, 1e-1)
 # A period beyond the last step is plain SGDM.
@@ -36,16 +37,12 @@ def experiment(seeds: int, steps: int) -> dict[str, np.ndarray]:
         def logits(params: Any, rows: Any) -> Array:
             return jax.vmap(eqx.combine(params, static))(images[rows])
 
-        def loss(params: Any, rows: Array) -> Array:
+        def loss(params: Any, key: Array) -> Array:
+            rows = jax.random.randint(key, (64,), 0, 4000)
             cross_entropy = optax.softmax_cross_entropy_with_integer_labels
             return cross_entropy(logits(params, rows), labels[rows]).mean()
 
-        def step(carry: Any, key: Array) -> tuple[Any, None]:
-            grads = jax.grad(loss)(carry[0], jax.random.randint(key, (64,), 0, 4000))
-            updates, state = optimizer.update(grads, carry[1])
-            return (optax.apply_updates(carry[0], updates), state), None
-
-        params = jax.lax.scan(step, (params, optimizer.init(params)), keys[1:])[0][0]
+        params, _ = descend(loss, optimizer, params, keys[1:])
         return 100 * (logits(params, np.s_[4000:]).argmax(1) == labels[4000:]).mean()
 
     return {
@@ -65,6 +62,7 @@ def main() -> None:
         print(f"{name:24}" + "".join(f"{x:8.1f}" for x in row))
         axes.semilogx(RATES, row, "o-", label=name)
     axes.set(xlabel="learning rate", ylabel="test accuracy (%)")
+    axes.set_xticks(RATES, list(map(str, RATES)))
     axes.legend()
     save_figure("momentum_restarts", figure)
 

@@ -64,6 +64,8 @@ def experiment(seed: int, quick: bool = False) -> dict[str, np.ndarray]:
                 short,
             ),
         }
+        if quick:
+            runs = {name: runs[name] for name in ("gradient descent", "Gauss-Newton")}
         return {
             name: trainer(optimizer, residuals, record, steps)(params)
             for name, (optimizer, steps) in tqdm(runs.items())
@@ -80,17 +82,24 @@ def main() -> None:
     parser = command_line(__doc__)
     results = experiment(0, parser.parse_args().quick)
     figure, axes = plt.subplots(
-        1, 5, figsize=(14, 3), sharey=True, layout="constrained"
+        1,
+        len(results),
+        figsize=(2.8 * len(results), 3),
+        sharex=True,
+        sharey=True,
+        layout="constrained",
     )
     print(f"{'steps to a tenth':20}{'of each sine':>21}{'in any phase':>21}")
     print(f"{'frequency':20}", *2 * [f"{x:6}" for x in FREQUENCIES], "final MSE")
     for panel, (name, records) in zip(axes, results.items(), strict=True):
         steps = (f"{x:6.0f}" for x in steps_to_a_tenth(records))
         print(f"{name:20}", *steps, f"{records[-1, -1]:9.0e}")
+        panel.set_prop_cycle(color=["C0", "C1", "C2"], linestyle=["-", "--", ":"])
         panel.loglog(1 + np.arange(len(records)), records[:, :3] / records[0, :3])
         panel.set(title=name, xlabel="step", ylim=(1e-4, 3))
     axes[0].set_ylabel("error, as a share of the first")
-    axes[0].legend([f"frequency {x}" for x in FREQUENCIES])
+    labels = [f"frequency {x}" for x in FREQUENCIES]
+    figure.legend(axes[0].lines, labels, loc="outside lower center", ncols=3)
     save_figure("spectral_bias", figure)
 
 

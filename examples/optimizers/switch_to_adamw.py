@@ -77,11 +77,12 @@ def main() -> None:
     print(f"{'relative squared error':22}{'train':>10}{'test':>10}")
     for name, mean in results.items():
         print(f"{name:22}{mean[-1, 0]:10.1e}{mean[-1, 1]:10.1e}")
+        style = "--" if name == "LM, then AdamW" else "-"  # it starts as LM does
         for panel, curve in zip(axes, mean.T, strict=True):
-            panel.loglog(1 + np.arange(len(curve)), curve, label=name)
+            panel.loglog(1 + np.arange(len(curve)), curve, style, label=name)
     for panel, part in zip(axes, ("training", "test"), strict=True):
         panel.set(xlabel="step", ylabel=f"relative squared {part} error")
-    axes[0].legend()
+    figure.legend(handles=axes[0].lines, loc="outside lower center", ncols=4)
     save_figure("switch_to_adamw", figure)
 
 

@@ -183,9 +183,13 @@ def report(runs: dict[str, Run]) -> None:
         style = "--" if "cautious" in name else "-"
         by_steps.plot(run.steps, run.losses, style, label=name)
         by_time.plot(run.seconds, run.losses, style)
-        by_state.plot(run.state_bytes / 1e3, run.losses[-1], "o")
+        by_state.plot(
+            run.state_bytes / 1e3, run.losses[-1], "x" if "cautious" in name else "o"
+        )
         by_sent.semilogx(run.steps * run.bytes_sent / 1e6, run.losses, style)
-    by_steps.set(xlabel="steps", ylabel="validation loss")
+    for panel in by_steps, by_time, by_sent:
+        panel.set(ylabel="validation loss")
+    by_steps.set(xlabel="steps")
     by_time.set(xlabel="seconds, with no network between the workers")
     by_state.set(xlabel="state of one worker (kB)", ylabel="final validation loss")
     by_sent.set(xlabel="sent by one worker (MB)")

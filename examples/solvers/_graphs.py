@@ -11,7 +11,7 @@ def _pattern(rows: np.ndarray, columns: np.ndarray, n: int) -> scipy.sparse.csr_
     return pattern
 
 
-def neighbourhoods(path: str) -> scipy.sparse.csr_array:
+def neighborhoods(path: str) -> scipy.sparse.csr_array:
     """Reads an edge list as an undirected graph with all self loops."""
     names, edges = np.unique(np.loadtxt(path, int, ndmin=2)[:, :2], return_inverse=True)
     (tails, heads), loops = edges.reshape(-1, 2).T, np.arange(len(names))

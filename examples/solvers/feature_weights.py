@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import matplotlib.pyplot as plt
 import numpy as np
 import scipy.special
-import sklearn.datasets
+from _libsvm import signed_rows
 from jax import Array
 from tqdm import tqdm
 
@@ -25,16 +25,7 @@ Rows = np.ndarray | Array  # features times the label, which is +1 or -1
 
 def load(path: str | None = None) -> tuple[np.ndarray, np.ndarray]:
     """Returns the training rows and the validation rows."""
-    data = sklearn.datasets.load_breast_cancer(return_X_y=True)
-    if path:
-        sparse, labels, *_ = sklearn.datasets.load_svmlight_file(path)
-        data = sparse.toarray(), labels
-    features, labels = map(np.asarray, data)
-    if len(np.unique(labels)) != 2:
-        raise SystemExit(f"{path} must have two classes, got {len(np.unique(labels))}.")
-    spread = features.std(0)
-    rows = (features - features.mean(0)) / np.where(spread > 0, spread, 1)
-    rows *= np.where(labels == labels.max(), 1, -1)[:, None]
+    rows = signed_rows(path, standardize=True)
     return rows[::2], rows[1::2]
 
 
@@ -58,14 +49,12 @@ def exact(
     y, weights, hessian = np.zeros(len(x)), np.exp(x), np.eye(len(x))
     for _ in range(15):
         wrong = scipy.special.expit(-train @ y)
-        hessian = train.T * (wrong * (1 - wrong)) @ train / len(train) + np.diag(
-            weights
-        )
+        bends = wrong * (1 - wrong)
+        hessian = train.T * bends @ train / len(train) + np.diag(weights)
         y -= np.linalg.solve(hessian, weights * y - wrong @ train / len(train))
     slope = -scipy.special.expit(-valid @ y) @ valid / len(valid)
-    return np.logaddexp(0, -valid @ y).mean(), -weights * y * np.linalg.solve(
-        hessian, slope
-    )
+    gradient = -weights * y * np.linalg.solve(hessian, slope)
+    return np.logaddexp(0, -valid @ y).mean(), gradient
 
 
 def tune(
@@ -143,7 +132,11 @@ def main() -> None:
             results[name] = tune(data, steps, order, shared)
     print(f"Validation loss after {steps} steps")
     print(*(f"  {name:28}{loss:.4f}" for name, loss in results.items()), sep="\n")
-    axes.set(xlabel="nu", ylabel="relative error of the hypergradient")
+    axes.set_xticks(nus, list(map(str, nus)))
+    axes.set_xticks([], minor=True)
+    axes.set(
+        xlabel="spacing of the nodes, nu", ylabel="relative error of the hypergradient"
+    )
     axes.legend()
     save_figure("feature_weights", figure)
 

@@ -18,7 +18,7 @@ def main() -> None:
     options = parser.parse_args()
     figure, axes = plt.subplots(figsize=(6, 3.6), layout="constrained")
     path, limit = options.data, sets.Cardinality(50)
-    graph = _graphs.neighbourhoods(path) if path else _graphs.random_cover(1000)
+    graph = _graphs.neighborhoods(path) if path else _graphs.random_cover(1000)
     function = solvers.probabilistic_coverage(0.5 * graph)
     greedy = solvers.maximize_submodular(function, limit, method="greedy")
     print(f"greedy {greedy.value:.2f}")

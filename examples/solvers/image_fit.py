@@ -18,6 +18,7 @@ from tqdm import tqdm
 
 from jaxopt_suite import solvers
 from jaxopt_suite._examples import command_line, save_figure
+from jaxopt_suite._numerics import descend
 
 WIDTH = 20
 RATES = (3e-3, 1e-2, 3e-2, 1e-1)
@@ -49,13 +50,11 @@ def experiment(image: np.ndarray, steps: int, adam_steps: int) -> dict[str, np.n
     def adam(rate: float) -> Array:
         optimizer = optax.adam(lambda i: rate * (1 - i / adam_steps))
 
-        def step(_: int, carry: Any) -> Any:
-            grads = jax.grad(lambda x: (residuals(x, pixels) ** 2).sum())(carry[0])
-            updates, state = optimizer.update(grads, carry[1])
-            return optax.apply_updates(carry[0], updates), state
+        def loss(params: Any, _: Array) -> Array:
+            return (residuals(params, pixels) ** 2).sum()
 
-        start = params, optimizer.init(params)
-        return residuals(jax.lax.fori_loop(0, adam_steps, step, start)[0], pixels)
+        fitted, _ = descend(loss, optimizer, params, jnp.arange(adam_steps))
+        return residuals(fitted, pixels)
 
     pixels = jnp.asarray(image)
     solution = solvers.least_squares_lm(

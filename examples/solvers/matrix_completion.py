@@ -1,5 +1,7 @@
 """Fills in a matrix of rank 3 from 40% of its entries, in a nuclear-norm ball."""
 
+from typing import Literal
+
 import jax
 import matplotlib.pyplot as plt
 import numpy as np
@@ -13,7 +15,7 @@ def misfit(x: jax.Array, observed: jax.Array, known: jax.Array) -> jax.Array:
 
 
 def complete(
-    side: int, method: str, steps: int
+    side: int, method: Literal["optimistic", "vanilla"], steps: int
 ) -> tuple[solvers.CertifiedSolution, float]:
     """Returns the solution, and its relative error on the hidden entries."""
     rng = np.random.default_rng(0)
@@ -25,7 +27,7 @@ def complete(
         ball,
         np.zeros_like(truth),
         args=(observed, known),
-        method=method,  # pyright: ignore[reportArgumentType]
+        method=method,
         gap_every=50,
         max_steps=steps,
         history=True,
@@ -39,7 +41,7 @@ def main() -> None:
     options = command_line(__doc__).parse_args()
     figure, axes = plt.subplots(figsize=(6, 3.6), layout="constrained")
     side, steps = (40, 200) if options.quick else (100, 2000)
-    for method in ("optimistic",) + (() if options.quick else ("vanilla",)):
+    for method in ("optimistic",) if options.quick else ("optimistic", "vanilla"):
         found, error = complete(side, method, steps)
         print(f"{method:11}{found}, error on hidden entries {error:.3f} (zeros: 1)")
         assert found.history is not None

@@ -40,8 +40,8 @@ def main() -> None:
     for name, value in values.items():
         excess = np.maximum(value - np.nanmin(values["exact"]), 1e-16)
         axes.loglog(np.arange(300) + 1, excess, label=name)
-    axes.set(xlabel="step", ylabel="f - f*")
-    axes.legend()
+    axes.set(xlabel="step", ylabel="objective above its least")
+    axes.legend(title="curvature")
     save_figure("newton_curvatures", figure)
 
 

@@ -18,6 +18,7 @@ from tqdm import tqdm
 
 from jaxopt_suite import solvers
 from jaxopt_suite._examples import command_line, save_figure
+from jaxopt_suite._numerics import descend
 
 OPTIONS: dict[str, Any] = {"option I": {"delta": 0.1}, "option II": {"mu": 1.0}}
 SGDM_RATES = (1e-5, 3e-5, 1e-4, 3e-4, 1e-3)
@@ -60,15 +61,11 @@ def experiment(budgets: Sequence[int], seed: int = 0) -> dict[str, np.ndarray]:
         return jnp.stack([distance(solution.x), solution.residual, solution.radius])
 
     def sgdm(budget: int, rate: Array, start: Array, key: Array) -> Array:
-        optimizer = optax.sgd(rate, momentum=0.9)
+        def sampled(w: Array, key: Array) -> Array:
+            return loss(w, *minibatch(key, *args))
 
-        def step(carry: Any, key: Array) -> tuple[Any, None]:
-            gradient = jax.grad(loss)(carry[0], *minibatch(key, *args))
-            update, state = optimizer.update(gradient, carry[1])
-            return (carry[0] + update, state), None
-
-        carry = start, optimizer.init(start)
-        return distance(jax.lax.scan(step, carry, jax.random.split(key, budget))[0][0])
+        optimizer, keys = optax.sgd(rate, momentum=0.9), jax.random.split(key, budget)
+        return distance(descend(sampled, optimizer, start, keys)[0])
 
     results: dict[str, list[Any]] = {name: [] for name in (*OPTIONS, "SGDM")}
     for budget in tqdm(budgets):
@@ -91,8 +88,11 @@ def main() -> None:
         for budget, row in zip(budgets, table, strict=True):
             figures = "".join(f"{x:10.4f}" for x in row[np.isfinite(row)])
             print(f"{name:10}{budget:8}{figures}")
-        axes.loglog(budgets, table[:, 0], "o-", label=name)
+        label = f"O2NC, {name}" if name in OPTIONS else "tuned SGDM"
+        axes.loglog(budgets, table[:, 0], "o-", label=label)
     axes.set(xlabel="steps", ylabel="distance to the solution")
+    axes.set_xticks(budgets, list(map(str, budgets)))
+    axes.set_xticks([], minor=True)
     axes.legend()
     save_figure("phase_retrieval", figure)
 

@@ -1,5 +1,7 @@
 """Logistic regression in an L1 ball, by Frank-Wolfe, to a certified gap of 1e-4."""
 
+from typing import Literal, get_args
+
 import _libsvm
 import matplotlib.pyplot as plt
 import numpy as np
@@ -7,14 +9,16 @@ import numpy as np
 from jaxopt_suite import sets, solvers
 from jaxopt_suite._examples import command_line, save_figure
 
+Method = Literal["optimistic", "vanilla", "heavy_ball"]
 
-def fit(rows: np.ndarray, radius: float, method: str) -> solvers.CertifiedSolution:
+
+def fit(rows: np.ndarray, radius: float, method: Method) -> solvers.CertifiedSolution:
     return solvers.frank_wolfe(
         _libsvm.mean_loss,
-        sets.L1Ball(radius),  # pyright: ignore[reportCallIssue]
+        sets.L1Ball(radius),
         np.zeros(rows.shape[1]),
         args=(rows,),
-        method=method,  # pyright: ignore[reportArgumentType]
+        method=method,
         rtol=0,
         atol=1e-4,
         max_steps=100_000,
@@ -29,9 +33,7 @@ def main() -> None:
     options = parser.parse_args()
     figure, axes = plt.subplots(figsize=(6, 3.6), layout="constrained")
     rows, radius = _libsvm.signed_rows(options.data), 2 if options.quick else 20
-    for method in ("optimistic", "vanilla") + (
-        () if options.quick else ("heavy_ball",)
-    ):
+    for method in get_args(Method)[: 2 if options.quick else 3]:
         found = fit(rows, radius, method)
         print(f"{method:11}{found}, {np.count_nonzero(found.x)} weights in use")
         assert found.history is not None

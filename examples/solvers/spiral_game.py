@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import matplotlib.pyplot as plt
 import numpy as np
 import optax
+from _spiral import spiral_game
 from jax import Array
 from tqdm import tqdm
 
@@ -32,7 +33,7 @@ def climb(size: int, max_steps: int, name: str, history: bool = False) -> Soluti
     start = np.eye(size)[0]
     with jax.enable_x64(True):  # the debts outgrow float32's digits
         return solvers.solve_potential_game(
-            solvers.spiral_game(size),
+            spiral_game(size),
             (start, start),
             rtol=0,
             atol=1 / (2 * size),
@@ -81,10 +82,8 @@ def quadratics(
                     **VARIANTS[name],
                 )
                 results[name].append(rounds(found))
-            done = (
-                np.asarray(projected_gradient(args, 1 / np.linalg.norm(args[0], 2)))
-                <= GAP
-            )
+            gaps = projected_gradient(args, 1 / np.linalg.norm(args[0], 2))
+        done = np.asarray(gaps) <= GAP
         results["projected gradient"].append(
             int(done.argmax()) if done.any() else np.inf
         )

@@ -9,6 +9,7 @@ from jax import Array, lax
 
 from jaxopt_suite._core import keep_rule, one_at_a_time
 from jaxopt_suite._kernels import vary_like
+from jaxopt_suite._numerics._norms import largest
 
 
 def namespace(*arrays: Any) -> Any:
@@ -29,11 +30,6 @@ def apply(matrix: Any, x: Array) -> Array:
 def constant(x: Any) -> Any:
     """`stop_gradient` that leaves a NumPy array on the host."""
     return x if namespace(x) is np else lax.stop_gradient(x)
-
-
-def largest(x: Any, axis: int | None = None) -> Any:
-    """The largest magnitude, or 0 of no entries."""
-    return abs(x).max(axis, initial=0)
 
 
 def norm(x: Any) -> Any:

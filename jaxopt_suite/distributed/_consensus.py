@@ -24,7 +24,7 @@ from jaxopt_suite._core import (
     stop_gradient,
 )
 from jaxopt_suite._kernels import vary_like
-from jaxopt_suite._numerics import flatten
+from jaxopt_suite._numerics import all_finite, flatten
 from jaxopt_suite.distributed._devices import check_even, mesh_of, on_devices, total
 from jaxopt_suite.distributed._losses import RowLoss
 from jaxopt_suite.distributed._mixing import mixer
@@ -48,14 +48,13 @@ class ConsensusSolution(Solution):
         rounds: The rounds of talk between neighbours. The stopping test is not counted.
         vectors_sent: How many vectors of x's size each node sent to each neighbour.
         step_size: The beta or the learning rate that was used.
-        state: The method's variables, from which `init` goes on.
     """
 
     copies: PyTree[Array]
     rounds: Int[Array, "*batch"]
     vectors_sent: Int[Array, "*batch"]
     step_size: Float[Array, "*batch"]
-    state: Any
+    _state: Any  # the method's variables, from which `init` goes on
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,7 +81,7 @@ class Nodes:
 
     def mean(self, values: Array) -> Array:
         """The mean over the nodes of all devices."""
-        return total(values.sum(0), self.run.mesh) / self.run.network.size
+        return total(values.sum(0), self.run.mesh) / self.run.network.num_nodes
 
     def each(self, term: int, method: str, *arguments: Any) -> Any:
         """Calls a method of the loss (0) or the regularizer (1) for each node."""
@@ -145,7 +144,7 @@ def _iterate(
     step_size = method.step_size(nodes, x, curvature).astype(x.dtype)
     state = method.start(nodes, x, step_size)
     if warm is not None:
-        checks.same_shapes("init.state", warm, "this method and problem", state)
+        checks.same_shapes("init", warm, "this method and problem", state)
         state = jax.tree.map(lambda a, b: a.astype(b.dtype), warm, state)
     status = first_status(
         (~jnp.isfinite(step_size + curvature), Status.NON_FINITE),
@@ -173,7 +172,7 @@ def _iterate(
         size = jnp.fmin(size, jnp.sqrt(2 * abs(share) / curvature) + size / 100)
         # The start has no subgradients, and those of a warm one were for other data.
         residual = jnp.where(stepped, residual, limits.max)
-        value = run.network.size * share
+        value = run.network.num_nodes * share
         return Report(mean, value, residual, atol + rtol * size, status)
 
     unseen = Prox(state[0], jnp.zeros_like(x), None, jnp.zeros(len(x), x.dtype))
@@ -224,7 +223,7 @@ def _differentiable(
 def _solve(
     method: Method, terms: Any, start: Any, warm: Any, tolerances: Any, run: Run
 ) -> ConsensusSolution:
-    count, (x0, rest) = run.network.size, start
+    count, (x0, rest) = run.network.num_nodes, start
     x0, unflatten = flatten("x0", x0)
     terms = tuple(t._for(lambda x: eqx.combine(unflatten(x), rest)) for t in terms)
     method, fixed, x0, warm, tolerances = stop_gradient(
@@ -237,7 +236,7 @@ def _solve(
     numbers += jax.tree.leaves(
         [d for t, d in zip(terms, data, strict=True) if not isinstance(t, Proximal)]
     )
-    finite = jnp.stack([jnp.isfinite(x).all() for x in (value, *numbers)]).all()
+    finite = all_finite(value, numbers)
     invalid = fixed[0]._invalid() | fixed[1]._invalid() | method.invalid()
     status = first_status(
         (~finite, Status.NON_FINITE),
@@ -259,17 +258,17 @@ def _solve(
     x, value = _differentiable(terms, count, found.x, valid, stop_gradient(k))
     rounds, vectors = method.traffic()
     return ConsensusSolution(
-        eqx.combine(unflatten(x), rest),
-        value,
-        found.status,
-        found.steps,
-        found.residual,
-        found.history,
-        jax.vmap(unflatten)(copies),
-        rounds * found.steps,
-        vectors * found.steps,
-        step_size,
-        state,
+        x=eqx.combine(unflatten(x), rest),
+        value=value,
+        status=found.status,
+        steps=found.steps,
+        residual=found.residual,
+        history=found.history,
+        copies=jax.vmap(unflatten)(copies),
+        rounds=rounds * found.steps,
+        vectors_sent=vectors * found.steps,
+        step_size=step_size,
+        _state=state,
     )
 
 
@@ -298,7 +297,7 @@ def solve(
     checks.instance("network", network, Network, "a Network, such as Network.ring(8)")
     checks.choice("mixing", mixing, ("auto", "dense", "edges"))
     mesh = mesh_of(devices)
-    check_even(mesh, network.size, "nodes")
+    check_even(mesh, network.num_nodes, "nodes")
     if mesh is not None and mixing == "dense":
         raise ValueError("mixing must be 'auto' or 'edges' with devices, got 'dense'.")
     dtype = None
@@ -314,11 +313,9 @@ def solve(
         network,
         mixing,
         mesh,
-        checks.count("max_steps", max_steps),
-        checks.count("check_every", check_every, 1),
-        checks.flag("history", history),
-        checks.flag("progress", progress),
+        check_every=checks.count("check_every", check_every, 1),
+        **checks.loop_options(max_steps, history, progress),
     )
     tolerances = checks.tolerances(rtol, atol, jax.tree.leaves(start[0])[0].dtype)
-    warm = None if init is None else init.state
+    warm = None if init is None else init._state
     return _solve(method, (loss, regularizer), start, warm, tolerances, run)

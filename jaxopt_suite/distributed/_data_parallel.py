@@ -11,6 +11,7 @@ from jax import Array, lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxopt_suite._core import checks
+from jaxopt_suite._numerics import apply_gradients
 
 _Step = Callable[[Any, Any, Any], tuple[Any, Any, Array]]
 
@@ -34,16 +35,16 @@ class DataParallel(NamedTuple):
     shard: Callable[[Any], Any]
 
 
-def _devices(workers: Any) -> Sequence[Any]:
-    if workers is None:
+def _devices(num_workers: int | None, devices: Any) -> Any:
+    if devices is not None:
+        return devices
+    if num_workers is None:
         return jax.devices()
-    if isinstance(workers, Sequence) and not isinstance(workers, str):
-        return workers
-    count = checks.count("workers", workers, least=1)
+    count = checks.count("num_workers", num_workers, least=1)
     if count > jax.device_count():
         raise ValueError(
-            f"workers must be at most the {jax.device_count()} devices, got {count}. "
-            "method='vmap' simulates any number on one."
+            f"num_workers must be at most the {jax.device_count()} devices, got "
+            f"{count}. method='vmap' simulates any number on one."
         )
     return jax.devices()[:count]
 
@@ -140,7 +141,8 @@ def demo_data_parallel(
     loss_fn: Callable[[Any, Any], Array],
     optimizer: optax.GradientTransformation,
     *,
-    workers: int | Sequence[Any] | None = None,
+    num_workers: int | None = None,
+    devices: Sequence[Any] | None = None,
     method: Literal["shard_map", "pmap", "vmap"] = "shard_map",
     axis_name: str = "workers",
 ) -> DataParallel:
@@ -158,9 +160,11 @@ def demo_data_parallel(
         optimizer: `optimizers.demo` with this `axis_name`, or a chain around it or
             around `scale_by_demo`. `init` refuses one that gives workers different
             updates.
-        workers: The devices, or their number. By default all, in all processes.
-        method: "shard_map"; "pmap", in one process only; or "vmap", which simulates a
-            number of `workers` on one device.
+        num_workers: Takes this many of the first devices. By default all of them, in
+            all processes.
+        devices: Or the devices themselves, one for each worker.
+        method: "shard_map"; "pmap", in one process only; or "vmap", which simulates
+            `num_workers` on one device.
         axis_name: The name of the workers' axis.
 
     Returns:
@@ -172,7 +176,7 @@ def demo_data_parallel(
         >>> trainer = distributed.demo_data_parallel(
         ...     lambda params, batch: ((params - batch) ** 2).mean(),
         ...     optimizers.demo(0.25, top_k=1, axis_name="workers"),
-        ...     workers=2, method="vmap")
+        ...     num_workers=2, method="vmap")
         >>> params, state = trainer.init(jnp.zeros(4))
         >>> params, state, loss = trainer.step(params, state, jnp.ones((6, 4)))
         >>> print(params, loss)
@@ -182,14 +186,17 @@ def demo_data_parallel(
         "DeMo: Decoupled Momentum Optimization", ICLR 2026.
     """
     checks.function("loss_fn", loss_fn)
-    expected = "an optax transformation, such as optimizers.demo(...)"
-    checks.instance("optimizer", optimizer, optax.GradientTransformation, expected)
+    checks.optimizer("optimizer", optimizer)
     checks.choice("method", method, ("shard_map", "pmap", "vmap"))
     checks.instance("axis_name", axis_name, str, "a string")
+    if devices is not None and (num_workers is not None or method == "vmap"):
+        raise ValueError(
+            f"devices must be None with num_workers or method='vmap', got {devices}."
+        )
     if method == "vmap":
-        mesh, count = None, checks.count("workers", workers, least=1)
+        mesh, count = None, checks.count("num_workers", num_workers, least=1)
     else:
-        mesh = checks.mesh("workers", _devices(workers), axis_name)
+        mesh = checks.mesh("devices", _devices(num_workers, devices), axis_name)
         assert mesh is not None
         count = mesh.size
         if method == "pmap" and mesh.is_multi_process:
@@ -197,8 +204,8 @@ def demo_data_parallel(
 
     def worker(params: Any, state: Any, batch: Any) -> tuple[Any, Any, Array]:
         loss, grads = jax.value_and_grad(loss_fn)(params, batch)
-        updates, state = optimizer.update(grads, state, params)
-        return optax.apply_updates(params, updates), state, lax.pmean(loss, axis_name)
+        params, state = apply_gradients(optimizer, params, state, grads)
+        return params, state, lax.pmean(loss, axis_name)
 
     def stacked_state(params: Any) -> Any:
         return jax.tree.map(

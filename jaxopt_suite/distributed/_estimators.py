@@ -115,24 +115,27 @@ class SAGA(GradientEstimator):
     client.
 
     Args:
-        full_passes: At how many of the first points all clients are asked: 2, 1 or 0.
-            With 0 the stored gradients start as zeros.
+        num_full_passes: At how many of the first points all clients are asked: 2, 1 or
+            0. With 0 the stored gradients start as zeros.
 
     Examples:
         >>> from jaxopt_suite import distributed
-        >>> never_all = distributed.RecursiveGradient(distributed.SAGA(full_passes=0))
+        >>> never_all = distributed.SAGA(num_full_passes=0)
+        >>> estimator = distributed.RecursiveGradient(never_all)
     """
 
-    full_passes: int = eqx.field(static=True)
+    num_full_passes: int = eqx.field(static=True)
 
-    def __init__(self, full_passes: int = 2) -> None:
-        self.full_passes = checks.count("full_passes", full_passes)
-        if full_passes > 2:
-            raise ValueError(f"full_passes must be 0, 1 or 2, got {full_passes}.")
+    def __init__(self, *, num_full_passes: int = 2) -> None:
+        self.num_full_passes = checks.count("num_full_passes", num_full_passes)
+        if num_full_passes > 2:
+            raise ValueError(
+                f"num_full_passes must be 0, 1 or 2, got {num_full_passes}."
+            )
 
     def init(self, round: Round) -> tuple[Array, SAGAState, Ledger]:
         """Fills the table."""
-        if self.full_passes:
+        if self.num_full_passes:
             table, ledger = round.all_gradients(round.x), round.full_pass
             estimate = table.mean(0)
         else:
@@ -147,8 +150,8 @@ class SAGA(GradientEstimator):
     ) -> tuple[Array, SAGAState, Ledger]:
         """Corrects the sample, and stores it."""
         count, table, mean = state
-        again = (count == 1) & (self.full_passes == 2)
-        if self.full_passes == 2:
+        again = (count == 1) & (self.num_full_passes == 2)
+        if self.num_full_passes == 2:
             table = lax.cond(again, lambda: round.all_gradients(round.x), lambda: table)
         # Rounding makes a running mean drift.
         period = -(-round.num_clients // len(gradients))
@@ -182,12 +185,13 @@ class SVRG(GradientEstimator):
 
     Examples:
         >>> from jaxopt_suite import distributed
-        >>> estimator = distributed.RecursiveGradient(distributed.SVRG(0.05), beta=0.05)
+        >>> base = distributed.SVRG(probability=0.05)
+        >>> estimator = distributed.RecursiveGradient(base, beta=0.05)
     """
 
     probability: Array | None
 
-    def __init__(self, probability: ArrayLike | None = None) -> None:
+    def __init__(self, *, probability: ArrayLike | None = None) -> None:
         self.probability = _share("probability", probability, "(]")
 
     def init(self, round: Round) -> tuple[Array, SVRGState, Ledger]:
@@ -231,7 +235,9 @@ class RecursiveGradient(GradientEstimator):
     base: GradientEstimator
     beta: Array | None
 
-    def __init__(self, base: GradientEstimator, beta: ArrayLike | None = None) -> None:
+    def __init__(
+        self, base: GradientEstimator, *, beta: ArrayLike | None = None
+    ) -> None:
         checks.instance("base", base, GradientEstimator, "a GradientEstimator")
         self.base, self.beta = base, _share("beta", beta, "[]")
 
@@ -244,10 +250,8 @@ class RecursiveGradient(GradientEstimator):
         self, state: Any, round: Round, gradients: Array
     ) -> tuple[Array, Any, Ledger]:
         """Moves the last estimate to the new point."""
-        beta, before = (
-            _or_sampled_share(self.beta, round),
-            round.gradients(round.last_x),
-        )
+        beta = _or_sampled_share(self.beta, round)
+        before = round.gradients(round.last_x)
         earlier = dataclasses.replace(round, x=round.last_x)
         unbiased, base_state, ledger = self.base.update(state[1], earlier, before)
         estimate = (

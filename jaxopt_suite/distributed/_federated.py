@@ -149,7 +149,8 @@ def _loop(
             if watched
             else value
         )
-        spent = state.ledger.cost(*limits.prices) >= limits.max_cost
+        chosen, random = limits.prices
+        spent = state.ledger.cost(chosen=chosen, random=random) >= limits.max_cost
         status = first_status(
             (broken, Status.NON_FINITE),
             (invalid | method._invalid(), Status.INVALID_INPUT),
@@ -192,14 +193,14 @@ def _solve(
     gradient_fn = jax.grad(problem.objective)
     x = implicit_root(gradient_fn, found.x, valid=valid, linear_solver=linear_solver)
     return FederatedSolution(
-        problem.as_tree(x),
-        envelope(problem.objective, x, valid=valid),
-        found.status,
-        found.steps,
-        found.residual,
-        found.history,
-        state.ledger,
-        state._replace(x=problem.as_tree(state.x)),
+        x=problem.as_tree(x),
+        value=envelope(problem.objective, x, valid=valid),
+        status=found.status,
+        steps=found.steps,
+        residual=found.residual,
+        history=found.history,
+        ledger=state.ledger,
+        state=state._replace(x=problem.as_tree(state.x)),
     )
 
 
@@ -239,7 +240,5 @@ def solve(
         checks.key(key),
         limits,
         linear_solver,
-        max_steps=checks.count("max_steps", max_steps),
-        history=checks.flag("history", history),
-        progress=checks.flag("progress", progress),
+        **checks.loop_options(max_steps, history, progress),
     )

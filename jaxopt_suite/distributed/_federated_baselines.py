@@ -42,11 +42,8 @@ class Baseline(Method):
     def _advance(
         self, clients: Clients, state: FederatedState, key: Array
     ) -> FederatedState:
-        x, controls, rate = (
-            state.x,
-            state.memory,
-            self.learning_rate.astype(state.x.dtype),
-        )
+        x, controls = state.x, state.memory
+        rate = self.learning_rate.astype(x.dtype)
         if self.method == "gradient_descent":
             x -= rate * clients.mean_gradient(x)
             return state._replace(x=x, ledger=state.ledger.plus(clients.full_pass))
@@ -58,10 +55,8 @@ class Baseline(Method):
                 gradient = clients.gradient(sums[0], data)
                 return sums[0] - rate * (gradient + correction), sums[1] + gradient
 
-            return (
-                lax.fori_loop(0, self.local_steps, descend, (x, 0 * x))[1]
-                / self.local_steps
-            )
+            _, total = lax.fori_loop(0, self.local_steps, descend, (x, 0 * x))
+            return total / self.local_steps
 
         chosen = clients.draw(key)
         corrections = jnp.zeros((len(chosen), len(x)), x.dtype)

@@ -51,6 +51,10 @@ class ICGMMemory(NamedTuple):
     estimator: Any
 
 
+def _optional_count(name: str, value: int | None) -> int | None:
+    return None if value is None else checks.count(name, value, 1)
+
+
 def _check_estimator(estimator: Any) -> GradientEstimator | None:
     if isinstance(estimator, GradientEstimator):
         return estimator
@@ -112,13 +116,8 @@ class ICGM(Method):
         if proximal_weight is not None:
             weight = checks.scalar("proximal_weight", proximal_weight, ends="()")
             self._weight = jnp.asarray(weight)
-        self._per_round, self._local_steps = (
-            None if value is None else checks.count(name, value, 1)
-            for name, value in (
-                ("clients_per_round", clients_per_round),
-                ("local_steps", local_steps),
-            )
-        )
+        self._per_round = _optional_count("clients_per_round", clients_per_round)
+        self._local_steps = _optional_count("local_steps", local_steps)
         self._delegate = checks.count("delegate", delegate)
         self._mesh = mesh_of(devices)
 
@@ -196,9 +195,8 @@ class ICGM(Method):
         if steps is None:  # geometric, of mean smoothness / spread
             uniform = jax.random.uniform(key, dtype=jnp.float32, minval=1e-30)
             stop = jnp.minimum(spread / smoothness, 1)
-            steps = 1 + jnp.nan_to_num(jnp.log(uniform) / jnp.log1p(-stop)).astype(
-                jnp.int32
-            )
+            more = jnp.nan_to_num(jnp.log(uniform) / jnp.log1p(-stop))
+            steps = 1 + more.astype(jnp.int32)
 
         def work(data: Any) -> Array:
             shift = state.gradient - clients.gradient(x, data)

@@ -28,7 +28,7 @@ class Ledger(NamedTuple):
     delegate_rounds: Any = 0
     local_calls: Any = 0
 
-    def cost(self, chosen: ArrayLike = 1.0, random: ArrayLike = 1.0) -> Array:
+    def cost(self, *, chosen: ArrayLike = 1.0, random: ArrayLike = 1.0) -> Array:
         """Returns the total at these prices for a round. The delegate's costs 1."""
         rounds = chosen * self.chosen_rounds + random * self.random_rounds
         return jnp.asarray(rounds + self.delegate_rounds)

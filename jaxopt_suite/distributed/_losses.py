@@ -9,8 +9,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxopt_suite._core import checks
-from jaxopt_suite._kernels import vary_like
+from jaxopt_suite._core import checks, while_loop
 from jaxopt_suite._numerics import conjugate_gradients, eigh, matmul, safe_norm
 from jaxopt_suite.distributed._terms import Prox, Term
 
@@ -198,8 +197,8 @@ class Logistic(_MarginLoss):
             wrong = jax.nn.sigmoid(-matmul(rows, x))
             return x, -matmul(weights * wrong, rows), weights * wrong * (1 - wrong)
 
-        def newton(carry: tuple[Any, ...]) -> tuple[Any, ...]:
-            x, slope, bends, count = carry
+        def newton(carry: tuple[Array, ...]) -> tuple[Array, ...]:
+            x, slope, bends = carry
             step = conjugate_gradients(
                 lambda v: matmul(bends * matmul(rows, v), rows) + k * v,
                 -slope - k * (x - z),
@@ -208,18 +207,16 @@ class Logistic(_MarginLoss):
             )
             # The third derivative is at most the second, so this length descends.
             reach = jnp.maximum(abs(matmul(rows, step)).max(), 1e-6)
-            return *at(x + jnp.log1p(reach) / reach * step), count + 1
+            return at(x + jnp.log1p(reach) / reach * step)
 
         rounding = 4 * jnp.finfo(z.dtype).eps * (safe_norm(z) + safe_norm(memory[0]))
         allowed = k * (_INNER_RTOL * safe_norm(z - memory[1]) + rounding)
 
-        def unfinished(carry: tuple[Any, ...]) -> Array:
-            x, slope, _, count = carry
-            far = safe_norm(slope + k * (x - z)) > allowed
-            return far & (count < _NEWTON_STEPS)
+        def far(carry: tuple[Array, ...]) -> Array:
+            x, slope, _ = carry
+            return safe_norm(slope + k * (x - z)) > allowed
 
-        first = *at(memory[0]), jnp.int32(0)
-        x, slope, *_ = lax.while_loop(unfinished, newton, vary_like(first, first, z))
+        x, slope, _ = while_loop(far, newton, at(memory[0]), z, max_steps=_NEWTON_STEPS)
         return Prox(x, slope, (x, z))
 
 
@@ -262,14 +259,12 @@ class Hinge(_MarginLoss):
             # How far x is from the side of each kink that the row's dual stands for.
             short = (1 - matmul(rows, x)) * jnp.sqrt(inverse)
             wrong = jnp.where(short > 0, duals < weights, duals > 0)
-            return duals, x, abs(short).max(where=wrong, initial=0), carry[3] + 1
+            return duals, x, abs(short).max(where=wrong, initial=0)
 
         rounding = 4 * jnp.finfo(z.dtype).eps * safe_norm(z)
         allowed = _INNER_RTOL * safe_norm(z - memory[1]) + rounding
-        first = memory[0], z, jnp.asarray(jnp.inf, z.dtype), jnp.int32(0)
-        duals, x, distance, _ = lax.while_loop(
-            lambda carry: (carry[2] > allowed) & (carry[3] < _SWEEPS),
-            sweep,
-            vary_like(first, first, data),
+        first = memory[0], z, jnp.asarray(jnp.inf, z.dtype)
+        duals, x, distance = while_loop(
+            lambda carry: carry[2] > allowed, sweep, first, data, max_steps=_SWEEPS
         )
         return Prox(x, -matmul(duals, rows), (duals, z), distance)

@@ -36,7 +36,7 @@ def _plan(network: Network, devices: int) -> tuple[list[_Exchange], list[np.ndar
 
     A source indexes the device's own vectors, followed by those that it received.
     """
-    edges, each = network.weights.tocoo(), network.size // devices
+    edges, each = network.weights.tocoo(), network.num_nodes // devices
     (receiver, target), (sender, source) = (
         np.divmod(edges.row, each),
         np.divmod(edges.col, each),
@@ -61,7 +61,7 @@ def _plan(network: Network, devices: int) -> tuple[list[_Exchange], list[np.ndar
 
 def mixer(network: Network, mixing: str, mesh: Mesh | None) -> Callable[[Array], Array]:
     """Returns the function of the vectors of a device's nodes, (nodes, length)."""
-    crowded = _DENSE_ADVANTAGE * network.weights.nnz >= network.size**2
+    crowded = _DENSE_ADVANTAGE * network.weights.nnz >= network.num_nodes**2
     if mixing == "dense" or (mixing == "auto" and mesh is None and crowded):
         matrix = network.weights.toarray()
         return lambda x: matmul(jnp.asarray(matrix, x.dtype), x)

@@ -111,63 +111,68 @@ class Network:
         return cls(_filled(links))
 
     @classmethod
-    def from_edges(cls, edges: ArrayLike, size: int) -> Self:
-        """Links the pairs in an array of shape (edges, 2), among `size` nodes."""
-        size = checks.count("size", size, 1)
+    def from_edges(cls, edges: ArrayLike, num_nodes: int) -> Self:
+        """Links the pairs in an array of shape (edges, 2)."""
+        num_nodes = checks.count("num_nodes", num_nodes, 1)
         pairs = np.asarray(edges) if np.size(edges) else np.zeros((0, 2), int)
         checks.shape("edges", checks.integer_array("edges", pairs), "edges", 2)
-        if (outside := (pairs < 0) | (pairs >= size)).any():
+        if (outside := (pairs < 0) | (pairs >= num_nodes)).any():
             raise ValueError(
-                f"edges must name nodes from 0 to {size - 1}, got {pairs[outside][0]}."
+                f"edges must name nodes from 0 to {num_nodes - 1}, got "
+                f"{pairs[outside][0]}."
             )
-        links = scipy.sparse.coo_array((np.ones(len(pairs)), pairs.T), (size, size))
+        links = scipy.sparse.coo_array(
+            (np.ones(len(pairs)), pairs.T), (num_nodes, num_nodes)
+        )
         return cls.from_adjacency(links + links.T)
 
     @classmethod
-    def ring(cls, size: int) -> Self:
+    def ring(cls, num_nodes: int) -> Self:
         """Links each node to the next, and the last to the first."""
-        nodes = np.arange(checks.count("size", size, 1))
-        return cls.from_edges(np.stack([nodes, np.roll(nodes, 1)], 1), size)
+        nodes = np.arange(checks.count("num_nodes", num_nodes, 1))
+        return cls.from_edges(np.stack([nodes, np.roll(nodes, 1)], 1), num_nodes)
 
     @classmethod
-    def grid(cls, rows: int, columns: int) -> Self:
+    def grid(cls, num_rows: int, num_columns: int) -> Self:
         """Links the neighbours in a grid, numbered row by row. One row is a path."""
-        shape = checks.count("rows", rows, 1), checks.count("columns", columns, 1)
-        nodes = np.arange(rows * columns).reshape(shape)
+        num_rows = checks.count("num_rows", num_rows, 1)
+        num_columns = checks.count("num_columns", num_columns, 1)
+        nodes = np.arange(num_rows * num_columns).reshape(num_rows, num_columns)
         pairs = [np.stack([x[:-1].ravel(), x[1:].ravel()], 1) for x in (nodes, nodes.T)]
         return cls.from_edges(np.concatenate(pairs), nodes.size)
 
     @classmethod
-    def star(cls, size: int) -> Self:
+    def star(cls, num_nodes: int) -> Self:
         """Links node 0 to all others."""
-        nodes = np.arange(checks.count("size", size, 1))
-        return cls.from_edges(np.stack([0 * nodes, nodes], 1), size)
+        nodes = np.arange(checks.count("num_nodes", num_nodes, 1))
+        return cls.from_edges(np.stack([0 * nodes, nodes], 1), num_nodes)
 
     @classmethod
-    def complete(cls, size: int) -> Self:
+    def complete(cls, num_nodes: int) -> Self:
         """Links all pairs."""
-        return cls.from_adjacency(np.ones((checks.count("size", size, 1),) * 2))
+        num_nodes = checks.count("num_nodes", num_nodes, 1)
+        return cls.from_adjacency(np.ones((num_nodes, num_nodes)))
 
     @classmethod
-    def random(cls, size: int, probability: float, *, key: jax.Array) -> Self:
+    def random(cls, num_nodes: int, probability: float, *, key: jax.Array) -> Self:
         """Links each pair with a probability, and redraws until all are connected."""
-        size = checks.count("size", size, 1)
+        num_nodes = checks.count("num_nodes", num_nodes, 1)
         checks.scalar("probability", probability, 0, 1, "(]")
         rng = np.random.default_rng(np.asarray(jax.random.key_data(checks.key(key))))
         for _ in range(_DRAWS):
             drawn = scipy.sparse.random_array(
-                (size, size), density=probability, rng=rng
+                (num_nodes, num_nodes), density=probability, rng=rng
             )
             links = scipy.sparse.triu(drawn, 1)
             if _parts(links)[0] == 1:
                 return cls.from_adjacency(links + links.T)
         raise ValueError(
-            f"probability must be large enough to connect {size} nodes, about "
-            f"{np.log(size) / size:.2g} or more, got {probability}."
+            f"probability must be large enough to connect {num_nodes} nodes, about "
+            f"{np.log(num_nodes) / num_nodes:.2g} or more, got {probability}."
         )
 
     @property
-    def size(self) -> int:
+    def num_nodes(self) -> int:
         """The number of nodes."""
         return self._weights.shape[0]
 
@@ -179,12 +184,12 @@ class Network:
     @functools.cached_property
     def _extremes(self) -> tuple[float, float]:
         """The least eigenvalue, and the largest but one."""
-        if self.size == 1:
+        if self.num_nodes == 1:
             return 0.0, 0.0
-        if self.size <= _DENSE_NODES:
+        if self.num_nodes <= _DENSE_NODES:
             values = np.linalg.eigvalsh(self._weights.toarray())
             return float(values[0]), float(values[-2])
-        start = np.sin(np.arange(self.size) ** 1.5)
+        start = np.sin(np.arange(self.num_nodes) ** 1.5)
         find: Any = functools.partial(
             scipy.sparse.linalg.eigsh,
             self._weights,
@@ -208,6 +213,6 @@ class Network:
     def __repr__(self) -> str:
         edges = scipy.sparse.triu(self._weights, 1).nnz
         return (
-            f"Network({self.size} nodes, {edges} edges, "
+            f"Network({self.num_nodes} nodes, {edges} edges, "
             f"spectral gap {self.spectral_gap:.3g})"
         )

@@ -19,7 +19,8 @@ from jaxopt_suite.optimizers._demo_payload import (
     demo_decompress,
     demo_payload_bytes,
 )
-from jaxopt_suite.optimizers._dto import dto_kd, min_norm_weights, scale_by_dto
+from jaxopt_suite.optimizers._distillation import distillation_loss
+from jaxopt_suite.optimizers._dto import dto_kd, scale_by_dto
 from jaxopt_suite.optimizers._dto_amortized import dto_amortized, dto_weighted_loss
 from jaxopt_suite.optimizers._frank_wolfe import frank_wolfe, scale_by_frank_wolfe
 from jaxopt_suite.optimizers._gauss_newton import (
@@ -27,7 +28,7 @@ from jaxopt_suite.optimizers._gauss_newton import (
     levenberg_marquardt,
     scale_by_gauss_newton,
 )
-from jaxopt_suite.optimizers._losses import distillation_loss, multi_value_and_grad
+from jaxopt_suite.optimizers._losses import multi_value_and_grad
 from jaxopt_suite.optimizers._o2nc import (
     derandomized_o2nc,
     restarted_sgdm,
@@ -43,7 +44,6 @@ from jaxopt_suite.optimizers._sobolev import scale_by_sobolev
 from jaxopt_suite.optimizers._spectral import (
     empirical_ntk,
     frequency_errors,
-    grokking_delay,
     mode_errors,
 )
 from jaxopt_suite.optimizers._state_bytes import state_bytes
@@ -69,10 +69,8 @@ __all__ = [
     "frank_wolfe",
     "frequency_errors",
     "gauss_newton",
-    "grokking_delay",
     "levenberg_marquardt",
     "lion_cwd",
-    "min_norm_weights",
     "mode_errors",
     "multi_value_and_grad",
     "muon_cwd",

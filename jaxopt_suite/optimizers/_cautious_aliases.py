@@ -9,7 +9,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxopt_suite._core import checks
 from jaxopt_suite.optimizers._cautious_decay import add_cautious_decayed_weights
-from jaxopt_suite.optimizers._common import Mask, keeping_dtypes
+from jaxopt_suite.optimizers._common import Mask, keeping_dtypes, scale_by_rate
 
 
 def _finish(
@@ -18,11 +18,10 @@ def _finish(
     weight_decay: optax.ScalarOrSchedule,
     mask: Mask,
 ) -> optax.GradientTransformationExtraArgs:
-    checks.scalar_or_schedule("learning_rate", learning_rate)
     return optax.chain(
         keeping_dtypes(direction),
         add_cautious_decayed_weights(weight_decay, mask),
-        optax.scale_by_learning_rate(learning_rate),
+        scale_by_rate(learning_rate),
     )
 
 

@@ -135,8 +135,7 @@ def with_cautious_weight_decay(
     References:
         "Cautious Weight Decay", ICLR 2026.
     """
-    expected = "an optax transformation, such as optax.adam(1e-3)"
-    checks.instance("inner", inner, optax.GradientTransformation, expected)
+    checks.optimizer("inner", inner)
     checks.scalar_or_schedule("learning_rate", learning_rate)
     checks.scalar_or_schedule("weight_decay", weight_decay)
 

@@ -1,4 +1,4 @@
-"""What transformations share: masks, schedules, and dtypes that do not drift."""
+"""What transformations share: checks, masks, rates and dtypes that do not drift."""
 
 from collections.abc import Callable
 from typing import Any
@@ -23,12 +23,17 @@ def check_transformation(name: str, value: Any) -> None:
     checks.instance(name, value, kinds, "an optax transformation")
 
 
+def check_params(name: str, params: Any) -> None:
+    """Refuses a call of `update` without the parameters."""
+    if params is None:
+        raise ValueError(f"{name} needs params: call update(grads, state, params).")
+
+
 def map_with_params(
     name: str, fn: Callable[[Any, Any], Any], updates: optax.Updates, params: Any
 ) -> optax.Updates:
     """Maps over updates and their real parameters. A None update stays None."""
-    if params is None:
-        raise ValueError(f"{name} needs params: call update(grads, state, params).")
+    check_params(name, params)
 
     def apply(path: Any, update: Any, param: Any) -> Any:
         if update is None:
@@ -83,3 +88,30 @@ def keeping_dtypes(
         return updates, _cast_like(new_state, state)
 
     return optax.GradientTransformationExtraArgs(inner.init, update)
+
+
+def check_period(name: str, value: Any, least: int) -> None:
+    """Accepts an integer that may be traced, as `inject_hyperparams` makes it."""
+    if isinstance(value, jax.Array):
+        checks.shape(name, checks.integer_array(name, value))
+    else:
+        checks.count(name, value, least)
+
+
+def decayed_weights(
+    weight_decay: optax.ScalarOrSchedule, mask: Mask
+) -> optax.GradientTransformationExtraArgs:
+    """`optax.add_decayed_weights`, which at a strength of 0 needs no parameters."""
+    checks.scalar_or_schedule("weight_decay", weight_decay)
+    decay = optax.add_decayed_weights(weight_decay)
+    if isinstance(weight_decay, int | float) and weight_decay == 0:
+        decay = optax.GradientTransformation(decay.init, optax.identity().update)
+    return masked(optax.with_extra_args_support(decay), mask)
+
+
+def scale_by_rate(
+    learning_rate: optax.ScalarOrSchedule, name: str = "learning_rate"
+) -> optax.GradientTransformation:
+    """`optax.scale_by_learning_rate`, with the rate checked."""
+    checks.scalar_or_schedule(name, learning_rate)
+    return optax.scale_by_learning_rate(learning_rate)

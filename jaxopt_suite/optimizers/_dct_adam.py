@@ -11,7 +11,12 @@ from jax.typing import ArrayLike
 
 from jaxopt_suite._core import checks
 from jaxopt_suite._numerics import dequantize_rows, quantize_rows, safe_norm
-from jaxopt_suite.optimizers._common import Mask
+from jaxopt_suite.optimizers._common import (
+    Mask,
+    check_period,
+    decayed_weights,
+    scale_by_rate,
+)
 from jaxopt_suite.optimizers._dct_subspace import (
     Method,
     Norm,
@@ -21,9 +26,6 @@ from jaxopt_suite.optimizers._dct_subspace import (
 )
 from jaxopt_suite.optimizers._leafwise import (
     adam_step,
-    check_period,
-    decayed_weights,
-    descend,
     like_gradient,
     map_leaves,
     state_dtype,
@@ -314,4 +316,4 @@ def dct_adamw(
         low_rank_mask=low_rank_mask,
     )
     decay = decayed_weights(weight_decay, mask)
-    return optax.chain(core, decay, descend(learning_rate))
+    return optax.chain(core, decay, scale_by_rate(learning_rate))

@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 
 from jaxopt_suite._core import checks
 from jaxopt_suite._numerics import newton_schulz
-from jaxopt_suite.optimizers._common import Mask
+from jaxopt_suite.optimizers._common import Mask, decayed_weights, scale_by_rate
 from jaxopt_suite.optimizers._demo_payload import (
     Aggregate,
     Basis,
@@ -20,8 +20,6 @@ from jaxopt_suite.optimizers._demo_payload import (
     Format,
 )
 from jaxopt_suite.optimizers._leafwise import (
-    decayed_weights,
-    descend,
     like_gradient,
     map_leaves,
     real_leaves,
@@ -254,4 +252,4 @@ def demo(
         "muon": _orthogonalize(layout),
     }[post]
     decay = decayed_weights(weight_decay, mask)
-    return optax.chain(core, finish, decay, descend(learning_rate))
+    return optax.chain(core, finish, decay, scale_by_rate(learning_rate))

@@ -10,9 +10,14 @@ from jax.typing import ArrayLike
 
 from jaxopt_suite._core import checks
 from jaxopt_suite._numerics import hull_weights, matmul, segment_weights
-from jaxopt_suite.optimizers._common import Mask, keeping_dtypes
+from jaxopt_suite.optimizers._common import (
+    Mask,
+    decayed_weights,
+    keeping_dtypes,
+    scale_by_rate,
+)
 from jaxopt_suite.optimizers._dto_amortized import dto_amortized
-from jaxopt_suite.optimizers._leafwise import decayed_weights, descend, like_gradient
+from jaxopt_suite.optimizers._leafwise import like_gradient
 from jaxopt_suite.optimizers._losses import (
     check_min_weight,
     floored,
@@ -21,7 +26,7 @@ from jaxopt_suite.optimizers._losses import (
 )
 
 
-class DTOState(NamedTuple):
+class ScaleByDTOState(NamedTuple):
     """What the last update found, on the shared leaves. No later one depends on it.
 
     Attributes:
@@ -35,41 +40,7 @@ class DTOState(NamedTuple):
     cosines: Array
 
 
-def min_norm_weights(gram: ArrayLike, *, min_weight: ArrayLike = 0.0) -> Array:
-    """Returns the weights of the shortest point in the convex hull of some gradients.
-
-    They minimise `w @ gram @ w` and sum to 1. Without `min_weight`, that point g has
-    `<g, g_i> >= <g, g>` for every gradient, so a step against it raises no loss to
-    first order. Two gradients have a closed form, and more an exact active-set method.
-
-    Args:
-        gram: The inner products of the gradients, of shape (n, n).
-        min_weight: The least weight, at most 1 / n.
-
-    Returns:
-        The weights, of shape (n,).
-
-    Examples:
-        >>> import jax.numpy as jnp
-        >>> from jaxopt_suite import optimizers
-        >>> grads = jnp.array([[1.0, 0.0], [-1.0, 1.0]])
-        >>> print(optimizers.min_norm_weights(grads @ grads.T).round(3))
-        [0.6 0.4]
-    """
-    matrix = checks.real_array("gram", gram)
-    if matrix.ndim != 2 or not 0 < matrix.shape[0] == matrix.shape[1]:
-        raise ValueError(f"gram must be a square matrix, got shape {matrix.shape}.")
-    dtype = checks.float_dtype(matrix)
-    least = check_min_weight(min_weight, len(matrix), dtype)
-    return _min_norm_weights(jnp.asarray(matrix, dtype), least)
-
-
-@jax.jit
-def _min_norm_weights(gram: Array, least: Array) -> Array:
-    return hull_weights((gram + gram.T) / 2, least)
-
-
-def _balance(rows: list[Array], least: Array) -> DTOState:
+def _balance(rows: list[Array], least: Array) -> ScaleByDTOState:
     """Weighs gradients that are given in pieces, each of shape (losses, entries)."""
     peak = jnp.stack([abs(x).max(initial=0) for x in rows]).max()
     rows = [x / jnp.where(peak == 0, 1, peak) for x in rows]
@@ -82,7 +53,7 @@ def _balance(rows: list[Array], least: Array) -> DTOState:
         weights = hull_weights(gram, least)
     norms = jnp.sqrt(jnp.diag(gram))
     divisors = jnp.where(norms == 0, 1, norms)
-    return DTOState(weights, peak * norms, gram / divisors / divisors[:, None])
+    return ScaleByDTOState(weights, peak * norms, gram / divisors / divisors[:, None])
 
 
 def _is_masked(x: Any) -> bool:
@@ -121,7 +92,8 @@ def scale_by_dto(
 ) -> optax.GradientTransformationExtraArgs:
     """The exact form of DTO-KD: the direction that best improves the slowest loss.
 
-    With g_i the gradient of `log(L_i)`, and w from `min_norm_weights`::
+    With g_i the gradient of `log(L_i)`, and the weights w >= 0 of sum 1 that make u
+    shortest::
 
         u = sum_i w_i g_i
 
@@ -167,14 +139,16 @@ def scale_by_dto(
     checks.flag("log_losses", log_losses)
     checks.scalar("min_weight", min_weight, 0, 1 / count, "[]")
 
-    def init(params: optax.Params) -> DTOState:
+    def init(params: optax.Params) -> ScaleByDTOState:
         dtype = weights_dtype(params)
         weights = jnp.full(count, 1 / count, dtype)
-        return DTOState(weights, jnp.zeros(count, dtype), jnp.eye(count, dtype=dtype))
+        return ScaleByDTOState(
+            weights, jnp.zeros(count, dtype), jnp.eye(count, dtype=dtype)
+        )
 
     def update(
         updates: optax.Updates, state: Any, params: Any = None, **extra_args: Any
-    ) -> tuple[optax.Updates, DTOState]:
+    ) -> tuple[optax.Updates, ScaleByDTOState]:
         del params
         for name in ("values", "loss_grads")[not log_losses :]:
             if extra_args.get(name) is None:
@@ -277,7 +251,7 @@ def dto_kd(
         optax.clip_by_global_norm(max_norm),
         keeping_dtypes(optax.scale_by_adam(b1, b2, eps)),
         decayed_weights(weight_decay, mask),
-        descend(learning_rate),
+        scale_by_rate(learning_rate),
     )
     if method == "exact":
         core = scale_by_dto(num_losses, min_weight=min_weight, shared=shared)

@@ -117,15 +117,10 @@ def dto_amortized(
     def update(
         updates: optax.Updates, state: Any, params: Any = None, **extra_args: Any
     ) -> tuple[optax.Updates, DTOAmortizedState]:
-        values, value_fn = (
-            extra_args.pop("values", None),
-            extra_args.pop("value_fn", None),
-        )
-        for name, given in (
-            ("params", params),
-            ("values", values),
-            ("value_fn", value_fn),
-        ):
+        values = extra_args.pop("values", None)
+        value_fn = extra_args.pop("value_fn", None)
+        needed = {"params": params, "values": values, "value_fn": value_fn}
+        for name, given in needed.items():
             if given is None:
                 raise TypeError(f"The amortized update needs {name}, got none.")
         checks.function("value_fn", value_fn)

@@ -8,8 +8,8 @@ import optax
 from jax import Array
 
 from jaxopt_suite._core import checks
+from jaxopt_suite.optimizers._common import check_params, scale_by_rate
 from jaxopt_suite.optimizers._leafwise import (
-    descend,
     like_gradient,
     real_leaves,
     state_dtype,
@@ -20,7 +20,7 @@ from jaxopt_suite.sets._internal import check_set, linear_min
 _Method = Literal["optimistic", "vanilla", "heavy_ball"]
 
 
-class FrankWolfeState(NamedTuple):
+class ScaleByFrankWolfeState(NamedTuple):
     """The steps taken, and the gradients' weighted mean unless it is "vanilla"."""
 
     count: Array
@@ -70,16 +70,13 @@ def scale_by_frank_wolfe(
     def init(params: optax.Params) -> Any:
         leaves, structure = real_leaves("params", params)
         mean = None if method == "vanilla" else structure.unflatten(map(zeros, leaves))
-        return FrankWolfeState(jnp.zeros((), jnp.int32), mean)
+        return ScaleByFrankWolfeState(jnp.zeros((), jnp.int32), mean)
 
     def update(
         updates: optax.Updates, state: Any, params: Any = None, **extra_args: Any
     ) -> tuple[optax.Updates, Any]:
         del extra_args
-        if params is None:
-            raise ValueError(
-                "Frank-Wolfe needs params: call update(grads, state, params)."
-            )
+        check_params("Frank-Wolfe", params)
 
         def towards(mean: Any, count: Array) -> Any:
             def move(m: Array, g: Array) -> Array:
@@ -99,7 +96,7 @@ def scale_by_frank_wolfe(
         updates = jax.tree.map(
             lambda g, x, v: like_gradient(x - v, g), updates, params, vertex
         )
-        return updates, FrankWolfeState(optax.safe_increment(state.count), mean)
+        return updates, ScaleByFrankWolfeState(optax.safe_increment(state.count), mean)
 
     return optax.GradientTransformationExtraArgs(init, update)
 
@@ -142,5 +139,5 @@ def frank_wolfe(
     checks.in_range("learning_rate", learning_rate, 0, 1, "[]")
     return optax.chain(
         scale_by_frank_wolfe(convex_set, method=method),
-        descend(_open_loop if learning_rate is None else learning_rate),
+        scale_by_rate(_open_loop if learning_rate is None else learning_rate),
     )

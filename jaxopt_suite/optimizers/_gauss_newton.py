@@ -17,15 +17,14 @@ from jaxopt_suite._numerics import (
     largest_eigenvalue,
     method_for,
 )
-from jaxopt_suite.optimizers._common import at_step
-from jaxopt_suite.optimizers._leafwise import descend
+from jaxopt_suite.optimizers._common import at_step, check_params, scale_by_rate
 
 Method = Literal["auto", "primal", "dual", "eigh", "cg"]
 _Fn = Callable[[Any], Any]
 _ARMIJO, _HALVINGS = 1e-4, 30
 
 
-class GaussNewtonState(NamedTuple):
+class ScaleByGaussNewtonState(NamedTuple):
     """The state of `scale_by_gauss_newton`.
 
     Attributes:
@@ -47,10 +46,7 @@ class _Problem:
     """The user's functions, on vectors."""
 
     def __init__(self, params: Any, extra_args: dict[str, Any]) -> None:
-        if params is None:
-            raise ValueError(
-                "Gauss-Newton needs params: call update(g, state, params)."
-            )
+        check_params("Gauss-Newton", params)
         names = "residual_fn", "model_fn", "loss_fn"
         given = [name for name in names if extra_args.get(name) is not None]
         if given not in (["residual_fn"], ["model_fn", "loss_fn"]):
@@ -159,7 +155,7 @@ def scale_by_gauss_newton(
 
     def init(params: optax.Params) -> Any:
         x, _ = flatten("params", params)
-        return GaussNewtonState(
+        return ScaleByGaussNewtonState(
             count=jnp.zeros((), jnp.int32),
             rejected=jnp.zeros((), jnp.int32),
             damping=jnp.zeros((), x.dtype),
@@ -203,7 +199,9 @@ def scale_by_gauss_newton(
         direction = solve(curvature, g, mu, unit, state.direction)
         finite, sound = jnp.isfinite(direction).all(), jnp.isfinite(g).all() & ~(mu < 0)
         direction = jnp.where(finite & sound, direction, 0)
-        return as_updates(jnp.where(sound, direction, jnp.nan)), GaussNewtonState(
+        return as_updates(
+            jnp.where(sound, direction, jnp.nan)
+        ), ScaleByGaussNewtonState(
             count=jnp.asarray(optax.safe_increment(state.count)),
             rejected=state.rejected + (sound & ~finite),
             damping=mu,
@@ -218,16 +216,13 @@ def _armijo(problem: _Problem, grads: optax.Updates, updates: optax.Updates) -> 
     """Halves the updates until the loss falls enough, or returns 0 if it never does."""
     x = problem.x
     step, as_updates = flatten("updates", updates, x.dtype)
-    value, slope = (
-        problem.value(x),
-        (flatten("updates", grads, x.dtype)[0] * step).sum(),
-    )
+    value = problem.value(x)
+    slope = (flatten("updates", grads, x.dtype)[0] * step).sum()
     shortest = 0.5**_HALVINGS
 
     def too_long(length: Array) -> Array:
-        enough = problem.value(x + length * step) - value <= -_ARMIJO * length * abs(
-            slope
-        )
+        change = problem.value(x + length * step) - value
+        enough = change <= -_ARMIJO * length * abs(slope)
         return ~enough & (length > shortest)
 
     first = vary_like(jnp.ones((), x.dtype), value, slope)
@@ -240,7 +235,7 @@ def _complete(
     learning_rate: optax.ScalarOrSchedule,
     line_search: bool,
 ) -> optax.GradientTransformationExtraArgs:
-    optimizer = optax.chain(core, descend(learning_rate))
+    optimizer = optax.chain(core, scale_by_rate(learning_rate))
     if not checks.flag("line_search", line_search):
         return optimizer
 

@@ -6,11 +6,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jax import Array
 
 from jaxopt_suite._core import checks
-from jaxopt_suite.optimizers._common import Mask, masked
 
 
 def real_leaves(name: str, tree: Any) -> tuple[list[Any], Any]:
@@ -70,30 +68,3 @@ def adam_step(
     nu = b2 * nu + (1 - b2) * gradient**2
     root = jnp.sqrt(nu / (1 - b2**count)) + eps
     return mu / (1 - b1**count) / jnp.where(root == 0, 1, root), mu, nu
-
-
-def check_period(name: str, value: Any, least: int) -> None:
-    """Accepts an integer that may be traced, as `inject_hyperparams` makes it."""
-    if isinstance(value, jax.Array):
-        checks.shape(name, checks.integer_array(name, value))
-    else:
-        checks.count(name, value, least)
-
-
-def decayed_weights(
-    weight_decay: optax.ScalarOrSchedule, mask: Mask
-) -> optax.GradientTransformationExtraArgs:
-    """`optax.add_decayed_weights`, which at a strength of 0 needs no parameters."""
-    checks.scalar_or_schedule("weight_decay", weight_decay)
-    decay = optax.add_decayed_weights(weight_decay)
-    if isinstance(weight_decay, int | float) and weight_decay == 0:
-        decay = optax.GradientTransformation(decay.init, optax.identity().update)
-    return masked(optax.with_extra_args_support(decay), mask)
-
-
-def descend(
-    learning_rate: optax.ScalarOrSchedule, name: str = "learning_rate"
-) -> optax.GradientTransformation:
-    """`optax.scale_by_learning_rate`, with the rate checked."""
-    checks.scalar_or_schedule(name, learning_rate)
-    return optax.scale_by_learning_rate(learning_rate)

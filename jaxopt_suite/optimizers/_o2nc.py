@@ -10,18 +10,17 @@ from jax.typing import ArrayLike
 
 from jaxopt_suite._core import checks
 from jaxopt_suite._numerics import safe_norm
-from jaxopt_suite.optimizers._common import Mask, at_step
-from jaxopt_suite.optimizers._leafwise import (
+from jaxopt_suite.optimizers._common import (
+    Mask,
+    at_step,
     check_period,
     decayed_weights,
-    descend,
-    like_gradient,
-    real_leaves,
-    zeros,
+    scale_by_rate,
 )
+from jaxopt_suite.optimizers._leafwise import like_gradient, real_leaves, zeros
 
 
-class O2NCState(NamedTuple):
+class ScaleByO2NCState(NamedTuple):
     """The step count, and the last update that was returned, in float32 or wider."""
 
     count: Array
@@ -52,14 +51,14 @@ def _online_descent(
     elif keep_gradient:
         raise ValueError("keep_gradient needs restart_every, got None.")
 
-    def init(params: optax.Params) -> O2NCState:
+    def init(params: optax.Params) -> ScaleByO2NCState:
         leaves, structure = real_leaves("params", params)
         trace = structure.unflatten(map(zeros, leaves))
-        return O2NCState(jnp.zeros((), jnp.int32), trace)
+        return ScaleByO2NCState(jnp.zeros((), jnp.int32), trace)
 
     def update(
         updates: optax.Updates, state: Any, params: Any = None, **extra_args: Any
-    ) -> tuple[optax.Updates, O2NCState]:
+    ) -> tuple[optax.Updates, ScaleByO2NCState]:
         del params, extra_args
         grads, structure = real_leaves("updates", updates)
         count = jnp.asarray(optax.safe_increment(state.count))
@@ -78,7 +77,7 @@ def _online_descent(
         if radius is not None:
             trace = _clip(trace, radius)
         updates = structure.unflatten(map(like_gradient, trace, grads))
-        return updates, O2NCState(count, structure.unflatten(trace))
+        return updates, ScaleByO2NCState(count, structure.unflatten(trace))
 
     return optax.GradientTransformationExtraArgs(init, update)
 
@@ -180,7 +179,7 @@ def restarted_sgdm(
         momentum, restart_every=restart_every, keep_gradient=keep_gradient
     )
     decay = decayed_weights(weight_decay, mask)
-    return optax.chain(core, decay, descend(learning_rate))
+    return optax.chain(core, decay, scale_by_rate(learning_rate))
 
 
 def derandomized_o2nc(

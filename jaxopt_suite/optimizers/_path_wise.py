@@ -9,7 +9,8 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxopt_suite._core import checks
-from jaxopt_suite.optimizers._common import Mask, masked
+from jaxopt_suite.optimizers._common import Mask, decayed_weights, scale_by_rate
+from jaxopt_suite.optimizers._leafwise import state_dtype
 
 
 class ScaleByPAdamState(NamedTuple):
@@ -31,12 +32,7 @@ class ScaleByPSagaState(NamedTuple):
 
 
 def _zeros(params: optax.Params, *rows: int) -> Any:
-    def zeros(leaf: Array) -> Array:
-        return jnp.zeros(
-            (*rows, *leaf.shape), jnp.promote_types(leaf.dtype, jnp.float32)
-        )
-
-    return jax.tree.map(zeros, params)
+    return jax.tree.map(lambda x: jnp.zeros((*rows, *x.shape), state_dtype(x)), params)
 
 
 def _checked(path: Any, num_paths: int) -> tuple[Array, Array]:
@@ -65,6 +61,7 @@ def scale_by_p_adam(
     b1: ArrayLike = 0.9,
     b2: ArrayLike = 0.999,
     eps: ArrayLike = 1e-8,
+    *,
     grad_scale: ArrayLike = 1.0,
 ) -> optax.GradientTransformationExtraArgs:
     """Adam's scaling with separate moments for each term, or path, of a finite sum.
@@ -95,10 +92,8 @@ def scale_by_p_adam(
     """
     num_paths = checks.count("num_paths", num_paths, 1)
     decays = checks.scalar("b1", b1, 0, 1), checks.scalar("b2", b2, 0, 1)
-    floor, scale = (
-        checks.scalar("eps", eps, ends="()"),
-        checks.scalar("grad_scale", grad_scale, ends="()"),
-    )
+    floor = checks.scalar("eps", eps, ends="()")
+    scale = checks.scalar("grad_scale", grad_scale, ends="()")
 
     def init(params: optax.Params) -> ScaleByPAdamState:
         moments = _zeros(params, num_paths), _zeros(params, num_paths)
@@ -113,26 +108,21 @@ def scale_by_p_adam(
         count = jnp.asarray(optax.safe_increment(state.count))
 
         def share(power: int, steps: Array, like: Array) -> Array:
-            return -jnp.expm1(
-                steps.astype(like.dtype)
-                / num_paths
-                * jnp.log(decays[power - 1].astype(like.dtype))
-            )
+            rounds = steps.astype(like.dtype) / num_paths
+            return -jnp.expm1(rounds * jnp.log(decays[power - 1].astype(like.dtype)))
 
         def moment(power: int, tables: Any) -> Any:
             def blend(old: Array, g: Array) -> Array:
                 new = (g.astype(old.dtype) * scale.astype(old.dtype)) ** power
-                return old + share(power, count - _read(state.last, path), old) * (
-                    new - old
-                )
+                elapsed = count - _read(state.last, path)
+                return old + share(power, elapsed, old) * (new - old)
 
             return jax.tree.map(blend, _read(tables, path), updates)
 
         def ratio(g: Array, mu: Array, nu: Array) -> Array:
             root = jnp.sqrt(nu / share(2, count, nu)) + floor.astype(nu.dtype)
-            return jnp.where(valid, mu / share(1, count, mu) / root, jnp.nan).astype(
-                g.dtype
-            )
+            step = mu / share(1, count, mu) / root
+            return jnp.where(valid, step, jnp.nan).astype(g.dtype)
 
         mu, nu = moment(1, state.mu), moment(2, state.nu)
         tables = _written(tuple(state[1:]), path, (count, mu, nu))
@@ -199,11 +189,12 @@ def scale_by_p_saga(num_paths: int) -> optax.GradientTransformationExtraArgs:
 def scrapl(
     learning_rate: optax.ScalarOrSchedule,
     num_paths: int,
+    *,
     b1: ArrayLike = 0.9,
     b2: ArrayLike = 0.999,
     eps: ArrayLike = 1e-8,
     grad_scale: ArrayLike = 1.0,
-    weight_decay: ArrayLike = 0.0,
+    weight_decay: optax.ScalarOrSchedule = 0.0,
     mask: Mask = None,
 ) -> optax.GradientTransformationExtraArgs:
     """SCRAPL's optimizer: `scale_by_p_adam`, `scale_by_p_saga`, weight decay and SGD.
@@ -220,7 +211,7 @@ def scrapl(
         b2: The same.
         eps: The same.
         grad_scale: The same. The authors use 1e8 for scattering losses without `log`.
-        weight_decay: Decoupled, as in AdamW.
+        weight_decay: The strength of decoupled decay, or a schedule of it.
         mask: The leaves to decay, as in `optax.adamw`.
 
     Examples:
@@ -230,11 +221,9 @@ def scrapl(
         >>> optimizer.update(x, optimizer.init(x), x, path=1)[0].round(3).tolist()
         [-0.5]
     """
-    checks.scalar_or_schedule("learning_rate", learning_rate)
-    decay: Any = checks.scalar("weight_decay", weight_decay)
     return optax.chain(
-        scale_by_p_adam(num_paths, b1, b2, eps, grad_scale),
+        scale_by_p_adam(num_paths, b1, b2, eps, grad_scale=grad_scale),
         scale_by_p_saga(num_paths),
-        masked(optax.with_extra_args_support(optax.add_decayed_weights(decay)), mask),
-        optax.scale_by_learning_rate(learning_rate),
+        decayed_weights(weight_decay, mask),
+        scale_by_rate(learning_rate),
     )

@@ -9,15 +9,11 @@ from jax.typing import ArrayLike
 
 from jaxopt_suite._core import checks
 from jaxopt_suite._numerics import RegretRule, advantages, proportional
-from jaxopt_suite.optimizers._leafwise import (
-    descend,
-    like_gradient,
-    real_leaves,
-    state_dtype,
-)
+from jaxopt_suite.optimizers._common import check_params, scale_by_rate
+from jaxopt_suite.optimizers._leafwise import like_gradient, real_leaves, state_dtype
 
 
-class RegretMatchingState(NamedTuple):
+class ScaleByRegretMatchingState(NamedTuple):
     """The regret of each entry, in float32 or wider."""
 
     regrets: optax.Updates
@@ -70,10 +66,10 @@ def scale_by_regret_matching(
     )
     checks.scalar("initial_regret", initial_regret)
 
-    def init(params: optax.Params) -> RegretMatchingState:
+    def init(params: optax.Params) -> ScaleByRegretMatchingState:
         leaves, structure = real_leaves("params", params)
         regrets = (jnp.asarray(initial_regret * x, state_dtype(x)) for x in leaves)
-        return RegretMatchingState(structure.unflatten(regrets))
+        return ScaleByRegretMatchingState(structure.unflatten(regrets))
 
     def step(grad: Array, regrets: Array, param: Array) -> tuple[Array, Array]:
         x, g, r = (
@@ -86,17 +82,14 @@ def scale_by_regret_matching(
 
     def update(
         updates: optax.Updates, state: Any, params: Any = None, **extra_args: Any
-    ) -> tuple[optax.Updates, RegretMatchingState]:
+    ) -> tuple[optax.Updates, ScaleByRegretMatchingState]:
         del extra_args
-        if params is None:
-            raise ValueError(
-                "Regret matching needs params: call update(grads, state, params)."
-            )
+        check_params("Regret matching", params)
         grads, structure = real_leaves("updates", updates)
         others = (structure.flatten_up_to(x) for x in (state.regrets, params))
         pairs = list(map(step, grads, *others))
         updates, regrets = (structure.unflatten(x[i] for x in pairs) for i in (0, 1))
-        return updates, RegretMatchingState(regrets)
+        return updates, ScaleByRegretMatchingState(regrets)
 
     return optax.GradientTransformationExtraArgs(init, update)
 
@@ -149,4 +142,4 @@ def regret_matching(
         discount=discount,
         initial_regret=initial_regret,
     )
-    return optax.chain(core, descend(learning_rate))
+    return optax.chain(core, scale_by_rate(learning_rate))

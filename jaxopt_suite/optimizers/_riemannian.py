@@ -5,11 +5,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
+from jax.typing import ArrayLike
 
-from jaxopt_suite._core import checks
-from jaxopt_suite._core._manifold import Manifold
-from jaxopt_suite.optimizers._common import keeping_dtypes
-from jaxopt_suite.optimizers._leafwise import descend, like_gradient, state_dtype
+from jaxopt_suite._core import Manifold, checks
+from jaxopt_suite.optimizers._common import check_params, keeping_dtypes, scale_by_rate
+from jaxopt_suite.optimizers._leafwise import like_gradient, state_dtype
 
 
 def _is_entry(node: Any) -> bool:
@@ -20,10 +20,8 @@ def _on_points(manifold: Any, retract: bool) -> optax.GradientTransformationExtr
     """Projects updates onto the tangent spaces, and may retract them."""
     entries, structure = jax.tree.flatten(manifold, is_leaf=_is_entry)
     if not any(entries) or not all(map(_is_entry, entries)):
-        raise TypeError(
-            "manifold must be a manifolds.Manifold, or a pytree of those and None, got "
-            f"{checks._brief(manifold)}."
-        )
+        expected = "a manifolds.Manifold, or a pytree of those and None"
+        checks.instance("manifold", manifold, Manifold, expected)
 
     def on_point(space: Manifold, given: Any, update: Any) -> Any:
         if update is None:
@@ -46,10 +44,7 @@ def _on_points(manifold: Any, retract: bool) -> optax.GradientTransformationExtr
         updates: optax.Updates, state: Any, params: Any = None, **extra_args: Any
     ) -> tuple[optax.Updates, Any]:
         del extra_args
-        if params is None:
-            raise ValueError(
-                "A step on a manifold needs params: call update(grads, state, params)."
-            )
+        check_params("A step on a manifold", params)
         branches = map(structure.flatten_up_to, (params, updates))
         return structure.unflatten(map(on_branch, entries, *branches)), state
 
@@ -90,7 +85,7 @@ def riemannian_sgd(
     manifold: Any,
     learning_rate: optax.ScalarOrSchedule,
     *,
-    momentum: float | None = None,
+    momentum: ArrayLike | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Stochastic gradient descent on a manifold.
 
@@ -128,7 +123,7 @@ def riemannian_sgd(
         "On the Benefits of Weight Normalization for Overparameterized Matrix Sensing",
         arXiv 2510.01175.
     """
-    steps = [descend(learning_rate), scale_by_retraction(manifold)]
+    steps = [scale_by_rate(learning_rate), scale_by_retraction(manifold)]
     if momentum is not None:
         checks.scalar("momentum", momentum, 0, 1)
         trace = keeping_dtypes(optax.trace(momentum))

@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 
 from jaxopt_suite._core import checks
 from jaxopt_suite._numerics import solve_poisson
+from jaxopt_suite.optimizers._leafwise import like_gradient
 
 
 def scale_by_sobolev(
@@ -61,10 +62,7 @@ def scale_by_sobolev(
         dtype = checks.float_dtype(leaf)
         cell = 1 / max(leaf.shape[-axes:]) if sides is None else sides
         cell = jnp.broadcast_to(jnp.asarray(cell, dtype), axes)
-        found = solve_poisson(leaf.astype(dtype), cell)
-        return found.astype(
-            leaf.dtype if jnp.issubdtype(leaf.dtype, jnp.floating) else dtype
-        )
+        return like_gradient(solve_poisson(leaf.astype(dtype), cell), leaf)
 
     def update(
         updates: optax.Updates,
@@ -75,6 +73,4 @@ def scale_by_sobolev(
         del params, extra_args
         return jax.tree.map(smooth, updates), state
 
-    return optax.GradientTransformationExtraArgs(
-        lambda params: optax.EmptyState(), update
-    )
+    return optax.GradientTransformationExtraArgs(optax.init_empty_state, update)

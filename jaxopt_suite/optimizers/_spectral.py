@@ -1,4 +1,4 @@
-"""What a network learns first: its tangent kernel, errors by mode, and grokking."""
+"""What a network learns first: its tangent kernel, and its errors by mode."""
 
 from collections.abc import Callable
 from typing import Any
@@ -127,42 +127,3 @@ def frequency_errors(
     parts = jnp.stack([matmul(errors, fn(phases)) for fn in (jnp.cos, jnp.sin)])
     amplitudes = safe_norm(parts, 0) / len(x)
     return jnp.where(waves.any(1), 2 * amplitudes, amplitudes)
-
-
-def grokking_delay(
-    train_accuracy: ArrayLike,
-    test_accuracy: ArrayLike,
-    *,
-    train_level: ArrayLike = 0.99,
-    test_level: ArrayLike = 0.9,
-) -> Array:
-    """Returns how many records after fitting the training set a model generalised.
-
-    Args:
-        train_accuracy: The records of a run, of shape (..., records).
-        test_accuracy: Likewise.
-        train_level: The training set is fitted at the first record of at least this.
-        test_level: The model generalises at the first record of at least this.
-
-    Returns:
-        The second index less the first, as floats of shape (...). It is infinite if
-        the model never generalised, and NaN if it never fitted or a record is NaN.
-
-    Examples:
-        >>> from jaxopt_suite import optimizers
-        >>> print(optimizers.grokking_delay([0.2, 1, 1, 1], [0.1, 0.1, 0.5, 0.95]))
-        2.0
-    """
-    train, test = _floats(train_accuracy=train_accuracy, test_accuracy=test_accuracy)
-    checks.shape("train_accuracy", train, ..., "records")
-    checks.shape("test_accuracy", test, *train.shape, because="like train_accuracy")
-
-    def first(records: Array, name: str, level: Any) -> Array:
-        level = jnp.asarray(checks.scalar(name, level), records.dtype)
-        indices = jnp.arange(records.shape[-1], dtype=records.dtype)
-        found = jnp.where(records >= level, indices, jnp.inf).min(-1, initial=jnp.inf)
-        return jnp.where(jnp.isnan(records - level).any(-1), jnp.nan, found)
-
-    fitted = first(train, "train_level", train_level)
-    delay = first(test, "test_level", test_level) - fitted
-    return jnp.where(jnp.isinf(fitted), jnp.nan, delay)

@@ -28,7 +28,6 @@ def state_bytes(optimizer: optax.GradientTransformation, params: Any) -> int:
         >>> optimizers.state_bytes(optimizers.dct_adamw(1e-3, rank=256), params)
         4195332
     """
-    expected = "an optax transformation, such as optax.adam(1e-3)"
-    checks.instance("optimizer", optimizer, optax.GradientTransformation, expected)
+    checks.optimizer("optimizer", optimizer)
     state = jax.eval_shape(optimizer.init, params)
     return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(state))

@@ -9,8 +9,12 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxopt_suite._kernels import vary_like
-from jaxopt_suite.optimizers._common import check_transformation, keeping_dtypes
-from jaxopt_suite.optimizers._leafwise import check_period, like_gradient
+from jaxopt_suite.optimizers._common import (
+    check_period,
+    check_transformation,
+    keeping_dtypes,
+)
+from jaxopt_suite.optimizers._leafwise import like_gradient
 
 
 class SwitchState(NamedTuple):

@@ -11,13 +11,15 @@ from jax.typing import ArrayLike
 
 from jaxopt_suite._core import checks
 from jaxopt_suite._numerics import newton_schulz
-from jaxopt_suite.optimizers._common import Mask
+from jaxopt_suite.optimizers._common import (
+    Mask,
+    check_period,
+    decayed_weights,
+    scale_by_rate,
+)
 from jaxopt_suite.optimizers._dct_subspace import Method, Norm, Subspace, take
 from jaxopt_suite.optimizers._leafwise import (
     adam_step,
-    check_period,
-    decayed_weights,
-    descend,
     like_gradient,
     map_leaves,
     zeros,
@@ -249,8 +251,8 @@ def trion(
     if adam_learning_rate is None:
         adam_learning_rate = learning_rate
     rates: dict[Any, optax.GradientTransformation] = {
-        "trion": descend(learning_rate),
-        "adam": descend(adam_learning_rate, "adam_learning_rate"),
+        "trion": scale_by_rate(learning_rate),
+        "adam": scale_by_rate(adam_learning_rate, "adam_learning_rate"),
     }
 
     def labels_fn(params: optax.Params) -> Any:

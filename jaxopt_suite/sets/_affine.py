@@ -8,10 +8,10 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxopt_suite._core import checks
+from jaxopt_suite._numerics import largest
 from jaxopt_suite._numerics.host_linalg import (
     dot,
     inverse_or_one,
-    largest,
     negligible,
     norm,
     pinv,

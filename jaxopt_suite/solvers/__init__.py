@@ -12,7 +12,6 @@ from jaxopt_suite.solvers._frank_wolfe import frank_wolfe
 from jaxopt_suite.solvers._games import (
     solve_potential_game,
     solve_zero_sum_game,
-    spiral_game,
 )
 from jaxopt_suite.solvers._least_squares import least_squares_lm
 from jaxopt_suite.solvers._o2nc import O2NCSolution, o2nc_minimize
@@ -54,5 +53,4 @@ __all__ = [
     "solve_bilevel",
     "solve_potential_game",
     "solve_zero_sum_game",
-    "spiral_game",
 ]

@@ -89,26 +89,26 @@ def _solve(
     failed = found.success & ~jnp.isfinite(value + norm)
     status = jnp.where(failed, Status.NON_FINITE, found.status).astype(jnp.int32)
     # What f and g close over is no argument, and is refused here.
-    state, y, *numbers = refuse_derivative(
+    state, y, value, norm = refuse_derivative(
         eqx.filter((state, y, value, norm), eqx.is_array), _NO_DERIVATIVE
     )
     state = eqx.combine(state, rest)
     return BilevelSolution(
-        state.x,
-        numbers[0],
-        status,
-        found.steps,
-        found.residual,
-        found.history,
-        eqx.combine(y, rest.ys),
-        numbers[1],
-        state,
+        x=state.x,
+        value=value,
+        status=status,
+        steps=found.steps,
+        residual=found.residual,
+        history=found.history,
+        y=eqx.combine(y, rest.ys),
+        inner_residual=norm,
+        state=state,
     )
 
 
 def solve_bilevel(
     f: Callable[..., Any],
-    g: Callable[..., Any],
+    inner_fn: Callable[..., Any],
     x0: PyTree[ArrayLike],
     y0: PyTree[ArrayLike],
     *,
@@ -138,13 +138,13 @@ def solve_bilevel(
 
     Args:
         f: The outer objective, `f(x, y, *args)`.
-        g: The inner objective, likewise. It should be strongly convex in y.
+        inner_fn: The inner objective g, likewise. It should be strongly convex in y.
         x0: The first outer unknowns, a pytree or an Equinox model.
         y0: The first inner unknowns, likewise.
         inner_optimizer: An optax optimizer for y, or a learning rate or a schedule for
             plain SGD. A new optimizer object compiles again, and a new rate does not.
         outer_optimizer: The same for x.
-        args: More arguments for `f`, `g` and `sample_fn`.
+        args: More arguments for `f`, `inner_fn` and `sample_fn`.
         sample_fn: `sample_fn(key, *args)` returns the `args` of one minibatch, as a
             tuple. None uses `args` whole.
         key: The random key, if there is a `sample_fn`.
@@ -188,7 +188,7 @@ def solve_bilevel(
     """
     method = F2SA(
         f,
-        g,
+        inner_fn,
         inner_optimizer=inner_optimizer,
         outer_optimizer=outer_optimizer,
         order=order,

@@ -1,17 +1,15 @@
-"""What solvers with a lower bound share: the result, means and line searches."""
+"""What solvers with a lower bound share: the result, its gap, and means."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from jaxopt_suite._core import Report, Solution, checks
-from jaxopt_suite._kernels import vary_like
 from jaxopt_suite._numerics import flatten
+from jaxopt_suite.solvers._problem import like_start
 
 
 class Resume(NamedTuple):
@@ -19,6 +17,14 @@ class Resume(NamedTuple):
 
     witness: Array  # a point whose tangent gives about the bound that was reached
     count: Array  # the steps that the averages stand for
+
+
+class WarmStart(NamedTuple):
+    """An earlier solution, with its point as a vector."""
+
+    x: Array
+    resume: Resume
+    gap: Array
 
 
 class CertifiedSolution(Solution):
@@ -102,50 +108,12 @@ def gap_report(
     )
 
 
-def warm_start(init: Any, x0: Any) -> tuple[Array, Resume, Array] | None:
-    """Checks an earlier solution, and returns its point, its state and its gap."""
+def warm_start(init: Any, x0: Any) -> WarmStart | None:
+    """Checks an earlier solution, and returns what is needed of it."""
     if init is None:
         return None
     checks.instance("init", init, CertifiedSolution, "an earlier CertifiedSolution")
     dtype = jax.tree.leaves(x0)[0].dtype
-    x = checks.parameters("init.x", init.x, dtype)[0]
-    checks.same_shapes("init.x", x, "x0", x0)
-    found = flatten("init.x", x)[0], init._resume, init.residual
+    x = like_start("init.x", init.x, x0)
+    found = WarmStart(flatten("init.x", x)[0], init._resume, init.residual)
     return jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype), found)
-
-
-def root(
-    slope_fn: Callable[[Array], Array],
-    at_zero: Array,
-    guess: Array,
-    most: float,
-    rtol: float,
-) -> Array:
-    """Returns where a rising function crosses 0 in [0, most], or the nearer end.
-
-    The guess is widened to a bracket, which the Illinois method narrows. NaN counts as
-    too far.
-    """
-
-    def refine(carry: tuple[Array, ...]) -> tuple[Array, ...]:
-        trial, low, below, high, above, side, _, steps = carry
-        slope = slope_fn(trial)
-        short = slope <= 0
-        done = (abs(slope) <= rtol * -at_zero) | short & (trial >= most)
-        low = jnp.where(short | done, trial, low)
-        high = jnp.where(short, high, trial)
-        below = jnp.where(short, slope, jnp.where(side > 0, below / 2, below))
-        above = jnp.where(short, jnp.where(side < 0, above / 2, above), slope)
-        secant = low + (high - low) * (below / (below - above))
-        inside = (secant > low) & (secant < high)
-        trial = jnp.where(inside, secant, (low + high) / 2)
-        trial = jnp.where(jnp.isinf(high), jnp.minimum(4 * low, most), trial)
-        done |= low >= (1 - rtol) * high
-        side = jnp.where(short, -1, 1).astype(side.dtype)
-        return trial, low, below, high, above, side, done, steps + 1
-
-    zero, far = jnp.zeros_like(guess), jnp.full_like(guess, jnp.inf)
-    carry = guess, zero, at_zero, far, far, zero, ~(at_zero < 0), jnp.int32(0)
-    return lax.while_loop(
-        lambda carry: ~carry[6] & (carry[7] < 60), refine, vary_like(carry, carry)
-    )[1]

@@ -292,11 +292,9 @@ def is_low_rank(curvature: Any) -> bool:
 def curvature_at(curvature: Any, problem: Problem, x: Array) -> Linear:
     """Evaluates any kind of curvature."""
     if isinstance(curvature, str):
-        return (
-            hessian(problem, x)
-            if curvature == "exact"
-            else by_products(jnp.zeros_like, x)
-        )
+        if curvature == "exact":
+            return hessian(problem, x)
+        return by_products(jnp.zeros_like, x)
     if isinstance(curvature, Curvature):
         return curvature._linear(problem, x)
     import lineax as lx

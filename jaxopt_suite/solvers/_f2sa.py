@@ -15,6 +15,7 @@ from jaxtyping import Array, PyTree
 from jaxopt_suite._core import Status, checks, first_status
 from jaxopt_suite._kernels import vary_like
 from jaxopt_suite._numerics import flatten, safe_norm
+from jaxopt_suite.solvers._problem import minibatch, settings_status
 from jaxopt_suite.solvers._stencil import Stencil, stencil
 
 Optimizer = optax.GradientTransformation | optax.ScalarOrSchedule
@@ -66,9 +67,8 @@ def _check_optimizer(name: str, value: Any) -> Any:
         and "learning_rate" in inspect.signature(value).parameters
     ):
         raise TypeError(f"{name} must be an optimizer, got its factory: call it first.")
-    if isinstance(value, optax.GradientTransformation | optax.MultiSteps) or callable(
-        value
-    ):
+    kinds = optax.GradientTransformation, optax.MultiSteps
+    if isinstance(value, kinds) or callable(value):
         return value
     return jnp.asarray(checks.scalar(name, value))
 
@@ -96,7 +96,7 @@ def _combined(weights: Sequence[Any], stacked: Any, *, total: int) -> Any:
     return jax.tree.map(combine, stacked)
 
 
-def _recentred(nodes: Sequence[int], ys: Any) -> Any:
+def _recentered(nodes: Sequence[int], ys: Any) -> Any:
     split = sum(j <= 0 for j in nodes)
 
     def level(leaf: Array) -> Array:
@@ -119,7 +119,7 @@ class F2SA(eqx.Module):
 
     Args:
         f: The outer objective, `f(x, y, *args)`.
-        g: The inner objective, likewise. It should be strongly convex in y.
+        inner_fn: The inner objective g, likewise. It should be strongly convex in y.
         inner_optimizer: An optax optimizer for y, or a learning rate or a schedule for
             plain SGD. Its `update` also gets `value`, `grad` and `value_fn`.
         outer_optimizer: The same for x, without those three.
@@ -157,7 +157,7 @@ class F2SA(eqx.Module):
     """
 
     _f: Callable[..., Any]
-    _g: Callable[..., Any]
+    _inner_fn: Callable[..., Any]
     _sample_fn: Callable[..., tuple[Any, ...]] | None
     _inner: Any
     _outer: Any
@@ -171,7 +171,7 @@ class F2SA(eqx.Module):
     def __init__(
         self,
         f: Callable[..., Any],
-        g: Callable[..., Any],
+        inner_fn: Callable[..., Any],
         *,
         inner_optimizer: Optimizer,
         outer_optimizer: Optimizer = 0.1,
@@ -185,13 +185,13 @@ class F2SA(eqx.Module):
         recenter: bool = False,
     ) -> None:
         checks.function("f", f)
-        checks.function("g", g)
+        checks.function("inner_fn", inner_fn)
         self._shared = checks.flag("shared_batches", shared_batches)
         if sample_fn is not None:
             checks.function("sample_fn", sample_fn)
         elif not shared_batches:
             raise ValueError("shared_batches=False needs a sample_fn, got None.")
-        self._f, self._g, self._sample_fn = f, g, sample_fn
+        self._f, self._inner_fn, self._sample_fn = f, inner_fn, sample_fn
         self._inner = _check_optimizer("inner_optimizer", inner_optimizer)
         self._outer = _check_optimizer("outer_optimizer", outer_optimizer)
         self._nu = jnp.asarray(checks.scalar("nu", nu, ends="()"))
@@ -204,10 +204,8 @@ class F2SA(eqx.Module):
 
     def init(self, x0: PyTree[ArrayLike], y0: PyTree[ArrayLike]) -> F2SAState:
         """Returns the first state. Both starts are pytrees or Equinox models."""
-        (x, x_rest), (y, y_rest) = (
-            checks.parameters("x0", x0),
-            checks.parameters("y0", y0),
-        )
+        x, x_rest = checks.parameters("x0", x0)
+        y, y_rest = checks.parameters("y0", y0)
         dtype = checks.float_dtype(*jax.tree.leaves((x, y)))
         x, y = jax.tree.map(lambda leaf: jnp.array(leaf, dtype), (x, y))
         count = len(self._stencil.nodes)
@@ -236,7 +234,7 @@ class F2SA(eqx.Module):
 
         Args:
             state: The result of `init` or of the last step.
-            args: More arguments for `f`, `g` and `sample_fn`.
+            args: More arguments for `f`, `inner_fn` and `sample_fn`.
             key: The random key, if there is a `sample_fn`. The step count is folded
                 into it, so it may be the same at every step.
         """
@@ -249,15 +247,11 @@ class F2SA(eqx.Module):
         return None if self._sample_fn is None else checks.key(key)
 
     def _batch(self, args: tuple[Any, ...], key: Any, index: Any) -> tuple[Any, ...]:
-        if self._sample_fn is None:
-            return args
-        batch = self._sample_fn(jax.random.fold_in(key, index), *args)
-        checks.instance("the result of sample_fn", batch, tuple, "a tuple")
-        return batch
+        return minibatch(self._sample_fn, args, key, index)
 
     def _values(self, x: Any, y: Any, args: tuple[Any, ...]) -> tuple[Array, Array]:
-        outer, inner = self._f(x, y, *args), self._g(x, y, *args)
-        return checks.objective("f", outer), checks.objective("g", inner)
+        outer, inner = self._f(x, y, *args), self._inner_fn(x, y, *args)
+        return checks.objective("f", outer), checks.objective("inner_fn", inner)
 
     def _per_device(self, state: F2SAState, args: Any, key: Any) -> F2SAState:
         """Under shard_map, a gradient in a replicated array is summed over devices."""
@@ -269,11 +263,7 @@ class F2SA(eqx.Module):
 
     def _settings_status(self) -> Array:
         rates = [x for x in (self._inner, self._outer) if eqx.is_array(x)]
-        numbers = jnp.stack([self._nu, *rates])
-        return first_status(
-            (~jnp.isfinite(numbers).all(), Status.NON_FINITE),
-            ((numbers < 0).any() | (self._nu == 0), Status.INVALID_INPUT),
-        )
+        return settings_status(tuple(rates), self._nu)
 
     @eqx.filter_jit
     def _step(
@@ -315,7 +305,7 @@ class F2SA(eqx.Module):
             )
             return carry, (in_x, f), (norms[0], tree_norm(in_y))
 
-        start = _recentred(nodes, ys) if self._recenter else ys
+        start = _recentered(nodes, ys) if self._recenter else ys
         (ys, inner_states), (slopes, values), (before, after) = jax.vmap(solve_node)(
             start, state.inner_states, jnp.array(nodes, dtype), jnp.arange(len(nodes))
         )
@@ -345,6 +335,5 @@ class F2SA(eqx.Module):
         new = F2SAState(state.count + 1, x, ys, outer_state, inner_states, first_norm)
         new = optax.tree.where(status == Status.FINISHED, new, old)
         x, ys = eqx.combine((new.x, new.ys), rest)
-        return new._replace(x=x, ys=ys), F2SAInfo(
-            value, hypergradient, after.max(), status
-        )
+        info = F2SAInfo(value, hypergradient, after.max(), status)
+        return new._replace(x=x, ys=ys), info

@@ -6,6 +6,7 @@ from typing import Any, Literal
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import optax
 from jax.typing import ArrayLike
 from jaxtyping import Array, PyTree
 
@@ -36,6 +37,7 @@ from jaxopt_suite.solvers._certified import (
     Mean,
     Record,
     Resume,
+    WarmStart,
     gap_report,
     gap_tolerances,
     warm_start,
@@ -105,10 +107,11 @@ def _attach_derivatives(
 def _frank_wolfe(
     f: Callable[..., Any],
     convex_set: Any,
-    start: tuple[Any, Any],
+    x0: Any,
+    rest: Any,
     args: tuple[Any, ...],
     penalty_fn: Callable[..., Any] | None,
-    numbers: tuple[Any, ...],
+    numbers: tuple[Array | None, tuple[Array, Array], WarmStart | None],
     *,
     method: str,
     step_rule: str,
@@ -116,9 +119,9 @@ def _frank_wolfe(
     convex: bool,
     **options: Any,
 ) -> CertifiedSolution:
-    x0, as_tree = flatten("x0", stop_gradient(start[0]))
+    x0, as_tree = flatten("x0", stop_gradient(x0))
     smoothness, tolerances, warm = stop_gradient(numbers)
-    problem, fixed_set = Problem(f, args, as_tree, start[1]), stop_gradient(convex_set)
+    problem, fixed_set = Problem(f, args, as_tree, rest), stop_gradient(convex_set)
 
     def penalty(x: Array) -> Array:
         if penalty_fn is None:
@@ -130,15 +133,15 @@ def _frank_wolfe(
     approximate = jax.tree.structure(exact_set) != jax.tree.structure(fixed_set)
     x0 = vary_like(x0, problem(x0), penalty(x0), oracle(x0), numbers)
     iteration = Iteration(
-        problem,
-        lambda x: stop_gradient(penalty(x)),
-        lambda c: stop_gradient(oracle(c)),
-        _on_vectors(exact_set, problem) if approximate else None,
-        x0,
-        method,
-        step_rule,
-        smoothness,
-        gap_every,
+        f=problem,
+        penalty_fn=lambda x: stop_gradient(penalty(x)),
+        oracle=lambda c: stop_gradient(oracle(c)),
+        exact_oracle=_on_vectors(exact_set, problem) if approximate else None,
+        origin=x0,
+        method=method,
+        step_rule=step_rule,
+        smoothness=smoothness,
+        gap_every=gap_every,
     )
     point = _repaired(iteration, fixed_set, as_tree, x0)
     iteration.origin = point.x.value
@@ -161,7 +164,7 @@ def _frank_wolfe(
         # A set that cannot judge a point is taken to hold its own earlier solution.
         trusted = jnp.isposinf(violation(fixed_set, as_tree(x))).any()
         found = iteration.at(Mean.of(x)), _repaired(iteration, fixed_set, as_tree, x)
-        point = jax.tree.map(lambda a, b: jnp.where(trusted, a, b), *found)
+        point = optax.tree.where(trusted, *found)
         state = _resumed(iteration, point, vary_like(resume, x0), gap)
 
     def step(state: State) -> State:
@@ -214,14 +217,14 @@ def _frank_wolfe(
     sound = convex & (found.status != Status.NON_CONVEX) & (fault == RUNNING)
     bound = _with_derivative_of(found.value - found.residual, value)
     return CertifiedSolution(
-        problem.whole(x),
-        value,
-        found.status,
-        found.steps,
-        jnp.where(sound | (not convex), found.residual, jnp.inf),
-        found.history,
-        jnp.where(sound & jnp.isfinite(bound), bound, -jnp.inf),
-        Resume(state.record.witness, state.count),
+        x=problem.whole(x),
+        value=value,
+        status=found.status,
+        steps=found.steps,
+        residual=jnp.where(sound | (not convex), found.residual, jnp.inf),
+        history=found.history,
+        lower_bound=jnp.where(sound & jnp.isfinite(bound), bound, -jnp.inf),
+        _resume=Resume(state.record.witness, state.count),
     )
 
 
@@ -338,8 +341,8 @@ def frank_wolfe(
                 "With penalty_fn, convex_set must be a function that minimises the "
                 f"cost and the penalty together, got a {type(convex_set).__name__}."
             )
-    start = checks.parameters("x0", x0)
-    dtype = jax.tree.leaves(start[0])[0].dtype
+    x0, rest = checks.parameters("x0", x0)
+    dtype = jax.tree.leaves(x0)[0].dtype
     if smoothness is not None:
         smoothness = jnp.asarray(
             checks.scalar("smoothness", smoothness, ends="()"), dtype
@@ -347,15 +350,14 @@ def frank_wolfe(
     return _frank_wolfe(
         f,
         convex_set,
-        start,
+        x0,
+        rest,
         checks.arguments(args),
         penalty_fn,
-        (smoothness, gap_tolerances(rtol, atol, dtype), warm_start(init, start[0])),
+        (smoothness, gap_tolerances(rtol, atol, dtype), warm_start(init, x0)),
         method=method,
         step_rule=step_rule,
         gap_every=checks.count("gap_every", gap_every, 1),
         convex=convex,
-        max_steps=checks.count("max_steps", max_steps),
-        history=checks.flag("history", history),
-        progress=checks.flag("progress", progress),
+        **checks.loop_options(max_steps, history, progress),
     )

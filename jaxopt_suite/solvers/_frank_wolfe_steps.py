@@ -8,10 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxopt_suite._core import RUNNING, Status, first_status, stop_gradient
+from jaxopt_suite._core import RUNNING, Status, first_status, stop_gradient, while_loop
 from jaxopt_suite._kernels import vary_like
 from jaxopt_suite._numerics import safe_norm
-from jaxopt_suite.solvers._certified import Mean, Record, root, rounding
+from jaxopt_suite.solvers._certified import Mean, Record, rounding
+from jaxopt_suite.solvers._line_search import root
 
 _Map = Callable[[Array], Array]
 
@@ -49,6 +50,13 @@ class State(NamedTuple):
     vertex: Array | None = None  # the oracle's answer to the gradient
     own_bound: Array | None = None  # the mean of `value - gap`, for the step rules
     curvature: Array | None = None
+
+
+class _Trial(NamedTuple):
+    share: Array
+    point: Point
+    curvature: Array
+    accepted: Array
 
 
 @dataclasses.dataclass
@@ -116,9 +124,8 @@ class Iteration:
 
     def step(self, state: State) -> State:
         """Takes one step."""
-        following = (self._vanilla if self.method == "vanilla" else self._averaged)(
-            state
-        )
+        step_fn = self._vanilla if self.method == "vanilla" else self._averaged
+        following = step_fn(state)
         before, point = state.point, following.point
         finite = jnp.isfinite(point.value) & jnp.isfinite(point.gradient).all()
         stuck = (
@@ -214,23 +221,21 @@ class Iteration:
         penalty = self.penalty_fn(vertex) - before.penalty
         assert state.curvature is not None
 
-        def attempt(carry: tuple) -> tuple:
-            curvature = 2 * carry[2]
+        def attempt(last: _Trial) -> _Trial:
+            curvature = 2 * last.curvature
             share = _short(gap, curvature * square)
             point = self.at(before.x.towards(vertex, share))
             slope = (point.gradient * direction).sum() + penalty
             # Where the rise is within rounding, the slope alone decides.
             noise = jnp.finfo(gap.dtype).eps ** 0.5 * abs(before.value)
             fine = (point.value <= before.value + noise) & (slope <= 0)
-            return share, point, curvature, fine | (share == 0), carry[4] + 1
+            return _Trial(share, point, curvature, fine | (share == 0))
 
         # Less than this would only give the same full step again.
         least = jnp.where(square > 0, gap / square, 0)
         first = jnp.maximum(0.9 * state.curvature, least) / 2
-        carry = gap, before, first, jnp.array(False), jnp.int32(0)
-        return lax.while_loop(
-            lambda carry: ~carry[3] & (carry[4] < 100), attempt, vary_like(carry, carry)
-        )[:3]
+        trial = _Trial(gap, before, first, jnp.array(False))
+        return while_loop(lambda t: ~t.accepted, attempt, trial, max_steps=100)[:3]
 
 
 def _short(drive: Array, stiffness: Array) -> Array:

@@ -6,9 +6,8 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.typing import ArrayLike
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
 from jaxopt_suite._core import checks
 from jaxopt_suite._numerics import matmul
@@ -109,9 +108,15 @@ def solve_potential_game(
     """
     table = _table("potential", potential)
     start = _strategies(x0, table)
-    numbers = check_numbers(table.dtype, rtol, atol, discount, 0.0, lazy_gap)
-    play = Play(alternating, plus, False, False, max_steps, history, progress)
-    return _solve(table, start, check_init(init, start), numbers, play, False)
+    numbers = check_numbers(table.dtype, rtol, atol, discount, lazy_gap=lazy_gap)
+    play = Play(
+        alternating=alternating,
+        plus=plus,
+        max_steps=max_steps,
+        history=history,
+        progress=progress,
+    )
+    return _solve(table, start, check_init(init, start), numbers, play, zero_sum=False)
 
 
 def solve_zero_sum_game(
@@ -152,35 +157,12 @@ def solve_zero_sum_game(
     table = _table("payoff", payoff)
     checks.shape("payoff", table, "rows", "columns")
     start = _strategies(None, table)
-    numbers = check_numbers(table.dtype, rtol, atol, 0.0, 0.0, 0.0)
-    play = Play(True, True, True, True, max_steps, history, progress)
-    return _solve(table, start, check_init(init, start), numbers, play, True)
-
-
-def spiral_game(size: int) -> Float[np.ndarray, "size size"]:
-    """Returns a shared payoff on which plain regret matching takes exponentially long.
-
-    Its entries 1 to `2 * size - 1` wind inwards. Two players who start on action 0
-    climb them one by one, and each next action has first to pay off the negative regret
-    that it gathered. RM+ forgets that debt.
-
-    Args:
-        size: The number of actions of each player, which is even.
-
-    Examples:
-        >>> from jaxopt_suite import solvers
-        >>> print(solvers.spiral_game(4))
-        [[1. 0. 0. 0.]
-         [0. 5. 0. 4.]
-         [0. 6. 7. 0.]
-         [2. 0. 0. 3.]]
-    """
-    if checks.count("size", size, 2) % 2:
-        raise ValueError(f"size must be even, got {size}.")
-    table = np.zeros((size, size))
-    for low in range(size // 2):
-        high = size - 1 - low
-        corners = [(low, low), (high, low), (high, high), (low + 1, high)]
-        for turn, corner in enumerate(corners[: 3 if low + 1 == high else 4], 1):
-            table[corner] = 4 * low + turn
-    return table
+    numbers = check_numbers(table.dtype, rtol, atol)
+    play = Play(
+        predictive=True,
+        averaged=True,
+        max_steps=max_steps,
+        history=history,
+        progress=progress,
+    )
+    return _solve(table, start, check_init(init, start), numbers, play, zero_sum=True)

@@ -25,6 +25,7 @@ from jaxopt_suite._core import (
 from jaxopt_suite._kernels import vary_like
 from jaxopt_suite._numerics import flatten, method_for
 from jaxopt_suite.solvers._marquardt import Marquardt, State
+from jaxopt_suite.solvers._problem import is_valid, like_start, settings_status
 
 if TYPE_CHECKING:
     import lineax as lx
@@ -64,11 +65,7 @@ def _least_squares(
         method = method_for(first.size, start.size)
     if method == "dual" and first.size >= start.size:
         method = "primal"
-    settings = jnp.stack([damping, rtol, atol])
-    invalid = first_status(
-        (~jnp.isfinite(settings).all(), Status.NON_FINITE),
-        ((settings < 0).any() | (damping == 0), Status.INVALID_INPUT),
-    )
+    invalid = settings_status((rtol, atol), damping)
 
     # No derivative may enter the iteration, not even from what residual_fn closes over.
     traced = jax.make_jaxpr(residuals)(start)
@@ -105,7 +102,7 @@ def _least_squares(
         import lineax as lx
 
         tags = lx.positive_semidefinite_tag
-    valid = (found.status != Status.NON_FINITE) & (found.status != Status.INVALID_INPUT)
+    valid = is_valid(found)
     # An iterative solve needs even scales too. Powers of two leave x as it is.
     lengths = jnp.where(valid, last.point.lengths, 1)
     units = jnp.ldexp(jnp.ones_like(lengths), -jnp.frexp(lengths)[1]) if tags else 1
@@ -210,8 +207,7 @@ def least_squares_lm(
     network = len(leaves) > 1 and any(leaf.ndim > 1 for leaf in leaves)
     if init is not None:
         checks.instance("init", init, Solution, "an earlier Solution")
-        start = checks.parameters("init.x", init.x, dtype)[0]
-        checks.same_shapes("init.x", start, "x0", x0)
+        start = like_start("init.x", init.x, x0)
     damping = jnp.asarray(checks.scalar("damping", damping, ends="()"), dtype)
     return _least_squares(
         residual_fn,
@@ -224,7 +220,5 @@ def least_squares_lm(
         method=method,
         uniform=network if scaling == "auto" else scaling == "uniform",
         cg_steps=checks.count("cg_steps", cg_steps, 1),
-        max_steps=checks.count("max_steps", max_steps),
-        history=checks.flag("history", history),
-        progress=checks.flag("progress", progress),
+        **checks.loop_options(max_steps, history, progress),
     )

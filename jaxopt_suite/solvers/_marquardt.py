@@ -127,12 +127,8 @@ class Marquardt(NamedTuple):
 
     def _examine(self, x: Array, extent: Array) -> Point:
         linear, eps = GaussNewton(self.residual_fn, x), float(jnp.finfo(x.dtype).eps)
-        r, extent, columns, gram = (
-            linear.outputs,
-            jnp.maximum(extent, abs(x)),
-            None,
-            None,
-        )
+        r, extent = linear.outputs, jnp.maximum(extent, abs(x))
+        columns = gram = None
         if self.name == "cg":
             lengths = _row_lengths(linear.vjp, r)
             slopes = _quotient(linear.vjp(r), lengths)

@@ -1,12 +1,12 @@
 """Derandomized O2NC as a solver, with a certificate of stationarity."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import optax
 from jax import lax
 from jax.flatten_util import ravel_pytree
 from jax.typing import ArrayLike
@@ -23,9 +23,10 @@ from jaxopt_suite._core import (
     refuse_derivative,
 )
 from jaxopt_suite._kernels import vary_like
-from jaxopt_suite._numerics import safe_norm
+from jaxopt_suite._numerics import all_finite, safe_norm
 from jaxopt_suite.optimizers import derandomized_o2nc
 from jaxopt_suite.solvers._o2nc_settings import Settings, settings
+from jaxopt_suite.solvers._problem import like_start, minibatch
 
 
 class O2NCSolution(Solution):
@@ -137,14 +138,6 @@ _NO_DERIVATIVE = (
 )
 
 
-def _finite(*arrays: Array) -> Array:
-    return functools.reduce(jnp.logical_and, (jnp.isfinite(x).all() for x in arrays))
-
-
-def _where(condition: Any, first: Any, second: Any) -> Any:
-    return jax.tree.map(functools.partial(jnp.where, condition), first, second)
-
-
 @eqx.filter_jit
 def _minimize(
     f: Callable[..., Array],
@@ -171,11 +164,7 @@ def _minimize(
         return checks.objective("f", f(as_tree(x), *args))
 
     def sampled(x: Array, step: Array) -> Array:
-        if sample_fn is None:
-            return objective(x)
-        batch = sample_fn(jax.random.fold_in(sample_key, step), *args)
-        checks.instance("the result of sample_fn", batch, tuple, "a tuple")
-        return objective(x, batch)
+        return objective(x, minibatch(sample_fn, args, sample_key, step))
 
     walk = _Walk(sampled, plan)
     bar = Progress("o2nc", blocks * size, stride=size) if progress else None
@@ -183,19 +172,19 @@ def _minimize(
     def advance(carry: _Carry) -> _Carry:
         index = carry.steps // size
         end, block, records = walk.block(carry.point)
-        finite = _finite(end.x, block.mean, records)
-        best = _where(
+        finite = all_finite(end.x, block.mean, records)
+        best = optax.tree.where(
             finite & (block.residual <= carry.best.residual), block, carry.best
         )
         chosen = best if output == "best" else block
         if output == "random":  # a reservoir of one: block k stays with chance 1 / k
             key = jax.random.fold_in(choice_key, index)
             wins = jax.random.randint(key, (), 0, index + 1, jnp.int32) == 0
-            chosen = _where(wins, block, carry.chosen)
+            chosen = optax.tree.where(wins, block, carry.chosen)
         if bar:
             bar.update(end.steps, records[0])
         return _Carry(
-            _where(finite, end, carry.point),
+            optax.tree.where(finite, end, carry.point),
             chosen,
             best,
             carry.records.at[index].set(records),
@@ -207,7 +196,7 @@ def _minimize(
     numbers = jnp.stack([x for x in plan[:3] if x is not None])
     valid = (numbers > 0).all() & (plan.learning_rate * plan.gamma <= 1)
     status = first_status(
-        (~_finite(x0, first_value, first_gradient, numbers), Status.NON_FINITE),
+        (~all_finite(x0, first_value, first_gradient, numbers), Status.NON_FINITE),
         (~valid, Status.INVALID_INPUT),
     )
     start = walk.start(x0)
@@ -220,14 +209,16 @@ def _minimize(
         vary_like(carry, carry, key),
     )
 
-    block = _where(carry.status == RUNNING, carry.chosen, carry.best)
+    block = optax.tree.where(carry.status == RUNNING, carry.chosen, carry.best)
     at_start = safe_norm(first_gradient), jnp.zeros((), x0.dtype)
     certificate = walk.certify(block, objective)
-    residual, radius = _where(jnp.isfinite(block.residual), certificate, at_start)
+    residual, radius = optax.tree.where(
+        jnp.isfinite(block.residual), certificate, at_start
+    )
     value = objective(block.mean).astype(x0.dtype)
     status = first_status(
         (carry.status != RUNNING, carry.status),
-        (~_finite(value, residual), Status.NON_FINITE),
+        (~all_finite(value, residual), Status.NON_FINITE),
         (True, Status.FINISHED),
     )
     if bar:
@@ -333,8 +324,7 @@ def o2nc_minimize(
     start, dtype = x0, jax.tree.leaves(x0)[0].dtype
     if init is not None:
         checks.instance("init", init, O2NCSolution, "a result of o2nc_minimize")
-        start = checks.parameters("init.last_iterate", init.last_iterate, dtype)[0]
-        checks.same_shapes("init.last_iterate", start, "x0", x0)
+        start = like_start("init.last_iterate", init.last_iterate, x0)
     return _minimize(
         f,
         sample_fn,

@@ -47,11 +47,8 @@ def settings(
         raise ValueError(f"Exactly one of delta and mu must be given, got {found}.")
     name, scale, least = ("delta", delta, 1) if mu is None else ("mu", mu, 2)
     n = checks.count("num_steps", num_steps, least)
-    for label, value in (
-        (name, scale),
-        ("learning_rate", learning_rate),
-        ("gamma", gamma),
-    ):
+    given = {name: scale, "learning_rate": learning_rate, "gamma": gamma}
+    for label, value in given.items():
         if value is not None:
             checks.scalar(label, value, ends="()")
     if block_size is None:

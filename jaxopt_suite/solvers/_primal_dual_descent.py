@@ -25,16 +25,26 @@ from jaxopt_suite.solvers._certified import (
     Mean,
     Record,
     Resume,
+    WarmStart,
     gap_report,
     gap_tolerances,
-    root,
     rounding,
     warm_start,
 )
+from jaxopt_suite.solvers._line_search import root
 from jaxopt_suite.solvers._problem import Problem, at_minimum, is_valid, settings_status
 
 if TYPE_CHECKING:
     import lineax as lx
+
+
+class _Numbers(NamedTuple):
+    """The settings that may be traced."""
+
+    radius: Array
+    smoothness: Array | None
+    tolerances: tuple[Array, Array]
+    warm: WarmStart | None
 
 
 class _State(NamedTuple):
@@ -138,23 +148,26 @@ class _Descent(NamedTuple):
 @eqx.filter_jit
 def _descend(
     f: Callable[..., Any],
-    start: tuple[Any, Any],
+    x0: Any,
+    rest: Any,
     args: tuple[Any, ...],
-    numbers: tuple[Any, ...],
+    numbers: _Numbers,
     linear_solver: Any,
     **options: Any,
 ) -> CertifiedSolution:
-    x0, as_tree = flatten("x0", stop_gradient(start[0]))
+    x0, as_tree = flatten("x0", stop_gradient(x0))
     radius, smoothness, tolerances, warm = stop_gradient(numbers)
-    problem = Problem(f, args, as_tree, start[1])
+    problem = Problem(f, args, as_tree, rest)
     x0 = vary_like(x0, problem(x0), numbers)
     descent = _Descent(problem, x0, radius, smoothness)
     state = descent.start(x0)
     span = state.record.value - state.record.bound
     if warm is not None:
-        witness = descent.start(vary_like(warm[1].witness, x0)).record
-        state = descent.start(vary_like(warm[0], x0))
-        state = state._replace(record=state.record.with_bound(*witness[2:]))
+        witness = descent.start(vary_like(warm.resume.witness, x0)).record
+        state = descent.start(vary_like(warm.x, x0))
+        state = state._replace(
+            record=state.record.with_bound(witness.bound, witness.witness)
+        )
     fault = settings_status(tolerances, radius, smoothness)
 
     def step(state: _State) -> _State:
@@ -179,14 +192,14 @@ def _descend(
     x, value = at_minimum(problem, found, linear_solver)
     sound = is_valid(found) & (found.status != Status.NON_CONVEX)
     return CertifiedSolution(
-        x,
-        value,
-        found.status,
-        found.steps,
-        jnp.where(sound, found.residual, jnp.inf),
-        found.history,
-        jnp.where(sound, value - found.residual, -jnp.inf),
-        Resume(state.record.witness, jnp.zeros_like(found.value)),
+        x=x,
+        value=value,
+        status=found.status,
+        steps=found.steps,
+        residual=jnp.where(sound, found.residual, jnp.inf),
+        history=found.history,
+        lower_bound=jnp.where(sound, value - found.residual, -jnp.inf),
+        _resume=Resume(state.record.witness, jnp.zeros_like(found.value)),
     )
 
 
@@ -252,25 +265,24 @@ def primal_dual_descent(
     """
     checks.function("f", f)
     checks.linear_solver(linear_solver)
-    start = checks.parameters("x0", x0)
-    dtype = jax.tree.leaves(start[0])[0].dtype
+    x0, rest = checks.parameters("x0", x0)
+    dtype = jax.tree.leaves(x0)[0].dtype
 
     def positive(name: str, value: ArrayLike) -> Array:
         return jnp.asarray(checks.scalar(name, value, ends="()"), dtype)
 
-    numbers = (
+    numbers = _Numbers(
         positive("radius", radius),
         None if smoothness is None else positive("smoothness", smoothness),
         gap_tolerances(rtol, atol, dtype),
-        warm_start(init, start[0]),
+        warm_start(init, x0),
     )
     return _descend(
         f,
-        start,
+        x0,
+        rest,
         checks.arguments(args),
         numbers,
         linear_solver,
-        max_steps=checks.count("max_steps", max_steps),
-        history=checks.flag("history", history),
-        progress=checks.flag("progress", progress),
+        **checks.loop_options(max_steps, history, progress),
     )

@@ -35,11 +35,29 @@ class Problem(NamedTuple):
         return jnp.asarray(value, x.dtype)
 
 
-def settings_status(tolerances: tuple[Array, ...], *positive: Array | None) -> Array:
+def minibatch(
+    sample_fn: Callable[..., Any] | None, args: tuple[Any, ...], key: Any, index: Any
+) -> tuple[Any, ...]:
+    """Returns the `args` of one step: a sample if there is a `sample_fn`, else all."""
+    if sample_fn is None:
+        return args
+    batch = sample_fn(jax.random.fold_in(key, index), *args)
+    checks.instance("the result of sample_fn", batch, tuple, "a tuple")
+    return batch
+
+
+def like_start(name: str, point: Any, x0: Any) -> Any:
+    """Accepts the unknowns of a warm start, and returns them in the dtype of x0."""
+    unknowns = checks.parameters(name, point, jax.tree.leaves(x0)[0].dtype)[0]
+    checks.same_shapes(name, unknowns, "x0", x0)
+    return unknowns
+
+
+def settings_status(not_negative: tuple[Array, ...], *positive: Array | None) -> Array:
     """Returns the status that traced settings call for."""
     given = [x for x in positive if x is not None]
-    numbers = jnp.stack([*tolerances, *given])
-    invalid = (numbers < 0).any() | (numbers[len(tolerances) :] == 0).any()
+    numbers = jnp.stack([*not_negative, *given])
+    invalid = (numbers < 0).any() | (numbers[len(not_negative) :] == 0).any()
     return first_status(
         (~jnp.isfinite(numbers).all(), Status.NON_FINITE),
         (invalid, Status.INVALID_INPUT),

@@ -22,6 +22,7 @@ from jaxopt_suite._core import (
 )
 from jaxopt_suite._kernels import vary_like
 from jaxopt_suite._numerics import RegretRule, advantages, proportional
+from jaxopt_suite.solvers._problem import is_valid
 
 Blocks = list[Array]  # each of shape (simplices, actions)
 
@@ -41,14 +42,14 @@ class RegretSolution(Solution):
     _widest: Float[Array, "*batch"]
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Play:
     """The static settings."""
 
-    alternating: bool
-    plus: bool
-    predictive: bool
-    averaged: bool  # whether the answer is a mean of the iterates
+    alternating: bool = True
+    plus: bool = True
+    predictive: bool = False
+    averaged: bool = False  # whether the answer is a mean of the iterates
     max_steps: int
     history: bool
     progress: bool
@@ -70,7 +71,12 @@ class Numbers(NamedTuple):
 
 
 def check_numbers(
-    dtype: Any, rtol: Any, atol: Any, discount: Any, initial_regret: Any, lazy_gap: Any
+    dtype: Any,
+    rtol: Any,
+    atol: Any,
+    discount: Any = 0.0,
+    initial_regret: Any = 0.0,
+    lazy_gap: Any = 0.0,
 ) -> Numbers:
     """Checks the settings that may be traced."""
     others = (
@@ -254,13 +260,9 @@ def play_until_stable(
             for blocks in (state.totals, allowed)
         )
         most = totals.max(where=exists, initial=totals.min())
+        cce_gap = most / jnp.maximum(state.rounds, 1).astype(dtype)
         return Report(
-            (
-                x,
-                state.regrets,
-                most / jnp.maximum(state.rounds, 1).astype(dtype),
-                state.widest,
-            ),
+            (x, state.regrets, cce_gap, state.widest),
             value,
             total_gap(x, gradient, allowed),
             numbers.atol + numbers.rtol * scale + rounding,
@@ -281,7 +283,7 @@ def play_until_stable(
         progress=play.progress,
     )
     x, regrets, cce_gap, widest = found.x
-    valid = found.status < Status.NON_FINITE
+    valid = is_valid(found)
     count = sum(len(block) for block in x)
     equations = _optimality(
         gradient_fn, x, allowed, jnp.where(unit > 0, unit / count, 1)
@@ -289,13 +291,13 @@ def play_until_stable(
     x = implicit_root(equations, x, valid=valid, linear_solver=linear_solver)
     value = envelope(lambda x: value_fn(as_tree(x)).astype(dtype), x, valid=valid)
     return RegretSolution(
-        as_tree(x),
-        value,
-        found.status,
-        found.steps,
-        found.residual,
-        found.history,
-        as_tree(regrets),
-        cce_gap,
-        widest,
+        x=as_tree(x),
+        value=value,
+        status=found.status,
+        steps=found.steps,
+        residual=found.residual,
+        history=found.history,
+        regrets=as_tree(regrets),
+        cce_gap=cce_gap,
+        _widest=widest,
     )

@@ -45,7 +45,7 @@ class ConcaveOverModular(eqx.Module):
         4.0
     """
 
-    matrix: Dense | Sparse
+    _matrix: Dense | Sparse
     concave: str | Callable[[Array], Array]
     cap: Array | None
     weights: Array
@@ -65,14 +65,14 @@ class ConcaveOverModular(eqx.Module):
             checks.choice("concave", concave, tuple(_CONCAVE))
         if cap is not None and concave != "min":
             raise ValueError(f'cap is for concave="min", got concave={concave!r}.')
-        self.matrix, self.concave = incidence("matrix", matrix), concave
-        rows, choices = self.matrix.shape
+        self._matrix, self.concave = incidence("matrix", matrix), concave
+        rows, choices = self._matrix.shape
 
         def entries(name: str, value: Any, size: int) -> Array:
             array = checks.real_array(name, value)
             if array.ndim:
                 checks.shape(name, array, size, because="to match the matrix")
-            return jnp.asarray(array, self.matrix.entries.dtype)
+            return jnp.asarray(array, self._matrix.entries.dtype)
 
         self.cap = None if cap is None else entries("cap", cap, rows)
         self.weights = entries("weights", weights, rows)
@@ -81,12 +81,12 @@ class ConcaveOverModular(eqx.Module):
     def __call__(self, x: ArrayLike) -> Array:
         """Returns the value of a mask, or the relaxation's at a fractional point."""
         x = checks.real_array("x", x)
-        checks.shape("x", x, self.matrix.shape[1], because="to match the matrix")
+        checks.shape("x", x, self._matrix.shape[1], because="to match the matrix")
         return _evaluate(self, x)
 
     def _faults(self) -> tuple[Array, Array]:
         """Whether the data holds something non-finite, and something out of range."""
-        data = self.matrix.entries, self.weights, self.linear
+        data = self._matrix.entries, self.weights, self.linear
         cap = jnp.ones(()) if self.cap is None else self.cap
         broken = jnp.stack([~jnp.isfinite(x).all() for x in (*data, cap)]).any()
         return broken, jnp.stack([(x < 0).any() for x in data]).any() | (cap <= 0).any()
@@ -135,7 +135,7 @@ class Rows:
     """
 
     def __init__(self, function: ConcaveOverModular, axis_name: Any) -> None:
-        self.matrix, self.linear = function.matrix, function.linear
+        self.matrix, self.linear = function._matrix, function.linear
         self.concave, self._axis_name = function.concave, axis_name
         self.dtype, (rows, self.size) = self.matrix.entries.dtype, self.matrix.shape
         # Loads are in units of the cap, so that phi is the same for all rows.

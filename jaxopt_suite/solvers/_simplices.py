@@ -177,6 +177,13 @@ def minimize_on_simplices(
         checks.arguments(args),
         (x0, mask, check_init(init, x0)),
         check_numbers(dtype, rtol, atol, discount, initial_regret, lazy_gap),
-        Play(alternating, plus, predictive, False, max_steps, history, progress),
+        Play(
+            alternating=alternating,
+            plus=plus,
+            predictive=predictive,
+            max_steps=max_steps,
+            history=history,
+            progress=progress,
+        ),
         linear_solver,
     )

@@ -26,8 +26,8 @@ def stencil(order: int, one_sided: bool) -> Stencil:
 
     slope = {j: at_zero(j) / j for j in others}
     value = {j: at_zero(j) for j in others}
-    if centre := -sum(slope.values()):  # 0 if the nodes are symmetric
-        slope[0] = Fraction(centre)
+    if center := -sum(slope.values()):  # 0 if the nodes are symmetric
+        slope[0] = Fraction(center)
         value = {j: Fraction(j == 0) for j in slope}
     nodes = tuple(sorted(slope))
     return Stencil(nodes, *(tuple(w[j] for j in nodes) for w in (slope, value)))

@@ -1,6 +1,6 @@
 """Submodular maximization by accelerated ascent on a relaxation, and rounding."""
 
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import equinox as eqx
 import jax
@@ -21,9 +21,9 @@ from jaxopt_suite._core import (
     stop_gradient,
 )
 from jaxopt_suite._kernels import vary_like
-from jaxopt_suite._numerics import Budget
 from jaxopt_suite.sets._internal import BudgetSet, in_dtype, refuse_class
 from jaxopt_suite.solvers import _subset_search as search
+from jaxopt_suite.solvers._relaxation import Relaxation, State
 from jaxopt_suite.solvers._set_functions import ConcaveOverModular, Rows
 
 _RTOL, _ROUNDINGS, _SEARCH_STEPS, _MAX_STEPS = 1e-3, 32, 200, 1000
@@ -45,131 +45,9 @@ class SubmodularSolution(Solution):
     _tangent: tuple[Array, Array]
 
 
-class _Point(NamedTuple):
-    x: Array
-    loads: Array
-
-
-class _State(NamedTuple):
-    point: _Point
-    ahead: _Point  # extrapolated, so perhaps outside the box
-    momentum: Array
-    curvature: Array
-    width: Array
-    best: Array
-    value: Array
-    bound: Array
-    tangent: tuple[Array, Array]
-
-
-class _Relaxation:
-    """The concave relaxation, without the choices that are too dear on their own."""
-
-    def __init__(self, rows: Rows, budget: Budget, accelerated: bool) -> None:
-        self.rows, self.budget, self.accelerated = rows, budget, accelerated
-        self.eps = float(jnp.finfo(rows.dtype).eps)
-        fits = budget.prices <= budget.each(budget.limits)
-        self.allowed = jnp.broadcast_to(fits, rows.size)
-        wanted = budget.spent(self.allowed)
-        share = jnp.where(wanted > budget.limits, budget.limits / wanted, 1)
-        self.uniform = self.at(self.allowed * budget.each(share))
-
-    def at(self, x: Array) -> _Point:
-        return _Point(x, self.rows.loads(x))
-
-    def smoothed(self, point: _Point, width: Array) -> tuple[Array, ...]:
-        return self.rows.tangent(point.loads, width, self.uniform.loads)
-
-    def linearized(self, point: _Point, width: Array) -> tuple[Array, ...]:
-        """Returns the rows' smooth values, the gradient, its reach and the bound."""
-        heights, slopes, lines = self.smoothed(point, width)
-        gradient = self.allowed * self.rows.gradient(slopes)
-        most = (gradient * self.budget.linear_max(gradient)).sum()
-        reach = most - (gradient * point.x).sum()
-        top = self.rows.weighted(point.x, lines)
-        return heights, gradient, reach, top + reach + 8 * self.eps * (abs(top) + most)
-
-    def start(self, init: SubmodularSolution | None) -> _State:
-        point, one = self.uniform, jnp.ones((), self.rows.dtype)
-        tangent, touch = (point.x, one / 2), point
-        if init is not None:
-            point = self.at(self.budget.project(self.allowed * init.fractional))
-            tangent = self.allowed * init._tangent[0], init._tangent[1]
-            touch = self.at(tangent[0])
-        _, gradient, _, bound = self.linearized(touch, tangent[1])
-        value, curvature = self.rows.value(*point), gradient.max()
-        curvature = jnp.where(curvature > 0, curvature, 1)
-        return _State(
-            point, point, one, curvature, tangent[1], point.x, value, bound, tangent
-        )
-
-    def step(self, state: _State) -> _State:
-        rows, ahead = self.rows, state.ahead
-        heights, gradient, reach, bound = self.linearized(ahead, state.width)
-        noise = 2 * self.eps * abs(state.value)
-
-        def attempt(carry: tuple[Any, ...]) -> tuple[Any, ...]:
-            curvature = 2 * carry[0]
-            point = self.at(self.budget.project(ahead.x + gradient / curvature))
-            move = point.x - ahead.x
-            rise = rows.weighted(move, self.smoothed(point, state.width)[0] - heights)
-            promised = ((gradient - curvature / 2 * move) * move).sum()
-            again = (rise < promised - noise) & jnp.isfinite(curvature)
-            return curvature, point, rise, again
-
-        # Each search begins at 0.8 of the last curvature, so that steps can grow.
-        least = self.eps * gradient.max() + jnp.finfo(rows.dtype).tiny
-        carry = jnp.maximum(0.4 * state.curvature, 64 * least), ahead, reach, True
-        curvature, point, rise, _ = lax.while_loop(
-            lambda carry: carry[3], attempt, vary_like(carry, state)
-        )
-        value, tighter = rows.value(*point), bound < state.bound
-        best, bound = jnp.maximum(value, state.value), jnp.minimum(bound, state.bound)
-        # When the smoothing is most of the gap, less is smoothed.
-        narrow = (reach - rise < (bound - best) / 2) & (state.width > self.eps**0.5)
-        turned = ((point.x - ahead.x) * (point.x - state.point.x)).sum() < 0
-        old = jnp.where(turned | (not self.accelerated), 1, state.momentum)
-        momentum = (1 + jnp.sqrt(1 + 4 * old**2)) / 2
-        return _State(
-            point,
-            jax.tree.map(
-                lambda a, b: a + (old - 1) / momentum * (a - b), point, state.point
-            ),
-            momentum,
-            curvature,
-            jnp.where(narrow, state.width / 2, state.width),
-            jnp.where(value > state.value, point.x, state.best),
-            best,
-            bound,
-            jax.tree.map(
-                lambda a, b: jnp.where(tighter, a, b),
-                (ahead.x, state.width),
-                state.tangent,
-            ),
-        )
-
-
-def _best_rounding(
-    rows: Rows, budget: Budget, x: Array, key: Array, count: int, enough: Array
-) -> search.Subset:
-    masks = budget.round(x, key, count)
-
-    def compare(carry: tuple[Any, Array]) -> tuple[Any, Array]:
-        return search.better(carry[0], search.subset(rows, masks[carry[1]])), carry[
-            1
-        ] + 1
-
-    first = search.subset(rows, masks[0]), jnp.int32(1)
-    return lax.while_loop(
-        lambda carry: (carry[1] < count) & (carry[0].value < enough),
-        compare,
-        vary_like(first, first, enough),
-    )[0]
-
-
 @eqx.filter_jit
 def _maximize(
-    function: ConcaveOverModular,
+    f: ConcaveOverModular,
     constraint: BudgetSet,
     key: Array | None,
     tolerances: tuple[Array, Array],
@@ -182,26 +60,26 @@ def _maximize(
     **options: Any,
 ) -> SubmodularSolution:
     refuse_derivative(
-        eqx.filter((function, constraint), eqx.is_inexact_array),
+        eqx.filter((f, constraint), eqx.is_inexact_array),
         "maximize_submodular has no derivative. Call it on stop_gradient of the data, "
-        "and differentiate function(solution.x).",
+        "and differentiate f(solution.x).",
     )
     (rtol, atol), init = stop_gradient((tolerances, init))
-    rows, budget = Rows(function, axis_name), constraint._budget()
-    broken, negative = (rows.total(x.astype(jnp.int32)) > 0 for x in function._faults())
+    rows, budget = Rows(f, axis_name), constraint._budget()
+    broken, negative = (rows.total(x.astype(jnp.int32)) > 0 for x in f._faults())
     broken |= jnp.isnan(budget.limits).any() | ~jnp.isfinite(budget.prices).all()
     fault = first_status(
         (broken | ~jnp.isfinite(rtol + atol), Status.NON_FINITE),
         (negative | ~budget.valid() | (rtol < 0) | (atol < 0), Status.INVALID_INPUT),
         (rows.misshapen(), Status.INVALID_INPUT),
     )
-    relaxation = _Relaxation(rows, budget, method == "aapga")
+    relaxation = Relaxation(rows, budget, method == "aapga")
 
-    def report(state: _State) -> Report:
+    def report(state: State) -> Report:
         gap, tolerance = state.bound - state.value, atol + rtol * abs(state.bound)
         return Report((), state.value, gap, tolerance, fault)
 
-    state = relaxation.start(init)
+    state = relaxation.start(None if init is None else (init.fractional, init._tangent))
     state = vary_like(state, state, tolerances)
     ascent, state = iterate(
         relaxation.step, report, state, name="relaxation", best_by="last", **options
@@ -212,7 +90,7 @@ def _maximize(
         found = search.subset(rows, jnp.zeros(rows.size, bool))
     else:
         rounding, exchanges = jax.random.split(key)
-        found = _best_rounding(
+        found = search.best_rounding(
             rows, budget, state.best, rounding, num_roundings, enough
         )
         if init is not None:
@@ -240,15 +118,15 @@ def _maximize(
     sound = (status != Status.NON_FINITE) & (status != Status.INVALID_INPUT)
     bound = jnp.where(sound, jnp.maximum(bound, found.value), jnp.inf)
     solution = SubmodularSolution(
-        found.mask & sound,
-        jnp.where(sound, found.value, jnp.nan),
-        status,
-        ascent.steps,
-        jnp.where(sound, bound - found.value, jnp.inf),
-        ascent.history,
-        bound,
-        state.best,
-        state.tangent,
+        x=found.mask & sound,
+        value=jnp.where(sound, found.value, jnp.nan),
+        status=status,
+        steps=ascent.steps,
+        residual=jnp.where(sound, bound - found.value, jnp.inf),
+        history=ascent.history,
+        upper_bound=bound,
+        fractional=state.best,
+        _tangent=state.tangent,
     )
     if axis_name is None:
         return solution
@@ -260,7 +138,7 @@ def _maximize(
 
 
 def maximize_submodular(
-    function: ConcaveOverModular,
+    f: ConcaveOverModular,
     constraint: BudgetSet,
     *,
     key: Array | None = None,
@@ -286,7 +164,7 @@ def maximize_submodular(
     subset is always feasible, and is empty for invalid input. Derivatives are refused.
 
     Args:
-        function: A `ConcaveOverModular`, as `probabilistic_coverage` makes one.
+        f: A `ConcaveOverModular`, as `probabilistic_coverage` makes one.
         constraint: A `sets.Cardinality`, `sets.Knapsack` or `sets.PartitionMatroid`.
         key: The source of randomness, for all methods but "greedy".
         method: "pga" is the ascent without momentum. "greedy" adds the best gain per
@@ -321,12 +199,12 @@ def maximize_submodular(
         "Efficient Submodular Maximization for Sums of Concave over Modular Functions",
         OpenReview HIi4lNsvXW.
     """
-    checks.instance("function", function, ConcaveOverModular, "a ConcaveOverModular")
+    checks.instance("f", f, ConcaveOverModular, "a ConcaveOverModular")
     kinds = "a Cardinality, a Knapsack or a PartitionMatroid"
     refuse_class("constraint", constraint)
     checks.instance("constraint", constraint, BudgetSet, kinds)
     checks.choice("method", method, ("aapga", "pga", "greedy"))
-    size, dtype = function.matrix.shape[1], function.matrix.entries.dtype
+    size, dtype = f._matrix.shape[1], f._matrix.entries.dtype
     if constraint._length() not in ("n", size):
         raise ValueError(
             f"constraint must be for the function's {size} choices, "
@@ -348,7 +226,7 @@ def maximize_submodular(
         return default if value is None else checks.count(name, value, least)
 
     return _maximize(
-        function,
+        f,
         in_dtype(constraint, dtype),
         key,
         checks.tolerances(_RTOL if rtol is None else rtol, atol, dtype),

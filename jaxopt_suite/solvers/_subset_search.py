@@ -1,11 +1,13 @@
-"""Discrete search for a subset: greedy completion, and exchanges."""
+"""Discrete search for a subset: roundings, greedy completion and exchanges."""
 
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax import Array, lax
 
+from jaxopt_suite._core import while_loop
 from jaxopt_suite._kernels import vary_like
 from jaxopt_suite._numerics import Budget
 from jaxopt_suite.solvers._set_functions import Rows
@@ -27,8 +29,25 @@ def subset(rows: Rows, mask: Array) -> Subset:
 
 def better(first: Subset, second: Subset) -> Subset:
     """Returns the first subset, unless the second is worth more."""
-    wins = second.value > first.value
-    return jax.tree.map(lambda a, b: jnp.where(wins, b, a), first, second)
+    return optax.tree.where(second.value > first.value, second, first)
+
+
+def best_rounding(
+    rows: Rows, budget: Budget, x: Array, key: Array, count: int, enough: Array
+) -> Subset:
+    """Returns the best of `count` roundings of x, or the first that is enough."""
+    masks = budget.round(x, key, count)
+
+    def compare(carry: tuple[Subset, Array]) -> tuple[Subset, Array]:
+        best, index = carry
+        return better(best, subset(rows, masks[index])), index + 1
+
+    return while_loop(
+        lambda carry: (carry[1] < count) & (carry[0].value < enough),
+        compare,
+        (subset(rows, masks[0]), jnp.int32(1)),
+        enough,
+    )[0]
 
 
 def _affordable(budget: Budget, mask: Array) -> Array:
@@ -58,8 +77,7 @@ def greedy(rows: Rows, budget: Budget, start: Subset, active: Array) -> Subset:
         return mask, loads, *best(mask, loads)
 
     carry = start.mask, start.loads, *best(start.mask, start.loads)
-    carry = vary_like(carry, carry, active)
-    return subset(rows, lax.while_loop(lambda c: c[3] & active, add, carry)[0])
+    return subset(rows, while_loop(lambda c: c[3] & active, add, carry, active)[0])
 
 
 class _Search(NamedTuple):
@@ -99,9 +117,8 @@ def exchange(
         )
         trial = subset(rows, kept | added)
         margin = 4 * jnp.finfo(rows.dtype).eps * abs(best.value)
-        won = (trial.value > best.value + margin) & (
-            budget.spare(trial.mask) >= 0
-        ).all()
+        feasible = (budget.spare(trial.mask) >= 0).all()
+        won = (trial.value > best.value + margin) & feasible
         best, losses = lax.cond(
             won,
             lambda: (trial, rows.losses(trial.loads)),
@@ -126,4 +143,4 @@ def exchange(
     batch = jnp.maximum(start.mask.sum(dtype=rows.dtype) // 32, 1)
     zeros, zero = jnp.zeros(rows.size, rows.dtype), jnp.int32(0)
     search = _Search(start, rows.losses(start.loads), zeros, batch, zero, zero)
-    return lax.while_loop(hopeful, step, vary_like(search, search, key, enough)).best
+    return while_loop(hopeful, step, search, key, enough).best

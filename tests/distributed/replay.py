@@ -16,7 +16,10 @@ def all_gradients():
 def trainer(**settings):
     optimizer = optimizers.demo(0.1, top_k=8, axis_name="workers")
     return distributed.demo_data_parallel(
-        lambda params, batch: (params * batch).sum(), optimizer, workers=2, **settings
+        lambda params, batch: (params * batch).sum(),
+        optimizer,
+        num_workers=2,
+        **settings,
     )
 
 

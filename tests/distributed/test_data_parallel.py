@@ -126,8 +126,13 @@ def test_an_optimizer_that_lets_workers_drift_is_refused(optimizer):
 
 def test_wrong_arguments_are_refused_by_name():
     optimizer = optimizers.demo(0.1, axis_name="workers")
-    for settings in {"workers": 3}, {"workers": []}, {"method": "vmap"}:
-        with pytest.raises((ValueError, TypeError), match=r"workers must.*got"):
+    for name, settings in (
+        ("num_workers", {"num_workers": 3}),
+        ("num_workers", {"method": "vmap"}),
+        ("devices", {"devices": []}),
+        ("devices", {"devices": jax.devices(), "num_workers": 1}),
+    ):
+        with pytest.raises((ValueError, TypeError), match=f"{name} must.*got"):
             distributed.demo_data_parallel(sum, optimizer, **settings)
     trainer = replay.trainer()
     params, state = trainer.init(np.zeros(3, np.float32))

@@ -30,7 +30,9 @@ def test_the_constants_are_the_norms_of_the_hessians():
     np.testing.assert_allclose(found, [gap, variance**0.5, own], rtol=0.02)
 
 
-@pytest.mark.parametrize("base", [distributed.SAGA(0), distributed.SVRG(0.0001)])
+@pytest.mark.parametrize(
+    "base", [distributed.SAGA(num_full_passes=0), distributed.SVRG(probability=0.0001)]
+)
 def test_an_estimator_is_unbiased_over_all_subsets(base):
     @jax.jit
     def estimates(subsets):
@@ -79,7 +81,7 @@ def penalized(x, own):
 
 @pytest.mark.parametrize(
     "estimator",
-    ["rg_saga", "rg_svrg", "exact", distributed.SAGA(0)],
+    ["rg_saga", "rg_svrg", "exact", distributed.SAGA(num_full_passes=0)],
     ids=["rg_saga", "rg_svrg", "exact", "saga"],
 )
 def test_a_non_convex_problem_with_an_empty_delegate_matches_scipy(estimator):
@@ -115,7 +117,7 @@ def test_a_whole_equinox_model_within_a_budget():
     model = eqx.nn.MLP(3, "scalar", 4, 1, jnp.tanh, key=jax.random.key(0))
     found = distributed.icgm(loss, model, DATA, key=KEY, max_cost=200, prices=(10, 3))
     assert found.status == Status.MAX_STEPS
-    assert found.ledger.cost(10, 3) == 200
+    assert found.ledger.cost(chosen=10, random=3) == 200
     pooled = FEATURES.reshape(-1, 3), TARGETS.ravel()
     assert found.value == pytest.approx(float(loss(found.x, pooled)))
     assert found.value < loss(model, pooled)

@@ -187,7 +187,7 @@ def test_refusals():
         decay.update(x, decay.init(x))
     with pytest.raises(TypeError, match=r"complex leaf at params\['z'\]"):
         decay.update(x, decay.init(x), x)
-    with pytest.raises(TypeError, match="inner must be an optax transformation"):
+    with pytest.raises(TypeError, match="inner must be an optax optimizer"):
         optimizers.with_cautious_weight_decay(optax.adam, 0.1, 0.1)
     for mask in ({"b": "no_decay"}, np.ones(2, bool)):
         with pytest.raises(TypeError, match="mask must hold one boolean"):

@@ -9,9 +9,10 @@ import pytest
 import scipy.special
 
 from jaxopt_suite import layers, optimizers
+from jaxopt_suite._numerics import hull_weights
 from tests.support import assert_close
 
-CENTRES = np.float32([[1, 0, 2], [-1, 1, 0], [0, -2, 1]])
+CENTERS = np.float32([[1, 0, 2], [-1, 1, 0], [0, -2, 1]])
 START = np.float32([3, 3, -2])
 
 
@@ -40,7 +41,7 @@ def test_the_weights_against_every_face_of_the_simplex(count):
         0,
     )
     least = np.repeat(np.float32([0, 0.1]), 60)
-    solve = jax.vmap(lambda gram, x: optimizers.min_norm_weights(gram, min_weight=x))
+    solve = jax.vmap(hull_weights)
     found = np.asarray(jax.jit(solve)(vectors @ vectors.mT, least), float)
     np.testing.assert_allclose(found.sum(1), 1, 1e-6)
     assert (found >= least[:, None] - 1e-7).all()
@@ -85,7 +86,7 @@ def test_a_least_weight_and_leaves_that_one_loss_reaches():
 
 
 def quadratics(x, scales):
-    return scales * (1 + ((x - CENTRES[: len(scales)]) ** 2).sum(1))
+    return scales * (1 + ((x - CENTERS[: len(scales)]) ** 2).sum(1))
 
 
 @pytest.mark.parametrize("count", [2, 3])
@@ -107,7 +108,7 @@ def test_descent_raises_no_loss_and_ends_on_the_pareto_set_at_any_scale(count):
     (ends, _), losses = jax.device_get(jax.jit(jax.vmap(train))(scales))
     assert_close(losses[1], losses[0])
     assert (np.diff(losses, axis=1) < 1e-5).all()
-    assert shortest(CENTRES[:count] - ends[0]) < 1e-8  # it is the centres' hull
+    assert shortest(CENTERS[:count] - ends[0]) < 1e-8  # it is the centres' hull
 
 
 @pytest.mark.parametrize(("normalize", "least"), [(False, 0.0), (True, 0.1)])
@@ -134,7 +135,7 @@ def test_the_amortized_form_follows_its_rule(normalize, least):
         found, state = step(found, state, scales)
         before = quadratics(x, scales)
         c = 1 / (w / before).sum() if normalize else 1
-        x = x - 0.3 * c * (w * scales / before) @ (2 * (x - CENTRES))
+        x = x - 0.3 * c * (w * scales / before) @ (2 * (x - CENTERS))
         d, p = np.log(before / quadratics(x, scales)), scipy.special.softmax(logits)
         g = p * (d - p @ d) + 0.01 * logits
         m, v = 0.9 * m + 0.1 * g, 0.999 * v + 0.001 * g**2
@@ -147,7 +148,7 @@ def test_the_amortized_form_follows_its_rule(normalize, least):
 
 
 def test_both_distillation_losses_and_no_gradient_for_the_teacher():
-    student, teacher = 3 * CENTRES, np.float32([[2, -1, 0], [0, 0, 5], [1, 1, -4]])
+    student, teacher = 3 * CENTERS, np.float32([[2, -1, 0], [0, 0, 5], [1, 1, -4]])
     projector = layers.FeatureProjector(3, 3, key=jax.random.key(0))
 
     def losses(teacher):

@@ -180,13 +180,6 @@ def test_frequency_errors_in_a_plane_are_those_of_the_fft():
     assert_close(found, np.array([spectrum[0, 0], 2 * spectrum[1, 2]]))
 
 
-def test_the_delay_of_runs_that_never_generalise_or_never_fit():
-    train = np.array([[0, 1, 1], [0, 1, 1], [0, 0, 0]])
-    test = np.array([[0, 0, 1], [0, 0, 0], [0, 1, 1]])
-    delays = jax.jit(optimizers.grokking_delay)(train, test)
-    np.testing.assert_array_equal(delays, [1, np.inf, np.nan])
-
-
 @pytest.mark.parametrize(
     ("message", "functions"),
     [

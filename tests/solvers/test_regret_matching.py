@@ -7,12 +7,15 @@ import scipy.optimize
 
 from jaxopt_suite import Status, optimizers, solvers
 from tests.qp.problems import _piqp
+from tests.support import load_example
+
+spiral_game = load_example("solvers/_spiral").spiral_game
 
 
 def climb(size, **settings):
     start = np.eye(size)[0]
     return solvers.solve_potential_game(
-        solvers.spiral_game(size),
+        spiral_game(size),
         (start, start),
         rtol=0,
         atol=1 / (2 * size),
@@ -50,7 +53,7 @@ def replay(table, *, alternating, plus, discount=0.0):
 def test_rounds_on_the_spiral(alternating, plus, discount, rounds):
     settings = {"alternating": alternating, "plus": plus, "discount": discount}
     found = climb(4, **settings)
-    assert found.steps == replay(solvers.spiral_game(4), **settings)
+    assert found.steps == replay(spiral_game(4), **settings)
     assert abs(int(found.steps) - rounds) <= 1
     assert found.value > 6.5
 
@@ -119,7 +122,7 @@ def test_three_players_never_lose_payoff_and_end_at_an_equilibrium():
 
 @pytest.mark.usefixtures("x64")
 def test_the_cce_gap_is_that_of_the_rounds_played():
-    table, start = solvers.spiral_game(4), np.eye(4)[0]
+    table, start = spiral_game(4), np.eye(4)[0]
     found = climb(4, alternating=False, plus=True, discount=0.0)
     optimizer, x = optimizers.regret_matching(), np.array([start, start])
     state, joint, update = (

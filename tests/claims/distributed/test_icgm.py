@@ -16,7 +16,7 @@ def test_rg_saga_is_five_times_cheaper_than_tuned_gradient_descent(seed):
     ours = found["RG-SAGA"]
     assert ours.chosen_rounds == 20
     assert ours.random_rounds <= 200
-    assert ours.cost(10) < found["RG-SVRG"].cost(10)
+    assert ours.cost(chosen=10) < found["RG-SVRG"].cost(chosen=10)
     assert 5 * ours.cost() <= found["gradient descent"].cost()
 
 

@@ -1,7 +1,6 @@
 import numpy as np
 import pytest
 
-from jaxopt_suite import optimizers
 from tests.support import load_example
 
 pytestmark = pytest.mark.claims
@@ -21,9 +20,10 @@ def test_gauss_newton_has_no_spectral_bias(seed):
 
 def test_levenberg_marquardt_groks_in_a_tenth_of_the_steps():
     runs = [(scale, seed) for scale in (4.0, 16.0) for seed in (0, 1)]
-    results = load_example("optimizers/grokking").experiment(runs)
+    example = load_example("optimizers/grokking")
+    results = example.experiment(runs)
     slow, fast = (
-        optimizers.grokking_delay(*x.swapaxes(0, 1)) for x in results.values()
+        np.array([example.delay(*run) for run in x]) for x in results.values()
     )
     print(slow, fast, [x[..., -1] for x in results.values()])
     assert np.isfinite(slow).all()

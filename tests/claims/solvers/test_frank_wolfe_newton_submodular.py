@@ -116,7 +116,7 @@ def test_newton_on_logsumexp_with_each_curvature():
 )
 def test_coverage_of_the_email_graph(p, knapsack, greedy, relaxed):
     path = data_path("snap_graphs/email-Eu-core.txt.gz")
-    graph = load_example("solvers/_graphs").neighbourhoods(str(path)).astype(float)
+    graph = load_example("solvers/_graphs").neighborhoods(str(path)).astype(float)
     function = solvers.probabilistic_coverage(p * graph)
     limit = (
         sets.Knapsack(1 + np.arange(1005) % 5 / 2, 50)
@@ -138,7 +138,7 @@ def test_coverage_of_the_email_graph(p, knapsack, greedy, relaxed):
 @pytest.mark.xfail(reason="11 steps against 15: growing steps serve plain ascent too")
 def test_momentum_halves_the_steps_to_the_relaxations_optimum():
     path = data_path("snap_graphs/email-Eu-core.txt.gz")
-    graph = load_example("solvers/_graphs").neighbourhoods(str(path)).astype(float)
+    graph = load_example("solvers/_graphs").neighborhoods(str(path)).astype(float)
     problem = solvers.probabilistic_coverage(0.5 * graph), sets.Cardinality(50)
 
     def steps(method):

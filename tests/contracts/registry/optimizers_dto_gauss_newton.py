@@ -91,11 +91,6 @@ def pad(data, *names, value=0):
     return data | {name: longer(data[name]) for name in names}
 
 
-def gram(rng, count):
-    vectors = 2 * rng.normal(size=(count, 8))
-    return vectors @ vectors.T
-
-
 CASES = [
     Transformation(
         name="optimizers.levenberg_marquardt",
@@ -147,16 +142,6 @@ CASES = [
         extra_args=both_losses,
         refused=(("logit_decay", -1.0), ("min_weight", 0.6)),
         exempt=ONE_BATCH,
-    ),
-    Function(
-        name="optimizers.min_norm_weights",
-        fn=optimizers.min_norm_weights,
-        data=lambda rng: {"gram": gram(rng, 3), "min_weight": 0.1},
-        integers=("gram",),
-        wrong={"gram": np.ones((2, 3)), "min_weight": 0.5},
-        loss=lambda weights: weights[0],
-        wrt=("gram",),
-        exempt={"E6": "a gradient of 0 is the shortest point, and takes the weight"},
     ),
     Function(
         name="optimizers.multi_value_and_grad",
@@ -246,20 +231,6 @@ CASES = [
         loss=np.sum,
         wrt=("residuals", "points"),
         padded=lambda data: pad(data, "residuals"),
-    ),
-    Function(
-        name="optimizers.grokking_delay",
-        fn=optimizers.grokking_delay,
-        data=lambda rng: {
-            "train_accuracy": np.linspace(rng.uniform(), 2, 6),
-            "test_accuracy": np.linspace(0, 1 + rng.uniform(), 6),
-            "test_level": 0.9,
-        },
-        integers=("train_accuracy",),
-        wrong={"test_accuracy": np.ones(5), "train_level": -1.0},
-        loss=np.sum,
-        wrt=("test_accuracy",),
-        padded=lambda data: pad(data, "train_accuracy", "test_accuracy"),
     ),
     Solver(
         name="solvers.least_squares_lm",

@@ -4,16 +4,8 @@ import numpy as np
 from jaxopt_suite import optimizers, sets, solvers
 from tests.contracts.cases import Function, Solver, Transformation
 
-ORACLES = (
-    "BirkhoffPolytope Cardinality ConvexHull Ellipsoid Fantope Hypersimplex Knapsack "
-    "KSparsePolytope LpBall NuclearBall OrderedWeightBall PartitionMatroid Product "
-    "Spectraplex"
-)
 PART = "a setting of regularized_newton, which tests/solvers holds to its formula"
 EXEMPT = {
-    f"sets.{name}": "a vertex jumps with the cost; tests/sets has E1 to E5 for oracles"
-    for name in ORACLES.split()
-} | {
     "solvers.CertifiedSolution": "a result",
     "solvers.NewtonSolution": "a result",
     "solvers.SubmodularSolution": "a result",
@@ -85,7 +77,7 @@ def gap_is_small(data, solution):
 
 def cover(p, k, **arguments):
     problem = {
-        "function": solvers.probabilistic_coverage(p),
+        "f": solvers.probabilistic_coverage(p),
         "constraint": sets.Cardinality(k),
     }
     return solvers.maximize_submodular(**problem | arguments)
@@ -94,7 +86,7 @@ def cover(p, k, **arguments):
 def weighted_cover(weights, **arguments):
     p = arguments.pop("p")
     function = solvers.probabilistic_coverage(p, weights=weights)
-    return cover(p, **{"function": function, "search_steps": 0} | arguments)
+    return cover(p, **{"f": function, "search_steps": 0} | arguments)
 
 
 CASES = [
@@ -183,7 +175,7 @@ CASES = [
         bounds=("k", "p"),
         wrong={
             "constraint": sets.Knapsack([1, 2], 1),
-            "function": bowl,
+            "f": bowl,
             "key": None,
             "num_roundings": 0,
             "init": 1,

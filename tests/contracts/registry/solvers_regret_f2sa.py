@@ -11,7 +11,6 @@ EXEMPT = {
     "solvers.F2SAInfo": "a result",
     "solvers.F2SAState": "a state, which tests/solvers saves and restores",
     "solvers.F2SA": "its init and step are the whole of solve_bilevel",
-    "solvers.spiral_game": "a constant table",
     "optimizers.scale_by_regret_matching": "regret_matching is this and a rate",
 }
 NO_ROOT = "a fixed number of steps ends at no root, so the derivative is refused"
@@ -140,7 +139,11 @@ CASES = [
             "nu": 0.1,
             "inner_optimizer": 0.05,
         },
-        static={"f": validation_loss, "g": training_loss, "sample_fn": minibatch},
+        static={
+            "f": validation_loss,
+            "inner_fn": training_loss,
+            "sample_fn": minibatch,
+        },
         integers=("x0", "y0"),
         wrong={
             "nu": 0.0,
@@ -148,7 +151,7 @@ CASES = [
             "inner_optimizer": optax.adam,
             "key": None,
             "init": 1,
-            "g": lambda x, y, *args: y,
+            "inner_fn": lambda x, y, *args: y,
             "sample_fn": lambda key, *args: args[0],
         },
         loss=lambda solution: solution.value,
