@@ -1,5 +1,6 @@
 """WAV files, as one channel of floats."""
 
+import io
 import math
 import os
 import pathlib
@@ -10,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxopt_suite._core import checks
+from jaxopt_suite.io._text import Path, naming
 
 _MAX_RATE = 768_000
 
@@ -26,27 +28,62 @@ class Audio(NamedTuple):
     sample_rate: int
 
 
-def _check_chunks(content: bytes) -> None:
-    """Refuses samples that the header promises and the file lacks."""
+def _end_of_samples(content: bytes) -> int:
+    """Returns where the data chunk ends. Refuses samples that the file lacks."""
     if content[:4] != b"RIFF" or content[8:12] != b"WAVE":
-        raise ValueError("it does not begin as a RIFF WAVE file does")
+        raise ValueError(
+            "it does not begin as a RIFF WAVE file does. Convert it to a plain WAV."
+        )
     place = 12
     while place + 8 <= len(content):
         name, size = struct.unpack_from("<4sI", content, place)
         place += 8
-        if size > len(content) - place:
+        if size > len(content) - place or (name, size) == (b"data", 0):
             break
         if name == b"data":
-            return
+            return place + size
         place += size + size % 2
-    raise ValueError("it is cut short, or its header was never given the length")
+    raise ValueError(
+        "it is empty or cut short, or its header was never given the length."
+    )
 
 
-def read_wav(path: str | os.PathLike[str], *, sample_rate: int | None = None) -> Audio:
+def _is_metadata(tail: bytes) -> bool:
+    """Whether what follows the samples is padding, a chunk or an ID3 tag."""
+    tail = tail.lstrip(b"\0")
+    if len(tail) < 8 or tail.startswith((b"TAG", b"ID3")):
+        return True
+    name, size = struct.unpack_from("<4sI", tail)
+    return name.isascii() and name.strip().isalnum() and size <= len(tail)
+
+
+def _decode(content: bytes) -> tuple[int, np.ndarray]:
+    """Returns the rate and the frames of a file that ends with its samples."""
+    import scipy.io.wavfile
+
+    # Writers often get the file's own length wrong, and SciPy stops reading there.
+    mended = b"RIFF" + struct.pack("<I", min(len(content) - 8, 2**32 - 1)) + content[8:]
+    try:
+        with warnings.catch_warnings():  # about chunks of metadata
+            warnings.simplefilter("ignore", scipy.io.wavfile.WavFileWarning)
+            rate, raw = scipy.io.wavfile.read(io.BytesIO(mended))
+    except (TypeError, ArithmeticError, struct.error, UnboundLocalError) as error:
+        raise ValueError(f"its header is damaged ({error}).") from None
+    if not 0 < rate <= _MAX_RATE:
+        raise ValueError(
+            f"its sample rate, {rate}, is outside the limit of {_MAX_RATE}."
+        )
+    if not raw.size or not np.isfinite(raw).all():
+        raise ValueError("it holds no samples, or some that are not finite.")
+    return rate, raw
+
+
+def read_wav(path: Path, *, sample_rate: int | None = None) -> Audio:
     """Reads a WAV file of 8- to 32-bit integers or floats, and averages its channels.
 
     Args:
-        path: The file. A compressed or damaged one is refused with the cause.
+        path: The file. A compressed or damaged one is refused with the cause. One
+            with more sound than its header counts gives a warning.
         sample_rate: If given, the sound is resampled to it. The limit is 768 kHz.
 
     Examples:
@@ -58,31 +95,22 @@ def read_wav(path: str | os.PathLike[str], *, sample_rate: int | None = None) ->
         ...     io.read_wav(f"{folder}/click.wav").samples.tolist()
         [0.25, 0.0]
     """
-    import scipy.io.wavfile
     import scipy.signal
 
+    checks.instance("path", path, str | os.PathLike, "a path")
     if sample_rate is not None:
         sample_rate = checks.count("sample_rate", sample_rate, 1)
         checks.in_range("sample_rate", sample_rate, 1, _MAX_RATE, "[]")
-    try:
-        _check_chunks(pathlib.Path(path).read_bytes())
-        with warnings.catch_warnings():  # about chunks of metadata
-            warnings.simplefilter("ignore", scipy.io.wavfile.WavFileWarning)
-            rate, raw = scipy.io.wavfile.read(path)
-        if not 0 < rate <= _MAX_RATE:
-            raise ValueError(
-                f"its sample rate, {rate}, is outside the limit of {_MAX_RATE}"
-            )
-        if not raw.size or not np.isfinite(raw).all():
-            raise ValueError("it holds no samples, or some that are not finite")
-    except (
-        ValueError,
-        TypeError,
-        ArithmeticError,
-        struct.error,
-        UnboundLocalError,
-    ) as error:
-        raise ValueError(f"{path} cannot be read as a WAV file: {error}.") from error
+    with naming(path):
+        content = pathlib.Path(path).read_bytes()
+        end = _end_of_samples(content)
+        rate, raw = _decode(content[:end])
+    if not _is_metadata(content[end:]):
+        warnings.warn(
+            f"{path}: read_wav ignores {len(content) - end} bytes after the samples "
+            "that the header counts. Was the recording interrupted?",
+            stacklevel=2,
+        )
     samples = raw.reshape(len(raw), -1).mean(1, dtype=float)
     if raw.dtype.kind != "f":
         samples = samples / 2 ** (8 * raw.itemsize - 1) - (raw.dtype.kind == "u")

@@ -57,3 +57,23 @@ def test_a_cut_or_damaged_file_is_refused_by_name(tmp_path):
         path.write_bytes(content)
         with pytest.raises(ValueError, match=f"broken.wav.*({cause})"):
             io.read_wav(path)
+
+
+def test_a_wrong_total_length_and_tags_change_nothing(tmp_path):
+    path = write(tmp_path / "a.wav", tone(8000))
+    good, expected = path.read_bytes(), io.read_wav(path).samples
+    tails = b"TAG" + bytes(125), b"LIST" + struct.pack("<I", 4) + b"INFO", bytes(64)
+    for content in (good[:4] + bytes(4) + good[8:], *(good + x for x in tails)):
+        path.write_bytes(content)
+        np.testing.assert_array_equal(io.read_wav(path).samples, expected)
+
+
+def test_sound_that_a_stale_header_hides_is_reported(tmp_path):
+    path = write(tmp_path / "a.wav", tone(8000))
+    good = path.read_bytes()
+    path.write_bytes(good[:40] + struct.pack("<I", 202) + good[44:])
+    with pytest.warns(UserWarning, match="a.wav.*ignores 1398 bytes"):
+        assert len(io.read_wav(path).samples) == 101
+    path.write_bytes(good[:40] + bytes(4) + good[44:])
+    with pytest.raises(ValueError, match="never given the length"):
+        io.read_wav(path)
