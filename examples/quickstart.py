@@ -147,7 +147,7 @@ def plan_routes(
         for name, tour in tours.items()
     }
     plot.cost_distribution({name: x.cost for name, x in splits.items()}, ax=axes[1])
-    axes[1].set_title("Cost of the tour planned for")
+    axes[1].set_title("Fresh scenarios, by what the tour was planned for")
     routes = splits["256 scenarios"].routes(tours["256 scenarios"], scenario=0)
     if instance.coordinates is None:
         axes[0].set_axis_off()

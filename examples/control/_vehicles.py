@@ -46,8 +46,16 @@ def draw(ax: Any, batch: Scene, index: int, title: str) -> None:
     """Shows one scene from above."""
     for center, radius in zip(batch.centers[index], batch.radii[index], strict=True):
         ax.add_patch(Circle(center[:2], radius, color="gray", alpha=0.4))
-    ax.plot(*batch.goal[index, :2], "k*")
-    ax.set(title=title, aspect="equal")
+    ax.plot(*batch.start[index, :2], "ko", label="start")
+    ax.plot(*batch.goal[index, :2], "k*", markersize=11, label="goal")
+    ax.set(title=title, aspect="equal", xlabel="x", ylabel="y")
+    ax.set(xlim=(-4.7, 4.7), ylim=(-2.8, 2.8))
+
+
+def add_legend(ax: Any) -> None:
+    """Puts one scene's legend below the whole figure."""
+    handles, labels = ax.get_legend_handles_labels()
+    ax.figure.legend(handles, labels, loc="outside lower center", ncols=len(labels))
 
 
 def intrusion(x: Array, t: Array, scene: Scene, *_: Any) -> Array:

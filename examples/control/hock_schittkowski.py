@@ -66,7 +66,7 @@ def slsqp(problem: Problem) -> Outcome:
 def main() -> None:
     parser = command_line(__doc__)
     jax.config.update("jax_enable_x64", True)
-    numbers = [61, 71] if parser.parse_args().quick else list(PROBLEMS)
+    numbers = [61] if parser.parse_args().quick else list(PROBLEMS)
     results = [(ours(PROBLEMS[x]), slsqp(PROBLEMS[x])) for x in tqdm(numbers)]
     print(
         f"{'':4}{'published':>14}{'solve_nlp':>14}{'steps':>7}{'SLSQP':>15}{'steps':>7}"
@@ -76,13 +76,16 @@ def main() -> None:
         print(f"{number:<4}{PROBLEMS[number].optimum:14.7g}{''.join(cells)}")
     print("! marks a failure")
 
-    figure, ax = plt.subplots(layout="constrained")
-    for name, found in zip(
-        ("solve_nlp", "SLSQP"), zip(*results, strict=True), strict=True
-    ):
-        steps = [x.steps if x.optimal else np.nan for x in found]
-        ax.plot(list(map(str, numbers)), steps, "o", label=name)
-    ax.set(xlabel="problem", ylabel="steps to the optimum")
+    figure, ax = plt.subplots(figsize=(9, 4), layout="constrained")
+    places = np.arange(len(numbers))
+    for side, name in enumerate(("solve_nlp", "SLSQP")):
+        found = [pair[side] for pair in results]
+        steps = [x.steps if x.optimal else 0 for x in found]
+        bars = ax.bar(places + 0.4 * side - 0.2, steps, 0.4, label=name)
+        marks = ["" if x.optimal else " failed" for x in found]
+        ax.bar_label(bars, marks, rotation=90, color=f"C{side}")
+    ax.set_xticks(places, list(map(str, numbers)))
+    ax.set(xlabel="Hock-Schittkowski problem", ylabel="steps to the optimum")
     ax.legend()
     save_figure("hock_schittkowski", figure)
 

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import matplotlib.pyplot as plt
 import numpy as np
-from _vehicles import Scene, draw, dubins_car, intrusion, scenes
+from _vehicles import Scene, add_legend, draw, dubins_car, intrusion, scenes
 from jax import Array, lax
 
 from jaxopt_suite import control, qp
@@ -96,17 +96,25 @@ def main() -> None:
         }
 
     print(f"{'':26}{'solved':>8}{'SQP steps':>11}{'QP steps':>10}  (medians)")
-    figure, axes = plt.subplots(1, 3, figsize=(12, 3), layout="constrained")
-    for name, found in results.items():
+    figure, axes = plt.subplots(1, 3, figsize=(12, 3.4), layout="constrained")
+    for order, (name, found) in enumerate(results.items()):
         print(
             f"{name:26}{found.success.mean():8.0%}{np.median(found.steps):11.0f}"
             f"{np.median(found.qp_steps):10.0f}"
         )
-        for ax, states in zip(axes, jax.vmap(path)(found.x, batch), strict=False):
-            ax.plot(*states[:, :2].T, ".-", label=name)
+        paths = np.hstack(
+            [batch.start[:, None], jax.vmap(path)(found.x, batch)[..., :2]]
+        )
+        for ax, points in zip(axes, paths, strict=False):
+            # The paths coincide, so each is drawn thinner than the one before.
+            width = 1.5 * (len(results) - order)
+            ax.plot(
+                *points.T, "o-", linewidth=width, markersize=2 * width + 1, label=name
+            )
     for index, ax in enumerate(axes):
-        draw(ax, batch, index, "")
-    axes[0].legend()
+        draw(ax, batch, index, f"scene {index}")
+    add_legend(axes[0])
+    figure.suptitle("The constraints hold at the dots, and not between them")
     save_figure("learned_subproblems", figure)
 
 

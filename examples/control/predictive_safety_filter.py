@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import matplotlib.pyplot as plt
 import numpy as np
-from _vehicles import Scene, draw, intrusion, scenes
+from _vehicles import Scene, add_legend, draw, intrusion, scenes
 from jax import Array, lax
 from tqdm import tqdm
 
@@ -100,7 +100,7 @@ def main() -> None:
     print(
         f"{'controller':14}{'filter':8}{'collide':>9}{'reach goal':>12}{'changed':>9}"
     )
-    figure, axes = plt.subplots(2, 3, figsize=(12, 5), layout="constrained")
+    figure, axes = plt.subplots(2, 3, figsize=(12, 6), layout="constrained")
     for (name, protected), runs in results.items():
         changed = (runs.applied != runs.wanted).any(-1).mean()
         print(
@@ -108,9 +108,11 @@ def main() -> None:
             f"{runs.reached.mean():12.0%}{changed:9.0%}"
         )
         for index, ax in enumerate(axes[int(name != "reckless")]):
-            ax.plot(*runs.path[index, :, :2].T, "C0" if protected else "C3:")
+            style, label = ("C0", "filtered") if protected else ("C3:", "no filter")
+            ax.plot(*runs.path[index, :, :2].T, style, label=label)
             if protected:
-                draw(ax, batch, index, f"{name} (dotted: no filter)")
+                draw(ax, batch, index, f"{name}, scene {index}")
+    add_legend(axes[0, 0])
     save_figure("predictive_safety_filter", figure)
 
 

@@ -6,7 +6,7 @@ The baseline is the straight line that each solve starts from.
 import jax
 import matplotlib.pyplot as plt
 import numpy as np
-from _vehicles import VEHICLES, Scene, draw, scenes
+from _vehicles import VEHICLES, Scene, add_legend, draw, scenes
 
 from jaxopt_suite import control
 from jaxopt_suite._examples import command_line, save_figure
@@ -32,7 +32,11 @@ def main() -> None:
     jax.config.update("jax_enable_x64", True)
     names = list(VEHICLES)[: 1 if quick else None]
     figure, axes = plt.subplots(
-        len(names), 3, figsize=(12, 3 * len(names)), layout="constrained", squeeze=False
+        len(names),
+        3,
+        figsize=(12, 3.2 * len(names)),
+        layout="constrained",
+        squeeze=False,
     )
     print(f"{'':12}{'solved':>8}{'steps':>7}{'collide':>9}{'straight line':>15}")
     for name, row in zip(names, axes, strict=True):
@@ -46,7 +50,13 @@ def main() -> None:
         )
         for index, ax in enumerate(row):
             draw(ax, batch, index, f"{name}, from above")
-            ax.plot(*paths[index, :, :2].T, ".-")
+            ax.plot(*line[index, :, :2].T, "C3:", label="first guess")
+            ax.plot(*paths[index, :, :2].T, ".-", label="plan")
+    add_legend(axes[0, 0])
+    if "quadrotor" in names:
+        figure.suptitle(
+            "The quadrotor's obstacles are balls: it may pass over or under"
+        )
     save_figure("trajectories", figure)
 
 

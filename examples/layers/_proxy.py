@@ -1,6 +1,5 @@
 """What the examples share: training a network on an objective, with no labels."""
 
-import argparse
 from collections.abc import Callable
 from typing import Any
 
@@ -8,16 +7,7 @@ import equinox as eqx
 import jax
 import optax
 from jax import Array
-from matplotlib.figure import Figure
 from tqdm import tqdm
-
-from jaxopt_suite._examples import save_figure
-
-
-def make_parser(description: str | None) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--quick", action="store_true", help="a tiny run")
-    return parser
 
 
 def train(
@@ -25,17 +15,17 @@ def train(
     loss_fn: Callable[[Any, Array], Array],
     draw_fn: Callable[[Array], Array],
     *,
-    steps: int,
+    num_steps: int,
     learning_rate: float,
-    batch: int = 128,
+    batch_size: int = 128,
     label: str = "training",
 ) -> Any:
     """Minimises the mean of `loss_fn(model, context)` over fresh contexts."""
-    optimizer = optax.adamw(optax.cosine_decay_schedule(learning_rate, steps))
+    optimizer = optax.adamw(optax.cosine_decay_schedule(learning_rate, num_steps))
 
     @eqx.filter_jit
     def step(model: Any, state: Any, key: Array) -> tuple[Any, Any, Array]:
-        contexts = jax.vmap(draw_fn)(jax.random.split(key, batch))
+        contexts = jax.vmap(draw_fn)(jax.random.split(key, batch_size))
         loss, grads = eqx.filter_value_and_grad(
             lambda model: jax.vmap(lambda x: loss_fn(model, x))(contexts).mean()
         )(model)
@@ -44,12 +34,10 @@ def train(
         return eqx.apply_updates(model, updates), state, loss
 
     state = optimizer.init(eqx.filter(model, eqx.is_inexact_array))
-    bar = tqdm(jax.random.split(jax.random.key(1), steps), desc=label, total=steps)
+    bar = tqdm(
+        jax.random.split(jax.random.key(1), num_steps), desc=label, total=num_steps
+    )
     for key in bar:
         model, state, loss = step(model, state, key)
         bar.set_postfix_str(f"loss={float(loss):.4g}", refresh=False)
     return model
-
-
-def save(figure: Figure, name: str) -> None:
-    save_figure(f"{name}", figure)

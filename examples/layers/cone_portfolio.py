@@ -16,6 +16,7 @@ import scipy.optimize
 from jax import Array
 
 from jaxopt_suite import layers, sets
+from jaxopt_suite._examples import command_line, save_figure
 
 ASSETS, CAP = 12, 0.3
 _rng = np.random.default_rng(0)
@@ -67,7 +68,7 @@ def experiment(steps: int, tests: int) -> dict[str, np.ndarray]:
         eqx.nn.MLP(ASSETS + 1, ASSETS, 64, 2, key=jax.random.key(0)),
         lambda network, context: -decode(context)[0] @ weights(network, context),
         draw,
-        steps=steps,
+        num_steps=steps,
         learning_rate=2e-3,
     )
     contexts = jax.vmap(draw)(jax.random.split(jax.random.key(2), tests))
@@ -84,16 +85,16 @@ def experiment(steps: int, tests: int) -> dict[str, np.ndarray]:
 
 
 def main() -> None:
-    quick = _proxy.make_parser(__doc__).parse_args().quick
+    quick = command_line(__doc__).parse_args().quick
     found = experiment(*((20, 8) if quick else (1000, 128)))
     print(f"largest violation by the network: {found.pop('violation').max():.1e}")
     figure, ax = plt.subplots(layout="constrained")
     for name, returns in found.items():
         print(f"mean return, {name}: {returns.mean():.3%}")
         ax.plot(found["SLSQP"], returns, "-" if name == "SLSQP" else ".", label=name)
-    ax.set(xlabel="best return", ylabel="return")
+    ax.set(xlabel="best return, by SLSQP", ylabel="return in a test context")
     ax.legend()
-    _proxy.save(figure, "cone_portfolio")
+    save_figure("cone_portfolio", figure)
 
 
 if __name__ == "__main__":

@@ -19,6 +19,7 @@ import scipy.optimize
 from jax import Array
 
 from jaxopt_suite import layers, sets
+from jaxopt_suite._examples import command_line, save_figure
 
 Problem = dict[str, np.ndarray]
 KINDS = ("convex", "nonconvex")
@@ -79,7 +80,7 @@ def experiment(
             network,
             loss_fn,
             lambda key: jax.random.uniform(key, (len(A),), minval=-1),
-            steps=steps,
+            num_steps=steps,
             learning_rate=1e-2,
             label=f"{kind}, {label}",
         )
@@ -110,7 +111,7 @@ def experiment(
 
 
 def main() -> None:
-    parser = _proxy.make_parser(__doc__)
+    parser = command_line(__doc__)
     parser.add_argument(
         "--data",
         help="an .npz file of Q_diag, p, A, G, h, X, obj_convex and obj_nonconvex",
@@ -135,8 +136,10 @@ def main() -> None:
             )
             ax.loglog(violation + 1e-16, gap + 1e-6, ".", label=name)
         ax.set(xlabel="violation", ylabel="suboptimality + 1e-6", title=kind)
-        ax.legend(fontsize="small")
-    _proxy.save(figure, "dc3_proxy")
+        ax.legend(
+            fontsize="small", loc="upper center", bbox_to_anchor=(0.5, -0.13), ncols=2
+        )
+    save_figure("dc3_proxy", figure)
 
 
 if __name__ == "__main__":

@@ -17,6 +17,7 @@ import numpy as np
 from jax import Array
 
 from jaxopt_suite import layers, sets
+from jaxopt_suite._examples import command_line, save_figure
 
 VEHICLES, STEPS, DT, ROOM, PIXELS = 5, 25, 0.25, 5.0, 16
 
@@ -85,9 +86,9 @@ def experiment(steps: int, tests: int) -> dict[str, Plans]:
         eqx.nn.MLP(8, 2 * (STEPS + 1), 64, 2, key=jax.random.key(0)),
         lambda network, context: cost(project(propose(network, context), context)),
         draw,
-        steps=steps,
+        num_steps=steps,
         learning_rate=5e-3,
-        batch=16,
+        batch_size=16,
     )
     contexts = jax.vmap(draw)(jax.random.split(jax.random.key(2), tests))
     raw = jax.vmap(propose, (None, 0))(network, contexts)
@@ -108,7 +109,7 @@ def experiment(steps: int, tests: int) -> dict[str, Plans]:
 
 
 def main() -> None:
-    quick = _proxy.make_parser(__doc__).parse_args().quick
+    quick = command_line(__doc__).parse_args().quick
     jax.config.update("jax_enable_x64", True)
     found = experiment(*((20, 4) if quick else (800, 128)))
 
@@ -120,9 +121,10 @@ def main() -> None:
         for path in plans.paths[0]:
             (line,) = ax.plot(*path, ".-")
             ax.plot(*path[:, -1], "*", color=line.get_color(), markersize=14)
-        ax.set(aspect="equal", title=f"{name}: mean cost {plans.cost:.3f}")
+        ax.set(aspect="equal", xlabel="x", ylabel="y")
+        ax.set(title=f"{name}: mean cost {plans.cost:.3f}")
     figure.suptitle("Stars are goals; dark ground has a high potential")
-    _proxy.save(figure, "motion_planning")
+    save_figure("motion_planning", figure)
 
 
 if __name__ == "__main__":

@@ -16,6 +16,7 @@ import scipy.optimize
 from jax import Array
 
 from jaxopt_suite import layers, sets
+from jaxopt_suite._examples import command_line, save_figure
 
 STEPS, ROOM = 20, 10.0
 TARGET = np.array([3.0, -12.0])
@@ -40,14 +41,13 @@ def optimal_plan(start: np.ndarray) -> np.ndarray:
     sums = np.tri(STEPS + 1, STEPS, -1)
 
     def along(x0: float, target: float) -> np.ndarray:
+        inside: Any = scipy.optimize.LinearConstraint(sums[1:], -ROOM - x0, ROOM - x0)
         inputs = scipy.optimize.minimize(
             lambda u: (((x0 + sums @ u - target) ** 2).sum() + u @ u) / 100,
             np.zeros(STEPS),
             method="SLSQP",
             bounds=[(-1, 1)] * STEPS,
-            constraints=scipy.optimize.LinearConstraint(
-                sums[1:], -ROOM - x0, ROOM - x0
-            ),  # pyright: ignore[reportArgumentType]
+            constraints=inside,
             tol=1e-10,
         ).x
         return np.concatenate([x0 + sums @ inputs, inputs])
@@ -70,9 +70,9 @@ def experiment(steps: int, tests: int) -> tuple[np.ndarray, np.ndarray, float]:
         eqx.nn.MLP(2, 2 * len(LIMITS), 64, 2, key=jax.random.key(0)),
         lambda network, start: cost(plan(network, start)),
         draw,
-        steps=steps,
+        num_steps=steps,
         learning_rate=3e-3,
-        batch=32,
+        batch_size=32,
     )
     starts = jax.vmap(draw)(jax.random.split(jax.random.key(2), tests))
     plans = np.asarray(eqx.filter_jit(jax.vmap(plan, (None, 0)))(network, starts))
@@ -83,7 +83,7 @@ def experiment(steps: int, tests: int) -> tuple[np.ndarray, np.ndarray, float]:
 
 
 def main() -> None:
-    quick = _proxy.make_parser(__doc__).parse_args().quick
+    quick = command_line(__doc__).parse_args().quick
     plans, best, violation = experiment(*((20, 4) if quick else (600, 32)))
     print(f"mean cost: network {cost(plans).mean():.1f}, SLSQP {cost(best).mean():.1f}")
     print(f"largest violation by the network: {violation:.1e}")
@@ -92,10 +92,14 @@ def main() -> None:
     for ours, theirs in zip(plans[:8], best, strict=False):
         ax.plot(*theirs[:, : STEPS + 1], color="0.8", linewidth=4)
         ax.plot(*ours[:, : STEPS + 1], ".-")
-    ax.plot(*(ROOM * np.array([[-1, 1, 1, -1, -1], [-1, -1, 1, 1, -1]])), "k--")
-    ax.plot(*TARGET, "k*")
-    ax.set(aspect="equal", title="The network's plans, over the optimal ones in grey")
-    _proxy.save(figure, "toy_mpc")
+    ax.plot(
+        *(ROOM * np.array([[-1, 1, 1, -1, -1], [-1, -1, 1, 1, -1]])), "k--", label="box"
+    )
+    ax.plot(*TARGET, "k*", markersize=11, label="target")
+    ax.set(aspect="equal", xlabel="x", ylabel="y")
+    ax.set_title("The network's plans, over the optimal ones in grey")
+    ax.legend(loc="lower left", ncols=2)
+    save_figure("toy_mpc", figure)
 
 
 if __name__ == "__main__":

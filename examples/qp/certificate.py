@@ -36,7 +36,7 @@ def main() -> None:
     steps = np.arange(1, len(fresh) + 1)
     ax.semilogy(steps, certificate.errors, label="certified")
     ax.semilogy(steps, certificate.floor ** (1 - fresh), label="fresh problems")
-    ax.set(xlabel="steps", ylabel="geometric mean of the error")
+    ax.set(xlabel="ADMM steps", ylabel="geometric mean of the error")
     ax.legend()
     save_figure("certificate", figure)
 

@@ -55,10 +55,12 @@ def main() -> None:
         print(f"{title:24}", *(f"{x:11.1f}" for x in steps.values()))
 
     figure, ax = plt.subplots(layout="constrained")
-    for label in labels:
-        ax.plot([x[label] for x in rows.values()], list(rows), "o", label=label)
-    ax.set(xscale="log", xlabel="median steps to 1e-4")
-    ax.legend()
+    for label, marker in zip(labels, "o+sx", strict=False):
+        steps = [x[label] for x in rows.values()]
+        ax.plot(steps, list(rows), marker, markersize=8, fillstyle="none", label=label)
+    ax.set(xscale="log", xlabel="median steps to 1e-4", ylabel="family and size")
+    ax.grid(axis="y", color="0.9")
+    figure.legend(loc="outside upper center", ncols=len(labels))
     save_figure("deep_flexqp", figure)
 
 

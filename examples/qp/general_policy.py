@@ -14,7 +14,7 @@ from _families import sample
 from _iterations import steps_to_solve
 
 from jaxopt_suite import qp
-from jaxopt_suite._examples import command_line
+from jaxopt_suite._examples import command_line, save_figure
 
 UNSEEN = ("huber", "breast_cancer_svm", "diabetes_lasso")
 
@@ -74,9 +74,10 @@ def main() -> None:
     parser.add_argument("--output", default="outputs/general_policy.json")
     options = parser.parse_args()
     jax.config.update("jax_enable_x64", True)
-    pathlib.Path("outputs").mkdir(exist_ok=True)
+    pathlib.Path(options.output).parent.mkdir(exist_ok=True)
     policy = train(options.quick)
     policy.save(options.output)
+    print(f"Saved {options.output}")
 
     print(f"{'median steps to 1e-4':24}{'policy':>8}{'plain ADMM':>12}")
     figure, ax = plt.subplots(layout="constrained")
@@ -84,12 +85,12 @@ def main() -> None:
         problems = sample(name, 50, seed=100)
         learned, plain = (steps_to_solve(problems, x) for x in (policy, None))
         print(f"{name:24}{np.median(learned):8.0f}{np.median(plain):12.0f}")
-        ax.ecdf(learned, color=f"C{index}", label=name)
-        ax.ecdf(plain, color=f"C{index}", linestyle=":")
-    ax.set(xscale="log", xlabel="steps (dotted: plain ADMM)", ylabel="share solved")
-    ax.legend()
-    figure.savefig("outputs/general_policy.png")
-    print(f"Saved {options.output} and outputs/general_policy.png")
+        ax.ecdf(learned, color=f"C{index}", label=f"{name}, policy")
+        ax.ecdf(plain, color=f"C{index}", linestyle=":", label=f"{name}, plain ADMM")
+    ax.set(xscale="log", xlabel="steps to 1e-4", ylabel="share solved")
+    ax.set_title("Families that the policy never saw")
+    figure.legend(loc="outside lower center", ncols=2)
+    save_figure("general_policy", figure)
 
 
 if __name__ == "__main__":

@@ -56,14 +56,18 @@ def main() -> None:
     results = experiment(100 if parser.parse_args().quick else 2000)
 
     print(f"{'filter':10}{'infeasible QPs':>16}{'robots hit':>12}")
-    figure, axes = plt.subplots(1, 2, sharey=True, layout="constrained")
+    figure, axes = plt.subplots(
+        1, 2, figsize=(10, 4), sharex=True, sharey=True, layout="constrained"
+    )
     for ax, (name, (paths, clearance, failed)) in zip(
         axes, results.items(), strict=True
     ):
         print(f"{name:10}{failed.mean():16.1%}{(clearance < 0).mean():12.1%}")
         for path, least in zip(paths[:40], clearance, strict=False):
             ax.plot(*path.T, color="C3" if least < 0 else "C0", linewidth=0.7)
-        ax.set(title=f"{name} (red: hit)", aspect="equal")
+        title = f"{name}: {(clearance < 0).mean():.0%} of the robots are hit"
+        ax.set(title=title, aspect="equal", xlabel="x", ylabel="y")
+    figure.suptitle("The paths of 40 robots, from left to right; red ones are hit")
     save_figure("safety_filter", figure)
 
 
