@@ -45,7 +45,7 @@ def read_cells(path: str) -> dict[int, list[str]]:
     lines = pathlib.Path(path).read_text("utf-8-sig").splitlines()
     delimiter = max("\t;|,", key=lambda x: sum(x in line for line in lines))
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-    rows = {reader.line_num: [x.strip() for x in row] for row in reader}
+    rows = {line: [x.strip() for x in row] for line, row in enumerate(reader, 1)}
     filled = {line: sum(map(bool, row)) for line, row in rows.items()}
     if not any(filled.values()):
         raise ValueError("the file is empty")
