@@ -60,5 +60,5 @@ def nonnegative_low_rank(
 
 
 def relaxed_inertia(points: np.ndarray, u: Array) -> float:
-    centred = points - points.mean(0)
-    return float((centred**2).sum() - ((centred.T @ np.asarray(u)) ** 2).sum())
+    centered = points - points.mean(0)
+    return float((centered**2).sum() - ((centered.T @ np.asarray(u)) ** 2).sum())

@@ -37,7 +37,7 @@ def main() -> None:
         clean = np.atleast_3d(plt.imread(options.data))[..., :3].mean(2)
         clean /= clean.max()
     else:
-        clean = camera(32 if options.quick else 128)
+        clean = camera(64 if options.quick else 128)
     figure, panels = plt.subplots(1, 4, figsize=(10, 3), layout="constrained")
     for axes, (name, image) in zip(panels, experiment(clean).items(), strict=True):
         print(f"{name:20}{psnr(image, clean):.1f} dB")

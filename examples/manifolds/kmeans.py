@@ -7,7 +7,7 @@ import numpy as np
 from sklearn import cluster, datasets, preprocessing
 
 from jaxopt_suite import manifolds
-from jaxopt_suite._examples import command_line, save_figure
+from jaxopt_suite._examples import command_line, read_table, save_figure
 
 
 def real_data() -> dict[str, tuple[np.ndarray, int]]:
@@ -17,7 +17,7 @@ def real_data() -> dict[str, tuple[np.ndarray, int]]:
 
 
 def lloyd_inertia(points: np.ndarray, k: int) -> float:
-    model = cluster.KMeans(k, n_init=10, random_state=0)  # pyright: ignore[reportArgumentType]
+    model = cluster.KMeans(k, random_state=0).set_params(n_init=10)
     return -float(model.fit(points).score(points))
 
 
@@ -29,7 +29,7 @@ def main() -> None:
     jax.config.update("jax_enable_x64", True)
     sets, key = {"mixture": (_mixtures.mixture(100)[0], 4)}, jax.random.key(0)
     if options.data:
-        sets = {"data": (np.loadtxt(options.data, delimiter=",", ndmin=2), options.k)}
+        sets = {"data": (read_table(options.data), options.k)}
     elif not options.quick:
         sets |= real_data()
     figure, axes = plt.subplots(figsize=(6, 3.6), layout="constrained")

@@ -7,7 +7,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 
 from jaxopt_suite import manifolds
-from jaxopt_suite._examples import command_line, save_figure
+from jaxopt_suite._examples import command_line, read_table, save_figure
 
 
 def planted(seed: int = 0) -> np.ndarray:
@@ -19,7 +19,7 @@ def covariance(path: str | None) -> np.ndarray:
     """Returns the best rank-5 part of a table's covariance; by default the digits'."""
     from sklearn.datasets import load_digits
 
-    table = np.loadtxt(path, delimiter=",") if path else load_digits(return_X_y=True)[0]
+    table = read_table(path) if path else load_digits(return_X_y=True)[0]
     values, vectors = np.linalg.eigh(np.cov(np.asarray(table).T))
     return vectors[:, -5:] * values[-5:] @ vectors[:, -5:].T
 

@@ -8,7 +8,7 @@ import scipy.sparse
 from sklearn import cluster, datasets, metrics, neighbors
 
 from jaxopt_suite import manifolds
-from jaxopt_suite._examples import command_line, save_figure
+from jaxopt_suite._examples import command_line, read_table, save_figure
 
 
 def accuracy(labels: np.ndarray, truth: np.ndarray) -> float:
@@ -54,7 +54,7 @@ def main() -> None:
     parser.add_argument("--data", help="a CSV file of features, with the class last")
     options = parser.parse_args()
     if options.data:
-        table = np.loadtxt(options.data, delimiter=",")
+        table = read_table(options.data)
     else:
         table = np.column_stack(
             [np.asarray(x) for x in datasets.load_digits(return_X_y=True)]
@@ -64,9 +64,12 @@ def main() -> None:
     figure, axes = plt.subplots(figsize=(5, 3.6), layout="constrained")
     for name, (share, cut) in results.items():
         print(f"{name:10} accuracy {share:.3f}, cut {cut:.2f}")
-        axes.scatter(cut, share, label=name)
-    axes.set(xlabel="ratio cut", ylabel="accuracy")
-    axes.legend()
+        axes.scatter(cut, share)
+        axes.annotate(
+            name, (cut, share), (0, 7), textcoords="offset points", ha="center"
+        )
+    axes.set(xlabel="ratio cut (lower is better)", ylabel="accuracy")
+    axes.margins(0.15)
     save_figure("ratio_cut", figure)
 
 

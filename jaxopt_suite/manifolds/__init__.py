@@ -1,6 +1,6 @@
 """Optimization on manifolds: assignments, K-means and low-rank matrices."""
 
-from jaxopt_suite._core._manifold import Manifold
+from jaxopt_suite._core import Manifold
 from jaxopt_suite.manifolds._denoise import rim_denoise
 from jaxopt_suite.manifolds._kmeans import KMeansSolution, manifold_kmeans
 from jaxopt_suite.manifolds._kmeans_manifold import KMeansManifold

@@ -1,4 +1,4 @@
-"""Checks that the manifolds share."""
+"""The manifolds' check of a matrix, and their division that allows for 0."""
 
 from typing import Any
 
@@ -15,20 +15,6 @@ def matrices(shape: tuple[int, int], **named: Any) -> list[Array]:
         checks.shape(name, array, *shape, because="to match the manifold")
     dtype = checks.float_dtype(*arrays)
     return [jnp.asarray(array, dtype) for array in arrays]
-
-
-def loop_options(max_steps: Any, history: Any, progress: Any) -> dict[str, Any]:
-    """Accepts the static settings of `iterate`."""
-    return {
-        "max_steps": checks.count("max_steps", max_steps),
-        "history": checks.flag("history", history),
-        "progress": checks.flag("progress", progress),
-    }
-
-
-def all_finite(*arrays: Array) -> Array:
-    """Whether no array holds a NaN or an infinity."""
-    return jnp.stack([jnp.isfinite(array).all() for array in arrays]).all()
 
 
 def ratio(top: Any, bottom: Array) -> Array:

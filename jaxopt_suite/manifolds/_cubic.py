@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxopt_suite._core import while_loop
 from jaxopt_suite._kernels import vary_like
 from jaxopt_suite._numerics import eigh, matmul, safe_norm
 from jaxopt_suite.manifolds._arguments import ratio
 from jaxopt_suite.manifolds._factors import symmetric
-from jaxopt_suite.manifolds._loop import run
 from jaxopt_suite.manifolds._problem import (
     Point,
     Problem,
@@ -96,7 +96,7 @@ def _minimize_model(
 
     zero, no = jnp.zeros_like(shift), jnp.array(False)
     first = _Bracket(zero, zero + jnp.inf, shift, jnp.zeros_like(gradient), no, no)
-    found = run(narrow, lambda bracket: ~bracket.done, first, 100)
+    found = while_loop(lambda bracket: ~bracket.done, narrow, first, max_steps=100)
     step, shift = found.step, found.high
     length = 2 * shift / weight
 
@@ -134,7 +134,9 @@ def cubic_step(problem: Problem, state: CubicState, solve: Solve) -> CubicState:
         return trial, rho, factor * weight, shift
 
     first = point.no_trial(), jnp.zeros_like(state.shift), state.weight, state.shift
-    trial, rho, weight, shift = run(attempt, lambda c: c[1] <= 0.1, first, 60)
+    trial, rho, weight, shift = while_loop(
+        lambda c: c[1] <= 0.1, attempt, first, max_steps=60
+    )
     accepted = rho > 0.1
     return CubicState(
         problem.moved(point, trial, accepted),

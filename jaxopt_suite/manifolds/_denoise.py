@@ -9,15 +9,15 @@ from jax.typing import ArrayLike
 
 from jaxopt_suite._core import checks, refuse_derivative
 from jaxopt_suite._kernels import vary_like
-from jaxopt_suite.manifolds._arguments import all_finite
+from jaxopt_suite._numerics import all_finite
 from jaxopt_suite.manifolds._rim_dual import Projection
 from jaxopt_suite.manifolds._rim_sums import Sums
 
 
 def rim_denoise(
     image: ArrayLike,
-    weight: ArrayLike = 0.3,
     *,
+    weight: ArrayLike = 0.3,
     slack: ArrayLike = 0.0,
     width: ArrayLike = 0.02,
     num_steps: int = 100,

@@ -7,8 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxopt_suite._kernels import vary_like
-from jaxopt_suite._numerics import eigh, matmul
-from jaxopt_suite._numerics._kmeans import kmeans
+from jaxopt_suite._numerics import eigh, kmeans, matmul
 from jaxopt_suite.manifolds._arguments import ratio
 from jaxopt_suite.manifolds._factors import inverse
 from jaxopt_suite.manifolds._rim_sums import Sums

@@ -20,10 +20,18 @@ from jaxopt_suite._core import (
     refuse_derivative,
 )
 from jaxopt_suite._kernels import vary_like
-from jaxopt_suite._numerics import eigh, matmul, safe_norm
-from jaxopt_suite._numerics._kmeans import Clusters, clusters_of, kmeans, lloyd
+from jaxopt_suite._numerics import (
+    Clusters,
+    all_finite,
+    clusters_of,
+    eigh,
+    kmeans,
+    lloyd,
+    matmul,
+    safe_norm,
+)
 from jaxopt_suite.manifolds import _cubic
-from jaxopt_suite.manifolds._arguments import all_finite, loop_options, ratio
+from jaxopt_suite.manifolds._arguments import ratio
 from jaxopt_suite.manifolds._kmeans_manifold import KMeansManifold, Pair
 from jaxopt_suite.manifolds._kmeans_newton import objective, shifted_solver
 from jaxopt_suite.manifolds._minimize import flat_solver
@@ -156,7 +164,7 @@ def manifold_kmeans(
         checks.tolerances(1e-7 if rtol is None else rtol, None, jnp.float64)[0],
         d,
         checks.flag("polish", polish),
-        **loop_options(max_steps, history, progress),
+        **checks.loop_options(max_steps, history, progress),
     )
 
 

@@ -7,8 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxopt_suite._core import checks
-from jaxopt_suite._core._manifold import Manifold
+from jaxopt_suite._core import Manifold, checks
 from jaxopt_suite._numerics import matmul, safe_norm
 from jaxopt_suite.manifolds._arguments import matrices
 from jaxopt_suite.manifolds._factors import polar_factor
@@ -56,8 +55,9 @@ class KMeansManifold(Manifold):
             )
 
     def _pair(self, name: str, x: Any) -> Pair:
-        if not (isinstance(x, tuple) and len(x) == 2):
-            raise TypeError(f"{name} must be a tuple (V, Q), got {checks._brief(x)}.")
+        checks.instance(name, x, tuple, "a tuple (V, Q)")
+        if len(x) != 2:
+            raise TypeError(f"{name} must be a tuple (V, Q), got {len(x)} parts.")
         (v,) = matrices((self.n, self.rank - 1), **{f"{name}[0]": x[0]})
         (q,) = matrices((self.rank, self.rank), **{f"{name}[1]": x[1]})
         return v, q.astype(v.dtype)
@@ -70,9 +70,9 @@ class KMeansManifold(Manifold):
     def project(self, x: Pair, v: Pair) -> Pair:
         """Centres the first part, removes V from it, and makes the second a turn."""
         x, v = self._pair("x", x), self._pair("v", v)
-        centred = v[0] - v[0].mean(0)
-        along = (centred * x[0]).sum() / (self.k - 1)
-        return centred - along * x[0], tangent_part(x[1], v[1])
+        centered = v[0] - v[0].mean(0)
+        along = (centered * x[0]).sum() / (self.k - 1)
+        return centered - along * x[0], tangent_part(x[1], v[1])
 
     def retract(self, x: Pair, v: Pair) -> Pair:
         """Centres and rescales the first part; takes the second's polar factor."""

@@ -5,10 +5,10 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
+from jaxopt_suite._core import while_loop
 from jaxopt_suite._kernels import vary_like
 from jaxopt_suite._numerics import safe_norm
 from jaxopt_suite.manifolds._arguments import ratio
-from jaxopt_suite.manifolds._loop import run
 from jaxopt_suite.manifolds._problem import Point, Problem, Trial, dot
 
 
@@ -43,11 +43,11 @@ def _search(
     def halve(carry: tuple[Trial, Array]) -> tuple[Trial, Array]:
         return problem.attempt(point, carry[1] / 2 * state.direction), carry[1] / 2
 
-    trial, found = run(
-        halve,
+    trial, found = while_loop(
         lambda c: ~_sufficient(c[0]) & (c[1] * size > point.shortest_step()),
+        halve,
         (point.no_trial(), 2 * rate),
-        64,
+        max_steps=64,
     )
     accepted = _sufficient(trial)
     found = jnp.where(accepted, found, state.rate)

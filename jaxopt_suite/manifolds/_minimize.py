@@ -15,6 +15,7 @@ from jax.typing import ArrayLike
 
 from jaxopt_suite._core import (
     RUNNING,
+    Manifold,
     Report,
     Solution,
     Status,
@@ -26,11 +27,10 @@ from jaxopt_suite._core import (
     refuse_derivative,
     stop_gradient,
 )
-from jaxopt_suite._core._manifold import Manifold
 from jaxopt_suite._kernels import vary_like
-from jaxopt_suite._numerics import safe_norm
+from jaxopt_suite._numerics import all_finite, safe_norm
 from jaxopt_suite.manifolds import _cubic, _line_search, _trust_region
-from jaxopt_suite.manifolds._arguments import all_finite, loop_options, ratio
+from jaxopt_suite.manifolds._arguments import ratio
 from jaxopt_suite.manifolds._problem import Point, Problem, arbitrary, flat
 
 Method = Literal[
@@ -147,7 +147,7 @@ def riemannian_minimize(
         method,
         shifted_solver_fn,
         linear_solver,
-        **loop_options(max_steps, history, progress),
+        **checks.loop_options(max_steps, history, progress),
     )
 
 

@@ -8,11 +8,10 @@ import jax.numpy as jnp
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
-from jaxopt_suite._core import checks
-from jaxopt_suite._core._manifold import Manifold
+from jaxopt_suite._core import Manifold, checks
 from jaxopt_suite._kernels import vary_like
-from jaxopt_suite._numerics import safe_norm
-from jaxopt_suite.manifolds._arguments import all_finite, ratio
+from jaxopt_suite._numerics import all_finite, safe_norm
+from jaxopt_suite.manifolds._arguments import ratio
 
 
 def flat(tree: Any) -> Array:

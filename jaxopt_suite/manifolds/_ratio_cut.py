@@ -18,8 +18,7 @@ from jaxopt_suite._core import (
     iterate,
     refuse_derivative,
 )
-from jaxopt_suite._numerics import safe_norm
-from jaxopt_suite.manifolds._arguments import all_finite, loop_options
+from jaxopt_suite._numerics import all_finite, safe_norm
 from jaxopt_suite.manifolds._graph import Graph
 from jaxopt_suite.manifolds._minimize import Method, begin
 from jaxopt_suite.manifolds._problem import Problem
@@ -145,7 +144,7 @@ def ratio_cut(
         checks.flag("exact_sizes", exact_sizes),
         method,
         num_starts,
-        **loop_options(max_steps, history, progress),
+        **checks.loop_options(max_steps, history, progress),
     )
 
 

@@ -8,9 +8,15 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxopt_suite._core import RUNNING, checks, refuse_derivative, stop_gradient
-from jaxopt_suite._core._manifold import Manifold
-from jaxopt_suite.manifolds._arguments import all_finite, matrices, ratio
+from jaxopt_suite._core import (
+    RUNNING,
+    Manifold,
+    checks,
+    refuse_derivative,
+    stop_gradient,
+)
+from jaxopt_suite._numerics import all_finite
+from jaxopt_suite.manifolds._arguments import matrices, ratio
 from jaxopt_suite.manifolds._rim_dual import Projection, sinkhorn
 from jaxopt_suite.manifolds._rim_face import Descent, steepest_face, with_derivative
 from jaxopt_suite.manifolds._rim_sums import Sums, read_sums

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxopt_suite._core import while_loop
 from jaxopt_suite._kernels import vary_like
 from jaxopt_suite._numerics import safe_norm
 from jaxopt_suite.manifolds._arguments import ratio
-from jaxopt_suite.manifolds._loop import run
 from jaxopt_suite.manifolds._rim_sums import Sums, accuracy
 
 _MAX_STEPS = 2000  # of a retraction
@@ -103,10 +103,8 @@ class Projection(NamedTuple):
 
         start = jnp.clip(dual.thresholds, lowest, -rows / c)
         carry = start, jnp.full_like(rows, -1), jnp.array(True), jnp.int32(0)
-        thresholds = lax.while_loop(
-            lambda carry: carry[2] & (carry[3] < c + 2),
-            newton,
-            vary_like(carry, self, dual),
+        thresholds = while_loop(
+            lambda carry: carry[2] & (carry[3] < c + 2), newton, carry, self, dual
         )[0]
         dual = dual._replace(thresholds=thresholds)
         x = self.matrix(dual)
@@ -173,11 +171,11 @@ class Projection(NamedTuple):
     def solve(self, method: str = "dual", w: Array | None = None) -> Dual:
         """Runs to the default accuracy, or to the step limit."""
         level = accuracy(self.z.dtype)
-        return run(
-            self.step_fn(method),
+        return while_loop(
             lambda dual: self.residual(dual) > level,
+            self.step_fn(method),
             self.start(w),
-            _MAX_STEPS,
+            max_steps=_MAX_STEPS,
         )
 
 
@@ -198,10 +196,10 @@ def sinkhorn(x: Array, v: Array, sums: Sums) -> Array:
         return carry[1], unscaled - jnp.clip(unscaled, low, high)
 
     zero = jnp.zeros_like(low)
-    w, _ = run(
-        step,
+    w, _ = while_loop(
         lambda carry: abs(carry[1] - carry[0]).max() > accuracy(x.dtype),
+        step,
         vary_like((zero + 1, zero), kernel, sums),
-        _MAX_STEPS,
+        max_steps=_MAX_STEPS,
     )
     return jnp.exp(logarithm(w))

@@ -6,10 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxopt_suite._core import keep_rule
+from jaxopt_suite._core import keep_rule, while_loop
 from jaxopt_suite._numerics import eigh, matmul
 from jaxopt_suite.manifolds._arguments import ratio
-from jaxopt_suite.manifolds._loop import run
 from jaxopt_suite.manifolds._rim_dual import Dual, Projection
 from jaxopt_suite.manifolds._rim_sums import Sums, accuracy
 
@@ -74,7 +73,7 @@ def steepest_face(
         size = jnp.where(kept, abs(entries), 0).sum() / x.shape[1]
         return (cone.errors(dual) > 1e-3 * size + noise).any()
 
-    dual = run(cone.accelerated_step, unsettled, cone.start(w), 300)
+    dual = while_loop(unsettled, cone.accelerated_step, cone.start(w), max_steps=300)
     entries, held = cone.unclipped(dual), cone.active(dual) != 0
     kept = cone.kept(entries)
     face = face_of(kept, held, x.dtype)

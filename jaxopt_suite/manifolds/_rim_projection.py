@@ -17,7 +17,7 @@ from jaxopt_suite._core import (
     iterate,
     stop_gradient,
 )
-from jaxopt_suite.manifolds._arguments import all_finite, loop_options
+from jaxopt_suite._numerics import all_finite
 from jaxopt_suite.manifolds._rim_dual import Dual, Projection
 from jaxopt_suite.manifolds._rim_face import with_derivative
 from jaxopt_suite.manifolds._rim_sums import Sums, accuracy, read_sums
@@ -98,7 +98,7 @@ def rim_projection(
         checks.shape("init.multipliers", init.multipliers, z.shape[1])
         w = jnp.asarray(init.multipliers, dtype)
     rtol = checks.tolerances(accuracy(dtype) if rtol is None else rtol, None, dtype)[0]
-    options = loop_options(max_steps, history, progress)
+    options = checks.loop_options(max_steps, history, progress)
     return _project(jnp.asarray(z, dtype), sums, w, rtol, method, **options)
 
 

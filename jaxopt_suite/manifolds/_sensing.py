@@ -21,14 +21,11 @@ from jaxopt_suite._core import (
     refuse_derivative,
 )
 from jaxopt_suite._kernels import vary_like
-from jaxopt_suite._numerics import eigh, matmul, safe_norm
-from jaxopt_suite.manifolds._arguments import all_finite, loop_options, ratio
+from jaxopt_suite._numerics import all_finite, eigh, matmul, safe_norm
+from jaxopt_suite.manifolds._arguments import ratio
 from jaxopt_suite.manifolds._factors import polar_factor, symmetric
 from jaxopt_suite.manifolds._sensing_operator import scaled
-from jaxopt_suite.manifolds._sensing_steps import (
-    Iterate,
-    Sensing,
-)
+from jaxopt_suite.manifolds._sensing_steps import Iterate, Sensing
 from jaxopt_suite.manifolds._stiefel import Retraction, Stiefel
 from jaxopt_suite.manifolds._weight_norm import WeightNormFactor, factor_of
 
@@ -63,7 +60,7 @@ def matrix_sensing(
     args: tuple[Any, ...] = (),
     method: Literal["weight_norm", "factored_gd"] = "weight_norm",
     learning_rate: ArrayLike = 0.5,
-    magnitude_rate: ArrayLike | None = None,
+    magnitude_learning_rate: ArrayLike | None = None,
     retraction: Retraction | None = None,
     init: SensingSolution | None = None,
     rtol: ArrayLike | None = None,
@@ -77,7 +74,7 @@ def matrix_sensing(
     With `E = M*(M(X Theta X^T) - y)`, the method "weight_norm" alternates::
 
         X      <- retract(X, -learning_rate * tangent part of E X Theta)
-        Theta  <- Theta - magnitude_rate / 2 * X^T E X,    at the new X
+        Theta  <- Theta - magnitude_learning_rate / 2 * X^T E X,  at the new X
 
     It converges linearly from a random start. The baseline "factored_gd" descends on a
     plain factor of a positive semidefinite A, and slows to 1/t if the rank is too high.
@@ -102,7 +99,7 @@ def matrix_sensing(
         args: More arguments for that function.
         method: "weight_norm" or "factored_gd".
         learning_rate: For the direction, or the plain factor.
-        magnitude_rate: By default 1. The paper's 2 needs many measurements.
+        magnitude_learning_rate: By default 1. The paper's 2 needs many measurements.
         retraction: "polar", the default, "qr" or "cayley".
         init: An earlier solution to start from.
         rtol: The relative tolerance. Giving one turns the test for noise off.
@@ -149,12 +146,15 @@ def matrix_sensing(
     if checks.count("rank", rank, 1) > m:
         raise ValueError(f"rank must be at most the matrix's size, {m}, got {rank}.")
     checks.choice("method", method, ("weight_norm", "factored_gd"))
-    for name, value in ("magnitude_rate", magnitude_rate), ("retraction", retraction):
+    own = {"magnitude_learning_rate": magnitude_learning_rate, "retraction": retraction}
+    for name, value in own.items():
         if value is not None and method != "weight_norm":
             raise ValueError(f'{name} is for method="weight_norm", got {method!r}.')
+    if magnitude_learning_rate is None:
+        magnitude_learning_rate = 1.0
     rates = {
         "learning_rate": learning_rate,
-        "magnitude_rate": 1.0 if magnitude_rate is None else magnitude_rate,
+        "magnitude_learning_rate": magnitude_learning_rate,
     }
     start = None
     if init is not None:
@@ -172,7 +172,7 @@ def matrix_sensing(
         Stiefel(m, rank, retraction="polar" if retraction is None else retraction),
         method == "factored_gd",
         rtol is None,
-        **loop_options(max_steps, history, progress),
+        **checks.loop_options(max_steps, history, progress),
     )
 
 

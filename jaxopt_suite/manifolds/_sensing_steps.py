@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax import Array, lax
 
 from jaxopt_suite._kernels import vary_like
@@ -70,7 +71,7 @@ class Sensing(NamedTuple):
         rounding = 8 * jnp.finfo(self.y.dtype).eps * safe_norm(self.y)
         better = new.misfit <= old.misfit + rounding
         again = old._replace(damping=0.7 * old.damping)
-        return jax.tree.map(lambda a, b: jnp.where(better, a, b), new, again)
+        return optax.tree.where(better, new, again)
 
     def weight_norm_step(self, stiefel: Stiefel, old: Iterate) -> Iterate:
         """Turns the direction, and then moves the magnitude at the new direction."""

@@ -8,8 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxopt_suite._core import checks
-from jaxopt_suite._core._manifold import Manifold
+from jaxopt_suite._core import Manifold, checks
 from jaxopt_suite._numerics import matmul
 from jaxopt_suite.manifolds._arguments import matrices
 from jaxopt_suite.manifolds._factors import inverse, polar_factor, q_factor, symmetric

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from jaxopt_suite._core import while_loop
 from jaxopt_suite._kernels import vary_like
 from jaxopt_suite._numerics import safe_norm
 from jaxopt_suite.manifolds._arguments import ratio
-from jaxopt_suite.manifolds._loop import run
 from jaxopt_suite.manifolds._problem import Point, Problem, agreement, arbitrary, dot
 
 _MAX_PRODUCTS = 500
@@ -47,11 +47,11 @@ def _truncated(
         following = dot(residual, residual) / square * direction - residual
         return _Conjugate(step + length * direction, residual, following, reach)
 
-    step, residual, _, reach = run(
-        advance,
+    step, residual, _, reach = while_loop(
         lambda state: (state.reach <= radius) & (safe_norm(state.residual) > rtol),
+        advance,
         _Conjugate(jnp.zeros_like(unit), unit, -unit, jnp.zeros_like(size)),
-        _MAX_PRODUCTS,
+        max_steps=_MAX_PRODUCTS,
     )
     return step, -size * dot(step, unit + residual) / 2, reach
 

@@ -5,7 +5,7 @@ import scipy.linalg
 from jax.flatten_util import ravel_pytree
 
 from jaxopt_suite import Status, manifolds
-from jaxopt_suite._numerics._kmeans import kmeans
+from jaxopt_suite._numerics import kmeans
 from jaxopt_suite.manifolds._kmeans_newton import objective, shifted_solver
 from tests.support import assert_close
 

@@ -99,7 +99,7 @@ def test_denoising_is_the_convex_program_s_minimum_in_each_channel():
 
     image = RNG.uniform(size=(5, 6, 2))
     image[0, 0, 1] = np.nan
-    found = manifolds.rim_denoise(image, 0.1, slack=0.05, num_steps=200)
+    found = manifolds.rim_denoise(image, weight=0.1, slack=0.05, num_steps=200)
     a, x = image[..., 0], cp.Variable((5, 6), nonneg=True)
     variation = sum(cp.sum(cp.huber(cp.diff(x, axis=i), 0.02)) / 0.04 for i in (0, 1))
     change = cp.abs(cp.sum(x, axis=0) - a.sum(0))

@@ -40,7 +40,13 @@ def test_the_error_follows_the_noise_and_a_weak_eigenvalue_is_not_taken_for_it()
 def test_with_the_identity_operator_the_paper_s_rate_gives_the_exact_magnitude():
     def solve(y):
         return manifolds.matrix_sensing(
-            lambda a: 3 * a, y, 4, key=KEY, size=8, magnitude_rate=2, max_steps=3
+            lambda a: 3 * a,
+            y,
+            4,
+            key=KEY,
+            size=8,
+            magnitude_learning_rate=2,
+            max_steps=3,
         )
 
     factor = jax.device_get(solve(3 * TRUTH).factor)
