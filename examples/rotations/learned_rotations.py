@@ -35,7 +35,7 @@ def train(kind: str, steps: int, rate: Array, key: Array) -> Array:
     """Returns the errors in degrees, on a validation set and on a test set."""
     body, head, data, held_out = jax.random.split(key, 4)
     mlp = eqx.nn.MLP(24, 64, 64, 1, final_activation=jax.nn.relu, key=body)
-    model = mlp, rotations.RotationHead(64, kind, key=head)
+    model = mlp, rotations.RotationHead(64, method=kind, key=head)
     params, rest = eqx.partition(model, eqx.is_array)
     optimizer = optax.adam(lambda t: rate * optax.cosine_decay_schedule(1, steps)(t))
 

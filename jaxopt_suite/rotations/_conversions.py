@@ -132,9 +132,8 @@ def geodesic_angle(first: ArrayLike, second: ArrayLike) -> Array:
         >>> round(float(rotations.geodesic_angle(np.eye(3), half_turn)), 4)
         3.1416
     """
-    first, second = (
-        checks.real_array(*x) for x in (("first", first), ("second", second))
-    )
+    first = checks.real_array("first", first)
+    second = checks.real_array("second", second)
     dtype = checks.float_dtype(first, second)
     first = floats("first", first.astype(dtype), 3, 3)
     second = floats("second", second.astype(dtype), 3, 3)

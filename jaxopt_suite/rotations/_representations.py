@@ -85,7 +85,7 @@ def quad_mobius(x: ArrayLike) -> Array:
     )
 
 
-def _centred(matrix: Array) -> Array:
+def _centered(matrix: Array) -> Array:
     """Removes the shift and the scale, which change no eigenvector."""
     return by_peak(
         matrix - (matrix.diagonal() / 4).sum() * jnp.eye(4, dtype=matrix.dtype)
@@ -96,7 +96,7 @@ def _centred(matrix: Array) -> Array:
 def _quad_mobius(x: Array) -> Array:
     full = x[_SYMMETRIC]
     matrix = lax.complex(full.real, jnp.triu(full.imag, 1) - jnp.tril(full.imag, -1))
-    mobius = lowest(_centred(matrix)).vector.reshape(2, 2)
+    mobius = lowest(_centered(matrix)).vector.reshape(2, 2)
     return quaternions.to_matrix(quaternions.from_mobius(mobius))
 
 
@@ -166,11 +166,11 @@ def qcqp_rotation(x: ArrayLike) -> Array:
 
 @batched("(10)->(3,3)")
 def _qcqp_rotation(x: Array) -> Array:
-    return quaternions.to_matrix(lowest(_centred(x[_SYMMETRIC])).vector)
+    return quaternions.to_matrix(lowest(_centered(x[_SYMMETRIC])).vector)
 
 
-# Each kind's map, and the numbers that it sends to the identity.
-_KINDS: dict[str, tuple[Callable[[Array], Array], tuple[float, ...]]] = {
+# Each method's map, and the numbers that it sends to the identity.
+_METHODS: dict[str, tuple[Callable[[Array], Array], tuple[float, ...]]] = {
     "two_vec": (two_vec, (1, 0, 0, 0, 1, 0)),
     "quad_mobius": (
         quad_mobius,
@@ -192,8 +192,8 @@ class RotationHead(eqx.Module):
 
     Args:
         in_size: The number of features.
-        kind: "two_vec" or "quad_mobius"; or a baseline: "gram_schmidt", "svd", "qcqp"
-            or "quaternion".
+        method: "two_vec" or "quad_mobius"; or a baseline: "gram_schmidt", "svd",
+            "qcqp" or "quaternion".
         key: For the weights.
 
     Examples:
@@ -205,20 +205,20 @@ class RotationHead(eqx.Module):
     """
 
     linear: eqx.nn.Linear
-    kind: str = eqx.field(static=True)
+    method: str = eqx.field(static=True)
 
-    def __init__(self, in_size: int, kind: str = "two_vec", *, key: Array) -> None:
-        checks.choice("kind", kind, tuple(_KINDS))
-        identity = _KINDS[kind][1]
+    def __init__(self, in_size: int, *, method: str = "two_vec", key: Array) -> None:
+        checks.choice("method", method, tuple(_METHODS))
+        identity = _METHODS[method][1]
         linear = eqx.nn.Linear(
             checks.count("in_size", in_size, 1), len(identity), key=checks.key(key)
         )
         bias = jnp.array(identity, linear.weight.dtype)
-        self.linear, self.kind = eqx.tree_at(lambda x: x.bias, linear, bias), kind
+        self.linear, self.method = eqx.tree_at(lambda x: x.bias, linear, bias), method
 
     def __call__(self, features: ArrayLike, *, key: Any = None) -> Array:
         """Returns the rotation, of shape `(3, 3)`, for one vector of features."""
         features = checks.real_array("features", features)
         checks.shape("features", features, self.linear.in_features)
         raw = self.linear(jnp.asarray(features))
-        return _KINDS[self.kind][0](raw.astype(checks.float_dtype(features)))
+        return _METHODS[self.method][0](raw.astype(checks.float_dtype(features)))

@@ -117,9 +117,7 @@ def robust_wahba(
         start,
         checks.tolerances(rtol, atol, dtype),
         loss=loss,
-        max_steps=checks.count("max_steps", max_steps),
-        history=checks.flag("history", history),
-        progress=checks.flag("progress", progress),
+        **checks.loop_options(max_steps, history, progress),
     )
 
 

@@ -58,9 +58,8 @@ def perpendicular(x: Array, to: Array) -> Array:
     lost = (x * x).sum() < (8 * jnp.finfo(x.dtype).eps) ** 2
     axis = (jnp.arange(3) == jnp.where(abs(to[1]) < 0.7, 1, 2)).astype(x.dtype)
     x = jnp.where(lost, axis, x)
-    x = reject(
-        x / jnp.sqrt((x * x).sum())
-    )  # once more, as the first may have cancelled
+    # Once more, as the first may have cancelled.
+    x = reject(x / jnp.sqrt((x * x).sum()))
     return x / jnp.sqrt((x * x).sum())
 
 

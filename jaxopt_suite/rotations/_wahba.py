@@ -21,7 +21,7 @@ class Alignment(NamedTuple):
     Attributes:
         matrix: The rotation R, with b close to `a @ R.T`.
         quaternion: The same as (x, y, z, w), SciPy's order, with w >= 0.
-        loss: The weighted sum of `|b - R a|^2`.
+        value: The weighted sum of `|b - R a|^2`.
         gap: How firmly the data fix R, from 0 to 2. Rounding moves R by about the
             dtype's precision over this. It is a diagnostic, with a derivative of zero.
         unique: False if other rotations fit as well, within rounding, as for collinear
@@ -30,7 +30,7 @@ class Alignment(NamedTuple):
 
     matrix: Array
     quaternion: Array
-    loss: Array
+    value: Array
     gap: Array
     unique: Array
 
@@ -61,7 +61,7 @@ def wahba(
             least three directions and takes the nearest rotation, which is exact only
             without noise.
         solver: For the eigenvector. "jacobi" is exact. "adjugate" has no iteration, and
-            errs by about `(loss / gap) ** 4`, with the loss as a mean over unit
+            errs by about `(value / gap) ** 4`, with the value as a mean over unit
             vectors.
 
     Examples:

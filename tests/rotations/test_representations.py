@@ -61,7 +61,7 @@ ORACLES["quaternion"] = lambda x: Rotation.from_quat(x).as_matrix()
 @pytest.mark.usefixtures("x64")
 @pytest.mark.parametrize("kind", ORACLES)
 def test_a_head_and_its_gradient_match_the_definition_and_survive_singular_points(kind):
-    head = rotations.RotationHead(1, kind, key=jax.random.key(0))
+    head = rotations.RotationHead(1, method=kind, key=jax.random.key(0))
     rng, identity = np.random.default_rng(0), np.array(head.linear.bias)
     probe, size = rng.normal(size=(3, 3)), len(identity)
 

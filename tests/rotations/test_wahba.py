@@ -49,7 +49,7 @@ def test_the_exact_methods_equal_scipy(method, n):
         assert_close(
             Rotation.from_quat(np.array(found.quaternion)).as_matrix(), matrix, 1e-10
         )
-        np.testing.assert_allclose(found.loss, loss, atol=1e-10)
+        np.testing.assert_allclose(found.value, loss, atol=1e-10)
         assert np.all(found.unique)
         u, s, vt = np.linalg.svd((weights[..., None] * b).mT @ a)
         total = (weights * np.linalg.norm(a, axis=2) * np.linalg.norm(b, axis=2)).sum(1)
@@ -95,7 +95,7 @@ def test_degenerate_data_give_an_optimal_rotation_that_is_not_unique(settings):
 
     def total(*data):
         found = rotations.wahba(*data, **settings)
-        return found.matrix[:, 0].sum() + found.loss.sum(), found
+        return found.matrix[:, 0].sum() + found.value.sum(), found
 
     weights = np.ones(a.shape[:2], np.float32)
     grads, found = jax.jit(jax.grad(total, (0, 1, 2), has_aux=True))(a, b, weights)
@@ -106,7 +106,7 @@ def test_degenerate_data_give_an_optimal_rotation_that_is_not_unique(settings):
         assert max(abs(np.array(x)).max() for x in grads) < 1e3
     if settings.get("method") != "mobius" and "solver" not in settings:
         least = (a**2 + b**2).sum((1, 2)) - 2 * np.linalg.norm(b.mT @ a, 2, (1, 2))
-        np.testing.assert_allclose(found.loss, least, atol=1e-5)
+        np.testing.assert_allclose(found.value, least, atol=1e-5)
 
 
 def test_scales_and_padding_change_nothing():

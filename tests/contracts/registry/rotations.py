@@ -60,7 +60,7 @@ CASES = [
             "method": "q",
             "solver": "svd",
         },
-        loss=lambda found: (found.matrix * PROBE).sum() + found.loss,
+        loss=lambda found: (found.matrix * PROBE).sum() + found.value,
         wrt=("a", "b", "weights"),
         padded=padded,
     ),
