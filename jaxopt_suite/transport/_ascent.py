@@ -170,12 +170,8 @@ def ascend(
         # term. AdaGrad's step for that distance is made to shrink.
         best = jnp.maximum(state.recent.max(), 0)
         distance = jnp.maximum(jnp.sqrt(2 * best), state.residual / peak)
-        return (
-            2
-            * distance
-            / jnp.sqrt(jnp.where(squares > 0, squares, 1) * steps)
-            / curvature
-        )
+        shrink = jnp.sqrt(jnp.where(squares > 0, squares, 1) * steps)
+        return 2 * distance / shrink / curvature
 
     def agreed(state: State) -> Array:
         allowed = problem.atol + (problem.rtol + _LARGEST_GAP) * state.recent.max()

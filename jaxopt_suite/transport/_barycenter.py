@@ -1,6 +1,5 @@
-"""Barycenters of densities on a grid, and the distance between two."""
+"""Barycenters of densities on a grid."""
 
-import dataclasses
 from collections.abc import Sequence
 from typing import Any, Literal
 
@@ -8,15 +7,11 @@ import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike
 
 from jaxopt_suite._core import (
-    History,
-    Solution,
-    Status,
     checks,
-    first_status,
     refuse_derivative,
     stop_gradient,
 )
@@ -27,91 +22,20 @@ from jaxopt_suite.transport._ascent import (
     Settings,
     Start,
     ascend,
-    on_support,
 )
 from jaxopt_suite.transport._grid import (
     PUSHFORWARDS,
     Pushforward,
-    check_grid,
     check_mass,
     check_spacing,
-    coordinates,
-    transform,
 )
-
-
-class GridSolution(Solution):
-    """The result of `sobolev_barycenter` and of `grid_wasserstein`.
-
-    Attributes:
-        potentials: The best dual point, one grid for each density.
-        clock: What a warm start needs to go on with the same step sizes.
-    """
-
-    potentials: Array
-    clock: Array
-
-    @property
-    def lower_bound(self) -> Array:
-        """The same as `value`, which comes from the dual."""
-        return self.value
-
-
-def _check_init(init: Any, densities: Array) -> tuple[Array, ...] | None:
-    if init is None:
-        return None
-    checks.instance("init", init, GridSolution, "an earlier GridSolution")
-    checks.shape("init.potentials", init.potentials, *densities.shape)
-    kept = init.potentials, init.clock, init.value
-    return tuple(jnp.asarray(x, densities.dtype) for x in kept)
-
-
-def _check_rate(learning_rate: Any) -> Any:
-    if learning_rate is None or callable(learning_rate):
-        return learning_rate
-    return checks.scalar("learning_rate", learning_rate, ends="()")
-
-
-def _normalize(problem: Problem) -> tuple[Problem, Array]:
-    """Returns densities of mean 1 on a grid of length 1, and the true length.
-
-    Refused data is replaced, so that nothing of it reaches a derivative.
-    """
-    densities, weights, spacing = problem[:3]
-    axes = tuple(range(1, densities.ndim))
-    peaks = lax.stop_gradient(densities.max(axes, keepdims=True))
-    empty = ((peaks.ravel() == 0) & (weights > 0)).any() | (weights == 0).all()
-    negative = (densities < 0).any() | (weights < 0).any()
-    finite = jnp.isfinite(densities).all() & jnp.isfinite(weights).all()
-    status = first_status(
-        (~finite, Status.NON_FINITE),
-        (empty | negative | jnp.isnan(spacing).any(), Status.INVALID_INPUT),
-    )
-    used = (status < 0) & (peaks > 0)
-    # Two divisions by the root, as the reciprocal of a huge peak would underflow.
-    root = jnp.sqrt(jnp.where(used, peaks, 1))
-    densities = lax.optimization_barrier(jnp.where(used, densities, 1) / root) / root
-    weights = jnp.where(status < 0, weights / weights.max(), 1)
-    spacing = jnp.where(status < 0, spacing, 1)
-    length = (spacing * np.array(densities.shape[1:], spacing.dtype)).max()
-    problem = problem._replace(
-        densities=densities / densities.mean(axes, keepdims=True),
-        weights=weights / weights.sum(),
-        spacing=spacing / length,
-        status=status,
-    )
-    return problem, length
-
-
-def _in_units(found: Solution, value_fn: Any, length: Array) -> dict[str, Any]:
-    """Returns a solution's fields, with the dual converted and in the user's units."""
-    fields = {x.name: getattr(found, x.name) for x in dataclasses.fields(found)}
-    if (trace := found.history) is not None:
-        fields["history"] = History(value_fn(trace.value), length * trace.residual)
-    return fields | {
-        "value": value_fn(found.value),
-        "residual": length * found.residual,
-    }
+from jaxopt_suite.transport._grid_problem import (
+    GridSolution,
+    check_init,
+    check_rate,
+    in_units,
+    normalize,
+)
 
 
 @eqx.filter_jit
@@ -121,19 +45,19 @@ def _barycenter(problem: Problem, start: Any, settings: Settings) -> GridSolutio
         "density, use grid_wasserstein; otherwise apply stop_gradient to the inputs."
     )
     data = refuse_derivative(problem[:3], reason)
-    problem, length = _normalize(Problem._make((*data, *stop_gradient(problem[3:]))))
+    problem, length = normalize(Problem._make((*data, *stop_gradient(problem[3:]))))
     problem = problem._replace(atol=problem.atol / length**2)
     if start is not None:
         potentials, clock, value = stop_gradient(start)
         start = Start(potentials / length**2, clock, value / length**2)
     found, state = ascend(problem, start, settings)
     refused = problem.status >= 0
-    fields = _in_units(
+    fields = in_units(
         found, lambda x: jnp.where(refused, jnp.nan, length**2 * x), length
     )
     fields["x"] = found.x / found.x.sum()
     potentials = length**2 * state.best_potentials
-    return GridSolution(**fields, potentials=potentials, clock=state.clock)
+    return GridSolution(**fields, potentials=potentials, _clock=state.clock)
 
 
 def sobolev_barycenter(
@@ -141,7 +65,7 @@ def sobolev_barycenter(
     weights: ArrayLike | Sequence[float] | None = None,
     *,
     spacing: ArrayLike | None = None,
-    scheme: Literal["balanced", "parallel", "sequential", "random"] = "balanced",
+    method: Literal["balanced", "parallel", "sequential", "random"] = "balanced",
     pushforward: Pushforward = "argmin",
     learning_rate: optax.ScalarOrSchedule | None = None,
     key: Array | None = None,
@@ -175,14 +99,14 @@ def sobolev_barycenter(
         weights: Shape (m,), normalized too; equal by default. A zero leaves one out.
         spacing: The side of a cell, or one for each axis. By default cells are square,
             and the grid's longest side has length 1.
-        scheme: "balanced" treats all densities alike. The paper's "parallel" moves all
+        method: "balanced" treats all densities alike. The paper's "parallel" moves all
             potentials at once, "sequential" one after the other, and "random" one in
             each step, so that it needs m - 1 times the steps.
         pushforward: "argmin" ascends the grid's exact dual. "splat" is the paper's; its
             result is smoother, and its dual ends lower.
         learning_rate: A number or an optax schedule, for densities of mean 1 on a grid
             of length 1. By default it adapts to the dual and the gradients.
-        key: For the random scheme.
+        key: For the random method.
         init: An earlier solution, whose potentials and step size are taken up. If they
             keep less than half of their dual on this problem, the start is cold.
         rtol: The run ends when the best dual has gained less than `atol + rtol * dual`
@@ -232,132 +156,24 @@ def sobolev_barycenter(
         for i, density in enumerate(known):
             unused = shares is None or shares[i] == 0
             check_mass(f"densities[{i}]", density, may_be_empty=unused)
-    checks.choice("scheme", scheme, SCHEMES)
+    checks.choice("method", method, SCHEMES)
     checks.choice("pushforward", pushforward, PUSHFORWARDS)
-    if scheme != "random" and key is not None:
-        raise ValueError(f"key is for scheme='random' alone, got scheme={scheme!r}.")
+    if method != "random" and key is not None:
+        raise ValueError(f"key is for method='random' alone, got {method!r}.")
     dtype = checks.float_dtype(densities)
     problem = Problem(
         jnp.asarray(densities, dtype),
         jnp.asarray(weights, dtype),
         check_spacing(spacing, densities.shape[1:], dtype),
         jnp.int32(0),
-        _check_rate(learning_rate),
+        check_rate(learning_rate),
         *checks.tolerances(rtol, atol, dtype),
-        checks.key(key) if scheme == "random" else None,
+        checks.key(key) if method == "random" else None,
     )
     settings = Settings(
-        scheme,
+        method,
         pushforward,
         choose_engine(backend),
-        checks.count("max_steps", max_steps),
-        checks.flag("history", history),
-        checks.flag("progress", progress),
+        **checks.loop_options(max_steps, history, progress),
     )
-    return _barycenter(problem, _check_init(init, problem.densities), settings)
-
-
-def _root(x: Array) -> Array:
-    """The square root, with 0 for a value and a slope at 0 and below. NaN stays."""
-    return jnp.where(x <= 0, 0, jnp.sqrt(jnp.where(x <= 0, 1, x)))
-
-
-@eqx.filter_jit
-def _wasserstein(problem: Problem, start: Any, settings: Settings) -> GridSolution:
-    reason = "grid_wasserstein has no derivative in spacing."
-    spacing = refuse_derivative(problem.spacing, reason)
-    problem, length = _normalize(problem._replace(spacing=spacing))
-    fixed = stop_gradient(problem._replace(atol=(problem.atol / length) ** 2 / 4))
-    if start is not None:
-        potentials, clock, value = stop_gradient(start)
-        potentials = jnp.stack([potentials[1], -potentials[1]]) / length**2
-        start = Start(potentials, clock, (value / length) ** 2 / 4)
-    found, state = ascend(fixed, start, settings)
-    # Two more transforms can only raise the dual, and make it tight in empty cells too.
-    source, target = problem.densities
-    grid = fixed.spacing, settings.engine
-    first, cells = transform(on_support(state.best_potentials[0], target), *grid)
-    second, _ = transform(on_support(first, source), *grid)
-    dual = (first * source + second * target).mean()
-    fields = _in_units(found, lambda x: 2 * length * _root(x), 2 * length)
-    fields["value"] = jnp.where(problem.status < 0, length * _root(2 * dual), jnp.nan)
-    fields["x"] = (coordinates(cells).astype(dual.dtype) + 0.5) * fixed.spacing * length
-    potentials = length**2 * jnp.stack([first, second])
-    return GridSolution(**fields, potentials=potentials, clock=state.clock)
-
-
-def grid_wasserstein(
-    source: ArrayLike,
-    target: ArrayLike,
-    *,
-    spacing: ArrayLike | None = None,
-    learning_rate: optax.ScalarOrSchedule | None = None,
-    init: GridSolution | None = None,
-    rtol: ArrayLike | None = None,
-    atol: ArrayLike | None = None,
-    max_steps: int = 300,
-    backend: Backend = "auto",
-    history: bool = False,
-    progress: bool = False,
-) -> GridSolution:
-    """Returns the W_2 distance and the transport map between two densities on a grid.
-
-    It is the ascent of `sobolev_barycenter` with the target held still, and with moves
-    only to the cells where it has mass::
-
-        f += rate * inverse(-Laplacian)(target - pushforward(source, f))
-
-    `value` can be differentiated in both densities, by the envelope theorem; where it
-    is 0, so is its gradient. On a grid, the map and the potentials are piecewise
-    constant in the densities.
-
-    Args:
-        source: A grid of masses, which is normalized. Bad values are treated as by
-            `sobolev_barycenter`.
-        target: Likewise, of the same shape.
-        spacing: As for `sobolev_barycenter`.
-        learning_rate: As for `sobolev_barycenter`.
-        init: An earlier solution of this function; see `sobolev_barycenter`.
-        rtol: As for `sobolev_barycenter`, on the squared distance.
-        atol: As for `sobolev_barycenter`; its square applies to the squared distance.
-        max_steps: The most steps.
-        backend: Of the c-transform; see `c_transform`.
-        history: Whether to record `value` and `residual` after each step.
-        progress: Whether to show a bar.
-
-    Returns:
-        A `GridSolution` with the statuses of `sobolev_barycenter`. `value` is W_2,
-        approached from below. `x` has shape (n1, ..., nd, d), and holds the centre of
-        the cell to which each cell goes; cell j's centre is `(j + 0.5) * spacing`.
-        `potentials` holds the source's and the target's, for `|x - y|^2 / 2`.
-
-    Examples:
-        >>> from jaxopt_suite import transport
-        >>> found = transport.grid_wasserstein([1, 0, 0, 0], [0, 0, 0, 1], spacing=1.0)
-        >>> print(f"{found.value:.2f}", found.x[0])
-        3.00 [3.5]
-    """
-    source, target = check_grid("source", source), check_grid("target", target)
-    checks.shape("target", target, *source.shape, because="as source has")
-    check_mass("source", source)
-    check_mass("target", target)
-    dtype = checks.float_dtype(source, target)
-    problem = Problem(
-        jnp.stack([jnp.asarray(x, dtype) for x in (source, target)]),
-        jnp.ones(2, dtype),
-        check_spacing(spacing, source.shape, dtype),
-        jnp.int32(0),
-        _check_rate(learning_rate),
-        *checks.tolerances(rtol, atol, dtype),
-        None,
-    )
-    settings = Settings(
-        "balanced",
-        "argmin",
-        choose_engine(backend),
-        checks.count("max_steps", max_steps),
-        checks.flag("history", history),
-        checks.flag("progress", progress),
-        pinned=True,
-    )
-    return _wasserstein(problem, _check_init(init, problem.densities), settings)
+    return _barycenter(problem, check_init(init, problem.densities), settings)

@@ -31,35 +31,33 @@ class ClusterIndex(eqx.Module):
     """The clusters that hold each point: what `cluster_index` returns.
 
     Attributes:
-        offsets: Shape (N + 1,). Point i's memberships are the entries from `offsets[i]`
-            up to `offsets[i + 1]` of the next two arrays, which are padded.
-        centres: The centres' indices, rising for each point.
-        distances: From the point to each of these centres.
         status: `FINISHED`; `NON_FINITE` or `INVALID_INPUT` for a distance that is not
             finite or is negative; `STALLED` if no sample fitted, as may happen if the
             function is no metric.
-        levels: The number of levels.
+        num_levels: The number of levels.
     """
 
-    offsets: Array
-    centres: Array
-    distances: Array
+    # Point i's memberships run from `_offsets[i]` up to `_offsets[i + 1]` in the next
+    # two arrays, which are padded: its centres, rising, and its distance to each.
+    _offsets: Array
+    _centers: Array
+    _distances: Array
     status: Array
-    levels: int = eqx.field(static=True)
+    num_levels: int = eqx.field(static=True)
 
     @property
     def size(self) -> Array:
         """The number of memberships."""
-        return self.offsets[..., -1]
+        return self._offsets[..., -1]
 
 
-def _draw_levels(key: Array, names: Array, live: Array, levels: int) -> Array:
+def _draw_levels(key: Array, names: Array, live: Array, num_levels: int) -> Array:
     """Returns each point's top level, -1 unless it is live. The samples are nested."""
     luck = jax.vmap(
         lambda x: jax.random.bits(jax.random.fold_in(key, x), (), jnp.uint32)
     )
     rank = jnp.argsort(jnp.argsort(jnp.where(live, luck(names) >> 1, np.uint32(2**31))))
-    powers = (1 - np.arange(levels) / levels).astype(np.float32)
+    powers = (1 - np.arange(num_levels) / num_levels).astype(np.float32)
     sizes = live.sum(dtype=jnp.float32) ** powers
     return jnp.where(live, (rank[:, None] < sizes[1:]).sum(1, dtype=jnp.int32), -1)
 
@@ -77,12 +75,14 @@ def _set_bits(words: Array, ends: Array, ranks: Array) -> Array:
     return 32 * at.astype(jnp.int32) + bit.astype(jnp.int32)
 
 
-def _collect(points: Array, level: Array, metric: Metric, levels: int) -> ClusterIndex:
+def _collect(
+    points: Array, level: Array, metric: Metric, num_levels: int
+) -> ClusterIndex:
     """Lists the memberships, from the distances of a few points at a time."""
     n = len(points)
-    capacity = min(n * n, int(2 * levels * n ** (1 + 1 / levels)))
+    capacity = min(n * n, int(2 * num_levels * n ** (1 + 1 / num_levels)))
     if capacity >= 2**30:
-        raise ValueError(f"levels must be higher for {n} points, got {levels}.")
+        raise ValueError(f"num_levels must be higher for {n} points, got {num_levels}.")
     rows = min(max(_BLOCK // max(points.size, 1), 1), n)
     width, blocks = 32 * math.ceil(n / 32), math.ceil(n / rows)
     chunk = math.ceil(rows * capacity / n / 4)
@@ -91,13 +91,13 @@ def _collect(points: Array, level: Array, metric: Metric, levels: int) -> Cluste
         places = np.minimum(np.arange(length), n - 1)
         return points[places], jnp.pad(level, (0, length - n), constant_values=-1)
 
-    centres, tops = padded(width)
+    centers, tops = padded(width)
 
     def add_block(carry: Any, block: tuple[Array, Array]) -> tuple[Any, Any]:
         filled, lists = carry
-        found = lax.optimization_barrier(metric.all_pairs(block[0], centres))
+        found = lax.optimization_barrier(metric.all_pairs(block[0], centers))
         held = live = (block[1] >= 0)[:, None] & (tops >= 0)
-        for i in range(1, levels):
+        for i in range(1, num_levels):
             nearest = jnp.where(tops >= i, found, jnp.inf).min(1, keepdims=True)
             held &= (tops >= i) | (found < nearest)
         faults = jnp.where(abs(found) < jnp.inf, (found < 0).astype(jnp.int32), 2)
@@ -122,7 +122,7 @@ def _collect(points: Array, level: Array, metric: Metric, levels: int) -> Cluste
 
     lists = tuple(jnp.zeros(capacity + chunk, x) for x in (jnp.int32, metric.dtype))
     start = vary_like(
-        (jnp.int32(0), lists), centres, tops, metric(points[0], points[0])
+        (jnp.int32(0), lists), centers, tops, metric(points[0], points[0])
     )
     split: Any = tuple(
         x.reshape(blocks, rows, *x.shape[1:]) for x in padded(blocks * rows)
@@ -138,17 +138,22 @@ def _collect(points: Array, level: Array, metric: Metric, levels: int) -> Cluste
         lax.dynamic_update_slice(x, jnp.zeros(chunk, x.dtype), (filled,)) for x in lists
     )
     offsets = jnp.pad(offsets.ravel()[:n], (1, 0))
-    return ClusterIndex(offsets, held, reach, status, levels)
+    return ClusterIndex(offsets, held, reach, status, num_levels)
 
 
 def build_index(
-    points: Array, names: Array, live: Array, metric: Metric, key: Array, levels: int
+    points: Array,
+    names: Array,
+    live: Array,
+    metric: Metric,
+    key: Array,
+    num_levels: int,
 ) -> ClusterIndex:
     """Clusters the live points. A point's luck depends on its name alone."""
 
     def draw(attempt: Array) -> ClusterIndex:
-        level = _draw_levels(jax.random.fold_in(key, attempt), names, live, levels)
-        return _collect(points, level, metric, levels)
+        level = _draw_levels(jax.random.fold_in(key, attempt), names, live, num_levels)
+        return _collect(points, level, metric, num_levels)
 
     like = jax.eval_shape(draw, jnp.int32(0))
     empty = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), like)
@@ -164,33 +169,35 @@ def build_index(
 
 @eqx.filter_jit
 def _cluster_index(
-    points: Array, metric: Metric, key: Array, levels: int
+    points: Array, metric: Metric, key: Array, num_levels: int
 ) -> ClusterIndex:
     n = len(points)
     points, metric = stop_gradient((points, metric))
-    return build_index(points, jnp.arange(n), jnp.ones(n, bool), metric, key, levels)
+    return build_index(
+        points, jnp.arange(n), jnp.ones(n, bool), metric, key, num_levels
+    )
 
 
 def cluster_index(
     points: ArrayLike,
     *,
     key: Array,
-    levels: int = 2,
+    num_levels: int = 2,
     metric_fn: Callable[..., Any] | None = None,
     args: tuple[Any, ...] = (),
     distances: ArrayLike | None = None,
 ) -> ClusterIndex:
     """Clusters N points, for `proxy_distance` or for many calls of `wp_transport`.
 
-    Nested samples of N^(1 - i / levels) points are drawn. Every point is a centre, and
-    holds the points that are nearer to it than to the next sample above its own. A draw
-    with over `2 * levels * N^(1 + 1 / levels)` memberships is repeated. All N^2
-    distances are evaluated, a block at a time. The index is a constant to `grad`.
+    With k levels, nested samples of N^(1 - i / k) points are drawn. Every point is a
+    centre, and holds the points that are nearer to it than to the next sample above its
+    own. A draw with over `2 k N^(1 + 1 / k)` memberships is repeated. All N^2 distances
+    are evaluated, a block at a time. The index is a constant to `grad`.
 
     Args:
         points: Shape (N, ...). For `wp_transport`, the sources followed by the targets.
         key: Draws the samples.
-        levels: At least 2. More make the index smaller, and its distances coarser.
+        num_levels: At least 2. More make the index smaller, and its distances coarser.
         metric_fn: As for `wp_transport`.
         args: As for `wp_transport`.
         distances: As for `wp_transport`.
@@ -209,13 +216,13 @@ def cluster_index(
         {"points": points}, metric_fn, args, distances, square=True
     )
     return _cluster_index(
-        found, metric, checks.key(key), checks.count("levels", levels, 2)
+        found, metric, checks.key(key), checks.count("num_levels", num_levels, 2)
     )
 
 
 def to_radius(distance: Array, index: ClusterIndex, eps: Array) -> Array:
     """Rounds up to 0, or to the index's least distance times a power of 1 + eps / 4."""
-    least = jnp.where(index.distances > 0, index.distances, jnp.inf).min()
+    least = jnp.where(index._distances > 0, index._distances, jnp.inf).min()
     origin, ratio = jnp.log(least), jnp.log1p(eps / 4)
     radius = jnp.exp(origin + ratio * jnp.ceil((jnp.log(distance) - origin) / ratio))
     return jnp.where(distance > 0, jnp.maximum(radius, distance), distance)
@@ -228,18 +235,18 @@ def _proxy_distance(index: ClusterIndex, i: Array, j: Array, eps: Array) -> Arra
     def tightest(pair: Array) -> Array:
         def merge(state: tuple[Array, Array]) -> tuple[Array, Array]:
             at, best = state
-            centres, reach = index.centres[at], index.distances[at].max()
-            best = jnp.where(centres[0] == centres[1], jnp.minimum(best, reach), best)
-            return at + (centres <= centres[::-1]), best
+            centers, reach = index._centers[at], index._distances[at].max()
+            best = jnp.where(centers[0] == centers[1], jnp.minimum(best, reach), best)
+            return at + (centers <= centers[::-1]), best
 
-        start = index.offsets[pair], jnp.array(jnp.inf, eps.dtype)
-        ends = index.offsets[pair + 1]
+        start = index._offsets[pair], jnp.array(jnp.inf, eps.dtype)
+        ends = index._offsets[pair + 1]
         start = vary_like(start, index, pair)
         return lax.while_loop(lambda state: (state[0] < ends).all(), merge, start)[1]
 
     pairs = jnp.stack(jnp.broadcast_arrays(i, j), -1)
     reach = jax.vmap(tightest)(pairs.reshape(-1, 2)).reshape(pairs.shape[:-1])
-    valid = ((pairs >= 0) & (pairs < len(index.offsets) - 1)).all(-1)
+    valid = ((pairs >= 0) & (pairs < len(index._offsets) - 1)).all(-1)
     valid &= (index.status == Status.FINISHED) & (eps > 0)
     return jnp.where(valid, 2 * to_radius(reach, index, eps), jnp.nan)
 
@@ -251,7 +258,7 @@ def proxy_distance(
 
     For every sample, and with d the true distance::
 
-        d <= proxy <= 2 * levels * (1 + eps / 4) * d
+        d <= proxy <= 2 * num_levels * (1 + eps / 4) * d
 
     With two levels the factor is 4 + eps.
 
@@ -274,7 +281,7 @@ def proxy_distance(
     checks.instance("index", index, ClusterIndex, "a ClusterIndex")
     i, j = checks.integer_array("i", i), checks.integer_array("j", j)
     checks.broadcast_batch(i=i.shape, j=j.shape)
-    eps = jnp.asarray(checks.scalar("eps", eps, ends="()"), index.distances.dtype)
+    eps = jnp.asarray(checks.scalar("eps", eps, ends="()"), index._distances.dtype)
     return _proxy_distance(
         index, jnp.asarray(i, jnp.int32), jnp.asarray(j, jnp.int32), eps
     )

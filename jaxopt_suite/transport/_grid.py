@@ -99,10 +99,8 @@ def splat(density: Array, transformed: Array, spacing: Array) -> Array:
         slopes.append(slope)
 
     def add_sample(moved: Array, offset: Array) -> tuple[Array, None]:
-        cells, shares = (
-            jnp.zeros(shape, jnp.int32)[None],
-            density[None] / 2 ** len(axes),
-        )
+        cells = jnp.zeros(shape, jnp.int32)[None]
+        shares = density[None] / 2 ** len(axes)
         for axis, slope in enumerate(slopes):
             for other in axes:
                 slope = _between(slope, other, offset[other])
@@ -209,10 +207,8 @@ def pushforward(
         >>> print(transport.pushforward([1, 2, 3, 4], [3.0, 0, 0, 0], spacing=1.0))
         [6. 0. 0. 4.]
     """
-    density, potential = (
-        check_grid("density", density),
-        check_grid("potential", potential),
-    )
+    density = check_grid("density", density)
+    potential = check_grid("potential", potential)
     checks.shape("potential", potential, *density.shape, because="as density has")
     checks.choice("method", method, PUSHFORWARDS)
     check_mass("density", density)

@@ -13,7 +13,7 @@ from jaxopt_suite.transport import _networks
 from jaxopt_suite.transport._flow import network_simplex
 
 
-class Plan(NamedTuple):
+class TransportPlan(NamedTuple):
     """A sparse transport plan between n and m points, padded with zeros to n + m - 1.
 
     Attributes:
@@ -66,7 +66,7 @@ def solve_on_host(
     b: Array,
     p: Array,
     eps: float,
-) -> tuple[Plan, Array, Array]:
+) -> tuple[TransportPlan, Array, Array]:
     """Returns a plan, and a lower and an upper bound on the network's optimum.
 
     The bounds are NaN if the data is not valid or the solver failed. `eps` is the
@@ -89,4 +89,8 @@ def solve_on_host(
     ends, bits = vary_like(found, data)
     bits = bits.reshape(-1, 2) if dtype.itemsize == 8 else bits
     numbers = lax.bitcast_convert_type(bits, dtype)
-    return Plan(ends[0], ends[1], numbers[:size]), numbers[size], numbers[size + 1]
+    return (
+        TransportPlan(ends[0], ends[1], numbers[:size]),
+        numbers[size],
+        numbers[size + 1],
+    )

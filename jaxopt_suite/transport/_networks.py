@@ -22,7 +22,7 @@ class Memberships(NamedTuple):
     `sources` for a point without mass.
     """
 
-    centre: np.ndarray
+    center: np.ndarray
     member: np.ndarray
     distance: np.ndarray
     role: np.ndarray
@@ -32,7 +32,7 @@ class Memberships(NamedTuple):
 
 def memberships(
     offsets: np.ndarray,
-    centres: np.ndarray,
+    centers: np.ndarray,
     distances: np.ndarray,
     a: np.ndarray,
     b: np.ndarray,
@@ -42,7 +42,7 @@ def memberships(
     role = np.full(len(a) + len(b), sources, np.int32)
     role[np.r_[a, b] > 0] = np.r_[:sources, -1 - np.arange(targets)]
     member = np.repeat(role, np.diff(offsets))
-    found = centres[: len(member)], member, distances[: len(member)]
+    found = centers[: len(member)], member, distances[: len(member)]
     if sources + targets < len(role):
         found = tuple(x[found[1] < sources] for x in found)
     return Memberships(found[0], found[1], found[2], role, sources, targets)
@@ -57,7 +57,7 @@ def complete_network(distances: np.ndarray) -> Network:
 
 
 def _pieces(found: Memberships) -> Iterator[tuple[np.ndarray, ...]]:
-    for start in range(0, len(found.centre), 2**18):
+    for start in range(0, len(found.center), 2**18):
         yield tuple(x[start : start + 2**18] for x in found[:3])
 
 
@@ -68,14 +68,14 @@ def hub_network(found: Memberships) -> Network:
     """
     role, n, m = found[3:]
     sides = np.zeros((2, len(role)), bool)
-    for centre, member, _ in _pieces(found):
-        sides[(member < 0).astype(int), centre] = True
+    for center, member, _ in _pieces(found):
+        sides[(member < 0).astype(int), center] = True
     useful = sides[0] & sides[1]
     hubs, place = int(useful.sum()), n - 1 + np.cumsum(useful, dtype=np.int32)
     last = np.int32(n + hubs - 1)
     # Only what is written of these takes memory.
     arcs = [
-        np.empty(2 * len(found.centre), x)
+        np.empty(2 * len(found.center), x)
         for x in (np.int32, np.int32, found.distance.dtype)
     ]
     size = 0
@@ -87,17 +87,15 @@ def hub_network(found: Memberships) -> Network:
         size += len(new[0])
 
     pairs = []
-    for centre, member, distance in _pieces(found):
-        own, leaving = role[centre], member >= 0
+    for center, member, distance in _pieces(found):
+        own, leaving = role[center], member >= 0
         direct = ((own < 0) == leaving) & (own < n)
         ends = own[direct], member[direct]
         pairs.append((np.maximum(*ends), last - np.minimum(*ends), distance[direct]))
-        kept = useful[centre]
-        hub, member, leaving = place[centre[kept]], member[kept], leaving[kept]
-        tail, head = (
-            np.where(leaving, member, hub),
-            np.where(leaving, hub, last - member),
-        )
+        kept = useful[center]
+        hub, member, leaving = place[center[kept]], member[kept], leaving[kept]
+        tail = np.where(leaving, member, hub)
+        head = np.where(leaving, hub, last - member)
         add(tail, head, 2 * distance[kept])
     tail, head, length = (np.concatenate(x) for x in zip(*pairs, strict=True))
     del pairs
@@ -117,14 +115,14 @@ def spanner_network(found: Memberships) -> Network:
     The distances must be rounded up to radii. A member is attached to the smallest of
     a centre's clusters that holds it; free arcs lead up the entries and down the exits.
     """
-    order = np.lexsort((found.distance, found.centre))
-    centre, member, radius = (x[order] for x in found[:3])
-    opens = np.r_[True, (centre[1:] != centre[:-1]) | (radius[1:] != radius[:-1])]
+    order = np.lexsort((found.distance, found.center))
+    center, member, radius = (x[order] for x in found[:3])
+    opens = np.r_[True, (center[1:] != center[:-1]) | (radius[1:] != radius[:-1])]
     n, count = found.sources, int(opens.sum())
     entry = np.arange(n, n + count, dtype=np.int32)
     leave = entry[::-1] + np.int32(count)
     cluster = np.cumsum(opens, dtype=np.int32) - 1
-    inside = np.flatnonzero(np.diff(centre[opens]) == 0)
+    inside = np.flatnonzero(np.diff(center[opens]) == 0)
     leaving, last = member >= 0, np.int32(n + 2 * count - 1)
     attached = np.where(leaving, member, leave[cluster])
     tail = np.r_[entry, entry[inside], leave[inside + 1], attached]

@@ -19,9 +19,10 @@ from jaxopt_suite._core import (
     refuse_derivative,
     stop_gradient,
 )
+from jaxopt_suite._numerics import all_finite
 from jaxopt_suite.transport._clusters import ClusterIndex, build_index, to_radius
 from jaxopt_suite.transport._grid import check_mass
-from jaxopt_suite.transport._host import Plan, solve_on_host
+from jaxopt_suite.transport._host import TransportPlan, solve_on_host
 from jaxopt_suite.transport._metric import Metric, check_points
 
 # By what share rounding may make a cost differ from its certificate.
@@ -31,7 +32,7 @@ _SLACK = 1e-5
 class TransportSolution(Solution):
     """The result of `wp_transport` and `exact_wp`.
 
-    `x` is a `Plan`, `value` its cost in the true metric, and `residual` is
+    `x` is a `TransportPlan`, `value` its cost in the true metric, and `residual` is
     `value - lower_bound`. Refused data gives an empty plan and a NaN value. `steps` is
     1 if a flow was solved for.
 
@@ -95,7 +96,7 @@ def _fixed(problem: _Problem) -> tuple[_Problem, Array]:
     reason = "W_p has no derivative in a, b or p: apply stop_gradient to them."
     a, b, p = refuse_derivative((problem.a, problem.b, problem.p), reason)
     fixed = stop_gradient(problem)._replace(a=a, b=b, p=p)
-    finite = jnp.stack([jnp.isfinite(x).all() for x in fixed[:4]]).all() & ~jnp.isnan(p)
+    finite = all_finite(fixed[:4]) & ~jnp.isnan(p)
     totals = a.sum(), b.sum()
     valid = (
         (a >= 0).all() & (b >= 0).all() & (p >= 1) & ~_differ(*totals, fixed.mass_eps)
@@ -106,7 +107,7 @@ def _fixed(problem: _Problem) -> tuple[_Problem, Array]:
     )
 
 
-def _cost(problem: _Problem, plan: Plan) -> Array:
+def _cost(problem: _Problem, plan: TransportPlan) -> Array:
     """Returns the plan's cost, in a form that neither overflows nor has a NaN slope."""
     ends = problem.x[plan.rows], problem.y[plan.columns]
     lengths = jax.vmap(stop_gradient(problem.metric))(*stop_gradient(ends))
@@ -134,7 +135,7 @@ def _cost(problem: _Problem, plan: Plan) -> Array:
 def _solution(
     problem: _Problem,
     status: Array,
-    found: tuple[Plan, Array, Array],
+    found: tuple[TransportPlan, Array, Array],
     factors: tuple[Array, Array] | None,
 ) -> TransportSolution:
     """Holds the plan's true cost against the network's optimum, and its bound.
@@ -171,7 +172,7 @@ def _approximate(
     clusters: ClusterIndex | Array,
     eps: Array,
     graph: str,
-    levels: int,
+    num_levels: int,
 ) -> TransportSolution:
     problem = _fill_padding(problem)
     (x, y, a, b, p, metric, mass_eps), status = _fixed(problem)
@@ -180,21 +181,21 @@ def _approximate(
         # Odd and even names, so that padding on either side changes no point's luck.
         names = jnp.concatenate([2 * jnp.arange(len(x)), 2 * jnp.arange(len(y)) + 1])
         points, live = jnp.concatenate([x, y]), jnp.concatenate([a, b]) > 0
-        index = build_index(points, names, live, metric, index, levels)
+        index = build_index(points, names, live, metric, index, num_levels)
     index = stop_gradient(index)
     status = first_status(
         (status >= 0, status),
         (index.status != Status.FINISHED, index.status),
         (~((eps > 0) & (eps < jnp.inf)), Status.INVALID_INPUT),
     )
-    distances = index.distances.astype(metric.dtype)
-    promised = 2 * levels * (1 + eps / 4)
+    distances = index._distances.astype(metric.dtype)
+    promised = 2 * num_levels * (1 + eps / 4)
     if graph == "spanner":
         distances, factor = to_radius(distances, index, eps), promised
     else:
-        factor = 2 * levels * ((1 + (1 - 1 / levels) ** p) / 2) ** (1 / p)
+        factor = 2 * num_levels * ((1 + (1 - 1 / num_levels) ** p) / 2) ** (1 / p)
     distances = distances.astype(metric.dtype)
-    indices = index.offsets, index.centres
+    indices = index._offsets, index._centers
     found = solve_on_host(graph, status < 0, indices, distances, a, b, p, mass_eps)
     return _solution(problem, status, found, (factor, (1 + _SLACK) * promised))
 
@@ -209,7 +210,7 @@ def wp_transport(
     key: Array | None = None,
     graph: Literal["hub", "spanner"] = "hub",
     eps: ArrayLike = 0.5,
-    levels: int | None = None,
+    num_levels: int | None = None,
     index: ClusterIndex | None = None,
     metric_fn: Callable[..., Any] | None = None,
     args: tuple[Any, ...] = (),
@@ -242,8 +243,8 @@ def wp_transport(
         graph: "spanner" is the paper's. "hub" is smaller and more accurate: its factor
             is 3 at p = 1, and never above 4.
         eps: The spanner's radii grow by `1 + eps / 4`. The hub graph meets every eps.
-        levels: 2 by default. With k levels there are about k N^(1 + 1 / k) arcs, and
-            the factor is `2 k (1 + eps / 4)`.
+        num_levels: 2 by default. With k levels there are about k N^(1 + 1 / k) arcs,
+            and the factor is `2 k (1 + eps / 4)`.
         index: The `cluster_index` of x followed by y, in the same metric, to reuse for
             new masses or a new p.
         metric_fn: `metric_fn(x[i], y[j], *args)` is a distance; Euclidean by default.
@@ -273,18 +274,20 @@ def wp_transport(
     checks.choice("graph", graph, ("hub", "spanner"))
     eps = jnp.asarray(checks.scalar("eps", eps, ends="()"), metric.dtype)
     if index is None:
-        levels = 2 if levels is None else checks.count("levels", levels, 2)
-        return _approximate(problem, checks.key(key), eps, graph, levels)
+        num_levels = (
+            2 if num_levels is None else checks.count("num_levels", num_levels, 2)
+        )
+        return _approximate(problem, checks.key(key), eps, graph, num_levels)
     checks.instance("index", index, ClusterIndex, "a ClusterIndex")
-    if key is not None or levels is not None:
-        raise ValueError("index already fixes key and levels, but got one of them too.")
+    if key is not None or num_levels is not None:
+        raise ValueError("index already fixes key and num_levels, got one of them too.")
     total = len(problem.x) + len(problem.y)
-    if index.offsets.shape != (total + 1,):
+    if index._offsets.shape != (total + 1,):
         raise ValueError(
             f"index must be of the {total} points of x and y, got one of "
-            f"{index.offsets.shape[-1] - 1}."
+            f"{index._offsets.shape[-1] - 1}."
         )
-    return _approximate(problem, index, eps, graph, index.levels)
+    return _approximate(problem, index, eps, graph, index.num_levels)
 
 
 @eqx.filter_jit

@@ -19,10 +19,10 @@ def least():
     return oracles.least_objective(DENSITIES, WEIGHTS)
 
 
-@pytest.mark.parametrize("scheme", ["balanced", "parallel", "sequential", "random"])
-def test_each_scheme_brackets_the_linear_program(scheme):
-    more = {"key": jax.random.key(0), "max_steps": 4000} if scheme == "random" else {}
-    found = solve(DENSITIES, WEIGHTS, scheme=scheme, rtol=0, **more).check()
+@pytest.mark.parametrize("method", ["balanced", "parallel", "sequential", "random"])
+def test_each_scheme_brackets_the_linear_program(method):
+    more = {"key": jax.random.key(0), "max_steps": 4000} if method == "random" else {}
+    found = solve(DENSITIES, WEIGHTS, method=method, rtol=0, **more).check()
     assert 0.99 * least() < found.lower_bound <= least() * (1 + 1e-6)
     assert objective(found.x, DENSITIES, WEIGHTS) < 1.01 * least()
     assert_close(found.x.sum(), 1)
@@ -37,7 +37,7 @@ def test_the_parallel_step_is_the_papers():
     found = solve(
         DENSITIES,
         WEIGHTS,
-        scheme="parallel",
+        method="parallel",
         learning_rate=lambda t: 0.1 + t,
         max_steps=1,
     )

@@ -170,30 +170,34 @@ def graph_metric():
     )
 
 
-@pytest.mark.parametrize("levels", [2, 3])
-def test_proxy_distances_bracket_a_graph_metric_with_duplicates(levels, monkeypatch):
+@pytest.mark.parametrize("num_levels", [2, 3])
+def test_proxy_distances_bracket_a_graph_metric_with_duplicates(
+    num_levels, monkeypatch
+):
     monkeypatch.setattr(_clusters, "_BLOCK", 1000)  # several blocks
     table, points, every = graph_metric(), np.arange(90) % 60, np.arange(90)
     true = table[points][:, points]
     for seed in range(5):
         key = jax.random.key(seed)
-        index = transport.cluster_index(points, key=key, levels=levels, distances=table)
-        assert index.size <= 2 * levels * 90 ** (1 + 1 / levels)
+        index = transport.cluster_index(
+            points, key=key, num_levels=num_levels, distances=table
+        )
+        assert index.size <= 2 * num_levels * 90 ** (1 + 1 / num_levels)
         proxy = transport.proxy_distance(index, every[:, None], every, eps=0.1)
         assert (true <= proxy).all()
-        assert (proxy <= 2 * levels * 1.025 * true * (1 + 1e-5)).all()
+        assert (proxy <= 2 * num_levels * 1.025 * true * (1 + 1e-5)).all()
 
 
 def test_a_distance_matrix_with_more_levels():
     table, x, y = graph_metric(), np.arange(30), np.arange(30, 60)
-    found = transport.wp_transport(x, y, p=2, key=KEY, levels=3, distances=table)
+    found = transport.wp_transport(x, y, p=2, key=KEY, num_levels=3, distances=table)
     assert_certified(found, matching_cost(table[:30, 30:], 2), 6)
     broken = table.copy()
     broken[:30, 30:] = broken[30:, :30] = 1e3
     broken[0, 30:] = broken[30:, 0] = 1
     found = [
         transport.wp_transport(
-            x, y, p=2, key=jax.random.key(s), levels=3, distances=broken
+            x, y, p=2, key=jax.random.key(s), num_levels=3, distances=broken
         )
         for s in range(20)
     ]

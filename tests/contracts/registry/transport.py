@@ -7,7 +7,7 @@ from tests.contracts.cases import Function, Solver, Transformation
 EXEMPT = {
     "transport.GridSolution": "a result",
     "transport.TransportSolution": "a result",
-    "transport.Plan": "a result",
+    "transport.TransportPlan": "a result",
     "transport.ClusterIndex": "a result",
     "transport.cluster_index": "the case of proxy_distance calls it",
 }
@@ -24,8 +24,8 @@ def sobolev_descent(learning_rate, spacing):
     )
 
 
-def proxy(points, key, eps, i=(0, 1, 2), levels=2):
-    index = transport.cluster_index(points, key=key, levels=levels)
+def proxy(points, key, eps, i=(0, 1, 2), num_levels=2):
+    index = transport.cluster_index(points, key=key, num_levels=num_levels)
     return transport.proxy_distance(index, i, 4, eps=eps)
 
 
@@ -111,7 +111,7 @@ CASES = [
         wrong={
             "densities": [np.ones(3), np.ones(4)],
             "weights": np.ones(3),
-            "scheme": "all",
+            "method": "all",
             "pushforward": "round",
             "learning_rate": 0.0,
             "key": np.zeros(2, np.uint32),
@@ -145,7 +145,7 @@ CASES = [
             "eps": 0.5,
         },
         integers=("points",),
-        wrong={"i": 0.5, "levels": 1, "eps": 0.0, "key": None, "points": 1.0},
+        wrong={"i": 0.5, "num_levels": 1, "eps": 0.0, "key": None, "points": 1.0},
         loss=lambda found: found.sum(),
         wrt=(),
         exempt={"E6": "an index has no weights, and is a constant"},
@@ -154,7 +154,7 @@ CASES = [
         name="transport.wp_transport",
         fn=transport.wp_transport,
         data=lambda rng: clouds(rng) | {"key": key(rng)},
-        wrong=WRONG_POINTS | {"graph": "all", "levels": 1, "key": 0, "index": 1},
+        wrong=WRONG_POINTS | {"graph": "all", "num_levels": 1, "key": 0, "index": 1},
         **POINTS,
     ),
     Function(
