@@ -122,10 +122,8 @@ def _with_lora(model: pretrained.LanguageModel) -> tuple[Any, Any]:
 
 def prepare(name: str, pairs: io.PreferencePairs, max_tokens: int) -> Task:
     """Loads the model, and tunes it on both answers of each pair, with no label."""
-    model, tokenizer = (
-        pretrained.load_language_model(name),
-        pretrained.load_tokenizer(name),
-    )
+    model = pretrained.load_language_model(name)
+    tokenizer = pretrained.load_tokenizer(name)
     stop = tokenizer.stop_token
     if stop is None:
         raise SystemExit(f"{name} has no token that ends a text.")

@@ -13,9 +13,10 @@ from jax import Array
 from tqdm import tqdm
 
 from jaxopt_suite._core import checks
-from jaxopt_suite.rl._arguments import check_optimizer, leading_size
-from jaxopt_suite.rl._arrays import guarded_update, map_chunks
-from jaxopt_suite.rl._features import gradient_features, split_trainable
+from jaxopt_suite._numerics import apply_finite_gradients
+from jaxopt_suite.rl._arguments import leading_size, split_trainable
+from jaxopt_suite.rl._arrays import map_chunks
+from jaxopt_suite.rl._features import gradient_features
 from jaxopt_suite.rl._preference import dpo_loss
 from jaxopt_suite.rl._selection import active_dpo_init, active_dpo_select
 
@@ -45,7 +46,7 @@ def _checked_pool(pool: Any, least: int) -> _Pairs:
     return _Pairs(*jax.device_get(pool))
 
 
-def _labelled(pairs: _Pairs, labels: Any) -> _Pairs:
+def _labeled(pairs: _Pairs, labels: Any) -> _Pairs:
     """Puts the preferred answer of each pair first."""
     wins = np.asarray(checks.boolean_array("the result of label_fn", labels))
     checks.shape("the result of label_fn", jnp.asarray(wins), len(pairs.ref_first))
@@ -92,7 +93,8 @@ def _train_step(
         chosen, rejected = jnp.split(found, 2)
         return dpo_loss(chosen, rejected, *pairs[2:], beta=beta).mean()
 
-    return guarded_update(optimizer, moving, state, *jax.value_and_grad(loss)(moving))
+    value, grads = jax.value_and_grad(loss)(moving)
+    return apply_finite_gradients(optimizer, moving, state, value, grads)
 
 
 def train_active_dpo(
@@ -177,7 +179,7 @@ def train_active_dpo(
     checks.function("label_fn", label_fn)
     if evaluate_fn is not None:
         checks.function("evaluate_fn", evaluate_fn)
-    check_optimizer(optimizer)
+    checks.optimizer("optimizer", optimizer)
     checks.choice("method", method, _METHODS)
     num_rounds = checks.count("num_rounds", num_rounds, 1)
     batch_size = checks.count("batch_size", batch_size, 1)
@@ -257,7 +259,7 @@ def train_active_dpo(
             batch = _Pairs(batch.first, batch.second, *log_probs(reference, batch))
             labels = label_fn(indices, batch.first, batch.second)
             rounds.append({"indices": indices, "labels": labels, "loss": np.nan})
-            batch = _labelled(batch, labels)
+            batch = _labeled(batch, labels)
             rounds[-1]["labels"] = np.asarray(labels)
             if known is not None:
                 known = jax.tree.map(lambda *x: np.concatenate(x), known, batch)

@@ -39,15 +39,15 @@ def group_advantages(rewards: ArrayLike, *, scale: str = "none") -> Array:
 @functools.partial(jax.jit, static_argnums=1)
 def _group_advantages(rewards: Array, scale: str) -> Array:
     shifted = rewards - rewards[..., :1]
-    centred = shifted - shifted.mean(-1, keepdims=True)
+    centered = shifted - shifted.mean(-1, keepdims=True)
     size = (abs(rewards) + 2 * abs(shifted)).max(-1, keepdims=True)
-    noise = abs(centred) < jnp.finfo(rewards.dtype).eps * size
-    centred -= lax.stop_gradient(jnp.where(noise, centred, 0))
+    noise = abs(centered) < jnp.finfo(rewards.dtype).eps * size
+    centered -= lax.stop_gradient(jnp.where(noise, centered, 0))
     if scale == "none":
-        return centred
+        return centered
     axis, count = (-1, rewards.shape[-1]) if scale == "group" else (None, rewards.size)
-    spread = safe_norm(centred, axis, keepdims=True) / count**0.5
-    return centred / jnp.where(spread == 0, 1, spread)
+    spread = safe_norm(centered, axis, keepdims=True) / count**0.5
+    return centered / jnp.where(spread == 0, 1, spread)
 
 
 def gae(

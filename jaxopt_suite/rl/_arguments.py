@@ -1,12 +1,12 @@
-"""Checks that the losses share."""
+"""Checks that the losses and the training loops share."""
 
 import math
 import numbers
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
-import optax
 from jax import Array
 from jax.typing import DTypeLike
 
@@ -57,12 +57,6 @@ def threshold(name: str, value: Any, dtype: DTypeLike) -> Array:
     return setting(name, value, dtype, -math.inf, math.inf, "()")
 
 
-def check_optimizer(value: Any) -> None:
-    """Accepts an optax optimizer."""
-    kind = optax.GradientTransformation
-    checks.instance("optimizer", value, kind, "an optax optimizer")
-
-
 def leading_size(name: str, tree: Any) -> int:
     """Accepts a pytree of arrays that share a leading axis, and returns its size."""
     shapes = [getattr(x, "shape", ()) for x in jax.tree.leaves(tree)]
@@ -73,3 +67,12 @@ def leading_size(name: str, tree: Any) -> int:
             f"got shapes {shapes[:5]}."
         )
     return sizes.pop()
+
+
+def split_trainable(params: Any, filter_spec: Any = None) -> tuple[Any, Any]:
+    """Returns the float arrays that `filter_spec` picks, and the rest."""
+    picked, rest = eqx.partition(params, True if filter_spec is None else filter_spec)
+    moving, fixed = eqx.partition(picked, eqx.is_inexact_array)
+    if not jax.tree.leaves(moving):
+        raise ValueError("params must hold a float array to train, got none.")
+    return jax.tree.map(jnp.asarray, moving), eqx.combine(fixed, rest)

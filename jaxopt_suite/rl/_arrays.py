@@ -1,11 +1,10 @@
-"""Masked means, chunked maps and the guarded update of the training loops."""
+"""Masked means and chunked maps."""
 
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import optax
 from jax import Array, lax
 
 
@@ -38,23 +37,3 @@ def map_chunks(fn: Callable[[Any], Any], tree: Any, size: int) -> Any:
 
     starts = jnp.minimum(jnp.arange(count) * size, rows - size)
     return jax.tree.map(join, lax.map(chunk, starts))
-
-
-def guarded_update(
-    optimizer: optax.GradientTransformation,
-    params: Any,
-    state: Any,
-    loss: Array,
-    grads: Any,
-) -> tuple[Any, Any, Array]:
-    """Takes a step if the loss and gradients are finite, and else reports NaN."""
-    finite = jnp.isfinite(loss)
-    for leaf in jax.tree.leaves(grads):
-        finite &= jnp.isfinite(leaf).all()
-    updates, new_state = optimizer.update(grads, state, params)
-    params, state = jax.tree.map(
-        lambda new, old: jnp.where(finite, new, old).astype(jnp.result_type(old)),
-        (optax.apply_updates(params, updates), new_state),
-        (params, state),
-    )
-    return params, state, jnp.where(finite, loss, jnp.nan)

@@ -12,11 +12,10 @@ from jax.typing import ArrayLike
 
 from jaxopt_suite._core import Progress, checks
 from jaxopt_suite._kernels import vary_like
+from jaxopt_suite._numerics import apply_finite_gradients
 from jaxopt_suite.rl._advantages import group_advantages
-from jaxopt_suite.rl._arguments import check_optimizer, floats
-from jaxopt_suite.rl._arrays import guarded_update
+from jaxopt_suite.rl._arguments import floats, split_trainable
 from jaxopt_suite.rl._dual_kl import dar_loss, strengths
-from jaxopt_suite.rl._features import split_trainable
 
 
 def train_dar(
@@ -65,8 +64,10 @@ def train_dar(
 
     Returns:
         The trained parameters, and a dict with a value for each step: `loss`, `reward`,
-        `kl`, `clipped_share` and `effective_sample_size`. A step whose loss or gradient
-        is not finite is skipped, and has a `loss` of NaN.
+        `kl`, `clipped_share`, `effective_sample_size` and `skipped_share`. The last is
+        that of the prompts left out, as one of their rewards was not finite. A step
+        with no prompt left, or whose loss or gradient is not finite, is skipped and has
+        a `loss` of NaN.
 
     Examples:
         >>> import jax
@@ -84,7 +85,7 @@ def train_dar(
     fns = {"sample_fn": sample_fn, "log_prob_fn": log_prob_fn, "reward_fn": reward_fn}
     for name, fn in fns.items():
         checks.function(name, fn)
-    check_optimizer(optimizer)
+    checks.optimizer("optimizer", optimizer)
     moving, fixed = split_trainable(params, filter_spec)
     alpha, beta = strengths(alpha, beta, checks.float_dtype(*jax.tree.leaves(moving)))
     settings = {
@@ -134,18 +135,26 @@ def _train(
         logp_ref, rewards = floats(**results)
         checks.shape("the result of log_prob_fn", logp_ref, "P", "K")
         checks.count("K, the number of answers to a prompt,", rewards.shape[1], 2)
-        advantages = group_advantages(rewards, scale=scale)
+        scored = jnp.isfinite(rewards).all(1, keepdims=True)
+        mask = jnp.broadcast_to(scored, rewards.shape)
+        share = scored.mean(dtype=rewards.dtype)
+        advantages = group_advantages(jnp.where(mask, rewards, 0), scale=scale)
+        if scale == "batch":  # the zeros must not count in the spread
+            advantages *= jnp.sqrt(share)
 
         def loss_fn(moving: Any) -> tuple[Array, dict[str, Array]]:
             logp = log_prob_fn(eqx.combine(moving, fixed), samples, *args)
-            return dar_loss(logp, logp_ref, logp, advantages, **settings)
+            return dar_loss(logp, logp_ref, logp, advantages, mask, **settings)
 
         (loss, aux), grads = jax.value_and_grad(loss_fn, has_aux=True)(carry[0])
-        moving, state, loss = guarded_update(optimizer, *carry, loss, grads)
+        loss = jnp.where(scored.any(), loss, jnp.nan)
+        moving, state, loss = apply_finite_gradients(optimizer, *carry, loss, grads)
         del aux["weights"]
+        reward = jnp.mean(rewards, where=mask)
         if bar:
-            bar.update(i + 1, rewards.mean())
-        return (moving, state), aux | {"loss": loss, "reward": rewards.mean()}
+            bar.update(i + 1, reward)
+        figures = {"loss": loss, "reward": reward, "skipped_share": 1 - share}
+        return (moving, state), aux | figures
 
     inputs = eqx.filter((models, key, settings, args), eqx.is_array)
     start = vary_like((moving, optimizer.init(moving)), inputs)

@@ -11,17 +11,8 @@ from jax import Array
 from jaxopt_suite._core import checks
 from jaxopt_suite._kernels import vary_like
 from jaxopt_suite._numerics import safe_norm
-from jaxopt_suite.rl._arguments import leading_size
+from jaxopt_suite.rl._arguments import leading_size, split_trainable
 from jaxopt_suite.rl._arrays import map_chunks
-
-
-def split_trainable(params: Any, filter_spec: Any = None) -> tuple[Any, Any]:
-    """Returns the float arrays that `filter_spec` picks, and the rest."""
-    picked, rest = eqx.partition(params, True if filter_spec is None else filter_spec)
-    moving, fixed = eqx.partition(picked, eqx.is_inexact_array)
-    if not jax.tree.leaves(moving):
-        raise ValueError("params must hold a float array to train, got none.")
-    return jax.tree.map(jnp.asarray, moving), eqx.combine(fixed, rest)
 
 
 def gradient_features(

@@ -51,7 +51,7 @@ def _checked(named: dict[str, Any], actions: Any) -> tuple[list[Distribution], A
 def gpo_loss(
     guider: Any,
     learner: Any,
-    behaviour: Any,
+    behavior: Any,
     actions: ArrayLike,
     advantages: ArrayLike,
     mask: ArrayLike | None = None,
@@ -82,7 +82,7 @@ def gpo_loss(
     Args:
         guider: Logits of shape (..., actions), or a Gaussian's tuple (mean, scale).
         learner: The same, from the observation alone.
-        behaviour: The same, of the policy that drew the actions: the guider at that
+        behavior: The same, of the policy that drew the actions: the guider at that
             time, or for "asymmetric" the learner. It gets no gradient.
         actions: Integers of shape (...), or the Gaussian's samples before any tanh.
         advantages: Shape (...), used as they are.
@@ -109,7 +109,7 @@ def gpo_loss(
             'kl_weight goes with the methods "penalty" and "naive", which need it, '
             f'got {kl_weight} with "{method}".'
         )
-    named = {"guider": guider, "learner": learner, "behaviour": behaviour}
+    named = {"guider": guider, "learner": learner, "behavior": behavior}
     policies, actions = _checked(named, actions)
     first = jax.tree.leaves(policies)[0]
     advantages = checks.real_array("advantages", advantages)
@@ -132,13 +132,13 @@ def _gpo_loss(
     method: str,
 ) -> tuple[Array, dict[str, Array]]:
     frozen = lax.stop_gradient
-    guider, learner, behaviour = jax.tree.map(
+    guider, learner, behavior = jax.tree.map(
         lambda x: jnp.where(mask[..., None], x, 1), policies
     )
     real = mask if actions.ndim == mask.ndim else mask[..., None]
     actions = frozen(jnp.where(real, actions, 0))
     advantages = frozen(jnp.where(mask, advantages, 0))
-    mu, pi, old = (log_prob(x, actions) for x in (guider, learner, frozen(behaviour)))
+    mu, pi, old = (log_prob(x, actions) for x in (guider, learner, frozen(behavior)))
 
     def ratio(log_ratio: Array) -> Array:
         return jnp.exp(jnp.minimum(log_ratio, _MAX_LOG_RATIO))

@@ -11,9 +11,9 @@ from jax.typing import ArrayLike
 
 from jaxopt_suite._core import Progress, checks
 from jaxopt_suite._kernels import vary_like
+from jaxopt_suite._numerics import apply_finite_gradients
 from jaxopt_suite.rl._advantages import gae, group_advantages
-from jaxopt_suite.rl._arguments import check_optimizer, setting
-from jaxopt_suite.rl._arrays import guarded_update
+from jaxopt_suite.rl._arguments import setting
 from jaxopt_suite.rl._gpo import METHODS, gpo_loss, loss_settings, update_kl_weight
 from jaxopt_suite.rl._guided_policy import GuidedPolicy, float_type, with_statistics
 from jaxopt_suite.rl._rollout import (
@@ -122,7 +122,7 @@ def train_gpo(
         1
     """
     check_setup(env, policy)
-    check_optimizer(optimizer)
+    checks.optimizer("optimizer", optimizer)
     checks.choice("method", method, METHODS)
     plan = _Plan(
         method,
@@ -173,7 +173,7 @@ def _loss(
     loss, aux = gpo_loss(
         roles[0],
         roles[1],
-        steps.behaviour,
+        steps.behavior,
         steps.action,
         advantages.reshape(batch.advantages.shape),
         method=method,
@@ -220,7 +220,9 @@ def _fit(
                 ),
                 has_aux=True,
             )(carry[0])
-            *carry, loss = guarded_update(optimizer, carry[0], carry[1], loss, grads)
+            *carry, loss = apply_finite_gradients(
+                optimizer, carry[0], carry[1], loss, grads
+            )
             return carry, aux | {"loss": loss}
 
         if plan.num_minibatches == 1:
@@ -268,7 +270,9 @@ def _train(
         # The statistics move last, so that every ratio starts at exactly 1.
         rows = (lax.collapse(x, 0, 2) for x in (steps.state, steps.obs))
         policy = with_statistics(policy, *rows)
-        statistics = eqx.tree_at(lambda p: p.statistics, statistics, policy.statistics)
+        statistics = eqx.tree_at(
+            lambda p: p._statistics, statistics, policy._statistics
+        )
         ended = steps.terminated | steps.truncated
         aux["episode_return"] = steps.gained.mean(where=ended)
         aux["reward"] = steps.reward.mean()

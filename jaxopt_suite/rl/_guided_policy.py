@@ -42,7 +42,7 @@ class GuidedPolicy(eqx.Module):
     actor: eqx.nn.MLP
     critic: eqx.nn.MLP
     # The inputs' count, mean and deviation: float32 as bits, which no optimizer decays.
-    statistics: Array
+    _statistics: Array
     state_size: int = eqx.field(static=True)
     obs_size: int = eqx.field(static=True)
     continuous: bool = eqx.field(static=True)
@@ -73,7 +73,7 @@ class GuidedPolicy(eqx.Module):
         )
         self.critic = eqx.nn.MLP(inputs, "scalar", *layers, key=keys[2])
         start = jnp.zeros((3, inputs), jnp.float32).at[2].set(1)
-        self.statistics = lax.bitcast_convert_type(start, jnp.int32)
+        self._statistics = lax.bitcast_convert_type(start, jnp.int32)
 
     def __call__(
         self, obs: ArrayLike, memory: Array | None = None, *, key: Array | None = None
@@ -103,7 +103,7 @@ class GuidedPolicy(eqx.Module):
 
     def value(self, state: ArrayLike, obs: ArrayLike) -> Array:
         """Returns the critic's estimate of the return."""
-        return self.critic(self._standardised(self._input(state, obs)))
+        return self.critic(self._standardized(self._input(state, obs)))
 
     def _input(self, state: ArrayLike | None, obs: ArrayLike) -> Array:
         flag = jnp.full(1, state is not None)
@@ -113,13 +113,13 @@ class GuidedPolicy(eqx.Module):
         checks.shape("obs", obs, self.obs_size)
         return jnp.concatenate([state, obs, flag], dtype=float_type(self))
 
-    def _standardised(self, x: Array) -> Array:
-        _, mean, deviation = lax.bitcast_convert_type(self.statistics, jnp.float32)
+    def _standardized(self, x: Array) -> Array:
+        _, mean, deviation = lax.bitcast_convert_type(self._statistics, jnp.float32)
         varies = deviation > 4 * jnp.finfo(jnp.float32).eps * abs(mean)
         return jnp.clip((x - mean) / jnp.where(varies, deviation, 1), -5, 5)
 
     def _act(self, x: Array, memory: Array | None) -> tuple[Distribution, Array | None]:
-        x = self._standardised(x)
+        x = self._standardized(x)
         if self.cell is not None:
             size = self.cell.hidden_size
             memory = jnp.zeros(size, x.dtype) if memory is None else memory
@@ -151,7 +151,7 @@ def with_statistics(policy: GuidedPolicy, states: Array, obs: Array) -> GuidedPo
     """Pools both roles' inputs for some rows into the statistics, if all are finite."""
     both = [jax.vmap(policy._input)(x, obs) for x in (states, None)]
     x = jnp.concatenate(both, dtype=jnp.float32)
-    old = lax.bitcast_convert_type(policy.statistics, jnp.float32)
+    old = lax.bitcast_convert_type(policy._statistics, jnp.float32)
     count, mean, deviation = old
     share = len(x) / (count + len(x))
     shifted = x - x[0]  # so that a constant feature has a deviation of exactly 0
@@ -160,5 +160,5 @@ def with_statistics(policy: GuidedPolicy, states: Array, obs: Array) -> GuidedPo
     new = jnp.stack([count + len(x), mean + share * gap, jnp.sqrt(variance)])
     new = jnp.where(jnp.isfinite(new).all(), new, old)
     return eqx.tree_at(
-        lambda p: p.statistics, policy, lax.bitcast_convert_type(new, jnp.int32)
+        lambda p: p._statistics, policy, lax.bitcast_convert_type(new, jnp.int32)
     )

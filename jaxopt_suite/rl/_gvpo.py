@@ -44,7 +44,7 @@ def gvpo_advantages(
     penalty: ArrayLike = 0.2,
     shaping: str = "gvpo",
     scale: str = "none",
-    zero_tol: ArrayLike = 0.0,
+    atol: ArrayLike = 0.0,
 ) -> Array:
     """Returns each token's advantage, from the outcome and from the steps that failed.
 
@@ -60,7 +60,7 @@ def gvpo_advantages(
         shaping: "gvpo", or the ablations "additive", `a - penalty` in every failed
             step, and "none".
         scale: As in `group_advantages`.
-        zero_tol: Counts an outcome advantage up to this size as 0. One within the
+        atol: Counts an outcome advantage up to this size as 0. One within the
             rounding error of the rewards always is.
 
     Examples:
@@ -78,7 +78,7 @@ def gvpo_advantages(
         failed,
         flags("mask", mask, failed.shape),
         setting("penalty", penalty, outcome.dtype),
-        setting("zero_tol", zero_tol, outcome.dtype),
+        setting("atol", atol, outcome.dtype),
         shaping,
     )
 
@@ -89,11 +89,11 @@ def _shape(
     failed: Array,
     mask: Array,
     penalty: Array,
-    zero_tol: Array,
+    atol: Array,
     shaping: str,
 ) -> Array:
     a = outcome[..., None]
-    zero = abs(a) <= zero_tol
+    zero = abs(a) <= atol
     a = jnp.where(zero & (a != 0), 0, a)
     if shaping == "gvpo":
         shaped = jnp.where(zero, -penalty, (1 + penalty) * jnp.minimum(a, 0))
@@ -112,7 +112,7 @@ def gvpo_loss(
     penalty: ArrayLike = 0.2,
     shaping: str = "gvpo",
     scale: str = "none",
-    zero_tol: ArrayLike = 0.0,
+    atol: ArrayLike = 0.0,
     clip_low: ArrayLike = 0.2,
     clip_high: ArrayLike = 0.28,
     reduction: str = "sequence_mean",
@@ -133,7 +133,7 @@ def gvpo_loss(
         penalty: As in `gvpo_advantages`.
         shaping: As in `gvpo_advantages`.
         scale: As in `group_advantages`.
-        zero_tol: As in `gvpo_advantages`.
+        atol: As in `gvpo_advantages`.
         clip_low: As in `clipped_policy_loss`.
         clip_high: As in `clipped_policy_loss`.
         reduction: As in `clipped_policy_loss`.
@@ -160,7 +160,7 @@ def gvpo_loss(
         penalty=penalty,
         shaping=shaping,
         scale=scale,
-        zero_tol=zero_tol,
+        atol=atol,
     )
     loss, aux = clipped_policy_loss(
         logp,

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from jaxopt_suite._core import checks
+from jaxopt_suite._core import checks, while_loop
 from jaxopt_suite._kernels import vary_like
 from jaxopt_suite.rl._distributions import Distribution, draw, squash
 from jaxopt_suite.rl._guided_policy import GuidedPolicy, blank_memory, float_type
@@ -47,7 +47,7 @@ class Transition(NamedTuple):
 
     state: Array
     obs: Array
-    behaviour: Distribution
+    behavior: Distribution
     action: Array
     reward: Array
     terminated: Array
@@ -117,8 +117,8 @@ def advance(
     """Takes one step, and begins a new episode if this one ends."""
     keys = jax.random.split(key, 4)
     guider, learner, memory = both_roles(policy, actor.state, actor.obs, actor.memory)
-    behaviour = guider if guided else learner
-    action = draw(behaviour, None if greedy else keys[0])
+    behavior = guider if guided else learner
+    action = draw(behavior, None if greedy else keys[0])
     found = env.step_fn(keys[1], actor.world, squash(action), *args)
     names = "reward", "terminated", "truncated"
     world, *rest = _results("step_fn", found, "world", *names)
@@ -134,7 +134,7 @@ def advance(
         start(env, policy, keys[3], args),
         Actor(world, *seen, memory, gained),
     )
-    taken = behaviour, action, reward, terminated, truncated
+    taken = behavior, action, reward, terminated, truncated
     following = vary_like(following, actor)  # an observation may be a constant
     return following, Transition(actor.state, actor.obs, *taken, *seen, gained)
 
@@ -202,13 +202,13 @@ def _evaluate(
                 env, policy, actor, subkey, args, guided=False, greedy=greedy
             )
             # A discrete action is a valid integer even where its logits are NaN.
-            lost = jnp.isnan(jax.tree.leaves(x.behaviour)[0]).any()
+            lost = jnp.isnan(jax.tree.leaves(x.behavior)[0]).any()
             gained = jnp.where(lost, jnp.nan, x.gained)
             return i + 1, actor, gained, x.terminated | x.truncated | lost
 
         actor = start(env, policy, jax.random.fold_in(key, 0), args)
         first = jnp.int32(0), actor, actor.gained, jnp.bool_(False)
-        first = vary_like(first, eqx.filter((policy, key, args), eqx.is_array))
-        return lax.while_loop(lambda c: (c[0] < max_steps) & ~c[3], step, first)[2]
+        inputs = eqx.filter((policy, key, args), eqx.is_array)
+        return while_loop(lambda c: (c[0] < max_steps) & ~c[3], step, first, inputs)[2]
 
     return jax.vmap(episode)(jax.random.split(key, num_episodes))

@@ -54,7 +54,7 @@ def active_dpo_select(
     state: ActiveDPOState,
     features: ArrayLike,
     batch_size: int,
-    available: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
 ) -> tuple[Array, Array, ActiveDPOState]:
     """Picks the pairs whose labels would tell the model the most.
 
@@ -67,12 +67,12 @@ def active_dpo_select(
         state: From `active_dpo_init`, or from the last round.
         features: Shape (N, dim): differences of `gradient_features`, or any others.
         batch_size: How many to pick.
-        available: Shape (N,), false at pairs that are labelled already and at padding.
+        mask: Shape (N,), false at pairs that are labelled already and at padding.
 
     Returns:
         The indices in the order of picking, the score of each when it was picked, and
         the new state. Once the pool runs out the index is -1 and the score 0. An
-        available row that is not finite is picked first, with a score of NaN, and does
+        unmasked row that is not finite is picked first, with a score of NaN, and does
         not enter the state.
 
     Examples:
@@ -89,7 +89,7 @@ def active_dpo_select(
     return _select(
         jnp.asarray(state.design, features.dtype),
         features,
-        flags("available", available, features.shape[:1]),
+        flags("mask", mask, features.shape[:1]),
         checks.count("batch_size", batch_size, 1),
     )
 

@@ -86,6 +86,6 @@ def test_a_recurrent_learner_recalls_a_cue_by_continuous_actions():
     )
     assert history["kl_weight"].max() > 0
     assert np.mean(rl.evaluate_learner(env, policy, key=key)) > 0.9
-    count, mean, deviation = np.asarray(policy.statistics).view(np.float32)[:, 1]
+    count, mean, deviation = np.asarray(policy._statistics).view(np.float32)[:, 1]
     assert count == 2 * 40 * 32 * 4
     np.testing.assert_allclose([mean, deviation], [1e3, 0.5**0.5], 0, 0.05)

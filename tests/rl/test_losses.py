@@ -111,17 +111,26 @@ def test_the_dual_kl_optimum_is_what_bfgs_and_the_weights_find():
     assert_close(best, special.log_softmax(ref + gains / 0.21), 1e-12)
 
 
-def test_dar_skips_and_shows_a_step_with_a_reward_of_nan():
-    params, history = rl.train_dar(
-        lambda params, key: np.array([[0, 1]]),
-        lambda params, arms: params[arms],
-        lambda arms: arms * np.nan,
-        np.ones(2),
-        optax.sgd(1.0),
-        key=jax.random.key(0),
-        num_steps=1,
-    )
-    assert params.tolist() == [1, 1]
+def test_dar_leaves_out_only_the_prompt_with_a_reward_of_nan():
+    @jax.jit
+    def train(rewards):
+        return rl.train_dar(
+            lambda params, key: np.arange(4).reshape(2, 2),
+            lambda params, arms: params[arms],
+            lambda arms: rewards,
+            np.ones(4),
+            optax.sgd(1.0),
+            key=jax.random.key(0),
+            num_steps=1,
+            beta=1.0,
+        )
+
+    params, history = train(np.array([[0, 6], [1, np.nan]]))
+    # The first prompt alone has advantages of -1 and 1.
+    assert_close(params, 1 + np.array([1 / np.e, np.e, 0, 0]) / 2)
+    assert (history["skipped_share"], history["reward"]) == (0.5, 3)
+    params, history = train(np.array([[0, np.inf], [1, np.nan]]))
+    assert params.tolist() == [1, 1, 1, 1]
     assert np.isnan(history["loss"]).all()
 
 

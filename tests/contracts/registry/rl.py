@@ -76,7 +76,7 @@ def trajectories(*names, **more):
 
 
 def roles(rng):
-    found = normal("guider", "learner", "behaviour", shape=(2, 3, 2), delta=0.2)(rng)
+    found = normal("guider", "learner", "behavior", shape=(2, 3, 2), delta=0.2)(rng)
     actions = {"actions": rng.integers(2, size=(2, 3))}
     return found | normal("advantages", **actions, **MASK)(rng)
 
