@@ -9,6 +9,7 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import matplotlib.pyplot as plt
 import numpy as np
 import optax
 import scipy.io.wavfile
@@ -16,6 +17,7 @@ from jax import Array
 from tqdm import trange
 
 from jaxopt_suite import objectives, optimizers
+from jaxopt_suite._examples import save_figure
 
 METHODS = "multi-scale STFT", "random path", "P-Adam", "and P-SAGA", "and importance"
 
@@ -80,11 +82,9 @@ def train(
     seed: int = 0,
 ) -> Any:
     """Returns an encoder from features to the logits of `size` settings."""
-    rng, key, count = (
-        np.random.default_rng(seed),
-        jax.random.key(seed),
-        task.jtfs.num_paths,
-    )
+    rng = np.random.default_rng(seed)
+    key = jax.random.key(seed)
+    count = task.jtfs.num_paths
     encoder = eqx.nn.MLP(features.shape[1], size, 16, 1, key=key)
     schedule = optax.linear_schedule(rate, 0, steps)
     optimizer = optax.adam(schedule, eps=1e-16)
@@ -121,8 +121,12 @@ def train(
     return eqx.combine(params, rest)
 
 
-def show(panels: Any, sounds: dict[str, Any], name: str, sample_rate: int) -> None:
-    """Draws each sound's spectrogram, and saves it as a WAV file."""
+def show(sounds: dict[str, Any], name: str, sample_rate: int) -> None:
+    """Saves the sounds' spectrograms as one figure, and each sound as a WAV file."""
+    size = 1 + 2.6 * len(sounds), 3
+    figure, panels = plt.subplots(
+        1, len(sounds), figsize=size, sharey=True, layout="constrained"
+    )
     pathlib.Path("outputs").mkdir(exist_ok=True)
     for axes, (title, sound) in zip(panels, sounds.items(), strict=True):
         sound = np.array(sound / abs(sound).max(), np.float32)
@@ -133,3 +137,5 @@ def show(panels: Any, sounds: dict[str, Any], name: str, sample_rate: int) -> No
             f"outputs/{name}_{title.replace(' ', '_')}.wav", sample_rate, sound
         )
     panels[0].set(ylabel="Hz")
+    figure.colorbar(panels[0].images[0], ax=panels, label="dB")
+    save_figure(f"{name}_matching", figure)

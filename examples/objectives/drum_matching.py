@@ -10,7 +10,6 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
-import matplotlib.pyplot as plt
 import numpy as np
 from _matching import METHODS, Task, show, train
 from jax import Array
@@ -23,11 +22,11 @@ RATE, LENGTH, LEAD, KNOBS = 22050, 4096, 256, 8
 
 def drum(theta: Array, key: Array) -> Array:
     """A falling sine and a band of noise, each with its own level and decay."""
-    pitch, drop, ring, tone, colour, width, rattle, hiss = theta
+    pitch, drop, ring, tone, color, width, rattle, hiss = theta
     time = jnp.maximum(jnp.arange(LENGTH) - LEAD, 0) / RATE
     cycles = 40 * 64**pitch * (time - 0.01 * drop * jnp.expm1(-time / 0.01))
     body = jnp.sin(2 * np.pi * cycles) * jnp.exp(-time / (0.005 * 100**ring))
-    octaves = jnp.log2((jnp.fft.rfftfreq(LENGTH, 1 / RATE) + 10) / (100 * 110**colour))
+    octaves = jnp.log2((jnp.fft.rfftfreq(LENGTH, 1 / RATE) + 10) / (100 * 110**color))
     band = jnp.exp(-((octaves / (0.2 + 2 * width)) ** 2))
     noise = jnp.fft.irfft(jnp.fft.rfft(jax.random.normal(key, (LENGTH,))) * band)
     noise *= (
@@ -82,11 +81,8 @@ def experiment(
 
     judge = jax.jit(lambda made: jax.lax.map(distances, (made, hits[:held])))
     render = jax.jit(task.render)
-    errors = {
-        "knobs at half": np.array(judge(render(jnp.zeros((held, KNOBS)), key)))[
-            ::2
-        ].mean(0)
-    }
+    untrained = np.array(judge(render(jnp.zeros((held, KNOBS)), key)))
+    errors = {"knobs at half": untrained[::2].mean(0)}
     made = {"target": jnp.asarray(hits[0])}
     for own, (name, method) in enumerate(
         {"STFT": METHODS[0], "SCRAPL": METHODS[3]}.items()
@@ -117,12 +113,7 @@ def main() -> None:
     print(f"{'Held-out distance':18}{'STFT':>9}{'JTFS':>9}")
     for name, (stft, jtfs) in errors.items():
         print(f"{name:18}{stft:9.3f}{jtfs:9.3f}")
-    figure, panels = plt.subplots(
-        1, 3, figsize=(10, 3), sharey=True, layout="constrained"
-    )
-    show(panels, made, "drum", RATE)
-    figure.savefig("outputs/drum_matching.png")
-    print("Saved outputs/drum_matching.png, and the sounds beside it")
+    show(made, "drum", RATE)
 
 
 if __name__ == "__main__":

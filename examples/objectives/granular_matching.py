@@ -10,7 +10,6 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
-import matplotlib.pyplot as plt
 import numpy as np
 from _matching import METHODS, Task, show, train
 from jax import Array
@@ -58,10 +57,8 @@ def experiment(
         )
         gaps = abs(thetas - truth[:held])
         best = gaps[:, 1::2].mean((1, 2)).argmin()
-        errors[method], made[method] = (
-            gaps[best, ::2].mean(0),
-            granular(thetas[best, 0], key),
-        )
+        errors[method] = gaps[best, ::2].mean(0)
+        made[method] = granular(thetas[best, 0], key)
     return errors | {"always 0.5": abs(truth[:held:2] - 0.5).mean(0)}, made
 
 
@@ -74,12 +71,7 @@ def main() -> None:
     print(f"{'Mean error':18}{'density':>9}{'slope':>9}")
     for name, (density, slope) in errors.items():
         print(f"{name:18}{density:9.3f}{slope:9.3f}")
-    figure, panels = plt.subplots(
-        1, len(made), figsize=(14, 3), sharey=True, layout="constrained"
-    )
-    show(panels, made, "granular", RATE)
-    figure.savefig("outputs/granular_matching.png")
-    print("Saved outputs/granular_matching.png, and the sounds beside it")
+    show(made, "granular", RATE)
 
 
 if __name__ == "__main__":

@@ -85,9 +85,8 @@ def train(
         )
 
     epochs = jnp.tile(jnp.arange(TRAIN), (steps // (TRAIN // 16) + 1, 1))
-    epochs = jax.random.permutation(order, epochs, 1, independent=True)[
-        :, : TRAIN // 16 * 16
-    ]
+    epochs = jax.random.permutation(order, epochs, 1, independent=True)
+    epochs = epochs[:, : TRAIN // 16 * 16]
     state, (errors, losses) = jax.lax.scan(
         stretch, start, epochs.ravel()[: 16 * steps].reshape(-1, STRETCH, 16)
     )
@@ -125,7 +124,7 @@ def main() -> None:
     figure, axes = plt.subplots(figsize=(6, 3.6), layout="constrained")
     print(f"{'Adam at 0.002':20}{'error':>8}{'global loss':>13}{'recall@5':>10}")
     for name in list(METHODS)[2:3] if quick else METHODS:
-        found = run(name, steps=100, seeds=1) if quick else run(name)
+        found = run(name, steps=500, seeds=1) if quick else run(name)
         print(
             f"{name:20}{found['error']:8.2f}{found['loss']:13.2f}"
             f"{found['recall']:10.3f}"

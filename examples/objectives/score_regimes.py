@@ -5,6 +5,7 @@ the rate at which the loss falls while four means run away. The sample-based los
 then fitted to the whitened iris flowers, beside the sample mean.
 """
 
+import _starts
 import jax
 import jax.numpy as jnp
 import matplotlib.pyplot as plt
@@ -29,9 +30,8 @@ REGIMES = {
 def descend(name: str, steps: int = 20_000) -> tuple[np.ndarray, float]:
     """Returns the shrunken means' distances over time, and the last loss, in 3-D."""
     regime, distance, noisy = REGIMES[name]
-    key = None if regime == "one_ahead" else jax.random.key(0)
     with jax.enable_x64(True):
-        start = objectives.mixture_start(regime, 5, 3, distance=distance, key=key)
+        start = _starts.far(regime, 5, 3, distance)
         t = (
             float(objectives.large_noise_threshold(start, np.zeros(3)))
             if noisy
@@ -40,17 +40,14 @@ def descend(name: str, steps: int = 20_000) -> tuple[np.ndarray, float]:
         found = objectives.fit_score(
             start, np.zeros(3), t, num_steps=steps, record_every=steps // 200
         ).check()
-    return np.exp(-t) * np.linalg.norm(np.array(found.trajectory), axis=2), float(
-        found.value
-    )
+    distances = np.linalg.norm(np.array(found.trajectory), axis=2)
+    return np.exp(-t) * distances, float(found.value)
 
 
 def decay(steps: int = 200_000) -> tuple[np.ndarray, float]:
     """Returns the loss every 100 steps in 1-D, and its late log-log slope."""
     with jax.enable_x64(True):
-        start = objectives.mixture_start(
-            "tight", 5, 1, distance=6, key=jax.random.key(0)
-        )
+        start = _starts.far("tight", 5, 1, 6)
         found = objectives.fit_score(
             start,
             np.zeros(1),
@@ -96,10 +93,8 @@ def main() -> None:
         axes.semilogy(np.linspace(0, steps, len(distances)), distances)
         axes.set(title=name, xlabel="step", ylabel="distance of each mean")
 
-    still, scales = (
-        objectives.mixture_start("stationary", 5, 1),
-        np.linspace(0, 2.5, 101),
-    )
+    still = _starts.stationary(5)
+    scales = np.linspace(0, 2.5, 101)
     losses = jax.vmap(
         lambda x: objectives.population_score_loss(x * still, jnp.zeros(1))
     )(scales)

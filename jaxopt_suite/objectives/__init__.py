@@ -14,12 +14,7 @@ from jaxopt_suite.objectives._contrastive_trainer import (
     ContrastiveState,
     ContrastiveTrainer,
 )
-from jaxopt_suite.objectives._mixture import (
-    GaussianMixtureScore,
-    denoising_score_loss,
-    implicit_score_loss,
-    population_score_loss,
-)
+from jaxopt_suite.objectives._mixture import GaussianMixtureScore, population_score_loss
 from jaxopt_suite.objectives._neuclip import (
     NeuCLIPState,
     NormalizerNetwork,
@@ -33,7 +28,10 @@ from jaxopt_suite.objectives._score_descent import (
     ScoreSolution,
     fit_score,
     large_noise_threshold,
-    mixture_start,
+)
+from jaxopt_suite.objectives._score_losses import (
+    denoising_score_loss,
+    implicit_score_loss,
 )
 
 __all__ = [
@@ -51,7 +49,6 @@ __all__ = [
     "implicit_score_loss",
     "jtfs_loss",
     "large_noise_threshold",
-    "mixture_start",
     "multiscale_stft_loss",
     "neuclip_init",
     "neuclip_loss",

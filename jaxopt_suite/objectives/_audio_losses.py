@@ -18,7 +18,7 @@ _KNEE = 1e-3  # where the logarithm takes over
 
 def _signals(x: ArrayLike, y: ArrayLike) -> tuple[Array, Array]:
     x, y = checks.real_array("x", x), checks.real_array("y", y)
-    checks.shape("x", x, ..., "n_samples")
+    checks.shape("x", x, ..., "num_samples")
     checks.shape("y", y, *x.shape, because="to match x")
     dtype = checks.float_dtype(x, y)
     return jnp.asarray(x, dtype), jnp.asarray(y, dtype)
@@ -51,7 +51,7 @@ def scrapl_loss(
 
     Args:
         jtfs: The transform.
-        x: Sounds, of shape `(..., n_samples)`.
+        x: Sounds, of shape `(..., num_samples)`.
         y: Their targets.
         path: One index for the whole batch, below `jtfs.num_paths`.
         squared: False gives the norm, as the authors train with. True gives its square
@@ -82,7 +82,7 @@ def jtfs_loss(
 
     Args:
         jtfs: The transform.
-        x: Sounds, of shape `(..., n_samples)`.
+        x: Sounds, of shape `(..., num_samples)`.
         y: Their targets.
         squared: Whether to square the norm.
         log: As for `scrapl_loss`.
@@ -112,7 +112,7 @@ def multiscale_stft_loss(
     It compares frame by frame, so it cannot match sounds that are shifted in time.
 
     Args:
-        x: Sounds, of shape `(..., n_samples)`, with amplitudes of about 1.
+        x: Sounds, of shape `(..., num_samples)`, with amplitudes of about 1.
         y: Their targets.
         sizes: The windows' lengths, as multiples of 4.
 

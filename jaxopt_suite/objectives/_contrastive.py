@@ -213,6 +213,5 @@ def _sogclr(
     new = jnp.where((indices >= 0) & (indices < averages.shape[1]), new, jnp.nan)
     rows, values = gathered(indices, axis_name, 0), gathered(new, axis_name)
     kept = jnp.where(jnp.isfinite(values), values, averages[:, rows])
-    return dual_objective(logs, floored(new), temperature), averages.at[:, rows].set(
-        kept, mode="drop"
-    )
+    averages = averages.at[:, rows].set(kept, mode="drop")
+    return dual_objective(logs, floored(new), temperature), averages

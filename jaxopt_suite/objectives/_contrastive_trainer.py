@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 
 from jaxopt_suite._core import checks
 from jaxopt_suite._kernels import vary_like
+from jaxopt_suite._numerics import all_finite, apply_gradients
 from jaxopt_suite.objectives._contrastive import clip_loss, sogclr_loss
 from jaxopt_suite.objectives._neuclip import neuclip_init, neuclip_loss
 
@@ -21,7 +22,7 @@ _SETTINGS: dict[str, dict[str, Any]] = {
         "num_prototypes": 4096,
         "inner_steps": 10,
         "restart_every": 500,
-        "prototype_rate": 0.03,
+        "prototype_learning_rate": 0.03,
         "max_weight": 10.0,
     },
     "moving_average": {"num_pairs": None, "gamma": 0.8},
@@ -82,7 +83,7 @@ class ContrastiveTrainer(eqx.Module):
         num_prototypes: For "neuclip"; 4096 by default.
         inner_steps: See `neuclip_loss`.
         restart_every: The same.
-        prototype_rate: Its `learning_rate`.
+        prototype_learning_rate: Its `learning_rate`.
         max_weight: The same.
         num_pairs: For "moving_average", which needs it: the size of the data set.
         gamma: See `sogclr_loss`.
@@ -120,18 +121,17 @@ class ContrastiveTrainer(eqx.Module):
         num_prototypes: int | None = None,
         inner_steps: int | None = None,
         restart_every: int | None = None,
-        prototype_rate: ArrayLike | None = None,
+        prototype_learning_rate: ArrayLike | None = None,
         max_weight: ArrayLike | None = None,
         num_pairs: int | None = None,
         gamma: ArrayLike | None = None,
         axis_name: Hashable = None,
     ) -> None:
         checks.choice("method", method, tuple(_SETTINGS))
-        kind = optax.GradientTransformation, "an optax optimizer"
-        checks.instance("optimizer", optimizer, *kind)
+        checks.optimizer("optimizer", optimizer)
         settings = dict(_SETTINGS[method])
         if temperature_optimizer is not None:
-            checks.instance("temperature_optimizer", temperature_optimizer, *kind)
+            checks.optimizer("temperature_optimizer", temperature_optimizer)
             settings |= {} if method == "in_batch" else {"rho": None}
         counts = {
             "num_prototypes": num_prototypes,
@@ -141,7 +141,7 @@ class ContrastiveTrainer(eqx.Module):
         }
         numbers = {
             "rho": rho,
-            "prototype_rate": prototype_rate,
+            "prototype_learning_rate": prototype_learning_rate,
             "max_weight": max_weight,
             "gamma": gamma,
         }
@@ -201,20 +201,16 @@ class ContrastiveTrainer(eqx.Module):
             estimator = neuclip_init(a.shape[1], counts["num_prototypes"], dtype=dtype)
         if self._method == "moving_average":
             estimator = jnp.full((2, counts["num_pairs"]), -jnp.inf, dtype)
-        temperature, tuner = (
-            jnp.array(self._numbers["temperature"], dtype),
-            self._temperature_optimizer,
-        )
+        temperature = jnp.array(self._numbers["temperature"], dtype)
+        tuner = self._temperature_optimizer
         tuner_state = tuner.init(jnp.log(temperature)) if tuner else None
         return ContrastiveState(
             encoders, temperature, estimator, self._optimizer.init(params), tuner_state
         )
 
     def _loss(self, estimator: Any, indices: Any, *batch: Any) -> tuple[Array, Any]:
-        settings, shared = (
-            self._numbers | dict(self._counts),
-            {"axis_name": self._axis_name},
-        )
+        settings = self._numbers | dict(self._counts)
+        shared = {"axis_name": self._axis_name}
         if self._method == "in_batch":
             return clip_loss(*batch, **shared), None
         if self._method == "moving_average":
@@ -225,7 +221,11 @@ class ContrastiveTrainer(eqx.Module):
             k: settings[k] for k in ("inner_steps", "restart_every", "max_weight")
         }
         return neuclip_loss(
-            estimator, *batch, learning_rate=settings["prototype_rate"], **own, **shared
+            estimator,
+            *batch,
+            learning_rate=settings["prototype_learning_rate"],
+            **own,
+            **shared,
         )
 
     @eqx.filter_jit
@@ -267,8 +267,8 @@ class ContrastiveTrainer(eqx.Module):
         (loss, estimator), grads = jax.value_and_grad(objective, has_aux=True)(moving)
         if axis is not None:
             loss, grads = lax.pmean((loss, grads), axis)
-        updates, optimizer_state = self._optimizer.update(
-            grads[0], state.optimizer_state, params
+        moved, optimizer_state = apply_gradients(
+            self._optimizer, params, state.optimizer_state, grads[0]
         )
         temperature, tuner_state = state.temperature, None
         if tuner and state.temperature_state is not None:
@@ -276,17 +276,11 @@ class ContrastiveTrainer(eqx.Module):
             change, tuner_state = tuner.update(slope, state.temperature_state, log)
             least = self._numbers["min_temperature"].astype(log.dtype)
             temperature = jnp.maximum(temperature * jnp.exp(jnp.asarray(change)), least)
-        new = (
-            optax.apply_updates(params, updates),
-            temperature,
-            estimator,
-            optimizer_state,
-            tuner_state,
+        finite = all_finite(loss, grads)
+        params, *kept = optax.tree.where(
+            finite,
+            (moved, temperature, estimator, optimizer_state, tuner_state),
+            (params, *state[1:]),
         )
-        finite = jnp.array(
-            [jnp.isfinite(x).all() for x in jax.tree.leaves((loss, grads))]
-        ).all()
-        new = optax.tree.where(finite, new, (params, *state[1:]))
-        return ContrastiveState(eqx.combine(new[0], rest), *new[1:]), jnp.where(
-            finite, loss, jnp.nan
-        )
+        state = ContrastiveState(eqx.combine(params, rest), *kept)
+        return state, jnp.where(finite, loss, jnp.nan)

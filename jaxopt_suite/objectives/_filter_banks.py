@@ -39,8 +39,8 @@ def bank(J: int, Q: int) -> list[Wavelet]:
 def response(xi: float, sigma: float, length: int) -> np.ndarray:
     """A filter's spectrum, scaled so that its impulse response has an L1 norm of 1."""
 
-    def bump(centre: float) -> np.ndarray:
-        offset = (np.arange(length) / length - centre + 0.5) % 1 - 0.5
+    def bump(center: float) -> np.ndarray:
+        offset = (np.arange(length) / length - center + 0.5) % 1 - 0.5
         periods = np.array([-1, 0, 1] if sigma > 0.05 else [0])[:, None]
         return np.exp(-((offset + periods) ** 2) / (2 * sigma**2)).sum(0)
 
@@ -75,7 +75,7 @@ class Stack(NamedTuple):
 class Banks:
     """A transform's settings, and the filters that follow from them."""
 
-    n_samples: int
+    num_samples: int
     J: int
     Q: tuple[int, int]
     J_fr: int
@@ -103,7 +103,7 @@ class Banks:
     @functools.cached_property
     def length(self) -> int:
         """The signal's length after padding."""
-        n = self.n_samples
+        n = self.num_samples
         pulse = abs(np.fft.ifft(response(0, 0.1 / self.T, n)))[: n // 2]
         small = np.flatnonzero(np.cumsum(pulse[::-1])[::-1] <= 1e-3)
         reach = small[0] + 1 if len(small) else n // 2

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import optax
 from jax import Array, lax
 from jax.typing import ArrayLike
 
@@ -105,12 +106,12 @@ def _remember(state: NeuCLIPState, pairs: Array) -> NeuCLIPState:
 
 
 def neuclip_init(
-    d: int, num_prototypes: int = 4096, *, dtype: Any = None
+    dim: int, num_prototypes: int = 4096, *, dtype: Any = None
 ) -> NeuCLIPState:
     """Returns the first state for `neuclip_loss`. Batches then fill its prototypes.
 
     Args:
-        d: The length of an embedding.
+        dim: The length of an embedding.
         num_prototypes: On each side. Keep it well below the number of pairs in the
             data.
         dtype: By default JAX's float type.
@@ -120,7 +121,10 @@ def neuclip_init(
         >>> objectives.neuclip_init(8, 64).network.prototypes.shape
         (2, 64, 8)
     """
-    shape = checks.count("num_prototypes", num_prototypes, 1), checks.count("d", d, 1)
+    shape = (
+        checks.count("num_prototypes", num_prototypes, 1),
+        checks.count("dim", dim, 1),
+    )
     network = NormalizerNetwork(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype))
     squares, recent = (jnp.zeros_like(network.prototypes) for _ in range(2))
     cursor, count = (jnp.zeros((), jnp.int32) for _ in range(2))
@@ -237,11 +241,8 @@ def _slope(
     top = logits.max(2)
     terms = jnp.exp(logits - top[..., None])
     total = terms.sum(2)
-    raw = (
-        top
-        + jnp.log(total / present.sum().astype(total.dtype))
-        - (pairs[0] * pairs[1]).sum(1) / temperature
-    )
+    own = (pairs[0] * pairs[1]).sum(1) / temperature
+    raw = top + jnp.log(total / present.sum().astype(total.dtype)) - own
     weights = jnp.exp(jnp.minimum(logs - floored(raw), cap))
     pulls = (1 - weights) * jax.nn.sigmoid(raw - LOG_FLOOR) / (total * pairs.shape[1])
     return pull_back(matmul(terms.mT, pulls[..., None] * pairs)[::-1])[0]
@@ -296,8 +297,6 @@ def _loss(
         count=old.count + 1,
         log_normalizer=mean(alphas.mean()),
     )
-    state = jax.tree.map(
-        functools.partial(jnp.where, jnp.isfinite(state.log_normalizer)), state, old
-    )
+    state = optax.tree.where(jnp.isfinite(state.log_normalizer), state, old)
     alphas = lax.stop_gradient(jnp.maximum(alphas, targets - cap)).astype(logs.dtype)
     return dual_objective(logs, alphas, temperature), lax.stop_gradient(state)

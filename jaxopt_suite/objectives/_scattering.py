@@ -74,7 +74,7 @@ def _pooled(filters: Banks, stack: Stack, waves: Array, member: Array) -> Array:
 
 def _spectrum(filters: Banks, x: Array) -> tuple[Array, Array]:
     """Returns the padded signals' spectra at a peak of 1, and the peaks."""
-    x, extra = x.reshape(-1, filters.n_samples), filters.length - filters.n_samples
+    x, extra = x.reshape(-1, filters.num_samples), filters.length - filters.num_samples
     peak = lax.stop_gradient(abs(x).max(1, keepdims=True))
     x = jnp.pad(
         x / jnp.where(peak == 0, 1, peak),
@@ -148,7 +148,7 @@ class JTFS(eqx.Module):
     cannot change it.
 
     Args:
-        n_samples: The signals' length.
+        num_samples: The signals' length.
         J: The longest wavelet spans about `2 ** J` samples.
         Q: Wavelets to an octave, in the first and in the second layer.
         J_fr: The widest filter along frequency spans about `2 ** J_fr` bins.
@@ -171,7 +171,7 @@ class JTFS(eqx.Module):
 
     def __init__(
         self,
-        n_samples: int,
+        num_samples: int,
         J: int,
         *,
         Q: tuple[int, int] = (8, 2),
@@ -180,22 +180,25 @@ class JTFS(eqx.Module):
         T: int | None = None,
         F: int | None = None,
     ) -> None:
-        n_samples, J = checks.count("n_samples", n_samples, 8), checks.count("J", J, 1)
+        num_samples, J = (
+            checks.count("num_samples", num_samples, 8),
+            checks.count("J", J, 1),
+        )
         if not isinstance(Q, tuple | list) or len(Q) != 2:
             raise TypeError(f"Q must be a pair of integers, got {Q!r}.")
         Q = checks.count("Q", Q[0], 1), checks.count("Q", Q[1], 1)
         J_fr, Q_fr = checks.count("J_fr", J_fr, 1), checks.count("Q_fr", Q_fr, 1)
-        if n_samples.bit_length() <= J:
-            raise ValueError(f"J must keep 2 ** J within {n_samples} samples, got {J}.")
-        T, F = (
-            checks.count("T", 2**J if T is None else T, 1),
-            checks.count("F", 2**J_fr if F is None else F, 1),
-        )
-        if n_samples < T:
-            raise ValueError(f"T must be at most n_samples, {n_samples}, got {T}.")
+        if num_samples.bit_length() <= J:
+            raise ValueError(
+                f"J must keep 2 ** J within {num_samples} samples, got {J}."
+            )
+        T = checks.count("T", 2**J if T is None else T, 1)
+        F = checks.count("F", 2**J_fr if F is None else F, 1)
+        if num_samples < T:
+            raise ValueError(f"T must be at most num_samples, {num_samples}, got {T}.")
         if 2**J_fr % F:
             raise ValueError(f"F must be a power of two up to {2**J_fr}, got {F}.")
-        self._filters = filters = banks(n_samples, J, Q, J_fr, Q_fr, T, F)
+        self._filters = filters = banks(num_samples, J, Q, J_fr, Q_fr, T, F)
         if not filters.second:
             raise ValueError(f"J must be large enough for a second layer, got {J}.")
         if ((J + 1) * Q[0] + 8 * F) >> J_fr << J_fr < max(
@@ -226,16 +229,21 @@ class JTFS(eqx.Module):
     def frames(self) -> slice:
         """The frames that cover the signal itself. The others cover its reflection."""
         filters = self._filters
-        left, stride = (filters.length - filters.n_samples) // 2, 2**filters.log_stride
-        return slice(-(-left // stride), -(-(left + filters.n_samples) // stride))
+        left, stride = (
+            (filters.length - filters.num_samples) // 2,
+            2**filters.log_stride,
+        )
+        return slice(-(-left // stride), -(-(left + filters.num_samples) // stride))
 
     def _checked(self, x: ArrayLike) -> Array:
         x = checks.real_array("x", x)
-        checks.shape("x", x, ..., self._filters.n_samples, because="for this transform")
+        checks.shape(
+            "x", x, ..., self._filters.num_samples, because="for this transform"
+        )
         return jnp.asarray(x, checks.float_dtype(x))
 
     def __call__(self, x: ArrayLike, *, key: Any = None) -> Array:
-        """Maps `(..., n_samples)` to all paths, `(..., path, frequency, time)`."""
+        """Maps `(..., num_samples)` to all paths, `(..., path, frequency, time)`."""
         return _all_paths(self._filters, self._checked(x))
 
     def path(self, x: ArrayLike, path: ArrayLike) -> Array:

@@ -1,21 +1,23 @@
-"""Gradient descent on a mixture's score, and the starts that the theory tells apart."""
+"""Gradient descent on a mixture's score, and the noise from which it converges."""
 
-import functools
 import math
 from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxopt_suite._core import Progress, Solution, Status, checks
 from jaxopt_suite._kernels import vary_like
-from jaxopt_suite._numerics import safe_norm
+from jaxopt_suite._numerics import apply_gradients, safe_norm
 from jaxopt_suite.objectives import _mixture as mixture
+from jaxopt_suite.objectives._score_losses import (
+    denoising_score_loss,
+    implicit_score_loss,
+)
 
 
 class ScoreSolution(Solution):
@@ -54,7 +56,7 @@ def fit_score(
     that all means found the target: some may be running away.
 
     Args:
-        means: The start, of shape `(components, d)`. See `mixture_start`.
+        means: The start, of shape `(components, d)`.
         target: The true mean `(d,)` for the population loss; else samples `(m, d)`.
         t: The noise time.
         loss: "population", "denoising" or "implicit".
@@ -95,9 +97,7 @@ def fit_score(
     ):
         key = checks.key(key)
     if optimizer is not None:
-        checks.instance(
-            "optimizer", optimizer, optax.GradientTransformation, "an optax optimizer"
-        )
+        checks.optimizer("optimizer", optimizer)
     num_steps = checks.count("num_steps", num_steps, 1)
     stride = checks.count(
         "record_every", num_steps if record_every is None else record_every, 1
@@ -136,19 +136,14 @@ def _fit(
         if rule is not None:
             nodes = mixture.nodes_and_weights(len(target), small.dtype, *rule, fresh)
             return mixture.population_loss(small - mixture.shrunk(target, t), *nodes)
-        fn = (
-            mixture.denoising_score_loss
-            if loss == "denoising"
-            else mixture.implicit_score_loss
-        )
+        fn = denoising_score_loss if loss == "denoising" else implicit_score_loss
         return fn(
             lambda x, _: mixture.posterior_mean(small, x) - x, target, t, key=fresh
         )
 
     def step(carry: tuple[Any, ...], _: None) -> tuple[tuple[Any, ...], None]:
         small, state, count, (_, grads) = carry
-        updates, state = optimizer.update(grads, state, small)
-        small = jnp.asarray(optax.apply_updates(small, updates))
+        small, state = apply_gradients(optimizer, small, state, grads)
         found = objective(small, count + 1)
         if bar:
             bar.update(count + 1, found[0])
@@ -202,81 +197,3 @@ def large_noise_threshold(means: ArrayLike, target_mean: ArrayLike) -> Array:
     distances = safe_norm(means - jnp.asarray(target, means.dtype), 1)
     found = jnp.log(jnp.maximum(len(means) * distances.max(), math.exp(-2))) + 2
     return jnp.where(jnp.isnan(distances).any(), jnp.nan, jnp.maximum(found, 0))
-
-
-@functools.cache
-def _stationary_distance(components: int) -> float:
-    """The s at which the loss of the means (s, -s, 0, ...) is greatest."""
-    import scipy.optimize
-
-    x = np.linspace(-12, 12, 2401)
-
-    def gain(s: float) -> float:
-        pull = (
-            s
-            * np.sinh(s * x)
-            / (np.cosh(s * x) + (components / 2 - 1) * np.exp(s**2 / 2))
-        )
-        return -(pull**2 * np.exp(-(x**2) / 2)).sum()
-
-    found: Any = scipy.optimize.minimize_scalar(
-        gain, bounds=(1, 8), options={"xatol": 1e-10}
-    )
-    return float(found.x)
-
-
-def mixture_start(
-    regime: str,
-    components: int,
-    d: int,
-    *,
-    distance: ArrayLike | None = None,
-    key: Array | None = None,
-) -> Array:
-    """Returns means from which descent towards a target at 0 takes a known course.
-
-    The regimes are those of "Convergence Dynamics of Over-Parameterized Score Matching
-    for a Single Gaussian". With M the distance and e the first axis:
-
-    - "tight": `M e + 1e-7 N(0, I)`. All means converge for a small M, such as 4, and
-      only one for a larger, such as 6. It needs float64.
-    - "one_ahead": all at `M e`, but one `exp(-M / 100)` nearer. That one converges, and
-      the others leave.
-    - "random": `M e + N(0, I)`, with the same outcome for a large M.
-    - "stationary": two means at `+-s e` and the rest at 0, where the gradient is zero
-      and the loss is not.
-
-    Args:
-        regime: One of those.
-        components: The number of means; at least 3 for "stationary".
-        d: The dimension.
-        distance: M, for all regimes but "stationary".
-        key: For "tight" and "random".
-
-    Examples:
-        >>> from jaxopt_suite import objectives
-        >>> print(objectives.mixture_start("stationary", 3, 1)[:, 0].round(2))
-        [ 2.55 -2.55  0.  ]
-    """
-    checks.choice("regime", regime, ("tight", "one_ahead", "random", "stationary"))
-    least = 3 if regime == "stationary" else 1
-    shape = checks.count("components", components, least), checks.count("d", d, 1)
-    if key is not None and regime not in ("tight", "random"):
-        raise ValueError(f'key is for a start that is random, got "{regime}".')
-    if regime == "stationary":
-        if distance is not None:
-            raise ValueError(f'distance is fixed for "stationary", got {distance}.')
-        s = _stationary_distance(shape[0])
-        return jnp.zeros(shape).at[0, 0].set(s).at[1, 0].set(-s)
-    distance = checks.scalar("distance", distance)
-    dtype = checks.float_dtype(distance)
-    means = jnp.zeros(shape, dtype).at[:, 0].set(distance)
-    if regime == "one_ahead":
-        return means.at[0, 0].add(-jnp.exp(-means[0, 0] / 100))
-    if regime == "tight" and dtype != np.float64:
-        raise ValueError(
-            'regime="tight" needs float64, got float32, in which its means are equal. '
-            'Call jax.config.update("jax_enable_x64", True).'
-        )
-    noise = jax.random.normal(checks.key(key), shape, dtype)
-    return means + (1e-7 if regime == "tight" else 1) * noise

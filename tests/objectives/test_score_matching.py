@@ -93,15 +93,12 @@ def test_a_run_that_overflows_returns_its_last_finite_record():
     ("n", "s", "loss"), [(3, 2.550551, 0.943800), (5, 2.673749, 0.437617)]
 )
 def test_the_stationary_point(n, s, loss):
-    means = objectives.mixture_start("stationary", n, 1)
+    means = np.pad([[s], [-s]], [(0, n - 2), (0, 0)])
     value, slope = jax.value_and_grad(objectives.population_score_loss)(means, [0.0])
-    assert_close((means[0, 0], value), (s, loss), 2e-6)
+    assert_close(value, loss, 2e-6)
     assert abs(slope).max() < 1e-6
 
 
-def test_the_starts():
-    with pytest.raises(ValueError, match="needs float64"):
-        objectives.mixture_start("tight", 5, 3, distance=6, key=KEY)
-    means = objectives.mixture_start("one_ahead", 2, 2, distance=100)
-    assert_close(means, np.array([[100 - 1 / np.e, 0], [100, 0]]))
+def test_the_large_noise_threshold():
+    means = [[99, 0], [100, 0]]
     assert_close(objectives.large_noise_threshold(means, [0, 0]), np.log(200) + 2)

@@ -102,7 +102,7 @@ CASES = [
     case(
         "ContrastiveTrainer",
         {"weight": (3, 3), "x": (4, 3), "y": (4, 3)},
-        WARM | {"prototype_rate": 0.001},
+        WARM | {"prototype_learning_rate": 0.001},
         train,
         integers=("x", "y"),
         wrong={"method": "siglip", "temperature": 0.0, "num_prototypes": 0},
@@ -132,17 +132,6 @@ CASES = [
     ),
     case(
         "fit_score", {"means": (3, 2), "target": 2}, {"t": 0.3}, static={"num_steps": 3}
-    ),
-    case(
-        "mixture_start",
-        {"distance": ()},
-        keyed=True,
-        static={"regime": "random", "components": 3, "d": 2},
-        data=lambda rng: {
-            "distance": np.array(rng.uniform(4, 6)),
-            "key": rng.integers(2**32, size=2, dtype=np.uint32),
-        },
-        integers=(),
     ),
     case("JTFS", {"x": 16}, fn=TINY),
     case("scrapl_loss", SOUNDS, static={"jtfs": TINY, "path": 3}),
