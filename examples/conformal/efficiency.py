@@ -13,6 +13,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 import optax
 from jax import Array
+from matplotlib.axes import Axes
 from tqdm import tqdm
 
 from jaxopt_suite import conformal
@@ -71,34 +72,45 @@ def slope(sizes: tuple[int, ...], gaps: list[float]) -> float:
     return np.polyfit(np.log(sizes), np.log(gaps), 1)[0]
 
 
-def main() -> None:
-    parser = command_line(__doc__)
-    quick = parser.parse_args().quick
-    figure, (by_m, by_n, by_share) = plt.subplots(
-        1, 3, figsize=(11, 3.5), layout="constrained"
-    )
-    sizes = (50, 500) if quick else (50, 150, 500, 1500)
-    gaps = [gap(2000 if quick else 20_000, m, 0.1) for m in tqdm(sizes)]
-    print(f"Slope in m: {slope(sizes, gaps):.2f}, and -0.5 in theory")
-    by_m.loglog(sizes, gaps, "o-", label="alpha = 0.1")
-    by_m.legend()
-    for alpha in () if quick else tqdm(ALPHAS):
-        sizes = 200, 1000, 5000, 20_000
+def vary_training(by_n: Axes, by_share: Axes) -> None:
+    sizes = 200, 1000, 5000, 20_000
+    for alpha in tqdm(ALPHAS):
         gaps = [gap(n, 20_000, alpha) for n in sizes]
         by_n.loglog(sizes, gaps, "o-", label=f"alpha = {alpha}")
-        by_n.legend()
         grid = [gap(int(4000 * x), 4000 - int(4000 * x), alpha) for x in SHARES]
         n, m, _, informative = map(int, conformal.recommend_split(4000, alpha))
-        by_share.semilogy(SHARES, grid, "o-")
+        by_share.semilogy(SHARES, grid, "o-", label=f"alpha = {alpha}")
         by_share.plot(n / 4000, advised := gap(n, m, alpha), "k*")
         tqdm.write(
             f"alpha {alpha}: slope in n {slope(sizes, gaps):.2f}. Of 4000 rows, train "
             f"on {n}{'' if informative else ' (the bound is no guide)'}: "
             f"gap {advised:.3f}, and at best {min(grid):.3f} on the grid"
         )
-    by_m.set(xlabel="calibration rows m", ylabel="gap to the ideal length")
     by_n.set(xlabel="training rows n")
     by_share.set(xlabel="training share (star: recommended)")
+    by_n.legend()
+    by_share.legend()
+
+
+def main() -> None:
+    parser = command_line(__doc__)
+    quick = parser.parse_args().quick
+    count = 1 if quick else 3
+    figure = plt.figure(figsize=(4 * count, 3.5), layout="constrained")
+    by_m = figure.add_subplot(1, count, 1)
+    sizes = (50, 500) if quick else (50, 150, 500, 1500)
+    gaps = [gap(2000 if quick else 20_000, m, 0.1) for m in tqdm(sizes)]
+    print(f"Slope in m: {slope(sizes, gaps):.2f}, and -0.5 in theory")
+    by_m.loglog(sizes, gaps, "o-", label="alpha = 0.1")
+    by_m.loglog(
+        sizes, gaps[0] * (sizes[0] / np.array(sizes)) ** 0.5, "k:", label="theory"
+    )
+    by_m.set(xlabel="calibration rows m", ylabel="gap to the ideal length")
+    by_m.set_xticks(sizes, map(str, sizes))
+    by_m.set_xticks([], minor=True)
+    by_m.legend()
+    if not quick:
+        vary_training(figure.add_subplot(132), figure.add_subplot(133))
     save_figure("efficiency", figure)
 
 

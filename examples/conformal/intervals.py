@@ -4,16 +4,18 @@ The baseline is least squares with the usual Gaussian interval, fitted on the tr
 and calibration rows together. The data is scikit-learn's diabetes set, or your own.
 """
 
+import statistics
+from typing import Any
+
 import equinox as eqx
 import jax
 import matplotlib.pyplot as plt
 import numpy as np
-import scipy.stats
 import sklearn.datasets
 from tqdm import tqdm
 
 from jaxopt_suite import conformal
-from jaxopt_suite._examples import command_line, save_figure
+from jaxopt_suite._examples import command_line, read_table, reading, save_figure
 
 ALPHA = 0.1
 
@@ -23,30 +25,23 @@ def load(path: str | None = None) -> tuple[np.ndarray, np.ndarray]:
         X, y = sklearn.datasets.load_diabetes(return_X_y=True)
         return np.asarray(X), np.asarray(y)
     if path.endswith(".npz"):
-        with np.load(path) as arrays:
+        with reading(path), np.load(path) as arrays:
             return arrays["X"], arrays["y"]
-    table = np.loadtxt(
-        path,
-        delimiter=",",
-        skiprows=1,
-        ndmin=2,
-        quotechar='"',
-        comments=None,
-        encoding="latin-1",
-    )
+    table = read_table(path)
     return table[:, :-1], table[:, -1]
 
 
 def one_split(
-    X: np.ndarray, y: np.ndarray, seed: int, network: bool
+    X: np.ndarray, y: np.ndarray, seed: int, full: bool
 ) -> dict[str, np.ndarray]:
     """Returns each method's lower ends, upper ends and labels on a held-out fifth."""
     test, seen = np.split(
         np.random.default_rng(seed).permutation(len(y)), [len(y) // 5]
     )
     key = jax.random.key(seed)
-    methods = {"linear CQR": ("cqr", None), "linear CMR": ("cmr", None)}
-    if network:
+    methods: dict[str, tuple[str, Any]] = {"linear CQR": ("cqr", None)}
+    if full:
+        methods |= {"linear CMR": ("cmr", None)}
         methods |= {"network CQR": ("cqr", eqx.nn.MLP(X.shape[1], 2, 32, 2, key=key))}
     ends = {
         name: conformal.fit_conformal(
@@ -56,9 +51,8 @@ def one_split(
     }
     design = np.c_[X, np.ones(len(y))]
     fitted = design @ np.linalg.lstsq(design[seen], y[seen])[0]
-    half = scipy.stats.norm.isf(ALPHA / 2) * (y - fitted)[seen].std(
-        ddof=design.shape[1]
-    )
+    deviation = (y - fitted)[seen].std(ddof=design.shape[1])
+    half = statistics.NormalDist().inv_cdf(1 - ALPHA / 2) * deviation
     ends["least squares"] = fitted[test] - half, fitted[test] + half
     return {name: np.array([*pair, y[test]]) for name, pair in ends.items()}
 
@@ -75,7 +69,7 @@ def summary(runs: list[dict[str, np.ndarray]]) -> dict[str, tuple[float, float]]
 def main() -> None:
     parser = command_line(__doc__)
     parser.add_argument(
-        "--data", help="an .npz of X and y, or a CSV with a header and the label last"
+        "--data", help="an .npz of X and y, or a CSV with the label last"
     )
     options = parser.parse_args()
     X, y = load(options.data)

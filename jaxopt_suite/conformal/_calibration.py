@@ -11,15 +11,15 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxopt_suite._core import checks
-from jaxopt_suite.conformal._data import all_finite, labelled
+from jaxopt_suite._numerics import all_finite
+from jaxopt_suite.conformal._data import labeled
 
 
 def allowed_misses(alpha: ArrayLike, count: ArrayLike) -> Array:
     """`floor(alpha * count)`, where rounding does not push a whole product down."""
     alpha = jnp.asarray(alpha, checks.float_dtype(jnp.asarray(alpha)))
-    return jnp.floor(alpha * count * (1 + 2 * jnp.finfo(alpha.dtype).eps)).astype(
-        jnp.int32
-    )
+    nudge = 1 + 2 * jnp.finfo(alpha.dtype).eps
+    return jnp.floor(alpha * count * nudge).astype(jnp.int32)
 
 
 def conformal_quantile(
@@ -43,11 +43,9 @@ def conformal_quantile(
     """
     scores = checks.real_array("scores", scores)
     checks.shape("scores", scores, "m")
-    mask = (
-        jnp.ones(len(scores), bool)
-        if mask is None
-        else checks.boolean_array("mask", mask)
-    )
+    if mask is None:
+        mask = jnp.ones(len(scores), bool)
+    mask = checks.boolean_array("mask", mask)
     checks.shape("mask", mask, len(scores), because="to match scores")
     alpha = checks.scalar("alpha", alpha, 0, 1, "()")
     return _quantile(jnp.asarray(scores, checks.float_dtype(scores)), alpha, mask)
@@ -106,14 +104,13 @@ class ConformalRegressor(eqx.Module):
 
     def evaluate(self, X: ArrayLike, y: ArrayLike) -> tuple[Array, Array]:
         """Returns the share of labels inside their intervals, and the mean length."""
-        X, y = labelled(X, y, 1)
+        X, y = labeled(X, y, 1)
         lower, upper = self.interval(X)
         checks.shape("y", y, *lower.shape, because="to match X")
         length = (upper - lower).mean()
         covered = ((lower <= y) & (y <= upper)).mean(dtype=length.dtype)
-        return jnp.where(
-            all_finite(X, y) & ~jnp.isnan(length), covered, jnp.nan
-        ), length
+        valid = all_finite(X, y) & ~jnp.isnan(length)
+        return jnp.where(valid, covered, jnp.nan), length
 
 
 def calibrate(
@@ -143,7 +140,7 @@ def calibrate(
         [19.0, 21.0]
     """
     checks.function("model", model)
-    X, y = labelled(X, y)
+    X, y = labeled(X, y)
     low, high = _ends(model, X)
     scores = jnp.maximum(low - y, y - high).astype(y.dtype)
     margin = conformal_quantile(scores, alpha)

@@ -9,7 +9,7 @@ from jax import Array
 from jaxopt_suite._core import checks
 
 
-def labelled(X: Any, y: Any, least: int = 0) -> tuple[Array, Array]:
+def labeled(X: Any, y: Any, least: int = 0) -> tuple[Array, Array]:
     """Accepts rows and their labels. Where they are concrete, all must be finite."""
     X, y = checks.real_array("X", X), checks.real_array("y", y)
     checks.shape("y", y, "n")
@@ -29,8 +29,3 @@ def labelled(X: Any, y: Any, least: int = 0) -> tuple[Array, Array]:
             )
     dtype = checks.float_dtype(X, y)
     return jnp.asarray(X, dtype), jnp.asarray(y, dtype)
-
-
-def all_finite(X: Array, y: Array) -> Array:
-    """The same test, for data that is traced."""
-    return jnp.isfinite(X).all() & jnp.isfinite(y).all()

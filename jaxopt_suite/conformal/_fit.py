@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 from jaxopt_suite._core import checks
 from jaxopt_suite._numerics import safe_norm
 from jaxopt_suite.conformal._calibration import ConformalRegressor, calibrate
-from jaxopt_suite.conformal._data import labelled
+from jaxopt_suite.conformal._data import labeled
 from jaxopt_suite.conformal._quantiles import fit_quantiles
 
 
@@ -26,11 +26,11 @@ class _Linear(eqx.Module):
 
 
 class _Units(eqx.Module):
-    centre: Array
+    center: Array
     spread: Array
 
     def remove(self, x: Array) -> Array:
-        return (x - self.centre) / self.spread
+        return (x - self.center) / self.spread
 
 
 class _InUnits(eqx.Module):
@@ -41,9 +41,8 @@ class _InUnits(eqx.Module):
     y_units: _Units
 
     def __call__(self, x: Array) -> Array:
-        return self.y_units.centre + self.y_units.spread * self.model(
-            self.x_units.remove(x)
-        )
+        predicted = self.model(self.x_units.remove(x))
+        return self.y_units.center + self.y_units.spread * predicted
 
 
 def _feature_units(X: Array) -> _Units:
@@ -56,11 +55,11 @@ def _feature_units(X: Array) -> _Units:
 
 def _label_units(y: Array) -> _Units:
     """A centre and a spread that a few wild labels do not move."""
-    centre = jnp.median(y)
-    distances = abs(y - centre)
+    center = jnp.median(y)
+    distances = abs(y - center)
     usual = jnp.quantile(distances, 0.8)
     spread = jnp.where(usual > 0, usual, distances.mean())
-    return _Units(centre, jnp.where(spread == 0, 1, spread))
+    return _Units(center, jnp.where(spread == 0, 1, spread))
 
 
 def fit_conformal(
@@ -109,7 +108,7 @@ def fit_conformal(
         >>> print("{:.1f} {:.1f}".format(*found.interval(0.0)))
         -0.9 0.9
     """
-    X, y = labelled(X, y, 2)
+    X, y = labeled(X, y, 2)
     checks.choice("method", method, ("cqr", "cmr"))
     if model is not None:
         checks.instance("model", model, eqx.Module, "an Equinox model")

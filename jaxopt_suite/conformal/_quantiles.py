@@ -11,7 +11,8 @@ from jax.typing import ArrayLike
 
 from jaxopt_suite._core import Progress, checks
 from jaxopt_suite._kernels import vary_like
-from jaxopt_suite.conformal._data import all_finite, labelled
+from jaxopt_suite._numerics import all_finite, apply_gradients
+from jaxopt_suite.conformal._data import labeled
 
 Model = TypeVar("Model")
 
@@ -89,7 +90,7 @@ def fit_quantiles(
         [0.1 0.9]
     """
     checks.function("model", model)
-    X, y = labelled(X, y, 1)
+    X, y = labeled(X, y, 1)
     for level in jax.tree.leaves(levels):
         checks.in_range("levels", level, 0, 1, "()")
     wanted = jnp.atleast_1d(jnp.asarray(checks.real_array("levels", levels), y.dtype))
@@ -99,9 +100,7 @@ def fit_quantiles(
             f"model must be a module with float weights, got {model!r:.40}."
         )
     if optimizer is not None:
-        checks.instance(
-            "optimizer", optimizer, optax.GradientTransformation, "an optax optimizer"
-        )
+        checks.optimizer("optimizer", optimizer)
     if radius is not None:
         radius = jnp.asarray(checks.scalar("radius", radius, ends="()"), y.dtype)
     return _fit(
@@ -151,8 +150,7 @@ def _fit(
         params, state, mean, start, _ = carry
         batch = (lax.dynamic_slice_in_dim(x, start, batch_size) for x in shuffled)
         value, grads = jax.value_and_grad(loss)(params, *batch)
-        updates, state = optimizer.update(grads, state, params)
-        params = optax.apply_updates(params, updates)
+        params, state = apply_gradients(optimizer, params, state, grads)
         if radius is not None:
             params = optax.projections.projection_l2_ball(params, radius)
         if average:
