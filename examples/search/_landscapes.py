@@ -65,10 +65,8 @@ def dna(path: str | None) -> Landscape:
 def _ackley(x: Array) -> Array:
     """Minus Ackley's function, moved off the centre. Its maximum is 0."""
     x = x - 2 * np.cos(np.arange(len(x)))
-    bowl, ripples = (
-        jnp.exp(-0.2 * jnp.sqrt((x**2).mean())),
-        jnp.cos(2 * np.pi * x).mean(),
-    )
+    bowl = jnp.exp(-0.2 * jnp.sqrt((x**2).mean()))
+    ripples = jnp.cos(2 * np.pi * x).mean()
     return 20 * (bowl - 1) + jnp.exp(ripples) - np.e
 
 

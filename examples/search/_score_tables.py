@@ -1,12 +1,14 @@
 """Tables of which model got which item right: from a file, or simulated."""
 
-import csv
-import pathlib
+import re
 
 import numpy as np
 import scipy.special
 
-_WORDS = {"true": "1", "false": "0", "": "nan"}
+from jaxopt_suite._examples import read_cells, reading, to_numbers
+
+_SUMMARY = re.compile(r"(grand |sub)?(totals?|sum|mean|average|avg|overall):?", re.I)
+_WORDS = {"true": "1", "false": "0", "": "nan", "na": "nan", "n/a": "nan"}
 
 
 def simulated(models: int, items: int) -> np.ndarray:
@@ -18,37 +20,29 @@ def simulated(models: int, items: int) -> np.ndarray:
 
 
 def _from_csv(path: str) -> np.ndarray:
-    lines = pathlib.Path(path).read_text("utf-8-sig").splitlines()
-    if not "".join(lines).strip():
-        raise ValueError("the file is empty")
-    delimiter = max(",;\t", key="".join(lines).count)
-    rows = enumerate(csv.reader(lines, delimiter=delimiter, skipinitialspace=True), 1)
-    (_, header), *body = [(n, row) for n, row in rows if "".join(row).strip()]
-    if len(set(header[1:])) < len(header) - 1 or {row[0] for _, row in body} <= {
-        "0",
-        "1",
-    }:
+    rows = read_cells(path)
+    _, *items = rows.pop(min(rows))
+    names = {row[0] for row in rows.values()}
+    if len(set(items)) < len(items) or (names and names <= {"0", "1"}):
         raise ValueError(
             "the first row must name each item once, and the first column the models"
         )
-    table = []
-    for line, row in body:
-        try:
-            if len(row) != len(header):
-                raise ValueError(f"{len(row)} cells, and the header has {len(header)}")
-            table.append([float(_WORDS.get(x.strip().lower(), x)) for x in row[1:]])
-        except ValueError as error:
-            raise ValueError(f"line {line}: {error}") from None
-    named = np.char.strip(header[1:]) != ""  # a trailing separator adds a blank column
-    return np.array(table)[:, named | ~np.isnan(table).all(0)]
+    if summaries := sorted(filter(_SUMMARY.fullmatch, [*names, *items])):
+        print(f"{path}: left out the summaries {summaries}")
+    columns = [i for i, item in enumerate(items, 1) if item not in summaries]
+    return to_numbers(
+        {
+            line: [_WORDS.get(row[i].lower(), row[i]) for i in columns]
+            for line, row in rows.items()
+            if row[0] not in summaries
+        }
+    )
 
 
 def read(path: str) -> np.ndarray:
     """Reads a CSV in UTF-8, or an .npz of packed `bits` and `n_items`."""
-    try:
+    with reading(path):
         if not path.endswith(".npz"):
             return _from_csv(path)
         with np.load(path) as arrays:
             return np.unpackbits(arrays["bits"], axis=1, count=int(arrays["n_items"]))
-    except (ValueError, KeyError, OSError) as error:
-        raise SystemExit(f"{path}: {error}") from None

@@ -13,34 +13,8 @@ from jaxopt_suite import pretrained
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GOOD = ["great", "lovely", "superb", "delightful", "excellent", "wonderful"]
 BAD = ["awful", "boring", "terrible", "horrible", "dreadful", "poor"]
-ANIMALS = [
-    "dog",
-    "cat",
-    "horse",
-    "cow",
-    "lion",
-    "tiger",
-    "wolf",
-    "goat",
-    "bear",
-    "fox",
-    "sheep",
-    "rabbit",
-]
-THINGS = [
-    "chair",
-    "table",
-    "car",
-    "spoon",
-    "lamp",
-    "rock",
-    "shoe",
-    "door",
-    "book",
-    "cup",
-    "train",
-    "hat",
-]
+ANIMALS = "dog cat horse cow lion tiger wolf goat bear fox sheep rabbit"
+THINGS = "chair table car spoon lamp rock shoe door book cup train hat"
 
 
 class Task(NamedTuple):
@@ -63,8 +37,8 @@ TASKS = {
     "animals": Task(
         ("Yes", "No"),
         (
-            [f"Is a {x} an animal?" for x in ANIMALS],
-            [f"Is a {x} an animal?" for x in THINGS],
+            [f"Is a {x} an animal?" for x in ANIMALS.split()],
+            [f"Is a {x} an animal?" for x in THINGS.split()],
         ),
     ),
     "numbers": Task(("Yes", "No"), (_comparisons(1), _comparisons(-1))),

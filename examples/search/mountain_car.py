@@ -25,11 +25,8 @@ def rollout(policy: Any, key: Array) -> tuple[Array, Array, Array]:
         seen, state, running = carry
         action = jnp.tanh(policy((seen + jnp.array([0.5, 0])) / jnp.array([0.5, 0.03])))
         after, state, reward, done, _ = ENV.step_env(key, state, action[0], PARAMS)
-        return (after, state, running & ~done), (
-            reward * running,
-            jnp.append(seen, action),
-            running,
-        )
+        record = reward * running, jnp.append(seen, action), running
+        return (after, state, running & ~done), record
 
     start = *ENV.reset(key, PARAMS), jnp.array(True)
     rewards, steps, mask = lax.scan(step, start, length=HORIZON)[1]

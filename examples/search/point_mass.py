@@ -52,11 +52,9 @@ def run(name: str, seed: int, num_steps: int = 80, **settings: Any) -> search.Ar
         if name == "random projection":
             # Calibrated as AutoQD's are: 90% of a first batch lies within -1 and 1.
             matrix = np.random.default_rng(seed).normal(size=(SIZE, 2))
-            f, edge, args = (
-                projected,
-                1.2,
-                (matrix / (1.645 * np.linalg.norm(matrix, axis=0)),),
-            )
+            f = projected
+            edge = 1.2
+            args = (matrix / (1.645 * np.linalg.norm(matrix, axis=0)),)
         searcher = search.CMAMAE(
             x0,
             bounds=[(-edge, edge)] * 2,
@@ -97,7 +95,7 @@ def main() -> None:
     for ax, name in zip(axes[1:], METHODS, strict=False):
         archive = archives[name][0]
         paths = jax.jit(jax.vmap(rollout))(archive.x)[1][..., :2]
-        plot.behaviours(paths, archive.scores, ax=ax).set(
+        plot.behaviors(paths, archive.scores, ax=ax).set(
             title=name, xlim=(-1, 1), ylim=(-1, 1)
         )
     save_figure("point_mass", figure)

@@ -19,9 +19,9 @@ METHODS: dict[str, dict[str, Any]] = {
     "default": {},
     "refined, ridge": {"predictor": "ridge"},
     "refined, MLP": {"predictor": "mlp"},
-    "k-means, ridge": {"predictor": "ridge", "start": "kmeans", "refinements": 0},
+    "k-means, ridge": {"predictor": "ridge", "start": "kmeans", "num_refinements": 0},
     "k-means, cluster weights": {"predictor": "cluster_weights", "start": "kmeans"},
-    "random, ridge": {"predictor": "ridge", "start": "random", "refinements": 0},
+    "random, ridge": {"predictor": "ridge", "start": "random", "num_refinements": 0},
 }
 
 

@@ -8,8 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxopt_suite._kernels import vary_like
-from jaxopt_suite._numerics import matmul
-from jaxopt_suite._numerics._kmeans import kmeans
+from jaxopt_suite._numerics import kmeans, matmul
 from jaxopt_suite.search._anchor_predictors import Layers, Rows, predict, ridge
 
 
@@ -19,9 +18,9 @@ def _profiles(rows: Rows) -> Array:
     return signs / jnp.maximum(jnp.linalg.norm(signs, axis=1, keepdims=True), 1e-6)
 
 
-def _distances(centres: Array, points: Array) -> Array:
+def _distances(centers: Array, points: Array) -> Array:
     """Squared, for each centre and point, less the centre's own square."""
-    return (points**2).sum(1) - 2 * matmul(centres, points.T)
+    return (points**2).sum(1) - 2 * matmul(centers, points.T)
 
 
 def starting_anchors(rows: Rows, k: int, start: str, key: Array) -> Array:
@@ -85,11 +84,8 @@ def refine(
         leaving = own.argmin()
         entering = others.at[anchors].set(-1).argmax().astype(jnp.int32)
         entering = jnp.where(len(anchors) < len(others), entering, anchors[leaving])
-        return anchors.at[leaving].set(entering), (
-            anchors,
-            error,
-            jnp.stack([anchors[leaving], entering]),
-        )
+        pair = jnp.stack([anchors[leaving], entering])
+        return anchors.at[leaving].set(entering), (anchors, error, pair)
 
     sets, errors, swaps = lax.scan(
         swap, vary_like(anchors, rows, key), jax.random.split(key, count + 1)

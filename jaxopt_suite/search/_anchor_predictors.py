@@ -7,11 +7,10 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax import Array, lax
-from jax.typing import ArrayLike
 
-from jaxopt_suite._core import checks
 from jaxopt_suite._kernels import vary_like
-from jaxopt_suite._numerics import eigh, matmul
+from jaxopt_suite._numerics import apply_gradients, eigh, matmul
+from jaxopt_suite.search._kendall import tau
 
 HIDDEN = 128, 64, 32
 _CHECKS = 40
@@ -41,9 +40,8 @@ def predict(layers: Layers, x: Array, key: Array | None = None) -> Array:
     """Maps anchor scores `(..., k)` to estimates. A key turns dropout on."""
     for depth, (weight, bias) in enumerate(layers[:-1]):
         x = jax.nn.gelu(matmul(x, weight) + bias)
-        if (
-            key is not None
-        ):  # a random word serves four units, as drawing costs the most
+        if key is not None:
+            # A random word serves four units, as drawing costs the most.
             words = jax.random.bits(
                 jax.random.fold_in(key, depth), (x.size // 4,), jnp.uint32
             )
@@ -55,65 +53,24 @@ def predict(layers: Layers, x: Array, key: Array | None = None) -> Array:
 
 def ridge(rows: Rows) -> tuple[Layers, Array]:
     """Returns the ridge fit with the least leave-one-out error, and that error."""
-    centre, level = rows.mean(rows.x), rows.mean(rows.y)
-    x, y = rows.live[:, None] * (rows.x - centre), rows.live * (rows.y - level)
+    center, level = rows.mean(rows.x), rows.mean(rows.y)
+    x, y = rows.live[:, None] * (rows.x - center), rows.live * (rows.y - level)
     values, vectors = eigh(matmul(x.T, x))
     # The penalties are for scores of 0 and 1, and shrink with the scores' range.
     reach = x.max() - x.min()
     penalties = jnp.logspace(-2, 3, 16, dtype=x.dtype) * jnp.clip(reach, 1e-9, 1) ** 2
-    shrink, turned = (
-        1 / (jnp.maximum(values, 0)[:, None] + penalties),
-        matmul(x, vectors),
-    )
+    shrink = 1 / (jnp.maximum(values, 0)[:, None] + penalties)
+    turned = matmul(x, vectors)
     weights = shrink * matmul(y, turned)[:, None]
     leverage = matmul(turned**2, shrink) + 1 / jnp.maximum(rows.live.sum(), 2)
     errors = rows.mean(
         ((matmul(turned, weights) - y[:, None]) / jnp.maximum(1 - leverage, 1e-4)) ** 2
     )
     weight = matmul(vectors, weights[:, errors.argmin(), None])
-    return ((weight, level - matmul(centre, weight)),), errors.min()
+    return ((weight, level - matmul(center, weight)),), errors.min()
 
 
-def tau(a: Array, b: Array, live: Array) -> Array:
-    """Kendall's tau-b over the live entries, in chunks of pairs."""
-
-    def counts(row: tuple[Array, Array, Array]) -> Array:
-        s, t = (
-            row[2] * live * ((u > x).astype(live.dtype) - (u < x))
-            for u, x in zip(row, (a, b), strict=False)
-        )
-        return jnp.stack([s * t, s * s, t * t]).sum(1)
-
-    both, first, second = lax.map(counts, (a, b, live), batch_size=256).sum(0)
-    return both / (jnp.sqrt(first) * jnp.sqrt(second))
-
-
-def kendall_tau(a: ArrayLike, b: ArrayLike) -> Array:
-    """Returns Kendall's tau-b, the agreement of two rankings, from -1 to 1.
-
-    It compares all pairs. A NaN, or a ranking that is one tie, gives NaN.
-
-    Args:
-        a: Scores, of shape `(n,)`.
-        b: Other scores of the same things.
-
-    Examples:
-        >>> from jaxopt_suite import search
-        >>> round(float(search.kendall_tau([1, 2, 3], [1, 3, 2])), 3)
-        0.333
-    """
-    a, b = checks.real_array("a", a), checks.real_array("b", b)
-    checks.shape("a", a, "n")
-    checks.shape("b", b, len(a), because="to match a")
-    return _kendall(a, b, jnp.ones(len(a), checks.float_dtype(a, b)))
-
-
-@jax.jit
-def _kendall(a: Array, b: Array, live: Array) -> Array:
-    return jnp.where((jnp.isnan(a) | jnp.isnan(b)).any(), jnp.nan, tau(a, b, live))
-
-
-def descend(
+def train_layers(
     train: Rows,
     valid: Rows,
     key: Array,
@@ -136,31 +93,27 @@ def descend(
     )
     optimizer = optax.adam(rate)
 
-    def step(count: Array, carry: Any) -> Any:
-        def loss(layers: Layers) -> Array:
-            return train.mean(
-                (predict(layers, train.x, jax.random.fold_in(dropout, count)) - train.y)
-                ** 2
-            )
+    def loss(layers: Layers, count: Array) -> Array:
+        predicted = predict(layers, train.x, jax.random.fold_in(dropout, count))
+        return train.mean((predicted - train.y) ** 2)
 
-        updates, state = optimizer.update(jax.grad(loss)(carry[0]), carry[1])
-        return optax.apply_updates(carry[0], updates), state
+    def step(count: Array, carry: Any) -> Any:
+        layers, state = carry
+        return apply_gradients(optimizer, layers, state, jax.grad(loss)(layers, count))
 
     def check(index: Array, carry: Any) -> Any:
-        trained = lax.fori_loop(
-            index * steps // _CHECKS, (index + 1) * steps // _CHECKS, step, carry[0]
-        )
-        found = predict(trained[0], valid.x)
-        new = (
-            trained[0],
-            valid.mean((found - valid.y) ** 2),
-            tau(found, valid.y, valid.live),
-        )
+        trained, best = carry
+        first, last = index * steps // _CHECKS, (index + 1) * steps // _CHECKS
+        layers, state = lax.fori_loop(first, last, step, trained)
+        found = predict(layers, valid.x)
+        error = valid.mean((found - valid.y) ** 2)
+        agreement = tau(found, valid.y, valid.live)
+        _, best_error, best_agreement = best
+        better = (error <= best_error) & ~(agreement < best_agreement)
         # Tau is noisy, so it cannot hold back a checkpoint with a far smaller error.
-        better = (new[1] <= carry[1][1]) & ~(new[2] < carry[1][2]) | (
-            new[1] < 0.8 * carry[1][1]
-        )
-        return trained, optax.tree.where(better, new, carry[1])
+        better |= error < 0.8 * best_error
+        best = optax.tree.where(better, (layers, error, agreement), best)
+        return (layers, state), best
 
     best = layers, jnp.array(jnp.inf, dtype), jnp.array(-1, dtype)
     start = vary_like(((layers, optimizer.init(layers)), best), train, key, rate)

@@ -46,7 +46,10 @@ class Archive(eqx.Module):
     def empty(
         cls, x: Any, *, bounds: ArrayLike | Sequence[Any], cells: int | Sequence[int]
     ) -> "Archive":
-        """Makes a grid for candidates like `x`, with `cells` along each descriptor."""
+        """Makes a grid for candidates like `x`, with `cells` along each descriptor.
+
+        The elites get the dtypes of `x`, so write 0.0 and not 0 for floats.
+        """
         arrays, rest = eqx.partition(x, eqx.is_array_like)
         arrays = jax.tree.map(jnp.asarray, arrays)
         bounds, shape = grid(
@@ -101,10 +104,21 @@ class Archive(eqx.Module):
             lambda a: jax.ShapeDtypeStruct((len(scores), *a.shape[1:]), a.dtype), like
         )
         checks.same_shapes("x", x, "a batch of the archive's candidates", batch)
+        for new, old in zip(jax.tree.leaves(x), jax.tree.leaves(like), strict=True):
+            if _kind(new) > _kind(old):
+                raise TypeError(
+                    f"x must fit the archive's dtype, {old.dtype}, got {new.dtype}. "
+                    "Give Archive.empty a candidate of that kind."
+                )
         dtype = self.scores.dtype
         return _add(
             self, x, jnp.asarray(scores, dtype), jnp.asarray(descriptors, dtype)
         )
+
+
+def _kind(x: Array) -> int:
+    """Ranks booleans below integers, and those below floats."""
+    return 2 if eqx.is_inexact_array(x) else int(x.dtype != bool)
 
 
 def grid(bounds: Any, cells: Any, dtype: Any) -> tuple[Array, tuple[int, ...]]:

@@ -70,7 +70,7 @@ class AutoQD(Searcher):
         covariance: As for `CMAMAE`.
     """
 
-    inner: mae.CMAMAE
+    _inner: mae.CMAMAE
     spread: Array
     bandwidth: Array
     discount: Array
@@ -107,7 +107,7 @@ class AutoQD(Searcher):
         if step_size is None:
             count = checks.count("num_emitters", num_emitters, 1)
             step_size = spread * np.geomspace(1, 0.25, count)
-        self.inner = mae.CMAMAE(
+        self._inner = mae.CMAMAE(
             x0,
             bounds=[(-_EDGE, _EDGE)] * k,
             cells=cells,
@@ -118,7 +118,7 @@ class AutoQD(Searcher):
             min_score=min_score,
             covariance=covariance,
         )
-        dtype = self.inner.bounds.dtype
+        dtype = self._inner.bounds.dtype
         width = (2 * self.step_dim) ** 0.5 if bandwidth is None else bandwidth
         self.spread = jnp.asarray(spread, dtype)
         self.bandwidth = jnp.asarray(
@@ -131,7 +131,7 @@ class AutoQD(Searcher):
     @property
     def batch_size(self) -> int:
         """How many candidates `ask` gives, and `tell` takes."""
-        return self.inner.batch_size
+        return self._inner.batch_size
 
     def init(self, *, key: Array) -> AutoQDState:
         """Returns the state before any evaluation."""
@@ -148,7 +148,7 @@ class AutoQD(Searcher):
         scores: Any,
         trajectories: Any,
         mask: Any = None,
-    ) -> AutoQDState:  # pyright: ignore[reportIncompatibleMethodOverride]
+    ) -> AutoQDState:
         """Takes the batch in the order asked, its scores and what each policy did.
 
         `trajectories` has shape `(n, T, step_dim)`, or `(n, rollouts, T, step_dim)`.
@@ -157,12 +157,12 @@ class AutoQD(Searcher):
         """
         steps, mask = self._steps(trajectories, mask, self.batch_size)
         return _tell(
-            self, _checked(state), *mae.told(self.inner, x, scores), steps, mask
+            self, _checked(state), *mae.told(self._inner, x, scores), steps, mask
         )
 
     def result(self, state: AutoQDState) -> SearchSolution:
         """Returns the best elite, and all of them as `archive`."""
-        return solution(state, *mae.elites(self.inner, _checked(state).inner.archive))
+        return solution(state, *mae.elites(self._inner, _checked(state).inner.archive))
 
     def describe(
         self, state: AutoQDState, trajectories: Any, mask: Any = None
@@ -201,7 +201,7 @@ def _checked(state: AutoQDState) -> AutoQDState:
 @eqx.filter_jit
 def _init(qd: AutoQD, key: Array) -> AutoQDState:
     key, draws = jax.random.split(key)
-    inner, size = qd.inner.init(key=key), qd.num_features
+    inner, size = qd._inner.init(key=key), qd.num_features
     cells, k = inner.archive.descriptors.shape
     embeddings, *projection = (
         jnp.zeros(x, qd.spread.dtype) for x in ((cells, size), (size, k), k)
@@ -214,7 +214,7 @@ def _init(qd: AutoQD, key: Array) -> AutoQDState:
 def _ask(qd: AutoQD, state: AutoQDState) -> Any:
     emitters, started = state.inner.emitters, state.inner.archive.occupied.any()
     sizes = jnp.where(started, emitters.step_size, qd.spread)
-    return qd.inner.ask(
+    return qd._inner.ask(
         state.inner._replace(emitters=emitters._replace(step_size=sizes))
     )
 
@@ -223,7 +223,7 @@ def _insert(
     qd: AutoQD, state: AutoQDState, x: Array, scores: Array, embeddings: Array
 ) -> tuple[AutoQDState, Array]:
     descriptors = state.projection(embeddings)
-    inner, gains = mae.insert(qd.inner, state.inner, x, scores, descriptors)
+    inner, gains = mae.insert(qd._inner, state.inner, x, scores, descriptors)
     live = jnp.where(gains > -jnp.inf, scores, jnp.nan)
     twin = eqx.tree_at(lambda a: a.x, state.inner.archive, state.embeddings)
     stored = twin.add(embeddings, live, descriptors).x
@@ -279,4 +279,4 @@ def _tell(
     due = ~started | (state.tally.steps + 1 == np.array(qd.refit_at, np.int32)).any()
     batch = qd, state._replace(features=features), rows, scores, embeddings
     state, gains = lax.cond(due, lambda: _refit(*batch), lambda: _insert(*batch))
-    return state._replace(inner=mae.adapt(qd.inner, state.inner, rows, gains, due))
+    return state._replace(inner=mae.adapt(qd._inner, state.inner, rows, gains, due))

@@ -7,8 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxopt_suite._numerics import matmul
-from jaxopt_suite._numerics._triangular import solve_lower
+from jaxopt_suite._numerics import matmul, solve_lower
 
 
 class Emitter(NamedTuple):

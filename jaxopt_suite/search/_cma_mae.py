@@ -14,8 +14,7 @@ from jax.typing import ArrayLike
 
 from jaxopt_suite._core import checks
 from jaxopt_suite._kernels import vary_like
-from jaxopt_suite._numerics import flatten
-from jaxopt_suite._numerics._triangular import cholesky
+from jaxopt_suite._numerics import cholesky, flatten
 from jaxopt_suite.search import _cma_es as cma
 from jaxopt_suite.search._archive import Archive, grid
 from jaxopt_suite.search._searcher import (
@@ -73,7 +72,7 @@ class CMAMAE(Searcher):
     cells: tuple[int, ...] = eqx.field(static=True)
     num_emitters: int = eqx.field(static=True)
     emitter_size: int = eqx.field(static=True)
-    diagonal: bool = eqx.field(static=True)
+    _diagonal: bool = eqx.field(static=True)
     _scored_by: ClassVar[str] = "(score, descriptor)"
 
     def __init__(
@@ -115,7 +114,7 @@ class CMAMAE(Searcher):
         self.min_score = None if min_score is None else jnp.asarray(min_score, dtype)
         checks.choice("covariance", covariance, ("auto", "full", "diagonal"))
         large = sum(x.size for x in leaves) > _LARGEST_FULL
-        self.diagonal = large if covariance == "auto" else covariance == "diagonal"
+        self._diagonal = large if covariance == "auto" else covariance == "diagonal"
 
     @property
     def batch_size(self) -> int:
@@ -133,7 +132,7 @@ class CMAMAE(Searcher):
 
     def tell(
         self, state: CMAMAEState, x: Any, scores: Any, descriptors: Any
-    ) -> CMAMAEState:  # pyright: ignore[reportIncompatibleMethodOverride]
+    ) -> CMAMAEState:
         """Takes the batch in the order asked, its scores and descriptors `(n, k)`."""
         checks.instance("state", state, CMAMAEState, "a state from CMAMAE.init")
         x, scores = told(self, x, scores)
@@ -200,7 +199,7 @@ def elites(mae: CMAMAE, archive: Archive) -> tuple[Any, Array, Archive]:
 
 def _fresh(mae: CMAMAE, means: Array) -> cma.Emitter:
     steps = jnp.broadcast_to(mae.step_size, mae.num_emitters)
-    return jax.vmap(functools.partial(cma.fresh, diagonal=mae.diagonal))(means, steps)
+    return jax.vmap(functools.partial(cma.fresh, diagonal=mae._diagonal))(means, steps)
 
 
 @eqx.filter_jit
@@ -251,9 +250,8 @@ def insert(
         kept * before + (1 - kept) * mean, mode="drop"
     )
     archive = state.archive.add(x, jnp.where(live, scores, jnp.nan), descriptors)
-    return state._replace(
-        archive=archive, thresholds=thresholds, min_score=floor
-    ), gains
+    state = state._replace(archive=archive, thresholds=thresholds, min_score=floor)
+    return state, gains
 
 
 def restart(mae: CMAMAE, state: CMAMAEState, which: Array) -> CMAMAEState:
@@ -281,11 +279,11 @@ def adapt(
     mae: CMAMAE, state: CMAMAEState, x: Array, gains: Array, force: ArrayLike = False
 ) -> CMAMAEState:
     """Updates the emitters, and restarts the spent, or by force all."""
-    rates = cma.rates(x.shape[1], mae.emitter_size, mae.diagonal)
+    rates = cma.rates(x.shape[1], mae.emitter_size, mae._diagonal)
     merit = gains.reshape(mae.num_emitters, -1)
     update = jax.vmap(functools.partial(cma.update, c=rates))
     emitters = update(state.emitters, x.reshape(*merit.shape, -1), merit)
-    if mae.diagonal:
+    if mae._diagonal:
         factor = jnp.sqrt(emitters.covariance)
     else:
         factor = lax.cond(

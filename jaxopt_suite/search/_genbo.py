@@ -1,6 +1,5 @@
 """GenBO: a generative model, trained on utilities, proposes the next batch."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -12,8 +11,17 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxopt_suite._core import checks
-from jaxopt_suite._kernels import vary_like
 from jaxopt_suite.search import _genbo_losses as losses
+from jaxopt_suite.search._proposal_fit import (
+    check_methods,
+    checked_candidates,
+    checked_rate,
+    log_probs,
+    one_sample,
+    proposal_dtype,
+    train,
+    weights_of,
+)
 from jaxopt_suite.search._searcher import (
     Searcher,
     SearchSolution,
@@ -27,8 +35,7 @@ from jaxopt_suite.search._searcher import (
 class GenBOState(NamedTuple):
     """The data, where a failed trial scores -inf, and the proposal's weights.
 
-    `first` is the size of the first batch, and `distinct` counts the different
-    candidates in the last.
+    `num_distinct` counts the different candidates in the last batch.
     """
 
     tally: Tally
@@ -37,72 +44,8 @@ class GenBOState(NamedTuple):
     scores: Array
     log_sampler: Array
     used: Array
-    first: Array
-    distinct: Array
-
-
-def _distribution(name: str, value: Any, *methods: str) -> None:
-    for method in methods:
-        if not callable(getattr(value, method, None)):
-            raise TypeError(
-                f"{name} must have a method {method}, got a {type(value).__name__}."
-            )
-
-
-def _weights(proposal: Any) -> Any:
-    return eqx.filter(proposal, eqx.is_inexact_array)
-
-
-def _dtype(proposal: Any) -> np.dtype:
-    _distribution("proposal", proposal, "sample", "log_prob")
-    if not (leaves := jax.tree.leaves(_weights(proposal))):
-        raise TypeError("proposal must be an Equinox module with weights, got none.")
-    return checks.float_dtype(*leaves)
-
-
-def _rate(proposal: Any, learning_rate: Any) -> Array:
-    if learning_rate is None:
-        learning_rate = getattr(proposal, "learning_rate", 0.01)
-    rate = checks.scalar("learning_rate", learning_rate, ends="()")
-    return jnp.asarray(rate, _dtype(proposal))
-
-
-def _log_probs(model: Any, x: Array) -> Array:
-    return jax.vmap(lambda row: checks.objective("log_prob", model.log_prob(row)))(x)
-
-
-def _candidates(name: str, x: Any, like: Any) -> Array:
-    whole = jnp.issubdtype(like.dtype, jnp.integer)
-    x = (checks.integer_array if whole else checks.real_array)(name, x)
-    checks.shape(name, x, "n", *like.shape, because="like the proposal's samples")
-    return jnp.asarray(x, like.dtype)
-
-
-def _one_sample(proposal: Any) -> Any:
-    like = eqx.filter_eval_shape(lambda: proposal.sample(jax.random.key(0)))
-    checks.instance("a sample of proposal", like, jax.ShapeDtypeStruct, "one array")
-    return like
-
-
-def _descend(
-    loss_fn: Callable[[Any, Any], Array],
-    weights: Any,
-    optimizer: Any,
-    batches: Array,
-    *data: Any,
-) -> Any:
-    """Takes a step on each batch. Weights that end up not finite are undone."""
-
-    def step(carry: Any, batch: Any) -> tuple[Any, None]:
-        updates, moments = optimizer.update(
-            jax.grad(loss_fn)(carry[0], batch), carry[1], carry[0]
-        )
-        return (optax.apply_updates(carry[0], updates), moments), None
-
-    start = vary_like((weights, optimizer.init(weights)), weights, batches, data)
-    found = lax.scan(step, start, batches)[0][0]
-    finite = jnp.stack([jnp.isfinite(x).all() for x in jax.tree.leaves(found)]).all()
-    return jax.tree.map(lambda new, old: jnp.where(finite, new, old), found, weights)
+    first_batch_size: Array
+    num_distinct: Array
 
 
 class GenBO(Searcher):
@@ -172,18 +115,16 @@ class GenBO(Searcher):
         learning_rate: ArrayLike | None = None,
         optimizer: optax.GradientTransformation | None = None,
     ) -> None:
-        dtype = _dtype(proposal)
+        dtype = proposal_dtype(proposal)
         if prior is not None:
-            _distribution("prior", prior, "log_prob")
+            check_methods("prior", prior, "log_prob")
         checks.choice("loss", loss, losses.LOSSES)
         checks.choice("utility", utility, losses.UTILITIES)
         self.importance_weights = checks.flag("importance_weights", importance_weights)
         if importance_weights and "preference" in loss:
             raise ValueError(f"importance_weights is for the KL losses, got {loss!r}.")
         if optimizer is not None:
-            checks.instance(
-                "optimizer", optimizer, optax.GradientTransformation, "optax's"
-            )
+            checks.optimizer("optimizer", optimizer)
             if learning_rate is not None:
                 raise ValueError("Give learning_rate or optimizer, got both.")
         self.proposal, self.prior, self.optimizer = proposal, prior, optimizer
@@ -205,7 +146,7 @@ class GenBO(Searcher):
         self.regularization = jnp.asarray(
             checks.scalar("regularization", regularization), dtype
         )
-        self.learning_rate = _rate(proposal, learning_rate)
+        self.learning_rate = checked_rate(proposal, learning_rate)
 
     def init(self, *, key: Array) -> GenBOState:
         """Returns the state before any evaluation. `tell` it the data that you have."""
@@ -223,7 +164,7 @@ class GenBO(Searcher):
                 cannot give. Inside, that is a failed trial.
         """
         rows = _checked(state).x
-        x = _candidates("x", x, jax.ShapeDtypeStruct(rows.shape[1:], rows.dtype))
+        x = checked_candidates("x", x, jax.ShapeDtypeStruct(rows.shape[1:], rows.dtype))
         scores = told_scores(scores, len(x), state.scores.dtype)
         if len(x) > self.max_evaluations:
             raise ValueError(
@@ -254,19 +195,18 @@ def _checked(state: GenBOState) -> GenBOState:
 
 @eqx.filter_jit
 def _init(genbo: GenBO, key: Array) -> GenBOState:
-    rows, dtype, like = (
-        genbo.max_evaluations,
-        genbo.beta.dtype,
-        _one_sample(genbo.proposal),
-    )
+    rows = genbo.max_evaluations
+    dtype = genbo.beta.dtype
+    like = one_sample(genbo.proposal)
     return GenBOState(
         Tally.start(key),
-        _weights(genbo.proposal),
+        weights_of(genbo.proposal),
         jnp.zeros((rows, *like.shape), like.dtype),
         jnp.full(rows, -jnp.inf, dtype),
         jnp.zeros(rows, dtype),
         jnp.zeros(rows, bool),
-        *(jnp.zeros((), jnp.int32) for _ in "12"),
+        first_batch_size=jnp.zeros((), jnp.int32),
+        num_distinct=jnp.zeros((), jnp.int32),
     )
 
 
@@ -285,10 +225,8 @@ def _result(state: GenBOState) -> SearchSolution:
 def _distinct(x: Array) -> Array:
     """Counts different rows by a hash, so that a large batch costs only a sort."""
     bits = lax.bitcast_convert_type(x, jnp.uint8).reshape(len(x), -1).astype(jnp.uint32)
-    odd = (
-        np.random.default_rng(0).integers(2**32, size=bits.shape[1], dtype=np.uint32)
-        | 1
-    )
+    rng = np.random.default_rng(0)
+    odd = rng.integers(2**32, size=bits.shape[1], dtype=np.uint32) | 1
     hashes = jnp.sort((bits * odd).sum(1, dtype=jnp.uint32))
     return 1 + (hashes[1:] != hashes[:-1]).sum(dtype=jnp.int32)
 
@@ -298,7 +236,7 @@ def _tell(
     genbo: GenBO, state: GenBOState, x: Array, scores: Array
 ) -> tuple[GenBOState, Array]:
     x, scores = no_derivative((x, scores))
-    log_sampler = _log_probs(genbo.distribution(state), x).astype(scores.dtype)
+    log_sampler = log_probs(genbo.distribution(state), x).astype(scores.dtype)
     possible, finite = jnp.isfinite(log_sampler), jnp.isfinite(scores)
     # Empty rows fill first, from the top, and then the worst give way.
     rows = jnp.lexsort((state.scores, state.used))[: len(x)]
@@ -314,8 +252,10 @@ def _tell(
         ),
         log_sampler=state.log_sampler.at[slots].set(log_sampler, mode="drop"),
         used=state.used.at[slots].set(True, mode="drop"),
-        first=jnp.where(state.tally.steps == 0, len(x), state.first),
-        distinct=_distinct(x),
+        first_batch_size=jnp.where(
+            state.tally.steps == 0, len(x), state.first_batch_size
+        ),
+        num_distinct=_distinct(x),
     )
     tally = state.tally.after(possible & finite)
     weights = _fit(genbo, state, tally.evaluations)
@@ -326,14 +266,16 @@ def _fit(genbo: GenBO, state: GenBOState, evaluations: Array) -> Any:
     dtype, live = state.scores.dtype, state.scores > -jnp.inf
     # An empty row may hold what the proposal cannot give, so it borrows the first.
     x = state.x[jnp.where(state.used, jnp.arange(len(live)), 0)]
-    span = jnp.maximum(genbo.max_evaluations - genbo.batch_size - state.first, 1)
-    done = jnp.minimum((evaluations - state.first) / span, 1).astype(dtype)
+    span = jnp.maximum(
+        genbo.max_evaluations - genbo.batch_size - state.first_batch_size, 1
+    )
+    done = jnp.minimum((evaluations - state.first_batch_size) / span, 1).astype(dtype)
     low, high = jnp.log(genbo.quantiles)
     quantile = jnp.exp(low * (high / low) ** done)
     utility = losses.utilities(genbo.utility, state.scores, live, quantile)
     log_prior = jnp.zeros_like(utility)
     if genbo.prior is not None:
-        log_prior = _log_probs(genbo.prior, x).astype(dtype)
+        log_prior = log_probs(genbo.prior, x).astype(dtype)
     used = state.used & jnp.isfinite(log_prior)
     log_sampler = state.log_sampler * genbo.importance_weights
     shares = losses.kl_weights(used * utility, log_prior - log_sampler)
@@ -341,7 +283,7 @@ def _fit(genbo: GenBO, state: GenBOState, evaluations: Array) -> Any:
     flip = genbo.flip_probability if genbo.loss == "robust_preference" else 0.0
 
     def loss(weights: Any, key: Array) -> Array:
-        log_q = _log_probs(eqx.combine(weights, genbo.proposal), x).astype(dtype)
+        log_q = log_probs(eqx.combine(weights, genbo.proposal), x).astype(dtype)
         if "preference" in genbo.loss:
             other = (count * jax.random.uniform(key, used.shape)).astype(jnp.int32)
             signs = jnp.sign(utility - utility[other]) * (used & used[other])
@@ -351,72 +293,12 @@ def _fit(genbo: GenBO, state: GenBOState, evaluations: Array) -> Any:
             value = losses.forward_kl(log_q, shares)
         if genbo.loss == "balanced_forward_kl":
             value += losses.balance(log_q, log_sampler, used)
-        moved = optax.tree.sub(weights, _weights(genbo.proposal))
-        return value + genbo.regularization / count * optax.tree.norm(
-            moved, squared=True
-        )
+        moved = optax.tree.sub(weights, weights_of(genbo.proposal))
+        distance = optax.tree.norm(moved, squared=True)
+        return value + genbo.regularization / count * distance
 
     keys = jax.random.split(state.tally.keys()[2], genbo.fit_steps)
     optimizer = genbo.optimizer or optax.adam(genbo.learning_rate)
-    return _descend(
+    return train(
         loss, state.weights, optimizer, keys, state, eqx.filter(genbo, eqx.is_array)
     )
-
-
-def fit_prior(
-    proposal: Any,
-    examples: ArrayLike,
-    *,
-    num_steps: int = 200,
-    learning_rate: ArrayLike | None = None,
-    regularization: ArrayLike = 0.1,
-) -> Any:
-    """Returns a proposal fitted to feasible examples by maximum likelihood.
-
-    Args:
-        proposal: As for `GenBO`.
-        examples: One in each row. A row that the proposal cannot give, such as one with
-            a NaN, is left out.
-        num_steps: Adam's steps.
-        learning_rate: By default the proposal's `learning_rate`, or else 0.01.
-        regularization: As for `GenBO`. It leaves some mass for what was not seen.
-
-    Examples:
-        >>> import numpy as np
-        >>> from jaxopt_suite import search
-        >>> prior = search.fit_prior(
-        ...     search.MeanFieldCategorical(2, 3), [[0, 1], [0, 2]] * 50)
-        >>> round(float(np.exp(prior.log_prob([0, 2]))), 1)
-        0.5
-    """
-    rate = _rate(proposal, learning_rate)
-    examples = _candidates("examples", examples, _one_sample(proposal))
-    penalty = jnp.asarray(checks.scalar("regularization", regularization), rate.dtype)
-    if not len(examples):
-        raise ValueError("examples must hold a row or more, got none.")
-    fitted, count = _fit_prior(
-        proposal, examples, rate, penalty, checks.count("num_steps", num_steps)
-    )
-    if checks.concrete(count) == 0:
-        raise ValueError(
-            "examples must hold a row that the proposal can give, got none."
-        )
-    return fitted
-
-
-@eqx.filter_jit
-def _fit_prior(
-    proposal: Any, x: Array, rate: Array, penalty: Array, num_steps: int
-) -> tuple[Any, Array]:
-    live, start = jnp.isfinite(_log_probs(proposal, x)), _weights(proposal)
-    x, count = x[jnp.where(live, jnp.arange(len(x)), jnp.argmax(live))], live.sum()
-
-    def loss(weights: Any, _: Array) -> Array:
-        likelihood = (live * _log_probs(eqx.combine(weights, proposal), x)).sum()
-        moved = optax.tree.norm(optax.tree.sub(weights, start), squared=True)
-        return (penalty * moved - likelihood) / count.astype(rate.dtype)
-
-    found = _descend(
-        loss, start, optax.adam(rate), jnp.arange(num_steps), x, rate, penalty
-    )
-    return eqx.combine(found, proposal), count

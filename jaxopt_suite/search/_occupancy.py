@@ -19,11 +19,11 @@ _SPIKE = 5.0  # how far beyond the usual range a step is left out, in its widths
 
 
 class Features(NamedTuple):
-    """Random Fourier features of steps, less `centre` and over `scale`."""
+    """Random Fourier features of steps, less `center` and over `scale`."""
 
     frequencies: Array
     phases: Array
-    centre: Array
+    center: Array
     scale: Array
 
 
@@ -53,23 +53,22 @@ def fitted_to(features: Features, steps: Array, mask: Array) -> Features:
     """Takes the centre and the scale from the steps `(n, ..., dim)` that count."""
     steps = steps.reshape(len(steps), -1, steps.shape[-1])
     live = mask.reshape(steps.shape[:2]) & jnp.isfinite(steps).all(2)
-    centre, scale = jax.vmap(_centre_and_scale, (2, None))(steps, live)
-    return features._replace(centre=centre, scale=scale)
+    center, scale = jax.vmap(_center_and_scale, (2, None))(steps, live)
+    return features._replace(center=center, scale=scale)
 
 
-def _centre_and_scale(values: Array, live: Array) -> tuple[Array, Array]:
+def _center_and_scale(values: Array, live: Array) -> tuple[Array, Array]:
     """Takes one coordinate, a row for each policy, and leaves its spikes out.
 
     The usual range is what nine policies in ten stay within, so a brief event that
     many of them show is no spike.
     """
-    high, low = (
-        sign
-        * live_entry(
-            jnp.max(sign * values, 1, where=live, initial=-jnp.inf), live.any(1), 0.9
-        )
-        for sign in (1, -1)
-    )
+
+    def usual_peak(values: Array) -> Array:
+        peaks = jnp.max(values, 1, where=live, initial=-jnp.inf)
+        return live_entry(peaks, live.any(1), 0.9)
+
+    high, low = usual_peak(values), -usual_peak(-values)
     margin = jnp.where(high > low, _SPIKE * (high - low), jnp.inf)
     live &= ~((values < low - margin) | (values > high + margin))
     count = jnp.maximum(live.sum(), 1).astype(values.dtype)
@@ -85,7 +84,7 @@ def embed(features: Features, steps: Array, mask: Array, discount: Array) -> Arr
     """
     weights = discount ** jnp.arange(steps.shape[2], dtype=steps.dtype)
     weights = mask * weights / (weights.sum() * steps.shape[1])
-    steps = jnp.where(mask[..., None], (steps - features.centre) / features.scale, 0)
+    steps = jnp.where(mask[..., None], (steps - features.center) / features.scale, 0)
     waves = jnp.cos(matmul(steps, features.frequencies) + features.phases)
     total = jnp.einsum("nrt,nrtd->nd", weights, waves, precision="highest")
     return math.sqrt(2 / len(features.phases)) * total
@@ -104,8 +103,8 @@ def calibrated_pca(embeddings: Array, weights: Array, k: int) -> Projection:
     live = weights > 0
     weights = weights / jnp.where(live.any(), weights.sum(), 1)
     embeddings = jnp.where(live[:, None], embeddings, 0)
-    centre = matmul(weights, embeddings)
-    rows = embeddings - centre
+    center = matmul(weights, embeddings)
+    rows = embeddings - center
     axes = eigh(matmul(rows.T * weights, rows))[1][:, :k]
     axes *= jnp.sign(axes[jnp.argmax(abs(axes), 0), jnp.arange(k)])
     ends = jnp.array([0.05, 0.95], rows.dtype)
@@ -114,14 +113,13 @@ def calibrated_pca(embeddings: Array, weights: Array, k: int) -> Projection:
     )
     # Embeddings are about 1 long, so a smaller spread than this is rounding.
     half = jnp.where(high - low > 100 * jnp.finfo(rows.dtype).eps, (high - low) / 2, 1)
-    return Projection(axes / half, -(matmul(centre, axes) + (low + high) / 2) / half)
+    return Projection(axes / half, -(matmul(center, axes) + (low + high) / 2) / half)
 
 
 def vendi_score(embeddings: Array, live: Array) -> Array:
     """Returns the effective number of distinct live rows, under the cosine kernel."""
     norms = jnp.linalg.norm(embeddings, axis=1, keepdims=True)
     rows = jnp.where(live[:, None] & (norms > 0), embeddings / norms, 0)
-    shares = eigh(matmul(rows.T, rows) / jnp.maximum(live.sum(), 1).astype(rows.dtype))[
-        0
-    ]
+    count = jnp.maximum(live.sum(), 1).astype(rows.dtype)
+    shares, _ = eigh(matmul(rows.T, rows) / count)
     return live.any() * jnp.exp(jax.scipy.special.entr(jnp.maximum(shares, 0)).sum())

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.scipy.special import ndtri
 
-from jaxopt_suite.search._searcher import draw
+from jaxopt_suite._numerics import draw
 
 OPERATORS = ("crossover", "swap", "delete", "add", "rephrase", "merge")
 

@@ -6,13 +6,11 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import optax
-from jax import Array, lax
+from jax import Array
 
 from jaxopt_suite._core import checks
-from jaxopt_suite._kernels import vary_like
-from jaxopt_suite._numerics import matmul, shifted_solve
+from jaxopt_suite._numerics import descend, draw, matmul, shifted_solve
 from jaxopt_suite.search._prompt_edits import length
-from jaxopt_suite.search._searcher import draw
 
 _PENALTY = 2.0
 _PAIRS = 256
@@ -29,16 +27,14 @@ def ridge(genomes: Array, targets: Array, counts: Array, size: int) -> Array:
     """Returns the weights of the components and of the length, and the intercept."""
     x, counts = _features(genomes, size, targets.dtype), counts.astype(targets.dtype)
     shares = counts / jnp.maximum(counts.sum(), 1)
-    centre, level = matmul(shares, x), matmul(shares, targets)
-    x, y = (
-        jnp.sqrt(counts)[:, None] * (x - centre),
-        jnp.sqrt(counts) * (targets - level),
-    )
+    center, level = matmul(shares, x), matmul(shares, targets)
+    x = jnp.sqrt(counts)[:, None] * (x - center)
+    y = jnp.sqrt(counts) * (targets - level)
     if len(x) < size:
         weights = matmul(shifted_solve(matmul(x, x.T), _PENALTY, y), x)
     else:
         weights = shifted_solve(matmul(x.T, x), _PENALTY, matmul(y, x))
-    return jnp.append(weights, level - matmul(centre, weights))
+    return jnp.append(weights, level - matmul(center, weights))
 
 
 def ridge_scores(weights: Array, genomes: Array) -> Array:
@@ -63,20 +59,14 @@ def train_on_pairs(
 ) -> Any:
     """Returns the weights after Adam on -log sigmoid(better - worse - margin)."""
     weights, rest = eqx.partition(model, eqx.is_inexact_array)
-    optimizer = optax.adam(learning_rate)
 
-    def loss(weights: Any, pairs: Array) -> Array:
+    def loss(weights: Any, uniform: Array) -> Array:
+        pairs = draw(live, uniform)
         found = model_scores(eqx.combine(weights, rest), genomes[pairs.ravel()])
         first, second = found.reshape(2, -1)
         gap = targets[pairs[0]] - targets[pairs[1]]
         terms = jax.nn.softplus(abs(gap) - jnp.sign(gap) * (first - second))
         return jnp.where(gap != 0, terms, 0).mean()
 
-    def step(carry: Any, uniform: Array) -> tuple[Any, None]:
-        grads = jax.grad(loss)(carry[0], draw(live, uniform))
-        updates, moments = optimizer.update(grads, carry[1])
-        return (optax.apply_updates(carry[0], updates), moments), None
-
     uniform = jax.random.uniform(key, (num_steps, 2, _PAIRS))
-    carry = vary_like((weights, optimizer.init(weights)), targets, uniform)
-    return lax.scan(step, carry, uniform)[0][0]
+    return descend(loss, optax.adam(learning_rate), weights, uniform, targets)[0]

@@ -193,11 +193,11 @@ def optimize_prompt(
         max_evaluations=budget,
         max_length=max_length,
         batch_size=batch_size,
-        population=max(200, 2 * checks.count("batch_size", batch_size, 1)),
+        population_size=max(200, 2 * checks.count("batch_size", batch_size, 1)),
         method=method,
         alternatives=_padded([similar.get(i, []) for i in range(size)]),
         merges=_padded([[i, *parts] for i, parts in merged.items()]),
-        spare_components=spare,
+        num_spare_components=spare,
     )
     state = sprig.init(key=key)
     rng = np.random.default_rng(np.asarray(jax.random.key_data(checks.key(key))))
@@ -213,10 +213,8 @@ def optimize_prompt(
             for row in np.asarray(sprig.ask(state)).tolist():
                 if len(scores) == budget:
                     break
-                genome, room = (
-                    [i for i in row if i >= 0],
-                    len(pool.texts) < size + spare,
-                )
+                genome = [i for i in row if i >= 0]
+                room = len(pool.texts) < size + spare
                 if rewrite_fn and scores and room and rng.uniform() < rewrite_rate:
                     genome = _rewritten(genome, pool, rewrite_fn, rng, max_length)
                 sentences = tuple(pool.texts[i] for i in genome)

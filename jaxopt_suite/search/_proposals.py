@@ -12,7 +12,8 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxopt_suite._core import checks
 from jaxopt_suite._kernels import vary_like
-from jaxopt_suite.search._searcher import chosen_dtype, draw
+from jaxopt_suite._numerics import draw
+from jaxopt_suite.search._searcher import chosen_dtype
 
 
 def _sequence(x: Any, length: int) -> Array:
@@ -34,7 +35,7 @@ class MeanFieldCategorical(eqx.Module):
 
     Args:
         length: The number of positions.
-        vocabulary: The number of symbols, which are 0 to `vocabulary - 1`.
+        vocabulary_size: The number of symbols, which count from 0.
         dtype: The weights'. By default, JAX's default float.
     """
 
@@ -42,11 +43,11 @@ class MeanFieldCategorical(eqx.Module):
     learning_rate: ClassVar[float] = 0.1
 
     def __init__(
-        self, length: int, vocabulary: int, *, dtype: DTypeLike | None = None
+        self, length: int, vocabulary_size: int, *, dtype: DTypeLike | None = None
     ) -> None:
         shape = (
             checks.count("length", length, 1),
-            checks.count("vocabulary", vocabulary, 1),
+            checks.count("vocabulary_size", vocabulary_size, 1),
         )
         self.logits = jnp.zeros(shape, chosen_dtype(dtype))
 
@@ -65,7 +66,7 @@ class AutoregressiveCategorical(eqx.Module):
 
     Args:
         length: The number of positions.
-        vocabulary: The number of symbols, which are 0 to `vocabulary - 1`.
+        vocabulary_size: The number of symbols, which count from 0.
         key: For the weights.
         width: The size of the GRU's state.
         dtype: The weights'. By default, JAX's default float.
@@ -81,19 +82,19 @@ class AutoregressiveCategorical(eqx.Module):
     def __init__(
         self,
         length: int,
-        vocabulary: int,
+        vocabulary_size: int,
         *,
         key: Array,
         width: int = 16,
         dtype: DTypeLike | None = None,
     ) -> None:
-        self.logits = MeanFieldCategorical(length, vocabulary, dtype=dtype).logits
+        self.logits = MeanFieldCategorical(length, vocabulary_size, dtype=dtype).logits
         width, dtype = checks.count("width", width, 1), self.logits.dtype
         keys = jax.random.split(checks.key(key))
-        rows = jax.random.normal(keys[0], (length + vocabulary + 1, width), dtype)
+        rows = jax.random.normal(keys[0], (length + vocabulary_size + 1, width), dtype)
         self.positions, self.symbols = rows[:length], rows[length:]
         self.cell = eqx.nn.GRUCell(width, width, dtype=dtype, key=keys[1])
-        self.head = jnp.zeros((width, vocabulary), dtype)
+        self.head = jnp.zeros((width, vocabulary_size), dtype)
 
     def _run(self, given: Array, sampling: bool) -> tuple[Array, Array]:
         """Returns the logits and the symbols, from symbols or from uniform numbers."""
@@ -124,11 +125,11 @@ class AutoregressiveCategorical(eqx.Module):
 class GaussianMixture(eqx.Module):
     """Vectors from a mixture of Gaussians with diagonal covariances.
 
-    Its weights are in units of `scale` about `centre`, so one learning rate suits any
+    Its weights are in units of `scale` about `center`, so one learning rate suits any
     problem. It has no bounds: score a point outside yours as NaN.
 
     Args:
-        centre: The first mean, `(dim,)`.
+        center: The first mean, `(dim,)`.
         scale: About the first standard deviation: a scalar, or one for each coordinate.
         key: For the components' first means.
         num_components: How many Gaussians.
@@ -142,27 +143,25 @@ class GaussianMixture(eqx.Module):
     learning_rate: ClassVar[float] = 0.02
 
     def __init__(
-        self, centre: Any, scale: Any = 1.0, *, key: Array, num_components: int = 4
+        self, center: Any, scale: Any = 1.0, *, key: Array, num_components: int = 4
     ) -> None:
-        centre, scale = (
-            checks.real_array("centre", centre),
-            checks.real_array("scale", scale),
-        )
-        checks.shape("centre", centre, "dim")
-        known = checks.concrete(centre)
+        center = checks.real_array("center", center)
+        scale = checks.real_array("scale", scale)
+        checks.shape("center", center, "dim")
+        known = checks.concrete(center)
         if known is not None and not np.isfinite(known).all():
-            raise ValueError(f"centre must be finite, got {known}.")
+            raise ValueError(f"center must be finite, got {known}.")
         if scale.ndim:
-            checks.shape("scale", scale, len(centre), because="or be a scalar")
+            checks.shape("scale", scale, len(center), because="or be a scalar")
         known = checks.concrete(scale)
         if known is not None and not 0 < known.min() <= known.max() < np.inf:
             raise ValueError(f"scale must be positive and finite, got {known}.")
-        dtype = checks.float_dtype(centre, scale)
+        dtype = checks.float_dtype(center, scale)
         frame = jnp.stack(
-            jnp.broadcast_arrays(*(jnp.asarray(x, dtype) for x in (centre, scale)))
+            jnp.broadcast_arrays(*(jnp.asarray(x, dtype) for x in (center, scale)))
         )
         self._frame = lax.bitcast_convert_type(frame, jnp.uint32)
-        shape = checks.count("num_components", num_components, 1), len(centre)
+        shape = checks.count("num_components", num_components, 1), len(center)
         apart = 0.5 if num_components > 1 else 0.0
         self.logits = jnp.zeros(shape[0], dtype)
         self.means = apart * jax.random.normal(checks.key(key), shape, dtype)
@@ -171,16 +170,16 @@ class GaussianMixture(eqx.Module):
     def sample(self, key: Array) -> Array:
         """Draws one vector."""
         first, second = jax.random.split(checks.key(key))
-        centre, scale = lax.bitcast_convert_type(self._frame, self.means.dtype)
+        center, scale = lax.bitcast_convert_type(self._frame, self.means.dtype)
         k = draw(jax.nn.softmax(self.logits), jax.random.uniform(first))
-        normal = jax.random.normal(second, centre.shape, centre.dtype)
-        return centre + scale * (self.means[k] + jnp.exp(self.log_scales[k]) * normal)
+        normal = jax.random.normal(second, center.shape, center.dtype)
+        return center + scale * (self.means[k] + jnp.exp(self.log_scales[k]) * normal)
 
     def log_prob(self, x: ArrayLike) -> Array:
         """Returns one vector's log-density."""
-        centre, scale = lax.bitcast_convert_type(self._frame, self.means.dtype)
+        center, scale = lax.bitcast_convert_type(self._frame, self.means.dtype)
         x = checks.real_array("x", x)
-        checks.shape("x", x, len(centre))
-        z = ((x - centre) / scale - self.means) * jnp.exp(-self.log_scales)
+        checks.shape("x", x, len(center))
+        z = ((x - center) / scale - self.means) * jnp.exp(-self.log_scales)
         each = jax.nn.log_softmax(self.logits) - (z**2 / 2 + self.log_scales).sum(1)
         return jax.nn.logsumexp(each) - jnp.log(math.sqrt(2 * math.pi) * scale).sum()

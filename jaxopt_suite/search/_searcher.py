@@ -42,7 +42,8 @@ class Tally(NamedTuple):
 
     @classmethod
     def start(cls, key: Array) -> "Tally":
-        return cls(jax.random.key_data(key), *(jnp.zeros((), jnp.int32) for _ in "123"))
+        counts = (jnp.zeros((), jnp.int32) for _ in range(3))
+        return cls(jax.random.key_data(key), *counts)
 
     def keys(self) -> Array:
         """Returns this round's keys: for the next round, for `ask` and for `tell`."""
@@ -119,10 +120,3 @@ def told_scores(scores: Any, count: int, dtype: DTypeLike) -> Array:
 def no_derivative(tree: Any) -> Any:
     """Makes a derivative through a search an error."""
     return refuse_derivative(tree, "A black-box search has no derivative.")
-
-
-def draw(weights: Array, uniform: Array) -> Array:
-    """Turns uniform numbers into indices, in proportion to the weights."""
-    total = jnp.cumsum(weights)
-    found = (total <= (uniform * total[-1])[..., None]).sum(-1)
-    return jnp.minimum(found, jnp.argmax(total)).astype(jnp.int32)

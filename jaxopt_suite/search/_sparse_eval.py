@@ -6,6 +6,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -13,12 +14,18 @@ from jaxopt_suite._core import checks, refuse_derivative
 from jaxopt_suite._numerics import matmul
 from jaxopt_suite.search._anchor_choice import cluster_weights, refine, starting_anchors
 from jaxopt_suite.search._anchor_model import AnchorModel
-from jaxopt_suite.search._anchor_predictors import HIDDEN, Layers, Rows, descend, ridge
+from jaxopt_suite.search._anchor_predictors import (
+    HIDDEN,
+    Layers,
+    Rows,
+    ridge,
+    train_layers,
+)
 
 _LEAST_MODELS = 5
 
 
-def _check_values(scores: Array, item_weights: Array | None) -> None:
+def _check_values(scores: Array, weights: Array | None) -> None:
     if (known := checks.concrete(scores)) is not None:
         finite = np.isfinite(known)
         if len(wrong := np.argwhere(finite & ((known < 0) | (known > 1)))):
@@ -32,10 +39,10 @@ def _check_values(scores: Array, item_weights: Array | None) -> None:
                 f"scores must have {_LEAST_MODELS} complete rows, got {complete}. "
                 f"Column {finite.sum(0).argmin()} lacks the most: drop or fill it."
             )
-    known = None if item_weights is None else checks.concrete(item_weights)
+    known = None if weights is None else checks.concrete(weights)
     if known is not None and not (known.min() >= 0 and 0 < known.max() < np.inf):
         raise ValueError(
-            "item_weights must be finite, not negative and not all 0, got some from "
+            "weights must be finite, not negative and not all 0, got some from "
             f"{known.min()} to {known.max()}."
         )
 
@@ -45,10 +52,10 @@ def sparse_eval(
     num_anchors: int,
     *,
     key: Array,
-    item_weights: ArrayLike | None = None,
+    weights: ArrayLike | None = None,
     start: str = "auto",
     predictor: str = "auto",
-    refinements: int | None = None,
+    num_refinements: int | None = None,
     proxy_steps: int = 300,
     num_steps: int = 2000,
     learning_rate: ArrayLike = 2e-3,
@@ -66,13 +73,14 @@ def sparse_eval(
             NaN or an infinity counts as a failed run, and is left out.
         num_anchors: How many items to keep.
         key: For the start, the validation rows and the training.
-        item_weights: The items' weights in the full score; equal by default.
+        weights: The items' weights in the full score; equal by default.
         start: "kmeans" takes the item at the centre of each cluster, and "random" any.
             "auto" takes the set with the smaller leave-one-out error under ridge.
         predictor: "ridge", the paper's "mlp", a "linear" one trained as the MLP is, or
             "cluster_weights". "auto" takes the MLP only if it beats ridge by a standard
             error on a held-out fifth of the models.
-        refinements: The number of swaps: 10 by default, and none for "cluster_weights".
+        num_refinements: The number of swaps: 10 by default, and none for
+            "cluster_weights".
         proxy_steps: Adam steps of the MLP or linear predictor before each swap.
         num_steps: Those of the final one.
         learning_rate: Adam's.
@@ -95,28 +103,26 @@ def sparse_eval(
         )
     if (k := checks.count("num_anchors", num_anchors, 1)) > items:
         raise ValueError(f"num_anchors must be at most the {items} items, got {k}.")
-    if item_weights is not None:
-        item_weights = checks.real_array("item_weights", item_weights)
-        checks.shape("item_weights", item_weights, items, because="to match scores")
-    _check_values(scores, item_weights)
+    if weights is not None:
+        weights = checks.real_array("weights", weights)
+        checks.shape("weights", weights, items, because="to match scores")
+    _check_values(scores, weights)
     checks.choice("start", start, ("auto", "kmeans", "random"))
     checks.choice(
         "predictor", predictor, ("auto", "ridge", "mlp", "linear", "cluster_weights")
     )
-    if refinements is None:
-        refinements = 0 if predictor == "cluster_weights" else 10
+    if num_refinements is None:
+        num_refinements = 0 if predictor == "cluster_weights" else 10
     dtype = checks.float_dtype(scores)
     return _fit(
         jnp.asarray(scores, dtype),
-        jnp.ones(items, dtype)
-        if item_weights is None
-        else jnp.asarray(item_weights, dtype),
+        jnp.asarray(np.ones(items) if weights is None else weights, dtype),
         checks.key(key),
         jnp.asarray(checks.scalar("learning_rate", learning_rate, ends="()"), dtype),
         k,
         start,
         predictor,
-        checks.count("refinements", refinements),
+        checks.count("num_refinements", num_refinements),
         (
             checks.count("proxy_steps", proxy_steps, 1),
             checks.count("num_steps", num_steps, 1),
@@ -133,7 +139,7 @@ def _fit(
     k: int,
     start: str,
     predictor: str,
-    refinements: int,
+    num_refinements: int,
     steps: tuple[int, int],
 ) -> AnchorModel:
     scores, weights, rate = refuse_derivative(
@@ -167,11 +173,11 @@ def _fit(
                 layers = cluster_weights(rows, anchors, shares)
                 return layers, valid.mean(valid.at(anchors).errors(layers) ** 2)
             hidden = HIDDEN if kind == "mlp" else ()
-            return descend(
+            return train_layers(
                 rows.at(anchors), valid.at(anchors), key, hidden, steps, rate
             )
 
-        anchors, swaps = refine(fit, rows, first, refinements, swap_key)
+        anchors, swaps = refine(fit, rows, first, num_refinements, swap_key)
         return *fit(anchors, final_key, steps[1]), anchors, swaps
 
     def from_start(kind: str, rows: Rows) -> tuple[Any, Array]:
@@ -191,18 +197,14 @@ def _fit(
             gain > jnp.sqrt(valid.mean((gains - gain) ** 2) / (count - 1))
         )
         (linear, *others), _ = from_start("ridge", every)
-        error, anchors, swaps = jax.tree.map(
-            lambda a, b: jnp.where(uses_network, a, b), rest, others
-        )
+        error, anchors, swaps = optax.tree.where(uses_network, rest, others)
     else:
         (linear, error, anchors, swaps), _ = from_start(
             predictor, every if predictor == "ridge" else train
         )
         if predictor == "mlp":
-            network, linear = (
-                linear,
-                ((jnp.zeros((k, 1), error.dtype), jnp.zeros(1, error.dtype)),),
-            )
+            network = linear
+            linear = ((jnp.zeros((k, 1), error.dtype), jnp.zeros(1, error.dtype)),)
     count = live.sum(dtype=jnp.int32)
     sound = (
         ((scores >= 0) & (scores <= 1)).all()

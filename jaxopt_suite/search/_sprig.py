@@ -12,50 +12,25 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxopt_suite._core import checks
 from jaxopt_suite._kernels import vary_like
+from jaxopt_suite._numerics import draw
 from jaxopt_suite.search import _prompt_edits as edits
 from jaxopt_suite.search import _prompt_surrogates as surrogates
+from jaxopt_suite.search._prompt_record import Record, credit, favored
 from jaxopt_suite.search._searcher import (
     Searcher,
     SearchSolution,
     Tally,
     chosen_dtype,
-    draw,
     no_derivative,
     solution,
     told_scores,
 )
-from jaxopt_suite.search._statistics import score_floor, standardized_scores
+from jaxopt_suite.search._statistics import standardized_scores
 
 _PROBS = {
     "genetic": (0.815, 0.05, 0.05, 0.035, 0.025, 0.025),
     "beam": (0.0, 0.1, 0.15, 0.6, 0.1, 0.05),
 }
-_MOST_ARMS = 60
-
-
-class Record(NamedTuple):
-    """Each distinct prompt told: its mean score, and its finite and all its trials."""
-
-    x: Array
-    scores: Array
-    counts: Array
-    trials: Array
-
-    def rows_of(self, genomes: Array) -> Array:
-        return edits.matches(genomes, self.x) & (self.trials > 0)
-
-    def add(self, told: tuple[Array, Array]) -> tuple["Record", None]:
-        genome, score = told
-        same, finite = self.rows_of(genome), jnp.isfinite(score)
-        worth = jnp.where(self.counts > 0, self.scores, jnp.finfo(score.dtype).min)
-        spare = jnp.argmin(jnp.where(self.trials > 0, worth, -jnp.inf))
-        known = same.any()
-        row = jnp.where(known, jnp.argmax(same), spare)
-        count = known * self.counts[row] + finite
-        old, n = jnp.where(known, self.scores[row], 0), count.astype(score.dtype)
-        mean = jnp.where(finite, old + (score / n - old / n), old)
-        new = Record(genome, mean, count, known * self.trials[row] + 1)
-        return jax.tree.map(lambda rows, x: rows.at[row].set(x), self, new), None
 
 
 class SprigState(NamedTuple):
@@ -112,7 +87,7 @@ class Sprig(Searcher):
         method: "genetic" or "beam".
         noisy: Whether a prompt's score varies. Then the budget's last batch scores the
             finalists again, and one lucky score counts for less.
-        population: The genetic search's size, and the beam's edits to choose from.
+        population_size: The genetic search's, and the beam's edits to choose from.
         num_random: Random prompts to score first: by default 40% of the budget for the
             genetic search, and none for the beam.
         beam_width: How many prompts the beam holds: 10 by default.
@@ -127,24 +102,24 @@ class Sprig(Searcher):
             length.
         surrogate_steps: The module's Adam steps in each `tell`.
         learning_rate: Adam's.
-        spare_components: Room for more components, numbered from `num_components`. Each
+        num_spare_components: Room for more, numbered from `num_components`. Each
             joins the pool once a told prompt holds it.
         dtype: The scores'. By default, JAX's default float.
     """
 
-    probs: Array
+    _probs: Array
     alternatives: Array | None
     merges: Array | None
     surrogate: Any
     learning_rate: Array
     num_components: int = eqx.field(static=True)
-    spare_components: int = eqx.field(static=True)
+    num_spare_components: int = eqx.field(static=True)
     max_evaluations: int = eqx.field(static=True)
     max_length: int = eqx.field(static=True)
     batch_size: int = eqx.field(static=True)
     method: str = eqx.field(static=True)
     noisy: bool = eqx.field(static=True)
-    population: int = eqx.field(static=True)
+    population_size: int = eqx.field(static=True)
     num_random: int = eqx.field(static=True)
     beam_width: int = eqx.field(static=True)
     surrogate_steps: int = eqx.field(static=True)
@@ -158,7 +133,7 @@ class Sprig(Searcher):
         batch_size: int = 20,
         method: str = "genetic",
         noisy: bool = False,
-        population: int = 200,
+        population_size: int = 200,
         num_random: int | None = None,
         beam_width: int | None = None,
         operator_probs: Mapping[str, float] | None = None,
@@ -167,7 +142,7 @@ class Sprig(Searcher):
         surrogate: Any = None,
         surrogate_steps: int = 50,
         learning_rate: ArrayLike = 0.01,
-        spare_components: int = 0,
+        num_spare_components: int = 0,
         dtype: DTypeLike | None = None,
     ) -> None:
         checks.choice("method", method, tuple(_PROBS))
@@ -179,14 +154,18 @@ class Sprig(Searcher):
             checks.function("surrogate", surrogate)
         self.method, self.surrogate = method, surrogate
         self.num_components = size = checks.count("num_components", num_components, 1)
-        self.spare_components = checks.count("spare_components", spare_components)
+        self.num_spare_components = checks.count(
+            "num_spare_components", num_spare_components
+        )
         self.batch_size = checks.count("batch_size", batch_size, 1)
         self.max_evaluations = checks.count(
             "max_evaluations", max_evaluations, batch_size
         )
         self.max_length = checks.count("max_length", max_length, 1)
         self.noisy = checks.flag("noisy", noisy)
-        self.population = checks.count("population", population, max(batch_size, 2))
+        self.population_size = checks.count(
+            "population_size", population_size, max(batch_size, 2)
+        )
         if num_random is None:
             num_random = 2 * max_evaluations // 5 if method == "genetic" else 0
         self.num_random = checks.count("num_random", num_random)
@@ -195,17 +174,14 @@ class Sprig(Searcher):
         )
         self.surrogate_steps = checks.count("surrogate_steps", surrogate_steps)
         dtype = chosen_dtype(dtype)
-        self.probs = jnp.asarray(_probabilities(operator_probs, method), dtype)
+        self._probs = jnp.asarray(_probabilities(operator_probs, method), dtype)
         rate = checks.scalar("learning_rate", learning_rate, ends="()")
         self.learning_rate = jnp.asarray(rate, dtype)
-        self.alternatives = (
-            None
-            if alternatives is None
-            else _table("alternatives", alternatives, size, size, "any")
-        )
-        self.merges = (
-            None if merges is None else _table("merges", merges, size, "rows", "parts")
-        )
+        self.alternatives = self.merges = None
+        if alternatives is not None:
+            self.alternatives = _table("alternatives", alternatives, size, size, "any")
+        if merges is not None:
+            self.merges = _table("merges", merges, size, "rows", "parts")
         if self.merges is not None and self.merges.shape[1] < 3:
             raise ValueError(
                 f"merges must have 3 columns or more, got {self.merges.shape[1]}."
@@ -213,7 +189,7 @@ class Sprig(Searcher):
 
     @property
     def _size(self) -> int:
-        return self.num_components + self.spare_components
+        return self.num_components + self.num_spare_components
 
     def init(self, *, key: Array) -> SprigState:
         """Returns the state before any evaluation."""
@@ -228,7 +204,7 @@ class Sprig(Searcher):
         """Records any prompts `(n, max_length)` and their scores, and breeds anew."""
         checks.instance("state", state, SprigState, "a state from Sprig.init")
         x = _table("x", x, self._size, "n", self.max_length)
-        return _tell(self, state, x, told_scores(scores, len(x), self.probs.dtype))
+        return _tell(self, state, x, told_scores(scores, len(x), self._probs.dtype))
 
     def result(self, state: SprigState) -> SearchSolution:
         """Returns the best prompt, and the mean of its scores."""
@@ -267,8 +243,10 @@ def _repeats(genomes: Array) -> Array:
 @eqx.filter_jit
 def _init(sprig: Sprig, key: Array) -> SprigState:
     key, draws = jax.random.split(key)
-    rows, width, dtype = sprig.max_evaluations, sprig.max_length, sprig.probs.dtype
-    population = sprig._random(jax.random.uniform(draws, (sprig.population, width + 1)))
+    rows, width, dtype = sprig.max_evaluations, sprig.max_length, sprig._probs.dtype
+    population = sprig._random(
+        jax.random.uniform(draws, (sprig.population_size, width + 1))
+    )
     if sprig.method == "beam":
         population = population.at[:, 1:].set(-1)
         model = jnp.zeros((2, sprig._size), dtype)
@@ -287,7 +265,9 @@ def _init(sprig: Sprig, key: Array) -> SprigState:
 @eqx.filter_jit
 def _ask(sprig: Sprig, state: SprigState) -> Array:
     size, tally = sprig.batch_size, state.tally
-    u = jax.random.uniform(tally.keys()[1], (sprig.population, sprig.max_length + 2))
+    u = jax.random.uniform(
+        tally.keys()[1], (sprig.population_size, sprig.max_length + 2)
+    )
     # With nothing but failures to learn from, the search stays random.
     lost = (tally.steps > 0) & (tally.failures == tally.evaluations)
     early = (tally.evaluations < sprig.num_random) | lost
@@ -307,30 +287,6 @@ def _ask(sprig: Sprig, state: SprigState) -> Array:
     return batch
 
 
-def _credit(bandit: Array, record: Record, x: Array, scores: Array) -> Array:
-    """Credits each component with the change that inserting it made to a score."""
-    positions = jnp.arange(x.shape[1])
-    shorter = jax.vmap(jax.vmap(edits.without, (None, 0)), (0, None))(x, positions)
-    parents = record.rows_of(shorter) & (record.counts > 0)
-    floor = score_floor(record.scores, record.counts > 0)
-    before = jnp.maximum(record.scores[parents.argmax(-1)], floor)
-    gains = jnp.maximum(scores, floor)[:, None] - before
-    known = (
-        parents.any(-1) & (x >= 0) & jnp.isfinite(gains) & jnp.isfinite(scores)[:, None]
-    )
-    return bandit.at[:, x].add(jnp.stack([jnp.where(known, gains, 0), known]))
-
-
-def _favoured(bandit: Array, spread: Array, available: Array, key: Array) -> Array:
-    """Marks the components of the highest upper confidence bounds."""
-    gains, pulls = bandit[0] / spread, bandit[1] + 1
-    bounds = gains / pulls + jnp.sqrt(2 * jnp.log(pulls.sum()) / pulls)
-    bounds += 1e-3 * jax.random.uniform(key, bounds.shape, bounds.dtype)
-    arms = min(_MOST_ARMS, max(len(bounds) // 5, 5), len(bounds))
-    best = lax.top_k(jnp.where(available, bounds, -jnp.inf), arms)[1]
-    return jnp.zeros_like(available).at[best].set(True) & available
-
-
 @eqx.filter_jit
 def _tell(sprig: Sprig, state: SprigState, x: Array, scores: Array) -> SprigState:
     valid = ((x >= -1) & (x < sprig._size)).all(1)
@@ -343,17 +299,17 @@ def _tell(sprig: Sprig, state: SprigState, x: Array, scores: Array) -> SprigStat
     available = state.available | (x.reshape(-1, 1) == jnp.arange(sprig._size)).any(0)
     fit_key, edit_key = jax.random.split(state.tally.keys()[2])
     beam = sprig.method == "beam"
-    kept = 0 if beam else sprig.population // 2
+    kept = 0 if beam else sprig.population_size // 2
     u = jax.random.uniform(
-        edit_key, (sprig.population - kept, 8 + 2 * sprig.max_length)
+        edit_key, (sprig.population_size - kept, 8 + 2 * sprig.max_length)
     )
 
     if beam:
-        model = _credit(state.model, record, x, scores)
+        model = credit(state.model, record, x, scores)
         merit = sprig._merit(state._replace(record=record))
         ranked = record.x[lax.top_k(merit, min(sprig.beam_width, len(merit)))[1]]
         parents = partners = jnp.minimum(live.sum(dtype=jnp.int32), len(ranked))
-        arms = _favoured(model, spread, available, fit_key)
+        arms = favored(model, spread, available, fit_key)
     else:
         if sprig.surrogate is None:
             model = surrogates.ridge(record.x, targets, record.counts, sprig._size)
@@ -378,8 +334,8 @@ def _tell(sprig: Sprig, state: SprigState, x: Array, scores: Array) -> SprigStat
         ranked[edits.below(partners, u[:, 1])],
         jnp.stack([draw(arms, u[:, 2]), second], 1),
         u[:, 5:],
-        sprig.probs,
-        _padded(sprig.alternatives, sprig.spare_components),
+        sprig._probs,
+        _padded(sprig.alternatives, sprig.num_spare_components),
         sprig.merges,
     )
     tally = state.tally.after(jnp.isfinite(scores))
@@ -401,11 +357,9 @@ def _ranked(sprig: Sprig, model: Any, record: Record, genomes: Array) -> Array:
 
 
 def _padded(table: Array | None, rows: int) -> Array | None:
-    return (
-        None
-        if table is None
-        else jnp.pad(table, ((0, rows), (0, 0)), constant_values=-1)
-    )
+    if table is None:
+        return None
+    return jnp.pad(table, ((0, rows), (0, 0)), constant_values=-1)
 
 
 @eqx.filter_jit

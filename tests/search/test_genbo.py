@@ -104,18 +104,18 @@ def test_the_autoregressive_proposal_holds_two_modes_and_samples_its_density():
 
 
 def test_the_mixture_has_scipys_density():
-    centre, scale = np.array([1e3, -2]), np.array([10, 0.1])
+    center, scale = np.array([1e3, -2]), np.array([10, 0.1])
 
     @jax.jit
     def draw():
-        q = search.GaussianMixture(centre, scale, key=KEY, num_components=2)
+        q = search.GaussianMixture(center, scale, key=KEY, num_components=2)
         x = jax.vmap(q.sample)(jax.random.split(KEY, 3000))
         return q.means, x, jax.vmap(q.log_prob)(x)
 
     means, x, logs = jax.device_get(draw())
-    each = stats.norm.pdf(x[:, None], centre + scale * means, scale * 0.75**0.5)
+    each = stats.norm.pdf(x[:, None], center + scale * means, scale * 0.75**0.5)
     np.testing.assert_allclose(logs, np.log(each.prod(2).mean(1)), atol=1e-3)
-    np.testing.assert_allclose(((x - centre) / scale).mean(0), means.mean(0), atol=0.06)
+    np.testing.assert_allclose(((x - center) / scale).mean(0), means.mean(0), atol=0.06)
 
 
 def rounds(state, score, count):
@@ -138,7 +138,7 @@ def test_failed_trials_poison_nothing_and_a_checkpoint_goes_on(tmp_path):
     assert (found.value, found.evaluations) == (9, 192)
     assert found.failures > 0
     assert batch.mean() > 2.7
-    assert GENBO.tell(state, batch, score(batch)).distinct == len(
+    assert GENBO.tell(state, batch, score(batch)).num_distinct == len(
         np.unique(batch, axis=0)
     )
 
@@ -171,7 +171,7 @@ def test_all_failed_and_all_equal_scores():
     assert GENBO.result(state).status == Status.NON_FINITE
     state = rounds(state, lambda x: np.zeros(32), 2)
     assert GENBO.result(state).success
-    assert state.distinct > 16
+    assert state.num_distinct > 16
 
 
 def test_wrong_use_is_refused():

@@ -95,7 +95,7 @@ def test_spikes_do_not_set_the_scale_of_steps_and_brief_events_do():
     blank, mask = _occupancy.Features(*[0] * 4), np.ones((8, 1, 50), bool)
     found = jax.jit(_occupancy.fitted_to)(blank, spiked, mask)
     np.testing.assert_allclose(found.scale, steps.std((0, 1, 2)), 0.02)
-    np.testing.assert_allclose(found.centre, steps.mean((0, 1, 2)), atol=0.02)
+    np.testing.assert_allclose(found.center, steps.mean((0, 1, 2)), atol=0.02)
 
 
 def test_a_list_is_one_array_and_a_wrong_f_is_explained():
@@ -181,5 +181,11 @@ def test_autoqd_survives_failures_ties_refits_and_a_checkpoint(tmp_path):
 
     image = plot.archive(archive).images[0].get_array()
     np.testing.assert_array_equal(~np.ma.getmaskarray(image), held.reshape(4, 4).T)
-    lines = plot.behaviours(steps(x), archive.scores, mask=mask[:16]).collections[0]
+    lines = plot.behaviors(steps(x), archive.scores, mask=mask[:16]).collections[0]
     assert [len(line) for line in lines.get_segments()] == [2] * held.sum()
+
+
+def test_an_archive_of_integers_refuses_floats():
+    archive = search.Archive.empty(0, bounds=[(0, 1)], cells=2)
+    with pytest.raises(TypeError, match="x must fit the archive's dtype, int32"):
+        archive.add(np.array([0.5]), [1.0], [[0.1]])

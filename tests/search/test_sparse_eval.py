@@ -65,7 +65,7 @@ def test_tau_equals_scipys_with_ties():
     [
         ({"predictor": "ridge", "start": "random"}, 2e-3),
         ({"predictor": "cluster_weights", "start": "kmeans"}, 1e-6),
-        ({"predictor": "linear", "start": "kmeans", "refinements": 0}, 2e-3),
+        ({"predictor": "linear", "start": "kmeans", "num_refinements": 0}, 2e-3),
     ],
 )
 def test_repeated_items_get_one_anchor_each(settings, tolerance):
@@ -75,12 +75,12 @@ def test_repeated_items_get_one_anchor_each(settings, tolerance):
 
 
 def test_validation_picks_the_network_only_where_it_is_needed(tmp_path):
-    settings = {"start": "kmeans", "refinements": 0, "num_steps": 400}
+    settings = {"start": "kmeans", "num_refinements": 0, "num_steps": 400}
     model = fit(SCORES, **settings)
     assert not model.uses_network
     a, b = GROUPS.T[:2]  # now the score is their parity, which no line can fit
     products = np.c_[np.repeat(GROUPS, [6, 6, 6, 5], 1), a != b]
-    curved = fit(products, item_weights=np.arange(24) == 23, **settings)
+    curved = fit(products, weights=np.arange(24) == 23, **settings)
     assert curved.uses_network
     assert_close(curved(products[:, curved.anchors]), 1.0 * (a != b), 0.05)
     for found in model, curved:
@@ -94,7 +94,7 @@ def test_validation_picks_the_network_only_where_it_is_needed(tmp_path):
 
 
 def test_failed_runs_duplicates_and_constant_tables():
-    settings = {"start": "kmeans", "refinements": 0, "num_steps": 400}
+    settings = {"start": "kmeans", "num_refinements": 0, "num_steps": 400}
     failed = SCORES.copy()
     failed[:3, 0], failed[3:9] = [np.nan, -np.inf, np.nan], SCORES[9]
     model = fit(failed, **settings)

@@ -9,7 +9,7 @@ from tests.contracts.cases import Function
 PROPOSAL = "runs in GenBO's case, or is held to enumeration in tests/search"
 EXEMPT = {
     "plot.archive": "draws on the host",
-    "plot.behaviours": "draws on the host",
+    "plot.behaviors": "draws on the host",
     "search.Archive": "the result of AutoQD's case",
     "search.AutoregressiveCategorical": PROPOSAL,
     "search.CMAMAE": "runs inside AutoQD's case",
@@ -53,7 +53,12 @@ def genbo(table, key, **settings):
 
 
 def sprig(table, key, **settings):
-    sizes = {"max_evaluations": 4, "batch_size": 4, "population": 4, "max_length": 2}
+    sizes = {
+        "max_evaluations": 4,
+        "batch_size": 4,
+        "population_size": 4,
+        "max_length": 2,
+    }
     searcher = search.Sprig(3, dtype=dtype_of(table), **sizes | settings)
     return one_round(look_up, searcher, table, key)
 

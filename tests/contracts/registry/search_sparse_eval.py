@@ -17,23 +17,23 @@ CASES = [
         fn=estimate,
         data=lambda rng: {
             "scores": rng.uniform(size=(8, 5)),
-            "item_weights": rng.uniform(1, 2, 5),
+            "weights": rng.uniform(1, 2, 5),
             "key": rng.integers(2**32, size=2, dtype=np.uint32),
         },
         static={
             "num_anchors": 2,
             "predictor": "ridge",
             "start": "random",
-            "refinements": 1,
+            "num_refinements": 1,
         },
-        integers=("item_weights",),
+        integers=("weights",),
         wrong={
             "scores": np.ones(5),
             "num_anchors": 6,
             "predictor": "irt",
-            "item_weights": -np.ones(5),
+            "weights": -np.ones(5),
         },
-        sensitive=("item_weights",),  # a row with a NaN is a failed run, and left out
+        sensitive=("weights",),  # a row with a NaN is a failed run, and left out
         loss=np.sum,
         wrt=(),
         exempt={"E6": "the choice of items is discrete"},
