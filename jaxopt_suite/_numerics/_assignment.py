@@ -6,6 +6,7 @@ Optax's Hungarian algorithm fails under `shard_map`, as its loops start from con
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxopt_suite._core import while_loop
 from jaxopt_suite._kernels import vary_like
 
 
@@ -30,8 +31,8 @@ def assignment(costs: Array) -> Array:
 
         direct = costs[row] - prices
         search = jnp.argmin(direct).astype(jnp.int32), direct, free, jnp.zeros(n, bool)
-        end, distances, parents, done = lax.while_loop(
-            lambda search: owners[search[0]] >= 0, settle, vary_like(search, costs)
+        end, distances, parents, done = while_loop(
+            lambda search: owners[search[0]] >= 0, settle, search, costs
         )
 
         def hand_on(path: tuple[Array, Array]) -> tuple[Array, Array]:

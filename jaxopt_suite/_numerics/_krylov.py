@@ -3,10 +3,10 @@
 from collections.abc import Callable
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike
 
-from jaxopt_suite._kernels import vary_like
+from jaxopt_suite._core import while_loop
 from jaxopt_suite._numerics._norms import safe_norm
 
 
@@ -49,10 +49,10 @@ def conjugate_gradients(
         return x + length * direction, residual, following, new, steps + 1
 
     carry = x, residual, residual, (residual**2).sum(), jnp.int32(0)
-    x, *_ = lax.while_loop(
+    x, *_ = while_loop(
         lambda carry: (carry[3] > jnp.square(rtol)) & (carry[4] < max_steps),
         step,
-        vary_like(carry, carry),
+        carry,
     )
     return size * x
 
@@ -83,5 +83,5 @@ def largest_eigenvalue(
 
     zero = jnp.zeros((), guess.dtype)
     carry = _ratio(vector, safe_norm(vector)), zero, zero, jnp.int32(0)
-    vector, value, *_ = lax.while_loop(rising, step, vary_like(carry, carry))
+    vector, value, *_ = while_loop(rising, step, carry)
     return value, vector

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxopt_suite._kernels import vary_like
+from jaxopt_suite._core import while_loop
 from jaxopt_suite._numerics._dense import matmul
 
 
@@ -50,10 +50,12 @@ def _support(matrix: Array, b: Array) -> Array:
         return jnp.where(support, y, 0), support, going, steps + 1
 
     carry = jnp.zeros_like(b), jnp.zeros(len(b), bool), jnp.array(True), jnp.int32(0)
-    y, *_ = lax.while_loop(
+    y, *_ = while_loop(
         lambda carry: carry[2] & (carry[3] < 10 * len(b)),
         step,
-        vary_like(carry, matrix, b),
+        carry,
+        matrix,
+        b,
     )
     return y > 0
 

@@ -5,7 +5,14 @@ import pytest
 from jax.sharding import PartitionSpec
 
 from jaxopt_suite import Status
-from jaxopt_suite._core import RUNNING, Report, first_status, iterate
+from jaxopt_suite._core import (
+    RUNNING,
+    Report,
+    first_status,
+    iterate,
+    repeat,
+    while_loop,
+)
 from tests.support import two_devices
 
 
@@ -61,3 +68,17 @@ def test_a_batch_over_devices_shows_one_bar(capfd):
     shown = capfd.readouterr().err
     assert shown.count("\n") == 1
     assert "2/2" in shown
+
+
+def test_an_inner_loop_stops_on_each_device_by_its_own_data_or_the_limit():
+    def run(goal):
+        one = jnp.ones(())
+        doubled = while_loop(
+            lambda x: x < goal[0], lambda x: 2 * x, one, goal, max_steps=4
+        )
+        return jnp.stack([doubled, repeat(3, lambda x: x + goal[0], one, goal)])
+
+    mesh = two_devices()
+    spec = PartitionSpec(*mesh.axis_names)
+    sharded = jax.jit(jax.shard_map(run, mesh=mesh, in_specs=spec, out_specs=spec))
+    assert sharded(np.float32([3, 100])).tolist() == [4, 10, 16, 301]
