@@ -92,6 +92,7 @@ def main() -> None:
         )
         axes.semilogy(np.linspace(0, steps, len(distances)), distances)
         axes.set(title=name, xlabel="step", ylabel="distance of each mean")
+        axes.set_ylim(5e-4, 12)
 
     still = _starts.stationary(5)
     scales = np.linspace(0, 2.5, 101)

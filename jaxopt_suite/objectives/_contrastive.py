@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxopt_suite._core import checks
+from jaxopt_suite._core import checkpoint, checks
 from jaxopt_suite._numerics import matmul
 
 LOG_FLOOR = math.log(1e-14)  # is added to every normalizer
@@ -151,7 +151,7 @@ def _exact(pairs: Array, temperature: Array) -> Array:
     def one(row: Array) -> Array:
         return log_mean_exp(pairs[:, row, None], pairs, rows != row, temperature)[:, 0]
 
-    return floored(lax.map(jax.checkpoint(one), rows, batch_size=256).T)  # pyright: ignore[reportPrivateImportUsage]
+    return floored(lax.map(checkpoint(one), rows, batch_size=256).T)
 
 
 def sogclr_loss(

@@ -11,11 +11,11 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxopt_suite._core import checks
+from jaxopt_suite._core import checkpoint, checks
 from jaxopt_suite._numerics import matmul
 from jaxopt_suite.objectives._filter_banks import Banks, Stack, banks
 
-_recomputed: Callable[..., Any] = functools.partial(jax.checkpoint, prevent_cse=False)  # pyright: ignore[reportPrivateImportUsage]
+_recomputed: Callable[..., Any] = functools.partial(checkpoint, prevent_cse=False)
 
 
 def modulus(real: Array, imaginary: Array) -> Array:
