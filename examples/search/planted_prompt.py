@@ -65,13 +65,13 @@ def shares(name: str, seeds: int, budget: int = 700) -> np.ndarray:
 def main() -> None:
     parser = command_line(__doc__)
     quick = parser.parse_args().quick
-    names = ["genetic", "random"] if quick else ["genetic", "beam", "random"]
+    names = ["genetic"] if quick else ["genetic", "beam", "random"]
     results = {name: shares(name, 1 if quick else 10) for name in names}
     figure, axes = plt.subplots(figsize=(4.5, 3.4), layout="constrained")
     for name, found in results.items():
         print(f"{name:8}{found.mean():6.2f} (sd {found.std():.2f})")
         axes.plot([name] * len(found), found, "o", alpha=0.6)
-    axes.set(ylabel="share of the best gain", ylim=(0, 1))
+    axes.set(ylabel="share of the best gain, by seed", xlabel="search", ylim=(0, 1))
     axes.margins(x=0.3)
     save_figure("planted_prompt", figure)
 

@@ -79,7 +79,7 @@ def main() -> None:
     quick = parser.parse_args().quick
     archives = {
         name: [run(name, seed) for seed in tqdm(range(1 if quick else 10), desc=name)]
-        for name in (METHODS[:2] if quick else METHODS)
+        for name in (METHODS[:1] if quick else METHODS)
     }
     print(f"{'':22}{'coverage':>9}{'sd':>6}{'QD score':>10}")
     for name, found in archives.items():
@@ -90,13 +90,15 @@ def main() -> None:
             f"{name:22}{coverage.mean():9.2f}{coverage.std():6.2f}{total.mean():10.1f}"
         )
 
-    figure, axes = plt.subplots(1, 3, figsize=(13, 3.7), layout="constrained")
+    count = 1 + len(archives)
+    size = 4.3 * count, 3.7
+    figure, axes = plt.subplots(1, count, figsize=size, layout="constrained")
     plot.archive(archives["AutoQD"][0], ax=axes[0]).set_title("AutoQD's learned grid")
-    for ax, name in zip(axes[1:], METHODS, strict=False):
+    for ax, name in zip(axes[1:], archives, strict=True):
         archive = archives[name][0]
         paths = jax.jit(jax.vmap(rollout))(archive.x)[1][..., :2]
         plot.behaviors(paths, archive.scores, ax=ax).set(
-            title=name, xlim=(-1, 1), ylim=(-1, 1)
+            title=name, xlabel="x", ylabel="y", xlim=(-1, 1), ylim=(-1, 1)
         )
     save_figure("point_mass", figure)
 

@@ -71,7 +71,9 @@ def main() -> None:
     for name in names[-1], names[0]:
         axes.scatter(*np.hstack(list(results[name])), s=8, label=name)
     axes.axline((0.5, 0.5), slope=1, color="black", linewidth=0.7)
-    axes.set(xlabel="score on all items", ylabel=f"estimate from {options.anchors}")
+    axes.set(
+        xlabel="score on all items", ylabel=f"estimate from {options.anchors} items"
+    )
     axes.legend()
     save_figure("sparse_eval", figure)
 

@@ -79,7 +79,8 @@ def run(options: argparse.Namespace, cache: MutableMapping) -> None:
         )
         axes.plot(count, values, ".", color=line.get_color(), alpha=0.4)
     axes.set(xlabel="prompts scored", ylabel="log-probability on training questions")
-    axes.legend()
+    axes.locator_params("x", integer=True)
+    axes.legend(title="best so far")
     save_figure("system_prompt", figure)
 
 
