@@ -100,6 +100,7 @@ def main() -> None:
         axes[1].plot([method] * len(returns), returns, "o")
     axes[0].set(xlabel="update", ylabel="return of the collecting role", title=task)
     axes[1].set(ylabel="return of the learner, by seed")
+    axes[1].margins(x=0.2)
     axes[0].legend()
     save_figure(f"guided_{task}", figure)
 

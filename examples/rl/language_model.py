@@ -110,7 +110,7 @@ def report(results: dict[str, dict[str, dict[str, Any]]]) -> None:
                 steps = 1 + np.arange(len(row["history"]))
                 ax.plot(steps, row["history"], ".-", label=name)
         ax.set(title=run, xlabel=labels[run][0], ylabel=labels[run][1])
-        ax.locator_params("x", integer=True)
+        ax.locator_params("x", integer=True, min_n_ticks=1)
         ax.legend()
     save_figure("language_model", figure)
 
