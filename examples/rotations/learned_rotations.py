@@ -73,7 +73,7 @@ def tuned_errors(
 def main() -> None:
     parser = command_line(__doc__)
     quick = parser.parse_args().quick
-    kinds = KINDS[::4] if quick else KINDS
+    kinds = ["two_vec"] if quick else KINDS
     settings: Any = (200, [1e-2], 1) if quick else ()
     results = {kind: tuned_errors(kind, *settings) for kind in tqdm(kinds)}
     figure, axes = plt.subplots(figsize=(6, 3.8), layout="constrained")

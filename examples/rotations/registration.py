@@ -92,6 +92,7 @@ def main() -> None:
         axes.semilogy(shares, median, "o-", label=name)
         axes.fill_between(shares, low, high, alpha=0.2)
     axes.set(xlabel="share of wrong matches", ylabel="error in degrees")
+    axes.set_title("median, and 10% to 90% of the trials")
     axes.legend()
     save_figure("registration", figure)
 
