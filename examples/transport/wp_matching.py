@@ -61,9 +61,10 @@ def main() -> None:
         rows, columns, mass = map(np.asarray, found.x)
         moves = np.stack([x[rows[mass > 0]], y[columns[mass > 0]]])
         panel.plot(moves[..., 0], moves[..., 1], color="gray", linewidth=0.7)
-        for points in (x, y):
-            panel.plot(points[:, 0], points[:, 1], ".", markersize=4)
+        for label, points in ("sources", x), ("targets", y):
+            panel.plot(points[:, 0], points[:, 1], ".", markersize=4, label=label)
         panel.set(title=f"p = {p}: cost {found.value:.3f}", aspect="equal")
+    figure.legend(handles=axes[0].lines[-2:], loc="outside lower center", ncols=2)
     save_figure("wp_matching", figure)
 
 
