@@ -8,7 +8,7 @@ import pytest
 
 from benchmarks import cuda_cases
 from jaxopt_suite import dp
-from jaxopt_suite._kernels import _call, _loader
+from jaxopt_suite._kernels import _loader, _rows
 
 ONES = np.ones((5, 4), np.float32)
 CALLS = {
@@ -43,7 +43,7 @@ def test_a_replayed_kernel_gives_the_bits_of_the_cpu_kernel(case):
 )
 def test_the_wide_twin_gives_the_bits_of_the_cpu_kernel(case, monkeypatch):
     expected = case.run("native")
-    monkeypatch.setattr(_call, "dispatch", lambda _, native, twin, wide, *x: wide(*x))
+    monkeypatch.setattr(_rows, "dispatch", lambda _, native, twin, wide, *x: wide(*x))
     # No other test uses this engine, so nothing that was traced before is reused.
     monkeypatch.setattr(_loader, "_load_cuda", lambda: "the wide twin")
     cuda_cases.assert_same(case.run("cuda"), expected)
