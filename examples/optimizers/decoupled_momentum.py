@@ -72,14 +72,16 @@ def main() -> None:
     options = parser.parse_args()
     corpus, names = _char_mlp.load_corpus(options.data), list(OPTIMIZERS)
     plan = (
-        (["dense Adam", "alpha 0.2"], RATES, 40)
+        (["dense Adam", "alpha 0.2"], RATES, 20)
         if options.quick
         else (names, RATES, 1000)
     )
     results = experiment(corpus, *plan)
 
-    params = _char_mlp.init(jax.random.key(0), corpus.vocabulary)
-    whole = sum(leaf.nbytes for leaf in params.values())
+    params = jax.eval_shape(
+        lambda: _char_mlp.init(jax.random.key(0), corpus.vocabulary)
+    )
+    whole = sum(leaf.size * leaf.dtype.itemsize for leaf in params.values())
     compressed = optimizers.demo_payload_bytes(params, top_k=32)
     figure, axes = plt.subplots(figsize=(8, 3.6), layout="constrained")
     header = "".join(f"{rate:8g}" for rate in plan[1])

@@ -21,6 +21,7 @@ POINTS = np.arange(100) / 100
 WAVES = np.stack([np.sin((2 * k + 1) * np.pi * POINTS - k) for k in (1, 2, 3)])
 TARGET = np.array([1, 2, 3]) @ WAVES / 3
 FREQUENCIES = np.array([1.5, 2.5, 3.5])
+COLORS = "tab:blue", "tab:orange", "tab:green"
 
 
 def residuals(params: Any) -> Array:
@@ -94,7 +95,7 @@ def main() -> None:
     for panel, (name, records) in zip(axes, results.items(), strict=True):
         steps = (f"{x:6.0f}" for x in steps_to_a_tenth(records))
         print(f"{name:20}", *steps, f"{records[-1, -1]:9.0e}")
-        panel.set_prop_cycle(color=["C0", "C1", "C2"], linestyle=["-", "--", ":"])
+        panel.set_prop_cycle(color=COLORS, linestyle=["-", "--", ":"])
         panel.loglog(1 + np.arange(len(records)), records[:, :3] / records[0, :3])
         panel.set(title=name, xlabel="step", ylim=(1e-4, 3))
     axes[0].set_ylabel("error, as a share of the first")

@@ -96,7 +96,7 @@ def main() -> None:
         [weights[~wrong], weights[wrong]], 20, label=["right label", "wrong label"]
     )
     axes.set(xlabel="learned weight", ylabel="training images")
-    axes.legend()
+    axes.legend(loc="upper center")
     save_figure("data_cleaning", figure)
 
 

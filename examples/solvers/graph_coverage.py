@@ -34,7 +34,7 @@ def main() -> None:
         )
         print(f"{method:7}{found.value:.2f} of at most {found.upper_bound:.2f}")
         assert found.history is not None
-        axes.plot(np.arange(1000) + 1, found.history.value, label=method)
+        axes.plot(np.arange(1000) + 1, found.history.value, label=method.upper())
     axes.set(xlabel="step", ylabel="value of the relaxation")
     axes.legend()
     save_figure("graph_coverage", figure)
