@@ -57,7 +57,7 @@ def main() -> None:
 
     print(f"{'filter':10}{'infeasible QPs':>16}{'robots hit':>12}")
     figure, axes = plt.subplots(
-        1, 2, figsize=(10, 4), sharex=True, sharey=True, layout="constrained"
+        1, 2, figsize=(10, 5), sharex=True, sharey=True, layout="constrained"
     )
     for ax, (name, (paths, clearance, failed)) in zip(
         axes, results.items(), strict=True
