@@ -90,6 +90,7 @@ class LeastSquares(RowLoss):
     """
 
     _smooth: ClassVar[bool] = True
+    __init__ = RowLoss.__init__  # or type checkers make one from the fields
 
     def _losses(self, outputs: Array, targets: Array) -> Array:
         return (outputs - targets) ** 2 / 2
@@ -132,6 +133,8 @@ class _Margins(NamedTuple):
 
 class _MarginLoss(RowLoss):
     """A loss of `label * (features @ x)`."""
+
+    __init__ = RowLoss.__init__  # or type checkers make one from the fields
 
     def __check_init__(self) -> None:
         labels = checks.concrete(self.targets)
@@ -183,6 +186,7 @@ class Logistic(_MarginLoss):
     """
 
     _smooth: ClassVar[bool] = True
+    __init__ = RowLoss.__init__  # or type checkers make one from the fields
 
     def _losses(self, outputs: Array, targets: Array) -> Array:
         return jax.nn.softplus(-_signs(targets) * outputs)
@@ -235,6 +239,8 @@ class Hinge(_MarginLoss):
         >>> from jaxopt_suite import distributed
         >>> loss = distributed.Hinge(np.ones((4, 10, 3)), np.ones((4, 10)))
     """
+
+    __init__ = RowLoss.__init__  # or type checkers make one from the fields
 
     def _losses(self, outputs: Array, targets: Array) -> Array:
         return jnp.maximum(1 - _signs(targets) * outputs, 0)

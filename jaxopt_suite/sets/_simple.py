@@ -243,6 +243,7 @@ class L1Ball(Ball):
     """
 
     _order: ClassVar[int] = 1
+    __init__ = Ball.__init__  # or type checkers make one from the fields
 
     @staticmethod
     def _norm(x: Array) -> Array:
@@ -268,6 +269,7 @@ class L2Ball(Ball):
     """
 
     _order: ClassVar[int] = 2
+    __init__ = Ball.__init__  # or type checkers make one from the fields
 
     @staticmethod
     def _norm(x: Array) -> Array:
