@@ -4,6 +4,7 @@ import itertools
 import json
 import pathlib
 
+from jaxopt_suite._examples import reading
 from jaxopt_suite.editing import Fact
 
 _THINGS = ["Tower", "Bridge", "Museum", "Library", "Stadium", "Castle", "Zoo", "Inn"]
@@ -31,16 +32,30 @@ def _made_up() -> list[dict[str, str]]:
     ]
 
 
+def _read(path: str) -> list[dict[str, str]]:
+    records, fields = [], _made_up()[0].keys()
+    with reading(path):
+        text = pathlib.Path(path).read_text("utf-8-sig")
+        for number, line in enumerate(text.split("\n"), 1):
+            if not line.strip():
+                continue
+            try:
+                record = json.loads(line)
+            except ValueError:
+                raise ValueError(f"line {number} is not one JSON object") from None
+            for name in fields:
+                if not (isinstance(record, dict) and isinstance(record.get(name), str)):
+                    raise ValueError(f"line {number} has no text for {name}")
+            records.append(record)
+    return records
+
+
 def load(path: str | pathlib.Path | None, count: int) -> tuple[list[Fact], list[str]]:
     """Returns the first records as facts, and the others as texts to keep.
 
     No text to keep begins with a prompt that is scored.
     """
-    if path is None:
-        records = _made_up()
-    else:
-        lines = pathlib.Path(path).read_text("utf-8-sig").splitlines()
-        records = [json.loads(line) for line in lines if line.strip()]
+    records = _made_up() if path is None else _read(str(path))
     if not 0 < count < len(records):
         raise SystemExit(f"--facts must be from 1 to {len(records) - 1}, got {count}.")
     facts: dict[str, Fact] = {}
@@ -49,9 +64,7 @@ def load(path: str | pathlib.Path | None, count: int) -> tuple[list[Fact], list[
         facts.setdefault(
             x["prompt"], Fact(x["prompt"], x["subject"], x["target_new"], *scored)
         )
-    used = {
-        p for x in facts.values() for p in (x.prompt, *x.paraphrases, *x.neighbours)
-    }
+    used = {p for x in facts.values() for p in (x.prompt, *x.paraphrases, *x.neighbors)}
     pairs = (
         ("prompt", "ground_truth"),
         ("rephrase_prompt", "ground_truth"),

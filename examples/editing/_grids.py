@@ -14,4 +14,4 @@ def save_grid(name: str, rows: dict[str, np.ndarray]) -> None:
         ax.imshow(np.hstack(list(framed)).clip(-1, 1) / 2 + 0.5, "gray", vmin=0, vmax=1)
         ax.set_title(title, fontsize=9)
         ax.axis("off")
-    save_figure(f"{name}", figure)
+    save_figure(name, figure)

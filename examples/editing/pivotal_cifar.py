@@ -10,7 +10,6 @@ from typing import Any
 import jax
 import numpy as np
 from _grids import save_grid
-from jax import Array
 from scipy.ndimage import gaussian_filter
 from sklearn.datasets import load_sample_image
 from tqdm import tqdm
@@ -21,6 +20,11 @@ from jaxopt_suite._examples import command_line
 MASK = np.pad(np.ones((20, 20), bool), 6)
 REGION = np.roll(MASK, (2, 4), (0, 1))
 START = 200
+SETTINGS: dict[str, dict[str, Any]] = {
+    "guided": {"window": 0},
+    "guided, no gradient mask": {"window": 0, "mask_gradient": False},
+    "guided, matches within a cell": {"window": 1},
+}
 
 
 def figures(images: np.ndarray, truth: np.ndarray, plain: np.ndarray) -> list[float]:
@@ -32,65 +36,52 @@ def figures(images: np.ndarray, truth: np.ndarray, plain: np.ndarray) -> list[fl
     ]
     inside, outside = (images - truth)[:, REGION], (images - plain)[:, ~REGION]
     rmse, change = (np.sqrt((x**2).mean((1, 2))).mean() for x in (inside, outside))
-    return [rmse, float(np.mean(detail)), change]
+    return [float(x) for x in (rmse, np.mean(detail), change)]
+
+
+def own_samples(unet: pretrained.UNet, keys: jax.Array) -> np.ndarray:
+    steps, found = np.linspace(900, 10, 8).astype(int), []
+    for key in tqdm(keys, "references"):
+        noise = jax.random.normal(key, unet.image_shape)
+        found.append(
+            editing.pivotal_sample(unet, noise, [], unet.alphas_cumprod, steps, key=key)
+        )
+    return np.array(found)
 
 
 def experiment(
     name: str, count: int, quick: bool = False
 ) -> tuple[dict[str, list[float]], dict[str, np.ndarray]]:
     """Returns each setting's `figures`, and its images."""
-    unet, keys = (
-        pretrained.load_unet(name),
-        jax.random.split(jax.random.key(0), (3, count)),
-    )
-    alphas, steps = (
-        unet.alphas_cumprod,
-        np.linspace(START, 10, 1 if quick else 8).astype(int),
-    )
-
-    def sample(
-        start: Array,
-        steps: np.ndarray,
-        *references: editing.Reference,
-        key: Array,
-        **options: Any,
-    ) -> Array:
-        return editing.pivotal_sample(
-            unet, start, references, alphas, steps, key=key, **options
-        )
-
+    unet = pretrained.load_unet(name)
+    keys = jax.random.split(jax.random.key(0), (3, count))
+    alphas = unet.alphas_cumprod
+    steps = np.linspace(START, 10, 2 if quick else 8).astype(int)
     if quick:
-        references = (
-            load_sample_image("flower.jpg")[None, 80:336:8, 190:446:8] / 127.5 - 1
-        )
+        photo = load_sample_image("flower.jpg")
+        references = photo[None, 80:336:8, 190:446:8] / 127.5 - 1
     else:
-        noise, whole = (
-            jax.random.normal(keys[0, 0], (count, 32, 32, 3)),
-            np.linspace(900, 10, 8).astype(int),
-        )
-        references = np.array(
-            [sample(z, whole, key=keys[0, 0]) for z in tqdm(noise, "references")]
-        )
+        references = own_samples(unet, keys[0])
     truth = np.roll(references, (2, 4), (1, 2))
-    starts = [
-        editing.coarse_pivot(x, alphas[START], key=k)
-        for x, k in zip(truth, keys[1], strict=True)
-    ]
-    settings = {"pivot alone": {"strength": 0.0}, "guided": {}}
-    if not quick:
-        settings["guided, no gradient mask"] = {"mask_gradient": False}
-    rows = {}
-    for label, options in settings.items():
-        found = []
-        for i in tqdm(range(count), label):
-            # A strength of 0 equals no reference, and saves a quick run compiling.
-            guides = [editing.Reference(references[i], MASK, REGION)][
-                : quick or label != "pivot alone"
-            ]
-            found.append(
-                sample(starts[i], steps, *guides, key=keys[2, i], window=1, **options)
-            )
-        rows[label] = np.array(found)
+
+    def sample(i: int, guided: bool = True, **options: Any) -> jax.Array:
+        start = editing.coarse_pivot(truth[i], alphas[START], key=keys[1, i])
+        guides = [editing.Reference(references[i], MASK, REGION)] if guided else []
+        return editing.pivotal_sample(
+            unet, start, guides, alphas, steps, key=keys[2, i], **options
+        )
+
+    if quick:  # a strength of 0 equals no guidance, and shares the compilation
+        settings = {
+            "pivot alone": {"window": 0, "strength": 0.0},
+            "guided": {"window": 0, "strength": 0.25},
+        }
+    else:
+        settings = {"pivot alone": {"guided": False}} | SETTINGS
+    rows = {
+        label: np.array([sample(i, **options) for i in tqdm(range(count), label)])
+        for label, options in settings.items()
+    }
     table = {label: figures(x, truth, rows["pivot alone"]) for label, x in rows.items()}
     return table, {"reference": references, "truth": truth, **rows}
 
@@ -100,9 +91,9 @@ def main() -> None:
     parser.add_argument("--model", default="google/ddpm-cifar10-32", help="or a folder")
     options = parser.parse_args()
     table, rows = experiment(options.model, 1 if options.quick else 8, options.quick)
-    print(f"{'':26}{'RMSE':>8}{'detail':>8}{'outside':>8}")
+    print(f"{'':30}{'RMSE':>8}{'detail':>8}{'outside':>8}")
     for label, row in table.items():
-        print(f"{label:26}" + "".join(f"{x:8.3f}" for x in row))
+        print(f"{label:30}" + "".join(f"{x:8.3f}" for x in row))
     save_grid("pivotal_cifar", rows)
 
 

@@ -8,6 +8,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax import Array
 
 from jaxopt_suite._core import checks
@@ -24,7 +25,8 @@ from jaxopt_suite.editing._facts import (
     strings,
 )
 from jaxopt_suite.editing._memit import check_layers, key_covariances, memit_update
-from jaxopt_suite.editing._residuals import Search, optimize_residuals
+from jaxopt_suite.editing._residuals import Search, Subjects, optimize_residuals
+from jaxopt_suite.editing._shortest import Descent
 
 
 class EditResult(NamedTuple):
@@ -35,7 +37,8 @@ class EditResult(NamedTuple):
         scores: Its `FactScores`, or None if they were not asked for.
         residuals: What each fact was to add to the last edited block's output.
         misalignment: The mean divergence of the residuals' similarities from the keys'.
-        residual_error: The mean relative error of what the edit really adds.
+        residual_error: How far what the edit really adds is from the residuals, as a
+            share of their length.
     """
 
     model: Any
@@ -93,8 +96,10 @@ def edit_facts(
     keep_weight: float = 0.0625,
     prefixes: Sequence[str] = ("I agree.", "Here is the news:"),
     contexts_per_step: int = 1,
-    num_steps: int = 20,
-    learning_rate: float = 0.5,
+    max_steps: int = 60,
+    shorten_steps: int = 12,
+    target_probability: float = 0.5,
+    optimizer: optax.GradientTransformation | float = 0.06,
     block_size: int = 32,
     init: EditResult | None = None,
     score: bool = True,
@@ -103,16 +108,17 @@ def edit_facts(
 ) -> EditResult:
     """Writes facts into some MLPs' output matrices, and scores the result.
 
-    First Adam finds for each subject a residual r, added to the last edited block's
-    output at the subject's last token, which minimises::
+    First it finds for each subject a residual r, added to the last edited block's
+    output at the subject's last token, by descent from 0 on::
 
         -log p(target) + keep_weight KL(next token after the subject alone)
             + a KL(softmax of key cosines, softmax of residual cosines)
             + b (key cosines - residual cosines)^2
 
-    with the cosines taken to the earlier facts. Then `memit_update` spreads the
-    residuals over the layers. From "EAMET: Robust Massive Model Editing via Embedding
-    Alignment Optimization" (arXiv 2505.11876). It drives compiled steps from the host.
+    with the cosines taken to the earlier facts. It keeps the shortest r that made the
+    target likely. Then `memit_update` spreads the residuals over the layers. From
+    "EAMET: Robust Massive Model Editing via Embedding Alignment Optimization" (arXiv
+    2505.11876). It drives compiled steps from the host.
 
     Args:
         model: A causal language model. It is not changed.
@@ -129,11 +135,15 @@ def edit_facts(
         keep_weight: See above. At 0 its term is not computed.
         prefixes: Texts after which each prompt is also seen, to make the edit robust.
         contexts_per_step: How many of a prompt's contexts a step takes, in turn.
-        num_steps: Adam's steps for each fact.
-        learning_rate: Adam's.
+        max_steps: The most steps for each fact.
+        shorten_steps: The steps that it spends, once it holds, on a shorter residual.
+        target_probability: A fact holds when each token of its target is this likely.
+            More gives sturdier edits and less locality. At 1 all steps are taken.
+        optimizer: An optax optimizer, or the length of a step along the gradient, as a
+            share of the hidden state's.
         block_size: How many facts are optimised together.
         init: An earlier result for the same facts, whose residuals are the start. With
-            `num_steps=0`, another `covariance_weight` is tried cheaply.
+            `max_steps=0`, another `covariance_weight` is tried cheaply.
         score: Whether to call `score_facts`.
         adapter: An `Adapter`. By default the model's own methods.
         progress: Whether to show bars.
@@ -168,11 +178,20 @@ def edit_facts(
     block_size, last = checks.count("block_size", block_size, 1), layers[-1]
     if last + 1 == getattr(model, "num_layers", None):
         raise ValueError(f"layers must leave a block above them, got {list(layers)}.")
+    if not isinstance(optimizer, optax.GradientTransformation):
+        checks.scalar("optimizer", optimizer, ends="()")
+    descent = Descent(
+        optimizer if isinstance(optimizer, tuple) else jnp.float32(optimizer),
+        jnp.asarray(checks.count("max_steps", max_steps)),
+        jnp.asarray(checks.count("shorten_steps", shorten_steps)),
+    )
     search = Search(
         last,
         per_step,
-        jnp.asarray(checks.count("num_steps", num_steps)),
-        checks.scalar("learning_rate", learning_rate),
+        descent,
+        jnp.asarray(
+            checks.scalar("target_probability", target_probability, 0, 1, "(]")
+        ),
         checks.scalar("keep_weight", keep_weight) if keep_weight else None,
         jnp.asarray(alignment_weights, jnp.float32),
     )
@@ -189,14 +208,15 @@ def edit_facts(
         "key": np.linalg.norm(keys, axis=1),
         "hidden": np.linalg.norm(hidden, axis=1),
     }
-    residuals = hidden * (sizes["key"] / sizes["hidden"])[:, None]
+    residuals = np.zeros_like(hidden)
     if init is not None:
         checks.instance("init", init, EditResult, "an EditResult")
         checks.shape("init.residuals", jnp.asarray(init.residuals), *hidden.shape)
         residuals = init.residuals
-    if num_steps:
+    if max_steps:
         bare = [encode(tokenizer, fact.subject.strip()) for fact in facts]
-        problem = contexts, bare, residuals, keys, radius * sizes[radius_unit]
+        subjects = Subjects(keys, sizes["hidden"], radius * sizes[radius_unit])
+        problem = contexts, bare, residuals, subjects
         residuals = optimize_residuals(
             adapter, model, *problem, search, block_size, progress
         )
@@ -222,7 +242,7 @@ def edit_facts(
     scores = (
         score_facts(edited, model, tokenizer, facts, adapter=adapter) if score else None
     )
-    error = float(np.mean(errors[0] / errors[1]))
+    error = float(errors[0].sum() / errors[1].sum()) if errors[1].any() else 0.0
     return EditResult(
         edited, scores, residuals, float(misalignment(keys, residuals)), error
     )

@@ -23,14 +23,14 @@ class Fact:
         subject: The part of the prompt that the fact is about: "Eiffel Tower".
         target: One word or several, such as "Rome". A space is put before it.
         paraphrases: Other prompts that should lead to the target. Only scored.
-        neighbours: Prompts whose answer should stay as it is. Only scored.
+        neighbors: Prompts whose answer should stay as it is. Only scored.
     """
 
     prompt: str
     subject: str
     target: str
     paraphrases: Sequence[str] = ()
-    neighbours: Sequence[str] = ()
+    neighbors: Sequence[str] = ()
 
 
 class FactScores(NamedTuple):
@@ -83,7 +83,7 @@ def check_facts(facts: Any) -> None:
             if not isinstance(text, str) or not text.strip():
                 raise ValueError(f"facts[{i}].{field} must be some text, got {text!r}.")
         strings(f"facts[{i}].paraphrases", fact.paraphrases)
-        strings(f"facts[{i}].neighbours", fact.neighbours)
+        strings(f"facts[{i}].neighbors", fact.neighbors)
         if fact.subject.strip() not in fact.prompt:
             raise ValueError(
                 f"The subject of facts[{i}] must be in its prompt, got "
@@ -132,7 +132,7 @@ def score_facts(
     tokenizer: Any,
     facts: Sequence[Fact],
     *,
-    prefix: str = "It rained all day.",
+    prefix: str | None = "It rained all day.",
     adapter: Any = None,
 ) -> FactScores:
     """Scores a model strictly: its greedy output must be the target. Runs on the host.
@@ -142,7 +142,7 @@ def score_facts(
         original: The model whose answers to the neighbours should have stayed.
         tokenizer: As for `edit_facts`.
         facts: A list of `Fact`.
-        prefix: The unrelated sentence for the score `prefixed`.
+        prefix: The unrelated sentence for the score `prefixed`, or None to skip it.
         adapter: An `Adapter`. By default the model's own methods.
 
     Examples:
@@ -166,10 +166,10 @@ def score_facts(
         wrong = np.array(owners, int)[answers(edited, rows) != wanted]
         return np.bincount(wrong, minlength=len(pairs)) == 0
 
-    near = [encode(tokenizer, text) for fact in facts for text in fact.neighbours]
+    near = [encode(tokenizer, text) for fact in facts for text in fact.neighbors]
     found = (
         hits([(fact.prompt, fact) for fact in facts]),
-        hits([(f"{prefix} {fact.prompt}", fact) for fact in facts]),
+        hits([(f"{prefix} {fact.prompt}", fact) for fact in facts if prefix]),
         hits([(text, fact) for fact in facts for text in fact.paraphrases]),
         answers(edited, near) == answers(original, near),
     )

@@ -1,5 +1,6 @@
 """OmniPortrait's second stage: sampling that pulls features towards a reference's."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -125,7 +126,7 @@ def pivotal_sample(
     cond: Any = None,
     uncond: Any = None,
     guidance_scale: ArrayLike | None = None,
-    strength: ArrayLike = 0.3,
+    strength: ArrayLike = 1.0,
     relative: bool = True,
     guide_below: float = 0.6,
     reference_step: int | str = "current",
@@ -158,7 +159,8 @@ def pivotal_sample(
         cond: The denoiser's condition.
         uncond: Its empty condition, if there is a `guidance_scale`.
         guidance_scale: w of classifier-free guidance, `eps_u + w (eps_c - eps_u)`.
-        strength: The added term's size, as a share of that of eps in the region.
+        strength: The added term's size, as a share of that of eps in the region. Too
+            much gives coloured speckles, and fewer steps bear less.
         relative: If false, `strength` is the paper's p, which differs between models.
         guide_below: Guides the steps up to this share of the whole schedule.
         reference_step: The step to which a reference is noised for its features, or
@@ -310,17 +312,13 @@ def _sample(
 
     given = denoiser, shares, references, cond, uncond, settings, key
     z = vary_like(z, eqx.filter(given, eqx.is_array))
-    following, n = (
-        jnp.append(shares[steps[1:]], jnp.ones(1, z.dtype)),
-        settings.unguided,
-    )
+    following = jnp.append(shares[steps[1:]], jnp.ones(1, z.dtype))
     # Two loops, since under vmap a branch would cost the guidance at every step.
-    if n:
-        z = lax.scan(lambda z, x: advance(z, x, False), z, (steps[:n], following[:n]))[
-            0
-        ]
-    if n < len(steps):
-        z = lax.scan(lambda z, x: advance(z, x, True), z, (steps[n:], following[n:]))[0]
+    first = settings.unguided
+    for part, guide in (slice(first), False), (slice(first, None), True):
+        if len(steps[part]):
+            step_fn = functools.partial(advance, guide=guide)
+            z = lax.scan(step_fn, z, (steps[part], following[part]))[0]
     return z
 
 

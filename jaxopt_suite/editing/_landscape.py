@@ -11,8 +11,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxopt_suite._core import checks
-from jaxopt_suite._kernels import vary_like
-from jaxopt_suite._numerics import matmul, safe_norm
+from jaxopt_suite._numerics import descend, matmul, safe_norm
 from jaxopt_suite.editing._merge import average, interpolate, is_weight, same_structure
 
 
@@ -157,7 +156,7 @@ def branch_and_merge(
         3.0
     """
     checks.function("loss_fn", loss_fn)
-    checks.instance("optimizer", optimizer, optax.GradientTransformation, "optax's")
+    checks.optimizer("optimizer", optimizer)
     same_structure(model=model)
     counts = (
         checks.count("trunk_steps", trunk_steps),
@@ -187,19 +186,13 @@ def _branch(
             "loss_fn", loss_fn(eqx.combine(weights, rest), key, *args)
         )
 
-    def step(carry: tuple, key: Array) -> tuple[tuple, None]:
-        weights, state = carry
-        updates, state = optimizer.update(jax.grad(loss)(weights, key), state, weights)
-        return (optax.apply_updates(weights, updates), state), None
-
-    def train(carry: tuple, key: Array, steps: int) -> tuple:
-        return lax.scan(step, carry, jax.random.split(key, steps))[0]
+    def train(weights: Any, state: Any, key: Array, steps: int) -> tuple[Any, Any]:
+        keys = jax.random.split(key, steps)
+        return descend(loss, optimizer, weights, keys, args, state=state)
 
     keys = jax.random.split(key, count + 1)
-    given = eqx.filter((weights, args, key), eqx.is_array)
-    start = vary_like((weights, optimizer.init(weights)), given)
-    trunk = train(start, keys[0], trunk_steps)
-    ends = lax.map(lambda key: train(trunk, key, branch_steps)[0], keys[1:])
+    trunk = train(weights, None, keys[0], trunk_steps)
+    ends = lax.map(lambda key: train(*trunk, key, branch_steps)[0], keys[1:])
     branches = [jax.tree.map(lambda x, i=i: x[i], ends) for i in range(count)]
     branches = [eqx.combine(x, rest) for x in branches]
     return average(branches), branches

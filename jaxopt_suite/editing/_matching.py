@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxopt_suite._core import checks
+from jaxopt_suite._core import checks, while_loop
 from jaxopt_suite._kernels import vary_like
 from jaxopt_suite._numerics import assignment, matmul
 from jaxopt_suite.editing._merge import same_structure
@@ -102,7 +102,7 @@ def _match(
         return x
 
     def sweep(carry: tuple) -> tuple:
-        step, orders, _ = carry
+        orders, _ = carry
         orders, changed = dict(orders), jnp.array(False)
         for name, size in sizes:
             others = {k: v for k, v in orders.items() if k != name}
@@ -121,9 +121,11 @@ def _match(
             order = assignment(-products).astype(jnp.int32)
             changed |= (order != orders[name]).any()
             orders[name] = order
-        return vary_like((step + 1, orders, changed), wanted, leaves)
+        return vary_like((orders, changed), wanted, leaves)
 
     orders = {name: jnp.arange(size, dtype=jnp.int32) for name, size in sizes}
-    start = vary_like((jnp.int32(0), orders, jnp.array(True)), wanted, leaves)
-    orders = lax.while_loop(lambda c: c[2] & (c[0] < max_steps), sweep, start)[1]
+    start = orders, jnp.array(True)
+    orders, _ = while_loop(
+        lambda carry: carry[1], sweep, start, wanted, leaves, max_steps=max_steps
+    )
     return [reordered(x, names, orders) for x, names in zip(leaves, axes, strict=True)]

@@ -68,6 +68,12 @@ def _keys(adapter: Any, model: Any, tokens: Any, layer: int) -> Array:
     return jax.vmap(lambda row: adapter.activations(model, row, layer)[0])(tokens)
 
 
+def _tamed(keys: np.ndarray) -> np.ndarray:
+    """Gives the first of a text's keys the mean length of the others."""
+    lengths = np.linalg.norm(keys, axis=1)
+    return np.vstack([keys[0] * lengths[1:].mean() / (lengths[0] or 1), keys[1:]])
+
+
 def key_covariances(
     model: Any,
     tokenizer: Any,
@@ -81,8 +87,9 @@ def key_covariances(
     """Returns for each layer the mean of `k k'` over the tokens of some texts.
 
     An edit spares what these texts make the model do, so they should be like those that
-    it must keep handling, with ten times more tokens than a key has entries. Position 0
-    is left out, as its keys are outliers. Long texts are cut into pieces of 64 tokens.
+    it must keep handling, with ten times more tokens than a key has entries. The key of
+    position 0 is an outlier, which all later positions attend to: it counts, at the
+    mean length of its text's other keys. Long texts are cut into pieces of 64 tokens.
     The sums are kept on the host, in float64.
 
     Args:
@@ -105,16 +112,18 @@ def key_covariances(
     rows = [[x[0], *x[i : i + 63]] for x in rows for i in range(1, len(x), 63)]
     if not rows:
         raise ValueError(f"texts must hold some tokens, got {texts!r:.60}.")
-    sums: dict[int, Any] = dict.fromkeys(layers, 0.0)
+    sums: dict[int, Any] = {}
     bar = tqdm(list(batches(rows)), "key_covariances", disable=not progress)
     for chosen, tokens in bar:
         for layer in layers:
             keys = np.asarray(_keys(adapter, model, tokens, layer), np.float32)
-            real = np.vstack([keys[j, 1 : len(rows[i])] for j, i in enumerate(chosen)])
-            if np.ndim(sums[layer]) == 0:
+            real = np.vstack(
+                [_tamed(keys[j, : len(rows[i])]) for j, i in enumerate(chosen)]
+            )
+            if layer not in sums:
                 sums[layer] = np.zeros((real.shape[1],) * 2)
             sums[layer] += real.T @ real
-    count = sum(len(row) - 1 for row in rows)
+    count = sum(map(len, rows))
     return {
         layer: ((x + ridge * x.diagonal().mean() * np.eye(len(x))) / count).astype("f4")
         for layer, x in sums.items()

@@ -12,6 +12,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxopt_suite._core import checks
+from jaxopt_suite._numerics import least_level
 
 
 def is_weight(leaf: Any) -> bool:
@@ -76,10 +77,10 @@ def _apply(rule: Callable[..., Any], models: list, settings: tuple) -> list[Arra
 
 def _weighted(models: list, weights: Array) -> list[Array]:
     weights = jnp.where((weights >= 0).all(), weights / weights.sum(), jnp.nan)
-    return [
-        sum(w * x for w, x in zip(weights, leaves, strict=True))  # pyright: ignore[reportReturnType]
-        for leaves in zip(*models, strict=True)
-    ]
+    return jax.tree.map(
+        lambda *leaves: sum(w * x for w, x in zip(weights, leaves, strict=True)),
+        *models,
+    )
 
 
 def _between(models: list, alpha: Array) -> list[Array]:
@@ -94,21 +95,15 @@ def _arithmetic(models: list, scales: Array) -> list[Array]:
 
 
 def _largest(tasks: list[Array], density: Array) -> Array:
-    """Returns the least size that is kept, by bisection on its float32 bits.
-
-    It needs no sort, and no copy of all the leaves in one array.
-    """
+    """Returns the least size that is kept, with no sort and no copy of the leaves."""
     count = jnp.ceil(density * float(sum(x.size for x in tasks)) * (1 - 1e-6))
     sizes = [abs(lax.stop_gradient(x)).astype(jnp.float32) for x in tasks]
 
-    def try_bit(i: Array, bits: Array) -> Array:
-        trial = bits | (jnp.int32(1 << 30) >> jnp.int32(i))
-        level = lax.bitcast_convert_type(trial, jnp.float32)
-        above = sum((x >= level).sum().astype(jnp.float32) for x in sizes)
-        return jnp.where(above >= count, trial, bits)
+    def too_low(level: Array) -> Array:
+        return sum((x > level).sum().astype(jnp.float32) for x in sizes) >= count
 
-    zero = jnp.zeros_like(count + sum(x.sum() for x in sizes), jnp.int32)
-    return lax.bitcast_convert_type(lax.fori_loop(0, 31, try_bit, zero), jnp.float32)
+    zero = jnp.zeros_like(count + sum(x.sum() for x in sizes), jnp.float32)
+    return least_level(too_low, zero)
 
 
 def _ties(models: list, scale: Array, density: Array) -> list[Array]:

@@ -37,7 +37,7 @@ class PivotEncoder(eqx.Module):
 
     Args:
         encoder: Maps one image to a vector. Its weights are trained too.
-        image_size: The length of that vector.
+        feature_size: The length of that vector.
         word_size: The length of a word's embedding.
         key: Draws the linear map's part for the image.
     """
@@ -49,17 +49,16 @@ class PivotEncoder(eqx.Module):
     def __init__(
         self,
         encoder: Callable[[Array], Array],
-        image_size: int,
+        feature_size: int,
         word_size: int,
         *,
         key: Array,
     ) -> None:
         checks.function("encoder", encoder)
-        shape = (
-            checks.count("word_size", word_size, 1),
-            checks.count("image_size", image_size, 1),
-        )
-        small = 0.1 * image_size**-0.5 * jax.random.normal(checks.key(key), shape, "f4")
+        feature_size = checks.count("feature_size", feature_size, 1)
+        word_size = checks.count("word_size", word_size, 1)
+        small = jax.random.normal(checks.key(key), (word_size, feature_size), "f4")
+        small *= 0.1 * feature_size**-0.5
         self.encoder = encoder
         self.weight = jnp.hstack([small, jnp.eye(word_size, dtype="f4")])
         self.bias = jnp.zeros(word_size, "f4")

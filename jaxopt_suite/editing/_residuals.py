@@ -7,14 +7,13 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jax import Array, lax
 from tqdm import tqdm
 
-from jaxopt_suite._numerics import safe_norm
 from jaxopt_suite.editing._adapter import padded, rounded
 from jaxopt_suite.editing._alignment import alignment_terms, cosines
 from jaxopt_suite.editing._facts import Context
+from jaxopt_suite.editing._shortest import Descent, shortest
 
 
 class Search(NamedTuple):
@@ -22,10 +21,18 @@ class Search(NamedTuple):
 
     layer: int
     contexts_per_step: int
-    num_steps: Array
-    learning_rate: Array
+    descent: Descent
+    target_probability: Array
     keep_weight: Array | None
     alignment: Array
+
+
+class Subjects(NamedTuple):
+    """For each fact its key, the length of its hidden state, and the radius."""
+
+    keys: Any
+    length: Any
+    radius: Any
 
 
 class _Block(NamedTuple):
@@ -66,14 +73,14 @@ def _optimize(
     model: Any,
     block: _Block,
     residuals: Array,
-    keys: Array,
-    radius: Array,
+    subjects: Subjects,
     search: Search,
 ) -> Array:
     size, contexts = block.subject.shape
     prepare = jax.vmap(lambda tokens: _prepare(adapter, model, tokens, search.layer))
     states = jax.vmap(prepare, 1)(block.tokens)
-    similarity = cosines(keys[block.index], keys)
+    keys, length, radius = (x[block.index] for x in subjects)
+    similarity = cosines(keys, subjects.keys)
 
     def finish(window: int, *rows: Any) -> Array:
         return jax.vmap(
@@ -94,7 +101,8 @@ def _optimize(
         places = block.offset[:, c, None] + jnp.arange(block.target.shape[2])
         return jnp.take_along_axis(last, places[..., None], 1, mode="clip")
 
-    def loss(r: Array, step: Array) -> Array:
+    def loss(r: Array, step: Array) -> tuple[Array, Array]:
+        """Also returns the least probability of a token of each target."""
         r, count = r[block.owner], search.contexts_per_step
         chosen = (step * count + jnp.arange(count)) % contexts
         hidden = jax.vmap(target_states, (0, None), 1)(chosen, r)
@@ -103,25 +111,25 @@ def _optimize(
             hidden = jnp.vstack([finish(1, bare, block.bare_end, r)[:, 0], hidden])
         table, target = predictions(hidden), block.target[:, chosen]
         found = jnp.take_along_axis(table[watched:], target.reshape(-1, 1), 1)
-        nll = -found.reshape(target.shape).mean((1, 2), where=target >= 0)
+        found, real = found.reshape(target.shape), target >= 0
+        nll = -found.mean((1, 2), where=real)
         if search.keep_weight is not None:
             drift = (jnp.exp(table[:size]) * (table[:size] - before)).sum(1)
             nll += search.keep_weight * drift
         others = lax.stop_gradient(residuals.at[block.index].set(r))
         kl, error = alignment_terms(similarity, cosines(r, others), block.earlier)
         misfit = search.alignment[0] * kl + search.alignment[1] * error
-        return (nll + misfit).sum()
+        return (nll + misfit).sum(), jnp.exp(found.min((1, 2), where=real, initial=0))
 
-    adam = optax.scale_by_adam()
+    def judge(r: Array, step: Array) -> tuple[Array, Array]:
+        grads, probability = jax.grad(loss, has_aux=True)(r, step)
+        # A subject's residual holds if all its facts do, and a spare row always.
+        least = jnp.ones(size).at[block.owner].min(probability)[block.owner]
+        spare = block.index >= len(residuals)
+        return grads, spare | (least > search.target_probability)
 
-    def advance(step: Array, carry: tuple[Array, Any]) -> tuple[Array, Any]:
-        r, state = carry
-        direction: Any
-        direction, state = adam.update(jax.grad(loss)(r, step), state)
-        r -= search.learning_rate * direction
-        return r * jnp.minimum(1, radius[block.index] / safe_norm(r, 1))[:, None], state
-
-    found = lax.fori_loop(0, search.num_steps, advance, (start, adam.init(start)))[0]
+    cycle = -(-contexts // search.contexts_per_step)
+    found = shortest(judge, start, length, radius, cycle, search.descent)
     return residuals.at[block.index].set(found[block.owner])
 
 
@@ -183,16 +191,15 @@ def optimize_residuals(
     contexts: Sequence[Sequence[Context]],
     bare: Sequence[list[int]],
     start: np.ndarray,
-    keys: np.ndarray,
-    radius: np.ndarray,
+    subjects: Subjects,
     search: Search,
     block_size: int,
     progress: bool,
 ) -> np.ndarray:
     """Returns a residual for each fact. `bare` holds each one's subject as tokens."""
-    residuals, arrays = jnp.asarray(start), (jnp.asarray(keys), jnp.asarray(radius))
+    residuals, subjects = jax.device_put((start, subjects))
     blocks = list(_blocks(contexts, bare, block_size))
     for block in tqdm(blocks, "edit_facts", unit="block", disable=not progress):
-        residuals = _optimize(adapter, model, block, residuals, *arrays, search)
+        residuals = _optimize(adapter, model, block, residuals, subjects, search)
         residuals.block_until_ready()
     return np.asarray(residuals)

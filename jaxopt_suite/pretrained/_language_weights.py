@@ -176,10 +176,8 @@ def random_language_model(
         (64, 16)
     """
     checks.choice("architecture", architecture, tuple(_PORTS))
-    width, heads = (
-        checks.count("width", width, 1),
-        checks.count("num_heads", num_heads, 1),
-    )
+    width = checks.count("width", width, 1)
+    heads = checks.count("num_heads", num_heads, 1)
     if width % (2 * heads):
         raise ValueError(f"width must be a multiple of {2 * heads}, got {width}.")
     sizes = {

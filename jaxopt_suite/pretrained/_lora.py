@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxopt_suite._core import checks
@@ -20,10 +21,11 @@ def add_lora(
     rank: int,
     *,
     targets: Sequence[str] = ("query", "value"),
+    layers: Sequence[int] | None = None,
     alpha: float | None = None,
     key: Array,
 ) -> LanguageModel:
-    """Returns the model with `W + (alpha / rank) A B` for some maps of every block.
+    """Returns the model with `W + (alpha / rank) A B` for some maps of its blocks.
 
     B starts at 0, so the outputs do not change. From "LoRA: Low-Rank Adaptation of
     Large Language Models" (ICLR 2022).
@@ -33,6 +35,8 @@ def add_lora(
         rank: The inner size of A B.
         targets: Some of "query", "key", "value", "output", "up", "down" and, for a
             Llama, "gate".
+        layers: The blocks to adapt, counted from 0. By default all. In the others A is
+            0 too, so neither factor gets a gradient.
         alpha: A static number. By default `rank`.
         key: Draws A.
 
@@ -51,17 +55,24 @@ def add_lora(
     checks.in_range("alpha", alpha, ends="()")
     if isinstance(targets, str) or not targets:
         raise TypeError(f"targets must be a list of names, got {targets!r}.")
+    layers = range(model.num_layers) if layers is None else layers
+    if not isinstance(layers, Sequence) or not layers:
+        raise TypeError(f"layers must be a list of blocks, got {layers!r}.")
+    for layer in layers:
+        checks.count("each of layers", layer)
+        checks.in_range("each of layers", layer, 0, model.num_layers)
+    adapted = np.isin(np.arange(model.num_layers), layers)[:, None, None]
     present = tuple(x for x in _MAPS if getattr(model.blocks, x) is not None)
     for name in targets:
         checks.choice("each of targets", name, present)
         old = getattr(model.blocks, name)
         if old.lora_a is not None:
             raise ValueError(f"{name} has LoRA factors already: call merge_lora first.")
-        (layers, m, n), dtype = old.weight.shape, old.weight.dtype
+        (depth, m, n), dtype = old.weight.shape, old.weight.dtype
         subkey = jax.random.fold_in(key, _MAPS.index(name))
-        a = jax.random.normal(subkey, (layers, m, rank), dtype) * m**-0.5
-        b = jnp.zeros((layers, rank, n), dtype)
-        new = Linear(old.weight, old.bias, a, b, alpha / rank)
+        a = jax.random.normal(subkey, (depth, m, rank), dtype) * m**-0.5
+        b = jnp.zeros((depth, rank, n), dtype)
+        new = Linear(old.weight, old.bias, jnp.where(adapted, a, 0), b, alpha / rank)
         model = eqx.tree_at(lambda x, name=name: getattr(x.blocks, name), model, new)
     return model
 

@@ -6,7 +6,7 @@ import pytest
 from scipy.special import rel_entr, softmax
 
 from jaxopt_suite import editing, pretrained
-from jaxopt_suite.editing import Fact, _alignment, _facts
+from jaxopt_suite.editing import Fact, _alignment, _facts, _shortest
 from tests.pretrained.hub import fetch
 from tests.support import assert_close, load_example
 
@@ -86,7 +86,7 @@ def toy():
 
 
 FACTS = [
-    Fact("a b", "a", "x", paraphrases=["c a"], neighbours=["d"]),
+    Fact("a b", "a", "x", paraphrases=["c a"], neighbors=["d"]),
     Fact("e b", "e", "y"),
     Fact("a c", "a", "x"),
     Fact("f b", "f", "z"),
@@ -124,13 +124,16 @@ def test_a_model_of_the_users_own_is_edited_through_an_adapter():
     assert score(memit.model) == (1, 1, 1, 1, ())
 
 
-def test_the_covariance_leaves_out_the_start_and_the_padding():
+def test_the_covariance_tames_the_start_and_leaves_out_the_padding():
     model = toy()
     found = editing.key_covariances(
         model, Letters(), ["bcd", "g"], [0], adapter=Running
     )[0]
-    keys = np.sin(model["embedding"][[2, 3, 4, 7]] @ model["up"][0])
-    assert_close(found, keys.T @ keys / 4 + 0.01 * np.mean(keys**2) * np.eye(64))
+    keys = np.sin(model["embedding"][[0, 2, 3, 4, 0, 7]] @ model["up"][0])
+    lengths = np.linalg.norm(keys, axis=1)
+    keys[0] *= lengths[1:4].mean() / lengths[0]
+    keys[4] *= lengths[5] / lengths[4]
+    assert_close(found, keys.T @ keys / 6 + 0.01 * np.mean(keys**2) * np.eye(64))
 
 
 def test_a_whole_word_is_the_subject_and_a_target_may_be_long():
@@ -173,7 +176,6 @@ def test_distilgpt2_learns_long_targets_and_two_facts_of_one_subject():
         "prefixes": [],
         "score": False,
     }
-    options |= {"method": "memit", "num_steps": 50}
     edited = editing.edit_facts(model, tokenizer, facts, keep, **options).model
     prompts = tokenizer.encode_batch([f"<|endoftext|>{x.prompt}" for x in facts])
     tokens = pretrained.generate(edited, *prompts, max_tokens=2, temperature=0).tokens
@@ -183,3 +185,26 @@ def test_distilgpt2_learns_long_targets_and_two_facts_of_one_subject():
     assert sum(jax.tree.leaves(changed)) == 1
     old, new = (np.delete(x.blocks.down.weight, 2, 0) for x in (model, edited))
     np.testing.assert_array_equal(old, new)
+
+
+@pytest.mark.parametrize("cycle", [1, 2])
+def test_the_search_shortens_a_point_that_holds_in_every_context(cycle):
+    normals = jnp.array([[1.0, 0.0], [0.6, 0.8]])[:cycle]
+
+    def judge(points, step):  # the gradients are skewed, so the first success is long
+        normal = normals[step % cycle]
+        skew = jnp.array([0.0, 1.0]) - 3 * points[:, 1:] * jnp.array([0.0, 1.0])
+        return -normal - skew, points @ normal > 1
+
+    def lengths(shorten_steps):
+        descent = _shortest.Descent(jnp.float32(0.4), 80, shorten_steps)
+        radii = jnp.array([9.0, 0.5])
+        found = _shortest.shortest(
+            judge, jnp.zeros((2, 2)), jnp.ones(2), radii, cycle, descent
+        )
+        assert (normals @ found[0] > 1).all()
+        return np.linalg.norm(found, axis=1)
+
+    first, shortened = lengths(0), lengths(60)
+    assert shortened[0] < first[0]
+    assert shortened[1] == pytest.approx(0.5)  # out of reach, so it ends on its ball

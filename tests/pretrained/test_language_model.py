@@ -118,6 +118,17 @@ def test_lora_starts_as_the_model_trains_alone_and_merges(pair):
 
 
 @llama
+def test_lora_trains_the_chosen_blocks_alone(pair):
+    tuned = pretrained.add_lora(pair[0], 2, layers=[1], key=KEY)
+    grads = jax.grad(lambda x: pretrained.log_probs(x, TOKENS, MASK).sum())(tuned)
+    moved = np.abs(grads.blocks.query.lora_b).max((1, 2))
+    assert moved[0] == 0 < moved[1]
+    assert not np.any(grads.blocks.query.lora_a[0])
+    with pytest.raises(ValueError, match="each of layers"):
+        pretrained.add_lora(pair[0], 2, layers=[2], key=KEY)
+
+
+@llama
 def test_wrong_calls_are_refused(pair):
     model = pair[0]
     with pytest.raises(ValueError, match="12 tokens at most, got 13"):
