@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import inspect
 import os
 import pathlib
 import subprocess
@@ -10,6 +11,8 @@ import sys
 import jax
 import numpy as np
 import pytest
+
+import jaxopt_suite
 
 ROOT = pathlib.Path(__file__).parents[1]
 
@@ -61,6 +64,18 @@ def load_example(name):
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(path.parent)
         return importlib.import_module(path.name)
+
+
+def public_names():
+    """Returns all that the package exports, by names such as "dp.split"."""
+    found = {}
+    for name in jaxopt_suite.__all__:
+        value = getattr(jaxopt_suite, name)
+        if inspect.ismodule(value):
+            found |= {f"{name}.{x}": getattr(value, x) for x in value.__all__}
+        else:
+            found[name] = value
+    return found
 
 
 def two_devices():

@@ -5,21 +5,10 @@ import re
 
 import pytest
 
-import jaxopt_suite
 from tests.contracts.cases import registry
-from tests.support import ROOT, run_python
+from tests.support import ROOT, public_names, run_python
 
-
-def public_names():
-    for name in jaxopt_suite.__all__:
-        value = getattr(jaxopt_suite, name)
-        if inspect.ismodule(value):
-            yield from ((f"{name}.{x}", getattr(value, x)) for x in value.__all__)
-        else:
-            yield name, value
-
-
-PUBLIC = dict(public_names())
+PUBLIC = public_names()
 FUNCTIONS = [name for name, value in PUBLIC.items() if inspect.isfunction(value)]
 
 
