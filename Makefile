@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 4
 SOURCES := pyproject.toml CMakeLists.txt $(shell find jaxopt_suite/_kernels/csrc -type f)
 
-.PHONY: demo test download lint examples claims bench docs sanitize no-compiler cuda test-gpu clean
+.PHONY: demo test download lint examples claims bench docs sanitize no-compiler installs cuda test-gpu clean
 
 demo: $(VENV)/has-examples
 	$(BIN)/python examples/quickstart.py $(if $(INSTANCE),--data "$(INSTANCE)")
@@ -55,6 +55,10 @@ no-compiler: $(VENV)/has-test
 	CXX=false $(BIN)/python -m pip install -q --no-deps --target build/no-compiler .
 	test -f build/no-compiler/jaxopt_suite/dp/_split.py
 	test ! -e build/no-compiler/jaxopt_suite/_kernels/libkernels.so
+
+# A wheel from the sdist, a git URL and no compiler: the quickstart in each.
+installs:
+	PYTHON=$(PYTHON) bash .ci/installs
 
 # All that can be checked of the CUDA kernels without a GPU: they compile, and the script
 # of test-gpu passes on their replay.

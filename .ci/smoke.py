@@ -9,6 +9,8 @@ from jaxopt_suite import dp, optimizers
 
 jax.config.update("jax_num_cpu_devices", 2)
 jaxopt_suite.show_config()
+for name in jaxopt_suite.__all__:  # every package imports
+    getattr(jaxopt_suite, name)
 
 place = jnp.arange(4.0)
 distances = abs(place[:, None] - place)
