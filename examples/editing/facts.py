@@ -1,10 +1,11 @@
 """Writes many facts into distilgpt2 (a download of 353 MB), by EAMET and by MEMIT.
 
-Both get the same settings, and the same sweep of the weight that trades efficacy for
-locality. With --data it takes CounterFact as JSON lines.
+Both get the same settings, and the same sweep of the steps, which trade locality for
+efficacy. With --data it takes CounterFact as JSON lines.
 """
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -14,13 +15,15 @@ import matplotlib.pyplot as plt
 from jaxopt_suite import editing, pretrained
 from jaxopt_suite._examples import command_line, save_figure
 
+# Found on CounterFact's second thousand records, and reported on its first.
 SETTINGS: dict[str, Any] = {
-    "layers": [2, 3],
+    "layers": [1, 2, 3],
+    "covariance_weight": 100.0,
+    "margin": 0.5,
     "prefixes": [],
     "keep_weight": 0,
-    "max_steps": 18,
 }
-WEIGHTS = (30.0, 200.0, 1000.0, 5000.0)
+STEPS = (3, 4, 6)
 
 
 class Row(NamedTuple):
@@ -32,14 +35,18 @@ class Row(NamedTuple):
     error: float
 
 
+Table = dict[str, dict[float, Row]]
+
+
 def experiment(
     name: str,
     facts: list[editing.Fact],
     keep: list[str],
-    weights: Sequence[float],
+    swept: str,
+    values: Sequence[float],
     **changes: Any,
-) -> dict[str, list[Row]]:
-    """Returns for each method a row for each weight. The first has all the scores."""
+) -> Table:
+    """Returns each method's rows over one setting. The middle one has all scores."""
     model = pretrained.load_language_model(name)
     tokenizer = pretrained.load_tokenizer(name)
     settings = SETTINGS | changes | {"score": False, "progress": True}
@@ -47,44 +54,36 @@ def experiment(
         model, tokenizer, keep, settings["layers"], progress=True
     )
     brief = [dataclasses.replace(fact, paraphrases=()) for fact in facts]
-    table: dict[str, list[Row]] = {"eamet": [], "memit": []}
-    for method, rows in table.items():
-        options: dict[str, Any] = settings | {"method": method}
-        for weight in weights:
-            options["covariance_weight"] = weight
-            found = editing.edit_facts(model, tokenizer, facts, covariances, **options)
-            models = found.model, model, tokenizer
-            if rows:
-                scores = editing.score_facts(*models, brief, prefix=None)
-            else:
-                scores = editing.score_facts(*models, facts)
-            rows.append(Row(*scores[:4], found.misalignment, found.residual_error))
-            options |= {"init": found, "max_steps": 0}  # they serve every weight
+    print(f"{swept:>24}" + "".join(f"{x:>13}" for x in Row._fields))
+    table: Table = {"eamet": {}, "memit": {}}
+    for value, method in itertools.product(values, table):
+        options: dict[str, Any] = settings | {"method": method, swept: value}
+        found = editing.edit_facts(model, tokenizer, facts, covariances, **options)
+        models = found.model, model, tokenizer
+        if value == values[len(values) // 2]:
+            scores = editing.score_facts(*models, facts)
+        else:
+            scores = editing.score_facts(*models, brief, prefix=None)
+        row = Row(*scores[:4], found.misalignment, found.residual_error)
+        cells = "".join(f"{x:13.3f}" for x in row).replace("nan", "  -")
+        print(f"{method:12}{value:12g}{cells}", flush=True)
+        table[method][value] = row
     return table
 
 
-def plot_trade_off(table: dict[str, list[Row]], weights: Sequence[float]) -> None:
+def plot_trade_off(table: Table) -> None:
     figure, ax = plt.subplots(figsize=(5.5, 4), layout="constrained")
     for (method, rows), style in zip(table.items(), ("o-", "s--"), strict=True):
-        points = [(row.locality, row.efficacy) for row in rows]
+        points = [(row.locality, row.efficacy) for row in rows.values()]
         ax.plot(*zip(*points, strict=True), style, label=method.upper())
-        for weight, point in zip(weights, points, strict=True):
-            offset = {"xytext": (4, 4), "textcoords": "offset points"}
-            ax.annotate(f"{weight:g}", point, fontsize=8, **offset)
-    ax.set(xlabel="locality", ylabel="efficacy", title="Over covariance_weight")
-    ax.margins(0.1)
+        for steps, point in zip(rows, points, strict=True):
+            offset: dict[str, Any] = {"xytext": (4, 4), "textcoords": "offset points"}
+            ax.annotate(f"{steps:g} steps", point, fontsize=8, **offset)
+    ax.set(xlabel="locality", ylabel="efficacy", title="Stronger edits reach further")
+    ax.margins(0.15)
     ax.grid(alpha=0.3)
     ax.legend()
     save_figure("facts", figure)
-
-
-def report(table: dict[str, list[Row]], weights: Sequence[float]) -> None:
-    print(f"{'':6}{'weight':>8}" + "".join(f"{x:>13}" for x in Row._fields))
-    for method, rows in table.items():
-        for weight, row in zip(weights, rows, strict=True):
-            cells = "".join(f"{x:13.3f}" for x in row).replace("nan", "  -")
-            print(f"{method:6}{weight:8g}{cells}")
-    plot_trade_off(table, weights)
 
 
 def main() -> None:
@@ -94,11 +93,12 @@ def main() -> None:
     parser.add_argument("--model", default="distilbert/distilgpt2", help="or a folder")
     options = parser.parse_args()
     facts, keep = _counterfact.load(options.data, options.facts)
-    weights, changes = WEIGHTS, {}
+    steps, changes = STEPS, {}
     if options.quick:
-        facts, keep, weights = facts[:2], keep[:2], WEIGHTS[:1]
-        changes = {"layers": [3], "max_steps": 8}
-    report(experiment(options.model, facts, keep, weights, **changes), weights)
+        facts, keep, steps = facts[:2], keep[:2], STEPS[-1:]
+        changes = {"layers": [3]}
+    table = experiment(options.model, facts, keep, "max_steps", steps, **changes)
+    plot_trade_off(table)
 
 
 if __name__ == "__main__":

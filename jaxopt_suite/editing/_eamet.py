@@ -1,21 +1,16 @@
 """Writing many facts into a language model at once."""
 
-import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax import Array
 
 from jaxopt_suite._core import checks
-from jaxopt_suite.editing._adapter import adapter_for, at_row_ends
+from jaxopt_suite.editing._adapter import adapter_for
 from jaxopt_suite.editing._alignment import misalignment
 from jaxopt_suite.editing._facts import (
-    Context,
     Fact,
     FactScores,
     check_facts,
@@ -24,9 +19,9 @@ from jaxopt_suite.editing._facts import (
     score_facts,
     strings,
 )
-from jaxopt_suite.editing._memit import check_layers, key_covariances, memit_update
+from jaxopt_suite.editing._memit import check_layers, key_covariances
 from jaxopt_suite.editing._residuals import Search, Subjects, optimize_residuals
-from jaxopt_suite.editing._shortest import Descent
+from jaxopt_suite.editing._writer import Writer, at_subjects
 
 
 class EditResult(NamedTuple):
@@ -37,8 +32,8 @@ class EditResult(NamedTuple):
         scores: Its `FactScores`, or None if they were not asked for.
         residuals: What each fact was to add to the last edited block's output.
         misalignment: The mean divergence of the residuals' similarities from the keys'.
-        residual_error: How far what the edit really adds is from the residuals, as a
-            share of their length.
+        residual_error: How far what the update adds is from the residuals, as a share
+            of their length, before any correction.
     """
 
     model: Any
@@ -49,25 +44,6 @@ class EditResult(NamedTuple):
 
     def __repr__(self) -> str:
         return f"EditResult({len(self.residuals)} facts, {self.scores})"
-
-
-@eqx.filter_jit
-def _read(adapter: Any, model: Any, layer: int, tokens: Array, ends: Array) -> Any:
-    def read(tokens: Array, end: Array) -> list[Array]:
-        return [x[end] for x in adapter.activations(model, tokens, layer)]
-
-    return jax.vmap(read)(tokens, ends)
-
-
-def _at_subjects(
-    adapter: Any, model: Any, layer: int, contexts: Sequence[Sequence[Context]]
-) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the keys, half of them from the bare prompt, and its hidden states."""
-    rows = [x.tokens[: x.subject + 1] for fact in contexts for x in fact]
-    found = at_row_ends(functools.partial(_read, adapter, model, layer), rows)
-    keys, hidden = (x.reshape(len(contexts), -1, x.shape[1]) for x in found)
-    prefixed = keys[:, 1:] if keys.shape[1] > 1 else keys
-    return (keys[:, 0] + prefixed.mean(1)) / 2, hidden[:, 0]
 
 
 def _refuse_conflicts(facts: Sequence[Fact]) -> None:
@@ -89,7 +65,7 @@ def edit_facts(
     *,
     layers: Sequence[int],
     method: str = "eamet",
-    covariance_weight: float = 3000.0,
+    covariance_weight: float = 300.0,
     radius: float = 1.5,
     radius_unit: str = "hidden",
     alignment_weights: tuple[float, float] | None = None,
@@ -97,8 +73,8 @@ def edit_facts(
     prefixes: Sequence[str] = ("I agree.", "Here is the news:"),
     contexts_per_step: int = 1,
     max_steps: int = 60,
-    shorten_steps: int = 12,
-    target_probability: float = 0.5,
+    margin: float = 2.0,
+    num_corrections: int = 1,
     optimizer: optax.GradientTransformation | float = 0.06,
     block_size: int = 32,
     init: EditResult | None = None,
@@ -115,10 +91,9 @@ def edit_facts(
             + a KL(softmax of key cosines, softmax of residual cosines)
             + b (key cosines - residual cosines)^2
 
-    with the cosines taken to the earlier facts. It keeps the shortest r that made the
-    target likely. Then `memit_update` spreads the residuals over the layers. From
-    "EAMET: Robust Massive Model Editing via Embedding Alignment Optimization" (arXiv
-    2505.11876). It drives compiled steps from the host.
+    with the cosines taken to the earlier facts. Then `memit_update` spreads the
+    residuals over the layers. From "EAMET: Robust Massive Model Editing via Embedding
+    Alignment Optimization" (arXiv 2505.11876). It drives compiled steps from the host.
 
     Args:
         model: A causal language model. It is not changed.
@@ -128,7 +103,8 @@ def edit_facts(
         keep: Texts on which the model should not change, or their `key_covariances`.
         layers: The blocks to edit, counted from 0. The model's last cannot serve.
         method: "eamet", or "memit" for no alignment terms and all else equal.
-        covariance_weight: More of it gives more locality and less efficacy.
+        covariance_weight: How many tokens of `keep` count against the facts. More of it
+            spares those texts, and lowers the efficacy.
         radius: The longest residual, in `radius_unit`.
         radius_unit: The length of the subject's "hidden" state, or of its "key".
         alignment_weights: EAMET's a and b. By default the paper's 2 and 8.
@@ -136,14 +112,16 @@ def edit_facts(
         prefixes: Texts after which each prompt is also seen, to make the edit robust.
         contexts_per_step: How many of a prompt's contexts a step takes, in turn.
         max_steps: The most steps for each fact.
-        shorten_steps: The steps that it spends, once it holds, on a shorter residual.
-        target_probability: A fact holds when each token of its target is this likely.
-            More gives sturdier edits and less locality. At 1 all steps are taken.
+        margin: A residual stops growing once its targets lead all other tokens by this
+            many nats. More gives sturdier edits and less locality. At infinity all
+            steps are taken.
+        num_corrections: How often the facts that do not hold in the edited model are
+            written again, with the others held in place and no alignment.
         optimizer: An optax optimizer, or the length of a step along the gradient, as a
             share of the hidden state's.
         block_size: How many facts are optimised together.
-        init: An earlier result for the same facts, whose residuals are the start. With
-            `max_steps=0`, another `covariance_weight` is tried cheaply.
+        init: An earlier result for the same model, facts and last layer. Its residuals
+            are taken as they are, so another `covariance_weight` is tried cheaply.
         score: Whether to call `score_facts`.
         adapter: An `Adapter`. By default the model's own methods.
         progress: Whether to show bars.
@@ -178,71 +156,55 @@ def edit_facts(
     block_size, last = checks.count("block_size", block_size, 1), layers[-1]
     if last + 1 == getattr(model, "num_layers", None):
         raise ValueError(f"layers must leave a block above them, got {list(layers)}.")
+    num_corrections = checks.count("num_corrections", num_corrections)
     if not isinstance(optimizer, optax.GradientTransformation):
         checks.scalar("optimizer", optimizer, ends="()")
-    descent = Descent(
-        optimizer if isinstance(optimizer, tuple) else jnp.float32(optimizer),
-        jnp.asarray(checks.count("max_steps", max_steps)),
-        jnp.asarray(checks.count("shorten_steps", shorten_steps)),
-    )
     search = Search(
         last,
         per_step,
-        descent,
-        jnp.asarray(
-            checks.scalar("target_probability", target_probability, 0, 1, "(]")
-        ),
+        optimizer if isinstance(optimizer, tuple) else jnp.float32(optimizer),
+        jnp.asarray(checks.count("max_steps", max_steps, 1)),
+        jnp.float32(checks.scalar("margin", margin, ends="[]")),
         checks.scalar("keep_weight", keep_weight) if keep_weight else None,
         jnp.asarray(alignment_weights, jnp.float32),
     )
 
     contexts = [[context(tokenizer, x, p) for p in ("", *prefixes)] for x in facts]
-    keys, hidden = _at_subjects(adapter, model, last, contexts)
+    bare = [encode(tokenizer, fact.subject.strip()) for fact in facts]
+    keys, hidden = at_subjects(adapter, model, last, contexts)
     if not isinstance(keep, Mapping):
         strings("keep", keep)
         options = {"adapter": adapter, "progress": progress}
         keep = key_covariances(model, tokenizer, keep, layers, **options)
     if not set(layers) <= set(keep):
         raise ValueError(f"keep must have the layers {layers}, got {tuple(keep)}.")
-    sizes = {
-        "key": np.linalg.norm(keys, axis=1),
-        "hidden": np.linalg.norm(hidden, axis=1),
-    }
-    residuals = np.zeros_like(hidden)
-    if init is not None:
-        checks.instance("init", init, EditResult, "an EditResult")
-        checks.shape("init.residuals", jnp.asarray(init.residuals), *hidden.shape)
-        residuals = init.residuals
-    if max_steps:
-        bare = [encode(tokenizer, fact.subject.strip()) for fact in facts]
-        subjects = Subjects(keys, sizes["hidden"], radius * sizes[radius_unit])
-        problem = contexts, bare, residuals, subjects
-        residuals = optimize_residuals(
-            adapter, model, *problem, search, block_size, progress
+    lengths = np.linalg.norm(keys if radius_unit == "key" else hidden, axis=1)
+    subjects = Subjects(keys, hidden, radius * lengths)
+
+    def find(model: Any, search: Search) -> np.ndarray:
+        return optimize_residuals(
+            adapter, model, contexts, bare, subjects, search, block_size, progress
         )
 
-    edited, prompts = model, [fact[:1] for fact in contexts]
-    now_keys, now = keys, hidden
-    for done, layer in enumerate(layers):
-        if len(layers) > 1:
-            now_keys, output = _at_subjects(adapter, edited, layer, contexts)
-            now = output if layer == last else now
-        share = (hidden + residuals - now) / (len(layers) - done)
-        change = memit_update(now_keys, share, keep[layer], covariance_weight)
-        if not np.isfinite(change).all():
-            raise FloatingPointError(
-                f"The change of layer {layer} is not finite. Check the weights, that "
-                "the tokenizer is the model's, and that keep is positive definite."
-            )
-        edited = adapter.add_to_projection(edited, layer, change)
-        if layer not in layers[-2:-1]:  # else the next round reads it with its keys
-            now = _at_subjects(adapter, edited, last, prompts)[1]
+    if init is None:
+        residuals = find(model, search)
+    else:
+        checks.instance("init", init, EditResult, "an EditResult")
+        checks.shape("init.residuals", init.residuals, *hidden.shape)
+        residuals = init.residuals
+    writer = Writer(adapter, contexts, layers, keep, covariance_weight)
+    edited, now = writer.write(model, (keys, hidden), residuals)
+    missed = np.linalg.norm(now[1] - hidden - residuals, axis=1).sum()
+    error = missed / (np.linalg.norm(residuals, axis=1).sum() or 1)
+    unaligned = search._replace(alignment=0 * search.alignment)
+    for _ in range(num_corrections):
+        corrections = find(edited, unaligned)
+        if not corrections.any():
+            break
+        edited, now = writer.write(edited, now, corrections)
 
-    errors = np.linalg.norm([now - hidden - residuals, residuals], axis=2)
-    scores = (
-        score_facts(edited, model, tokenizer, facts, adapter=adapter) if score else None
-    )
-    error = float(errors[0].sum() / errors[1].sum()) if errors[1].any() else 0.0
-    return EditResult(
-        edited, scores, residuals, float(misalignment(keys, residuals)), error
-    )
+    scores = None
+    if score:
+        scores = score_facts(edited, model, tokenizer, facts, adapter=adapter)
+    divergence = float(misalignment(keys, residuals))
+    return EditResult(edited, scores, residuals, divergence, float(error))

@@ -7,13 +7,15 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax import Array, lax
 from tqdm import tqdm
 
+from jaxopt_suite._numerics import safe_norm
 from jaxopt_suite.editing._adapter import padded, rounded
 from jaxopt_suite.editing._alignment import alignment_terms, cosines
+from jaxopt_suite.editing._descent import descend_until
 from jaxopt_suite.editing._facts import Context
-from jaxopt_suite.editing._shortest import Descent, shortest
 
 
 class Search(NamedTuple):
@@ -21,17 +23,18 @@ class Search(NamedTuple):
 
     layer: int
     contexts_per_step: int
-    descent: Descent
-    target_probability: Array
+    optimizer: optax.GradientTransformation | Array
+    max_steps: Array
+    margin: Array
     keep_weight: Array | None
     alignment: Array
 
 
 class Subjects(NamedTuple):
-    """For each fact its key, the length of its hidden state, and the radius."""
+    """For each fact its key, its hidden state, and its longest residual."""
 
     keys: Any
-    length: Any
+    hidden: Any
     radius: Any
 
 
@@ -79,7 +82,7 @@ def _optimize(
     size, contexts = block.subject.shape
     prepare = jax.vmap(lambda tokens: _prepare(adapter, model, tokens, search.layer))
     states = jax.vmap(prepare, 1)(block.tokens)
-    keys, length, radius = (x[block.index] for x in subjects)
+    keys, hidden, radius = (x[block.index] for x in subjects)
     similarity = cosines(keys, subjects.keys)
 
     def finish(window: int, *rows: Any) -> Array:
@@ -102,7 +105,7 @@ def _optimize(
         return jnp.take_along_axis(last, places[..., None], 1, mode="clip")
 
     def loss(r: Array, step: Array) -> tuple[Array, Array]:
-        """Also returns the least probability of a token of each target."""
+        """Also returns each target's least lead, in nats, over any other token."""
         r, count = r[block.owner], search.contexts_per_step
         chosen = (step * count + jnp.arange(count)) % contexts
         hidden = jax.vmap(target_states, (0, None), 1)(chosen, r)
@@ -119,17 +122,28 @@ def _optimize(
         others = lax.stop_gradient(residuals.at[block.index].set(r))
         kl, error = alignment_terms(similarity, cosines(r, others), block.earlier)
         misfit = search.alignment[0] * kl + search.alignment[1] * error
-        return (nll + misfit).sum(), jnp.exp(found.min((1, 2), where=real, initial=0))
+        wrong = jnp.arange(table.shape[1]) != target.reshape(-1, 1)
+        rival = lax.stop_gradient(table[watched:]).max(1, where=wrong, initial=-1e9)
+        lead = (found - rival.reshape(target.shape)).min(
+            (1, 2), where=real, initial=1e9
+        )
+        return (nll + misfit).sum(), lead
 
     def judge(r: Array, step: Array) -> tuple[Array, Array]:
-        grads, probability = jax.grad(loss, has_aux=True)(r, step)
+        grads, lead = jax.grad(loss, has_aux=True)(r, step)
         # A subject's residual holds if all its facts do, and a spare row always.
-        least = jnp.ones(size).at[block.owner].min(probability)[block.owner]
-        spare = block.index >= len(residuals)
-        return grads, spare | (least > search.target_probability)
+        least = lead.at[block.owner].min(lead)[block.owner]
+        return grads, (least > search.margin) | (block.index >= len(residuals))
 
-    cycle = -(-contexts // search.contexts_per_step)
-    found = shortest(judge, start, length, radius, cycle, search.descent)
+    found = descend_until(
+        judge,
+        search.optimizer,
+        start,
+        scale=safe_norm(hidden, 1),
+        radius=radius,
+        cycle=-(-contexts // search.contexts_per_step),
+        max_steps=search.max_steps,
+    )
     return residuals.at[block.index].set(found[block.owner])
 
 
@@ -190,14 +204,13 @@ def optimize_residuals(
     model: Any,
     contexts: Sequence[Sequence[Context]],
     bare: Sequence[list[int]],
-    start: np.ndarray,
     subjects: Subjects,
     search: Search,
     block_size: int,
     progress: bool,
 ) -> np.ndarray:
     """Returns a residual for each fact. `bare` holds each one's subject as tokens."""
-    residuals, subjects = jax.device_put((start, subjects))
+    residuals, subjects = jax.device_put((np.zeros_like(subjects.hidden), subjects))
     blocks = list(_blocks(contexts, bare, block_size))
     for block in tqdm(blocks, "edit_facts", unit="block", disable=not progress):
         residuals = _optimize(adapter, model, block, residuals, subjects, search)

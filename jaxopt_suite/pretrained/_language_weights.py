@@ -1,5 +1,6 @@
 """Builds a `LanguageModel` from the publishers' names for its weights."""
 
+import zlib
 from collections.abc import Callable
 from typing import Any
 
@@ -15,8 +16,10 @@ from jaxopt_suite.pretrained._language_model import LanguageModel
 
 
 def _stacked(block_fn: Callable[[int], Block], count: int) -> Block:
-    blocks = [block_fn(layer) for layer in range(count)]
-    return jax.tree.map(lambda *weights: np.stack(weights), *blocks)
+    def stack(*weights: Any) -> Any:
+        return (np if isinstance(weights[0], np.ndarray) else jnp).stack(weights)
+
+    return jax.tree.map(stack, *map(block_fn, range(count)))
 
 
 def _gpt2(config: Settings, weight: Callable[..., Any]) -> LanguageModel:
@@ -39,7 +42,8 @@ def _gpt2(config: Settings, weight: Callable[..., Any]) -> LanguageModel:
     def block(i: int) -> Block:
         fused = linear(f"h.{i}.attn.c_attn", width, 3 * width)
         q, k, v = (
-            jax.tree.map(lambda x, j=j: np.split(x, 3, -1)[j], fused) for j in range(3)
+            jax.tree.map(lambda x, j=j: x[..., j : j + width], fused)
+            for j in range(0, 3 * width, width)
         )
         return Block(
             attention_norm=norm(f"h.{i}.ln_1"),
@@ -158,7 +162,7 @@ def random_language_model(
     max_length: int = 128,
     key: Array,
 ) -> LanguageModel:
-    """Returns an untrained model, to try code without a download. Runs on the host.
+    """Returns an untrained model, to try code without a download.
 
     Args:
         architecture: "llama" or "gpt2".
@@ -191,11 +195,12 @@ def random_language_model(
         ),
     }
     config = Settings({name: size for names, size in sizes.items() for name in names})
-    rng = np.random.default_rng(np.asarray(jax.random.key_data(checks.key(key))))
+    key = checks.key(key)
 
-    def weight(name: str, *shape: int) -> np.ndarray:
+    def weight(name: str, *shape: int) -> Any:
         if len(shape) == 1:
-            return np.full(shape, name.endswith("weight"), jnp.float32)
-        return width**-0.5 * rng.standard_normal(shape, np.float32)
+            return np.full(shape, name.endswith("weight"), np.float32)
+        own_key = jax.random.fold_in(key, zlib.crc32(name.encode()) >> 1)
+        return width**-0.5 * jax.random.normal(own_key, shape, jnp.float32)
 
     return _build(architecture, config, weight)

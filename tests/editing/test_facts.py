@@ -6,7 +6,7 @@ import pytest
 from scipy.special import rel_entr, softmax
 
 from jaxopt_suite import editing, pretrained
-from jaxopt_suite.editing import Fact, _alignment, _facts, _shortest
+from jaxopt_suite.editing import Fact, _alignment, _descent, _facts
 from tests.pretrained.hub import fetch
 from tests.support import assert_close, load_example
 
@@ -172,7 +172,6 @@ def test_distilgpt2_learns_long_targets_and_two_facts_of_one_subject():
     keep = load_example("editing/_counterfact").load(None, 180)[1][:32]
     options = {
         "layers": [2],
-        "covariance_weight": 100.0,
         "prefixes": [],
         "score": False,
     }
@@ -187,24 +186,30 @@ def test_distilgpt2_learns_long_targets_and_two_facts_of_one_subject():
     np.testing.assert_array_equal(old, new)
 
 
-@pytest.mark.parametrize("cycle", [1, 2])
-def test_the_search_shortens_a_point_that_holds_in_every_context(cycle):
-    normals = jnp.array([[1.0, 0.0], [0.6, 0.8]])[:cycle]
+def test_a_row_stops_once_it_holds_in_every_context_or_ends_on_its_ball():
+    normals = jnp.eye(2)
 
-    def judge(points, step):  # the gradients are skewed, so the first success is long
-        normal = normals[step % cycle]
-        skew = jnp.array([0.0, 1.0]) - 3 * points[:, 1:] * jnp.array([0.0, 1.0])
-        return -normal - skew, points @ normal > 1
+    def judge(points, step):
+        normal = normals[step % 2]
+        return -normal * jnp.ones_like(points), points @ normal > 1
 
-    def lengths(shorten_steps):
-        descent = _shortest.Descent(jnp.float32(0.4), 80, shorten_steps)
-        radii = jnp.array([9.0, 0.5])
-        found = _shortest.shortest(
-            judge, jnp.zeros((2, 2)), jnp.ones(2), radii, cycle, descent
-        )
-        assert (normals @ found[0] > 1).all()
-        return np.linalg.norm(found, axis=1)
+    settings = {"scale": jnp.ones(2), "radius": jnp.array([9.0, 0.5]), "cycle": 2}
+    found = _descent.descend_until(
+        judge, jnp.float32(0.1), jnp.zeros((2, 2)), max_steps=99, **settings
+    )
+    assert 1 < found[0].min() <= found[0].max() < 1.3
+    assert np.linalg.norm(found[1]) == pytest.approx(0.5)
 
-    first, shortened = lengths(0), lengths(60)
-    assert shortened[0] < first[0]
-    assert shortened[1] == pytest.approx(0.5)  # out of reach, so it ends on its ball
+
+def test_corrections_mend_what_a_cautious_update_left_out():
+    options = {"layers": [1], "adapter": Running, "prefixes": [], "radius": 4.0}
+    options |= {"covariance_weight": 4000.0, "keep_weight": 0, "score": False}
+    arguments = toy(), Letters(), FACTS, KEEP
+    once = editing.edit_facts(*arguments, num_corrections=0, **options)
+    again = editing.edit_facts(*arguments, num_corrections=9, init=once, **options)
+    before, after = (
+        editing.score_facts(x.model, *arguments[:3], prefix=None, adapter=Running)
+        for x in (once, again)
+    )
+    assert before.efficacy < after.efficacy == 1
+    np.testing.assert_array_equal(again.residuals, once.residuals)

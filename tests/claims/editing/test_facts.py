@@ -1,3 +1,4 @@
+import numpy as np
 import optax
 import pytest
 
@@ -7,33 +8,36 @@ from tests.support import data_path, load_example
 pytestmark = pytest.mark.claims
 
 
-def run(count, weights, **changes):
+def run(count, *sweep, **changes):
     path = data_path("counterfact/counterfact_2k.jsonl")
     facts, keep = load_example("editing/_counterfact").load(path, 1000)
-    example = load_example("editing/facts")
-    table = fetch(
-        lambda name: example.experiment(name, facts[:count], keep, weights, **changes),
+    experiment = load_example("editing/facts").experiment
+    return fetch(
+        lambda name: experiment(name, facts[:count], keep, *sweep, **changes),
         "distilbert/distilgpt2",
     )
-    example.report(table, weights)
-    return table["eamet"], table["memit"]
 
 
 def test_96_facts_are_written_and_alignment_shows():
-    eamet, memit = run(
-        96,
-        (3000.0, 15000.0),
-        layers=[1, 2],
-        optimizer=optax.adam(0.5),
-        max_steps=20,
-        target_probability=1.0,
-    )
-    assert memit[0].efficacy >= 0.95
-    assert eamet[0].efficacy >= 0.85
-    assert eamet[0].misalignment <= memit[0].misalignment / 4
-    assert eamet[1].error < memit[1].error
+    plain = {"optimizer": optax.adam(0.5), "margin": np.inf, "num_corrections": 0}
+    weights = 3000.0, 15000.0
+    table = run(96, "covariance_weight", weights, layers=[1, 2], max_steps=20, **plain)
+    eamet, memit = table["eamet"], table["memit"]
+    assert memit[3000].efficacy >= 0.95
+    assert eamet[3000].efficacy >= 0.85
+    assert eamet[3000].misalignment <= memit[3000].misalignment / 4
+    assert eamet[15000].error < memit[15000].error
 
 
-def test_1000_facts_keep_their_neighbors():
-    for rows in run(1000, load_example("editing/facts").WEIGHTS):
-        assert any(row.efficacy >= 0.85 and row.locality >= 0.7 for row in rows)
+@pytest.fixture(scope="module")
+def thousand():
+    example = load_example("editing/facts")
+    table = run(1000, "max_steps", example.STEPS)
+    example.plot_trade_off(table)
+    return table
+
+
+@pytest.mark.parametrize("method", ["eamet", "memit"])
+def test_1000_facts_keep_their_neighbors(thousand, method):
+    rows = thousand[method].values()
+    assert any(row.efficacy >= 0.85 and row.locality >= 0.7 for row in rows)

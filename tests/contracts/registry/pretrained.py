@@ -17,7 +17,7 @@ EXEMPT = {
     "pretrained.load_tokenizer": "loads on the host",
     "pretrained.load_unet": "loads on the host",
     "pretrained.merge_lora": "rearranges a model's leaves",
-    "pretrained.random_language_model": "draws on the host",
+    "pretrained.random_language_model": "a maker of weights, with no data",
     "pretrained.split_lora": "rearranges a model's leaves",
 }
 
