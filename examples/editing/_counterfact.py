@@ -47,6 +47,8 @@ def _read(path: str) -> list[dict[str, str]]:
                 if not (isinstance(record, dict) and isinstance(record.get(name), str)):
                     raise ValueError(f"line {number} has no text for {name}")
             records.append(record)
+        if len(records) < 2:
+            raise ValueError("it must hold 2 records or more")
     return records
 
 
