@@ -13,4 +13,4 @@ print(time.perf_counter() - start)
 for statement in ("import jaxopt_suite", "from jaxopt_suite import dp, optimizers, qp"):
     command = [sys.executable, "-c", CODE.format(statement)]
     seconds = min(float(subprocess.check_output(command)) for _ in range(3))
-    print(f"{statement}: {seconds:.3f} s")
+    print(f"{statement}: {seconds:.4f} s")

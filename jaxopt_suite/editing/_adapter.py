@@ -48,7 +48,8 @@ def adapter_for(model: Any, adapter: Any) -> Any:
     for name in ("activations", "resume", "logits", "add_to_projection"):
         if not callable(getattr(adapter, name, None)):
             raise TypeError(
-                f"adapter must have a function {name}, got {adapter!r}. See "
+                f"adapter, or else the model, must have a function {name}, got "
+                f"{adapter!r}. See "
                 "editing.Adapter for what a model needs."
             )
     return adapter

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -20,7 +21,8 @@ class Fact:
 
     Attributes:
         prompt: Such as "The Eiffel Tower is in".
-        subject: The part of the prompt that the fact is about: "Eiffel Tower".
+        subject: The part of the prompt that the fact is about: "Eiffel Tower". Its
+            first occurrence as a whole word counts, or else its first.
         target: One word or several, such as "Rome". A space is put before it.
         paraphrases: Other prompts that should lead to the target. Only scored.
         neighbors: Prompts whose answer should stay as it is. Only scored.
@@ -123,7 +125,8 @@ def _likeliest(adapter: Any, model: Any, tokens: Array, ends: Array) -> Array:
     def state(tokens: Array, end: Array) -> Array:
         return adapter.resume(model, adapter.activations(model, tokens, 0)[1], 0)[end]
 
-    return adapter.logits(model, jax.vmap(state)(tokens, ends)).argmax(-1)
+    logits = adapter.logits(model, jax.vmap(state)(tokens, ends))
+    return jnp.where(jnp.isnan(logits).any(-1), -1, logits.argmax(-1))
 
 
 def score_facts(
@@ -154,7 +157,13 @@ def score_facts(
 
     def answers(model: Any, rows: list[list[int]]) -> np.ndarray:
         fn = functools.partial(_likeliest, adapter, model)
-        return at_row_ends(fn, rows) if rows else np.zeros(0)
+        found = at_row_ends(fn, rows) if rows else np.zeros(0)
+        if (found < 0).any():
+            raise FloatingPointError(
+                "A model's logits are NaN. Check its weights, and that the tokenizer "
+                "is the model's."
+            )
+        return found
 
     def hits(pairs: list[tuple[str, Fact]]) -> np.ndarray:
         rows, wanted, owners = [], [], []

@@ -15,11 +15,11 @@ from jaxopt_suite._core import checks
 from jaxopt_suite._kernels import vary_like
 from jaxopt_suite._numerics import safe_norm
 from jaxopt_suite.editing._alignment import cosines
-from jaxopt_suite.editing._pivot import noised, on_grid
+from jaxopt_suite.editing._pivot import check_mask, check_schedule, noised, on_grid
 
 
 class Reference(NamedTuple):
-    """One identity. Masks have shape (height, width), at any resolution.
+    """One identity. Masks are (height, width) at any resolution, and 1 or more inside.
 
     Attributes:
         image: Shows it, in the denoiser's own space and range.
@@ -49,12 +49,6 @@ def _score(
     matched = allowed.any(1)
     total = jnp.where(matched, jnp.where(allowed, table, -2).max(1), 0).sum()
     return total / jnp.maximum(matched.sum(), 1).astype(total.dtype)
-
-
-def _mask(name: str, value: Any) -> Array:
-    mask = checks.real_array(name, value)
-    checks.shape(name, mask, "height", "width")
-    return mask
 
 
 def feature_match_score(
@@ -91,7 +85,7 @@ def feature_match_score(
     checks.shape("reference_features", known, "h", "w", x.shape[2])
     dtype = checks.float_dtype(x, known)
     window = None if window is None else checks.scalar("window", window)
-    masks = _mask("region", region), _mask("mask", mask)
+    masks = check_mask("region", region), check_mask("mask", mask)
     return _jitted_score(
         jnp.asarray(x, dtype), jnp.asarray(known, dtype), *masks, window
     )
@@ -186,8 +180,7 @@ def pivotal_sample(
     checks.function("energy_fn", energy_fn)
     z = checks.real_array("start", start)
     checks.shape("start", z, "height", "width", "channels")
-    shares = checks.real_array("alphas_cumprod", alphas_cumprod)
-    checks.shape("alphas_cumprod", shares, "steps")
+    shares = check_schedule(alphas_cumprod)
     dtype = checks.float_dtype(z)
     steps = checks.concrete(checks.integer_array("timesteps", timesteps))
     if (
@@ -210,7 +203,10 @@ def pivotal_sample(
         checks.instance(name, x, Reference, "a Reference")
         image = jnp.asarray(checks.real_array(f"{name}.image", x.image), dtype)
         checks.shape(f"{name}.image", image, "height", "width", z.shape[2])
-        masks = _mask(f"{name}.mask", x.mask), _mask(f"{name}.region", x.region)
+        masks = (
+            check_mask(f"{name}.mask", x.mask),
+            check_mask(f"{name}.region", x.region),
+        )
         checked.append(Reference(image, *masks))
     if isinstance(reference_step, str):
         checks.choice("reference_step", reference_step, ("current",))

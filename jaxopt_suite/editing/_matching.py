@@ -51,17 +51,21 @@ def match_weights(
         model: Another of the same structure.
         axes: For each leaf that touches hidden units, by its path with dots, a name or
             None for each axis. Axes of one name are reordered together, so name all
-            that a set of units touches. Not needed for an `eqx.nn.MLP`.
+            that a set of units touches, a norm's scale and bias too: with one left out,
+            the function changes. Not needed for an `eqx.nn.MLP`.
         max_steps: The most sweeps.
 
     Examples:
         >>> import jax.numpy as jnp
         >>> from jaxopt_suite import editing
-        >>> a, b = {"w": jnp.array([1.0, 5.0])}, {"w": jnp.array([4.0, 2.0])}
-        >>> editing.match_weights(a, b, {"w": ["hidden"]})
-        {'w': Array([2., 4.], dtype=float32)}
+        >>> a = {"in": jnp.array([1.0, 5.0]), "out": jnp.array([0.0, 1.0])}
+        >>> b = {"in": jnp.array([4.0, 2.0]), "out": jnp.array([1.0, 0.0])}
+        >>> editing.match_weights(a, b, {"in": ["hidden"], "out": ["hidden"]})["in"]
+        Array([2., 4.], dtype=float32)
     """
     same_structure(reference=reference, model=model)
+    if axes is not None and not axes:
+        raise ValueError(f"axes must name some units, got {axes!r}.")
     axes = _mlp_axes(model) if axes is None else axes
     checks.instance("axes", axes, Mapping, "a dictionary")
     pairs, structure = jax.tree.flatten_with_path(model)

@@ -20,18 +20,20 @@ def is_weight(leaf: Any) -> bool:
     return eqx.is_array(leaf) and jnp.issubdtype(leaf.dtype, jnp.inexact)
 
 
+def _kind(leaf: Any) -> str:
+    if is_weight(leaf):
+        return f"floats of shape {leaf.shape}"
+    if callable(leaf):  # by name, as two models' lambdas are never one object
+        return f"the function {getattr(leaf, '__name__', type(leaf).__name__)}"
+    return f"other data of shape {getattr(leaf, 'shape', ())}"
+
+
 def same_structure(**models: Any) -> None:
     """Accepts pytrees like the first, and else names the leaf that differs."""
 
     def described(tree: Any) -> dict[str, str]:
-        return {
-            jax.tree_util.keystr(path): (
-                f"floats of shape {leaf.shape}"
-                if is_weight(leaf)
-                else f"other data of shape {getattr(leaf, 'shape', ())}"
-            )
-            for path, leaf in jax.tree.leaves_with_path(tree)
-        }
+        pairs = jax.tree.leaves_with_path(tree)
+        return {jax.tree_util.keystr(path): _kind(leaf) for path, leaf in pairs}
 
     (first, like), *others = models.items()
     if not any(map(is_weight, jax.tree.leaves(like))):
@@ -127,7 +129,7 @@ def interpolate(a: Any, b: Any, alpha: ArrayLike = 0.5) -> Any:
     """Returns `(1 - alpha) a + alpha b`.
 
     Like every merge, it changes arrays of floats alone, sums in float32 at least, and
-    takes the dtypes and all other leaves from the first model.
+    takes the dtypes (as JAX sees them) and all other leaves from the first model.
 
     Args:
         a: A pytree or an Equinox model.

@@ -14,14 +14,37 @@ from jaxopt_suite._core import checks, stop_gradient
 
 
 def on_grid(mask: Array, grid: tuple[int, ...]) -> Array:
-    """Resizes a mask (height, width) to the share of each cell that it covers."""
+    """Resizes a mask (height, width) to the share of each cell that it covers.
+
+    An entry above 1, such as an image file's 255, counts as 1.
+    """
     (h, w), (m, n) = mask.shape, grid[:2]
     fine = (
-        mask.astype(jnp.float32)
+        jnp.clip(mask.astype(jnp.float32), 0, 1)
         .repeat(math.lcm(h, m) // h, 0)
         .repeat(math.lcm(w, n) // w, 1)
     )
     return fine.reshape(m, -1, n, fine.shape[1] // n).mean((1, 3))
+
+
+def check_mask(name: str, value: Any) -> Array:
+    """Accepts a mask at any resolution."""
+    mask = checks.real_array(name, value)
+    checks.shape(name, mask, "height", "width")
+    return mask
+
+
+def check_schedule(value: Any) -> Array:
+    """Accepts `alphas_cumprod`, and refuses one that rises, as the betas do."""
+    shares = checks.real_array("alphas_cumprod", value)
+    checks.shape("alphas_cumprod", shares, "steps")
+    known = checks.concrete(shares)
+    if known is not None and known.size and known[-1] > known[0]:
+        raise ValueError(
+            f"alphas_cumprod must fall, as cumprod(1 - betas) does, got {known[0]:g} "
+            f"first and {known[-1]:g} last."
+        )
+    return shares
 
 
 def noised(image: Array, share: Array, noise: Array) -> Array:
@@ -110,11 +133,9 @@ def pivot_loss(
         0.25
     """
     checks.function("denoiser", denoiser)
-    image, mask = checks.real_array("image", image), checks.real_array("mask", mask)
-    shares = checks.real_array("alphas_cumprod", alphas_cumprod)
+    image, mask = checks.real_array("image", image), check_mask("mask", mask)
+    shares = check_schedule(alphas_cumprod)
     checks.shape("image", image, "height", "width", "channels")
-    checks.shape("mask", mask, "height", "width")
-    checks.shape("alphas_cumprod", shares, "steps")
     weight = checks.scalar("localization_weight", localization_weight)
     dtype = checks.float_dtype(image)
     image, shares, weight = (jnp.asarray(x, dtype) for x in (image, shares, weight))

@@ -120,7 +120,9 @@ def _optimize(
             drift = (jnp.exp(table[:size]) * (table[:size] - before)).sum(1)
             nll += search.keep_weight * drift
         others = lax.stop_gradient(residuals.at[block.index].set(r))
-        kl, error = alignment_terms(similarity, cosines(r, others), block.earlier)
+        # At 0 a residual has no direction, and its cosines' slopes mean nothing.
+        aligned = block.earlier & r.any(1, keepdims=True)
+        kl, error = alignment_terms(similarity, cosines(r, others), aligned)
         misfit = search.alignment[0] * kl + search.alignment[1] * error
         wrong = jnp.arange(table.shape[1]) != target.reshape(-1, 1)
         rival = lax.stop_gradient(table[watched:]).max(1, where=wrong, initial=-1e9)

@@ -52,9 +52,9 @@ class Files:
                 answer = getattr(error.__cause__, "response", None)
             if answer is None or answer.status_code not in (401, 403, 404):
                 raise ConnectionError(
-                    f"Cannot reach the model hub for {file} of {self.name}. Check the "
-                    "network and HF_HUB_OFFLINE, or copy the model's files into a "
-                    "folder and pass its path."
+                    f"Cannot reach the model hub for {file} of {self.name}, which is "
+                    "no local folder. Check the network and HF_HUB_OFFLINE, or copy "
+                    "the model's files into a folder and pass its path."
                 ) from error
             if isinstance(error, errors.RemoteEntryNotFoundError):
                 return None

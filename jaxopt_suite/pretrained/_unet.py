@@ -222,6 +222,8 @@ def load_unet(
     """
     files = Files(name, revision)
     config = files.settings("config.json")
+    if config.get("_class_name") is None and "model_type" in config:
+        raise config.error(f"it describes a {config['model_type']}, not a U-Net.")
     config.only(_class_name=("UNet2DModel",))
     # Where a setting is absent, diffusers takes these, which are not DDPM's.
     absent = {

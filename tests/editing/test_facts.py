@@ -213,3 +213,21 @@ def test_corrections_mend_what_a_cautious_update_left_out():
     )
     assert before.efficacy < after.efficacy == 1
     np.testing.assert_array_equal(again.residuals, once.residuals)
+
+
+def test_a_model_that_gives_nan_gets_no_score():
+    broken = toy() | {"embedding": np.full((27, 32), np.nan, "f4")}
+    with pytest.raises(FloatingPointError, match="logits are NaN"):
+        editing.score_facts(
+            broken, broken, Letters(), FACTS, prefix=None, adapter=Running
+        )
+
+
+def test_alignment_does_not_steer_the_first_step_from_zero():
+    options = {"layers": [1], "adapter": Running, "prefixes": [], "block_size": 1}
+    options |= {"max_steps": 1, "num_corrections": 0, "keep_weight": 0, "score": False}
+    eamet, memit = (
+        editing.edit_facts(toy(), Letters(), FACTS, KEEP, method=x, **options).residuals
+        for x in ("eamet", "memit")
+    )
+    assert_close(eamet, memit)

@@ -119,3 +119,14 @@ def test_sgd_settles_at_a_quarter_of_the_noise_scale_and_merging_halves_that():
     )
     found = [np.sum(np.square(w)) / 2 for w in (a, b, merged)]
     np.testing.assert_allclose(found, [5, 5, 2.5], 0.1)
+
+
+def test_models_with_different_activations_are_refused():
+    a, b = (eqx.nn.MLP(1, 1, 1, 1, f, key=KEY) for f in (jax.nn.relu, jnp.tanh))
+    with pytest.raises(ValueError, match=r"\.activation: .* relu, got .* tanh"):
+        editing.interpolate(a, b)
+
+
+def test_matching_with_no_axes_is_refused():
+    with pytest.raises(ValueError, match="axes must name some units"):
+        editing.match_weights(np.ones(2), np.ones(2), {})

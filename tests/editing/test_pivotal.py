@@ -75,6 +75,16 @@ def test_a_relative_strength_is_a_share_of_eps_and_spares_the_rest():
     assert_close(np.linalg.norm(found), np.linalg.norm(Z[LEFT]) / 8)
 
 
+def test_a_mask_from_an_image_file_counts_as_a_boolean_one():
+    as_bytes = editing.Reference(A, ALL, 255 * LEFT.astype("u1"))
+    assert_close(one_step([as_bytes]), one_step([editing.Reference(A, ALL, LEFT)]))
+
+
+def test_betas_in_place_of_the_schedule_are_refused():
+    with pytest.raises(ValueError, match="alphas_cumprod must fall"):
+        editing.pivotal_sample(halving, Z, [], [1e-4, 0.02], [1], key=KEY)
+
+
 def test_self_attention_fills_a_region_and_the_stronger_subject_wins():
     cross = np.array([[[0.9, 0.1, 0, 0, 0, 0]], [[0.3, 0.5, 0.6, 0.1, 0, 0]]], "f4")
     pairs = np.kron(np.eye(3), np.full((2, 2), 0.5)).astype("f4")
