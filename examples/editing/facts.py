@@ -49,7 +49,7 @@ def experiment(
     """Returns each method's rows over one setting. The middle one has all scores."""
     model = pretrained.load_language_model(name)
     tokenizer = pretrained.load_tokenizer(name)
-    settings = SETTINGS | changes | {"score": False, "progress": True}
+    settings: dict[str, Any] = SETTINGS | changes | {"score": False, "progress": True}
     covariances = editing.key_covariances(
         model, tokenizer, keep, settings["layers"], progress=True
     )
