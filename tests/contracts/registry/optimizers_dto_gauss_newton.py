@@ -91,6 +91,11 @@ def pad(data, *names, value=0):
     return data | {name: longer(data[name]) for name in names}
 
 
+def gram(rng, count):
+    vectors = 2 * rng.normal(size=(count, 8))
+    return vectors @ vectors.T
+
+
 CASES = [
     Transformation(
         name="optimizers.levenberg_marquardt",
