@@ -24,6 +24,42 @@ def test_every_instruction_set_and_ragged_size(monkeypatch, simd, shape):
         assert batch_errors(batch, found.x, found.y, found.z).max() < 1e-7
 
 
+def sparse_batch(densities, n=83):
+    """P has a null space and few entries. Each problem has a pattern of its own."""
+    rng, problems = np.random.default_rng(0), []
+    for density in densities:
+        root, A, G = (
+            rng.normal(size=(m, n)) * (rng.random((m, n)) < density) + np.eye(m, n)
+            for m in (40, 9, 50)
+        )
+        x = rng.uniform(-0.5, 0.5, n)
+        vectors = {"q": rng.normal(size=n), "b": A @ x, "h": G @ x + rng.random(50)}
+        problems.append({"P": root.T @ root, "A": A, "G": G, **vectors})
+    return jax.tree.map(lambda *x: np.stack(x), *problems)
+
+
+@pytest.mark.usefixtures("x64")
+@pytest.mark.parametrize("method", ["interior_point", "admm"])
+def test_sparse_factors_meet_the_optimality_conditions(method):
+    # From no fill to a dense matrix, in runs that share their scratch memory.
+    batch = sparse_batch(8 * [0, 0.03, 0.5, 0.01, 0.02])
+    batch["P"][-1, 70, 70], batch["A"][8, 0, 0] = -1, np.nan
+    found = jax.vmap(
+        lambda p: qp.solve_qp(**p, lb=-1, ub=1, method=method, backend="native")
+    )(batch)
+    expected = np.zeros(40)
+    expected[-1], expected[8] = Status.NON_CONVEX, Status.NON_FINITE
+    np.testing.assert_array_equal(found.status, expected)
+    for i in np.flatnonzero(found.success):
+        P, q, G, h, A, b = (batch[name][i] for name in "PqGhAb")
+        x, y, z, box = (
+            np.array(v[i]) for v in (found.x, found.y, found.z, found.z_box)
+        )
+        errors = P @ x + q + A.T @ y + G.T @ z + box, A @ x - b, z * (G @ x - h)
+        assert abs(np.concatenate([*errors, box * (x - np.sign(box))])).max() < 1e-6
+        assert min(z.min(), (h - G @ x).min(), 1 - abs(x).max()) > -1e-6
+
+
 def test_a_broken_problem_leaves_nothing_in_the_scratch_memory():
     batch = dense_batch(256, 5, 1, 6)
     expected = solve_all(batch).check()

@@ -69,6 +69,18 @@ struct InventoryTask {
   int32_t* option;          // [scenarios, days], -1 for no visit; or null
 };
 
+// A block of rows to put on their simplices.
+template <class T>
+struct SimplicesTask {
+  int64_t rows, columns;
+  const T* z;       // [rows, columns]
+  const T* floors;  // like z: an entry above its floor is kept. Null is 0 for all
+  const T* w;       // [columns]
+  const T *totals, *guesses;  // [rows]
+  T *peaks, *thresholds;      // [rows]
+  T* sums;                    // [columns]
+};
+
 template <class T>
 struct Kernels {
   size_t (*split_scratch_bytes)(int64_t n, int64_t max_vehicles, bool marks);
@@ -77,6 +89,8 @@ struct Kernels {
   void (*minplus)(const MinplusTask<T>&, void* scratch);
   size_t (*inventory_scratch_bytes)(int64_t days, int64_t options);
   void (*inventory)(const InventoryTask<T>&, void* scratch);
+  size_t (*simplices_scratch_bytes)(int64_t columns);
+  void (*simplices)(const SimplicesTask<T>&, void* scratch);
 };
 
 // The QP solver's vectors and matrices are padded with zeros to multiples of this.
@@ -96,7 +110,8 @@ struct Linalg {
   // The upper triangle of out += matrix' diag(weights) matrix
   void (*add_gram)(double* out, int64_t n, const double* matrix, const double* weights,
                    int64_t rows);
-  // In place. A pivot under `least` times its diagonal entry is raised, or gives false.
+  // In place. `inverse` first holds the diagonal; a pivot under `least` times its entry is
+  // raised, or gives false.
   bool (*cholesky)(double* u, int64_t n, double* inverse, double least, bool mend);
   // rows = inverse(U') rows
   void (*whiten)(const double* u, const double* inverse, int64_t n, double* rows,
@@ -109,9 +124,9 @@ struct Linalg {
   // out = S x for the squared entries S; unless null, columns += S' (1 / out)
   void (*multiply_squares)(double* out, const double* matrix, int64_t stride, const double* x,
                            int64_t rows, double* columns);
-  // matrix = diag(left) matrix diag(right). Counts the entries that are not zero.
-  int64_t (*rescale)(double* matrix, int64_t stride, const double* left, const double* right,
-                     int64_t rows);
+  // matrix = diag(left) matrix diag(right).
+  void (*rescale)(double* matrix, int64_t stride, const double* left, const double* right,
+                  int64_t rows);
 };
 
 struct KernelTable {

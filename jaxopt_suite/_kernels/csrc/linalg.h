@@ -138,7 +138,6 @@ SIMD_INLINE void scale_row(double* row, int64_t begin, int64_t end, double facto
 
 inline bool cholesky(double* u, int64_t n, double* inverse, double least, bool mend) {
   const int64_t stride = padded(n);
-  for (int64_t j = 0; j < n; ++j) inverse[j] = u[j * stride + j];
   for (int64_t j = 0; j < n; ++j) {
     double* row = u + j * stride;
     if (j % kGroup == 0) {
@@ -226,19 +225,13 @@ inline void multiply_squares(double* out, const double* matrix, int64_t stride,
   }
 }
 
-inline int64_t rescale(double* matrix, int64_t stride, const double* left, const double* right,
-                       int64_t rows) {
-  Vec<int64_t> count = {};
+inline void rescale(double* matrix, int64_t stride, const double* left, const double* right,
+                    int64_t rows) {
   for (int64_t i = 0; i < rows; ++i) {
     for (int64_t j = 0; j < stride; j += kLanes) {
-      const V value = load(matrix + i * stride + j) * left[i] * load(right + j);
-      store(matrix + i * stride + j, value);
-      count -= (Vec<int64_t>)(value != 0);
+      store(matrix + i * stride + j, load(matrix + i * stride + j) * left[i] * load(right + j));
     }
   }
-  int64_t total = 0;
-  for (int w = 0; w < kLanes; ++w) total += count[w];
-  return total;
 }
 
 constexpr Linalg kLinalg = {combine,     multiply,    add_gram,         cholesky, whiten,

@@ -16,7 +16,7 @@ class ActiveSet {
  public:
   ActiveSet(Arena& arena, Problem& problem, bool used)
       : p_(problem), form_(problem.form), n_(p_.n), m_(p_.m), stride_(padded(m_)),
-        capacity_(used ? std::min(n_, m_) : 0), root_(arena, form_.linalg, n_),
+        capacity_(used ? std::min(n_, m_) : 0), root_(arena, form_.linalg, used * n_),
         held_root_(arena, form_.linalg, capacity_), white_(arena.take(used * padded(n_) * stride_)),
         columns_(arena.take((capacity_ + 1) * stride_)), diagonal_(arena.take(m_)),
         rows_(arena.take(m_)), y_(arena.take(m_)), change_(arena.take(m_)), x_(arena.take(n_)),
@@ -24,13 +24,10 @@ class ActiveSet {
         held_(arena.take<int64_t>(capacity_)), states_(arena.take<int32_t>(m_)),
         excused_(arena.take<bool>(m_)), trial_(arena, n_, m_) {}
 
-  // Factors P, and returns whether it is definite.
+  // Factors P and whitens the rows. Returns whether P is definite.
   bool factor() {
     copy(root_.u, form_.P.row(0), root_.stride * root_.stride);
-    return form_.linalg.cholesky(root_.u, n_, root_.inverse, form_.precision.pivot, false);
-  }
-
-  void whiten() {
+    if (!root_.factor(n_, form_.precision.pivot, false)) return false;
     zero(white_, padded(n_) * stride_);
     for (int64_t i = 0; i < form_.stored; ++i) {
       for (int64_t j = 0; j < n_; ++j) white_[j * stride_ + i] = form_.C.row(i)[j];
@@ -38,14 +35,16 @@ class ActiveSet {
     for (int64_t j = 0; form_.shape.box && j < n_; ++j) white_[j * stride_ + form_.stored + j] = 1;
     form_.linalg.whiten(root_.u, root_.inverse, n_, white_, stride_);
     find_diagonal();
+    return true;
   }
 
-  // In place of the two above, takes U' and W, the latter with the columns of a box.
+  // In place of that, takes U' and W, the latter with the columns of a box.
   template <class T>
   bool adopt(const T* lower, const T* white) {
     for (int64_t j = 0; j < n_; ++j) {
       const double pivot = lower[j * n_ + j];
       if (!(pivot * pivot > form_.precision.pivot * form_.P.row(j)[j])) return false;
+      if (root_.stride == 0) continue;  // another engine asks only whether P is definite
       root_.inverse[j] = 1 / pivot;
       for (int64_t k = j + 1; k < n_; ++k) root_.u[j * root_.stride + k] = lower[k * n_ + j];
       if (capacity_) std::copy_n(white + j * (form_.stored + n_), m_, white_ + j * stride_);

@@ -4,37 +4,9 @@
 // All of the QP solver computes in double precision, also for float32 data.
 #pragma once
 
-#include <algorithm>
-#include <cmath>
-#include <cstring>
-#include <limits>
-
-#include "kernels.h"
+#include "qp_cholesky.h"
 
 namespace jaxopt_suite::qp {
-
-constexpr double kInf = std::numeric_limits<double>::infinity();
-constexpr double kEps = std::numeric_limits<double>::epsilon();
-
-// Hands out zeroed pieces of the scratch memory; without any, it only counts them.
-class Arena {
- public:
-  explicit Arena(void* memory = nullptr) : memory_(static_cast<char*>(memory)) {}
-
-  template <class T = double>
-  T* take(int64_t count) {
-    const size_t bytes = padded(count) * sizeof(T);
-    T* piece = memory_ ? reinterpret_cast<T*>(memory_ + used_) : nullptr;
-    if (piece) std::memset(static_cast<void*>(piece), 0, bytes);
-    used_ += (bytes + kScratchAlignment - 1) / kScratchAlignment * kScratchAlignment;
-    return piece;
-  }
-  size_t used() const { return used_; }
-
- private:
-  char* memory_;
-  size_t used_ = 0;
-};
 
 // qp/_precision.py explains these. Those of the linear algebra need no float32 form.
 struct Precision {
@@ -53,17 +25,6 @@ inline double power_of_two(double x) {
   return x;
 }
 
-inline double largest(const double* x, int64_t count) {
-  double found = 0;
-  for (int64_t i = 0; i < count; ++i) found = std::max(found, std::abs(x[i]));
-  return found;
-}
-
-inline double clip(double x, double low, double high) { return std::min(std::max(x, low), high); }
-inline double inverse_or_one(double x) { return x > 0 ? 1 / x : 1; }
-inline void copy(double* to, const double* from, int64_t count) { std::copy_n(from, count, to); }
-inline void zero(double* x, int64_t count) { std::fill_n(x, count, 0.0); }
-
 struct Shape {
   int64_t n, equalities, inequalities;
   bool box;
@@ -71,113 +32,29 @@ struct Shape {
   int64_t rows() const { return stored() + (box ? n : 0); }
 };
 
-// A dense matrix that also lists its entries if few of them are not zero.
-class Matrix {
- public:
-  Matrix(Arena& arena, const Linalg& linalg, int64_t rows, int64_t columns)
-      : linalg_(linalg), rows_(rows), stride_(padded(columns)),
-        capacity_(columns >= 64 ? rows * columns / 10 : 0),
-        dense_(arena.take(padded(rows) * stride_)), values_(arena.take(capacity_)),
-        starts_(arena.take<int64_t>(rows + 1)), columns_(arena.take<int32_t>(capacity_)) {}
-
-  double* row(int64_t i) const { return dense_ + i * stride_; }
-
-  // Scales the rows and the columns. Products need this call after any change.
-  void rescale(const double* left, const double* right) {
-    listed_ = linalg_.rescale(dense_, stride_, left, right, rows_) < capacity_;
-    for (int64_t i = 0, count = 0; listed_ && i < rows_; starts_[++i] = count) {
-      for (int64_t j = 0; j < stride_; ++j) {
-        if (row(i)[j] != 0) values_[count] = row(i)[j], columns_[count++] = j;
-      }
-    }
-  }
-
-  void multiply(const double* x, double* out) const {
-    if (!listed_) return linalg_.multiply(out, dense_, stride_, x, rows_);
-    for (int64_t i = 0; i < rows_; ++i) {
-      double total = 0;
-      for (int64_t k = starts_[i]; k < starts_[i + 1]; ++k) total += values_[k] * x[columns_[k]];
-      out[i] = total;
-    }
-  }
-
-  void add_transposed(const double* y, double* out) const {
-    if (!listed_) return linalg_.combine(out, dense_, stride_, y, 1, rows_);
-    for (int64_t i = 0; i < rows_; ++i) {
-      for (int64_t k = starts_[i]; k < starts_[i + 1]; ++k) out[columns_[k]] += values_[k] * y[i];
-    }
-  }
-
-  // Adds |M| |x| to `rows`, and |M|' |y| to `columns`, for the first n columns.
-  void add_magnitudes(const double* x, const double* y, double* rows, double* columns,
-                      int64_t n) const {
-    for (int64_t i = 0; i < rows_; ++i) {
-      const double weight = y ? std::abs(y[i]) : 0;
-      double total = 0;
-      const int64_t first = listed_ ? starts_[i] : 0, last = listed_ ? starts_[i + 1] : n;
-      for (int64_t k = first; k < last; ++k) {
-        const int64_t j = listed_ ? columns_[k] : k;
-        const double entry = std::abs(listed_ ? values_[k] : row(i)[k]);
-        total += entry * std::abs(x[j]);
-        if (weight != 0) columns[j] += entry * weight;
-      }
-      rows[i] += total;
-    }
-  }
-
-  // Adds M' diag(weights) M to the upper triangle of an n by n matrix.
-  void add_gram(const double* weights, double* out, int64_t n) const {
-    if (!listed_) return linalg_.add_gram(out, n, dense_, weights, rows_);
-    for (int64_t i = 0; i < rows_; ++i) {
-      for (int64_t a = starts_[i]; a < starts_[i + 1] && weights[i] != 0; ++a) {
-        const double factor = weights[i] * values_[a];
-        double* target = out + columns_[a] * stride_;
-        for (int64_t b = a; b < starts_[i + 1]; ++b) target[columns_[b]] += factor * values_[b];
-      }
-    }
-  }
-
- private:
-  const Linalg& linalg_;
-  int64_t rows_, stride_, capacity_;
-  double *dense_, *values_;
-  int64_t* starts_;
-  int32_t* columns_;
-  bool listed_ = false;
-};
-
-// The factor U of a matrix U'U, without its diagonal, whose inverse is kept apart.
-struct Cholesky {
-  Cholesky(Arena& arena, const Linalg& linalg, int64_t n)
-      : linalg(linalg), stride(padded(n)), u(arena.take(stride * stride)), inverse(arena.take(n)) {}
-
-  void solve_lower(double* x, int64_t n) const { linalg.solve_lower(u, stride, inverse, n, x); }
-  void solve_upper(double* x, int64_t n) const { linalg.solve_upper(u, stride, inverse, n, x); }
-
-  const Linalg& linalg;
-  int64_t stride;
-  double *u, *inverse;
-};
-
 class Matrices {
  public:
   Matrices(Arena& arena, const Linalg& linalg, Shape shape, const Precision& precision)
       : linalg(linalg), precision(precision), shape(shape), n(shape.n), stored(shape.stored()),
         m(shape.rows()), P(arena, linalg, n, n), C(arena, linalg, stored, n),
-        variable_scale(arena.take(n)), row_scale(arena.take(m)), system_(arena, linalg, n),
+        variable_scale(arena.take(n)), row_scale(arena.take(m)), system_(arena, linalg, P, C, n),
         of_p_(arena.take(n)), norms_(arena.take(n)) {}
 
   template <class T>
   void load(const T* p, const T* a, const T* g) {
-    for (int64_t i = 0; i < n; ++i) {
-      double* row = P.row(i);
-      for (int64_t j = 0; j < n; ++j) row[j] = 0.5 * (double(p[i * n + j]) + p[j * n + i]);
-      zero(row + n, padded(n) - n);
+    constexpr int64_t kStrip = 64;  // of the transpose's rows, which stay in the cache
+    for (int64_t first = 0; first < n; first += kStrip) {
+      for (int64_t i = 0, last = std::min(first + kStrip, n); i < n; ++i) {
+        double* row = P.row(i);
+        for (int64_t j = first; j < last; ++j) row[j] = 0.5 * (double(p[i * n + j]) + p[j * n + i]);
+        if (last == n) zero(row + n, padded(n) - n);
+      }
     }
     for (int64_t i = 0; i < stored; ++i) {
       const T* from = i < shape.equalities ? a + i * n : g + (i - shape.equalities) * n;
       zero(std::copy_n(from, n, C.row(i)), padded(n) - n);
     }
+    P.list(), C.list(), system_.forget();
   }
 
   // Finds the scales by Ruiz's method in the 2-norm. The loop works on their squares.
@@ -187,8 +64,8 @@ class Matrices {
     std::fill_n(d, n, 1.0);
     for (int pass = 1;; ++pass) {
       zero(norms_, padded(n));
-      linalg.multiply_squares(of_p_, P.row(0), padded(n), d, n, nullptr);
-      linalg.multiply_squares(row_scale, C.row(0), padded(n), d, stored, norms_);
+      P.multiply_squares(d, of_p_, nullptr);
+      C.multiply_squares(d, row_scale, norms_);
       double total = 0, mean = 0;
       for (int64_t j = 0; j < n; ++j) total += of_p_[j] *= d[j];
       for (int64_t i = 0; i < stored; ++i) total += row_scale[i];
@@ -222,14 +99,19 @@ class Matrices {
     }
     P.rescale(of_p_, variable_scale);
     C.rescale(row_scale, variable_scale);
-    curved = std::any_of(P.row(0), P.row(n), [](double x) { return x != 0; });
+    curved = !P.is_zero();
   }
 
   bool is_convex() {
-    const double floor = 100 * precision.eps * largest(P.row(0), n * padded(n)) + 1e-30;
-    copy(system_.u, P.row(0), padded(n) * padded(n));
-    for (int64_t j = 0; j < n; ++j) system_.u[j * padded(n) + j] += 1e-4 * P.row(j)[j] + floor;
-    return linalg.cholesky(system_.u, n, system_.inverse, 0, false);
+    const double floor = 100 * precision.eps * P.largest_entry() + 1e-30;
+    system_.assemble(1, nullptr);
+    for (int64_t j = 0; j < n; ++j) system_.diagonal(j) += 1e-4 * P.row(j)[j] + floor;
+    return system_.factor(0, false);
+  }
+
+  bool is_definite() {
+    system_.assemble(1, nullptr);
+    return system_.factor(precision.pivot, false);
   }
 
   void hessian(const double* x, double* out) const {
@@ -251,21 +133,15 @@ class Matrices {
 
   // Factors P + shift I + C' diag(weights) C. Callers refine, so lost pivots are mended.
   void factor(double shift, const double* weights) {
-    const int64_t stride = padded(n);
-    for (int64_t k = 0; k < stride * stride; ++k) system_.u[k] = curvature * P.row(0)[k];
-    C.add_gram(weights, system_.u, n);
+    system_.assemble(curvature, weights);
     for (int64_t j = 0; j < n; ++j) {
-      double& entry = system_.u[j * stride + j];
+      double& entry = system_.diagonal(j);
       entry = entry * (1 + 2 * kEps) + shift + (shape.box ? weights[stored + j] : 0);
     }
-    linalg.cholesky(system_.u, n, system_.inverse, kEps, true);
+    system_.factor(kEps, true);
   }
 
-  void solve(double* x) const {
-    system_.solve_lower(x, n);
-    zero(x + n, padded(n) - n);
-    system_.solve_upper(x, n);
-  }
+  void solve(double* x) const { system_.solve(x); }
 
   const Linalg& linalg;
   const Precision& precision;
@@ -277,7 +153,7 @@ class Matrices {
   bool finite = true, curved = false;
 
  private:
-  Cholesky system_;
+  System system_;
   double *of_p_, *norms_;
 };
 

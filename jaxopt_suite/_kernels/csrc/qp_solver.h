@@ -55,9 +55,8 @@ class Solver {
     }
     if (!form_.finite) return;
     form_.apply_scales();
-    p_.definite = task.cholesky ? active_set_.adopt(task.cholesky, task.whitened)
-                                : active_set_.factor();
-    if (p_.definite && !task.cholesky && settings_.method == kActiveSet) active_set_.whiten();
+    if (task.cholesky) p_.definite = active_set_.adopt(task.cholesky, task.whitened);
+    else p_.definite = settings_.method == kActiveSet ? active_set_.factor() : form_.is_definite();
     convex_ = p_.definite || form_.is_convex();
   }
 
