@@ -7,6 +7,7 @@ from jaxopt_suite._kernels._loader import Backend, Engine, choose_engine, descri
 from jaxopt_suite._kernels._minplus import minplus
 from jaxopt_suite._kernels._parabolas import lower_envelope
 from jaxopt_suite._kernels._qp import QPMethod, solve_kkts, solve_qps
+from jaxopt_suite._kernels._simplices import simplex_thresholds
 from jaxopt_suite._kernels._split import solve_split
 from jaxopt_suite._kernels._split_plan import (
     OVERLOADED,
@@ -36,6 +37,7 @@ __all__ = [
     "plan_split",
     "run_batched",
     "run_looped",
+    "simplex_thresholds",
     "solve_inventory",
     "solve_kkts",
     "solve_qps",

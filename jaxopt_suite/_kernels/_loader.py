@@ -24,11 +24,13 @@ _TARGETS = (
     "jaxopt_suite_qp",
     "jaxopt_suite_qp_kkt",
     "jaxopt_suite_replay",
+    "jaxopt_suite_simplices",
     "jaxopt_suite_split",
 )
 _FILE, _CUDA_FILE = "libkernels.so", "libkernels_cuda.so"
 
 
+@jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class Engine:
     """The implementation that one call uses. Hashable, so static under `jit`.

@@ -13,7 +13,7 @@ from jaxopt_suite._numerics._gauss_newton import GaussNewton, method_for, unit_i
 from jaxopt_suite._numerics._kmeans import Clusters, clusters_of, kmeans, lloyd
 from jaxopt_suite._numerics._krylov import conjugate_gradients, largest_eigenvalue
 from jaxopt_suite._numerics._min_norm import hull_weights, segment_weights
-from jaxopt_suite._numerics._norms import largest, safe_norm
+from jaxopt_suite._numerics._norms import largest, maximum, safe_norm, summarize
 from jaxopt_suite._numerics._orthogonal import newton_schulz, random_orthogonal
 from jaxopt_suite._numerics._poisson import solve_poisson
 from jaxopt_suite._numerics._quantize import dequantize_rows, quantize_rows
@@ -70,6 +70,7 @@ __all__ = [
     "least_level",
     "lloyd",
     "matmul",
+    "maximum",
     "method_for",
     "newton_schulz",
     "proportional",
@@ -82,6 +83,7 @@ __all__ = [
     "solve_lower",
     "solve_poisson",
     "solve_riccati",
+    "summarize",
     "times",
     "transposed_times",
     "unit_images",

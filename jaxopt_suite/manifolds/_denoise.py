@@ -8,7 +8,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxopt_suite._core import checks, refuse_derivative
-from jaxopt_suite._kernels import vary_like
+from jaxopt_suite._kernels import Backend, Engine, choose_engine, vary_like
 from jaxopt_suite._numerics import all_finite
 from jaxopt_suite.manifolds._rim_dual import Projection
 from jaxopt_suite.manifolds._rim_sums import Sums
@@ -21,6 +21,7 @@ def rim_denoise(
     slack: ArrayLike = 0.0,
     width: ArrayLike = 0.02,
     num_steps: int = 100,
+    backend: Backend = "auto",
 ) -> Array:
     """Smooths an image, and keeps the brightness of each row and column.
 
@@ -37,6 +38,7 @@ def rim_denoise(
         width: Differences below this count as squares, and larger ones by their size.
         num_steps: The number of steps. Each shrinks the error by about
             `1 - sqrt(width / (8 * weight))`.
+        backend: As for `rim_projection`.
 
     Returns:
         The image. A channel with a NaN or an infinity is NaN.
@@ -67,13 +69,17 @@ def rim_denoise(
         jnp.asarray(image, dtype),
         tuple(jnp.asarray(x, dtype) for x in settings),
         checks.count("num_steps", num_steps),
+        choose_engine(backend),
     )
 
 
-def _channel(image: Array, settings: tuple[Array, ...], num_steps: int) -> Array:
+def _channel(
+    image: Array, settings: tuple[Array, ...], num_steps: int, engine: Engine
+) -> Array:
     weight, slack, width = settings
     valid = all_finite(image, *settings) & (weight >= 0) & (slack >= 0) & (width > 0)
-    image = jnp.where(valid, jnp.maximum(image, 0), jnp.nan)
+    image = jnp.where(valid, jnp.maximum(image, 0), 0)
+    weight, slack, width = (jnp.where(valid, x, 1) for x in settings)
     columns = image.sum(0)
     sums = Sums(image.sum(1), (1 - slack) * columns, (1 + slack) * columns)
     smoothness = 1 + 8 * weight / width
@@ -89,7 +95,7 @@ def _channel(image: Array, settings: tuple[Array, ...], num_steps: int) -> Array
     def step(_: Array, carry: Any) -> tuple[Array, Array, Array]:
         x, previous, w = carry
         ahead = x + momentum * (x - previous)
-        projection = Projection(ahead - gradient(ahead) / smoothness, sums)
+        projection = Projection(ahead - gradient(ahead) / smoothness, sums, engine)
         dual = projection.solve(w=w)
         return projection.matrix(dual), x, dual.w
 
@@ -98,10 +104,12 @@ def _channel(image: Array, settings: tuple[Array, ...], num_steps: int) -> Array
 
 
 @eqx.filter_jit
-def _denoise(image: Array, settings: tuple[Array, ...], num_steps: int) -> Array:
+def _denoise(
+    image: Array, settings: tuple[Array, ...], num_steps: int, engine: Engine
+) -> Array:
     image, settings = refuse_derivative(
         (image, settings), "rim_denoise has no derivative."
     )
     channels = jnp.moveaxis(jnp.atleast_3d(image), 2, 0)
-    smoothed = lax.map(lambda x: _channel(x, settings, num_steps), channels)
+    smoothed = lax.map(lambda x: _channel(x, settings, num_steps, engine), channels)
     return jnp.moveaxis(smoothed, 0, 2).reshape(image.shape)

@@ -18,6 +18,7 @@ from jaxopt_suite._core import (
     iterate,
     refuse_derivative,
 )
+from jaxopt_suite._kernels import Backend
 from jaxopt_suite._numerics import all_finite, safe_norm
 from jaxopt_suite.manifolds._graph import Graph
 from jaxopt_suite.manifolds._minimize import Method, begin
@@ -56,6 +57,7 @@ def ratio_cut(
         "gradient_descent", "conjugate_gradients", "trust_region"
     ] = "gradient_descent",
     num_starts: int = 1,
+    backend: Backend = "auto",
     init: CutSolution | None = None,
     max_steps: int = 200,
     history: bool = False,
@@ -87,6 +89,7 @@ def ratio_cut(
             outward to whole numbers. The rounding is greedy.
         method: As for `riemannian_minimize`.
         num_starts: The number of random starts, of which the lowest cut is kept.
+        backend: As for `rim_projection`.
         init: An earlier solution to start from.
         max_steps: The budget of each start.
         history: Whether to record the value and the gradient's norm at each step.
@@ -144,6 +147,7 @@ def ratio_cut(
         checks.flag("exact_sizes", exact_sizes),
         method,
         num_starts,
+        backend,
         **checks.loop_options(max_steps, history, progress),
     )
 
@@ -159,6 +163,7 @@ def _cut(
     exact_sizes: bool,
     method: Method,
     num_starts: int,
+    backend: Backend,
     **options: Any,
 ) -> CutSolution:
     weights, sums, start = refuse_derivative(
@@ -179,7 +184,7 @@ def _cut(
     graph = Graph(edges, weights, jnp.ones(n, dtype))
     if normalized:
         graph = graph._replace(masses=graph.degrees())
-    manifold = RIMManifold(n, k, lower=sums.lower, upper=sums.upper)
+    manifold = RIMManifold(n, k, lower=sums.lower, upper=sums.upper, backend=backend)
     problem = Problem(graph.relaxed_cut, (), manifold, lambda x: x.reshape(n, k))
     sizes = Sums(sums.rows, jnp.floor(sums.lower), jnp.ceil(sums.upper))
 

@@ -15,6 +15,7 @@ from jaxopt_suite._core import (
     refuse_derivative,
     stop_gradient,
 )
+from jaxopt_suite._kernels import Backend, Engine, choose_engine
 from jaxopt_suite._numerics import all_finite
 from jaxopt_suite.manifolds._arguments import matrices, ratio
 from jaxopt_suite.manifolds._rim_dual import Projection, sinkhorn
@@ -43,6 +44,7 @@ class RIMManifold(Manifold):
         retraction: "dual" and "dykstra" both give the nearest point to `x + v`, the
             first in fewer iterations. "sinkhorn" rescales `x * exp(v / x)`. It needs
             `x > 0`, so it suits interior solutions alone, and has no derivative.
+        backend: As for `rim_projection`.
 
     Raises:
         ValueError: If no matrix meets the bounds. Where they are traced, the points
@@ -66,6 +68,7 @@ class RIMManifold(Manifold):
     lower: Array
     upper: Array
     retraction: _Retraction = eqx.field(static=True)
+    backend: Backend = eqx.field(static=True)
 
     def __init__(
         self,
@@ -76,15 +79,21 @@ class RIMManifold(Manifold):
         lower: ArrayLike | None = None,
         upper: ArrayLike | None = None,
         retraction: _Retraction = "dual",
+        backend: Backend = "auto",
     ) -> None:
         n, c = checks.count("n", n, 1), checks.count("c", c, 1)
         self.row_sums, self.lower, self.upper = read_sums(n, c, row_sums, lower, upper)
         checks.choice("retraction", retraction, ("dual", "dykstra", "sinkhorn"))
-        self.retraction = retraction
+        choose_engine(backend)
+        self.retraction, self.backend = retraction, backend
 
     @property
     def _shape(self) -> tuple[int, int]:
         return len(self.row_sums), len(self.lower)
+
+    @property
+    def _engine(self) -> Engine:
+        return choose_engine(self.backend)
 
     def _sums(self, x: Array) -> Sums:
         return Sums(self.row_sums, self.lower, self.upper).astype(x.dtype)
@@ -102,13 +111,13 @@ class RIMManifold(Manifold):
         x, v = matrices(self._shape, x=x, v=v)
         if self.retraction == "sinkhorn":
             return _sinkhorn(x, v, self._sums(x))
-        return _nearest(x + v, self._sums(x), self.retraction)
+        return _nearest(x + v, self._sums(x), self.retraction, self._engine)
 
     def project_point(self, z: ArrayLike) -> Array:
         """Returns the nearest point to any matrix z, differentiably."""
         (z,) = matrices(self._shape, z=z)
         method = "dykstra" if self.retraction == "dykstra" else "dual"
-        return _nearest(z, self._sums(z), method)
+        return _nearest(z, self._sums(z), method, self._engine)
 
     def random_point(self, key: Array) -> Array:
         """Returns `abs(noise)`, projected or, for "sinkhorn", rescaled."""
@@ -128,7 +137,7 @@ class RIMManifold(Manifold):
         self, x: Array, gradient: Array, previous: Descent | None
     ) -> tuple[Descent, Array]:
         w = None if previous is None else previous.w
-        return steepest_face(x, gradient, self._sums(x), w)
+        return steepest_face(x, gradient, self._sums(x), w, self._engine)
 
     def _project_on_face(self, x: Array, face: Descent, v: Array) -> Array:
         return face.face.solve(v)[0]
@@ -141,7 +150,7 @@ class RIMManifold(Manifold):
         sums = self._sums(x)
         w = face.w * jnp.minimum(rate, ratio(sums.rows.mean(), abs(face.w).max()))
         pressure = jnp.maximum(rate * face.pressure, -sums.rows.max())
-        projection = Projection(x + v + pressure + w, sums)
+        projection = Projection(x + v + pressure + w, sums, self._engine)
         return projection.matrix(projection.solve(self.retraction, w))
 
     def _chart(self, x: Array, face: Descent, v: Array) -> Array:
@@ -149,10 +158,10 @@ class RIMManifold(Manifold):
 
 
 @eqx.filter_jit
-def _nearest(z: Array, sums: Sums, method: str) -> Array:
+def _nearest(z: Array, sums: Sums, method: str, engine: Engine) -> Array:
     valid = all_finite(z) & (sums.status() == RUNNING)
-    z = jnp.where(valid, z, jnp.nan)  # which also ends the loop
-    projection = stop_gradient(Projection(z, sums))
+    z, sums = jnp.where(valid, z, 0), sums.or_zero(valid)
+    projection = stop_gradient(Projection(z, sums, engine))
     x, _ = with_derivative(projection, projection.solve(method), z, sums)
     return jnp.where(valid, x, jnp.nan)
 

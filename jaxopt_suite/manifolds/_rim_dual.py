@@ -5,16 +5,15 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxopt_suite._core import while_loop
-from jaxopt_suite._kernels import vary_like
+from jaxopt_suite._kernels import Engine, simplex_thresholds, vary_like
 from jaxopt_suite._numerics import safe_norm
 from jaxopt_suite.manifolds._arguments import ratio
 from jaxopt_suite.manifolds._rim_sums import Sums, accuracy
 
 _MAX_STEPS = 2000  # of a retraction
-_BLOCK = 2**18  # entries
 
 
 class Dual(NamedTuple):
@@ -34,6 +33,7 @@ class Projection(NamedTuple):
 
     z: Array
     sums: Sums
+    engine: Engine
     free: Array | None = None
 
     def unclipped(self, dual: Dual) -> Array:
@@ -51,65 +51,10 @@ class Projection(NamedTuple):
 
     def solve_rows(self, dual: Dual) -> Dual:
         """Returns the iterate with the thresholds and sums of its multipliers."""
-        if self.z.size <= _BLOCK:
-            return self._solve_block(dual)
-        return lax.platform_dependent(
-            dual, cpu=self._solve_in_blocks, default=self._solve_block
+        peaks, thresholds, columns = simplex_thresholds(
+            self.z, self.free, dual.w, self.sums.rows, dual.thresholds, self.engine
         )
-
-    def _solve_in_blocks(self, dual: Dual) -> Dual:
-        """Each block of rows stays in the cache for all its passes."""
-        n, c = self.z.shape
-        count = -(-n * c // _BLOCK)
-        size = -(-n // count)
-
-        def block(i: Array, dual: Dual) -> Dual:
-            first = jnp.minimum(i * size, n - size)  # the last may overlap
-            z, rows, free, thresholds = jax.tree.map(
-                lambda x: lax.dynamic_slice_in_dim(x, first, size),
-                (self.z, self.sums.rows, self.free, dual.thresholds),
-            )
-            part = Projection(z, self.sums._replace(rows=rows), free)
-            new = first + jnp.arange(size) >= i * size
-            found = part._solve_block(dual._replace(thresholds=thresholds), new)
-
-            def put(whole: Array, piece: Array) -> Array:
-                return lax.dynamic_update_slice_in_dim(whole, piece, first, 0)
-
-            return dual._replace(
-                peaks=put(dual.peaks, found.peaks),
-                thresholds=put(dual.thresholds, found.thresholds),
-                columns=dual.columns + found.columns,
-            )
-
-        return lax.fori_loop(0, count, block, dual._replace(columns=0 * dual.w))
-
-    def _solve_block(self, dual: Dual, counted: Array | None = None) -> Dual:
-        """Finds the thresholds by Newton's method from the last ones, with no sort."""
-        rows, c = self.sums.rows, self.z.shape[1]
-        lowest = -rows if self.free is None else -jnp.inf
-        dual = dual._replace(peaks=(self.z - dual.w).max(1))
-
-        def newton(carry: tuple[Array, ...]) -> tuple[Array, ...]:
-            thresholds, before, _, steps = carry
-            entries = self.unclipped(dual._replace(thresholds=thresholds))
-            kept = self.kept(entries)
-            counts = kept.astype(rows.dtype).sum(1)
-            change = ratio(jnp.where(kept, entries, 0).sum(1) - rows, counts)
-            # After one step they can only rise, and so rounding makes no cycle.
-            change = jnp.where(steps > 0, jnp.maximum(change, 0), change)
-            thresholds = jnp.maximum(thresholds + change, lowest)
-            return thresholds, counts, (counts != before).any(), steps + 1
-
-        start = jnp.clip(dual.thresholds, lowest, -rows / c)
-        carry = start, jnp.full_like(rows, -1), jnp.array(True), jnp.int32(0)
-        thresholds = while_loop(
-            lambda carry: carry[2] & (carry[3] < c + 2), newton, carry, self, dual
-        )[0]
-        dual = dual._replace(thresholds=thresholds)
-        x = self.matrix(dual)
-        x = x if counted is None else jnp.where(counted[:, None], x, 0)
-        return dual._replace(columns=x.sum(0))
+        return dual._replace(peaks=peaks, thresholds=thresholds, columns=columns)
 
     def start(self, w: Array | None = None) -> Dual:
         """Returns the first iterate, at some multipliers or at 0."""

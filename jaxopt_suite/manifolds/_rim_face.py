@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxopt_suite._core import keep_rule, while_loop
+from jaxopt_suite._kernels import Engine
 from jaxopt_suite._numerics import eigh, matmul
 from jaxopt_suite.manifolds._arguments import ratio
 from jaxopt_suite.manifolds._rim_dual import Dual, Projection
@@ -55,7 +56,7 @@ class Descent(NamedTuple):
 
 
 def steepest_face(
-    x: Array, gradient: Array, sums: Sums, w: Array | None
+    x: Array, gradient: Array, sums: Sums, w: Array | None, engine: Engine
 ) -> tuple[Descent, Array]:
     """Projects the descent direction onto the cone of feasible ones, starting at w."""
     columns = x.sum(0)
@@ -63,7 +64,7 @@ def steepest_face(
     lower = jnp.where((columns <= sums.lower + near) & (sums.lower > 0), 0, -jnp.inf)
     upper = jnp.where(columns >= sums.upper - near, 0, jnp.inf)
     limits = Sums(jnp.zeros_like(sums.rows), lower, upper).astype(x.dtype)
-    cone = Projection(-gradient, limits, x > 0)
+    cone = Projection(-gradient, limits, engine, x > 0)
 
     def unsettled(dual: Dual) -> Array:
         entries = cone.unclipped(dual)

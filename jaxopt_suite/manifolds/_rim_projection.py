@@ -17,6 +17,7 @@ from jaxopt_suite._core import (
     iterate,
     stop_gradient,
 )
+from jaxopt_suite._kernels import Backend, Engine, choose_engine
 from jaxopt_suite._numerics import all_finite
 from jaxopt_suite.manifolds._rim_dual import Dual, Projection
 from jaxopt_suite.manifolds._rim_face import with_derivative
@@ -41,6 +42,7 @@ def rim_projection(
     upper: ArrayLike | None = None,
     *,
     method: Literal["dual", "dykstra"] = "dual",
+    backend: Backend = "auto",
     init: RIMProjection | None = None,
     rtol: ArrayLike | None = None,
     max_steps: int = 5000,
@@ -61,6 +63,8 @@ def rim_projection(
         upper: The largest.
         method: "dual" is gradient ascent with momentum. "dykstra" cycles through the
             rows and the two bounds, and takes more steps to the same point.
+        backend: "native" puts the rows on their simplices by the CPU kernel, and "jax"
+            by its twin. "auto" takes the kernel where it can.
         init: An earlier solution, whose multipliers are the start.
         rtol: The error allowed in each column's sum, relative to that sum. By default
             2e-5 in float32 and 4e-11 in float64.
@@ -99,12 +103,19 @@ def rim_projection(
         w = jnp.asarray(init.multipliers, dtype)
     rtol = checks.tolerances(accuracy(dtype) if rtol is None else rtol, None, dtype)[0]
     options = checks.loop_options(max_steps, history, progress)
-    return _project(jnp.asarray(z, dtype), sums, w, rtol, method, **options)
+    engine = choose_engine(backend)
+    return _project(jnp.asarray(z, dtype), sums, w, rtol, method, engine, **options)
 
 
 @eqx.filter_jit
 def _project(
-    z: Array, sums: Sums, w: Array, rtol: Array, method: str, **options: Any
+    z: Array,
+    sums: Sums,
+    w: Array,
+    rtol: Array,
+    method: str,
+    engine: Engine,
+    **options: Any,
 ) -> RIMProjection:
     status = first_status(
         (~all_finite(z, w, rtol), Status.NON_FINITE),
@@ -112,8 +123,8 @@ def _project(
         (True, sums.status()),
     )
     valid = status == RUNNING
-    z, sums = jnp.where(valid, z, 0), Sums(*(jnp.where(valid, x, 0) for x in sums))
-    problem = stop_gradient(Projection(z - z.max(1, keepdims=True), sums))
+    z, sums = jnp.where(valid, z, 0), sums.or_zero(valid)
+    problem = stop_gradient(Projection(z - z.max(1, keepdims=True), sums, engine))
     fixed, rtol = stop_gradient((z, rtol))
 
     def report(dual: Dual) -> Report:

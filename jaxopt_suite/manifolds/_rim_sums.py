@@ -8,6 +8,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jaxopt_suite._core import Status, checks, first_status
+from jaxopt_suite._numerics import maximum
 from jaxopt_suite.manifolds._arguments import ratio
 
 
@@ -26,6 +27,10 @@ class Sums(NamedTuple):
     def astype(self, dtype: DTypeLike) -> "Sums":
         """Returns the same sums in a dtype."""
         return Sums(*(jnp.asarray(x, dtype) for x in self))
+
+    def or_zero(self, valid: Array) -> "Sums":
+        """Replaces sums that are not valid by zeros, which need no iteration."""
+        return Sums(*(jnp.where(valid, x, 0) for x in self))
 
     def status(self) -> Array:
         """Returns `RUNNING` if some matrix has these sums, and otherwise the reason."""
@@ -48,7 +53,7 @@ class Sums(NamedTuple):
         outside = abs(columns - jnp.clip(columns, self.lower, self.upper))
         wrong = jnp.maximum(abs(x.sum(1) - self.rows), -x.min(1))
         by_row = ratio(wrong, jnp.where(self.rows > 0, self.rows, abs(x).sum(1)))
-        return jnp.maximum(by_row.max(), (outside / self.column_scale(columns)).max())
+        return jnp.maximum(by_row.max(), maximum(outside / self.column_scale(columns)))
 
 
 def _conflicts(sums: Any, accuracy: float, xp: Any) -> list[Any]:

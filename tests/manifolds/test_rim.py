@@ -21,8 +21,8 @@ def test_the_projection_is_the_quadratic_program_s(method):
 
 
 def test_blocks_of_rows_that_overlap_give_the_same_projection(monkeypatch):
-    monkeypatch.setattr("jaxopt_suite.manifolds._rim_dual._BLOCK", 80)
-    found = manifolds.rim_projection(Z[:59], 1, 11, 13).check()
+    monkeypatch.setattr("jaxopt_suite._kernels._simplices._BLOCK", 80)
+    found = manifolds.rim_projection(Z[:59], 1, 11, 13, backend="jax").check()
     assert_close(found.x, nearest_by_qp(Z[:59], 1, 11, 13), 2e-4)
 
 

@@ -6,6 +6,7 @@
 #include "kernels.h"
 #include "linalg.h"
 #include "minplus.h"
+#include "simplices.h"
 #include "split.h"
 
 namespace jaxopt_suite::SIMD_NAMESPACE {
@@ -13,7 +14,8 @@ namespace jaxopt_suite::SIMD_NAMESPACE {
 template <class T>
 constexpr Kernels<T> kKernels = {split_scratch_bytes<T>, split<T>,
                                  minplus_scratch_bytes<T>, minplus<T>,
-                                 inventory_scratch_bytes<T>, inventory<T>};
+                                 inventory_scratch_bytes<T>, inventory<T>,
+                                 simplices_scratch_bytes<T>, simplices<T>};
 
 extern const KernelTable kTable = {kKernels<float>, kKernels<double>, linalg::kLinalg};
 
