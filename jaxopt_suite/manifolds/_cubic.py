@@ -25,9 +25,13 @@ from jaxopt_suite.manifolds._problem import (
 # matrix is positive definite on the tangent space.
 Solve = Callable[[Array, Array], tuple[Array, Array]]
 
+# A step may be this much shorter than the model's minimizer. A tighter bracket costs
+# more solves than it saves steps.
+_SLACK = 0.4
+
 
 class CubicState(NamedTuple):
-    """An iterate, the weight L of the cubic term, and the last step's shift."""
+    """An iterate, the weight L of the cubic term, and a guess of the next shift."""
 
     point: Point
     stalled: Array
@@ -91,7 +95,7 @@ def _minimize_model(
             jnp.where(low == 0, lower, jnp.where(jnp.isinf(high), 2 * low, middle)),
             jnp.where(enough, step, old.step),
             jnp.where(enough, old.singular, ~definite),
-            enough & (wanted > 0.7 * old.shift) | (high < 1.001 * low),
+            enough & (wanted > _SLACK * old.shift) | (high < 1.05 * low),
         )
 
     zero, no = jnp.zeros_like(shift), jnp.array(False)
@@ -112,26 +116,40 @@ def _minimize_model(
         root = jnp.sqrt(along**2 + length**2 - dot(step, step))
         return step + (jnp.where(along < 0, -root, root) - along) * v
 
-    hard = found.singular & (safe_norm(step) < 0.7 * length)
+    hard = found.singular & (safe_norm(step) < _SLACK * length)
     return lax.cond(hard, along_negative_curvature, lambda: step), shift
 
 
 def cubic_step(problem: Problem, state: CubicState, solve: Solve) -> CubicState:
-    """Triples the weight until a step gains a tenth of what its model predicts."""
+    """Triples the weight until a step gains a tenth of what its model predicts.
+
+    A step is first halved a few times, which costs no solve.
+    """
     point = state.point
 
     def attempt(carry: tuple[Trial, Array, Array, Array]) -> tuple:
         weight, shift = carry[2:]
         step, shift = _minimize_model(solve, point.gradient, weight, shift)
-        size = safe_norm(step)
-        predicted = (shift / 2 - weight * size / 6) * size**2
-        predicted -= dot(point.gradient, step) / 2
-        trial = problem.attempt(point, step)
-        rho = agreement(point, step, predicted, trial)
-        factor = jnp.where(rho > 0.75, 0.5, jnp.where(rho > 0.1, 1, 3))
+        size, slope = safe_norm(step), -dot(point.gradient, step)
+
+        def halve(last: tuple[Trial, Array, Array]) -> tuple[Trial, Array, Array]:
+            share = last[2] / 2
+            predicted = (shift / 2 - weight * share * size / 6) * (share * size) ** 2
+            predicted += share * (1 - share / 2) * slope
+            trial = problem.attempt(point, share * step)
+            return trial, agreement(point, share * step, predicted, trial), share
+
+        trial, rho, share = while_loop(
+            lambda last: last[1] <= 0.1,
+            halve,
+            (carry[0], jnp.zeros_like(size), jnp.full_like(size, 2)),
+            max_steps=5,
+        )
+        factor = jnp.where((rho > 0.75) & (share == 1), 0.5, share**-0.5)
+        factor = jnp.where(rho > 0.1, factor, 3)
         # A step lost in rounding ends the search, as a NaN does.
         rho = jnp.where((size > point.shortest_step()) | (rho > 0.1), rho, jnp.nan)
-        return trial, rho, factor * weight, shift
+        return trial, rho, factor * weight, jnp.sqrt(factor) * shift
 
     first = point.no_trial(), jnp.zeros_like(state.shift), state.weight, state.shift
     trial, rho, weight, shift = while_loop(

@@ -173,6 +173,8 @@ class _State(NamedTuple):
     barrier: Array
     second_order: Array
     blurred: Array  # at a stationary point, whether the barrier hides the clusters
+    labels: Array  # from the last examination
+    steps: Array
 
 
 def _round(u: Array, k: int, key: Array) -> Array:
@@ -237,6 +239,10 @@ def _cluster(
     def residual(state: _State) -> Array:
         return safe_norm(state.newton.point.gradient) / scale(state.barrier)
 
+    def settled(state: _State) -> Array:
+        # From a solution no step gains anything, so a stall counts too.
+        return (residual(state) <= rtol) | state.newton.stalled
+
     def examine(state: _State) -> _State:
         point, problem = state.newton.point, problem_at(state.barrier)
         solve = flat_solver(problem, point, shifted_solver)
@@ -246,8 +252,9 @@ def _cluster(
         blurred = relaxed(point.x) - found.inertia > _cheapest_merger(found) / 2
         # Labels that leave no inertia are the best, however blurred U is.
         blurred &= (definite | state.newton.stalled) & (found.inertia > 1e-28)
+        blurred &= settled(state)
         second_order = definite & (residual(state) <= rtol)
-        return state._replace(second_order=second_order, blurred=blurred)
+        return state._replace(second_order=second_order, blurred=blurred, labels=labels)
 
     def can_sharpen(state: _State) -> Array:
         return state.blurred & (state.barrier * entries > _LEAST_BLUR)
@@ -260,9 +267,10 @@ def _cluster(
         )
         solve = flat_solver(problem, point, shifted_solver)
         newton = _cubic.cubic_step(problem, newton._replace(point=point), solve)
-        state = vary_like(_State(newton, barrier, no, no), newton)
-        # From a solution no step gains anything, so a stall is examined too.
-        due = (residual(state) <= rtol) | newton.stalled
+        state = _State(newton, barrier, no, no, state.labels, state.steps + 1)
+        state = vary_like(state, newton)
+        # Rounding the last iterate here spares compiling it a second time.
+        due = settled(state) | (state.steps == options["max_steps"])
         return lax.cond(due, examine, lambda state: state, state)
 
     def report(state: _State) -> Report:
@@ -270,20 +278,24 @@ def _cluster(
         stuck = (state.newton.stalled | state.blurred) & ~can_sharpen(state)
         own = first_status((status != RUNNING, status), (stuck, Status.STALLED))
         x = state.newton.point.x
-        kept = x, state.barrier, state.second_order
+        kept = x, state.barrier, state.second_order, state.labels
         tolerance = jnp.where(passed, rtol, -1)
         return Report(kept, total * relaxed(x), residual(state), tolerance, own)
 
     no = jnp.array(False)
     point = problem_at(barrier).start(vary_like(x, data, barrier, key, rtol))
-    first = _State(_cubic.start(point, jnp.ones(())), barrier, no, no)
+    labels = manifold.factor(as_tree(x))[:, :k].argmax(1).astype(jnp.int32)
+    newton = _cubic.start(point, jnp.ones(()))
+    first = _State(newton, barrier, no, no, labels, jnp.int32(0))
     first = vary_like(first, first)
     found, _ = iterate(
         step, report, first, name="manifold_kmeans", best_by="last", **options
     )
-    x, last_barrier, second_order = found.x
+    x, last_barrier, second_order, labels = found.x
     memberships = manifold.factor(as_tree(x))
-    rounded = clusters_of(points, _round(memberships, k, key), k)
+    if options["max_steps"] == 0:
+        labels = _round(memberships, k, key)
+    rounded = clusters_of(points, labels, k)
     final = lloyd(points, rounded.centers) if polish else rounded
     solution = KMeansSolution(
         as_tree(x),

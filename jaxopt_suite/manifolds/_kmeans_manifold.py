@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxopt_suite._core import Manifold, checks
-from jaxopt_suite._numerics import matmul, safe_norm
+from jaxopt_suite._numerics import matmul, maximum, safe_norm
 from jaxopt_suite.manifolds._arguments import matrices
 from jaxopt_suite.manifolds._factors import polar_factor
 from jaxopt_suite.manifolds._stiefel import tangent_part
@@ -89,9 +89,9 @@ class KMeansManifold(Manifold):
         errors = (
             abs(v.sum(0)).max() * self.n**-0.5,
             abs((v**2).sum() / (self.k - 1) - 1),
-            abs(matmul(q.T, q) - jnp.eye(self.rank, dtype=q.dtype)).max(),
+            maximum(abs(matmul(q.T, q) - jnp.eye(self.rank, dtype=q.dtype))),
         )
-        return jnp.stack(errors).max()
+        return maximum(jnp.stack(errors))
 
     def _is_point(self, node: Any) -> bool:
         pair = type(node) is tuple and len(node) == 2

@@ -9,7 +9,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxopt_suite._core import Manifold, checks
-from jaxopt_suite._numerics import matmul
+from jaxopt_suite._numerics import matmul, maximum
 from jaxopt_suite.manifolds._arguments import matrices
 from jaxopt_suite.manifolds._factors import inverse, polar_factor, q_factor, symmetric
 
@@ -81,7 +81,7 @@ class Stiefel(Manifold):
     def violation(self, x: ArrayLike) -> Array:
         """Returns the largest entry of `abs(x.T @ x - I)`."""
         (x,) = matrices((self.m, self.r), x=x)
-        return abs(matmul(x.T, x) - jnp.eye(self.r, dtype=x.dtype)).max()
+        return maximum(abs(matmul(x.T, x) - jnp.eye(self.r, dtype=x.dtype)))
 
     def _check_point(self, name: str, x: Any) -> None:
         matrices((self.m, self.r), **{name: x})
