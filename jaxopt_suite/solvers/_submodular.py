@@ -96,7 +96,10 @@ def _maximize(
         if init is not None:
             kept = init.x & (budget.spare(init.x) >= 0).all()
             found = search.better(search.subset(rows, kept), found)
-        found = search.exchange(rows, budget, found, enough, exchanges, search_steps)
+        tolerance = atol + rtol * abs(found.value)
+        found = search.exchange(
+            rows, budget, found, enough, tolerance, exchanges, search_steps
+        )
     found = search.greedy(rows, budget, found, fine)
     if budget.costs is not None:
         found = search.better(found, search.best_single(rows, budget))
@@ -171,6 +174,7 @@ def maximize_submodular(
             cost, one pass over the matrix for each choice, and has a looser bound.
         num_roundings: The most roundings to compare. None is 32.
         search_steps: The most exchanges to try, each about four passes. None is 200.
+            They end sooner once their gains are small beside the tolerance.
         rtol: The relative tolerance on the gap. None is 1e-3.
         atol: The absolute tolerance on it. None is 0.
         max_steps: The step limit of the ascent. None is 1000.

@@ -85,17 +85,26 @@ class _Search(NamedTuple):
     losses: Array
     tries: Array  # how often each choice was dropped in vain
     batch: Array
-    failures: Array  # in a row
+    mark: Array  # the value after the last gain that mattered
+    waited: Array  # steps since then
     steps: Array
 
 
 def exchange(
-    rows: Rows, budget: Budget, start: Subset, enough: Array, key: Array, max_steps: int
+    rows: Rows,
+    budget: Budget,
+    start: Subset,
+    enough: Array,
+    tolerance: Array,
+    key: Array,
+    max_steps: int,
 ) -> Subset:
     """Drops the least useful choices, refills, and keeps the result if it is better.
 
     The number dropped doubles after a success and halves after a failure. A choice that
-    was dropped in vain goes to the back of the queue.
+    was dropped in vain goes to the back of the queue. The search gives up when it has
+    long gained under a quarter of the tolerance, and the sooner, the less one choice is
+    worth beside that.
     """
 
     def step(search: _Search) -> _Search:
@@ -125,22 +134,28 @@ def exchange(
             lambda: (best, search.losses),
         )
         batch = jnp.where(won, 2 * search.batch, search.batch // 2)
+        matters = best.value > search.mark + tolerance / 4
         return _Search(
             best,
             losses,
             search.tries + (dropped & jnp.where(won, added, True)),
             jnp.clip(batch, 1, jnp.maximum(count // 8, 1)),
-            jnp.where(won, 0, search.failures + 1),
+            jnp.where(matters, best.value, search.mark),
+            jnp.where(matters, 0, search.waited + 1),
             search.steps + 1,
         )
 
     def hopeful(search: _Search) -> Array:
-        patient = search.failures < 8 + 2 * search.best.mask.sum()
+        count = search.best.mask.sum(dtype=rows.dtype)
+        patience = jnp.fmin(2 * count, 32 * search.best.value / (count * tolerance))
+        patient = search.waited < 8 + patience
         return patient & (search.steps < max_steps) & (search.best.value < enough)
 
     if max_steps == 0:
         return start
     batch = jnp.maximum(start.mask.sum(dtype=rows.dtype) // 32, 1)
     zeros, zero = jnp.zeros(rows.size, rows.dtype), jnp.int32(0)
-    search = _Search(start, rows.losses(start.loads), zeros, batch, zero, zero)
+    search = _Search(
+        start, rows.losses(start.loads), zeros, batch, start.value, zero, zero
+    )
     return while_loop(hopeful, step, search, key, enough).best
