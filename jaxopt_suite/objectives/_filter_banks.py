@@ -63,12 +63,12 @@ def _convolution(spectrum: np.ndarray, level: int) -> np.ndarray:
     ]
 
 
-class Stack(NamedTuple):
-    """The filters along frequency whose outputs have one shape."""
+class Pieces(NamedTuple):
+    """The filters along frequency, cut into pieces of equally many outputs."""
 
-    members: list[int]
-    matrices: np.ndarray  # (filters, rows, first-order wavelets), complex
-    smoothers: np.ndarray  # (filters, output rows, rows)
+    matrices: np.ndarray  # (pieces, rows, first-order wavelets), complex
+    smoothers: np.ndarray  # (pieces, rows, rows)
+    starts: np.ndarray  # each filter's first piece, and the end
 
 
 @dataclasses.dataclass(frozen=True)
@@ -146,25 +146,22 @@ class Banks:
         ]
 
     @functools.cached_property
-    def stacks(self) -> list[Stack]:
+    def pieces(self) -> Pieces:
         """Filters along frequency, as matrices: that axis is short and padded."""
         log_stride, block = self.F.bit_length() - 1, 2**self.J_fr
         size = ((self.J + 1) * self.Q[0] + 8 * self.F) // block * block
-        low, stacks = response(0, 0.1 / self.F, size), []
-        levels = [min(x.j, log_stride) for x in self.along_frequency]
-        for level in sorted(set(levels)):
-            members = [n for n, found in enumerate(levels) if found == level]
-            spectra = [response(*self.along_frequency[n][:2], size) for n in members]
-            matrices = np.stack(
-                [_convolution(x, level)[:, : len(self.first)] for x in spectra]
-            )
+        low = response(0, 0.1 / self.F, size)
+        matrices, smoothers, starts = [], [], [0]
+        for n, (xi, sigma, j) in enumerate(self.along_frequency):
+            level = min(j, log_stride)
+            matrix = _convolution(response(xi, sigma, size), level)
             folded = low.reshape(2**level, -1).sum(0)
             smoother = np.real(_convolution(folded, log_stride - level))
-            smoothers = np.stack(
-                [smoother if n else np.eye(len(smoother)) for n in members]
-            )
-            stacks.append(Stack(members, matrices, smoothers))
-        return stacks
+            count = 2 ** (log_stride - level)
+            matrices += np.split(matrix[:, : len(self.first)], count)
+            smoothers += np.split(smoother if n else np.eye(len(smoother)), count, 1)
+            starts.append(len(matrices))
+        return Pieces(np.stack(matrices), np.stack(smoothers), np.array(starts))
 
 
 banks = functools.lru_cache(maxsize=8)(Banks)

@@ -9,13 +9,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.flatten_util import ravel_pytree
 from jax.typing import ArrayLike
 
 from jaxopt_suite._core import checkpoint, checks
+from jaxopt_suite._kernels import vary_like
 from jaxopt_suite._numerics import matmul
-from jaxopt_suite.objectives._filter_banks import Banks, Stack, banks
+from jaxopt_suite.objectives._filter_banks import Banks, banks
 
 _recomputed: Callable[..., Any] = functools.partial(checkpoint, prevent_cse=False)
+
+# For each piece: its matrix in real numbers, its smoother, and whether it is used.
+_Filter = tuple[Array, Array, Array]
 
 
 def modulus(real: Array, imaginary: Array) -> Array:
@@ -32,17 +37,17 @@ def _band(half: Array, size: int) -> Array:
     )
 
 
-def _envelopes(filters: Banks, spectrum: Array, below: int) -> dict[int, Array]:
-    """The first layer's spectra, by the wavelets' j. All spectra here are means."""
-    found = {}
-    for j, bands in filters.first_bands.items():
-        if j < below:
-            band = _band(spectrum, bands.shape[1])[:, None] * bands.astype(
-                spectrum.real.dtype
-            )
-            wave = jnp.fft.ifft(band, norm="forward")
-            found[j] = jnp.fft.rfft(modulus(wave.real, wave.imag), norm="forward")
-    return found
+def _envelope(bands: np.ndarray, spectrum: Array) -> Array:
+    """The first layer's spectra for the wavelets of one j. All spectra are means."""
+    band = _band(spectrum, bands.shape[1])[:, None] * bands.astype(spectrum.real.dtype)
+    wave = jnp.fft.ifft(band, norm="forward")
+    return jnp.fft.rfft(modulus(wave.real, wave.imag), norm="forward")
+
+
+def _first_bands(filters: Banks) -> dict[int, np.ndarray]:
+    """Those that some wavelet of the second layer is slower than."""
+    slowest = max(filters.second_bands)
+    return {j: x for j, x in filters.first_bands.items() if j < slowest}
 
 
 def _modulations(envelopes: dict[int, Array], j: int, band: Array) -> Array:
@@ -55,20 +60,39 @@ def _modulations(envelopes: dict[int, Array], j: int, band: Array) -> Array:
     return jnp.concatenate([wave.real, wave.imag], 1)
 
 
-def _pooled(filters: Banks, stack: Stack, waves: Array, member: Array) -> Array:
-    """Filters along frequency, takes the modulus, and smooths along both axes."""
-    dtype, matrices = waves.dtype, stack.matrices[..., : waves.shape[1] // 2]
-    real, imaginary = (
-        jnp.asarray(x, dtype)[member] for x in (np.real(matrices), np.imag(matrices))
-    )
-    envelope = modulus(
-        matmul(jnp.hstack([real, -imaginary]), waves),
-        matmul(jnp.hstack([imaginary, real]), waves),
-    )
-    half = jnp.fft.rfft(
-        matmul(jnp.asarray(stack.smoothers, dtype)[member], envelope), norm="forward"
-    )
-    half = half[..., : len(filters.low_pass)] * filters.low_pass.astype(dtype)
+def _along_frequency(filters: Banks, index: Array, dtype: Any) -> _Filter:
+    """One filter's pieces, padded to the most that any filter has."""
+    matrices, smoothers, starts = filters.pieces
+    real, imaginary = np.real(matrices), np.imag(matrices)
+    blocks = np.block([[real, -imaginary], [imaginary, real]])
+    first, end = (jnp.asarray(x, jnp.int32)[index] for x in (starts[:-1], starts[1:]))
+    pieces = first + jnp.arange(np.diff(starts).max(), dtype=jnp.int32)
+    blocks, smoothers = (jnp.asarray(x, dtype)[pieces] for x in (blocks, smoothers))
+    return blocks.reshape(*blocks.shape[:2], 2, -1), smoothers, pieces < end
+
+
+def _pooled(filters: Banks, waves: Array, along: _Filter) -> Array:
+    """Applies a filter along frequency, takes the modulus, and smooths along that axis.
+
+    It returns the slow frequencies in time. Filters differ in their number of outputs;
+    in pieces, one compiled loop serves them all.
+    """
+
+    def add(total: Array, block: Array, smoother: Array) -> Array:
+        block = lax.collapse(block[..., : waves.shape[1] // 2], 1)
+        return total + matmul(smoother, modulus(*jnp.split(matmul(block, waves), 2, 1)))
+
+    @_recomputed
+    def step(total: Array, piece: _Filter) -> tuple[Array, None]:
+        return lax.cond(piece[2], add, lambda x, *_: x, total, *piece[:2]), None
+
+    total = jnp.zeros((len(waves), along[1].shape[1], waves.shape[2]), waves.dtype)
+    total, _ = lax.scan(step, vary_like(total, waves, along), along)
+    return jnp.fft.rfft(total, norm="forward")[..., : len(filters.low_pass)]
+
+
+def _smoothed(filters: Banks, half: Array) -> Array:
+    half *= filters.low_pass.astype(half.real.dtype)
     return jnp.fft.irfft(half, filters.length >> filters.log_stride, norm="forward")
 
 
@@ -87,54 +111,58 @@ def _spectrum(filters: Banks, x: Array) -> tuple[Array, Array]:
 @functools.partial(jax.jit, static_argnums=0)
 def _one_path(filters: Banks, x: Array, path: Array) -> Array:
     wavelet, along = jnp.divmod(path, len(filters.along_frequency))
-    scales, stacks = list(filters.second_bands), filters.stacks
-    # Where each wavelet and each filter along frequency lies among those of its shape.
-    in_time = [
-        (i, k)
-        for i, x in enumerate(filters.second_bands.values())
-        for k in range(len(x))
-    ]
-    placed = {
-        n: (i, k) for i, stack in enumerate(stacks) for k, n in enumerate(stack.members)
-    }
-    scale, row = jnp.array(in_time, jnp.int32)[wavelet]
-    shape, member = jnp.array([placed[n] for n in sorted(placed)], jnp.int32)[along]
-
-    # A switch keeps room for what all branches save for a gradient, so they save none.
-    def branch(j: int, spectrum: Array) -> Array:
-        band = jnp.asarray(filters.second_bands[j], x.dtype)[row]
-        waves = _modulations(_envelopes(filters, spectrum, j), j, band)
-        ends = [
-            _recomputed(functools.partial(_pooled, filters, stack)) for stack in stacks
-        ]
-        return lax.switch(shape, ends, waves, member)
-
+    scales = list(filters.second_bands)
+    scale = jnp.array([scales.index(x.j) for x in filters.second], jnp.int32)[wavelet]
     spectrum, peak = _spectrum(filters, x)
-    found = peak * lax.switch(
-        scale, [_recomputed(functools.partial(branch, j)) for j in scales], spectrum
+
+    # The first layer stands before the switch, or each branch would compile its own.
+    def if_needed(j: int, bands: np.ndarray) -> Array:
+        shape = len(spectrum), len(bands), bands.shape[1] // 2 + 1
+        return lax.cond(
+            j < jnp.array(scales, jnp.int32)[scale],
+            functools.partial(_envelope, bands),
+            lambda spectrum: vary_like(jnp.zeros(shape, spectrum.dtype), spectrum),
+            spectrum,
+        )
+
+    envelopes, as_dict = ravel_pytree(
+        {j: if_needed(j, bands) for j, bands in _first_bands(filters).items()}
     )
-    found = jnp.where((path >= 0) & (wavelet < len(in_time)), found, jnp.nan)
+    rows = [band for bands in filters.second_bands.values() for band in bands]
+    starts = jnp.asarray(np.cumsum([0, *map(len, rows)]), jnp.int32)
+    table = np.concatenate([*rows, 0 * rows[0]]).astype(x.dtype)
+    band = lax.dynamic_slice_in_dim(table, starts[wavelet], len(rows[0]))
+
+    # For a gradient, each branch fills what all the others save with zeros. So they
+    # save only their operands, which are the same.
+    def branch(j: int, envelopes: Array, band: Array, along: _Filter) -> Array:
+        band = band[: filters.second_bands[j].shape[1]]
+        return _pooled(filters, _modulations(as_dict(envelopes), j, band), along)
+
+    branches = [_recomputed(functools.partial(branch, j)) for j in scales]
+    operands = envelopes, band, _along_frequency(filters, along, x.dtype)
+    found = peak * _smoothed(filters, lax.switch(scale, branches, *operands))
+    found = jnp.where((path >= 0) & (wavelet < len(rows)), found, jnp.nan)
     return found.reshape(*x.shape[:-1], *found.shape[1:])
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _all_paths(filters: Banks, x: Array) -> Array:
     spectrum, peak = _spectrum(filters, x)
-    envelopes = _envelopes(filters, spectrum, max(filters.second_bands))
-    order = np.argsort(np.concatenate([stack.members for stack in filters.stacks]))
+    envelopes = {j: _envelope(x, spectrum) for j, x in _first_bands(filters).items()}
+    count = len(filters.along_frequency)
+    along = jax.vmap(lambda n: _along_frequency(filters, n, x.dtype))(jnp.arange(count))
 
     def spins(j: int, band: Array) -> Array:
-        waves, found = _modulations(envelopes, j, band), []
-        for stack in filters.stacks:
-            pool = _recomputed(functools.partial(_pooled, filters, stack, waves))
-            found.append(lax.map(pool, jnp.arange(len(stack.members))))
-        return jnp.concatenate(found)[order]
+        pool = functools.partial(_pooled, filters, _modulations(envelopes, j, band))
+        return lax.map(pool, along)
 
     parts = [
         lax.map(functools.partial(spins, j), bands.astype(x.dtype))
         for j, bands in filters.second_bands.items()
     ]
-    found = jnp.moveaxis(peak * lax.collapse(jnp.concatenate(parts), 0, 2), 0, 1)
+    found = _smoothed(filters, jnp.concatenate(parts))
+    found = jnp.moveaxis(peak * lax.collapse(found, 0, 2), 0, 1)
     return found.reshape(*x.shape[:-1], *found.shape[1:])
 
 
