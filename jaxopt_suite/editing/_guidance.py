@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 
 from jaxopt_suite._core import checks
 from jaxopt_suite._kernels import vary_like
-from jaxopt_suite._numerics import safe_norm
+from jaxopt_suite._numerics import maximum, safe_norm
 from jaxopt_suite.editing._alignment import cosines
 from jaxopt_suite.editing._pivot import check_mask, check_schedule, noised, on_grid
 
@@ -47,7 +47,7 @@ def _score(
         allowed &= abs(there[:, None] - here).max(2) < window + 0.5
     table = cosines(*(x.reshape(-1, x.shape[2]) for x in (known, features)))
     matched = allowed.any(1)
-    total = jnp.where(matched, jnp.where(allowed, table, -2).max(1), 0).sum()
+    total = jnp.where(matched, maximum(jnp.where(allowed, table, -2), 1), 0).sum()
     return total / jnp.maximum(matched.sum(), 1).astype(total.dtype)
 
 

@@ -11,7 +11,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxopt_suite._core import checks
-from jaxopt_suite._numerics import descend, matmul, safe_norm
+from jaxopt_suite._numerics import descend, matmul, maximum, safe_norm
 from jaxopt_suite.editing._merge import average, interpolate, is_weight, same_structure
 
 
@@ -78,7 +78,7 @@ def _curve(
     )
     excess = losses - ((1 - alphas) * losses[0] + alphas * losses[-1])
     best = jnp.minimum(losses[0], losses[-1]) - losses[count // 2]
-    return MergeCurve(alphas, losses, excess.max(), -excess[count // 2], best)
+    return MergeCurve(alphas, losses, maximum(excess), -excess[count // 2], best)
 
 
 def linear_cka(x: ArrayLike, y: ArrayLike) -> Array:

@@ -7,7 +7,7 @@ import optax
 from jax import Array
 
 from jaxopt_suite._core import Status, first_status
-from jaxopt_suite._numerics import largest, matmul
+from jaxopt_suite._numerics import summarize
 from jaxopt_suite.qp._arrays import finite_or_zero
 from jaxopt_suite.qp._precision import precision_of
 from jaxopt_suite.qp._problem import Problem
@@ -57,10 +57,10 @@ def measure(problem: Problem, x: Array, y: Array) -> Point:
     rows, curve, push = form.rows(x), form.hessian(x), form.columns(y)
     terms = jnp.maximum(jnp.maximum(abs(curve), abs(push)), abs(problem.q))
     unit = problem.x_unit
-    size, pull, given_size, given_pull, drive = largest(
-        jnp.stack([x, terms, x * unit, terms / unit, problem.q]), 1
+    size, pull, given_size, given_pull, drive = summarize(
+        largest_of=[x, terms, x * unit, terms / unit, problem.q]
     )
-    row_size, force = largest(jnp.stack([rows, y]), 1)
+    row_size, force = summarize(largest_of=[rows, y])
 
     magnitudes = form.map_entries(abs)
     row_terms = magnitudes.rows(abs(x))
@@ -94,24 +94,22 @@ def measure(problem: Problem, x: Array, y: Array) -> Point:
 
     support = _support(problem, y)
     slack = support - y * rows + jnp.where(hard, 0, problem.penalty) * abs(violation)
-    quadratic, linear, stationary, x_noise = jnp.stack(
-        [x * curve, x * problem.q, x * dual, abs(x) * dual_noise]
-    ).sum(1)
-    bound, slack, y_noise = jnp.stack([support, slack, abs(y) * row_noise]).sum(1)
+    dual_tolerance += dual_noise + info.tiny
+    *of_columns, quadratic, linear, stationary, x_noise = summarize(
+        largest_of=[dual * dual_unit, dual / dual_tolerance],
+        sums_of=[x * curve, x * problem.q, x * dual, abs(x) * dual_noise],
+    )
+    *of_rows, bound, slack, y_noise = summarize(
+        largest_of=[primal * problem.row_unit, primal / (row_tolerance + info.tiny)],
+        sums_of=[support, slack, abs(y) * row_noise],
+    )
     cost = jnp.maximum(jnp.maximum(abs(quadratic), abs(linear)), abs(bound))
     # A gap under the rounding of its terms is luck, and would not survive a recount.
     gap = abs(stationary + slack) + 2 * info.eps * cost
     gap_tolerance = atol / problem.cost_unit + rtol * cost + x_noise + y_noise
 
-    of_rows = jnp.stack(
-        [primal * problem.row_unit, primal / (row_tolerance + info.tiny)]
-    )
-    dual_tolerance += dual_noise + info.tiny
-    of_columns = jnp.stack([dual * dual_unit, dual / dual_tolerance])
-    of_gap = jnp.stack([gap * problem.cost_unit, gap / (gap_tolerance + info.tiny)])
-    residuals, errors = jnp.stack(
-        [largest(of_rows, 1), largest(of_columns, 1), of_gap], 1
-    )
+    of_gap = gap * problem.cost_unit, gap / (gap_tolerance + info.tiny)
+    residuals, errors = map(jnp.stack, zip(of_rows, of_columns, of_gap, strict=True))
     error = jnp.maximum(jnp.maximum(errors[0], errors[1]), errors[2])
     error = jnp.where(jnp.isfinite(gap), jnp.fmin(error, info.max), jnp.inf)
     objective = quadratic / 2 + linear
@@ -131,20 +129,23 @@ def verdict(problem: Problem, point: Point, dx: Array, dy: Array) -> Array:
     # Farkas: a feasible x has dy'C x <= support(dy), so it cannot be short.
     dy = _admissible(problem, dy, jnp.where(hard, jnp.inf, 0).astype(dy.dtype))
     tolerance = problem.atol / problem.row_unit + problem.rtol * (1 + abs(point.rows))
-    margin = -(_support(problem, dy) + tolerance * abs(dy)).sum()
-    infeasible = margin > precision_of(dx).near * largest(form.columns(dy))
+    margins = -(_support(problem, dy) + tolerance * abs(dy))
 
     # A ray along which P is flat, no hard row objects, and the objective falls.
     outward = abs(_admissible(problem, form.rows(dx), jnp.asarray(jnp.inf, dx.dtype)))
-    slope = (
-        matmul(problem.q, dx) + (jnp.where(hard, 0, problem.penalty) * outward).sum()
+
+    objection, margin, price = summarize(
+        largest_of=[jnp.where(hard, outward, 0)],
+        sums_of=[margins, jnp.where(hard, 0, problem.penalty) * outward],
     )
-    bend = largest(form.hessian(dx)) / jnp.where(
-        problem.curvature > 0, problem.curvature, 1
+    push, bend, length, slope, doubt = summarize(
+        largest_of=[form.columns(dy), form.hessian(dx), dx],
+        sums_of=[problem.q * dx, abs(problem.q * dx)],
     )
-    resistance = jnp.maximum(bend, largest(jnp.where(hard, outward, 0)))
-    doubt = matmul(abs(problem.q), abs(dx)) + _LEAST_SHARE * largest(dx)
-    fall = -slope - 10 * precision_of(dx).rtol * doubt
+    infeasible = margin > precision_of(dx).near * push
+    bend /= jnp.where(problem.curvature > 0, problem.curvature, 1)
+    resistance = jnp.maximum(bend, objection)
+    fall = -slope - price - 10 * precision_of(dx).rtol * (doubt + _LEAST_SHARE * length)
     return first_status(
         (point.error <= 1, Status.SOLVED),
         (jnp.isinf(point.error), Status.STALLED),

@@ -13,6 +13,7 @@ from jaxopt_suite._numerics import (
     eigh,
     lanczos_vector,
     matmul,
+    maximum,
     safe_norm,
     singular_values,
 )
@@ -39,7 +40,7 @@ def _spectrum(x: Array, total: Array, most: Array | None) -> Array:
     """Returns the violations of symmetry, of a trace, and of the eigenvalues' range."""
     values = eigh(_fixed(x + x.T) / 2)[0]
     outside = excess(values, jnp.zeros_like(values), most).max()
-    return jnp.stack([abs(x - x.T).max(), abs(jnp.trace(x) - total), outside])
+    return jnp.stack([maximum(abs(x - x.T)), abs(jnp.trace(x) - total), outside])
 
 
 class _SquareSet(OracleSet):

@@ -5,6 +5,8 @@ import math
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxopt_suite._numerics import maximum
+
 
 def _shares(x: Array) -> tuple[Array, Array]:
     """Returns the magnitudes as shares of the largest, and the largest."""
@@ -19,7 +21,7 @@ def _power(x: Array, exponent: float) -> Array:
 def p_norm(x: Array, p: float) -> Array:
     """Returns the p-norm, without overflow."""
     if p == math.inf:
-        return abs(x).max()
+        return maximum(abs(x))
     shares, peak = _shares(x)
     return peak * _power(_power(shares, p).sum(), 1 / p)
 

@@ -21,7 +21,7 @@ from jaxopt_suite._core import (
     stop_gradient,
 )
 from jaxopt_suite._kernels import vary_like
-from jaxopt_suite._numerics import RegretRule, advantages, proportional
+from jaxopt_suite._numerics import RegretRule, advantages, maximum, proportional
 from jaxopt_suite.solvers._problem import is_valid
 
 Blocks = list[Array]  # each of shape (simplices, actions)
@@ -111,7 +111,7 @@ class _State(NamedTuple):
 def total_gap(x: Blocks, gradient: Blocks, allowed: list[Any]) -> Array:
     """Returns the sum over all simplices of the best action's advantage."""
     gains = map(advantages, x, gradient, allowed)
-    return jnp.stack([a.max(-1, initial=0).sum() for a in gains]).sum()
+    return jnp.stack([maximum(a, -1, 0).sum() for a in gains]).sum()
 
 
 def _feasible(x: Array, allowed: Array) -> Array:

@@ -19,7 +19,7 @@ from jaxopt_suite._core import (
     refuse_derivative,
     stop_gradient,
 )
-from jaxopt_suite._numerics import all_finite
+from jaxopt_suite._numerics import all_finite, maximum
 from jaxopt_suite.transport._clusters import ClusterIndex, build_index, to_radius
 from jaxopt_suite.transport._grid import check_mass
 from jaxopt_suite.transport._host import TransportPlan, solve_on_host
@@ -129,7 +129,7 @@ def _cost(problem: _Problem, plan: TransportPlan) -> Array:
     p = jnp.where(finite & moves.any(), problem.p, 1)
     peak = jnp.where(moves.any(), lax.stop_gradient(lengths.max()), 1)
     powers = jnp.where(moves, plan.mass * jnp.where(moves, lengths / peak, 1) ** p, 0)
-    return jnp.where(finite, peak * powers.sum() ** (1 / p), lengths.max())
+    return jnp.where(finite, peak * powers.sum() ** (1 / p), maximum(lengths))
 
 
 def _solution(
