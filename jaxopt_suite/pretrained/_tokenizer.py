@@ -63,7 +63,10 @@ class Tokenizer:
             raise ValueError(f"mask must have shape {tokens.shape}, got {real.shape}.")
         if tokens.ndim > 1:
             return [self.decode(*row) for row in zip(tokens, real, strict=True)]
-        return self._compiled.decode(tokens[real].tolist())
+        tokens, size = tokens[real], self._compiled.get_vocab_size()
+        if (unknown := tokens[(tokens < 0) | (tokens >= size)]).size:
+            raise ValueError(f"tokens must be from 0 to {size - 1}, got {unknown[0]}.")
+        return self._compiled.decode(tokens.tolist())
 
     def chat(
         self, messages: str | Sequence[Mapping[str, str]], *, reply: bool = True

@@ -53,6 +53,8 @@ def test_a_chat_is_answered_and_ends():
     assert reply.mask[0].sum() == 8
     with pytest.raises(ValueError, match="length must be at least"):
         tokenizer.encode_batch(texts, length=5)
+    with pytest.raises(ValueError, match="tokens must be from 0 to 49151, got 49152"):
+        tokenizer.decode([5, 49152])
     with pytest.raises(ValueError, match="a role and a content"):
         tokenizer.chat(["Hi"])
     with pytest.raises(ValueError, match="no chat template"):
