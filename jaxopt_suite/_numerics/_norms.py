@@ -5,8 +5,10 @@ included. A reduction of several arrays at once does not. It is also one kernel,
 a plain one of over 32 entries is three or more, so it compiles faster.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -17,8 +19,9 @@ Axis = int | tuple[int, ...] | None
 _SHORT = 4096
 
 
+@functools.partial(jax.jit, static_argnums=(0, 2))
 def _together(
-    combiners: Sequence[Callable[[Array, Array], Array]],
+    combiners: tuple[Callable[[Array, Array], Array], ...],
     arrays: Sequence[Array],
     axis: Axis = None,
 ) -> list[Array]:
@@ -51,7 +54,7 @@ def summarize(
     """Returns some vectors' largest magnitudes, then others' sums, as constants."""
     if len(largest_of[0]) > _SHORT:
         return [*map(largest, largest_of), *map(jnp.sum, lax.stop_gradient(sums_of))]
-    combiners = [lax.max] * len(largest_of) + [lax.add] * len(sums_of)
+    combiners = (lax.max,) * len(largest_of) + (lax.add,) * len(sums_of)
     return _together(combiners, [*map(abs, largest_of), *sums_of])
 
 

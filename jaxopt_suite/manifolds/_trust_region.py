@@ -72,19 +72,25 @@ def distance(problem: Problem, point: Point, tolerance: Array) -> Array:
     size, floor = safe_norm(point.gradient), safe_norm(noise)
     rtol = jnp.maximum(jnp.finfo(size.dtype).eps ** 0.75, ratio(floor, size))
     reach = _truncated(hessian_fn, point.gradient, tolerance, rtol)[2]
+    free = problem.on_face(point.x, point.face, arbitrary(point.x))
+    free = problem.on_face(point.x, point.face, free)
+    rounding = 10 * jnp.finfo(size.dtype).eps
 
     def with_noise() -> Array:
         # A gradient that is lost in its own rounding proves nothing.
-        curvature = safe_norm(hessian_fn(ratio(noise, floor)))
+        curvature, usual = lax.map(
+            lambda v: safe_norm(hessian_fn(ratio(v, safe_norm(v)))),
+            jnp.stack([noise, free]),
+        )
+        # Noise that lies along a symmetry leads to no other value.
+        curvature = jnp.where(curvature < rounding * usual, usual, curvature)
         flat = (curvature == 0) & (size == 0)
         return jnp.maximum(reach, jnp.where(flat, 0, floor / 4 / curvature))
 
     reach = lax.cond((reach <= tolerance) & (floor > 0), with_noise, lambda: reach)
     # At a vertex nothing is free, and the gradient is rounding alone.
-    free = problem.on_face(point.x, point.face, arbitrary(point.x))
-    free = safe_norm(problem.on_face(point.x, point.face, free))
-    rounding = 10 * jnp.finfo(size.dtype).eps
-    vertex = (free <= rounding) & (size <= rounding * safe_norm(point.ambient))
+    vertex = safe_norm(free) <= rounding
+    vertex &= size <= rounding * safe_norm(point.ambient)
     reach = jnp.where(vertex, 0, reach)
     far = safe_norm(point.x) + 2 * tolerance
     reach = jnp.where(point.certain & (reach < far), reach, far)

@@ -46,6 +46,9 @@ def test_cubic_newton_leaves_a_saddle_and_no_offset_passes_for_a_solution():
 
     diagonal = np.diag(np.arange(6.0))
     assert_close(solve(diagonal, np.eye(6, 2, -2)).check().value, 1)
+    # The minimum is a circle, along which the gradient is rounding alone.
+    for start in np.random.default_rng(0).normal(size=(20, 6, 2)):
+        assert_close(solve(diagonal, start).check().value, 1)
     assert not solve(diagonal + 1e7 * np.eye(6), RNG.normal(size=(6, 2))).success
     assert solve(diagonal, np.full((6, 2), np.nan)).status == Status.NON_FINITE
 
