@@ -71,7 +71,9 @@ def riemannian_minimize(
     follows it, so it alone escapes an exact saddle.
 
     The value and x have implicit derivatives in `args` and in what f closes over. That
-    of x needs an isolated minimum. A derivative in the manifold's own arrays raises.
+    of x needs a minimum that is isolated, or is so but for a symmetry of f, as in PCA:
+    what is computed from x must then share the symmetry. A derivative in the manifold's
+    own arrays raises.
 
     Args:
         f: The objective, called as `f(x, *args)`. It may be NaN outside its domain.
@@ -283,7 +285,12 @@ def _with_derivatives(
         curved = jax.jvp(jax.grad(objective), (zero,), (vary_like(probe, zero),))[1]
         weight = stop_gradient(safe_norm(curved) / safe_norm(probe))
         normal = u - problem.on_face(x, face, u)
-        return jax.grad(objective)(u) + jnp.where(weight > 0, weight, 1) * normal
+        # Along a symmetry, the Hessian is what is left of the gradient, squared. A
+        # shift below the Hessian's own error keeps its inverse from amplifying that.
+        left = ratio(safe_norm(jax.grad(objective)(zero)), safe_norm(x))
+        shift = stop_gradient(10 * jnp.finfo(x.dtype).eps * weight + left / 10)
+        held = jnp.where(weight > 0, weight, 1) * normal
+        return jax.grad(objective)(u) + held + jnp.where(weight > 0, shift, 0) * u
 
     u = implicit_root(
         stationarity, zero, valid=valid, linear_solver=linear_solver, tags=tags

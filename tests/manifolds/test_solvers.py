@@ -53,6 +53,27 @@ def test_cubic_newton_leaves_a_saddle_and_no_offset_passes_for_a_solution():
     assert solve(diagonal, np.full((6, 2), np.nan)).status == Status.NON_FINITE
 
 
+def test_a_subspace_has_its_derivative_in_float32_although_its_basis_is_free():
+    stiefel = manifolds.Stiefel(12, 3)
+    start = stiefel.random_point(jax.random.key(0))
+
+    @jax.jit
+    @jax.grad
+    def gradient(matrix):
+        found = manifolds.riemannian_minimize(
+            problems.quadratic, stiefel, start, args=(-(matrix + matrix.T) / 2,)
+        )
+        return (found.x.sum(0) ** 2).sum()
+
+    for root in np.random.default_rng(0).normal(size=(20, 12, 12)):
+        values, vectors = np.linalg.eigh(root @ root.T)
+        top, rest = vectors[:, -3:], vectors[:, :-3]
+        turns = np.outer(top.sum(0), rest.sum(0)) / (values[-3:, None] - values[:-3])
+        expected = top @ turns @ rest.T + rest @ turns.T @ top.T
+        error = gradient(np.float32(root @ root.T)) - expected
+        assert abs(error).max() < 0.02 * abs(expected).max()
+
+
 @pytest.mark.usefixtures("x64")
 @pytest.mark.parametrize("retraction", ["polar", "qr", "cayley"])
 def test_a_stiefel_retraction_and_its_derivative(retraction):
