@@ -16,7 +16,8 @@ from jax import Array, lax
 from jaxopt_suite._kernels import vary_like
 from jaxopt_suite._numerics._dense import matmul
 
-# Up to this size of a stage, a fused sum of products beats a call to multiply matrices.
+# Up to this size of a stage, a fused sum of products beats a call to multiply matrices,
+# in running and in compiling.
 _SMALL = 16
 
 
@@ -37,11 +38,15 @@ class Riccati(NamedTuple):
 
 def times(matrices: Array, vectors: Array) -> Array:
     """Multiplies each matrix of a stack by its vector."""
+    if max(matrices.shape[1:]) <= _SMALL:
+        return (matrices * vectors[:, None]).sum(2)
     return jnp.einsum("kij,kj->ki", matrices, vectors, precision="highest")
 
 
 def transposed_times(matrices: Array, vectors: Array) -> Array:
     """Multiplies the transpose of each matrix of a stack by its vector."""
+    if max(matrices.shape[1:]) <= _SMALL:
+        return (matrices * vectors[:, :, None]).sum(1)
     return jnp.einsum("ki,kij->kj", vectors, matrices, precision="highest")
 
 

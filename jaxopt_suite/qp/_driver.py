@@ -79,6 +79,7 @@ class _Search(NamedTuple):
     stage: Array
     conflict: Array  # whether the hard rows are known to conflict
     broken: Array  # their total violation at the last penalty, if that was solved
+    guess: tuple[Array, Array]  # the x and y that each attempt starts from
 
 
 def with_weight(problem: Problem, weight: Array) -> Problem:
@@ -142,11 +143,6 @@ def solve(data: Data, inputs: Inputs, settings: Settings) -> Outcome:
     else:
         shapes = jax.eval_shape(measure, problem, x, y)
         point = jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), shapes)
-    if inputs.policy is not None:
-        start = measure(problem, x, y)
-        (x, y, *_), log = _learned.run(
-            problem, inputs.policy, start, valid, log, recorder
-        )
     engine = _interior_point.run
     if settings.method == "admm":
         engine = functools.partial(_admm.run, exact=settings.exact)
@@ -154,9 +150,13 @@ def solve(data: Data, inputs: Inputs, settings: Settings) -> Outcome:
     def attempt(search: _Search) -> _Search:
         weight, relaxed = _weight(problem, search.stage), search.stage > 0
         current = with_weight(problem, weight)
-        point, status, log = engine(
-            current, measure(current, x, y), search.log, recorder
-        )
+        start, log, guess = measure(current, *search.guess), search.log, search.guess
+        if inputs.policy is not None:  # here, so that it shares the compiled `measure`
+            start, log = _learned.run(
+                current, inputs.policy, start, ~relaxed, log, recorder
+            )
+            guess = optax.tree.where(relaxed, guess, (start.x, start.y))
+        point, status, log = engine(current, start, log, recorder)
         broken = jnp.where(hard, abs(point.violation) * problem.row_unit, 0).sum()
         solved, unbounded = status == Status.SOLVED, status == Status.UNBOUNDED
         conflict = search.conflict | (status == Status.INFEASIBLE)
@@ -174,12 +174,23 @@ def solve(data: Data, inputs: Inputs, settings: Settings) -> Outcome:
         keep = ~relaxed | (status == Status.SOLVED) | (status == Status.INFEASIBLE)
         point, weight = optax.tree.where(keep, (point, weight), search[:2])
         broken = jnp.where(relaxed & solved, broken, jnp.inf)
-        return _Search(point, weight, status, log, search.stage + 1, conflict, broken)
+        return _Search(
+            point, weight, status, log, search.stage + 1, conflict, broken, guess
+        )
 
     point, weight, status, log, *_ = while_loop(
         lambda search: search.status == RUNNING,
         attempt,
-        _Search(point, infinity, status, log, jnp.int32(0), jnp.bool_(False), infinity),
+        _Search(
+            point,
+            infinity,
+            status,
+            log,
+            jnp.int32(0),
+            jnp.bool_(False),
+            infinity,
+            (x, y),
+        ),
     )
 
     valid &= status != Status.NON_FINITE
