@@ -8,6 +8,7 @@ linear in T, and needs H to be definite only along the dynamics. It makes no LAP
 call, which would cost more than a stage's arithmetic.
 """
 
+import math
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -16,9 +17,10 @@ from jax import Array, lax
 from jaxopt_suite._kernels import vary_like
 from jaxopt_suite._numerics._dense import matmul
 
-# Up to this size of a stage, a fused sum of products beats a call to multiply matrices,
-# in running and in compiling.
+# Up to this size of a stage, a fused sum of products beats a call to multiply matrices.
 _SMALL = 16
+# Up to so many entries of a stack's matrices it is as fast, and compiles sooner.
+_TINY = 64
 
 
 class Riccati(NamedTuple):
@@ -38,14 +40,14 @@ class Riccati(NamedTuple):
 
 def times(matrices: Array, vectors: Array) -> Array:
     """Multiplies each matrix of a stack by its vector."""
-    if max(matrices.shape[1:]) <= _SMALL:
+    if math.prod(matrices.shape[1:]) <= _TINY:
         return (matrices * vectors[:, None]).sum(2)
     return jnp.einsum("kij,kj->ki", matrices, vectors, precision="highest")
 
 
 def transposed_times(matrices: Array, vectors: Array) -> Array:
     """Multiplies the transpose of each matrix of a stack by its vector."""
-    if max(matrices.shape[1:]) <= _SMALL:
+    if math.prod(matrices.shape[1:]) <= _TINY:
         return (matrices * vectors[:, :, None]).sum(1)
     return jnp.einsum("ki,kij->kj", vectors, matrices, precision="highest")
 
