@@ -56,7 +56,7 @@ def main() -> None:
             assert found.history is not None
             axes.semilogy(found.history.residual, label=f"{name}, {method}")
     axes.set(xlabel="step", ylabel="relative misfit")
-    axes.legend()
+    axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
     save_figure("matrix_sensing", figure)
 
 

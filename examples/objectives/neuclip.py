@@ -142,7 +142,7 @@ def main() -> None:
             f"test recall@5 {runs[best]['test']:.3f}"
         )
     axes.set(xlabel="step", ylabel="squared error of the log-normalizer")
-    axes.legend()
+    axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
     save_figure("neuclip", figure)
 
 

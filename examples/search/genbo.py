@@ -73,9 +73,10 @@ def main() -> None:
         for name, scores in found.items():
             means = scores[:, task.num_starts :].reshape(seeds, ROUNDS, -1).mean((0, 2))
             print(f"  {name:24}{scores.max(1).mean():8.3f}{means[-1]:12.3f}")
-            ax.plot(np.arange(ROUNDS) + 1, means, label=name)
+            style = "--" if "balanced" in name else "-"  # it can lie on the plain one
+            ax.plot(np.arange(ROUNDS) + 1, means, style, label=name)
         ax.set(title=title, xlabel="round", ylabel="mean score of the batch")
-    axes[0, 0].legend(fontsize="small")
+    axes[0, -1].legend(loc="upper left", bbox_to_anchor=(1, 1))
     save_figure("genbo", figure)
 
 
