@@ -19,7 +19,8 @@ from tqdm import trange
 from jaxopt_suite import objectives, optimizers
 from jaxopt_suite._examples import save_figure
 
-METHODS = "multi-scale STFT", "random path", "P-Adam", "and P-SAGA", "and importance"
+# Each of the last three adds a part to the one before.
+METHODS = "multi-scale STFT", "random path", "P-Adam", "P-SAGA", "importance"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,7 +95,7 @@ def train(
     elif method in METHODS[3:]:
         optimizer = optimizers.scrapl(schedule, count, grad_scale=1e8)
     chances = np.ones(count)
-    if method == "and importance":
+    if method == "importance":
         chances = _importance(task, encoder, features, sounds)
     params, rest = eqx.partition(encoder, eqx.is_array)
 

@@ -93,9 +93,9 @@ def active_dpo(
 
 def report(results: dict[str, dict[str, dict[str, Any]]]) -> None:
     labels = {
-        "uni_dpo": ("step", "training loss"),
-        "active_dpo": ("round", "held-out accuracy"),
-        "dar": ("step", "training reward"),
+        "uni_dpo": ("Preference losses", "step", "training loss"),
+        "active_dpo": ("Choosing what to label", "round", "held-out accuracy"),
+        "dar": ("Online training", "step", "training reward"),
     }
     size = 4 * len(results), 3.5
     figure, axes = plt.subplots(
@@ -109,7 +109,8 @@ def report(results: dict[str, dict[str, dict[str, Any]]]) -> None:
             if "history" in row:
                 steps = 1 + np.arange(len(row["history"]))
                 ax.plot(steps, row["history"], ".-", label=name)
-        ax.set(title=run, xlabel=labels[run][0], ylabel=labels[run][1])
+        title, xlabel, ylabel = labels[run]
+        ax.set(title=title, xlabel=xlabel, ylabel=ylabel)
         ax.locator_params("x", integer=True, min_n_ticks=1)
         ax.legend()
     save_figure("language_model", figure)
