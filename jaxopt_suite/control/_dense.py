@@ -105,5 +105,6 @@ def dense_model(
         lb=lb,
         ub=ub,
         unused=none,
+        budget=qp_options.get("max_steps"),
     )
     return model, ends

@@ -71,6 +71,7 @@ class Model(NamedTuple):
     lb: Array  # of x, which is never evaluated outside its bounds
     ub: Array
     unused: Array  # the entries of x that nothing depends on
+    budget: int | None = None  # the steps after which `solve` may give up with no step
 
 
 def slope_fn(fn: Callable[[Array], tuple[Array, ...]], *multipliers: Array) -> Any:

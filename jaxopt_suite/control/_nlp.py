@@ -82,7 +82,9 @@ def solve_nlp(
         init: An earlier solution, whose point and multipliers replace `x0`.
         policy: Solves the QPs by the ADMM with this learned policy.
         max_qp_steps: The budget of each QP, such as `Certificate.budget` gives. A QP
-            that it cuts short still gives a step, and the status stays exact.
+            that it cuts short still gives a step, and the status stays exact. One that
+            gained nothing is tried from a cold start; if that keeps failing, the status
+            is `STALLED`.
         rtol: The tolerance on each entry of the Lagrangian's gradient, relative to its
             own terms, and on each constraint, relative to the norm of its gradient. By
             default 1e-8, or 1e-4 in float32.

@@ -115,6 +115,7 @@ class _Step(NamedTuple):
     y: Array
     prices: _Prices
     finite: Array
+    futile: Array  # whether the QP spent its budget, and gave back its start
 
 
 class _Attempts(NamedTuple):
@@ -172,26 +173,30 @@ def _step(model: Model, scales: Scales, state: _State) -> _State:
         return (rise <= allowed) & jnp.isfinite(rise)
 
     # The step and then, if it is refused, its second-order correction: the same QP
-    # with the rows moved by what their linearization missed.
+    # with the rows moved by what their linearization missed. A futile QP would be so
+    # at every step, and gets a cold start instead.
     def solve(last: _Attempts) -> _Attempts:
         rows = last.trial.rows - quadratic.rows(last.d)
         bounds = model.lower - rows, model.upper - rows
-        task = Subproblem(*bounds, penalty, last.y, error, accuracy, force)
+        guess = jnp.where(last.first.futile, 0, last.y)
+        task = Subproblem(*bounds, penalty, guess, error, accuracy, force)
         d, y, steps = model.solve(quadratic, task)
         trial = attempt(d)
         finite = jnp.isfinite(trial.value + trial.rows.sum() + y.sum())
-        step = _Step(d, y, prices(d, y), finite)
-        first = optax.tree.where(last.count == 0, step, last.first)
-        accepted = accepts(trial, 1, first.prices)
+        spent = model.budget is not None and steps >= model.budget
+        futile = (d == 0).all() & (y == guess).all() & spent
+        step = _Step(d, jnp.where(futile, point.y, y), prices(d, y), finite, futile)
+        fresh = (last.count == 0) | last.first.futile
+        first = optax.tree.where(fresh, step, last.first)
+        accepted = accepts(trial, 1, first.prices) & ~first.futile
         return _Attempts(
             last.count + 1, accepted, trial, first, d, y, last.qp_steps + steps
         )
 
     zero, nothing = jnp.zeros_like(point.x), jnp.zeros_like(point.value)
     stay = _Trial(point.x, point.value, point.rows)
-    blank = _Step(
-        zero, point.y, _Prices(state.weights, nothing, nothing), jnp.bool_(True)
-    )
+    free = _Prices(state.weights, nothing, nothing)
+    blank = _Step(zero, point.y, free, jnp.bool_(True), jnp.bool_(False))
     tried = while_loop(
         lambda last: ~last.accepted & (last.count < 2) & last.first.finite,
         solve,
@@ -199,7 +204,7 @@ def _step(model: Model, scales: Scales, state: _State) -> _State:
             jnp.int32(0), jnp.bool_(False), stay, blank, zero, point.y, state.qp_steps
         ),
     )
-    d, y, priced, finite = tried.first
+    d, y, priced, finite, futile = tried.first
     bend = tried.d - d
     bend = jnp.where(largest(bend) <= largest(d), bend, 0)
 
@@ -246,7 +251,7 @@ def _step(model: Model, scales: Scales, state: _State) -> _State:
         jnp.where(stuck, 10 * state.penalty, state.penalty),
         jnp.where(jnp.isfinite(priced.weights), priced.weights, state.weights),
         jnp.maximum(damping, 4 * eps * size),
-        jnp.where(done & usable, 0, state.failures + 1),
+        jnp.where(done & usable & ~futile, 0, state.failures + 1),
         jnp.where(finite & usable, 0, state.spoiled + 1),
         tried.qp_steps,
     )

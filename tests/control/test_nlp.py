@@ -1,12 +1,14 @@
 """All the problems here are data of one compiled function."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.optimize
 
-from jaxopt_suite import Status, control
+from jaxopt_suite import Status, control, qp
 
 pytestmark = pytest.mark.usefixtures("x64")
 
@@ -143,3 +145,31 @@ def test_bad_problems_get_a_status_and_a_finite_point(changes, status):
 def test_a_bound_of_another_structure_is_refused():
     with pytest.raises(ValueError, match=r"lb must .* structure"):
         control.solve_nlp(lambda p: p["a"] ** 2, {"a": 1.0}, lb={"b": 0.0})
+
+
+@pytest.mark.parametrize(
+    ("cold_too", "status"), [(False, Status.SOLVED), (True, Status.STALLED)]
+)
+def test_a_qp_that_gains_nothing_in_its_budget_is_not_repeated(
+    monkeypatch, cold_too, status
+):
+    solve_qp = qp.solve_qp
+
+    def fails_when_warm(*, init, max_steps, **problem):
+        found = solve_qp(**problem)
+        fails = (init.y != 0).any() | cold_too
+        return dataclasses.replace(
+            found,
+            x=jnp.where(fails, init.x, found.x),
+            y=jnp.where(fails, init.y, found.y),
+            steps=jnp.where(fails, max_steps, found.steps),
+        )
+
+    monkeypatch.setattr(qp, "solve_qp", fails_when_warm)
+    start = jnp.array([-2.0, -0.5])
+    found = control.solve_nlp(
+        lambda x: x.sum(), start, eq_fn=lambda x: x @ x - 2, max_qp_steps=50
+    )
+    assert found.status == status
+    assert found.steps < 20
+    np.testing.assert_allclose(found.x, start if cold_too else -1, atol=1e-6)
