@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 4
 SOURCES := pyproject.toml CMakeLists.txt $(shell find jaxopt_suite/_kernels/csrc -type f)
 
-.PHONY: demo test download lint examples claims bench docs sanitize no-compiler installs cuda test-gpu clean
+.PHONY: demo test download lint examples claims bench docs sanitize no-compiler installs newest cuda test-gpu clean
 
 demo: $(VENV)/has-examples
 	$(BIN)/python examples/quickstart.py $(if $(INSTANCE),--data "$(INSTANCE)")
@@ -59,6 +59,13 @@ no-compiler: $(VENV)/has-test
 # A wheel from the sdist, a git URL and no compiler: the quickstart in each.
 installs:
 	PYTHON=$(PYTHON) bash .ci/installs
+
+# The whole suite on the newest jax, for which PYTHON must be 3.12 or later. gymnax asks for
+# an older one, so pip reports a conflict; only examples use it.
+newest:
+	$(MAKE) .venv-newest/has-test VENV=.venv-newest
+	.venv-newest/bin/python -m pip install -q --upgrade jax
+	$(MAKE) test VENV=.venv-newest
 
 # All that can be checked of the CUDA kernels without a GPU: they compile, and the script
 # of test-gpu passes on their replay.

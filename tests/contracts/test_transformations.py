@@ -10,7 +10,6 @@ import numpy as np
 import optax
 import orbax.checkpoint as ocp
 import pytest
-from flax import nnx
 from jax.sharding import PartitionSpec
 
 from tests.contracts.cases import Transformation, row
@@ -145,6 +144,10 @@ def test_t2_equinox_models(case):
 
 @row("T2", Transformation)
 def test_t2_flax_nnx(case):
+    if jax.__version_info__ >= (0, 12):  # flax 0.12.12 imports a name that it dropped
+        pytest.importorskip("flax.nnx", exc_type=ImportError)
+    from flax import nnx
+
     model = nnx.Linear(7, 5, rngs=nnx.Rngs(0))
     optimizer = nnx.Optimizer(model, case.make(), wrt=nnx.Param)
     before = jnp.array(model.kernel[...])
