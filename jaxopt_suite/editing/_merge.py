@@ -1,5 +1,6 @@
 """Merges of models that have one structure."""
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Sequence
@@ -28,6 +29,28 @@ def _kind(leaf: Any) -> str:
     return f"other data of shape {getattr(leaf, 'shape', ())}"
 
 
+def _static_difference(like: Any, found: Any, path: tuple = ()) -> str:
+    """Describes the first node that differs in more than its leaves."""
+
+    def one_level(node: Any) -> tuple[list, Any]:
+        return jax.tree.flatten_with_path(node, lambda x: x is not node)
+
+    (children, wanted), (others, got) = one_level(like), one_level(found)
+    if wanted == got:
+        for (keys, a), (_, b) in zip(children, others, strict=True):
+            if jax.tree.structure(a) != jax.tree.structure(b):
+                return _static_difference(a, b, (*path, *keys))
+    where = jax.tree_util.keystr(path)
+    if type(like) is not type(found):
+        wanted, got = type(like).__name__, type(found).__name__
+    elif dataclasses.is_dataclass(like):
+        for field in dataclasses.fields(like):
+            a, b = getattr(like, field.name), getattr(found, field.name)
+            if field.metadata.get("static") and a != b:
+                return f"{where}.{field.name}: expected {a!r}, got {b!r}"
+    return f"{where or '(root)'}: expected {wanted}, got {got}"
+
+
 def same_structure(**models: Any) -> None:
     """Accepts pytrees like the first, and else names the leaf that differs."""
 
@@ -50,8 +73,8 @@ def same_structure(**models: Any) -> None:
                 )
         if jax.tree.structure(model) != jax.tree.structure(like):
             raise ValueError(
-                f"{name} must have the classes and static fields of {first}, "
-                f"{jax.tree.structure(like)}, got {jax.tree.structure(model)}."
+                f"{name} must have the classes and static fields of {first} at "
+                f"{_static_difference(like, model)}."
             )
 
 
@@ -73,8 +96,23 @@ def _merged(rule: Callable[..., Any], models: dict[str, Any], *settings: Any) ->
 @functools.partial(jax.jit, static_argnums=0)
 def _apply(rule: Callable[..., Any], models: list, settings: tuple) -> list[Array]:
     wide = jax.tree.map(lambda x: x.astype(jnp.promote_types(x.dtype, "f4")), models)
-    found = rule(wide, *settings)
-    return [x.astype(like.dtype) for x, like in zip(found, models[0], strict=True)]
+    shared = jax.tree.map(
+        lambda x, *rest: functools.reduce(
+            jnp.logical_and, (x == y for y in rest), True
+        ),
+        *wide,
+    )
+
+    def finite(x: Array, same: Array) -> Array:  # such as an attention mask's -inf
+        return jnp.where(same & jnp.isinf(x), 0, x)
+
+    def restored(x: Array, first: Array, same: Array) -> Array:
+        # The first's exact value, with the derivative of the rule and its NaN.
+        exact = lax.stop_gradient(first) - (lax.stop_gradient(x) - x)
+        return jnp.where(same, exact, x).astype(first.dtype)
+
+    found = rule([jax.tree.map(finite, x, shared) for x in wide], *settings)
+    return jax.tree.map(restored, found, models[0], shared)
 
 
 def _weighted(models: list, weights: Array) -> list[Array]:
@@ -129,7 +167,8 @@ def interpolate(a: Any, b: Any, alpha: ArrayLike = 0.5) -> Any:
     """Returns `(1 - alpha) a + alpha b`.
 
     Like every merge, it changes arrays of floats alone, sums in float32 at least, and
-    takes the dtypes (as JAX sees them) and all other leaves from the first model.
+    takes the dtypes (as JAX sees them) and all other leaves from the first model. An
+    entry on which all models agree keeps its value exactly.
 
     Args:
         a: A pytree or an Equinox model.

@@ -130,3 +130,34 @@ def test_models_with_different_activations_are_refused():
 def test_matching_with_no_axes_is_refused():
     with pytest.raises(ValueError, match="axes must name some units"):
         editing.match_weights(np.ones(2), np.ones(2), {})
+
+
+@pytest.mark.parametrize(
+    "merge",
+    [
+        lambda a, b, _: editing.interpolate(a, b, 0.3),
+        lambda *models: editing.average(models),
+        lambda base, *tuned: editing.task_arithmetic(base, tuned, 0.3),
+        lambda base, *tuned: editing.ties_merge(base, tuned, density=1.0),
+    ],
+)
+def test_entries_on_which_the_models_agree_keep_their_bits(merge):
+    shared = np.r_[np.random.default_rng(0).normal(size=200), -np.inf, -0.0]
+    models = [np.r_[shared, x].astype("f4") for x in (1, 2, 4)]
+    found = np.asarray(merge(*models))
+    assert found[:-1].tobytes() == models[0][:-1].tobytes()
+    assert 1 < found[-1] < 4
+
+
+def test_equal_models_still_have_derivatives_and_refuse_a_negative_weight():
+    x = jnp.ones(())
+    assert_close(jax.grad(editing.interpolate, (0, 1))(x, x, 0.3), (0.7, 0.3))
+    assert np.isnan(editing.average([x, x], jnp.array([2.0, -1.0])))
+
+
+def test_a_static_field_or_a_class_that_differs_is_named():
+    a, b = ({"norm": [eqx.nn.LayerNorm(2, eps=x)]} for x in (0.1, 0.2))
+    with pytest.raises(ValueError, match=r"\['norm'\]\[0\].eps: expected 0.1, got 0.2"):
+        editing.interpolate(a, b)
+    with pytest.raises(ValueError, match=r"\['norm'\]: expected list, got tuple"):
+        editing.interpolate(a, {"norm": tuple(a["norm"])})
