@@ -98,7 +98,8 @@ def edit_facts(
     Args:
         model: A causal language model. It is not changed.
         tokenizer: Has `encode(text)`, which returns a list of tokens, and may have a
-            `start_token`, which is then put first.
+            `start_token`. That is put before each text that lacks it, so sample from
+            the edited model with it too.
         facts: A list of `Fact`. Those with one subject share a residual.
         keep: Texts on which the model should not change, or their `key_covariances`.
         layers: The blocks to edit, counted from 0. The model's last cannot serve.

@@ -20,10 +20,11 @@ class Fact:
     """A request that a prompt be continued by a target.
 
     Attributes:
-        prompt: Such as "The Eiffel Tower is in".
+        prompt: Such as "The Eiffel Tower is in". It is read exactly as it is given.
         subject: The part of the prompt that the fact is about: "Eiffel Tower". Its
             first occurrence as a whole word counts, or else its first.
-        target: One word or several, such as "Rome". A space is put before it.
+        target: One word or several, such as "Rome". A space is put before it, unless
+            the prompt ends in white space, as a chat's does.
         paraphrases: Other prompts that should lead to the target. Only scored.
         neighbors: Prompts whose answer should stay as it is. Only scored.
     """
@@ -94,14 +95,17 @@ def check_facts(facts: Any) -> None:
 
 
 def encode(tokenizer: Any, text: str) -> list[int]:
-    """Returns a text's tokens, after the start token if there is one."""
-    start = getattr(tokenizer, "start_token", None)
-    return [*([] if start is None else [start]), *tokenizer.encode(text)]
+    """Returns a text's tokens, led by the start token if there is one."""
+    start, tokens = getattr(tokenizer, "start_token", None), [*tokenizer.encode(text)]
+    return tokens if start is None or tokens[:1] == [start] else [start, *tokens]
 
 
 def _target(tokenizer: Any, prompt: str, fact: Fact) -> tuple[list[int], list[int]]:
-    tokens = encode(tokenizer, prompt.rstrip())
-    whole = encode(tokenizer, f"{prompt.rstrip()} {fact.target.strip()}")
+    tokens, target = encode(tokenizer, prompt), fact.target.strip()
+    if prompt[-1:].isspace():  # apart, or the target's first token would absorb a space
+        whole = [*tokens, *tokenizer.encode(target)]
+    else:
+        whole = encode(tokenizer, f"{prompt} {target}")
     return whole[:-1], whole[len(tokens) :]
 
 

@@ -13,7 +13,7 @@ from tqdm import tqdm
 
 from jaxopt_suite._core import checks, refuse_derivative
 from jaxopt_suite._numerics import matmul, shifted_solve
-from jaxopt_suite.editing._adapter import adapter_for, batches
+from jaxopt_suite.editing._adapter import adapter_for, batches, rounded
 from jaxopt_suite.editing._facts import encode, strings
 
 
@@ -89,8 +89,9 @@ def key_covariances(
     An edit spares what these texts make the model do, so they should be like those that
     it must keep handling, with ten times more tokens than a key has entries. The key of
     position 0 is an outlier, which all later positions attend to: it counts, at the
-    mean length of its text's other keys. Long texts are cut into pieces of 64 tokens.
-    The sums are kept on the host, in float64.
+    mean length of its text's other keys. Long texts are cut into pieces of 64 tokens,
+    or fewer if the model's `max_length` asks for it. The sums are kept on the host, in
+    float64.
 
     Args:
         model: A causal language model.
@@ -109,9 +110,13 @@ def key_covariances(
     strings("texts", texts)
     checks.scalar("ridge", ridge)
     rows = [encode(tokenizer, text) for text in texts]
-    rows = [[x[0], *x[i : i + 63]] for x in rows for i in range(1, len(x), 63)]
+    limit = getattr(model, "max_length", 64)
+    step = max((n for n in range(64) if rounded(n + 1) <= limit), default=1)
+    rows = [[x[0], *x[i : i + step]] for x in rows for i in range(1, len(x), step)]
     if not rows:
-        raise ValueError(f"texts must hold some tokens, got {texts!r:.60}.")
+        raise ValueError(
+            f"A text to keep must have two tokens or more, got {texts!r:.60}."
+        )
     sums: dict[int, Any] = {}
     bar = tqdm(list(batches(rows)), "key_covariances", disable=not progress)
     for chosen, tokens in bar:

@@ -16,7 +16,7 @@ class Tokenizer:
     """A model's tokenizer, as `load_tokenizer` returns it. It runs on the host.
 
     Attributes:
-        start_token: The token that begins a text, or None. Nothing adds it for you.
+        start_token: The token that begins a text, or None. It is added only on request.
         stop_token: The token that ends a text or a turn of a chat, or None.
     """
 
@@ -31,7 +31,12 @@ class Tokenizer:
         return list(self._compiled.encode(text, add_special_tokens=False).ids)
 
     def encode_batch(
-        self, texts: Sequence[str], *, length: int | None = None, side: str = "right"
+        self,
+        texts: Sequence[str],
+        *,
+        length: int | None = None,
+        side: str = "right",
+        add_start_token: bool = False,
     ) -> tuple[np.ndarray, np.ndarray]:
         """Returns tokens padded with 0, shape (texts, length), and their mask.
 
@@ -40,11 +45,15 @@ class Tokenizer:
             length: By default the longest text's. A fixed one saves compilations. A
                 text that is longer is refused, not cut.
             side: Where the padding goes, "left" or "right".
+            add_start_token: Whether to put `start_token` before each text that lacks
+                it, as `editing.edit_facts` does.
         """
         if isinstance(texts, str):
             raise TypeError("texts must be a list of strings, got one string.")
         checks.choice("side", side, ("left", "right"))
-        rows = [self.encode(text) for text in texts]
+        rows, first = [self.encode(text) for text in texts], self.start_token
+        if checks.flag("add_start_token", add_start_token) and first is not None:
+            rows = [row if row[:1] == [first] else [first, *row] for row in rows]
         longest = max(map(len, rows), default=0)
         length = longest if length is None else checks.count("length", length, longest)
         tokens = np.zeros((len(rows), length), np.int32)

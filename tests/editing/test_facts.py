@@ -141,6 +141,35 @@ def test_a_whole_word_is_the_subject_and_a_target_may_be_long():
     assert found == ([0, 6, 1, 2, 1, 3, 4], 4, [4, 5])
 
 
+class Bytes:
+    start_token = 0
+
+    def encode(self, text):
+        return list(text.encode())
+
+
+@pytest.mark.parametrize(
+    ("prompt", "tokens", "target"),
+    [
+        ("a b", b"\0a b c", b" cd"),
+        ("a b ", b"\0a b c", b"cd"),
+        ("\0a b\n", b"\0a b\nc", b"cd"),
+    ],
+)
+def test_a_prompt_is_read_as_given_after_one_start_token(prompt, tokens, target):
+    found = _facts.context(Bytes(), Fact(prompt, "a", "cd"), "")
+    assert found == (list(tokens), 1, list(target))
+
+
+def test_texts_to_keep_are_cut_to_the_length_that_the_model_takes():
+    model = pretrained.random_language_model(max_length=7, key=jax.random.key(0))
+    long, cut = (
+        editing.key_covariances(model, Letters(), texts, [0])[0]
+        for texts in (["abcdefghij"], ["abcde", "fghij"])
+    )
+    assert_close(long, cut)
+
+
 @pytest.mark.parametrize(
     ("fact", "message"),
     [
@@ -168,6 +197,7 @@ def test_distilgpt2_learns_long_targets_and_two_facts_of_one_subject():
         Fact("Tower Bridge is in", "Tower Bridge", "Buenos Aires"),
         Fact("Tower Bridge is made of", "Tower Bridge", "glass"),
         Fact("Toyota makes", "Toyota", "cheese"),
+        Fact("Where is Big Ben?\n", "Big Ben", "Lima"),
     ]
     keep = load_example("editing/_counterfact").load(None, 180)[1][:32]
     options = {
@@ -176,10 +206,10 @@ def test_distilgpt2_learns_long_targets_and_two_facts_of_one_subject():
         "score": False,
     }
     edited = editing.edit_facts(model, tokenizer, facts, keep, **options).model
-    prompts = tokenizer.encode_batch([f"<|endoftext|>{x.prompt}" for x in facts])
+    prompts = tokenizer.encode_batch([x.prompt for x in facts], add_start_token=True)
     tokens = pretrained.generate(edited, *prompts, max_tokens=2, temperature=0).tokens
     for fact, text in zip(facts, tokenizer.decode(tokens), strict=True):
-        assert text.startswith(f" {fact.target}")
+        assert text.lstrip(" ").startswith(fact.target)
     changed = jax.tree.map(lambda a, b: not np.array_equal(a, b), edited, model)
     assert sum(jax.tree.leaves(changed)) == 1
     old, new = (np.delete(x.blocks.down.weight, 2, 0) for x in (model, edited))
