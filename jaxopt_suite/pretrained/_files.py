@@ -1,11 +1,13 @@
 """A model's files, from a local folder or the Hugging Face hub."""
 
+import contextlib
 import importlib
 import json
 import os
 import pathlib
 import re
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -15,6 +17,8 @@ from jaxopt_suite._core import checks, import_extra
 Name = str | os.PathLike[str]
 # Returns the weight of a name, which must have the sizes that follow.
 Weights = Callable[..., np.ndarray]
+# What checkpoints hold beside the weights: masks, frequencies and a tied head's copy.
+_BUFFERS = re.compile(r".*\.attn\.(masked_)?bias|.*\.inv_freq|lm_head\.weight")
 
 
 class Files:
@@ -69,9 +73,10 @@ class Files:
         """Returns a file's path."""
         if path := self.find(file):
             return path
-        raise FileNotFoundError(
-            f"{self.name} has no {file}. Check the name, or pass a folder that has it."
-        )
+        advice = "Check the name, or pass a folder that has it."
+        if file.endswith(".safetensors"):
+            advice += " Weights in PyTorch's .bin files must be converted first."
+        raise FileNotFoundError(f"{self.name} has no {file}. {advice}")
 
     def damaged(self, file: str, cause: object) -> ValueError:
         """Returns the error for a file that cannot be used."""
@@ -87,8 +92,12 @@ class Files:
             raise self.damaged(file, "it must hold a JSON object.")
         return Settings(found, lambda cause: self.damaged(file, cause))
 
-    def weights(self, file: str, prefix: str = "") -> Weights:
-        """Opens a safetensors file or its shards. Names may lack the prefix."""
+    @contextlib.contextmanager
+    def weights(self, file: str, prefix: str = "") -> Iterator[Weights]:
+        """Opens a safetensors file or its shards, and warns of weights left unread.
+
+        Names may lack the prefix.
+        """
         safetensors = import_extra("safetensors", "pretrained")
         shards, index = [file], f"{file}.index.json"
         if not self.find(file) and self.find(index):
@@ -105,9 +114,12 @@ class Files:
             names = opened.keys()
             stored |= {name.removeprefix(prefix): (opened, name) for name in names}
 
+        unread = {name for name in stored if not _BUFFERS.fullmatch(name)}
+
         def weight(name: str, *shape: int) -> np.ndarray:
             if name not in stored:
                 raise self.damaged(file, f"it has no weight {name}.")
+            unread.discard(name)
             opened, full_name = stored[name]
             array = opened.get_tensor(full_name)
             if array.shape != shape or array.dtype.kind in "iub":
@@ -118,7 +130,13 @@ class Files:
                 )
             return array.astype(np.float32, copy=False)
 
-        return weight
+        yield weight
+        if unread:
+            warnings.warn(
+                f"{self.name} has {len(unread)} weights that its config.json does not "
+                f"ask for, such as {min(unread)}. The model was built without them.",
+                stacklevel=4,
+            )
 
 
 class Settings(dict[str, Any]):

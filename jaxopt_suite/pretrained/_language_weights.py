@@ -75,11 +75,12 @@ def _llama(config: Settings, weight: Callable[..., Any]) -> LanguageModel:
         hidden_act=("silu",),
         rope_scaling=(None,),
         rope_interleaved=(False,),
+        partial_rotary_factor=(1, None),
         attention_bias=(False,),
         mlp_bias=(False,),
     )
     rotary = Settings(config.get("rope_parameters") or config, config.error)
-    rotary.only(rope_type=("default",))
+    rotary.only(rope_type=("default",), partial_rotary_factor=(1, None))
     width, words = config.size("hidden_size"), config.size("vocab_size")
     inner, heads = config.size("intermediate_size"), config.size("num_attention_heads")
     size = config.size("head_dim", width // heads)
@@ -149,7 +150,8 @@ def load_language_model(name: Name, *, revision: str | None = None) -> LanguageM
     config = files.settings("config.json")
     config.only(model_type=tuple(_PORTS), quantization_config=(None,))
     kind = config["model_type"]
-    return _build(kind, config, files.weights("model.safetensors", _PORTS[kind][1]))
+    with files.weights("model.safetensors", _PORTS[kind][1]) as weight:
+        return _build(kind, config, weight)
 
 
 def random_language_model(

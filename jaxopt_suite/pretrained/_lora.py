@@ -80,9 +80,10 @@ def add_lora(
 def split_lora(model: LanguageModel) -> tuple[LanguageModel, LanguageModel]:
     """Returns the LoRA factors, to train, and the rest, for `eqx.combine`.
 
-    The rest is by itself the model before `add_lora`, so a reference policy costs no
-    memory. The factors can be saved alone, but hold neither `alpha` nor `targets`: load
-    them into those of an `add_lora` with the same settings.
+    The rest by itself computes what the model did before `add_lora`, so a reference
+    policy costs no memory; `merge_lora` gives it that model's structure too. The
+    factors can be saved alone, but hold neither `alpha` nor `targets`: load them into
+    those of an `add_lora` with the same settings.
 
     Args:
         model: A result of `add_lora`.

@@ -202,6 +202,28 @@ def _levels(config: Settings, parts: _Parts) -> tuple[list, list, list]:
     return down, middle, up
 
 
+def _build(config: Settings, schedule: Settings, parts: _Parts, level: int) -> UNet:
+    size, channels = config.size("sample_size"), config.size("in_channels")
+    n, steps = config["block_out_channels"][0], schedule.size("num_train_timesteps")
+    down, middle, up = _levels(config, parts)
+    model = UNet(
+        [
+            parts.linear("time_embedding.linear_1", n, 4 * n),
+            parts.linear("time_embedding.linear_2", 4 * n, 4 * n),
+        ],
+        parts.conv("conv_in", channels, n),
+        down,
+        middle,
+        up,
+        parts.norm("conv_norm_out", n),
+        parts.conv("conv_out", n, channels),
+        (size, size, channels),
+        level,
+        (schedule["beta_start"], schedule["beta_end"], steps),
+    )
+    return jax.device_put(model)
+
+
 def load_unet(
     name: Name, *, feature_level: int = -2, revision: str | None = None
 ) -> UNet:
@@ -256,23 +278,5 @@ def load_unet(
     widths = config["block_out_channels"]
     level = checks.count("feature_level", feature_level, -len(widths))
     checks.in_range("feature_level", level, -len(widths), len(widths))
-    parts = _Parts(config, files.weights("diffusion_pytorch_model.safetensors"))
-    size, channels = config.size("sample_size"), config.size("in_channels")
-    n, steps = widths[0], schedule.size("num_train_timesteps")
-    down, middle, up = _levels(config, parts)
-    model = UNet(
-        [
-            parts.linear("time_embedding.linear_1", n, 4 * n),
-            parts.linear("time_embedding.linear_2", 4 * n, 4 * n),
-        ],
-        parts.conv("conv_in", channels, n),
-        down,
-        middle,
-        up,
-        parts.norm("conv_norm_out", n),
-        parts.conv("conv_out", n, channels),
-        (size, size, channels),
-        level,
-        (schedule["beta_start"], schedule["beta_end"], steps),
-    )
-    return jax.device_put(model)
+    with files.weights("diffusion_pytorch_model.safetensors") as weight:
+        return _build(config, schedule, _Parts(config, weight), level)

@@ -38,6 +38,7 @@ def test_shards_in_bfloat16_and_a_config_from_windows_read_the_same(tmp_path):
         ({"model_type": "bert"}, "config.json.*model_type must be one of"),
         ({"rope_scaling": {"factor": 8}}, "rope_scaling must be"),
         ({"rope_parameters": {"rope_type": "llama3"}}, "rope_type must be"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor must be"),
         ({"hidden_size": "8"}, "hidden_size must be a positive integer"),
         ({"vocab_size": 10**12}, r"embed_tokens.weight must be .* shape \(11, 8\)"),
         ({"num_hidden_layers": 3}, "has no weight layers.2"),
@@ -47,6 +48,13 @@ def test_a_config_that_does_not_fit_is_refused(changes, cause, tmp_path):
     folders.write(tmp_path, "llama", **changes)
     with pytest.raises(ValueError, match=cause):
         pretrained.load_language_model(tmp_path)
+
+
+def test_weights_that_the_config_leaves_out_are_reported(tmp_path):
+    folders.write(tmp_path, "llama", num_hidden_layers=1)
+    with pytest.warns(UserWarning, match="9 weights .* such as layers.1") as caught:
+        pretrained.load_language_model(tmp_path)
+    assert caught[0].filename == __file__
 
 
 @pytest.mark.parametrize("file", ["config.json", "model.safetensors"])
