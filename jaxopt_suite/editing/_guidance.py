@@ -21,6 +21,9 @@ from jaxopt_suite.editing._pivot import check_mask, check_schedule, noised, on_g
 class Reference(NamedTuple):
     """One identity. Masks are (height, width) at any resolution, and 1 or more inside.
 
+    A cell of the features is inside a mask if it is covered at least half as much as
+    the best covered one, so a thin or a soft mask still selects some.
+
     Attributes:
         image: Shows it, in the denoiser's own space and range.
         mask: Where it is in `image`.
@@ -32,6 +35,17 @@ class Reference(NamedTuple):
     region: Any
 
 
+def _check_image(name: str, value: Any, channels: int | str = "channels") -> Array:
+    image = checks.real_array(name, value)
+    checks.shape(name, image, "height", "width", channels)
+    if image.dtype == np.uint8:
+        raise TypeError(
+            f"{name} must be floats in the denoiser's range, such as "
+            "image / 127.5 - 1, got uint8."
+        )
+    return image
+
+
 def _score(
     features: Array, known: Array, region: Array, mask: Array, window: Any
 ) -> Array:
@@ -39,7 +53,8 @@ def _score(
         """Returns who is inside, and each cell's place from the mask's centre."""
         cover = on_grid(mask, x.shape).ravel()
         places = jnp.indices(x.shape[:2], jnp.float32).reshape(2, -1).T
-        return cover >= 0.5, places - cover @ places / jnp.maximum(cover.sum(), 1e-6)
+        centre = cover @ places / jnp.maximum(cover.sum(), 1e-6)
+        return (cover >= 0.5 * cover.max()) & (cover > 0), places - centre
 
     (inside, here), (wanted, there) = cells(region, features), cells(mask, known)
     allowed = wanted[:, None] & inside
@@ -178,8 +193,7 @@ def pivotal_sample(
     """
     checks.function("denoiser", denoiser)
     checks.function("energy_fn", energy_fn)
-    z = checks.real_array("start", start)
-    checks.shape("start", z, "height", "width", "channels")
+    z = _check_image("start", start)
     shares = check_schedule(alphas_cumprod)
     dtype = checks.float_dtype(z)
     steps = checks.concrete(checks.integer_array("timesteps", timesteps))
@@ -201,8 +215,7 @@ def pivotal_sample(
     for i, x in enumerate(references):
         name = f"references[{i}]"
         checks.instance(name, x, Reference, "a Reference")
-        image = jnp.asarray(checks.real_array(f"{name}.image", x.image), dtype)
-        checks.shape(f"{name}.image", image, "height", "width", z.shape[2])
+        image = jnp.asarray(_check_image(f"{name}.image", x.image, z.shape[2]), dtype)
         masks = (
             check_mask(f"{name}.mask", x.mask),
             check_mask(f"{name}.region", x.region),
@@ -217,6 +230,12 @@ def pivotal_sample(
         raise ValueError("guidance_scale must be given with uncond, got None.")
     checks.instance("guide_below", guide_below, int | float, "a static number")
     checks.in_range("guide_below", guide_below, 0, 1, "[]")
+    highest = guide_below * len(shares)
+    if checked and steps[-1] > highest > 0:
+        raise ValueError(
+            f"timesteps must reach {highest:g}, where guide_below starts the guidance, "
+            f"got {steps[-1]} last."
+        )
 
     def optional(name: str, value: Any) -> Array | None:
         return None if value is None else jnp.asarray(checks.scalar(name, value), dtype)
@@ -230,7 +249,7 @@ def pivotal_sample(
         checks.flag("relative", relative),
         checks.flag("mask_gradient", mask_gradient),
         energy_fn,
-        int((steps > guide_below * len(shares)).sum()) if checked else len(steps),
+        int((steps > highest).sum()) if checked else len(steps),
     )
     arrays = jnp.asarray(z, dtype), jnp.asarray(shares, dtype), jnp.asarray(steps)
     return _sample(denoiser, *arrays, checked, cond, uncond, settings, checks.key(key))
@@ -249,7 +268,12 @@ def _sample(
     key: Array,
 ) -> Array:
     def predict(z: Array, t: Array) -> tuple[Array, Array]:
-        eps, features = denoiser(z, t, cond)
+        found = denoiser(z, t, cond)
+        if not isinstance(found, tuple | list) or len(found) != 2:
+            raise TypeError(
+                f"denoiser must return a pair (noise, features), got {found!r:.60}."
+            )
+        eps, features = found
         checks.shape("the noise from denoiser", eps, *z.shape)
         return eps, features
 
@@ -338,8 +362,7 @@ def coarse_pivot(
         >>> editing.coarse_pivot(draft, 1.0, blur=2, key=jax.random.key(0)).ravel()
         Array([0.5, 0.5, 0.5, 0.5], dtype=float32)
     """
-    draft = checks.real_array("draft", draft)
-    checks.shape("draft", draft, "height", "width", "channels")
+    draft = _check_image("draft", draft)
     dtype = checks.float_dtype(draft)
     share = jnp.asarray(
         checks.scalar("alpha_cumprod", alpha_cumprod, 0, 1, "[]"), dtype

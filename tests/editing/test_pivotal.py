@@ -30,6 +30,13 @@ def test_the_score_matches_a_loop(window):
     assert editing.feature_match_score(Z, A, ~ALL, LEFT, window=window) == 0
 
 
+def test_a_thin_or_soft_mask_selects_the_cells_that_it_covers_best():
+    stroke = np.tile(np.isin(np.arange(16), [3, 4]), (16, 1))
+    for mask in stroke, 0.4 * LEFT:
+        found = editing.feature_match_score(Z, A, mask, mask)
+        assert_close(found, looped_score(Z, A, LEFT, LEFT))
+
+
 def gaussian(z, t, mean):
     """The exact denoiser of pixels with this mean and a deviation of 0.5."""
     share = jnp.asarray(ALPHAS)[t]
@@ -78,6 +85,20 @@ def test_a_relative_strength_is_a_share_of_eps_and_spares_the_rest():
 def test_a_mask_from_an_image_file_counts_as_a_boolean_one():
     as_bytes = editing.Reference(A, ALL, 255 * LEFT.astype("u1"))
     assert_close(one_step([as_bytes]), one_step([editing.Reference(A, ALL, LEFT)]))
+
+
+@pytest.mark.parametrize(
+    ("denoiser", "image", "step", "message"),
+    [
+        (halving, A.astype("u1"), 9, r"references\[0\].image must be floats"),
+        (halving, A, 900, "timesteps must reach 600"),
+        (lambda z, t, cond: z, A, 9, "denoiser must return a pair"),
+    ],
+)
+def test_what_would_spoil_the_guidance_is_refused(denoiser, image, step, message):
+    references = [editing.Reference(image, ALL, LEFT)]
+    with pytest.raises((TypeError, ValueError), match=message):
+        editing.pivotal_sample(denoiser, Z, references, ALPHAS, [step], key=KEY)
 
 
 def test_betas_in_place_of_the_schedule_are_refused():
