@@ -24,6 +24,7 @@ SETTINGS: dict[str, dict[str, Any]] = {
     "guided": {"window": 0},
     "guided, no gradient mask": {"window": 0, "mask_gradient": False},
     "guided, matches within a cell": {"window": 1},
+    "guided, matches anywhere": {},
 }
 
 
