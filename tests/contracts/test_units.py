@@ -1,0 +1,21 @@
+"""Row S8: units do not matter. The problems are those of `make fuzz`."""
+
+import pytest
+
+from tests.fuzz.harness import families
+
+
+@pytest.mark.parametrize(
+    ("family", "dtype"),
+    [
+        pytest.param(family, dtype, id=f"{family.name}-{dtype}")
+        for family in families()
+        for dtype in family.floor
+        if family.contract
+    ],
+)
+def test_s8_units_do_not_matter(family, dtype):
+    tally = family.run(dtype, seed=0)
+    assert not tally.wrong, "\n".join(tally.wrong)
+    assert tally.share() > 0
+    assert tally.reaches(family.floor[dtype]), tally.verdicts
