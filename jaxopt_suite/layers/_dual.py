@@ -5,7 +5,7 @@ equilibrated rows take the values z = g - B B' mu, and it is the projection exac
 z = P(z + mu), where P projects onto the product of the blocks' sets.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -16,12 +16,15 @@ from jaxopt_suite._numerics import projections
 from jaxopt_suite._numerics.host_linalg import apply, dot, largest
 from jaxopt_suite.layers._blocks import Block, Kind
 from jaxopt_suite.layers._factors import Factors
-from jaxopt_suite.sets._internal import excess, is_empty
+from jaxopt_suite.sets._internal import is_empty
 
 # Rounding errors in z, in units of the dtype's precision times the size of its terms.
 _ROUNDING = 8
-# The most that large multipliers may excuse, as a share of the candidate's size.
-_COARSEST = 3e-3
+
+
+def rounding(dtype: Any) -> float:
+    """The relative error that computing a row may make."""
+    return _ROUNDING * float(jnp.finfo(dtype).eps)
 
 
 class Piece(eqx.Module):
@@ -44,6 +47,27 @@ class Piece(eqx.Module):
             return projections.onto_l1_ball(z, self.upper)
         return projections.onto_l2_ball(z, self.upper)
 
+    def clip(self, z: Array) -> Array:
+        """`project` without a branch: much faster, but with no Jacobian at a tie."""
+        if self.kind == Kind.INTERVAL:
+            return jnp.clip(z, self.lower, self.upper)
+        return self.project(z)
+
+    def largest_of_group(self, x: Array) -> Array:
+        """Gives each row the largest magnitude in its cone or ball."""
+        if self.group == 1:
+            return abs(x)
+        return jnp.repeat(largest(x.reshape(-1, self.group), -1), self.group)
+
+
+def by_piece(fn: Callable[..., Array], pieces: Sequence[Piece], *rows: Array) -> Array:
+    """Calls `fn` with each piece and its part of each vector, and joins the results."""
+    parts, start = [], 0
+    for piece in pieces:
+        parts.append(fn(piece, *(x[start : start + piece.size] for x in rows)))
+        start += piece.size
+    return jnp.concatenate(parts) if parts else rows[0]
+
 
 class Dual(NamedTuple):
     """All that the multipliers mu depend on."""
@@ -51,56 +75,55 @@ class Dual(NamedTuple):
     g: Array
     pieces: tuple[Piece, ...]
     gram: Array | None  # B B'
-    root: Array | None  # or else a factor of it
+    rows: Array | None  # or else B
 
     def project(self, z: Array) -> Array:
         """P, the projection onto the product of the pieces."""
-        parts, start = [], 0
-        for piece in self.pieces:
-            parts.append(piece.project(z[start : start + piece.size]))
-            start += piece.size
-        return jnp.concatenate(parts)
+        return by_piece(Piece.project, self.pieces, z)
+
+    def clip(self, z: Array) -> Array:
+        """P, for the iterations, which need no derivative."""
+        return by_piece(Piece.clip, self.pieces, z)
+
+    def centred(self) -> "Dual":
+        """The same problem, with the interval rows measured from g.
+
+        The iterates are then small, and so is their rounding, wherever the origin is.
+        """
+        if not self.pieces or self.pieces[0].kind != Kind.INTERVAL:
+            return self
+        first, size = self.pieces[0], self.pieces[0].size
+        bounds = first.lower, first.upper
+        lower, upper = (None if x is None else x - self.g[:size] for x in bounds)
+        pieces = Piece(first.kind, size, 1, lower, upper), *self.pieces[1:]
+        g = jnp.zeros(size, self.g.dtype)
+        if len(pieces) > 1:
+            g = jnp.concatenate([g, self.g[size:]])
+        return self._replace(g=g, pieces=pieces)
 
     def pull(self, mu: Array) -> Array:
         """B B' mu: how far the multipliers move the rows."""
         if self.gram is not None:
             return dot(mu, self.gram)
-        return apply(self.root, dot(mu, self.root))
-
-    def mismatch(self, mu: Array, z: Array | None = None) -> Array:
-        """The optimality condition. It bounds the violation of the rows, too."""
-        z = self.g - self.pull(mu) if z is None else z
-        return z - self.project(z + mu)
+        return apply(self.rows, dot(mu, self.rows))
 
 
 class Tolerance(NamedTuple):
-    """The stopping test, on the largest entry of the mismatch."""
+    """When splitting hands its point in to be judged: a test that costs no product."""
 
     rtol: Array
     atol: Array
-    origin: Array  # z at the least point that meets the equalities
+    offset: Array  # z at the origin
+    shrink: Array  # takes each row of C to unit length
     least_size: Array  # the largest equilibrated right-hand side
-    reach: Array  # the largest component of the raw point along a row
+    distance: Array  # of y0 from the set, from below
+    reach: Array  # the largest entry of g
 
-    @property
-    def rounding(self) -> float:
-        """The relative error that computing z may make."""
-        return _ROUNDING * float(jnp.finfo(self.rtol.dtype).eps)
-
-    def size(self, z: Array) -> Array:
-        """The candidate's largest component along a row: at most its 2-norm."""
-        return jnp.maximum(self.least_size, largest(z - self.origin))
-
-    def limit(self, z: Array, mu: Array | None = None) -> Array:
-        """The mismatch to accept. Given mu, it allows for cancellation in B B' mu."""
-        size = self.size(z)
-        terms = jnp.maximum(self.reach, size)
-        if mu is not None:
-            # Capped, also by a share of the point's own size, or the multipliers of an
-            # empty set would grow until they pass.
-            cap = jnp.minimum(100 * terms, _COARSEST * size / self.rounding)
-            terms = jnp.maximum(terms, jnp.minimum(largest(mu), cap))
-        return self.atol + self.rtol * size + self.rounding * terms
+    def limit(self, z: Array) -> Array:
+        """The largest mismatch to accept."""
+        size = jnp.maximum(self.least_size, largest(self.shrink * (z - self.offset)))
+        noise = rounding(z.dtype) * jnp.maximum(size, self.reach)
+        return self.atol + self.rtol * jnp.minimum(self.distance, size) + noise
 
 
 def stack_field(blocks: Sequence[Block], field: str, fill: float, dtype: Any) -> Array:
@@ -113,74 +136,46 @@ def stack_field(blocks: Sequence[Block], field: str, fill: float, dtype: Any) ->
     return jnp.concatenate(parts)
 
 
-def _intervals(
-    blocks: Sequence[Block], factors: Factors, g: Array, slack: Array
-) -> tuple[Piece, Array]:
+def _intervals(blocks: Sequence[Block], scale: Array) -> tuple[Piece, Array]:
     """Returns all intervals as one piece that is never empty, and whether they were."""
-    lower = stack_field(blocks, "lower", -jnp.inf, g.dtype)
-    upper = stack_field(blocks, "upper", jnp.inf, g.dtype)
+    lower = stack_field(blocks, "lower", -jnp.inf, scale.dtype)
+    upper = stack_field(blocks, "upper", jnp.inf, scale.dtype)
     size, empty = len(lower), is_empty(lower, upper)
-    lower = jnp.where(lower < jnp.inf, factors.row_scale[:size] * lower, -jnp.inf)
-    upper = jnp.where(upper > -jnp.inf, factors.row_scale[:size] * upper, jnp.inf)
+    lower = jnp.where(lower < jnp.inf, scale[:size] * lower, -jnp.inf)
+    upper = jnp.where(upper > -jnp.inf, scale[:size] * upper, jnp.inf)
     lower = jnp.where(lower > upper, upper, lower)
-    if factors.fixed is not None:
-        # No multiplier moves these rows. Left in, they would make the system singular.
-        empty |= factors.fixed & (excess(g[:size], lower, upper) > slack)
-        lower = jnp.where(factors.fixed, -jnp.inf, lower)
-        upper = jnp.where(factors.fixed, jnp.inf, upper)
     lower = lower if any(block.lower is not None for block in blocks) else None
     upper = upper if any(block.upper is not None for block in blocks) else None
     return Piece(Kind.INTERVAL, size, 1, lower, upper), empty.any()
 
 
-def reduce(
-    blocks: Sequence[Block],
-    factors: Factors,
-    raw: Array,
-    b: Array,
-    tolerances: tuple[Array, Array],
-    cutoff: float,
-    matrices_vary: bool,
-) -> tuple[Dual, Tolerance, Array]:
-    """Returns the dual problem, its test, and whether the set is plainly empty.
+def to_pieces(blocks: Sequence[Block], scale: Array) -> tuple[tuple[Piece, ...], Array]:
+    """Returns the sets of the equilibrated rows, and whether one is plainly empty.
 
-    An empty set is replaced by one nearby, so that the solver still finds a point.
-
-    Args:
-        blocks: All but the equalities.
-        factors: Of all blocks.
-        raw: The point to project.
-        b: The equilibrated right-hand side of the equalities.
-        tolerances: `rtol` and `atol`.
-        cutoff: The relative size of the data's rounding.
-        matrices_vary: Whether derivatives may have to reach the matrices.
+    An empty one is replaced by one nearby, so that the solver still finds a point.
     """
-    origin = apply(factors.coupling, b)
-    if any(block.offset is not None for block in blocks):
-        origin += factors.row_scale * stack_field(blocks, "offset", 0, raw.dtype)
-    along = apply(factors.rows, raw)
-    g = origin + along
-    tolerance = Tolerance(*tolerances, origin, largest(b), largest(along))
-
-    slack = tolerance.atol + (tolerance.rtol + 2 * cutoff) * tolerance.least_size
-    empty = jnp.array(False)
-    if factors.conflict is not None:
-        # Ill-conditioned rows magnify the error of the pseudo-inverse.
-        error = tolerance.rounding * largest(apply(factors.inverse, b))
-        empty = largest(apply(factors.conflict, b)) > slack + error
-
-    pieces, start = [], 0
+    pieces, start, empty = [], 0, jnp.array(False)
     if intervals := [block for block in blocks if block.kind == Kind.INTERVAL]:
-        piece, crossed = _intervals(intervals, factors, g, slack)
-        pieces, start, empty = [piece], piece.size, empty | crossed
+        piece, empty = _intervals(intervals, scale)
+        pieces, start = [piece], piece.size
     for block in blocks[len(intervals) :]:
         radius = block.upper
         if radius is not None:
             empty |= radius < 0
-            radius = jnp.where(radius >= 0, factors.row_scale[start] * radius, 0)
+            radius = jnp.where(radius >= 0, scale[start] * radius, 0)
         pieces.append(Piece(block.kind, len(block.matrix), block.group, upper=radius))
         start += len(block.matrix)
+    return tuple(pieces), empty
 
-    root = factors.rows if matrices_vary else factors.root
-    dual = Dual(g, tuple(pieces), factors.gram, root if factors.gram is None else None)
-    return dual, tolerance, empty
+
+def reduce(pieces: tuple[Piece, ...], factors: Factors, g: Array) -> Dual:
+    """Returns the dual problem, for rows that take the values g at y0."""
+    if factors.fixed is not None and len(factors.fixed):
+        # No multiplier moves these rows. Left in, they would make the system singular.
+        first = pieces[0]
+        lower, upper = (
+            None if bound is None else jnp.where(factors.fixed, free, bound)
+            for bound, free in ((first.lower, -jnp.inf), (first.upper, jnp.inf))
+        )
+        pieces = Piece(first.kind, first.size, 1, lower, upper), *pieces[1:]
+    return Dual(g, pieces, factors.gram, factors.rows if factors.gram is None else None)

@@ -62,6 +62,19 @@ def _by_group(values: Any, blocks: Sequence[Block]) -> Any:
     return xp.concatenate(parts)
 
 
+def _pinv_by_blocks(a: Any, cutoff: float) -> Any:
+    """The pseudo-inverse, with exact zeros between variables that no rows link.
+
+    Rounding there would carry the size of one block into another.
+    """
+    xp, inverse = namespace(a), pinv(a, cutoff)
+    used = (constant(a) != 0).astype(a.dtype)
+    linked = xp.sign(dot(used, used.T))
+    for _ in range((len(a) - 1).bit_length()):  # each doubles the length of the paths
+        linked = xp.sign(dot(linked, linked))
+    return inverse - constant(xp.where(dot(used.T, linked) > 0, 0, inverse))
+
+
 def _lift(a: Any, c: Any, blocks: Sequence[Block], cutoff: float) -> Lifting:
     """Ruiz equilibration of [[A, 0], [C, -I]], and the projector onto its kernel."""
     xp, (m, n) = namespace(a, c), c.shape
@@ -105,7 +118,7 @@ def factorize(
 
     equality_scale = inverse_or_one(norm(a))
     a = equality_scale[:, None] * a
-    inverse = pinv(a, cutoff)
+    inverse = _pinv_by_blocks(a, cutoff)
     conflict = constant(xp.eye(len(a), dtype=dtype) - dot(a, inverse))
     null = xp.eye(n, dtype=dtype) - dot(inverse, a) if equal else None
 

@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxopt_suite._kernels import vary_like
+
 # An array of this many bytes leaves room for a loop's others in a core's own cache.
 _CHUNK_BYTES = 2**15
 # Fewer samples than this would not repay reading a shared matrix.
@@ -28,6 +30,47 @@ def anywhere(flag: Array) -> Array:
 def _(size: int, batched: list[bool], flag: Array) -> tuple[Any, bool]:
     del size, batched
     return anywhere(flag.any()), False
+
+
+def where_needed(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """Returns `(needed, result, *args) -> fn(result, *args) if needed else result`.
+
+    Under `vmap` it visits the samples that need it and no others, one at a time, so
+    that LAPACK sees no batch. `fn` must close over no traced value.
+    """
+
+    @jax.custom_batching.custom_vmap
+    def guarded(needed: Array, result: Any, *args: Any) -> Any:
+        result = vary_like(result, needed, result, args)
+        return lax.cond(
+            needed, lambda: vary_like(fn(result, *args), result), lambda: result
+        )
+
+    @guarded.def_vmap
+    def _(size: int, batched: list[Any], *operands: Any) -> tuple[Any, Any]:
+        def spread(x: Array, has_axis: bool) -> Array:
+            return x if has_axis else jnp.broadcast_to(x, (size, *x.shape))
+
+        needed, results = jax.tree.map(spread, operands[:2], tuple(batched[:2]))
+
+        def visit(carry: tuple[Array, Any]) -> tuple[Array, Any]:
+            needed, results = carry
+            i = needed.argmax()
+            args = jax.tree.map(
+                lambda x, has_axis: x[i] if has_axis else x,
+                operands[2:],
+                tuple(batched[2:]),
+            )
+            own = guarded(needed[i], jax.tree.map(lambda x: x[i], results), *args)
+            results = jax.tree.map(lambda x, new: x.at[i].set(new), results, own)
+            return needed.at[i].set(False), results
+
+        if size:
+            first = vary_like((needed, results), operands)
+            results = lax.while_loop(lambda carry: carry[0].any(), visit, first)[1]
+        return results, jax.tree.map(lambda _: True, results)
+
+    return guarded
 
 
 def in_chunks(fn: Callable[..., Any], sample_bytes: int) -> Callable[..., Any]:

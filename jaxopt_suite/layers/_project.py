@@ -11,11 +11,25 @@ from jax import Array, lax
 
 from jaxopt_suite import sets
 from jaxopt_suite._core import Progress, Solution, Status, first_status
-from jaxopt_suite._numerics.host_linalg import apply, dot, inverse_or_one, largest
-from jaxopt_suite.layers._blocks import BOUND_FIELDS, Kind, to_blocks
-from jaxopt_suite.layers._derivative import with_derivative
-from jaxopt_suite.layers._dual import reduce, stack_field
+from jaxopt_suite._numerics.host_linalg import (
+    apply,
+    dot,
+    inverse_or_one,
+    largest,
+    negligible,
+    norm,
+)
+from jaxopt_suite.layers._blocks import BOUND_FIELDS, Block, Kind, to_blocks
+from jaxopt_suite.layers._derivative import with_derivative, with_value
+from jaxopt_suite.layers._dual import (
+    Tolerance,
+    reduce,
+    rounding,
+    stack_field,
+    to_pieces,
+)
 from jaxopt_suite.layers._factors import Factors, factorize
+from jaxopt_suite.layers._optimality import Problem
 from jaxopt_suite.layers._search import Found, Options, search
 from jaxopt_suite.sets._internal import ConvexSet, SimpleSet
 
@@ -25,7 +39,8 @@ class ProjectionSolution(Solution):
 
     `x` is the projection, and `value` is `|x - raw|^2 / 2`. `residual` is the largest
     error in the optimality condition, with every row scaled to unit length. An
-    `INFEASIBLE` sample has a finite `x` and no derivative; a `NON_FINITE` one has NaN.
+    `INFEASIBLE` or `STALLED` sample has a finite `x` and no derivative; a `NON_FINITE`
+    one has NaN.
 
     Attributes:
         violation: Each set's `violation` at `x`, joined in the order of the sets.
@@ -85,6 +100,11 @@ def _closed_form(one: Any, raw: Array, options: Options) -> tuple[Array, Array, 
     return y, multipliers, _without_steps(status, raw.dtype, options)
 
 
+def _stack_rows(blocks: Sequence[Block], scale: Array, n: int) -> Array:
+    rows = [jnp.asarray(block.matrix, scale.dtype) for block in blocks]
+    return scale[:, None] * jnp.concatenate([jnp.zeros((0, n), scale.dtype), *rows])
+
+
 def _iterative(
     constraints: Sequence[ConvexSet],
     factors: Factors | None,
@@ -92,15 +112,16 @@ def _iterative(
     start: Array | None,
     valid: Array,
     settings: tuple[Array, Array, Array],
-    cutoff: float,
+    precision: np.dtype,
     options: Options,
-) -> tuple[Array, Array, Found, Array]:
-    """Also returns whether the point itself, after rounding, bears out a success."""
+) -> tuple[Array, Array, Found]:
     rtol, atol, rho = settings
     blocks, order = to_blocks(constraints, len(raw))
     fresh = factors is None
     if factors is None:
-        factors = factorize(blocks, len(raw), options.method, rho, cutoff)
+        factors = factorize(
+            blocks, len(raw), options.method, rho, negligible(precision)
+        )
     factors = jax.tree.map(
         lambda x: jnp.asarray(x, bool if x.dtype == bool else raw.dtype), factors
     )
@@ -108,42 +129,44 @@ def _iterative(
     equal = [block for block in blocks if block.kind == Kind.ZERO]
     others = blocks[len(equal) :]
     b = -factors.equality_scale * stack_field(equal, "offset", 0, raw.dtype)
-    dual, tolerance, empty = reduce(
-        others, factors, raw, b, (rtol, atol), cutoff, fresh
-    )
-    y = y0 = dot(raw, factors.null) + apply(factors.inverse, b) if equal else raw
+    offset = jnp.zeros(len(factors.rows), raw.dtype)
+    if any(block.offset is not None for block in others):
+        offset = factors.row_scale * stack_field(others, "offset", 0, raw.dtype)
+    pieces, empty = to_pieces(others, factors.row_scale)
+    A = _stack_rows(equal, factors.equality_scale, len(raw))
+    C = _stack_rows(others, factors.row_scale, len(raw))
+    dependence = rtol + rounding(precision)
+    problem = Problem(raw, A, b, C, offset, pieces, factors, rtol, atol, dependence)
+    problem = lax.stop_gradient(problem)
+    seems_empty, proved = problem.conflicts()
 
-    tolerance = lax.stop_gradient(tolerance)
+    y0 = raw + apply(factors.inverse, b - apply(A, raw)) if equal else raw
+    dual = reduce(pieces, factors, apply(C, y0) + offset)
+    reach, distance = largest(dual.g), largest(dual.g - dual.clip(dual.g))
+    shrink = inverse_or_one(norm(C))
+    tolerance = Tolerance(rtol, atol, offset, shrink, largest(b), distance, reach)
+    if start is not None:
+        earlier = start[order[len(b) :]] / factors.row_scale
+        start = jnp.where(jnp.isfinite(earlier).all(), earlier, 0)
+    fixed = lax.stop_gradient((dual, y0, tolerance, rho, start))
+    found, point = search(problem, *fixed, valid, empty | seems_empty, fresh, options)
+    mu = found.mu
     if others:
-        if start is not None:
-            earlier = start[order[len(b) :]] / factors.row_scale
-            start = jnp.where(jnp.isfinite(earlier).all(), earlier, 0)
-        fixed = lax.stop_gradient((dual, factors, tolerance, rho, start))
-        found = search(*fixed, valid, options)
         # The derivative is as accurate, relative to its size, as the point.
-        accuracy = tolerance.rtol + tolerance.atol * inverse_or_one(tolerance.reach)
-        accuracy = jnp.clip(accuracy, tolerance.rounding, 1e-3)
-        mu = with_derivative(found.mu, dual, accuracy)
-        y = y0 - dot(mu, factors.rows)
-    else:
-        found = _without_steps(jnp.int32(Status.SOLVED), raw.dtype, options)
-        mu = found.mu
-    status = jnp.where(empty, jnp.int32(Status.INFEASIBLE), found.status)
+        accuracy = lax.stop_gradient(rtol + atol * inverse_or_one(reach))
+        accuracy = jnp.clip(accuracy, rounding(raw.dtype), 1e-3)
+        cutoff = negligible(precision)
+        mu = with_derivative(mu, point.z, dual, factors.rows, accuracy, cutoff)
+    y = with_value(point.y, y0 - dot(mu, factors.rows))
+    status = first_status(
+        (empty | proved, Status.INFEASIBLE),
+        (seems_empty, Status.STALLED),
+        (True, found.status),
+    )
 
     nu = dot(raw - y0, factors.inverse) - dot(mu, factors.coupling)
     scaled = jnp.concatenate([factors.equality_scale * nu, factors.row_scale * mu])
-    history = found.history
-    if history is not None:
-        offset = lax.stop_gradient(((raw - y0) ** 2).sum() / 2)
-        history = history._replace(value=history.value + offset)
-
-    # The steps take the equalities for granted, which rounding may not allow.
-    missed = [apply(jnp.asarray(block.matrix, raw.dtype), y) for block in equal]
-    missed = factors.equality_scale * jnp.concatenate([b[:0], *missed]) - b
-    size = jnp.maximum(largest(y), largest(raw)) * np.sqrt(len(raw)).item()
-    holds = largest(missed) <= atol + (rtol + 10 * cutoff) * size
-    found = found._replace(status=status, history=history)
-    return y, scaled[np.argsort(order)], found, holds
+    return y, scaled[np.argsort(order)], found._replace(status=status)
 
 
 def project(
@@ -152,10 +175,10 @@ def project(
     raw: Array,
     start: Array | None,
     settings: tuple[Array, Array, Array],
-    cutoff: float,
+    precision: np.dtype,
     options: Options,
 ) -> tuple[ProjectionSolution, Array]:
-    """Returns the solution, and its point with NaN for a sample that has none.
+    """Returns the solution, and its point with NaN unless it is solved.
 
     Args:
         constraints: The sets, in the dtype of `raw`.
@@ -163,7 +186,7 @@ def project(
         raw: The point to project.
         start: The multipliers of an earlier solution.
         settings: `rtol`, `atol` and `rho`.
-        cutoff: The relative size of the data's rounding.
+        precision: The coarsest dtype that a matrix has passed through.
         options: The static settings.
     """
     valid = jnp.isfinite(raw).all()
@@ -177,18 +200,22 @@ def project(
     in_range = (rtol >= 0) & (atol >= 0) & (rho > 0) & (rho < jnp.inf)
 
     if has_closed_form(cleaned):
-        (y, multipliers, found), holds = _closed_form(cleaned[0], raw, options), True
+        y, multipliers, found = _closed_form(cleaned[0], raw, options)
     else:
-        y, multipliers, found, holds = _iterative(
-            cleaned, factors, raw, start, valid & in_range, settings, cutoff, options
+        y, multipliers, found = _iterative(
+            cleaned, factors, raw, start, valid & in_range, settings, precision, options
         )
     status = first_status(
         (~in_range, Status.INVALID_INPUT),
         (~valid, Status.NON_FINITE),
         (True, found.status),
     )
+    status = first_status(
+        ((status == Status.SOLVED) & ~jnp.isfinite(y).all(), Status.NON_FINITE),
+        (True, status),
+    )
     usable = (status == Status.SOLVED) | (status == Status.MAX_STEPS)
-    shown = usable | (status == Status.INFEASIBLE)
+    shown = usable | (status == Status.INFEASIBLE) | (status == Status.STALLED)
 
     def result(x: Array) -> Array:
         # Selects, so that not even a NaN flows back into a failed sample.
@@ -198,15 +225,11 @@ def project(
     solution = ProjectionSolution(
         x=result(y),
         value=result(((y - raw) ** 2).sum() / 2),
-        status=first_status(
-            (usable & ~jnp.isfinite(y).all(), Status.NON_FINITE),
-            ((status == Status.SOLVED) & ~jnp.asarray(holds), Status.STALLED),
-            (True, status),
-        ),
+        status=status,
         steps=found.steps,
         residual=jnp.where(shown, found.residual, jnp.nan),
         history=found.history,
         violation=result(violation),
         multipliers=result(multipliers),
     )
-    return solution, jnp.where(usable, y, jnp.nan)
+    return solution, jnp.where(status == Status.SOLVED, y, jnp.nan)

@@ -49,14 +49,15 @@ class ProjectionLayer(eqx.Module):
         constraints: One of the `sets`, a list of them, or a dict of them by name.
         method: "reduced" iterates on the inequality rows alone. "lifted" is the paper's
             iteration, on the variables too.
-        rtol: The error to accept in a row of unit length, relative to the size of the
-            projection. None is 3e-6 in float32 and 1e-8 in float64.
-        atol: The same, in the units of the output. None is 0.
+        rtol: The error to accept in a row, relative to that row's own terms. None is
+            3e-6 in float32 and 1e-8 in float64.
+        atol: The same for a row of unit length, in the units of the output. None is 0.
         max_steps: The limit on splitting and Newton steps together.
         rho: The penalty of the splitting, 1 / (2 sigma) in the paper. It changes the
             speed and not the result. None is a default; see also `autotune`.
         newton_after: The number of splitting steps before Newton steps take over, one
-            sample at a time. None is never.
+            sample at a time. With None they only refine a point at which splitting has
+            converged, if rounding or a large neighbour hid a row's error from it.
 
     Examples:
         >>> import jax.numpy as jnp
@@ -114,7 +115,8 @@ class ProjectionLayer(eqx.Module):
                 one._check_length("A point of the other constraints", n)
             blocks, _ = to_blocks(jax.tree.map(_widest, listed), n)
             with np.errstate(all="ignore"):  # bad values get a status at the call
-                factors = factorize(blocks, n, method, settings[2], _cutoff(listed))
+                cutoff = negligible(_coarsest(listed))
+                factors = factorize(blocks, n, method, settings[2], cutoff)
         self._factors = freeze(factors)
 
     @property
@@ -140,8 +142,8 @@ class ProjectionLayer(eqx.Module):
     ) -> Array:
         """Returns the projection of `raw`.
 
-        An empty set or a non-finite input gives NaN, and no gradient. When the steps
-        run out it returns the best point found; `solve` tells whether they did.
+        Whatever `solve` would not call `SOLVED` gives NaN, and no gradient: an empty
+        set, a non-finite input, or too few steps. `solve` has the best point found.
 
         Args:
             raw: A vector.
@@ -233,11 +235,11 @@ def _widest(x: Any) -> Any:
     return x.astype(checks.float_dtype()) if known is None else known.astype(float)
 
 
-def _cutoff(constraints: Sequence[ConvexSet]) -> float:
-    """Returns the relative size of the rounding in the coarsest of the matrices."""
+def _coarsest(constraints: Sequence[ConvexSet], *others: np.dtype) -> np.dtype:
+    """Returns the least precise dtype among the matrices and some others."""
     matrices = (getattr(x, name, None) for x in constraints for name in MATRIX_FIELDS)
     dtypes = [checks.float_dtype(), *(x.dtype for x in matrices if x is not None)]
-    return max(map(negligible, dtypes))
+    return max([*dtypes, *others], key=negligible)
 
 
 def _run(
@@ -268,7 +270,7 @@ def _run(
         factors = None
     rtol, atol, rho = thaw(layer._settings)
     settings = _DEFAULT_RTOL[dtype.name] if rtol is None else rtol, atol, rho
-    cutoff = max(_cutoff(constraints), negligible(dtype))
+    precision = _coarsest(constraints, dtype)
     constraints, raw, start, settings = jax.tree.map(
         lambda x: jnp.asarray(x, dtype),
         (constraints, raw, lax.stop_gradient(start), settings),
@@ -276,7 +278,7 @@ def _run(
     options = Options(
         layer.method, layer.max_steps, layer.newton_after, history, progress
     )
-    return project(constraints, factors, raw, start, settings, cutoff, options)
+    return project(constraints, factors, raw, start, settings, precision, options)
 
 
 @jax.jit

@@ -1,5 +1,6 @@
-"""The search for the multipliers: splitting in lockstep, then Newton one by one."""
+"""The search for the projection: splitting in lockstep, then Newton one by one."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -17,13 +18,16 @@ from jaxopt_suite._core import (
 from jaxopt_suite._kernels import vary_like
 from jaxopt_suite._numerics.host_linalg import apply, dot, inverse_or_one, largest
 from jaxopt_suite.layers import _newton, _splitting
-from jaxopt_suite.layers._dual import Dual, Tolerance
+from jaxopt_suite.layers._dual import Dual, Tolerance, rounding
 from jaxopt_suite.layers._factors import Factors
-from jaxopt_suite.layers._lockstep import anywhere, in_chunks
+from jaxopt_suite.layers._lockstep import anywhere, in_chunks, where_needed
+from jaxopt_suite.layers._optimality import Problem, Verdict
 
 # A test costs about two steps, and from a cold start the first few would not pass.
 _CHECK_EVERY = 5
 _FIRST_COLD_CHECK = 15
+# Subproblems without a gain before Newton's method stalls. Its penalty peaks within 10.
+_PATIENCE = 15
 
 
 class Options(NamedTuple):
@@ -55,23 +59,31 @@ class Found(NamedTuple):
     residual: Array
     status: Array
     steps: Array
-    history: History | None  # its values leave out the distance to the equalities
+    history: History | None
 
 
 def _consider(
-    found: Found, dual: Dual, mu: Array, z: Array, limit: Array, steps: Array, span: int
-) -> Found:
-    """Takes in the candidate of the last `span` steps, unless the search has ended."""
-    residual = largest(dual.mismatch(mu, z))
+    found: Found,
+    mu: Array,
+    value: Array,
+    residual: Array,
+    passes: Array,
+    steps: Array,
+    span: int,
+) -> tuple[Found, Array]:
+    """Takes in the candidate of the last `span` steps, unless the search has ended.
+
+    Also returns whether it is the best so far.
+    """
     running = found.status == RUNNING
-    solved = running & (residual <= limit)
+    solved = running & passes
     better = solved | running & (residual < found.residual)
     history = found.history
     if history is not None:
         entries = found.steps + jnp.arange(span, dtype=jnp.int32)
         entries = jnp.where(running & (entries < steps), entries, len(history.value))
         history = History(
-            history.value.at[entries].set(dot(mu, dual.g - z) / 2, mode="drop"),
+            history.value.at[entries].set(value, mode="drop"),
             history.residual.at[entries].set(residual, mode="drop"),
         )
     return Found(
@@ -80,7 +92,7 @@ def _consider(
         jnp.where(solved, jnp.int32(Status.SOLVED), found.status),
         jnp.where(running, steps, found.steps),
         history,
-    )
+    ), better
 
 
 def _split(
@@ -99,12 +111,12 @@ def _split(
     It has a loop of its own because `iterate` copies a batch's state at every step.
     """
     if len(dual.g) == 1:  # one row of unit length has a closed form
-        mu = dual.g - dual.project(dual.g)
+        mu = dual.g - dual.clip(dual.g)
     z = dual.g if mu is None else dual.g - dual.pull(mu)
-    limit = tolerance.limit(z, mu)
+    limit = tolerance.limit(z)
     first = _FIRST_COLD_CHECK if mu is None else _CHECK_EVERY
     mu = jnp.zeros_like(dual.g) if mu is None else mu
-    residual = largest(dual.mismatch(mu, z))
+    residual = largest(z - dual.clip(z + mu))
     status = first_status(
         (~valid | ~jnp.isfinite(residual), Status.NON_FINITE),
         (residual <= limit, Status.SOLVED),
@@ -121,7 +133,9 @@ def _split(
             taken + 1, steps, lambda _, state: step_fn(state)[0], state
         )
         state, mu, z = step_fn(state)
-        found = _consider(found, dual, mu, z, tolerance.limit(z), steps, first)
+        value, residual = dot(mu, dual.g - z) / 2, largest(z - dual.clip(z + mu))
+        passes = residual <= tolerance.limit(z)
+        found, _ = _consider(found, mu, value, residual, passes, steps, first)
         if bar:
             bar.update(steps, found.residual)
         return found, state, steps
@@ -134,82 +148,208 @@ def _split(
     return found, step_fn(state)[1] if budget == options.max_steps else None
 
 
+class Point(NamedTuple):
+    """A candidate, and the values of its rows."""
+
+    y: Array
+    z: Array
+
+
 def _give_up_if_empty(
     found: Found,
+    best: Point,
+    problem: Problem,
     dual: Dual,
-    factors: Factors,
-    tolerance: Tolerance,
+    base: tuple[Array, Array, Verdict],
     x: Array,
-    mu: Array,
-) -> Found:
-    """Ends at the point x of the factor's coordinates, if it proves the set empty."""
-    z = dual.g + apply(factors.root, x)
-    empty = _newton.proves_empty(dual, factors.root, tolerance, x, mu)
-    empty &= found.status == RUNNING
-    # The multipliers have grown without bound; the least that reach x take their place.
-    spectrum = factors.spectrum
-    kept = spectrum > tolerance.rounding * spectrum[0]
-    mu = -apply(factors.root, kept * inverse_or_one(spectrum * kept) * x)
-    return found._replace(
-        mu=jnp.where(empty, mu, found.mu),
-        residual=jnp.where(empty, largest(z - dual.project(z)), found.residual),
-        status=jnp.where(empty, jnp.int32(Status.INFEASIBLE), found.status),
+) -> tuple[Found, Point]:
+    """Ends at a move x in the factor's coordinates, if that proves the set empty.
+
+    The move is from the point of `base`, which also holds its multipliers and verdict.
+    """
+    (y, mu, verdict), factors = base, problem.factors
+    dual, along = dual._replace(g=verdict.z).centred(), apply(factors.root, x)
+    gap = dual.g + along - dual.project(dual.g + along)
+    empty = problem.proves_empty(gap, y, mu, verdict) & (found.status == RUNNING)
+
+    def least_multipliers(x: Array) -> Array:
+        kept = factors.spectrum > rounding(x.dtype) * factors.spectrum[0]
+        return apply(factors.root, kept * inverse_or_one(factors.spectrum * kept) * x)
+
+    y = y + dot(least_multipliers(x), factors.rows)
+    # The multipliers have grown without bound; the least that reach y take their place.
+    mu = least_multipliers(dot(mu, factors.root) - x)
+    ended = found._replace(
+        mu=mu, residual=largest(gap), status=jnp.int32(Status.INFEASIBLE)
     )
+    return _choose(empty, (ended, Point(y, verdict.z + along)), (found, best))
+
+
+def _choose(flag: Array, first: Any, second: Any) -> Any:
+    return jax.tree.map(lambda x, y: jnp.where(flag, x, y), first, second)
+
+
+class _Candidate(NamedTuple):
+    y: Array
+    mu: Array
+    settled: Array  # whether it solves its subproblem, and so poses the next
+
+
+class _Finishing(NamedTuple):
+    found: Found
+    best: Point
+    candidate: _Candidate
+    base: tuple[Array, Array, Verdict]  # the subproblem's point and multipliers
+    newton: _newton.NewtonState
+    steps: Array  # that led to the candidate
+    least_excess: Array
+    idle: Array  # subproblems since that last fell
 
 
 def _finish(
-    max_steps: int, found: Found, dual: Dual, factors: Factors, tolerance: Tolerance
-) -> Found:
-    def advance(carry: tuple[Found, Any]) -> tuple[Found, Any]:
-        found, state = carry
-        state, mu = _newton.step(dual, factors.root, factors.spectrum, state)
-        z = dual.g - dual.pull(mu)
-        limit = tolerance.limit(z, mu)
-        found = _consider(found, dual, mu, z, limit, found.steps + 1, 1)
-        found = _give_up_if_empty(found, dual, factors, tolerance, state.x, state.mu)
-        return found, state
+    max_steps: int, start: tuple[Found, Point], problem: Problem, dual: Dual
+) -> tuple[Found, Point]:
+    """Refines one sample until it passes, by Newton steps where there are any rows."""
+    found, best = start
+    factors = problem.factors
 
-    def unfinished(carry: tuple[Found, Any]) -> Array:
-        return (carry[0].status == RUNNING) & (carry[0].steps < max_steps)
+    def judge(state: _Finishing) -> _Finishing:
+        y, mu, settled = state.candidate
+        imbalance = problem.imbalance(y, mu)
+        y = problem.refined(y + imbalance)
+        verdict = problem.judge(y, mu)
+        passes = verdict.passes & (imbalance == 0).all()
+        value = ((y - problem.raw) ** 2).sum() / 2
+        found, better = _consider(
+            state.found, mu, value, verdict.residual, passes, state.steps, 1
+        )
+        gained = settled & (verdict.excess < 0.9 * state.least_excess)
+        idle = jnp.where(gained, 0, state.idle + settled.astype(jnp.int32))
+        status = first_status(
+            (found.status != RUNNING, found.status),
+            (idle >= _PATIENCE, Status.STALLED),
+        )
+        return state._replace(
+            found=found._replace(status=status),
+            best=_choose(better, Point(y, verdict.z), state.best),
+            base=_choose(settled, (y, mu, verdict), state.base),
+            newton=state.newton._replace(x=jnp.where(settled, 0, state.newton.x)),
+            least_excess=jnp.where(gained, verdict.excess, state.least_excess),
+            idle=idle,
+        )
 
-    carry = found, _newton.start(factors.root, found.mu)
-    return while_loop(unfinished, advance, carry, dual)[0]
+    def step(state: _Finishing) -> _Finishing:
+        y, mu, verdict = state.base
+        if not dual.pieces:
+            return state._replace(candidate=state.candidate._replace(y=y))
+        here = dual._replace(g=verdict.z).centred()
+        newton, change, settled = _newton.step(
+            here, factors, mu, verdict.noise / 8, state.newton
+        )
+        found, best = _give_up_if_empty(
+            state.found, state.best, problem, dual, state.base, newton.x
+        )
+        candidate = _Candidate(y - dot(change, factors.rows), mu + change, settled)
+        return state._replace(
+            found=found, best=best, candidate=candidate, newton=newton
+        )
+
+    def advance(state: _Finishing) -> _Finishing:
+        state = vary_like(judge(state), state)
+        running = (state.found.status == RUNNING) & (state.steps < max_steps)
+        state = lax.cond(running, lambda x: vary_like(step(x), x), lambda x: x, state)
+        return state._replace(steps=state.steps + 1)
+
+    def unfinished(state: _Finishing) -> Array:
+        return (state.found.status == RUNNING) & (state.steps <= max_steps)
+
+    none_yet = jnp.full_like(found.residual, jnp.inf)
+    blank = Verdict(best.z, best.z, best.z, jnp.array(False), none_yet, none_yet)
+    first = _Finishing(
+        found._replace(residual=none_yet),
+        best,
+        _Candidate(best.y, found.mu, jnp.array(True)),
+        (best.y, found.mu, blank),
+        _newton.start(factors.root),
+        found.steps,
+        none_yet,
+        jnp.int32(0),
+    )
+    return while_loop(unfinished, advance, first, problem)[:2]
 
 
 def search(
+    problem: Problem,
     dual: Dual,
-    factors: Factors,
+    y0: Array,
     tolerance: Tolerance,
     rho: Array,
     mu: Array | None,
     valid: Array,
+    hopeless: Array,
+    rough_factors: bool,
     options: Options,
-) -> Found:
-    """Finds the multipliers, from `mu` if given. No argument may carry a derivative."""
-    bar = None
+) -> tuple[Found, Point]:
+    """Finds the projection. No argument may carry a derivative.
+
+    Args:
+        problem: The rows, to judge by.
+        dual: The same problem, to iterate on.
+        y0: The projection onto the equalities.
+        tolerance: When splitting ends.
+        rho: The penalty of the splitting.
+        mu: Multipliers to start from.
+        valid: Whether the data and the settings are legal.
+        hopeless: Whether no point can pass, so that one near the set will do.
+        rough_factors: Whether they were computed in the working precision, and not on
+            the host. Their error may then break stationarity.
+        options: The static settings.
+    """
+    bar, factors = None, problem.factors
     if options.progress:
         bar = Progress("projection", options.max_steps, stride=_CHECK_EVERY)
 
     def split(*args: Any) -> tuple[Found, Array | None]:
         return _split(*args, options=options, bar=bar)
 
-    chunked = split if bar else in_chunks(split, dual.g.nbytes)
-    found, last = chunked(dual, factors, tolerance, rho, mu, valid)
+    if dual.pieces:
+        chunked = split if bar else in_chunks(split, dual.g.nbytes)
+        found, last = chunked(dual, factors, tolerance, rho, mu, valid)
+    else:
+        status = first_status((~valid, Status.NON_FINITE), (True, Status.SOLVED))
+        blank = options.blank_history(y0.dtype)
+        found, last = Found(dual.g, dual.g.sum(), status, jnp.int32(0), blank), None
 
-    def carry_on(found: Found) -> Found:
-        if last is not None:
-            x = -dot(last, factors.root)
-            return _give_up_if_empty(found, dual, factors, tolerance, x, last)
-        # Each sample takes only the steps that it needs, and LAPACK sees no batch.
-        finish = jax.custom_batching.sequential_vmap(
-            lambda *args: _finish(options.max_steps, *args)
-        )
-        return vary_like(finish(found, dual, factors, tolerance), found)
+    y = y0 - dot(found.mu, factors.rows)
+    verdict = problem.judge(y, found.mu, refined=False)
+    passes = verdict.passes
+    if rough_factors or mu is not None:  # or a start may be so large that it cancels
+        passes &= (problem.imbalance(y, found.mu) == 0).all()
+    doubtful = (found.status == Status.SOLVED) & ~passes & ~hopeless
+    found = found._replace(status=jnp.where(doubtful, RUNNING, found.status))
+    if found.history is not None:
+        offset = ((problem.raw - y0) ** 2).sum() / 2
+        history = found.history._replace(value=found.history.value + offset)
+        found = found._replace(history=history)
+    best = Point(y, verdict.z)
 
-    found = vary_like(found, found, dual)
-    found = lax.cond(anywhere(found.status == RUNNING), carry_on, lambda x: x, found)
+    def without_newton_steps(found: Found, best: Point) -> tuple[Found, Point]:
+        assert last is not None
+        base = y, found.mu, problem.judge(y, found.mu)
+        x = -dot(last - found.mu, factors.root)
+        return _give_up_if_empty(found, best, problem, dual, base, x)
+
+    if last is not None:
+        first = vary_like((found, best), found, problem)
+        exhausted = anywhere(found.status == RUNNING)
+        found, best = lax.cond(exhausted, without_newton_steps, lambda *x: x, *first)
+    finish = where_needed(functools.partial(_finish, options.max_steps))
+    needed = doubtful | (found.steps < options.max_steps)
+    found, best = finish(
+        needed & (found.status == RUNNING), (found, best), problem, dual
+    )
     if bar:
         bar.close(found.steps, found.residual)
     ended = found.status != RUNNING
     status = first_status((ended, found.status), (True, Status.MAX_STEPS))
-    return found._replace(status=status)
+    return found._replace(status=status), best

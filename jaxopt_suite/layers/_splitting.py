@@ -30,12 +30,12 @@ def reduced(dual: Dual, factors: Factors, rho: Array, mu: Array, z: Array) -> Sp
         return apply(factors.root, dot(v, factors.root) / (factors.spectrum + 1 / rho))
 
     def step(v: Array) -> tuple[Array, Array, Array]:
-        nearest = dual.project(v)
+        nearest = dual.clip(v)
         reflected = 2 * nearest - v
         z = dual.g - smooth(dual.g - reflected)
         return v + _REDUCED_RELAXATION * (z - nearest), rho * (z - reflected), z
 
-    return Splitting(dual.project(z + mu) + mu / rho, step)
+    return Splitting(dual.clip(z + mu) + mu / rho, step)
 
 
 def lifted(dual: Dual, factors: Factors, rho: Array, mu: Array, z: Array) -> Splitting:
@@ -54,7 +54,7 @@ def lifted(dual: Dual, factors: Factors, rho: Array, mu: Array, z: Array) -> Spl
         affine = anchor + dot(s - anchor, projector)
         reflected = 2 * affine - s
         variables = reflected[:n] / (1 + of_variables**2 / rho)
-        rows = dual.project(of_rows * reflected[n:]) / of_rows
+        rows = dual.clip(of_rows * reflected[n:]) / of_rows
         mu = rho * (reflected[n:] - rows) / of_rows
         moved = jnp.concatenate([variables, rows]) - affine
         return s + _LIFTED_RELAXATION * moved, mu, dual.g - dual.pull(mu)

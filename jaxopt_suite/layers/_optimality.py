@@ -1,0 +1,219 @@
+"""Whether a point is the projection, and whether the set is empty.
+
+Both are judged on the user's own rows, and each row by its own terms: the componentwise
+backward error of Oettli and Prager (1964). The factors only help to find the point.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxopt_suite._numerics.host_linalg import apply, dot, inverse_or_one, largest, norm
+from jaxopt_suite._numerics.least_size import least_size
+from jaxopt_suite.layers._blocks import Kind
+from jaxopt_suite.layers._dual import Piece, by_piece, rounding
+from jaxopt_suite.layers._factors import Factors
+
+# The allowance for rounding covers sums of this many terms, and grows as their root.
+_TERMS = 8
+# A raw output more than this many times the size of its projection excuses no more.
+_FARTHEST = 100
+
+
+class Verdict(NamedTuple):
+    """How a point stands. The arrays have an entry for each row of C."""
+
+    z: Array  # the rows' values
+    noise: Array  # their rounding
+    limit: Array  # the error to accept
+    passes: Array
+    residual: Array  # the largest error
+    excess: Array  # the largest ratio of an error to its limit, in any row
+
+
+class Problem(NamedTuple):
+    """Minimise |y - raw| subject to A y = b, and C y + offset in the pieces.
+
+    The rows are equilibrated.
+    """
+
+    raw: Array
+    A: Array
+    b: Array
+    C: Array
+    offset: Array
+    pieces: tuple[Piece, ...]
+    factors: Factors
+    rtol: Array
+    atol: Array
+    dependence: Array  # the relative error to accept between rows that are dependent
+
+    def _least_bound(self) -> Array:
+        """The smallest nonzero constant of the set, or inf for a cone."""
+        bounds = [x for piece in self.pieces for x in (piece.lower, piece.upper)]
+        given = [abs(x) for x in (self.b, self.offset, *bounds) if x is not None]
+        least = [jnp.where(x > 0, x, jnp.inf).min(initial=jnp.inf) for x in given]
+        return jnp.stack(jnp.broadcast_arrays(*least)).min()
+
+    def _pad(self, x: Array) -> Array:
+        """Extends a vector on the interval rows to all rows of C."""
+        return jnp.pad(x, (0, len(self.C) - len(x)))
+
+    def judge(self, y: Array, mu: Array, *, refined: bool = True) -> Verdict:
+        """Tests feasibility and complementarity, which is z = P(z + mu).
+
+        A point that is not `refined` comes from splitting, and gets a cheaper test: all
+        rows are held to one size, which large entries cannot raise.
+        """
+        sizes = jnp.maximum(abs(self.raw), abs(y))
+        least = least_size(sizes, even=not refined)
+        top, bound = largest(sizes), self._least_bound()
+        unit = inverse_or_one(top)
+        length = top * jnp.linalg.norm(unit * y)
+        # Splitting has itself held its error to the length of the move.
+        extent = jnp.minimum(length, norm(y - self.raw)) if refined else length
+        reach = _FARTHEST * jnp.maximum(length * (least * unit), bound)
+
+        def limits(rows: Array, constants: Array) -> tuple[Array, Array, Array]:
+            weight = norm(rows)
+            terms, cap = least * weight, reach * jnp.where(weight > 0, weight, 1)
+            if refined:
+                terms = jnp.maximum(apply(abs(rows), sizes), terms)
+                cap = _FARTHEST * jnp.maximum(apply(abs(rows), abs(y)), bound)
+            terms = jnp.clip(cap, rounding(y.dtype) * terms, terms)
+            noise = rounding(y.dtype) * (terms + abs(constants))
+            noise *= 1 if refined else max(len(y) / _TERMS, 1) ** 0.5
+            limit = self.atol + self.rtol * jnp.minimum(terms, extent) + noise
+            return terms, noise, limit
+
+        terms, _, equality_limit = limits(self.A, self.b)
+        if self.factors.conflict is not None:
+            shared = equality_limit + self.dependence * terms
+            equality_limit += apply(abs(self.factors.conflict), shared)
+        terms, noise, limit = limits(self.C, self.offset)
+        if self.factors.fixed is not None:
+            inherited = apply(abs(self.factors.coupling), equality_limit)
+            fixed = self._pad(self.factors.fixed)
+            limit += jnp.where(fixed, inherited + self.dependence * terms, 0)
+        noise, limit = (
+            by_piece(Piece.largest_of_group, self.pieces, x) for x in (noise, limit)
+        )
+
+        def mismatch(piece: Piece, z: Array, mu: Array) -> Array:
+            if piece.kind != Kind.INTERVAL:
+                # Only the direction of mu matters, and a long one would drown z.
+                most = _FARTHEST * jnp.maximum(piece.largest_of_group(z), bound)
+                mu *= jnp.minimum(1, most * inverse_or_one(piece.largest_of_group(mu)))
+            return abs(z - piece.clip(z + mu))
+
+        z = apply(self.C, y) + self.offset
+        errors = by_piece(mismatch, self.pieces, z, mu)
+        missed = abs(apply(self.A, y) - self.b)
+        return Verdict(
+            z,
+            noise,
+            limit,
+            (errors <= limit).all() & (missed <= equality_limit).all(),
+            jnp.maximum(largest(errors), largest(missed)),
+            jnp.maximum(_ratio(errors, limit), _ratio(missed, equality_limit)),
+        )
+
+    def imbalance(self, y: Array, mu: Array) -> Array:
+        """The entries of raw - y - C' mu - A' nu that are too large, else 0."""
+        rest = self.raw - y - dot(mu, self.C)
+        sizes = jnp.maximum(abs(self.raw), abs(y))
+        terms = jnp.maximum(sizes, least_size(sizes)) + dot(abs(mu), abs(self.C))
+        null = self.factors.null
+        if null is not None:
+            nu = dot(rest, self.factors.inverse)
+            rest = dot(rest - dot(nu, self.A), null)
+            terms += dot(terms + dot(abs(nu), abs(self.A)), abs(null))
+        # Multipliers that cancel to half of the digits leave the point unknown.
+        eps = float(jnp.finfo(y.dtype).eps)
+        terms = jnp.minimum(terms, largest(sizes) / eps**0.5)
+        limit = self.atol + self.rtol * jnp.minimum(terms, norm(y - self.raw))
+        return jnp.where(abs(rest) <= limit + rounding(y.dtype) * terms, 0, rest)
+
+    def refined(self, y: Array) -> Array:
+        """One step of iterative refinement on the equalities."""
+        missed = self.b - apply(self.A, y)
+        # A row that is down to its rounding would only disturb the smaller ones.
+        noise = jnp.finfo(y.dtype).eps * apply(abs(self.A), abs(y))
+        return y + apply(
+            self.factors.inverse, jnp.where(abs(missed) > noise, missed, 0)
+        )
+
+    def cancels(self, weights: Array, nu: Array, share: Array | float) -> Array:
+        """Whether C' weights + A' nu is zero, to a share of each column's own size.
+
+        This completes a certificate of Farkas: a variable with small coefficients in
+        all of these rows could still meet them by a long move.
+        """
+        top = jnp.maximum(largest(weights), largest(nu))
+        nu = jnp.where(abs(nu) > rounding(nu.dtype) * top, nu, 0)
+        columns = sum(
+            dot((x != 0).astype(x.dtype), abs(rows))
+            for x, rows in ((weights, self.C), (nu, self.A))
+        )
+        total = dot(weights, self.C) + dot(nu, self.A)
+        return (abs(total) <= share * top * columns).all()
+
+    def conflicts(self) -> tuple[Array, Array]:
+        """Whether the equalities seem to contradict a row, and whether that is proved.
+
+        The row is another equality, or an interval that they determine.
+        """
+        factors, seems, proved = self.factors, jnp.array(False), jnp.array(False)
+        if factors.conflict is None and factors.fixed is None:
+            return seems, proved
+        y = apply(factors.inverse, self.b)
+        first = apply(factors.inverse, self.b - apply(self.A, y))
+        sizes = abs(y)
+        sizes = jnp.maximum(sizes, least_size(sizes, even=True)) + abs(first)
+        slack = self.atol + self.dependence * apply(abs(self.A), sizes)
+        y, share = y + first, float(jnp.finfo(y.dtype).eps) ** 0.5
+        if factors.conflict is not None:
+            nu = apply(factors.conflict, apply(self.A, y) - self.b)
+            beyond = abs(nu) > slack + apply(abs(factors.conflict), slack)
+            seems = beyond.any()
+            nu = apply(factors.conflict, jnp.where(beyond, nu, 0))
+            proved = seems & self.cancels(jnp.zeros_like(self.offset), nu, share)
+        if factors.fixed is not None and len(factors.fixed):
+            z = apply(self.C, y) + self.offset
+            gap = z - by_piece(Piece.project, self.pieces, z)
+            slack = apply(abs(factors.coupling), slack) + self.atol
+            slack += self.dependence * apply(abs(self.C), sizes)
+            beyond = self._pad(factors.fixed) & (abs(gap) > slack)
+            weights = beyond & (jnp.arange(len(z)) == beyond.argmax())
+            weights = weights.astype(z.dtype)
+            nu = -dot(weights, factors.coupling)
+            seems |= beyond.any()
+            proved |= beyond.any() & self.cancels(weights, nu, share)
+        return seems, proved
+
+    def proves_empty(self, gap: Array, y: Array, mu: Array, verdict: Verdict) -> Array:
+        """Whether rows that miss their pieces by `gap` can come no closer.
+
+        No feasible point lies within |gap|^2 / |B' gap| of y. So a gap above the
+        tolerance, with B' gap = 0, is a certificate. Where rounding hides whether that
+        is zero or the set a thin wedge, the multipliers must have diverged as well.
+        """
+        gap = jnp.where(abs(gap) > verdict.noise / 4, gap, 0)
+        flat = float(jnp.finfo(gap.dtype).eps) ** 0.6
+        missing = gap != 0
+        touched = dot(missing.astype(gap.dtype), abs(self.C)) > 0
+        move = norm(jnp.where(touched, y - self.raw, 0))
+        diverged = move <= flat * norm(jnp.where(missing, mu, 0))
+        noise = jnp.where(diverged, norm(jnp.where(missing, verdict.noise, 0)), 0)
+        allowed = flat * norm(gap) + noise
+        share = allowed * inverse_or_one(largest(gap))
+        return (
+            (abs(gap) > verdict.limit).any()
+            & (norm(dot(gap, self.factors.rows)) <= allowed)
+            & self.cancels(gap, -dot(gap, self.factors.coupling), share)
+        )
+
+
+def _ratio(errors: Array, limits: Array) -> Array:
+    return largest(jnp.where(errors == 0, 0, errors / limits))
