@@ -6,6 +6,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxopt_suite._core import checks
+from jaxopt_suite._numerics import safe_norm
 from jaxopt_suite.rotations import _quaternions as quaternions
 from jaxopt_suite.rotations._eigen import tie
 from jaxopt_suite.rotations._pairs import Pairs
@@ -86,7 +87,9 @@ def two_point(pairs: Pairs) -> tuple[Array, Array, Array]:
     The optimum aligns the two planes' normals, and then blends the two turns that would
     each be exact for one pair. For collinear vectors any normal serves.
     """
-    w1, w2 = pairs.shares()[0]
+    scaled, pulls, _ = pairs.scaled()
+    total = jnp.where(pulls.sum() == 0, 1, pulls.sum())
+    w1, w2 = scaled.weights * safe_norm(scaled.a, 1) * safe_norm(scaled.b, 1) / total
     a, b = jax.vmap(unit)(pairs.a), jax.vmap(unit)(pairs.b)
     normal_a, normal_b = (perpendicular(jnp.cross(*x), x[0]) for x in (a, b))
     q1, q2 = jax.vmap(

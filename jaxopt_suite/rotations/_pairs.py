@@ -1,15 +1,12 @@
-"""The data of Wahba's problem, and the 4 x 4 matrix that each method makes of it."""
+"""The data of Wahba's problem."""
 
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxopt_suite._core import checks
-from jaxopt_suite._numerics import safe_norm
-from jaxopt_suite.rotations._quaternions import trace_form
-from jaxopt_suite.rotations._vectors import by_peak, unit
+from jaxopt_suite.rotations._vectors import by_peak
 
 
 class Pairs(NamedTuple):
@@ -56,48 +53,23 @@ class Pairs(NamedTuple):
             sum((y - x) ** 2 for x, y in zip(turned, self.b.T, strict=True))
         )
 
-    def shares(self) -> tuple[Array, Array]:
-        """Returns each pair's pull, `w |a| |b|`, as a share of all; and their total."""
-        a, b, weights = map(by_peak, self)
-        pulls = weights * safe_norm(a, 1) * safe_norm(b, 1)
-        total = lax.stop_gradient(pulls.sum())
-        total = jnp.where(total == 0, 1, total)
-        return pulls / total, total
+    def scaled(self) -> tuple["Pairs", Array, Array]:
+        """Returns the problem in numbers up to 1, the pulls, and a mask of the leader.
 
-    def on_sphere(self) -> Array:
-        """G_S, whose eigenvalues lie in [0, 2]."""
-        a, b, weights = map(by_peak, self)
-        # Sums over the pairs, one for each entry, are faster than one over a 3-D array.
-        moments = jnp.array([[(weights * y * x).sum() for x in a.T] for y in b.T])
-        lengths = jnp.sqrt(sum(x * x for x in a.T) * sum(y * y for y in b.T))
-        total = lax.stop_gradient(weights * lengths).sum()
-        form = trace_form(moments) / jnp.where(total == 0, 1, total)
-        return jnp.eye(4, dtype=a.dtype) - form
-
-    def on_plane(self, mobius: bool) -> Array:
-        """G_M, or G_P with its unknowns in a quaternion's order."""
-        (z1, z2), (p1, p2) = jax.vmap(_spinor)(self.a), jax.vmap(_spinor)(self.b)
-        if mobius:
-            rows = -z1 * p2, -z2 * p2, p1 * z1, p1 * z2
-        else:
-            rows = (
-                1j * (z1 * p1 - z2 * p2),
-                z2 * p2 + z1 * p1,
-                1j * (z1 * p2 + z2 * p1),
-                z1 * p2 - z2 * p1,
-            )
-        rows = jnp.stack(rows, 1)
-        weighted = 2 * self.shares()[0][:, None] * rows.conj()
-        matrix = (weighted[:, :, None] * rows[:, None]).sum(0)
-        return matrix if mobius else matrix.real
-
-
-def _spinor(vector: Array) -> tuple[Array, Array]:
-    """A direction's stereographic image as a ratio z1 / z2, so that it has no pole."""
-    x, y, z = unit(vector)
-    north = z >= 0
-    height = 1 + jnp.where(north, z, -z)
-    norm = jnp.sqrt(2 * height)
-    z1 = jnp.where(north, lax.complex(x, y), height)
-    z2 = jnp.where(north, height, lax.complex(x, -y))
-    return z1 / norm, z2 / norm
+        A pair's pull is `w |a| |b|`, and the leader has the largest. Its weight is cut
+        to where it outweighs the others beyond rounding, which makes +inf a number.
+        """
+        a, b, first = by_peak(self.a), by_peak(self.b), self.weights == jnp.inf
+        weights = by_peak(jnp.where(first, 0, self.weights))
+        fixed = lax.stop_gradient((a, b, weights))
+        lengths = jnp.sqrt(sum(x * x for x in fixed[0].T))
+        lengths *= jnp.sqrt(sum(x * x for x in fixed[1].T))
+        pulls = jnp.where(first & (lengths > 0), jnp.inf, fixed[2] * lengths)
+        leader = jnp.arange(len(a)) == (pulls.argmax() if len(a) else 0)
+        others = jnp.where(leader, 0, pulls).sum()
+        # With two infinite weights this is infinite, and the result NaN.
+        most = jnp.where(others > 0, others * jnp.finfo(a.dtype).eps ** -1.25, 1)
+        cut = pulls > most
+        weights = jnp.where(cut, most / jnp.where(cut, lengths, 1), weights)
+        weights = jnp.where(others < jnp.inf, weights, jnp.nan)
+        return Pairs(a, b, weights), jnp.where(cut, most, pulls), leader

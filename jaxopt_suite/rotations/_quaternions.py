@@ -18,6 +18,24 @@ def to_matrix(q: Array) -> Array:
     )
 
 
+def multiply(p: Array, q: Array) -> Array:
+    """The quaternion that turns by q, and then by p."""
+    (a, b, c, d), (x, y, z, w) = p, q
+    return jnp.stack(
+        [
+            d * x + a * w + b * z - c * y,
+            d * y + b * w + c * x - a * z,
+            d * z + c * w + a * y - b * x,
+            d * w - a * x - b * y - c * z,
+        ]
+    )
+
+
+def inverse(q: Array) -> Array:
+    """The opposite turn."""
+    return jnp.where(jnp.arange(4) < 3, -q, q)
+
+
 def canonical(q: Array) -> Array:
     """Of q and -q, the one with w > 0, or else with its first nonzero positive."""
     lead = q[2]

@@ -19,9 +19,10 @@ from jaxopt_suite._core import (
     iterate,
 )
 from jaxopt_suite.rotations import _quaternions as quaternions
-from jaxopt_suite.rotations._eigen import Lowest, lowest
+from jaxopt_suite.rotations._eigen import Lowest
+from jaxopt_suite.rotations._forms import best_rotation
 from jaxopt_suite.rotations._pairs import Pairs
-from jaxopt_suite.rotations._vectors import by_peak, product, unit
+from jaxopt_suite.rotations._vectors import by_peak, unit
 
 # Each is a function of (error / scale)^2, with slope 1 at 0.
 _LOSSES = {
@@ -148,13 +149,16 @@ def _solve(
         errors = _relative_errors(pairs, matrix, scale)
         return scale**2 * (pairs.weights * rho(errors)).sum()
 
-    def trust(q: Array, width: Array) -> Array:
+    def trust(pairs: Pairs, q: Array, width: Array) -> Array:
         errors = _relative_errors(pairs, quaternions.to_matrix(q), width)
         return jax.jvp(rho, (errors,), (jnp.ones_like(errors),))[1]
 
+    def reweighted(pairs: Pairs, q: Array, width: Array) -> Lowest:
+        weights = by_peak(pairs.weights) * by_peak(trust(pairs, q, width))
+        return best_rotation(pairs._replace(weights=weights))[0]
+
     def at(q: Array, width: Array) -> _State:
-        weights = by_peak(pairs.weights) * by_peak(trust(q, width))
-        return _State(q, width, lowest(pairs._replace(weights=weights).on_sphere()))
+        return _State(q, width, reweighted(pairs, q, width))
 
     def step(state: _State) -> _State:
         return at(state.target.vector, jnp.maximum(scale, state.width / _SHRINK))
@@ -191,24 +195,28 @@ def _solve(
     unique = valid & at(found.x, scale).target.unique
 
     def turned(turn: Array) -> Array:
-        small = quaternions.to_matrix(unit(jnp.pad(turn, (0, 1), constant_values=1)))
-        return product(small, quaternions.to_matrix(found.x))
+        small = unit(jnp.pad(turn, (0, 1), constant_values=1))
+        return quaternions.multiply(small, found.x)
 
     def objective(turn: Array) -> Array:
-        return value(given, turned(turn), given_scale)
+        return value(given, quaternions.to_matrix(turned(turn)), given_scale)
 
-    def slope(turn: Array) -> Array:  # a rotation that is free is held still
-        return jnp.where(unique, jax.grad(objective)(turn), turn)
+    def next_turn(turn: Array) -> Array:
+        # Unlike the gradient, a step is as well scaled for any lengths and weights.
+        q = turned(turn)
+        target = reweighted(given, q, given_scale).vector
+        rest = quaternions.multiply(target, quaternions.inverse(q))
+        return jnp.where(unique, rest[:3], turn)  # a free rotation is held still
 
     turn = jnp.where(valid, 0 * found.x[:3], 0)  # batched and sharded as the root is
-    turn = implicit_root(slope, turn, valid=unique)
+    turn = implicit_root(next_turn, turn, valid=unique)
     return RobustAlignment(
-        turned(turn),
+        quaternions.to_matrix(turned(turn)),
         envelope(objective, turn, valid=valid),
         found.status,
         found.steps,
         found.residual,
         found.history,
-        trust(found.x, scale),
+        trust(pairs, found.x, scale),
         unique,
     )

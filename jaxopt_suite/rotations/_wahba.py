@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 from jaxopt_suite._core import checks
 from jaxopt_suite.rotations import _quaternions as quaternions
 from jaxopt_suite.rotations._closed_forms import two_point
-from jaxopt_suite.rotations._eigen import lowest
+from jaxopt_suite.rotations._forms import best_rotation
 from jaxopt_suite.rotations._pairs import Pairs
 
 
@@ -21,9 +21,9 @@ class Alignment(NamedTuple):
     Attributes:
         matrix: The rotation R, with b close to `a @ R.T`.
         quaternion: The same as (x, y, z, w), SciPy's order, with w >= 0.
-        value: The weighted sum of `|b - R a|^2`.
-        gap: How firmly the data fix R, from 0 to 2. Rounding moves R by about the
-            dtype's precision over this. It is a diagnostic, with a derivative of zero.
+        value: The weighted sum of `|b - R a|^2`, without a pair of infinite weight.
+        gap: How firmly the data fix R about its loosest axis, from 0 to 2, beside the
+            sum of `weights * |a| * |b|`. It is a diagnostic, with a derivative of zero.
         unique: False if other rotations fit as well, within rounding, as for collinear
             vectors; and for bad input.
     """
@@ -48,14 +48,16 @@ def wahba(
     Each pair is a linear constraint on R's parameters in SU(2), so the optimum is the
     lowest eigenvector of a 4 x 4 matrix ("Special Unitary Parameterized Estimators of
     Rotation", Chandrasekhar). Leading axes are a batch. Derivatives work to any order,
-    and stay finite where R is not unique. A NaN, an infinity or a negative weight gives
-    NaN.
+    and stay finite where R is not unique. Lengths and weights may be any number of
+    orders apart. A NaN, an infinite vector or a negative weight gives NaN.
 
     Args:
         a: Vectors, of shape `(..., n, 3)`. Longer ones count for more. Centre point
             clouds first.
         b: Their targets. SciPy's `align_vectors` takes these two the other way round.
         weights: Of shape `(..., n)`. A row of weight 0 is padding, whatever it holds.
+            One weight may be +inf, as in SciPy: that pair's directions then match
+            exactly, and the others settle the turn about them. Two give NaN.
         method: "sphere" and "stereographic" are two forms of the exact solution.
             "two_point" is its closed form for n = 2. "mobius" fits a Möbius map to at
             least three directions and takes the nearest rotation, which is exact only
@@ -90,14 +92,11 @@ def _wahba(pairs: Pairs, method: str, solver: str) -> Alignment:
         if method == "two_point":
             q, gap, unique = two_point(pairs)
         else:
-            mobius = method == "mobius"
-            form = pairs.on_sphere() if method == "sphere" else pairs.on_plane(mobius)
-            found = lowest(form, solver)
-            q, gap, unique = found.vector, found.gap, found.unique
-            if mobius:
-                q = quaternions.from_mobius(q.reshape(2, 2))
+            found, gap = best_rotation(pairs, method, solver)
+            q, unique = found.vector, found.unique
         matrix = quaternions.to_matrix(q)
-        loss = (pairs.weights * pairs.squared_errors(matrix)).sum()
+        weights = jnp.where(pairs.weights == jnp.inf, 0, pairs.weights)
+        loss = (weights * pairs.squared_errors(matrix)).sum()
         return matrix, quaternions.canonical(q), loss, gap, unique
 
     signature = "(n,3),(n,3),(n)->(3,3),(4),(),(),()"

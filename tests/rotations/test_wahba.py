@@ -188,3 +188,26 @@ def test_the_robust_form_ignores_outliers(loss, wrong):
         < 0.5
         < np.median(found.trust[2:, wrong:])
     )
+
+
+def test_a_long_vector_does_not_hide_a_short_one():
+    a, b, _, _ = problems(5, 0)
+    a, b = (np.float32(x * [[5e4], [1], [1], [1], [1]]) for x in (a, b))
+    weights = np.ones((COUNT, 5), np.float32)
+    found = rotations.wahba(a, b, weights)
+    assert np.all(found.unique)
+    assert_close(found.matrix, problems(5, 0)[3], 2e-6)
+
+
+def test_an_infinite_weight_gives_a_pair_priority_as_in_scipy():
+    a, b, weights, _ = problems(5, 0.3)
+    weights[:, 2] = np.inf
+    matrix, loss = by_scipy(a, b, weights)
+    found = rotations.wahba(a, b, weights)
+    assert np.all(found.unique)
+    assert_close(found.matrix, matrix, 2e-5)
+    assert_close(found.value, loss, 2e-5)
+    weights[:, 2], weights[0, :2] = 1e9, np.inf
+    found = rotations.wahba(a, b, weights)
+    assert_close(found.matrix[1:], matrix[1:], 2e-5)
+    assert np.isnan(found.matrix[0]).all()
