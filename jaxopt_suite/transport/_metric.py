@@ -14,12 +14,33 @@ from jaxopt_suite._core import checks
 from jaxopt_suite._numerics import safe_norm
 
 
-def _euclidean(x: Array, y: Array) -> Array:
-    x, y = x.ravel(), y.ravel()
+def _length(x: Array) -> Array:
+    x = x.ravel()
     if not 0 < x.size <= 4:
-        return safe_norm(x - y)
+        return safe_norm(x)
     # XLA does not vectorise a reduction over so short an axis.
-    return functools.reduce(jnp.hypot, [abs(x[i] - y[i]) for i in range(x.size)])
+    return functools.reduce(jnp.hypot, [abs(x[i]) for i in range(x.size)])
+
+
+def _euclidean(x: Array, y: Array) -> Array:
+    return _length(x - y)
+
+
+def _euclidean_in_parts(x: Array, y: Array) -> Array:
+    return _length((x[0] - y[0]) + (x[1] - y[1]))
+
+
+def _remainder(given: Any, dtype: np.dtype) -> np.ndarray | None:
+    """What rounding to the dtype takes from concrete points, if it takes anything."""
+    if any(checks.concrete(x) is None for x in jax.tree.leaves(given)):
+        return None
+    exact = np.asarray(given)
+    if exact.dtype == dtype:
+        return None
+    with np.errstate(over="ignore", invalid="ignore"):
+        rest = exact.astype(float) - exact.astype(dtype)
+    rest = np.where(np.isfinite(rest), rest, 0).astype(dtype)
+    return rest if rest.any() else None
 
 
 def _look_up(i: Array, j: Array, table: Array) -> Array:
@@ -74,7 +95,18 @@ def check_points(
         for name, x in arrays.items():
             _check_whole(name, x, dtype)
     found = [jnp.asarray(x, dtype) for x in arrays.values()]
-    return found, Metric(metric_fn or _euclidean, args, dtype)
+    if metric_fn is not None:
+        return found, Metric(metric_fn, args, dtype)
+    rests = [_remainder(x, dtype) for x in points.values()]
+    if all(rest is None for rest in rests):
+        return found, Metric(_euclidean, args, dtype)
+    # Each point keeps what its rounding lost. That serves as centring would, and also
+    # for clusters that lie far apart, which have no common centre.
+    found = [
+        jnp.stack([x, jnp.zeros_like(x) if rest is None else rest], 1)
+        for x, rest in zip(found, rests, strict=True)
+    ]
+    return found, Metric(_euclidean_in_parts, args, dtype)
 
 
 def _check_whole(name: str, points: Array, dtype: np.dtype) -> None:

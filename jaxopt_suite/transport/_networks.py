@@ -13,6 +13,9 @@ from jaxopt_suite.transport._masses import whole_masses
 
 # From this p on, the least bottleneck is within 1e-5 of the least cost.
 _AS_INFINITE = 1e7
+# A move is solved for again if it has under these shares of the longest one's cost and
+# length. The simplex resolves about 1e-13 of the largest cost.
+_FAINT, _SHORT = 1e-4, 1e-2
 
 
 class Memberships(NamedTuple):
@@ -132,6 +135,29 @@ def spanner_network(found: Memberships) -> Network:
     return Network(n, 2 * count, found.targets, tail, head, length)
 
 
+def _refined(distances: np.ndarray, plan: Flow, p: float) -> Flow:
+    """Solves again for the mass on the moves whose cost the longest one has hidden.
+
+    That leaves the total as it is, but gives a small cluster its own best plan.
+    """
+    lengths = distances[plan.tail, plan.head]
+    short = lengths < min(_FAINT ** (1 / p), _SHORT) * lengths.max()
+    if short.sum() < 2 or not lengths[short].any():
+        return plan
+    (rows, tail), (columns, head) = (
+        np.unique(x[short], return_inverse=True) for x in plan[:2]
+    )
+    own = distances[np.ix_(rows, columns)]
+    supply, demand = (
+        np.bincount(x, plan.amount[short]).astype(np.int64) for x in (tail, head)
+    )
+    net, shares = complete_network(own), np.r_[supply, demand] / supply.sum()
+    flow = cheapest_flow(net, supply, demand, shares, p, float(lengths[short].max()))[0]
+    found = _refined(own, flow._replace(head=flow.head - len(rows)), p)
+    found = rows[found.tail], columns[found.head], found.amount
+    return Flow(*(np.r_[x[~short], y] for x, y in zip(plan, found, strict=True)))
+
+
 def best_plan(
     net: Network, a: np.ndarray, b: np.ndarray, p: float, eps: float
 ) -> tuple[Flow, float, float]:
@@ -153,6 +179,10 @@ def best_plan(
         if not np.allclose(shares, np.r_[a, b], 8 * eps, 0):
             shares = np.r_[a, b]
         flow, low, high = cheapest_flow(net, supply, demand, shares, p, high)
+        if not (net.inner or net.halved):  # it is the complete network
+            plan = flow._replace(head=flow.head - len(a))
+            plan = _refined(net.length.reshape(len(a), len(b)), plan, p)
+            flow = plan._replace(head=plan.head + len(a))
     plan = _flow.paths(net, flow, supply, demand)
     # What was rounded up to one unit is scaled back.
     mass = plan.amount * np.minimum((a / supply)[plan.tail], (b / demand)[plan.head])

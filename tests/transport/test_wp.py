@@ -246,3 +246,14 @@ def test_a_pair_is_forbidden_by_a_huge_distance_and_not_by_inf():
 
     assert_close(solve_with(1e30).check().value, 3)
     assert solve_with(np.inf).status == Status.NON_FINITE
+
+
+def test_map_coordinates_in_float64_keep_their_digits():
+    rng = np.random.default_rng(0)
+    cities = np.array([[390e3, 5820e3], [690e3, 5330e3]]).repeat(4, 0)
+    x, move = cities + 9 * rng.normal(size=(8, 2)), np.array([0.03, 0.04])
+    found = transport.exact_wp(x, x + move, p=2).check()
+    assert found.value.dtype == np.float32
+    np.testing.assert_allclose(found.value, 0.05, 1e-5)
+    rough = transport.wp_transport(x, x + move, p=2, key=jax.random.key(0)).check()
+    np.testing.assert_allclose(rough.value, 0.05, 1e-5)

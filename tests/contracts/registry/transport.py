@@ -14,6 +14,7 @@ EXEMPT = {
 NO_MASK = "a grid has no weights or masks"
 NO_SLOPE = "averaged subgradient steps end at no root, so the derivative is refused"
 NO_TEST = "it has no optimality test"
+NO_POINT = "it says FINISHED: a dual bound certifies no density, and data is normalized"
 WARM = "a warm start runs until the dual is flat again; tests/transport has the rest"
 
 
@@ -120,7 +121,7 @@ CASES = [
         loss=lambda solution: solution.value,
         wrt=(),
         exempt=dict.fromkeys(("E6", "S4", "S6"), NO_SLOPE)
-        | {"S1": NO_TEST, "S2": "its data is normalized", "S7": WARM},
+        | {"S1": NO_TEST, "S8": NO_POINT, "S2": "its data is normalized", "S7": WARM},
     ),
     Function(
         name="transport.grid_wasserstein",
