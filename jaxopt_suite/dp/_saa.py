@@ -255,7 +255,7 @@ def saa_simulate(
         devices: The devices to spread the chunks over, such as `jax.devices()`, also of
             several processes. Their number changes neither the scenarios nor the order
             of any sum.
-        progress: Whether to show a bar.
+        progress: Whether to show a bar. Of several costs, it shows the first.
 
     Returns:
         The mean and its standard error, shaped like what `cost_fn` returns.
@@ -300,7 +300,12 @@ def _simulate(
     devices = 1 if mesh is None else min(mesh.size, chunks)
     bar = None
     if progress:
-        bar = Progress("saa_simulate", total, unit="scenario", stride=size * devices)
+        several = jax.eval_shape(cost, key).size > 1
+        name = "saa_simulate, first cost" if several else "saa_simulate"
+        bar = Progress(name, total, unit="scenario", stride=size * devices)
+
+    def shown(means: Array) -> Array:
+        return means.ravel()[:1].sum()
 
     def sample(index: Array) -> Array:
         return cost(jax.random.fold_in(key, index))
@@ -315,7 +320,7 @@ def _simulate(
         moments = summarize(first)
         if bar:
             bar.update(
-                jnp.minimum((first + size) * devices, total), moments.mean.mean()
+                jnp.minimum((first + size) * devices, total), shown(moments.mean)
             )
         return moments
 
@@ -325,5 +330,5 @@ def _simulate(
         _pooled(jax.tree.map(lambda x: jnp.moveaxis(x, 0, -1), groups))
     )
     if bar:
-        bar.close(estimate.num_scenarios.max(), estimate.mean.mean())
+        bar.close(estimate.num_scenarios.max(), shown(estimate.mean))
     return estimate

@@ -82,3 +82,14 @@ def test_progress_under_grad(capfd):
     jax.effects_barrier()
     np.testing.assert_allclose(slope, value / 2, 1e-5)
     assert capfd.readouterr().err.count("\n") == 1
+
+
+def test_the_bar_shows_the_first_of_several_costs(capsys):
+    def cost_fn(key):
+        return np.array([3.0, 100.0, -7.0])
+
+    dp.saa_simulate(cost_fn, 8, key=jax.random.key(0), progress=True)
+    jax.effects_barrier()
+    last = capsys.readouterr().err.strip().split("\r")[-1]
+    assert "first cost" in last
+    assert last.endswith("value=3]")
