@@ -1,5 +1,6 @@
 """Native kernels, their loader, and the pure-JAX twin of each."""
 
+from jaxopt_suite._kernels import _digits as digits
 from jaxopt_suite._kernels._batch import batch_size, map_batch, run_batched, run_looped
 from jaxopt_suite._kernels._inventory import solve_inventory
 from jaxopt_suite._kernels._inventory_twin import ANY_OPTION, NO_VISIT, Customer
@@ -31,6 +32,7 @@ __all__ = [
     "batch_size",
     "choose_engine",
     "describe",
+    "digits",
     "lower_envelope",
     "map_batch",
     "minplus",

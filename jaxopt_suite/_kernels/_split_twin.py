@@ -6,6 +6,8 @@ pointer serves a whole chunk, so no static bound on a route's length is needed.
 That pointer needs loops whose length depends on the data, and on a GPU each of their
 tests is a trip to the host. So the wide form takes far larger chunks, and tries every
 predecessor in one masked minimum, as the paper does.
+
+Unlike the kernels, it also takes loads and times in two digits (_digits.py).
 """
 
 import functools
@@ -14,6 +16,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxopt_suite._kernels import _digits
 from jaxopt_suite._kernels._split_plan import (
     OVERLOADED,
     ROUTE_START,
@@ -43,13 +46,19 @@ class _Chunk(NamedTuple):
     capacity: Array
     penalty: Array | None
     verdict: Array  # 0 to solve; else the cost, NaN or +inf
+    fraction: Array | None = None  # of a capacity in two digits, which holds the rest
 
     def priced(self, threshold: Array, value: Array, load: Array) -> Array:
         """Adds the price of a route that fits if the load before it is high enough."""
         if self.penalty is None:
-            return jnp.where(load >= threshold, value, jnp.inf)
-        excess = threshold - load
+            return jnp.where(_at_most(threshold, load), value, jnp.inf)
+        excess = _digits.value(threshold - load)
+        excess = excess if self.fraction is None else excess - self.fraction
         return value + jnp.where(excess > 0, self.penalty * excess, 0)
+
+
+def _at_most(x: Array, y: Array) -> Array:
+    return _digits.value(x - y) <= 0 if jnp.iscomplexobj(x) else x <= y
 
 
 def solve(
@@ -95,7 +104,26 @@ def solve(
     return lax.fori_loop(0, chunks, solve_chunk, results)
 
 
+def _read_digits(plan: SplitPlan, demands: Array, hard: bool) -> _Chunk:
+    by_position = demands.T[plan.tour]
+    amounts = _digits.value(by_position)
+    total = jnp.where(amounts < 0, jnp.nan, amounts).sum(0)
+    most = 4.0 * _digits.base(total.dtype) ** 2
+    verdict = jnp.where(total < most, 0, jnp.where(total == jnp.inf, total, jnp.nan))
+    load = jnp.pad(_digits.running_sums(by_position), ((1, 0), (0, 0)))
+    low = jnp.floor(plan.capacity.imag)
+    return _Chunk(
+        jnp.where(verdict == 0, load, jnp.nan),
+        jnp.broadcast_to(lax.complex(plan.capacity.real, low), total.shape),
+        None if hard else plan.penalty,
+        verdict,
+        plan.capacity.imag - low,
+    )
+
+
 def _read(plan: SplitPlan, demands: Array, hard: bool, wide: bool) -> _Chunk:
+    if jnp.iscomplexobj(demands):
+        return _read_digits(plan, demands, hard)
     dtype = plan.cut_cost.dtype
     largest = jnp.finfo(dtype).max
     by_node = demands.T.astype(dtype)
@@ -138,7 +166,7 @@ def _best_splits(
     plan: SplitPlan, chunk: _Chunk, max_vehicles: int | None, track: bool, wide: bool
 ) -> tuple[Array, Array | None]:
     """Returns the costs and, if `track`, the predecessors (layers, n + 1, chunk)."""
-    start = jnp.full_like(chunk.load, jnp.inf).at[0].set(plan.cut_cost[0])
+    start = jnp.full_like(chunk.load.real, jnp.inf).at[0].set(plan.cut_cost[0])
     sweep = _wide_sweep if wide else _sweep
     if max_vehicles is None:
         value, predecessor = sweep(plan, chunk, start, None, track)
@@ -160,8 +188,8 @@ def _sweep(
     # them. Under a penalty only the best is kept, as (value, load, index), unless a
     # duration limit could rule that one out later.
     keeps_best = chunk.penalty is not None and not timed
-    infinite = jnp.full_like(chunk.capacity, jnp.inf)
-    zero = jnp.zeros_like(chunk.capacity, jnp.int32)
+    infinite = jnp.full_like(chunk.verdict, jnp.inf)
+    zero = jnp.zeros_like(chunk.verdict, jnp.int32)
 
     def step(i: Array, carry: tuple) -> tuple:
         values, predecessor, lo, overloaded = carry
@@ -171,7 +199,7 @@ def _sweep(
 
         def fits_nowhere(carry: tuple) -> Array:
             lo = carry[0]
-            return (lo < i - 1) & ~(_row(chunk.load, lo) >= threshold).any()
+            return (lo < i - 1) & ~_at_most(threshold, _row(chunk.load, lo)).any()
 
         def leave_behind(carry: tuple) -> tuple:
             lo, kept = carry
@@ -188,7 +216,9 @@ def _sweep(
                 candidate = priced(_row(source, p), _row(chunk.load, p))
                 better = candidate < value
                 if timed:
-                    better &= _row(plan.time_used, p) <= _row(plan.time_left, i - 1)
+                    better &= _at_most(
+                        _row(plan.time_used, p), _row(plan.time_left, i - 1)
+                    )
                 value = jnp.where(better, candidate, value)
                 index = None if index is None else jnp.where(better, p, index)
             return value, index
@@ -220,7 +250,7 @@ def _sweep(
         start,
         jnp.zeros_like(start, jnp.int32) if track else None,
         jnp.int32(0),
-        (infinite, jnp.zeros_like(infinite), zero) if keeps_best else None,
+        (infinite, jnp.zeros_like(chunk.capacity), zero) if keeps_best else None,
     )
     bounds = jnp.int32(1), jnp.int32(len(start))
     return lax.fori_loop(*bounds, step, vary_like(carry, start))[:2]
@@ -236,7 +266,8 @@ def _wide_sweep(
         values, predecessor = carry
         allowed = (positions >= _row(plan.earliest, i - 1)) & (positions < i)
         if plan.time_used.size > 0:
-            allowed &= jnp.pad(plan.time_used <= _row(plan.time_left, i - 1), (0, 1))
+            in_time = _at_most(plan.time_used, _row(plan.time_left, i - 1))
+            allowed &= jnp.pad(in_time, (0, 1))
         threshold = _row(chunk.load, i) - chunk.capacity
         priced = chunk.priced(threshold, values if fewer is None else fewer, chunk.load)
         priced = jnp.where(allowed[:, None], priced, jnp.inf)
@@ -260,7 +291,8 @@ def _trace_back(chunk: _Chunk, predecessors: Array, solved: Array) -> Array:
         start = jnp.where(ends_here, earlier, start)
         layer = jnp.maximum(layer - ends_here.astype(jnp.int32), 0)
         if chunk.penalty is not None:
-            overloaded = chunk.load[i] - chunk.load[start, lanes] > chunk.capacity
+            load = chunk.load[i] - chunk.load[start, lanes]
+            overloaded = ~_at_most(load, chunk.capacity)
             overloaded = jnp.where(ends_here, overloaded, carry[2])
         marks = jnp.where(start == i - 1, ROUTE_START, 0)
         marks += jnp.where(overloaded, OVERLOADED, 0)

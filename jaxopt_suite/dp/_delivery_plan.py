@@ -109,8 +109,11 @@ def follow(problem: InventoryProblem, node: Array) -> Outcome:
         jnp.take_along_axis(quantity, node, -1, mode="clip"),
     )
     load = loads(plan, problem.max_vehicles)
-    # A load that fitted when summed in another order is not refused.
-    margin = jnp.where(problem.penalty < jnp.inf, 0, 8 * jnp.finfo(load.dtype).eps)
+    # A load that fitted when summed in another order is not refused. Whole numbers
+    # have the same sum in any order, while floats can count them.
+    eps = jnp.finfo(load.dtype).eps
+    whole = (plan.amount % 1 == 0).all(-1, keepdims=True) & (load <= 2 / eps)
+    margin = jnp.where(whole | (problem.penalty < jnp.inf), 0, 8 * eps)
     over = load * (1 - margin) > problem.capacity
     excess = jnp.where(over, load - problem.capacity, 0).sum(-1)
     days_left = jnp.arange(days, 0, -1).astype(load.dtype)

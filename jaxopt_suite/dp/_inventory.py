@@ -23,6 +23,7 @@ from jaxopt_suite.dp._reinserter import (
     map_scenarios,
     where_solved,
 )
+from jaxopt_suite.dp._whole_numbers import require_exact
 
 _MOST_LEVELS = 1_000_000
 
@@ -139,6 +140,8 @@ def inventory_reinsertion(
     if isinstance(max_level, numbers.Real):
         name = "initial_level, which max_level bounds,"
         checks.in_range(name, initial_level, 0, float(max_level), "[]")
+    if checks.concrete(settings[-1]) == math.inf:
+        require_exact("max_level", max_level, checks.float_dtype(*scenario, *settings))
     shared = checks.flag("shared_first_day", shared_first_day)
     if checked_axis(axis_name) is not None and not shared:
         raise ValueError(

@@ -29,6 +29,7 @@ from jaxopt_suite.dp._delivery_plan import InventoryProblem
 from jaxopt_suite.dp._delivery_search import Searcher, SearchState
 from jaxopt_suite.dp._reinserter import Reinserter
 from jaxopt_suite.dp._routing_problem import checked_distances
+from jaxopt_suite.dp._whole_numbers import require_exact
 
 _BY_NODE = "max_level", "initial_level", "holding_cost", "stockout_cost"
 _SUPPLIER = "supplier_holding_cost", "supplier_level", "production"
@@ -209,6 +210,16 @@ def optimize_inventory_routing(
         checks.scalar("production", production),
         fleet,
     )
+    levels, room = checks.concrete(problem.max_level), checks.concrete(problem.capacity)
+    most = 0 if levels is None else np.broadcast_to(levels, nodes)[1:].sum(dtype=float)
+    if (
+        checks.concrete(problem.penalty) == math.inf
+        and room is not None
+        and room < most
+    ):
+        require_exact(
+            "capacity", capacity, checks.float_dtype(*jax.tree.leaves(problem))
+        )
     start = earlier = None
     if init is not None:
         expected = "a result of optimize_inventory_routing"

@@ -1,7 +1,9 @@
 """The data of a routing problem, checked once for `split` and `optimize_tour`."""
 
+import dataclasses
 import math
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
@@ -12,6 +14,7 @@ from jaxtyping import Array, Bool, Float, Int, Real
 from jaxopt_suite import _kernels
 from jaxopt_suite._core import checks
 from jaxopt_suite._kernels import Backend, Engine
+from jaxopt_suite.dp._whole_numbers import WholeNumbers, whole_numbers
 
 
 class RoutingProblem(eqx.Module):
@@ -23,6 +26,7 @@ class RoutingProblem(eqx.Module):
     penalty: Float[Array, ""] | None
     max_duration: Float[Array, ""] | None
     service_time: Float[Array, "#n+1"]
+    whole: WholeNumbers | None
     max_vehicles: int | None = eqx.field(static=True)
     engine: Engine = eqx.field(static=True)
 
@@ -30,22 +34,39 @@ class RoutingProblem(eqx.Module):
     def num_customers(self) -> int:
         return len(self.distances) - 1
 
-    def in_one_dtype(self) -> "RoutingProblem":
-        """Casts all to floats, but for int32 demands, which the kernels read as is."""
-        numbers = (
+    def _numbers(self) -> tuple[Any, ...]:
+        return (
             self.distances,
             self.capacity,
             self.penalty,
             self.max_duration,
             self.service_time,
         )
-        dtype = checks.float_dtype(self.demands, *numbers)
+
+    @property
+    def dtype(self) -> np.dtype:
+        return checks.float_dtype(self.demands, *self._numbers())
+
+    def with_scenarios(self, fn: Callable[[Array], Array]) -> "RoutingProblem":
+        """Selects or reshapes the scenarios, in each form that the demands have."""
+        whole = self.whole
+        if whole is not None and whole.demands is not None:
+            whole = dataclasses.replace(whole, demands=fn(whole.demands))
+        return dataclasses.replace(self, demands=fn(self.demands), whole=whole)
+
+    def in_one_dtype(self) -> "RoutingProblem":
+        """Casts all to floats, but for int32 demands, which the kernels read as is."""
+        numbers, dtype = self._numbers(), self.dtype
         demands = self.demands
         if (demands.dtype, dtype) != (jnp.int32, jnp.float32):
             demands = demands.astype(dtype)
         cast: Any = (None if x is None else jnp.asarray(x, dtype) for x in numbers)
         return RoutingProblem(
-            demands, *cast, max_vehicles=self.max_vehicles, engine=self.engine
+            demands,
+            *cast,
+            whole=self.whole,
+            max_vehicles=self.max_vehicles,
+            engine=self.engine,
         )
 
 
@@ -73,6 +94,7 @@ def checked_problem(
     backend: Backend,
 ) -> RoutingProblem:
     """Checks a user's arguments. Call `in_one_dtype` on the result, inside `jit`."""
+    given = demands, distances, capacity, max_duration, service_time
     distances = checked_distances(distances)
     nodes = len(distances)
     matching = f"to match distances {distances.shape}, with the depot first"
@@ -96,16 +118,18 @@ def checked_problem(
         max_vehicles = checks.count("max_vehicles", max_vehicles, least=1)
         if max_vehicles >= nodes - 1:  # a vehicle for each customer is no limit
             max_vehicles = None
-    return RoutingProblem(
+    problem = RoutingProblem(
         demands,
         distances,
         amount("capacity", capacity),
         None if penalty is None else amount("penalty", penalty),
         None if max_duration is None else amount("max_duration", max_duration),
         service_time,
+        None,
         max_vehicles,
         _kernels.choose_engine(backend, has_cuda=True),
     )
+    return dataclasses.replace(problem, whole=whole_numbers(*given, problem.dtype))
 
 
 def checked_tour(name: str, tour: Any, n: int) -> Int[Array, " n"]:

@@ -1,6 +1,5 @@
 """The best way to cut a giant tour into vehicle routes, in each demand scenario."""
 
-import dataclasses
 import functools
 import math
 from typing import Any
@@ -14,7 +13,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float
 
 from jaxopt_suite import _kernels
-from jaxopt_suite._core import checks, keep_rule
+from jaxopt_suite._core import checks, keep_rule, while_loop
 from jaxopt_suite._kernels import OVERLOADED, ROUTE_START, Backend
 from jaxopt_suite.dp._routing_problem import (
     RoutingProblem,
@@ -22,6 +21,7 @@ from jaxopt_suite.dp._routing_problem import (
     checked_tour,
     safe_tour,
 )
+from jaxopt_suite.dp._whole_numbers import exact_plan, total_excess
 
 
 class SplitResult(eqx.Module):
@@ -83,7 +83,7 @@ def split(
 
     where route (p, i) leaves the depot, serves customers p+1..i of the tour and
     returns. The price of an excess is +inf, or `penalty` for each unit. A tie goes to
-    the longest last route.
+    the longest last route. Whole demands and durations are summed exactly.
 
     The cost is differentiable in `distances`, `demands`, `capacity` and `penalty`,
     with the cuts held fixed. Its derivative is zero where it is not finite.
@@ -148,8 +148,7 @@ def _split(tour: Array, problem: RoutingProblem, return_routes: bool) -> SplitRe
         cost = jnp.zeros(batch, problem.distances.dtype)
         marks = jnp.zeros((*batch, 0), jnp.uint8)
     else:
-        rows = problem.demands.reshape(math.prod(batch), n + 1)
-        problem = dataclasses.replace(problem, demands=rows)
+        problem = problem.with_scenarios(lambda x: x.reshape(math.prod(batch), n + 1))
         cost, marks = _solve(return_routes, *safe_tour(tour), problem)
     starts = (marks & ROUTE_START > 0).reshape(*batch, n) if return_routes else None
     return SplitResult(cost.reshape(batch), starts)
@@ -168,24 +167,48 @@ def _solve(marks: bool, *operands: Any) -> tuple[Array, Array]:
 def _run_kernel(
     marks: bool, tour: Array, valid: Array, problem: RoutingProblem
 ) -> tuple[Array, Array]:
-    penalty = problem.penalty
-    plan, sound = _kernels.plan_split(
-        tour,
-        problem.distances,
-        problem.capacity,
-        jnp.full_like(problem.capacity, jnp.inf) if penalty is None else penalty,
-        problem.max_duration,
-        jnp.broadcast_to(problem.service_time, len(problem.distances)),
-        free_fleet=problem.max_vehicles is None,
-    )
-    cost, found = _kernels.solve_split(
-        plan,
-        problem.demands,
+    penalty, limit, whole = problem.penalty, problem.max_duration, problem.whole
+
+    def planned(limit: Array | None) -> tuple[_kernels.SplitPlan, Array]:
+        return _kernels.plan_split(
+            tour,
+            problem.distances,
+            problem.capacity,
+            jnp.full_like(problem.capacity, jnp.inf) if penalty is None else penalty,
+            limit,
+            jnp.broadcast_to(problem.service_time, len(problem.distances)),
+            free_fleet=problem.max_vehicles is None,
+        )
+
+    solve = functools.partial(
+        _kernels.solve_split,
         hard=penalty is None,
         max_vehicles=problem.max_vehicles,
         marks=marks,
-        engine=problem.engine,
     )
+
+    def exactly() -> tuple[Array, Array]:
+        assert whole is not None
+        own = plan
+        if limit is not None and whole.distances is not None:
+            # What this plan rules out is then too long in whole numbers, too.
+            own = planned(limit * (1 + 4 * jnp.finfo(limit.dtype).eps))[0]
+        demands = problem.demands if whole.demands is None else whole.demands
+        engine = _kernels.choose_engine("jax")
+        return solve(exact_plan(own, whole), demands, engine=engine)
+
+    plan, sound = planned(limit)
+    if whole is not None and whole.needed is None:
+        cost, found = exactly()
+    else:
+        cost, found = solve(plan, problem.demands, engine=problem.engine)
+    if whole is not None and whole.needed is not None:
+        # Unlike a cond, a loop of at most one pass is still skipped under vmap.
+        cost, found = while_loop(
+            lambda carry: carry[0],
+            lambda carry: (~carry[0], exactly()),
+            (whole.needed, (cost, found)),
+        )[1]
     valid &= sound
     return jnp.where(valid, cost, jnp.nan), jnp.where(valid, found, 0)
 
@@ -217,7 +240,11 @@ def _(marks: bool, primals: tuple, tangents: tuple) -> tuple:
 
         rate = jnp.where(num_overloaded > 0, problem.penalty, 0)
         change += rate * excess(moved.demands, moved.capacity)
-        change += moved.penalty * excess(problem.demands, problem.capacity)
+        if problem.whole is None or problem.whole.demands is None:
+            total = excess(problem.demands, problem.capacity)
+        else:
+            total = total_excess(problem.whole, tour, overloaded, overloaded & starts)
+        change += moved.penalty * total
 
     change = jnp.where(jnp.isfinite(cost), change, 0)
     found = found if marks else found[:, :0]

@@ -39,6 +39,32 @@ def score(tour: Array, problem: RoutingProblem) -> Score:
     return Score((~served).mean(dtype=costs.dtype), jnp.where(served, costs, 0).mean())
 
 
+def guiding_score(tour: Array, problem: RoutingProblem) -> Score:
+    """Like `score`, but it also tells apart tours that break a limit on the fleet.
+
+    Under a tight fleet most tours are infeasible, and +inf shows no way out.
+    """
+    if problem.max_vehicles is None:
+        return score(tour, problem)
+    # A steep price for a hard capacity: an excess of 1% costs a trip to everyone.
+    price = 100 * round_trips(problem).sum() / problem.capacity
+    if problem.penalty is not None:
+        price = jnp.where(problem.penalty < jnp.inf, problem.penalty, price)
+    problem = dataclasses.replace(problem, penalty=price)
+    found = score(tour, problem)
+    if problem.max_duration is None:
+        return found
+    # Durations have no price, but shorter routes need fewer vehicles.
+    free = score(tour, dataclasses.replace(problem, max_vehicles=None))
+    return found._replace(cost=jnp.where(found.unserved > 0, free.cost, found.cost))
+
+
+def round_trips(problem: RoutingProblem) -> Array:
+    """Returns each customer's way from the depot and back, or 0 if it is forbidden."""
+    trips = problem.distances[0, 1:] + problem.distances[1:, 0]
+    return abs(jnp.where(trips < jnp.inf, trips, 0))
+
+
 def ranked(scores: Score) -> Array:
     """Returns the costs, with +inf for the tours that serve fewer than another."""
     return jnp.where(scores.unserved == scores.unserved.min(), scores.cost, jnp.inf)
@@ -77,7 +103,7 @@ class Annealer(eqx.Module):
         tour, found = self._move(state, temperature)
 
         steps = state.steps + 1
-        if self.audit_period > 1 or self._softens:
+        if self.audit_period > 1 or self._moves_are_inexact:
             due = (steps % self.audit_period == 0) | (steps == self.max_steps)
             # Unlike a cond, a loop of at most one pass is still skipped under vmap.
             found = lax.while_loop(
@@ -89,8 +115,9 @@ class Annealer(eqx.Module):
         best_tour, best = optax.tree.where(
             better, (tour, found), (state.best_tour, state.best)
         )
-        # The descent starts from the best tour that annealing met.
-        tour = jnp.where(hot & ~self.is_annealing(steps), best_tour, tour)
+        # The descent starts from the best tour that annealing met, if that serves any.
+        cooled = hot & ~self.is_annealing(steps) & (best.unserved < 1)
+        tour = jnp.where(cooled, best_tour, tour)
         idle = jnp.where(better | hot, 0, state.idle + 1)
         return SearchState(tour, best_tour, best, steps, idle)
 
@@ -106,31 +133,33 @@ class Annealer(eqx.Module):
         # A move that changes nothing would only add to the odds of staying.
         luck = luck.at[1:].add(jnp.where((drawn == state.tour).all(1), -jnp.inf, 0))
 
-        scores = self._scores(tours, draws[0, 1], _SCREEN)
-        if len(self.problem.demands) > _SCREEN:
+        # Moves are screened by the kernel, also where that rounds whole numbers.
+        rounded = dataclasses.replace(self.problem, whole=None)
+        whole = self.problem.whole
+        large = whole is not None and whole.needed is None
+        scores = _scores(tours, rounded, draws[0, 1], _SCREEN)
+        if large or len(self.problem.demands) > _SCREEN:
             best = lax.top_k((luck - ranked(scores))[1:], _FINALISTS)[1]
             kept = jnp.append(0, best + 1)
             tours, luck = tours[kept], luck[kept]
-            scores = self._scores(tours, draws[0, 2], _CONFIRM)
+            problem = self.problem if large else rounded
+            scores = _scores(tours, problem, draws[0, 2], _CONFIRM)
         chosen = jnp.argmax(luck - ranked(scores))
         return tours[chosen], jax.tree.map(lambda x: x[chosen], scores)
 
     @property
-    def _softens(self) -> bool:
-        return self.problem.max_vehicles is not None and self.problem.penalty is None
+    def _moves_are_inexact(self) -> bool:
+        whole = self.problem.whole
+        may_round = whole is not None and whole.needed is not None
+        return may_round or self.problem.max_vehicles is not None
 
-    def _scores(self, tours: Array, draw: Array, count: int) -> Score:
-        """Scores tours on the same random run of at most `count` scenarios."""
-        problem = self.problem
-        spare = len(problem.demands) - count
-        if spare > 0:
-            first = (draw * (spare + 1)).astype(jnp.int32)
-            demands = lax.dynamic_slice_in_dim(problem.demands, first, count)
-            problem = dataclasses.replace(problem, demands=demands)
-        if self._softens:
-            # Under a tight fleet most tours are infeasible, and +inf shows no way out.
-            # So moves see a steep price: an excess of 1% costs a trip to everyone.
-            trips = problem.distances[0, 1:] + problem.distances[1:, 0]
-            price = 100 * abs(jnp.where(trips < jnp.inf, trips, 0)).sum()
-            problem = dataclasses.replace(problem, penalty=price / problem.capacity)
-        return jax.vmap(score, (0, None))(tours, problem)
+
+def _scores(tours: Array, problem: RoutingProblem, draw: Array, count: int) -> Score:
+    """Scores tours on the same random run of at most `count` scenarios."""
+    spare = len(problem.demands) - count
+    if spare > 0:
+        first = (draw * (spare + 1)).astype(jnp.int32)
+        problem = problem.with_scenarios(
+            lambda x: lax.dynamic_slice_in_dim(x, first, count)
+        )
+    return jax.vmap(guiding_score, (0, None))(tours, problem)

@@ -26,7 +26,15 @@ from jaxopt_suite.dp._routing_problem import (
     safe_tour,
 )
 from jaxopt_suite.dp._split import tour_costs
-from jaxopt_suite.dp._tour_annealing import Annealer, Score, SearchState, ranked, score
+from jaxopt_suite.dp._tour_annealing import (
+    Annealer,
+    Score,
+    SearchState,
+    guiding_score,
+    ranked,
+    round_trips,
+    score,
+)
 from jaxopt_suite.dp._tour_moves import nearest_customers
 from jaxopt_suite.dp._tour_start import first_tours
 
@@ -177,7 +185,24 @@ def _best_first_tour(problem: RoutingProblem, nearest: Array) -> tuple[Array, Sc
     tours = first_tours(problem.distances, demands, problem.capacity, nearest)
     scores = jax.vmap(score, (0, None))(tours, problem)
     best = ranked(scores).argmin()
+    if problem.max_vehicles is not None:
+        guided = ranked(jax.vmap(guiding_score, (0, None))(tours, problem)).argmin()
+        best = jnp.where(scores.unserved[best] < 1, best, guided)
     return jax.tree.map(lambda x: x[best], (tours, scores))
+
+
+def _typical_cost(tour: Array, start: Score, problem: RoutingProblem) -> Array:
+    """The start's cost in the scenarios that it serves, or an estimate if none.
+
+    The estimate is the tour's length, and each customer's share of a full vehicle's
+    trip (Haimovich and Rinnooy Kan, 1985).
+    """
+    onward = problem.distances[tour[:-1], tour[1:]]
+    demands = problem.demands[:, 1:].mean(0, dtype=onward.dtype)
+    shares = jnp.where(demands < problem.capacity, demands / problem.capacity, 1)
+    estimate = jnp.where(onward < jnp.inf, onward, 0).sum()
+    estimate += (shares * round_trips(problem)).sum()
+    return jnp.where(start.unserved < 1, start.cost / (1 - start.unserved), estimate)
 
 
 @jax.custom_jvp
@@ -220,7 +245,7 @@ def _optimize(
     if earlier is not None:
         unchanged = jnp.isclose(earlier[0], start.cost, rtol=1e-6, atol=0)
         idle = jnp.where(unchanged, earlier[1], idle).astype(jnp.int32)
-    scale = jnp.where(start.unserved < 1, start.cost / (1 - start.unserved), 0)
+    scale = _typical_cost(tour, start, problem)
     temperature = temperature.astype(scale.dtype) * abs(scale) / n
     annealer = Annealer(problem, nearest, key, temperature, max_steps)
 

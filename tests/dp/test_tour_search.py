@@ -3,6 +3,7 @@ import itertools
 import jax
 import numpy as np
 import pytest
+from scipy.optimize import linear_sum_assignment
 
 from jaxopt_suite import Status, dp
 from jaxopt_suite.dp._tour_moves import DRAWS_FOR_A_MOVE, nearest_customers, neighbors
@@ -121,3 +122,23 @@ def test_moves_and_starts_are_permutations_whatever_the_numbers(n):
         )
         found = np.vstack(tours(distances, distances[0]))
         assert (np.sort(found) == np.arange(1, n + 1)).all()
+
+
+def test_a_start_that_needs_too_many_vehicles_is_annealed():
+    # Each vehicle must take a 7 and a 3, and the start has all the 7s first.
+    points = np.random.default_rng(0).uniform(size=(9, 2))
+    distances = np.linalg.norm(points[:, None] - points, axis=2)
+    problem = np.array([[0, 7, 7, 7, 7, 3, 3, 3, 3]]), distances, 10
+    found = dp.optimize_tour(
+        *problem,
+        key=jax.random.key(0),
+        tour=np.arange(1, 9),
+        max_vehicles=4,
+        max_steps=200,
+        patience=5,
+    ).check()
+    assert found.steps >= 170
+    pairs = distances[0, 1:5, None] + distances[1:5, 5:] + distances[5:, 0]
+    np.testing.assert_allclose(
+        found.value, pairs[linear_sum_assignment(pairs)].sum(), 1e-5
+    )

@@ -98,6 +98,7 @@ CASES = [
         exempt={
             "E6": "another customer changes the random path of a heuristic",
             "S1": "a heuristic has no optimality test",
+            "S8": "it says FINISHED: the problem is NP-hard, and no plan is certified",
         },
     ),
 ]
