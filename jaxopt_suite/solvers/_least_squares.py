@@ -17,15 +17,20 @@ from jaxopt_suite._core import (
     checks,
     envelope,
     first_status,
-    implicit_root,
     iterate,
     refuse_derivative,
     stop_gradient,
 )
 from jaxopt_suite._kernels import vary_like
 from jaxopt_suite._numerics import flatten, method_for
+from jaxopt_suite.solvers._fit_optimality import Fit
 from jaxopt_suite.solvers._marquardt import Marquardt, State
-from jaxopt_suite.solvers._problem import is_valid, like_start, settings_status
+from jaxopt_suite.solvers._problem import (
+    implicit_minimum,
+    is_valid,
+    like_start,
+    settings_status,
+)
 
 if TYPE_CHECKING:
     import lineax as lx
@@ -34,7 +39,6 @@ if TYPE_CHECKING:
 @eqx.filter_jit
 def _least_squares(
     residual_fn: Callable[..., Any],
-    x0: Any,
     start: Any,
     rest: Any,
     args: tuple[Any, ...],
@@ -47,7 +51,6 @@ def _least_squares(
     **options: Any,
 ) -> Solution:
     start, as_tree = flatten("x0", stop_gradient(start))
-    extent = abs(flatten("x0", stop_gradient(x0))[0])
     damping, rtol, atol = stop_gradient(numbers)
 
     def residuals(x: Array) -> Array:
@@ -60,7 +63,7 @@ def _least_squares(
     first = residuals(start)
     if first.size == 0:
         raise ValueError("residual_fn must return at least one number, got none.")
-    start = vary_like(start, first, numbers, extent)
+    start = vary_like(start, first, numbers)
     if method == "auto":
         method = method_for(first.size, start.size)
     if method == "dual" and first.size >= start.size:
@@ -74,45 +77,32 @@ def _least_squares(
     def frozen(x: Array) -> Array:
         return jax.core.eval_jaxpr(traced.jaxpr, closure, x)[0]
 
-    iteration = Marquardt(frozen, method, uniform, cg_steps, rtol, atol)
+    iteration = Marquardt(Fit(frozen, method, cg_steps, rtol, atol), uniform)
 
     def report(state: State) -> Report:
-        point = state.point
-        status = first_status((invalid >= 0, invalid), (state.stalled, Status.STALLED))
-        value = (point.residuals**2).sum() / 2
-        return Report(
-            point.x, value, point.removable, iteration.tolerance(point), status
+        point, verdict = state.point, state.verdict
+        status = first_status(
+            (invalid >= 0, invalid),
+            (state.stalled & verdict.saddle, Status.NON_CONVEX),
+            (state.stalled, Status.STALLED),
         )
+        tolerance = jnp.where(verdict.solved, verdict.removable, -1)
+        return Report(point.x, point.value, verdict.removable, tolerance, status)
 
     found, last = iterate(
         iteration.advance,
         report,
-        iteration.start(start, extent, damping),
+        iteration.start(start, damping),
         name="least squares",
         best_by="value",
         **options,
     )
-
-    tags = ()
     if linear_solver is None and method == "cg":
         import lineax as lx
 
         linear_solver = lx.CG(rtol=float(jnp.finfo(start.dtype).eps) ** 0.5, atol=0.0)
-    if linear_solver is not None:
-        import lineax as lx
-
-        tags = lx.positive_semidefinite_tag
     valid = is_valid(found)
-    # An iterative solve needs even scales too. Powers of two leave x as it is.
-    lengths = jnp.where(valid, last.point.lengths, 1)
-    units = jnp.ldexp(jnp.ones_like(lengths), -jnp.frexp(lengths)[1]) if tags else 1
-    x = units * implicit_root(
-        jax.grad(lambda scaled: objective(units * scaled)),
-        found.x / units,
-        valid=valid,
-        linear_solver=linear_solver,
-        tags=tags,
-    )
+    x = implicit_minimum(objective, found, linear_solver, last.verdict.basis)
     if first.size < start.size:
         x = refuse_derivative(
             x,
@@ -143,19 +133,21 @@ def least_squares_lm(
 ) -> Solution:
     """Finds a local minimum of half the sum of squared residuals.
 
-    Each step tries `x - (mu * D^2 + J.T @ J)^-1 J.T @ r`. The diagonal D holds the
-    largest length that each column of J has had, so the unknowns' units do not matter.
-    With rho the ratio of the actual to the predicted decrease, the step is taken if
-    rho > 0, and mu is multiplied by `max(1/10, 1 - (2 rho - 1)^3)`. Failures in a row
-    multiply mu by 2, 4, 8 and so on.
+    Each step tries `x - (mu * D^2 + J.T @ J)^-1 J.T @ r`. The diagonal D follows the
+    lengths of J's columns, so the unknowns' units do not matter. With rho the ratio of
+    the actual to the predicted decrease, the step is taken if rho > 0, and mu is
+    multiplied by `max(1/10, 1 - (2 rho - 1)^3)`. Failures in a row multiply mu by 2, 4,
+    8 and so on. A slow fit gets second-order corrections to its steps.
 
-    The solution's `residual` is the length of the part of r that one more step would
-    remove, to first order, beyond what rounding x does to each residual. That step is
-    along the gradient and, once this passes, a barely damped Gauss-Newton step. The
-    status is `SOLVED` when both remove at most `atol + rtol * norm(r)`.
+    The status is `SOLVED` when r is orthogonal to each column q of J, and of the Q in
+    its QR factorization: `abs(q @ r) <= atol + rtol * abs(q) @ abs(r)`, beyond
+    rounding. The solution's `residual`, the length of what one more undamped step would
+    remove from r, must also be at most `atol + rtol * norm(r)`. Where J is singular,
+    the Hessian decides.
 
     Derivatives of `x` and `value` are implicit, and need an isolated minimum. With
-    fewer residuals than unknowns there is none, and asking for them raises.
+    redundant unknowns that of `x` is NaN, and with fewer residuals than unknowns asking
+    for either raises.
 
     Args:
         residual_fn: `residual_fn(x, *args)` gives an array or a pytree of residuals.
@@ -182,7 +174,8 @@ def least_squares_lm(
         progress: Whether to show a bar.
 
     Returns:
-        A `Solution`. `STALLED` means that no step, however short, lowered the value.
+        A `Solution`. `STALLED` means that no step lowered the value at a point that
+        the precision cannot confirm, and `NON_CONVEX` that it is stuck at a saddle.
 
     Examples:
         >>> import jax.numpy as jnp
@@ -211,7 +204,6 @@ def least_squares_lm(
     damping = jnp.asarray(checks.scalar("damping", damping, ends="()"), dtype)
     return _least_squares(
         residual_fn,
-        x0,
         start,
         rest,
         checks.arguments(args),

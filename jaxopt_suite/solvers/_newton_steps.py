@@ -1,4 +1,8 @@
-"""The steps of the regularized Newton method and their tests, on flat vectors."""
+"""The steps of the regularized Newton method, on flat vectors.
+
+The paper's step measures lengths in a fixed metric. Where that does not suit the
+unknowns' units, and close to the end, a refinement on the true Hessian takes over.
+"""
 
 import dataclasses
 from collections.abc import Callable
@@ -24,35 +28,40 @@ from jaxopt_suite.solvers._curvature import (
     curvature_at,
     hessian,
 )
-from jaxopt_suite.solvers._decrement import dense_test, iterative_test
+from jaxopt_suite.solvers._hessian_model import Dense, MatrixFree
 from jaxopt_suite.solvers._metric import Metric
-from jaxopt_suite.solvers._problem import (
-    Problem,
-)
+from jaxopt_suite.solvers._newton_refinement import Point, Refinement, Test
+from jaxopt_suite.solvers._problem import Problem
+from jaxopt_suite.solvers._rounding import precision, vanishing, when
 
 _MOST_TRIALS, _CG_RTOL = 60, 1e-4
-
-
-class _Point(NamedTuple):
-    x: Array
-    value: Array
-    gradient: Array
-    norm: Array
+# The identity is a poor metric if the curvature's diagonal spreads more widely than
+# this, or if exact Newton steps have not ended after this many.
+_WIDEST_DIAGONAL, _MOST_PLAIN_STEPS = 1e6, 64
+# The refinement has stalled after this many steps that show no progress.
+_MOST_IDLE = 30
 
 
 class State(NamedTuple):
     """What one step hands to the next."""
 
-    point: _Point
+    point: Point
     gamma: Array
+    steps: Array
     solves: Array
-    flatness: Array  # a guess of the Newton decrement over the gradient's norm
+    flatness: Array  # a guess of the Newton decrement's root over the gradient's norm
     tested: Array  # whether that guess comes from a test
+    refining: Array  # whether the refinement has taken over for good
+    damping: Array  # the refinement's
+    decrement: Array  # at its last step
+    idle: Array
+    extent: Array  # the largest size that each unknown has had
+    basis: Array  # for derivatives
     status: Array
 
 
 class _Trial(NamedTuple):
-    point: _Point
+    point: Point
     gamma: Array
     accepted: Array
     last: Array  # whether the search ends here
@@ -71,25 +80,35 @@ class Newton:
     dense_test: bool
     adaptive: bool
     cg_steps: int
-    least_size: Array  # smaller entries of x count as 0, which no step would reach
     rtol: Array
     atol: Array
     target: Array
 
-    def at(self, x: Array) -> _Point:
+    def at(self, x: Array) -> Point:
         value, gradient = stop_gradient(jax.value_and_grad(self.problem)(x))
-        return vary_like(_Point(x, value, gradient, self.metric.dual_norm(gradient)), x)
+        return vary_like(Point(x, value, gradient, self.metric.dual_norm(gradient)), x)
 
-    def _solver(self, linear: Linear, point: _Point) -> tuple[Any, Array]:
-        """Returns the step as a function of the damping, and `x @ H @ x` or more."""
-        metric, x = self.metric, point.x
+    def _solver(self, linear: Linear, point: Point) -> tuple[Any, Array, Array]:
+        """Returns the step as a function of the damping, and two facts of the matrix.
+
+        They are `x @ H @ x` or more, and whether its diagonal is badly scaled.
+        """
+        metric, x, uneven = self.metric, point.x, jnp.array(False)
         if self.dense:
             matrix = stop_gradient(linear.matrix())
             stiffness = matmul(abs(x), matmul(abs(matrix), abs(x)))
+            diagonal = abs(jnp.diag(matrix))
+            uneven = (
+                (diagonal > 0) & (_WIDEST_DIAGONAL * diagonal < diagonal.max())
+            ).any()
             if self.linear_solver is None:
-                return lambda damping: shifted_solve(
-                    matrix + damping * metric.dense(x), 0, -point.gradient
-                ), stiffness
+                return (
+                    lambda damping: shifted_solve(
+                        matrix + damping * metric.dense(x), 0, -point.gradient
+                    ),
+                    stiffness,
+                    uneven,
+                )
             linear = Linear(lambda v: matmul(matrix, v), lambda: matrix)
         else:
             stiffness = matmul(abs(x), abs(stop_gradient(linear.matvec(x))))
@@ -107,12 +126,13 @@ class Newton:
                 return metric.restore(found)
             return metric.restore(_with_lineax(matvec, b, self.linear_solver))
 
-        return step, stiffness
+        return step, stiffness, uneven
 
-    def step(self, state: State) -> State:
+    def _plain_step(self, state: State, due: Array) -> State:
+        """Takes the paper's step."""
         point, eps = state.point, float(jnp.finfo(state.gamma.dtype).eps)
         linear = curvature_at(self.curvature, self.problem, point.x)
-        solve, stiffness = self._solver(linear, point)
+        solve, stiffness, uneven = self._solver(linear, point)
         noise = 8 * eps * (abs(point.value) + stiffness)
 
         def attempt(last: _Trial) -> _Trial:
@@ -141,82 +161,126 @@ class Newton:
         trial, gamma, accepted, _, solves = while_loop(
             lambda trial: ~trial.last & (trial.solves < _MOST_TRIALS),
             attempt,
-            _Trial(point, 2 * gamma, no, no, jnp.int32(0)),
+            _Trial(point, 2 * gamma, no, ~due, jnp.int32(0)),
         )
         step = trial.x - point.x
         if self.adaptive:
             gamma = jnp.minimum(2 * gamma, 2**20 * self.metric.norm(step))
         flatness = jnp.sqrt(abs(matmul(point.gradient / point.norm, step)) / point.norm)
-        following = State(
-            optax.tree.where(accepted, trial, point),
-            jnp.where(accepted, gamma, state.gamma),
-            state.solves + solves,
-            jnp.where(state.tested | ~accepted, state.flatness, flatness),
-            state.tested,
-            first_status((~accepted, Status.STALLED)),
+        slow = self.curvature == "exact" and state.steps >= _MOST_PLAIN_STEPS
+        unsuited = (uneven | slow) & (self.metric.matrix is None)
+        unsuited |= vanishing(point.x, trial.x, state.extent).any()
+        return state._replace(
+            point=optax.tree.where(accepted, trial, point),
+            gamma=jnp.where(accepted, gamma, state.gamma),
+            solves=state.solves + solves,
+            flatness=jnp.where(state.tested | ~accepted, state.flatness, flatness),
+            refining=~accepted | unsuited & self.adaptive,
         )
-        return self.judged(following)
+
+    def _allowed(self, point: Point) -> Array:
+        """Returns the decrement below which a point is close to the end."""
+        return 4 * jnp.maximum(self.rtol**2, precision(point.x)) * abs(point.value)
+
+    def _refine(self, state: State, due: Array) -> State:
+        """Tests the point. If it is close or `refining`, steps and tests again."""
+        point, eps = state.point, precision(state.gamma)
+        linear = hessian(self.problem, point.x)
+
+        def matvec(v: Array) -> Array:
+            return stop_gradient(linear.matvec(v))
+
+        if self.dense_test:
+            model = Dense.of(matvec, point.gradient, due)
+        else:
+            model = MatrixFree.of(matvec, point.gradient, 10 * self.cg_steps)
+        refinement = Refinement(self.problem, self.at, matvec, model)
+
+        def moved(state: State, test: Test) -> tuple[State, Array]:
+            """Returns the next state, and whether this Hessian still serves there."""
+            rounding = eps**1.5 * refinement.stiffness(point.x)
+            close = test.decrement <= self._allowed(point) + rounding
+            moves = due & ~test.stationary & (close | state.refining)
+            found = refinement.search(
+                point, test.slopes, state.damping, state.extent, moves
+            )
+            idle = state.idle + (found.hidden & (2 * test.decrement > state.decrement))
+            stuck = state.refining & ~found.accepted | (idle >= _MOST_IDLE)
+            flatness = jnp.sqrt(test.decrement) / point.norm
+            known = jnp.isfinite(flatness)
+            return state._replace(
+                point=optax.tree.where(found.accepted, found.point, point),
+                solves=state.solves + jnp.frexp(found.growth)[1] - 2,
+                flatness=jnp.where(known, flatness, state.flatness),
+                tested=known,
+                refining=moves,
+                damping=found.damping,
+                decrement=test.decrement,
+                idle=idle,
+                status=first_status((stuck, Status.STALLED)),
+            ), found.accepted & close & self.dense_test
+
+        def visit(carry: tuple[State, Array, Array, Array]) -> Any:
+            state, _, _, first = carry
+            test = refinement.test(
+                state.point, self.rtol, due & (state.refining | ~first)
+            )
+            kept = state, jnp.array(False)
+            state, again = when(first, lambda: moved(state, test), kept, point.x)
+            return state, test.stationary, again, jnp.array(False)
+
+        yes = jnp.array(True)
+        state, stationary, *_ = while_loop(
+            lambda c: c[2], visit, (state, ~yes, due, yes)
+        )
+        status = first_status(
+            (refinement.is_minimum(state.point, stationary), Status.SOLVED),
+            (stationary & model.saddle, Status.NON_CONVEX),
+            (stationary, Status.STALLED),
+            (True, state.status),
+        )
+        return state._replace(basis=model.basis(), status=status)
 
     def start(self, x: Array, gamma: Array, warm: bool) -> State:
         """Only a warm start is likely enough to be a minimum to be tested at once."""
-        flatness = jnp.full_like(gamma, 0 if warm else jnp.inf)
+        zero, no, ones = jnp.int32(0), jnp.array(False), jnp.ones_like(x)
         state = State(
-            self.at(x),
-            gamma,
-            jnp.int32(0),
-            flatness,
-            jnp.array(False),
-            jnp.int32(RUNNING),
+            point=self.at(x),
+            gamma=gamma,
+            steps=zero,
+            solves=zero,
+            flatness=jnp.full_like(gamma, 0 if warm else jnp.inf),
+            tested=no,
+            refining=no,
+            damping=jnp.zeros_like(gamma),
+            decrement=jnp.full_like(gamma, jnp.inf),
+            idle=zero,
+            extent=abs(x),
+            basis=jnp.diag(ones) if self.dense_test else ones,
+            status=jnp.int32(RUNNING),
         )
-        return self.judged(state)
+        return self._judged(state)
 
-    def judged(self, state: State) -> State:
-        """Runs the costly test of a minimum, if a guess says that it might pass."""
-        point, eps = state.point, float(jnp.finfo(state.gamma.dtype).eps)
-        sizes, allowed = abs(point.x) + self.least_size, self.rtol**2 * abs(point.value)
-        enough = (point.norm < self.atol) | (point.value <= self.target)
+    def step(self, state: State) -> State:
+        """Runs the costly test if a guess says that it might pass, and takes a step."""
+        point, eps = state.point, precision(state.gamma)
         guess = state.flatness * point.norm
-        near = state.flatness * guess <= 64 * eps * self.metric.norm(sizes)
-        due = (guess**2 <= 4 * allowed) | near | (point.norm == 0)
-        due = (due | (state.status == Status.STALLED)) & ~enough
+        near = state.flatness * guess <= 64 * eps * self.metric.norm(point.x)
+        near |= (guess**2 <= self._allowed(point)) | (point.norm == 0)
+        # Under vmap a finished element goes on, and must not ask for costly work.
+        finite = jnp.isfinite(point.value) & jnp.isfinite(point.norm)
+        due = finite & (state.status == RUNNING) & (near | state.refining)
+        tested = when(due, lambda: self._refine(state, due), state, point.x)
+        plain = finite & (tested.status == RUNNING) & ~tested.refining
+        state = when(plain, lambda: self._plain_step(tested, plain), tested, point.x)
+        extent = jnp.maximum(state.extent, abs(state.point.x))
+        return self._judged(state._replace(steps=state.steps + 1, extent=extent))
 
-        def test(_: tuple[State, Array]) -> tuple[State, Array]:
-            linear = hessian(self.problem, point.x)
-            if self.dense_test:
-                found = dense_test(
-                    stop_gradient(linear.matrix()), point.gradient, sizes
-                )
-            else:
-                found = iterative_test(
-                    lambda v: stop_gradient(linear.matvec(v)),
-                    point.gradient,
-                    sizes,
-                    10 * self.cg_steps,
-                )
-            decrement, stiffness, saddle = found
-            passed = decrement <= allowed + 16 * eps**2 * stiffness
-            passed &= jnp.isfinite(stiffness)
-            # Unless it is stuck there, the iteration may yet slide off a saddle.
-            stuck = (state.status == Status.STALLED) | (point.norm == 0)
-            status = first_status(
-                (passed & ~saddle, Status.SOLVED),
-                (passed & stuck, Status.NON_CONVEX),
-                (stuck, Status.STALLED),
-            )
-            flatness = jnp.sqrt(decrement) / point.norm
-            known = jnp.isfinite(flatness)
-            following = state._replace(
-                flatness=jnp.where(known, flatness, state.flatness),
-                tested=known,
-                status=status,
-            )
-            return following, jnp.array(False)
-
-        # Unlike a cond, a loop is skipped under vmap too when no element needs it.
-        carry = state, due & jnp.isfinite(point.value) & jnp.isfinite(point.norm)
-        state = while_loop(lambda carry: carry[1], test, carry)[0]
+    def _judged(self, state: State) -> State:
+        point, limits = state.point, jnp.finfo(state.gamma.dtype)
+        enough = (point.norm < self.atol) | (point.value <= self.target)
         lost = (state.status == Status.STALLED) & (
-            point.value < -eps * jnp.finfo(point.value.dtype).max
+            point.value < -limits.eps * limits.max
         )
         status = first_status(
             (enough, Status.SOLVED), (lost, Status.UNBOUNDED), (True, state.status)

@@ -16,6 +16,7 @@ from jaxopt_suite._core import (
     first_status,
     implicit_root,
 )
+from jaxopt_suite._numerics import matmul
 
 
 class Problem(NamedTuple):
@@ -69,16 +70,42 @@ def is_valid(found: Solution) -> Array:
     return (found.status != Status.NON_FINITE) & (found.status != Status.INVALID_INPUT)
 
 
-def at_minimum(
-    problem: Problem, found: Solution, linear_solver: Any
-) -> tuple[Any, Array]:
-    """Returns an unconstrained minimiser and its value, with their derivatives."""
-    tags, valid = (), is_valid(found)
+def implicit_minimum(
+    objective: Callable[[Array], Array],
+    found: Solution,
+    linear_solver: Any,
+    basis: Array,
+) -> Array:
+    """Returns an unconstrained minimiser, with its derivative.
+
+    The Hessian is taken along the columns of `basis`, which may be given as a diagonal.
+    Where it is well conditioned in them, the derivative loses half as many digits as
+    in the unknowns themselves. A column of zeros makes the derivative NaN.
+    """
+    tags = ()
     if linear_solver is not None:
         import lineax as lx
 
         tags = lx.positive_semidefinite_tag
-    x = implicit_root(
-        jax.grad(problem), found.x, valid=valid, linear_solver=linear_solver, tags=tags
+    basis = jnp.where(jnp.isfinite(basis), basis, 0)
+
+    def moved(y: Array) -> Array:
+        return found.x + (basis * y if basis.ndim == 1 else matmul(basis, y))
+
+    y = implicit_root(
+        jax.grad(lambda y: objective(moved(y))),
+        0 * jnp.nan_to_num(found.x),  # zeros, but batched as their derivative is
+        valid=is_valid(found),
+        linear_solver=linear_solver,
+        tags=tags,
     )
-    return problem.whole(x), envelope(problem, x, valid=valid)
+    return moved(y)
+
+
+def at_minimum(
+    problem: Problem, found: Solution, linear_solver: Any, basis: Array | None = None
+) -> tuple[Any, Array]:
+    """Returns an unconstrained minimiser and its value, with their derivatives."""
+    basis = jnp.ones_like(found.x) if basis is None else basis
+    x = implicit_minimum(problem, found, linear_solver, basis)
+    return problem.whole(x), envelope(problem, x, valid=is_valid(found))

@@ -33,6 +33,7 @@ from jaxopt_suite.solvers._problem import (
     like_start,
     settings_status,
 )
+from jaxopt_suite.solvers._rounding import ALWAYS_FORMED
 
 if TYPE_CHECKING:
     import lineax as lx
@@ -81,10 +82,9 @@ def _minimize(
         metric=metric,
         linear_solver=linear_solver,
         dense=small and not (method == "auto" and is_low_rank(curvature)),
-        dense_test=small,
+        dense_test=small or len(x) <= ALWAYS_FORMED,
         adaptive=adaptive,
         cg_steps=cg_steps,
-        least_size=abs(x0) / 1024,
         rtol=tolerances[0],
         atol=tolerances[1],
         target=target,
@@ -118,7 +118,7 @@ def _minimize(
         import lineax as lx
 
         linear_solver = lx.CG(rtol=float(jnp.finfo(x.dtype).eps) ** 0.5, atol=0.0)
-    x, value = at_minimum(problem, found, linear_solver)
+    x, value = at_minimum(problem, found, linear_solver, state.basis)
     return NewtonSolution(
         x=x,
         value=value,
@@ -160,11 +160,13 @@ def regularized_newton(
     gamma is halved until `f(x) - f(x+) >= |g+|^2 / (8 * lambda)`, and then doubled for
     the next step. A matrix that is indefinite counts as a failure.
 
-    The status is `SOLVED` when `g @ inv(hessian) @ g`, twice what an exact Newton step
-    would gain, is at most `rtol^2 * abs(f)` plus the effect of rounding x, and no
-    negative curvature shows. That test uses the true Hessian, whatever `curvature` is.
-    `atol` and `target` each end the run without it. Derivatives are implicit, and need
-    an isolated minimum.
+    Close to the end, and wherever that search does not suit the unknowns' units, damped
+    Newton steps on the true Hessian take over, scaled by its diagonal.
+
+    The status is `SOLVED` when the gradient is 0 to within its own rounding, in each
+    entry and along each eigenvector of the scaled Hessian, and no negative curvature
+    shows. That test uses the true Hessian, whatever `curvature` is. `atol` and `target`
+    each end the run without it. Derivatives are implicit, and need an isolated minimum.
 
     Args:
         f: `f(x, *args)` gives a scalar.
@@ -180,7 +182,8 @@ def regularized_newton(
         method: "cholesky" forms and factors H. "cg" runs conjugate gradients on its
             products. "auto" takes the first up to 1024 unknowns, unless H has rank 1.
         cg_steps: The most steps of conjugate gradients in one solve.
-        rtol: The relative tolerance. None is the root of the dtype's precision.
+        rtol: A point also passes if `g @ inv(hessian) @ g`, twice what a Newton step
+            would gain, is at most `rtol^2 * abs(f)`. None is 0.
         atol: A gradient norm below which the status is `SOLVED`. None is 0.
         target: A value at or below which the status is `SOLVED`.
         max_steps: The step limit. A step's whole search counts once.
@@ -190,8 +193,8 @@ def regularized_newton(
         progress: Whether to show a bar.
 
     Returns:
-        A `NewtonSolution`. `STALLED` means that the search found no step, and
-        `NON_CONVEX` that it is stuck at a saddle or a maximum.
+        A `NewtonSolution`. `STALLED` means that the search found no step at a point
+        that the precision cannot confirm, and `NON_CONVEX` that it is at a saddle.
 
     Examples:
         >>> import jax.numpy as jnp
@@ -223,7 +226,7 @@ def regularized_newton(
         check_metric(metric, x0),
         jnp.asarray(gamma, dtype),
         jnp.asarray(target, dtype),
-        checks.tolerances(rtol, atol, dtype),
+        checks.tolerances(0.0 if rtol is None else rtol, atol, dtype),
     )
     return _minimize(
         f,

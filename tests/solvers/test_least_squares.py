@@ -6,6 +6,7 @@ import pytest
 import scipy.optimize
 
 from jaxopt_suite import Status, solvers
+from tests.solvers.hard_fits import PROBLEMS, is_right
 from tests.support import assert_close
 
 
@@ -83,7 +84,7 @@ def test_hard_starts_bad_scales_a_kink_and_a_domain():
     np.testing.assert_allclose(domain.check().x, [1, 0], atol=1e-5)
     assert kink.status == Status.STALLED
     np.testing.assert_allclose(kink.x[0], 0.3, 1e-5)
-    assert (flat.status, flat.steps) == (Status.SOLVED, 0)
+    assert (flat.status, flat.steps) == (Status.SOLVED, 1)
     np.testing.assert_allclose(origin.check().x, 0, atol=1e-12)
     np.testing.assert_allclose(narrow.check().value, 0.005, 3e-4)  # 2% more near 0
     negative = solvers.least_squares_lm(
@@ -144,13 +145,63 @@ def test_a_networks_unknowns_share_one_scale_unless_told():
 
 def test_unfinished_conjugate_gradients_certify_nothing():
     def narrow(x):
-        return x[0] + x[1], x[0] + 1.002 * x[1] - 0.02, 0.1
+        return x[0] + x[1], x[0] + 1.002 * x[1] - 0.02, 0.1, x[2:]
 
     solution = solvers.least_squares_lm(
-        narrow, np.float32([0.01, 0]), method="cg", cg_steps=1, max_steps=30
+        narrow, np.float32([0.01] + 69 * [0]), method="cg", cg_steps=1, max_steps=30
     )
     assert solution.value > 0.00505  # the least is 0.005
     assert solution.status != Status.SOLVED
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_polynomial_in_years_is_right_or_stalls(dtype):
+    years = np.arange(1985.0, 2025)
+    observed = np.cos(years / 6) + np.sin(years) / 10
+    for degree in 1, 3:
+        matrix = np.pad(np.vander(years, degree + 1), ((0, 0), (0, 3 - degree)))
+        with jax.enable_x64(dtype == "float64"):
+            data = matrix.astype(dtype), observed.astype(dtype)
+            found = solvers.least_squares_lm(linear, np.zeros(4, dtype), args=data)
+        if (dtype, degree) == ("float32", 3):
+            assert found.status == Status.STALLED
+        else:
+            least = np.polyfit(years - 2005, observed, degree, full=True)[1][0] / 2
+            assert float(found.check().value) == pytest.approx(least, rel=1e-4)
+
+
+def linear(x, matrix, observed):
+    return matrix @ x - observed
+
+
+def test_a_tiny_signal_is_found_and_a_plateau_or_a_saddle_is_not_solved():
+    def line(x, observed):
+        return x[0] * jnp.exp(-(((times() - x[1]) / x[2]) ** 2)) - observed
+
+    def fit(start, unit):
+        observed = unit * (
+            2 * np.exp(-((times() - 1.5) ** 2)) + np.sin(9 * times()) / 50
+        )
+        return solvers.least_squares_lm(line, np.float32(start), args=(observed,))
+
+    plain = fit([1, 1, 2], 1).check()
+    np.testing.assert_allclose(abs(plain.x), [2, 1.5, 1], 0.01)
+    for unit in 1e-17, 1e-25:
+        found = fit([1, 1, 2], unit).check()
+        np.testing.assert_allclose(abs(found.x), abs(plain.x) * np.r_[unit, 1, 1], 1e-3)
+    for start in [1, 500, 1], [1, 2e9, 3e9]:  # far from the data, and infinitely wide
+        assert fit(start, 1).status == Status.STALLED
+    saddle = solvers.least_squares_lm(lambda x: (x[0] * x[1] - 1, x / 2), np.zeros(2))
+    assert saddle.status == Status.NON_CONVEX
+
+
+@pytest.mark.usefixtures("x64")
+@pytest.mark.parametrize("name", ["freudenstein_roth", "powell_singular", "meyer"])
+def test_a_singular_minimum_a_singular_root_and_a_curved_valley(name):
+    problem = PROBLEMS[name]
+    assert is_right(
+        problem, solvers.least_squares_lm(problem.fn, problem.start).check().x
+    )
 
 
 def test_a_whole_equinox_model_is_a_start_and_comes_back_whole():
@@ -160,4 +211,4 @@ def test_a_whole_equinox_model_is_a_start_and_comes_back_whole():
     model = eqx.nn.Lambda(jnp.tanh), eqx.nn.Lambda(np.zeros(2, np.float32))
     solution = solvers.least_squares_lm(misfit, model).check()
     np.testing.assert_allclose(misfit(solution.x), 0, atol=1e-6)
-    assert solvers.least_squares_lm(misfit, model, init=solution).steps == 0
+    assert solvers.least_squares_lm(misfit, model, init=solution).steps == 1

@@ -5,6 +5,8 @@ import lineax as lx
 import numpy as np
 import pytest
 import scipy.optimize
+import scipy.special
+import sklearn.datasets
 
 from jaxopt_suite import Status, solvers
 
@@ -65,14 +67,73 @@ def test_solved_is_never_false_in_float32(settings):
     assert solved >= (0 if "curvature" in settings else 57)
 
 
-def test_a_column_of_years_is_fitted_once_standardized():
-    rng = np.random.default_rng(0)
-    a = np.c_[np.ones(12), rng.normal(2010, 5, 12), rng.normal(size=(12, 3))]
-    b = (a - a.mean(0)) @ rng.normal(size=5) + rng.normal(size=12)
-    least = np.linalg.lstsq(a, b)[1][0]
-    a[:, 1:] = (a[:, 1:] - a[:, 1:].mean(0)) / a[:, 1:].std(0)
-    found = solvers.regularized_newton(fit, np.zeros(5), args=(a, b, 1.0, 0.0))
-    assert found.check().value == pytest.approx(least, rel=1e-4)
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_column_of_years_is_fitted_as_it_is(dtype):
+    for seed in range(20):
+        rng = np.random.default_rng(seed)
+        a = np.c_[np.ones(12), 2020 + np.arange(12) % 3, rng.normal(size=(12, 3))]
+        b = (a - a.mean(0)) @ rng.normal(size=5) + rng.normal(size=12)
+        with jax.enable_x64(dtype == "float64"):
+            found = solvers.regularized_newton(fit, np.zeros(5), args=(a, b, 1.0, 0.0))
+        error = a @ (np.asarray(found.check().x, float) - np.linalg.lstsq(a, b)[0])
+        assert abs(error).max() < {"float32": 0.01, "float64": 1e-9}[dtype]
+
+
+def logistic(x, rows):
+    return jax.nn.softplus(-(rows @ x)).sum() + x[1:] @ x[1:] / 2
+
+
+def test_the_raw_breast_cancer_data_in_float32():
+    features, labels = sklearn.datasets.load_breast_cancer(return_X_y=True)
+    signed = np.c_[np.ones(len(labels)), features] * (2 * labels[:, None] - 1)
+    ridge = np.diag(np.arange(31) > 0)
+    for seed in range(20):
+        rows = np.random.default_rng(seed).permutation(signed)[:400]
+        found = solvers.regularized_newton(logistic, np.zeros(31), args=(rows,))
+        x = np.asarray(found.check().x, float)
+        p = scipy.special.expit(-rows @ x)
+        gradient, hessian = ridge @ x - p @ rows, rows.T * p * (1 - p) @ rows + ridge
+        assert gradient @ np.linalg.solve(hessian, gradient) < 1e-6
+
+
+def test_finished_and_failed_elements_of_a_batch_search_no_more():
+    calls = []
+
+    def solve(rows):
+        def f(x):
+            jax.debug.callback(lambda: calls.append(1))
+            return logistic(x, rows)
+
+        return solvers.regularized_newton(f, np.zeros(3))
+
+    batch = np.random.default_rng(0).normal(0.3, 1, (3, 40, 3))
+    batch[1, 0, 0] = np.nan
+    batch[2] *= [1, 300, 1e-2]
+    found = jax.block_until_ready(jax.jit(jax.vmap(solve))(batch))
+    jax.effects_barrier()
+    assert list(found.status) == [Status.SOLVED, Status.NON_FINITE, Status.SOLVED]
+    assert len(calls) < 10 * found.steps.max()
+
+
+def test_a_constant_a_flat_minimum_a_plateau_and_a_redundancy():
+    problems = [
+        lambda x: 1e9 + jnp.cosh(x - 2).sum(),
+        lambda x: (x**4).sum(),
+        lambda x: -jnp.exp(-((x - 50) ** 2).sum()),
+        lambda x: jnp.cosh(x.sum() - 5),
+    ]
+
+    def f(x, index):
+        return jax.lax.switch(index, problems, x)
+
+    offset, flat, plateau, redundant = (
+        solvers.regularized_newton(f, np.array([1.0, 0.5]), args=(np.array(i),))
+        for i in range(4)
+    )
+    np.testing.assert_allclose(offset.check().x, 2, 1e-6)
+    np.testing.assert_allclose(flat.check().x, 0, atol=1e-6)
+    assert plateau.status == Status.STALLED
+    np.testing.assert_allclose(redundant.check().x.sum(), 5, 1e-6)
 
 
 def test_each_curvature_matches_its_formula():

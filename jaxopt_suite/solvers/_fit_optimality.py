@@ -1,0 +1,367 @@
+"""The test that a point minimises a sum of squares. It reads that point alone.
+
+A is the Jacobian with columns of length 1 or 0, and Q an orthonormal basis of its
+range. Each entry of `A.T @ r` and of `Q.T @ r` must be small beside its own terms.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxopt_suite._kernels import vary_like
+from jaxopt_suite._numerics import (
+    GaussNewton,
+    conjugate_gradients,
+    eigh,
+    inverse_cholesky,
+    matmul,
+    method_for,
+    safe_norm,
+    singular_values,
+    unit_images,
+)
+from jaxopt_suite.solvers._rounding import (
+    ALWAYS_FORMED,
+    on_plateau,
+    precision,
+    probes,
+    quotient,
+    rank_is_clear,
+    rank_threshold,
+    row_lengths,
+    singular,
+    small_entries,
+    when,
+)
+
+_CURVATURE_PROBES = 3
+# Rounding inside the residuals is measured over this many spacings of x.
+_NOISE_PROBES, _NOISE_REACH = 5, 256
+
+
+class Point(NamedTuple):
+    """An iterate, with the residuals linearized there."""
+
+    x: Array
+    value: Array
+    residuals: Array  # with 0 for those within `noise`, which would drown lighter ones
+    lengths: Array  # of J's columns
+    slopes: Array  # A.T @ residuals
+    columns: Array | None  # A.T
+    gram: Array | None  # A.T @ A
+    noise: Array  # how far each residual moves when x is rounded
+    settled: Array  # which entries of `slopes` pass the test
+
+
+class Verdict(NamedTuple):
+    """What the test finds."""
+
+    solved: Array
+    saddle: Array
+    removable: Array  # the length of the part of r that one more step would remove
+    basis: Array  # directions, or a diagonal of them, in which J is well conditioned
+
+
+class Fit(NamedTuple):
+    """A least-squares problem, with the settings of its test."""
+
+    residual_fn: Callable[[Array], Array]
+    method: str
+    cg_steps: int
+    rtol: Array
+    atol: Array
+
+    def at(self, x: Array) -> Point:
+        """Linearizes the residuals."""
+        linear, eps = GaussNewton(self.residual_fn, x), precision(x)
+        r, columns, gram = linear.outputs, None, None
+        if self.method == "cg":
+            lengths = row_lengths(linear.vjp, r)
+            noise = 2 * eps * row_lengths(lambda z: linear.jvp(x * z), x)
+        else:
+            columns = linear.jacobian().T
+            lengths = safe_norm(columns, 1)
+            columns = columns * quotient(1, lengths)[:, None]
+            gram = matmul(columns, columns.T) if self.method == "primal" else None
+            noise = matmul(eps * abs(x) * lengths, abs(columns))
+        value, r = (r**2).sum() / 2, jnp.where(abs(r) < noise, 0, r)
+        if columns is None:
+            slopes = quotient(linear.vjp(r), lengths)
+        else:
+            slopes = matmul(columns, r)
+        point = Point(x, value, r, lengths, slopes, columns, gram, noise, slopes == 0)
+        point = point._replace(settled=self._settled(point, linear))
+        return vary_like(point, point)
+
+    def image(self, point: Point, d: Array) -> Array:
+        """Returns A @ d."""
+        if point.columns is not None:
+            return matmul(d, point.columns)
+        step = vary_like(quotient(d, point.lengths), point.x)
+        return jax.jvp(self.residual_fn, (point.x,), (step,))[1]
+
+    def solve_by_products(
+        self, point: Point, shares: Array, mu: Array | float
+    ) -> Array:
+        """Returns (A.T @ A + mu / shares^2)^-1 A.T @ r, by conjugate gradients."""
+        linear = GaussNewton(self.residual_fn, point.x)
+        units = quotient(shares, point.lengths)
+        return shares * conjugate_gradients(
+            lambda v: units * linear.matvec(units * v) + mu * v,
+            shares * point.slopes,
+            rtol=precision(shares) ** 0.5,
+            max_steps=self.cg_steps,
+        )
+
+    def untested(self, point: Point) -> Verdict:
+        """Returns what is known of a point without the test."""
+        no, units = jnp.array(False), _units(point.lengths)
+        basis = jnp.diag(units) if self.method == "primal" else units
+        return vary_like(Verdict(no, no, abs(point.slopes).max(), basis), point.x)
+
+    def test(self, point: Point, due: Array, measured: Array) -> Verdict:
+        """Judges a point by the cheapest factorization that is accurate enough.
+
+        `due` is false for the elements of a batch that need no verdict, and `measured`
+        says whether to spend evaluations on measuring the rounding.
+        """
+        m, n = point.residuals.size, point.x.size
+        if point.columns is None and n <= ALWAYS_FORMED and method_for(m, n) != "cg":
+            point = self._replace(method="dual").at(point.x)
+        known = point.noise, point.settled
+        noise, settled = when(
+            due & measured, lambda: self._measure(point), known, point.x
+        )
+        point = point._replace(noise=noise, settled=settled)
+        if point.gram is not None:
+            verdict, decided = self._by_cholesky(point)
+            return when(due & ~decided, lambda: self._by_qr(point), verdict, point.x)
+        return self._by_products(point) if point.columns is None else self._by_qr(point)
+
+    def _measure(self, point: Point) -> tuple[Array, Array]:
+        """Returns `noise` and `settled`, with the rounding of terms not seen in J.
+
+        That is how far nearby residuals stray from a line, beyond their curvature.
+        """
+        x, linear = point.x, GaussNewton(self.residual_fn, point.x)
+
+        def stray(draw: Array) -> Array:
+            there = x + _NOISE_REACH * precision(x) * x * draw
+            r, product = jax.jvp(self.residual_fn, (there,), (there - x,))
+            change = linear.jvp(there - x)
+            return abs(r - linear.outputs - change) - abs(product - change)
+
+        found = jnp.median(jax.vmap(stray)(probes(_NOISE_PROBES, x)), 0)
+        noise = jnp.fmax(point.noise, 2 * found)
+        return noise, self._settled(point._replace(noise=noise), linear)
+
+    def _settled(self, point: Point, linear: GaussNewton) -> Array:
+        """Judges each entry of the gradient against its own terms."""
+        r = point.residuals
+        errors = jnp.maximum(self.rtol, precision(r)) * abs(r) + point.noise
+        if point.columns is not None:
+            allowed = matmul(abs(point.columns), errors)
+        else:
+            # A sum of m magnitudes is at most sqrt(m) times their norm.
+            terms = row_lengths(lambda z: linear.vjp(errors * z), r)
+            allowed = r.size**0.5 * quotient(terms, point.lengths)
+        return abs(point.slopes) <= allowed + self.atol
+
+    def _removable(self, point: Point, directions: Array) -> tuple[Array, Array]:
+        """Judges `Q.T @ r` for `Q = A @ directions`, and returns its excess length."""
+        assert point.columns is not None
+        r, size = point.residuals, safe_norm(point.residuals)
+        q = matmul(directions.T, point.columns)
+        # The entries of A are rounded independently, so their errors add as squares.
+        squares = matmul(
+            matmul(point.columns**2, quotient(r, size) ** 2), directions**2
+        )
+        rounding = 4 * precision(r) * size * jnp.sqrt(squares)
+        rounding += matmul(abs(q), point.noise)
+        excess = jnp.maximum(abs(matmul(q, r)) - rounding, 0)
+        # Directions that owe their curvature to the Hessian have short images.
+        terms = quotient(matmul(abs(q), abs(r)), jnp.minimum(safe_norm(q, 1), 1))
+        each = (excess <= self.atol + self.rtol * terms).all()
+        removable = safe_norm(excess)
+        return each & (removable <= self.atol + self.rtol * size), removable
+
+    def second_order(self, point: Point) -> Callable[[Array], Array]:
+        """Multiplies by what the Hessian has beyond J.T @ J, over `norm(r)`."""
+        weights = quotient(point.residuals, safe_norm(point.residuals))
+        gradient_fn = jax.grad(lambda x: matmul(self.residual_fn(x), weights))
+        return lambda v: jax.jvp(gradient_fn, (point.x,), (vary_like(v, point.x),))[1]
+
+    def _by_cholesky(self, point: Point) -> tuple[Verdict, Array]:
+        """Returns the verdict, and whether A.T @ A was good enough to give it.
+
+        It is if it keeps a third of the digits, and is most of the Hessian. Its
+        Cholesky factor is then the R of a QR.
+        """
+        assert point.gram is not None
+        directions = inverse_cholesky(point.gram).T
+        passed, removable = self._removable(point, directions)
+        basis = _units(point.lengths)[:, None] * directions
+        draws = matmul(probes(_CURVATURE_PROBES, point.x), basis.T)
+        products = jax.vmap(self.second_order(point))(draws)
+        bend = safe_norm(matmul(products, safe_norm(point.residuals) * basis), 1).max()
+        conditioned = (directions**2).sum(0).max() < precision(basis) ** (-2 / 3) / 16
+        solved = passed & point.settled.all() | _is_rounding(point)
+        verdict = Verdict(solved, jnp.array(False), removable, basis)
+        return verdict, conditioned & (bend < 1 / 4)
+
+    def _by_qr(self, point: Point) -> Verdict:
+        assert point.columns is not None
+        x, r, columns = point.x, point.residuals, point.columns
+        eps, size = precision(x), safe_norm(r)
+        values, vectors = singular(columns.T)
+        threshold = rank_threshold(values)
+        hidden, directions = (
+            values <= threshold,
+            vectors / jnp.maximum(values, threshold),
+        )
+        passed, removable = self._removable(point, directions)
+        # A direction is redundant only if each residual ignores it, however light.
+        moves = abs(matmul((hidden * vectors).T, columns))
+        redundant = (moves <= 8 * threshold * abs(columns).sum(0)).all()
+        clear = rank_is_clear(values, point.lengths) & redundant
+        # Residuals that are all rounding leave nothing to gain, whatever the rank is,
+        # unless the fit itself is a difference of far larger terms.
+        signal = safe_norm(matmul(x * point.lengths, columns))
+        blur = safe_norm(point.noise)
+        root = _is_rounding(point) & (clear | (blur <= eps ** (2 / 3) * signal))
+        root |= (size + blur <= self.atol) | (point.value == 0) & (size == 0)
+        basis = _units(point.lengths)
+        if self.method == "primal":
+            # A column of zeros makes the derivative NaN.
+            basis = basis[:, None] * jnp.where(hidden, 0, directions)
+            basis = jnp.pad(basis, ((0, 0), (0, len(x) - len(values))))
+        passed &= clear & point.settled.all()
+        passed &= ~when(
+            passed & hidden.any() & ~root,
+            lambda: self._greatest_rank(x) > (~hidden).sum(),
+            jnp.array(False),
+            x,
+        )
+        verdict = Verdict(passed, jnp.array(False), removable, basis)
+        flat = point.lengths == 0
+        if method_for(len(x), len(x)) != "cg":
+            verdict, flat = when(
+                ~root, lambda: self._by_hessian(point, verdict), (verdict, flat), x
+            )
+        solved = verdict.solved & ~self._on_plateau(
+            point, flat & verdict.solved & ~root
+        )
+        return verdict._replace(solved=root | solved)
+
+    def _greatest_rank(self, x: Array) -> Array:
+        """Returns the greatest rank that J clearly has at some far points.
+
+        Redundant unknowns lower the rank everywhere. If it is lower at x alone, the
+        model has degenerated there, as a peak does that has grown infinitely wide.
+        """
+        factors = (10.0 ** np.array([-9, -6, -3, -1, 0, 1, 3, 6])).astype(x.dtype)
+        jitter = jnp.exp(probes(len(factors), x) / 4) * factors[:, None]
+
+        def rank(there: Array) -> Array:
+            jacobian = GaussNewton(self.residual_fn, there).jacobian()
+            lengths = safe_norm(jacobian, 0)
+            # Underflow could part columns that are parallel.
+            usable = lengths > float(jnp.finfo(x.dtype).tiny) ** 0.5
+            scaled = jnp.where(usable, jacobian / lengths, 0)
+            return (singular_values(scaled) > precision(x) ** (1 / 3)).sum()
+
+        return lax.map(rank, jnp.vstack([jitter, x * jitter])).max()
+
+    def _on_plateau(self, point: Point, flat: Array) -> Array:
+        size = safe_norm(point.residuals)
+        return on_plateau(
+            lambda x: ((self.residual_fn(x) / size) ** 2).sum(), point.x, flat
+        )
+
+    def _by_hessian(self, point: Point, verdict: Verdict) -> tuple[Verdict, Array]:
+        """Corrects a verdict by the Hessian, and returns the unknowns that it ignores.
+
+        Gauss-Newton's model has no saddles. And where J is singular at a minimum with
+        residuals, it promises a decrease that their curvature takes back.
+        """
+        assert point.columns is not None
+        x, eps, size = point.x, precision(point.x), safe_norm(point.residuals)
+        second = unit_images(self.second_order(point), x)
+        second = jnp.where(jnp.isfinite(second), second, 0)
+        own = abs(jnp.diag(second))
+        own = jnp.where((own == 0) & (point.lengths == 0), abs(second).max(1), own)
+        scales = jnp.hypot(point.lengths, jnp.sqrt(size) * jnp.sqrt(own))
+        units, shares = quotient(1, scales), quotient(point.lengths, scales)
+        scaled = shares[:, None] * point.columns
+        second = second * units * (size * units)[:, None]
+        values, vectors = eigh(matmul(scaled, scaled.T) + second)
+        largest = jnp.maximum(values[0], 1)
+        saddle = ~(values[-1] >= -(eps ** (2 / 3)) * largest)
+        weak = values < eps**0.5 * largest
+        whitened = jnp.where(weak, 0, vectors * lax.rsqrt(abs(values)))
+        passed, removable = self._removable(point, shares[:, None] * whitened)
+        step = units * matmul(whitened, matmul(shares * point.slopes, whitened))
+        # An unknown whose column fades must have arrived, and not be on its way out.
+        arrived = (abs(step) <= self.rtol * abs(x)) | (8 * abs(x - step) <= abs(x))
+        definite = weak.sum() == (scales == 0).sum()
+        passed &= definite & (point.settled | arrived).all()
+        basis = verdict.basis
+        if self.method == "primal":
+            basis = jnp.where(definite, units[:, None] * whitened, basis)
+        return Verdict(
+            passed | verdict.solved & ~saddle,
+            verdict.solved & saddle,
+            jnp.where(passed, removable, verdict.removable),
+            basis,
+        ), scales == 0
+
+    def _by_products(self, point: Point) -> Verdict:
+        """Judges a slightly and a barely damped step of conjugate gradients.
+
+        A third moves only the unknowns with small slopes, which the rest would drown.
+        """
+        r, eps, ones = point.residuals, precision(point.x), jnp.ones_like(point.x)
+        linear = GaussNewton(self.residual_fn, point.x)
+
+        def removable_at(setting: tuple[Array, Array]) -> tuple[Array, Array, Array]:
+            shift, moving = setting
+            d = self.solve_by_products(point, moving, shift)
+            image = self.image(point, d)
+            left = point.slopes - quotient(linear.vjp(image), point.lengths) - shift * d
+            length = jnp.hypot(safe_norm(image), eps * safe_norm(d))
+            q = quotient(image, length)
+            found = abs(matmul(q, r)) - matmul(abs(q), point.noise)
+            own = found <= self.atol + self.rtol * matmul(abs(q), abs(r))
+            # Without a converged solve, the small slopes are not known to be harmless.
+            finished = 100 * safe_norm(moving * left) <= safe_norm(
+                moving * point.slopes
+            )
+            own &= finished | moving.all()
+            # What unfinished conjugate gradients have missed is at most this.
+            missed = safe_norm(left) / jnp.sqrt(shift) - safe_norm(point.noise)
+            return found, missed, own
+
+        shifts = vary_like(jnp.array([eps**0.5, eps**2, eps**2], r.dtype), r)
+        moving = jnp.stack([ones, ones, small_entries(point.slopes)])
+        found, missed, own = lax.map(removable_at, (shifts, moving))
+        removable = jnp.maximum(jnp.maximum(found.max(), missed[0]), 0)
+        passed = point.settled.all() & (
+            removable <= self.atol + self.rtol * safe_norm(r)
+        )
+        passed = passed & own.all()
+        flat = (point.lengths == 0) & passed & r.any()
+        solved = passed & ~self._on_plateau(point, flat)
+        return self.untested(point)._replace(solved=solved, removable=removable)
+
+
+def _units(lengths: Array) -> Array:
+    return 1 / jnp.where(lengths > 0, lengths, 1)
+
+
+def _is_rounding(point: Point) -> Array:
+    """Whether each residual is within what a few roundings of x do to it."""
+    return (abs(point.residuals) <= 4 * point.noise).all()
