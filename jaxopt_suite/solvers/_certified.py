@@ -1,5 +1,6 @@
 """What solvers with a lower bound share: the result, its gap, and means."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -10,6 +11,10 @@ from jaxtyping import Array, Float
 from jaxopt_suite._core import Report, Solution, checks
 from jaxopt_suite._numerics import flatten
 from jaxopt_suite.solvers._problem import like_start
+from jaxopt_suite.solvers._rounding import when
+
+# On well-scaled problems the first gap is a few times the true one.
+_LOOSEST_GAP = 16
 
 
 class Resume(NamedTuple):
@@ -66,8 +71,8 @@ class Record(NamedTuple):
     witness: Array
 
     def with_point(self, x: Array, value: Array) -> "Record":
-        """Keeps a point if it is better."""
-        lower = (value < self.value) & jnp.isfinite(value)
+        """Keeps a point unless it is worse: the sum can lose a small term's gain."""
+        lower = (value <= self.value) & jnp.isfinite(value)
         return self._replace(
             x=jnp.where(lower, x, self.x), value=jnp.where(lower, value, self.value)
         )
@@ -93,19 +98,42 @@ def gap_tolerances(rtol: Any, atol: Any, dtype: DTypeLike) -> tuple[Array, Array
     return checks.tolerances(default if rtol is None else rtol, atol, dtype)
 
 
+def value_range(first_gap: Array, fall: Array) -> Array:
+    """Returns the gap at the start, unless it far exceeds how far f has since fallen.
+
+    In a loose set, or in uneven units, that gap says nothing of f.
+    """
+    return jnp.minimum(first_gap, _LOOSEST_GAP * fall)
+
+
 def gap_report(
     record: Record,
     gap: Array,
     span: Array,
     tolerances: tuple[Array, ...],
     status: Array,
+    each_part_fn: Callable[[], Array] | None,
 ) -> Report:
-    """Reports a gap. A minimum near 0 is judged against the first gap, `span`."""
+    """Reports a gap, which must be small beside the value.
+
+    Args:
+        record: The point to report.
+        gap: Its gap.
+        span: The `value_range`. A minimum that may be 0 has no size of its own, and is
+            judged against `rtol` times this.
+        tolerances: rtol and atol.
+        status: The solver's own.
+        each_part_fn: Whether each independent part is near its own minimum, which the
+            gap of their sum does not show.
+    """
     rtol, atol = tolerances
-    size = jnp.maximum(abs(record.value), rtol * span)
-    return Report(
-        record.x, record.value, jnp.maximum(gap, 0), atol + rtol * size, status
-    )
+    may_be_zero = abs(record.value) <= gap
+    size = jnp.maximum(abs(record.value), jnp.where(may_be_zero, rtol * span, 0))
+    gap, tolerance = jnp.maximum(gap, 0), atol + rtol * size
+    if each_part_fn is not None:
+        due = (gap <= tolerance) & (gap > atol)
+        tolerance = jnp.where(when(due, each_part_fn, ~due, gap), tolerance, atol)
+    return Report(record.x, record.value, gap, tolerance, status)
 
 
 def warm_start(init: Any, x0: Any) -> WarmStart | None:

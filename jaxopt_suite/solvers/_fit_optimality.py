@@ -335,15 +335,13 @@ class Fit(NamedTuple):
             length = jnp.hypot(safe_norm(image), eps * safe_norm(d))
             q = quotient(image, length)
             found = abs(matmul(q, r)) - matmul(abs(q), point.noise)
-            own = found <= self.atol + self.rtol * matmul(abs(q), abs(r))
-            # Without a converged solve, the small slopes are not known to be harmless.
-            finished = 100 * safe_norm(moving * left) <= safe_norm(
-                moving * point.slopes
-            )
-            own &= finished | moving.all()
-            # What unfinished conjugate gradients have missed is at most this.
-            missed = safe_norm(left) / jnp.sqrt(shift) - safe_norm(point.noise)
-            return found, missed, own
+            # At the first shift, an unfinished solve has missed at most this.
+            left = safe_norm(moving * left)
+            missed = left / eps**0.25 - safe_norm(point.noise)
+            most = self.atol + self.rtol * matmul(abs(q), abs(r))
+            finished = moving.all() | (100 * left <= safe_norm(moving * point.slopes))
+            finished &= (shift < eps) | (missed <= most)
+            return found, missed, (found <= most) & finished
 
         shifts = vary_like(jnp.array([eps**0.5, eps**2, eps**2], r.dtype), r)
         moving = jnp.stack([ones, ones, small_entries(point.slopes)])

@@ -6,6 +6,7 @@ from typing import Any, Literal
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax.typing import ArrayLike
 from jaxtyping import Array, PyTree
@@ -24,6 +25,7 @@ from jaxopt_suite._core import (
 )
 from jaxopt_suite._kernels import vary_like
 from jaxopt_suite._numerics import flatten, safe_norm
+from jaxopt_suite.sets import Box, Product
 from jaxopt_suite.sets._internal import (
     BudgetSet,
     SimpleSet,
@@ -35,11 +37,11 @@ from jaxopt_suite.sets._internal import (
 from jaxopt_suite.solvers._certified import (
     CertifiedSolution,
     Mean,
-    Record,
     Resume,
     WarmStart,
     gap_report,
     gap_tolerances,
+    value_range,
     warm_start,
 )
 from jaxopt_suite.solvers._frank_wolfe_steps import Iteration, Point, State
@@ -55,6 +57,20 @@ def _on_vectors(convex_set: Any, problem: Problem) -> Callable[[Array], Array]:
         return vary_like(flatten("convex_set's result", vertex, c.dtype)[0], c)
 
     return oracle
+
+
+def _parts(convex_set: Any, x: Any) -> np.ndarray:
+    """Numbers the set's independent factors, and gives each entry of x its own."""
+    size = sum(leaf.size for leaf in jax.tree.leaves(x))
+    if not isinstance(convex_set, Product):
+        return np.arange(size) * isinstance(convex_set, Box)
+    found = [np.zeros(0, int)]
+
+    def add(factor: Any, part: Any) -> None:
+        found.append(sum(map(len, found)) + _parts(factor, part))
+
+    convex_set._map(add, "x0", x)
+    return np.concatenate(found)
 
 
 def _repaired(iteration: Iteration, convex_set: Any, as_tree: Any, x: Array) -> Point:
@@ -87,6 +103,10 @@ def _attach_derivatives(
     curvature = jnp.maximum(
         iteration.secant_curvature(point, vertex), safe_norm(point.gradient) / length
     )
+    if isinstance(convex_set, Box):  # its entries may each have their own units
+        width = iteration.oracle(-jnp.ones_like(x)) - iteration.oracle(jnp.ones_like(x))
+        slopes = jnp.maximum(iteration.gradient_range(point), abs(point.gradient))
+        curvature = jnp.where(width > 0, slopes / width, curvature)
     rate = jnp.where(curvature > 0, 1 / curvature, 1)
     x = implicit_root(
         lambda x: x - convex_set.project(x - rate * jax.grad(problem)(x)),
@@ -146,7 +166,8 @@ def _frank_wolfe(
     point = _repaired(iteration, fixed_set, as_tree, x0)
     iteration.origin = point.x.value
     state = iteration.start(point, point, jnp.zeros((), x0.dtype))
-    span = state.record.value - state.record.bound
+    first, parts = point.value, _parts(fixed_set, as_tree(x0))
+    span = first - state.record.bound
     # With a zero cost, only the set itself can make the oracle fail.
     broken = ~jnp.isfinite(iteration.oracle(jnp.zeros_like(x0))).all()
     unbounded = jnp.isinf(iteration.oracle(jnp.ones_like(x0))).any()
@@ -183,17 +204,23 @@ def _frank_wolfe(
 
     def report(state: State) -> Report:
         status = first_status((fault != RUNNING, fault), (True, state.status))
-        record = state.record
-        if convex:
-            return gap_report(
-                record, record.value - record.bound, span, tolerances, status
+        record, point = state.record, state.point
+        gap = record.value - record.bound
+        if not convex:
+            known = state.vertex is not None and not approximate
+            vertex = state.vertex if known else iteration.certify(point.gradient)
+            assert vertex is not None
+            record = record._replace(x=point.x.value, value=point.value)
+            gap = iteration.gap(point, vertex)
+
+        def each_part() -> Array:
+            return iteration.each_part_passes(
+                record.x, jnp.asarray(parts), tolerances[0]
             )
-        point = state.point
-        known = state.vertex is not None and not approximate
-        vertex = state.vertex if known else iteration.certify(point.gradient)
-        assert vertex is not None
-        here = Record(point.x.value, point.value, record.bound, record.witness)
-        return gap_report(here, iteration.gap(point, vertex), span, tolerances, status)
+
+        size = value_range(span, first - record.value)
+        test = each_part if parts.any() else None
+        return gap_report(record, gap, size, tolerances, status, test)
 
     found, state = iterate(
         step,
@@ -267,7 +294,10 @@ def frank_wolfe(
     `lower_bound` is the least that a mean of f's tangents takes on the set. **It holds
     only if f is convex**, and the oracle exact. Where f is seen to fall below a tangent
     the status is `NON_CONVEX`, but that can go unseen. The status is `SOLVED` when
-    `value - lower_bound <= atol + rtol * max(abs(value), rtol * the gap at x0)`.
+    `value - lower_bound <= atol + rtol * abs(value)`. If the minimum may be 0, `rtol`
+    times the gap at x0 stands in for the value, but at most 16 times the decrease. Each
+    entry of a `Box` and each factor of a `Product` must also have a gap within
+    `sqrt(rtol)` of its own range.
 
     Over a set with `project`, derivatives are implicit, and as accurate as x is. Over
     any other they are refused.

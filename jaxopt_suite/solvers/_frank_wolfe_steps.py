@@ -13,6 +13,7 @@ from jaxopt_suite._kernels import vary_like
 from jaxopt_suite._numerics import safe_norm
 from jaxopt_suite.solvers._certified import Mean, Record, rounding
 from jaxopt_suite.solvers._line_search import root
+from jaxopt_suite.solvers._rounding import precision, probes
 
 _Map = Callable[[Array], Array]
 
@@ -104,6 +105,31 @@ class Iteration:
         change = self.at(Mean.of(point.x.value + move)).gradient - point.gradient
         found = safe_norm(change) / safe_norm(move)
         return jnp.where(jnp.isfinite(found), found, 0)
+
+    def gradient_range(self, point: Point) -> Array:
+        """Estimates how far each entry of the gradient moves across the set."""
+        x = point.x.value
+
+        def change(cost: Array) -> Array:
+            halfway = self.at(Mean.of((x + self.oracle(cost)) / 2))
+            return 2 * abs(halfway.gradient - point.gradient)
+
+        draws = probes(2, x)
+        found = lax.map(change, jnp.concatenate([draws, -draws]))
+        return jnp.where(jnp.isfinite(found), found, 0).max(0)
+
+    def each_part_passes(self, x: Array, parts: Array, rtol: Array) -> Array:
+        """Judges the gap of each factor of a product by that factor's own terms.
+
+        The gap at x is of first order in its error, where the value is of second.
+        """
+        point = self.at(Mean.of(x))
+        best, worst = self.certify(point.gradient), self.certify(-point.gradient)
+        width = abs(worst - best)
+        own = point.gradient * (worst - best) + self.gradient_range(point) * width
+        noise = 2 * precision(x) * abs(point.gradient * x)
+        excess = point.gradient * (x - best) - jnp.sqrt(rtol) * own - noise
+        return (jax.ops.segment_sum(excess, parts, len(x)) <= 0).all()
 
     def start(self, point: Point, witness: Point, count: Array) -> State:
         """Starts at a feasible point, with the bound from its tangent and another."""

@@ -138,7 +138,8 @@ def solve_zero_sum_game(
     Args:
         payoff: What the column player pays the row player, (rows, columns).
         rtol: The tolerance on the gap, relative to `abs(value)` plus a tenth of the
-            largest gap after the start. None is the root of the dtype's precision.
+            largest gap after the start, and to the spread of the played actions'
+            payoffs. None is the root of the dtype's precision.
         atol: The absolute tolerance. None is 0.
         max_steps: The limit on rounds.
         init: An earlier solution, whose strategies and regrets to go on from.

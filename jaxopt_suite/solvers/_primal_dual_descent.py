@@ -29,10 +29,12 @@ from jaxopt_suite.solvers._certified import (
     gap_report,
     gap_tolerances,
     rounding,
+    value_range,
     warm_start,
 )
 from jaxopt_suite.solvers._line_search import root
 from jaxopt_suite.solvers._problem import Problem, at_minimum, is_valid, settings_status
+from jaxopt_suite.solvers._rounding import probes
 
 if TYPE_CHECKING:
     import lineax as lx
@@ -93,6 +95,14 @@ class _Descent(NamedTuple):
         mean = (a + share * (b - a) for a, b in zip(one, other, strict=True))
         bound, x = self.bound(*mean)
         return bound - rounding(one[0], self.radius * size), x
+
+    def each_entry_passes(self, x: Array, rtol: Array) -> Array:
+        """Judges each entry of the gradient by how far it moves across the ball."""
+        gradient, reach = self.at(x)[1], jnp.sqrt(rtol) * self.radius / len(x) ** 0.5
+        changes = jax.lax.map(
+            lambda z: self.at(x + reach * z)[1] - gradient, probes(4, x)
+        )
+        return ~(abs(gradient) > abs(changes).max(0)).any()
 
     def start(self, x: Array) -> _State:
         value, gradient = self.at(x)
@@ -161,7 +171,7 @@ def _descend(
     x0 = vary_like(x0, problem(x0), numbers)
     descent = _Descent(problem, x0, radius, smoothness)
     state = descent.start(x0)
-    span = state.record.value - state.record.bound
+    first, span = state.value, state.value - state.record.bound
     if warm is not None:
         witness = descent.start(vary_like(warm.resume.witness, x0)).record
         state = descent.start(vary_like(warm.x, x0))
@@ -184,7 +194,14 @@ def _descend(
     def report(state: _State) -> Report:
         status = first_status((fault != RUNNING, fault), (True, state.status))
         record = state.record
-        return gap_report(record, record.value - record.bound, span, tolerances, status)
+        return gap_report(
+            record,
+            record.value - record.bound,
+            value_range(span, first - record.value),
+            tolerances,
+            status,
+            lambda: descent.each_entry_passes(record.x, tolerances[0]),
+        )
 
     found, state = iterate(
         step, report, vary_like(state, x0), name="descent", best_by="last", **options
@@ -227,8 +244,9 @@ def primal_dual_descent(
 
     `lower_bound` **holds only if f is convex and a minimiser lies within `radius` of
     x0**. Evidence against the first gives `NON_CONVEX`, and against the second
-    `INVALID_INPUT`, but either can go unseen. The stopping rule is `frank_wolfe`'s, and
-    derivatives are implicit.
+    `INVALID_INPUT`, but either can go unseen. The gap's tolerance is
+    `frank_wolfe`'s, and each entry of the gradient must be below its change over
+    `sqrt(rtol) * radius`. Derivatives are implicit.
 
     The gap is sure to fall only as `L * radius^2 / steps`. A loose radius or an
     ill-conditioned f can therefore give `MAX_STEPS` while x is already good.

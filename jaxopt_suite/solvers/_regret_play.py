@@ -23,6 +23,7 @@ from jaxopt_suite._core import (
 from jaxopt_suite._kernels import vary_like
 from jaxopt_suite._numerics import RegretRule, advantages, maximum, proportional
 from jaxopt_suite.solvers._problem import is_valid
+from jaxopt_suite.solvers._rounding import probes, when
 
 Blocks = list[Array]  # each of shape (simplices, actions)
 
@@ -108,10 +109,15 @@ class _State(NamedTuple):
     widest: Array  # the largest gap after the start
 
 
+def _gaps(x: Blocks, gradient: Blocks, allowed: list[Any]) -> Array:
+    """Returns the best action's advantage in each simplex."""
+    gains = map(advantages, x, gradient, allowed)
+    return jnp.concatenate([maximum(a, -1, 0).ravel() for a in gains])
+
+
 def total_gap(x: Blocks, gradient: Blocks, allowed: list[Any]) -> Array:
     """Returns the sum over all simplices of the best action's advantage."""
-    gains = map(advantages, x, gradient, allowed)
-    return jnp.stack([maximum(a, -1, 0).sum() for a in gains]).sum()
+    return _gaps(x, gradient, allowed).sum()
 
 
 def _feasible(x: Array, allowed: Array) -> Array:
@@ -162,6 +168,9 @@ class _Rounds:
         answer, t = x, (state.rounds + 1).astype(x[0].dtype)
         if self.play.averaged:
             share = 6 * t / ((t + 1) * (2 * t + 1))  # round t weighs t^2
+            # Strategies that no longer move are an equilibrium, and need no mean.
+            same = jnp.stack([(a == b).all() for a, b in zip(x, state.x, strict=True)])
+            share = jnp.where(same.all(), 1, share)
             answer = [a + share * (b - a) for a, b in zip(state.answer, x, strict=True)]
             answer = list(map(proportional, answer, answer))
         gradient = self.gradient_fn(answer)
@@ -169,24 +178,49 @@ class _Rounds:
         return _State(x, regrets, totals, answer, gradient, state.rounds + 1, widest)
 
 
+def _spreads(
+    gradient_fn: Callable[[Blocks], Blocks], x: Blocks, played: Blocks
+) -> Blocks:
+    """Returns how far the played actions' losses part when their weights change.
+
+    That is each simplex's own scale, which neither an offset, a terrible action nor
+    another simplex changes.
+    """
+    draws = [probes(2, a.ravel()).reshape(2, *a.shape) for a in x]
+
+    def spreads(draws: Blocks) -> Blocks:
+        parts = zip(x, played, draws, strict=True)
+        moved = [(a + proportional(used * jnp.exp(z), a)) / 2 for a, used, z in parts]
+        return [
+            g.max(-1, where=used, initial=-jnp.inf)
+            - g.min(-1, where=used, initial=jnp.inf)
+            for g, used in zip(gradient_fn(moved), played, strict=True)
+        ]
+
+    return [jnp.maximum(a.max(0), 0) for a in lax.map(spreads, draws)]
+
+
 def _optimality(
-    gradient_fn: Callable[[Blocks], Blocks], found: Blocks, allowed: Blocks, unit: Array
+    gradient_fn: Callable[[Blocks], Blocks],
+    found: Blocks,
+    allowed: Blocks,
+    units: Blocks,
 ) -> Callable[[Blocks], Blocks]:
     """The KKT equations, for the actions that a solution uses."""
     supports = []
-    for x, g, mask in zip(
-        found, stop_gradient(gradient_fn(found)), allowed, strict=True
+    for x, g, mask, unit in zip(
+        found, stop_gradient(gradient_fn(found)), allowed, units, strict=True
     ):
         excess = g - g.min(-1, keepdims=True, where=mask, initial=jnp.inf)
         supports.append(mask & ((x * unit > excess) | (excess == 0) & (x > 0)))
 
-    def block(x: Array, g: Array, used: Array) -> Array:
+    def block(x: Array, g: Array, used: Array, unit: Array) -> Array:
         g = jnp.where(used, g / unit, 0)
         count = jnp.maximum(used.sum(-1, keepdims=True), 1).astype(x.dtype)
         level = g - g.sum(-1, keepdims=True) / count
         return jnp.where(used, level + x.sum(-1, keepdims=True) - 1, x)
 
-    return lambda x: list(map(block, x, gradient_fn(x), supports))
+    return lambda x: list(map(block, x, gradient_fn(x), supports, units))
 
 
 def play_until_stable(
@@ -253,8 +287,25 @@ def play_until_stable(
             unit, abs(value) + state.widest / (10 if play.averaged else 100)
         )
         parts = zip(x, gradient, allowed, strict=True)
-        size = sum((a * abs(g)).sum(where=m) for a, g, m in parts)
-        rounding = jnp.minimum(numbers.rtol, 2 * jnp.finfo(dtype).eps) * size
+        sizes = jnp.concatenate([(a * abs(g)).sum(-1, where=m) for a, g, m in parts])
+        rounding = jnp.minimum(numbers.rtol, 2 * jnp.finfo(dtype).eps) * sizes
+        gaps = _gaps(x, gradient, allowed)
+        gap, tolerance = (
+            gaps.sum(),
+            numbers.atol + numbers.rtol * scale + rounding.sum(),
+        )
+
+        def by_simplex() -> tuple[Array, Blocks]:
+            spreads = _spreads(constant_gradient_fn, x, [a > 0 for a in state.x])
+            if play.averaged:  # the players of a zero-sum game share their units
+                spreads = [
+                    jnp.full_like(a, sum(map(jnp.sum, spreads))) for a in spreads
+                ]
+            own = numbers.rtol * jnp.concatenate(spreads) + rounding
+            return (gaps <= numbers.atol + numbers.lazy_gap + own).all(), spreads
+
+        unknown = jnp.array(False), [jnp.zeros(len(a), dtype) for a in x]
+        each, spreads = when(gap <= tolerance, by_simplex, unknown, gap)
         totals, exists = (
             jnp.concatenate([a.ravel() for a in blocks])
             for blocks in (state.totals, allowed)
@@ -262,10 +313,10 @@ def play_until_stable(
         most = totals.max(where=exists, initial=totals.min())
         cce_gap = most / jnp.maximum(state.rounds, 1).astype(dtype)
         return Report(
-            (x, state.regrets, cce_gap, state.widest),
+            (x, state.regrets, cce_gap, state.widest, spreads),
             value,
-            total_gap(x, gradient, allowed),
-            numbers.atol + numbers.rtol * scale + rounding,
+            gap,
+            jnp.where(each, tolerance, -1),
             invalid,
         )
 
@@ -282,12 +333,12 @@ def play_until_stable(
         history=play.history,
         progress=play.progress,
     )
-    x, regrets, cce_gap, widest = found.x
+    x, regrets, cce_gap, widest, spreads = found.x
     valid = is_valid(found)
     count = sum(len(block) for block in x)
-    equations = _optimality(
-        gradient_fn, x, allowed, jnp.where(unit > 0, unit / count, 1)
-    )
+    shared = jnp.where(unit > 0, unit / count, 1)
+    units = [jnp.where(a > 0, a, shared)[:, None] for a in spreads]
+    equations = _optimality(gradient_fn, x, allowed, units)
     x = implicit_root(equations, x, valid=valid, linear_solver=linear_solver)
     value = envelope(lambda x: value_fn(as_tree(x)).astype(dtype), x, valid=valid)
     return RegretSolution(

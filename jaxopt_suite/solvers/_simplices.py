@@ -117,9 +117,10 @@ def minimize_on_simplices(
 
     The status is `SOLVED` when `kkt_gap` is at most `atol` plus `rtol` times a scale:
     `abs(f)` plus a hundredth of the largest gap after the start or, if that is less,
-    the gap near the uniform point. If f is convex,
-    the gap bounds the distance from its least value. If not, a KKT point may be a
-    saddle or a maximum, as the uniform point of a symmetric problem is.
+    the gap near the uniform point. Each simplex's own gap must also be at most `atol`
+    plus `rtol` times how far its played actions' losses part when their weights change.
+    If f is convex, the gap bounds the distance from its least value. If not, a KKT
+    point may be a saddle or a maximum, as the uniform point of a symmetric problem is.
 
     Derivatives of `x` and `value` are implicit. Those of `x` need an isolated solution.
 

@@ -54,6 +54,7 @@ CASES = [
             "S4": NO_DERIVATIVE,
             "S6": NO_DERIVATIVE,
             "S7": "a warm start spends the whole budget; tests/solvers has the rest",
+            "S8": "delta is a length in x, and the method only ever says FINISHED",
         },
     )
 ]

@@ -164,6 +164,7 @@ CASES = [
             "S4": NO_ROOT,
             "S6": NO_ROOT,
             "S7": "a warm start spends the whole budget; tests/solvers has the rest",
+            "S8": "its rates are in the unknowns' units, and it only says FINISHED",
         },
     ),
 ]

@@ -182,10 +182,12 @@ def family(model, draw_model, floor, contract=False, **settings):
     return Family(
         name=f"solvers.least_squares_lm:{draw_model.__name__[5:]}",
         draw=draw,
-        solve=solve,
+        solve=jax.jit(solve),
         judge=judge,
         floor=dict(zip(("float32", "float64"), floor, strict=True)),
         contract=contract,
+        # One family runs under vmap, which takes longer to compile.
+        batch=24 if model is kelvins else None,
     )
 
 

@@ -151,10 +151,12 @@ def family(
     return Family(
         name=f"solvers.regularized_newton:{label}",
         draw=draw,
-        solve=solve,
+        solve=jax.jit(solve),
         judge=judge,
         floor=dict(zip(("float32", "float64"), floor, strict=True)),
         contract=contract,
+        # One family runs under vmap, which takes longer to compile.
+        batch=24 if loss is POISSON else None,
     )
 
 
