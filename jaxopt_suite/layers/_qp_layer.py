@@ -105,9 +105,8 @@ class QPLayer(eqx.Module):
     ) -> Array:
         """Returns the minimiser, in the dtype of `q`.
 
-        If the constraints conflict it is that of their relaxation, and if the steps
-        run out the best point found; `solve` tells. An unbounded or non-convex problem,
-        or bad input, gives NaN and no gradient.
+        If the constraints conflict it is that of their relaxation. Any other failure,
+        such as running out of steps, gives NaN and no gradient; `solve` tells why.
 
         Args:
             q: The linear term, (n,).
@@ -118,7 +117,7 @@ class QPLayer(eqx.Module):
         """
         del key
         solution = self.solve(q, data, init=init)
-        answered = solution.status <= Status.INFEASIBLE
+        answered = solution.success | (solution.status == Status.INFEASIBLE)
         return jnp.where(answered, solution.x, jnp.nan)
 
     def solve(

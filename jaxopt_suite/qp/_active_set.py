@@ -16,12 +16,12 @@ from jaxopt_suite.qp._arrays import finite_or_zero
 from jaxopt_suite.qp._forms import cholesky, cholesky_solve, lower_solve
 from jaxopt_suite.qp._log import Log, Recorder
 from jaxopt_suite.qp._optimality import (
-    HELD,
+    ACTIVE,
+    SATURATED,
     Point,
-    classify,
+    force,
     implied,
     measure,
-    same_states,
 )
 from jaxopt_suite.qp._problem import Factors, Problem
 
@@ -37,6 +37,22 @@ class _Newton(NamedTuple):
     factor: Array  # of the last step's system
     go_on: Array
     log: Log
+
+
+def _classify(problem: Problem, rows: Array, y: Array, stiffness: Array) -> Array:
+    """Guesses each row's state: 0 if idle, else +-`ACTIVE` or +-`SATURATED`."""
+    pushed = force(problem, rows, y, stiffness)
+    touching = (pushed != 0) | (problem.lower == problem.upper)
+    state = jnp.where(abs(pushed) >= problem.penalty, SATURATED, ACTIVE)
+    return jnp.where(touching, jnp.where(pushed < 0, -state, state), 0).astype(
+        jnp.int32
+    )
+
+
+def _same_states(problem: Problem, a: Array, b: Array) -> Array:
+    """Whether two guesses agree. The side of a held equality does not count."""
+    either_side = (problem.lower == problem.upper) & (a * b == -ACTIVE)
+    return ((a == b) | either_side).all()
 
 
 def _ascend(problem: Problem, gram: Array, free_rows: Array, y: Array) -> Array:
@@ -85,7 +101,7 @@ def run(
 
     def guess(y: Array) -> Array:
         rows = (free_rows - matmul(gram, y)) / curvature
-        return classify(problem, rows, y, curvature / diagonal)
+        return _classify(problem, rows, y, curvature / diagonal)
 
     def step(now: _Newton) -> _Newton:
         states, log = now.guess, now.log
@@ -100,12 +116,12 @@ def run(
         error = free_rows - matmul(gram, y) - curvature * bounds
         y += cholesky_solve(factor, jnp.where(held, error, 0))
         following = guess(y)
-        crowded = (abs(following) == HELD).sum() > len(white_q)
-        go_on = ~(same_states(problem, states, following) | crowded)
+        crowded = (abs(following) == ACTIVE).sum() > len(white_q)
+        go_on = ~(_same_states(problem, states, following) | crowded)
         if recorder.watched:
             seen = jnp.nan_to_num(y, posinf=0, neginf=0)
             point = measure(problem, primal(white_q, seen), seen)
-            log = recorder.record(log, problem, point)
+            log = recorder.record(log, point)
         else:
             log = log._replace(steps=log.steps + 1)
         return _Newton(y, following, states, factor, go_on, log)

@@ -12,16 +12,25 @@ from jax import Array
 
 from jaxopt_suite._core import RUNNING, Status, first_status, repeat, while_loop
 from jaxopt_suite._numerics import largest, matmul
+from jaxopt_suite.qp._conclusion import (
+    FIRST_RADIUS,
+    RADIUS_GROWTH,
+    Leads,
+    conclude,
+    find_leads,
+    no_leads,
+)
 from jaxopt_suite.qp._forms import Dense
-from jaxopt_suite.qp._kkt import polish
 from jaxopt_suite.qp._log import Log, Recorder
-from jaxopt_suite.qp._optimality import Point, better, force, measure, verdict
+from jaxopt_suite.qp._optimality import Point, better, force, measure
+from jaxopt_suite.qp._polish import FEW_ROUNDS, Guess
 from jaxopt_suite.qp._precision import precision_of
 from jaxopt_suite.qp._problem import Problem
 
 _RELAXATION = 1.6
 _CHECK_EVERY = 10
 _FIRST_REVIEW = 50  # of the step size, with a polish; later ones come less often
+_STEPS_FOR_A_ROUND = 25  # a review's polish may take one more round for each of these
 _CG_RTOL = 0.1
 
 
@@ -31,6 +40,10 @@ class _State(NamedTuple):
     best: Point
     status: Array
     log: Log
+    leads: Leads
+    radius: Array
+    rho: Array
+    review: Array  # the count of steps at which the next is due
 
 
 def _row_steps(problem: Problem, rho: Array) -> Array:
@@ -45,7 +58,7 @@ def _row_steps(problem: Problem, rho: Array) -> Array:
 def _sweeper(problem: Problem, rho: Array) -> Any:
     """Factors, and returns a function that takes some steps from (x, z, y)."""
     form = problem.form
-    shift = precision_of(rho).rtol ** 0.75
+    shift = precision_of(rho).proximal
     steps = _row_steps(problem, rho)
     factor = form.factor(jnp.asarray(shift, rho.dtype), steps)
 
@@ -91,67 +104,89 @@ def _sweeper(problem: Problem, rho: Array) -> Any:
     return sweep_rows
 
 
-def _balanced(problem: Problem, state: _State, rho: Array) -> Array:
+def _balanced(problem: Problem, state: _State) -> Array:
     """The step size that would even out the relative primal and dual residuals."""
-    point, precision = state.point, precision_of(rho)
-    primal = largest(point.rows - state.z) / (largest(point.rows) + precision.noise)
-    slope = problem.form.hessian(point.x) + problem.q + problem.form.columns(point.y)
-    dual = largest(slope) / (point.pull + precision.noise)
-    ratio = jnp.sqrt((primal + precision.noise) / (dual + precision.noise))
-    limit = precision.radius**0.75
-    return jnp.clip(rho * jnp.clip(ratio, 1 / 30, 30), 1 / limit, limit)
+    point, precision = state.point, precision_of(state.rho)
+    tiny = precision.negligible
+    terms = problem.form.hessian(point.x), problem.q, problem.form.columns(point.y)
+    primal = largest(point.rows - state.z) / (largest(point.rows) + tiny)
+    dual = largest(terms[0] + terms[1] + terms[2]) / (largest(jnp.hstack(terms)) + tiny)
+    ratio = jnp.clip(jnp.sqrt((primal + tiny) / (dual + tiny)), 1 / 30, 30)
+    limit = precision.step_range**0.75
+    return jnp.clip(state.rho * ratio, 1 / limit, limit)
 
 
 def run(
-    problem: Problem, start: Point, log: Log, recorder: Recorder, *, exact: bool
+    problem: Problem, start: Point, log: Log, recorder: Recorder
 ) -> tuple[Point, Array, Log]:
-    """Returns the best point, the status and the log.
-
-    With `exact`, even a point that passes the test is polished.
-    """
+    """Returns the best point, the status and the log."""
     first_step = log.steps
 
     def running(state: _State) -> Array:
         return (state.status == RUNNING) & recorder.has_steps(state.log)
 
-    def epoch(carry: tuple[_State, Array, Array]) -> tuple[_State, Array, Array]:
-        state, rho, review = carry
-        sweep = _sweeper(problem, rho)
+    def epoch(state: _State) -> _State:
+        sweep = _sweeper(problem, state.rho)
 
-        def advance(state: _State) -> _State:
-            last = state.point
+        def advance(carry: tuple[_State, Array]) -> tuple[_State, Array]:
+            state, last = carry[0], carry[0].point
             count = jnp.minimum(_CHECK_EVERY, recorder.max_steps - state.log.steps)
             x, z, y = sweep(count, last, state.z)
             point = measure(problem, x, y)
-            status = verdict(problem, point, x - last.x, y - last.y)
             best = better(point, state.best)
-            return _State(
-                point, z, best, status, recorder.record(state.log, problem, best, count)
+            state = state._replace(
+                point=point,
+                z=z,
+                best=best,
+                status=first_status((jnp.isinf(point.merit), Status.STALLED)),
+                log=recorder.record(state.log, best, count),
+                leads=find_leads(problem, x - last.x, y - last.y, state.radius),
             )
+            due = (point.error <= 1) | (state.log.steps - first_step >= state.review)
+            return state, due
 
-        state = while_loop(
-            lambda state: running(state) & (state.log.steps - first_step < review),
+        state, due = while_loop(
+            lambda carry: running(carry[0]) & ~carry[1] & ~carry[0].leads.any,
             advance,
-            state,
+            (state, (state.point.error <= 1) & (state.review == _FIRST_REVIEW)),
         )
-        wanted = running(state) | (exact & (state.status == Status.SOLVED))
-        best = polish(problem, state.point, state.best, wanted)
-        status = jnp.where(best.error <= 1, Status.SOLVED, state.status)
-        rho = _balanced(problem, state, rho)
-        wait = jnp.clip(review // 2, _FIRST_REVIEW, 10 * _FIRST_REVIEW)
-        return state._replace(best=best, status=status), rho, review + wait
+        point, done = state.point, state.best.passes & ~problem.exact
+        wanted = due & ~done & (state.status == RUNNING) & ~state.leads.any
+        if not problem.form.direct:  # a round then costs as much as hundreds of steps
+            near = problem.exact & (point.merit <= precision_of(point.x).near)
+            wanted &= near | (point.error <= 1)
+        rounds = jnp.where(wanted, FEW_ROUNDS + state.review // _STEPS_FOR_A_ROUND, 0)
+        guess = Guess(point.x, point.y, point.states)
+        best, status = conclude(problem, guess, rounds, state.leads, state.best)
+        wait = jnp.clip(state.review // 2, _FIRST_REVIEW, 10 * _FIRST_REVIEW)
+        return state._replace(
+            best=best,
+            status=first_status(
+                (best.passes, Status.SOLVED),
+                (status != RUNNING, status),
+                (state.status != RUNNING, state.status),
+            ),
+            leads=no_leads(best),
+            radius=jnp.where(
+                state.leads.any, RADIUS_GROWTH * state.radius, state.radius
+            ),
+            rho=jnp.where(due, _balanced(problem, state), state.rho),
+            review=state.review + due * wait,
+        )
 
     # A saturated row's target lies outside its interval.
     inside = jnp.clip(start.rows, problem.lower, problem.upper)
-    z = jnp.where(abs(start.y) >= problem.penalty, start.rows, inside)
-    status = first_status((start.error <= 1, Status.SOLVED))
-    state, _, _ = while_loop(
-        lambda carry: running(carry[0]),
-        epoch,
-        (
-            _State(start, z, start, status, log),
-            jnp.ones_like(start.error),
-            jnp.int32(_FIRST_REVIEW),
-        ),
+    one = jnp.ones_like(start.objective)
+    first = _State(
+        point=start,
+        z=jnp.where(abs(start.y) >= problem.penalty, start.rows, inside),
+        best=start,
+        status=first_status((start.passes, Status.SOLVED)),
+        log=log,
+        leads=no_leads(start),
+        radius=FIRST_RADIUS * one,
+        rho=one,
+        review=jnp.int32(_FIRST_REVIEW),
     )
-    return state.best, state.status, state.log
+    last = while_loop(running, epoch, first)
+    return last.best, last.status, last.log

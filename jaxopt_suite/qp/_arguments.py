@@ -5,14 +5,15 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
+import jax.core
 import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
 from jax import Array
 from jax.experimental import sparse
 
-from jaxopt_suite._core import checks
-from jaxopt_suite.qp._forms import Block, Coo
+from jaxopt_suite._core import Status, checks
+from jaxopt_suite.qp._forms import Block, Coo, is_triangular
 from jaxopt_suite.qp._problem import Data
 from jaxopt_suite.qp._result import QPSolution
 
@@ -62,6 +63,16 @@ def _shape_of(block: Block) -> Any:
     return jax.ShapeDtypeStruct(block.shape, block.dtype)
 
 
+def _refuse_triangle(P: Block) -> None:
+    if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(P)):
+        return  # the engines then give INVALID_INPUT
+    if is_triangular(jax.tree.map(np.asarray, P), np):
+        raise ValueError(
+            "P must be given whole, got entries on one side of its diagonal only. For "
+            "a triangle T, as OSQP takes it, pass T + T.T - diag(T)."
+        )
+
+
 def matrices(P: Any, G: Any, A: Any) -> tuple[Block, Block | None, Block | None]:
     """Returns P, A and G, checked."""
     if P is None:
@@ -72,6 +83,8 @@ def matrices(P: Any, G: Any, A: Any) -> tuple[Block, Block | None, Block | None]
             f"P must be a square matrix that is not empty, got shape {P.shape}. For a "
             "batch of problems, use jax.vmap."
         )
+
+    _refuse_triangle(P)
 
     def rows(name: str, value: Any) -> Block | None:
         if value is None:
@@ -193,7 +206,9 @@ def start(init: Any, counts: tuple[int, int, int]) -> tuple[Array, ...] | None:
     names = "x", "y", "z", "z_box"
     for name, array, count in zip(names, found, (counts[2], *counts), strict=True):
         checks.shape(f"init.{name}", array, count, because="to match this problem")
-    return found
+    # Without a solution x may lie so far off that its terms would excuse a conflict.
+    lost = (init.status == Status.INFEASIBLE) | (init.status == Status.UNBOUNDED)
+    return jnp.where(lost, 0, init.x), *found[1:]
 
 
 def stacked(

@@ -8,11 +8,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxopt_suite import _kernels
-from jaxopt_suite.qp import _driver
+from jaxopt_suite.qp import _driver, _kkt
+from jaxopt_suite.qp._arrays import power_of_two
 from jaxopt_suite.qp._driver import Inputs, Outcome, Settings
 from jaxopt_suite.qp._forms import Block, make_form
-from jaxopt_suite.qp._kkt import factor_kkt, solve_kkt
-from jaxopt_suite.qp._problem import Data, equilibrate
+from jaxopt_suite.qp._problem import Data
+from jaxopt_suite.qp._scaling import equilibrate_blocks
 
 Matrices = tuple[Block, Block, Block]
 
@@ -49,26 +50,37 @@ def solve(data: Data, inputs: Inputs, settings: Settings) -> Outcome:
 def _factor(matrices: Matrices, compliance: Array) -> tuple[Any, ...]:
     box = len(compliance) > matrices[1].shape[0] + matrices[2].shape[0]
     form = make_form(*matrices, box=box)
-    scaling = equilibrate(form)
+    scaling, blocks = equilibrate_blocks(form)
     form, rows = form.scaled(*scaling[:3]), scaling.of_all_rows(box)
-    compliance = compliance * rows * (rows / scaling.cost)
-    factored = factor_kkt(form, compliance, jnp.ones_like(scaling.cost))
-    return form, factored, compliance, scaling.cost, scaling.variables, rows
+    row_cost = jnp.append(scaling.cost, 1)[blocks.rows]
+    size = jnp.ones((), compliance.dtype)
+    system = _kkt.System(form, compliance * rows * (rows / row_cost), size)
+    return system, _kkt.factor(system, jnp.int32(0)), scaling, blocks, rows, row_cost
 
 
 @jax.jit
-def _solve_factored(system: tuple[Any, ...], f: Array, g: Array) -> tuple[Array, Array]:
-    form, factored, compliance, cost, variables, rows = system
-    rhs = _kernels.vary_like((cost * variables * f, rows * g), system, f, g)
-    start = jnp.zeros_like(rhs[0]), jnp.zeros_like(rhs[1])
-    x, y = solve_kkt(form, factored, compliance, rhs, _kernels.vary_like(start, rhs))
-    return variables * x, rows / cost * y
+def _solve_factored(
+    factored: tuple[Any, ...], f: Array, g: Array
+) -> tuple[Array, Array]:
+    system, factors, scaling, blocks, rows, row_cost = factored
+    f = scaling.cost * scaling.variables * f
+    g = jnp.where(system.compliance < jnp.inf, rows * g, 0)
+    # Each block's right-hand side is brought near 1, so that none hides another.
+    sizes = blocks.largest(abs(f), abs(g))
+    sizes = power_of_two(jnp.where(sizes > 0, sizes, 1))
+    of_x, of_rows = sizes[blocks.variables], sizes[blocks.rows]
+    rhs = _kernels.vary_like((f / of_x, g / of_rows), factored, f, g)
+    x, y = _kkt.solve_checked(system, factors, *rhs)
+    return scaling.variables * (of_x * x), rows / row_cost * (of_rows * y)
 
 
 def solve_linearized(
     matrices: Matrices, compliance: Array, f: Array, g: Array, engine: _kernels.Engine
 ) -> tuple[Array, Array]:
-    """Solves `P x + C'y = f` and `C x - compliance y = g`; y is 0 where that is inf."""
+    """Solves `P x + C'y = f` and `C x - compliance y = g`; y is 0 where that is inf.
+
+    The result is NaN unless its residuals are small.
+    """
 
     def native(matrices: Any, *vectors: Array) -> tuple[Array, ...]:
         return _kernels.solve_kkts(*matrices, *vectors, engine=engine)

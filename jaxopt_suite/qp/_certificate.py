@@ -17,7 +17,7 @@ from jaxtyping import Array, Float
 from jaxopt_suite._core import checks, refuse_derivative
 from jaxopt_suite.qp import _family, _learned
 from jaxopt_suite.qp._family import Family
-from jaxopt_suite.qp._optimality import measure
+from jaxopt_suite.qp._optimality import merit
 from jaxopt_suite.qp._policy import DeepFlexQP
 
 
@@ -215,7 +215,7 @@ def _certify(
             problem,
             posterior.sample(key=weight_key),
             unroll_length,
-            lambda state: measure(problem, state.x, state.y).error,
+            lambda state: merit(problem, state.x, state.y) / floor,
         )
         # The test's error is in multiples of the floor.
         losses = jnp.clip(jnp.log(errors) / -jnp.log(floor), 0, 1)

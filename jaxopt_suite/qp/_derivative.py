@@ -18,11 +18,11 @@ from jaxopt_suite._core import Status, keep_rule
 from jaxopt_suite._numerics import matmul
 from jaxopt_suite.qp import _backend
 from jaxopt_suite.qp._arrays import finite_or_zero
-from jaxopt_suite.qp._driver import Inputs, Outcome, Settings, with_weight
+from jaxopt_suite.qp._driver import Inputs, Outcome, Settings
 from jaxopt_suite.qp._forms import MatrixFree, make_form
 from jaxopt_suite.qp._interior_point import central_point
-from jaxopt_suite.qp._optimality import HELD, SATURATED
-from jaxopt_suite.qp._problem import Data, factorize, scale
+from jaxopt_suite.qp._optimality import ACTIVE, SATURATED
+from jaxopt_suite.qp._problem import Data, factorize, relaxed, scale
 
 
 class _Linearization(NamedTuple):
@@ -40,7 +40,7 @@ def _exact(found: Outcome) -> _Linearization:
     return _Linearization(
         found.x,
         found.y,
-        jnp.where(abs(states) == HELD, 0, jnp.inf).astype(dtype),
+        jnp.where(abs(states) == ACTIVE, 0, jnp.inf).astype(dtype),
         (states > 0).astype(dtype),
         jnp.where(abs(states) == SATURATED, jnp.sign(states), 0).astype(dtype),
     )
@@ -51,9 +51,9 @@ def _central(data: Data, weight: Array, smoothing: Array) -> _Linearization:
     data = _kernels.vary_like(data, data, weight, smoothing)
     form = make_form(*data[:3], box=data.box)
     problem = scale(data, form, factorize(form, gram=False), smoothing, smoothing)
-    problem = with_weight(problem, weight)
-    point, stiffness, gain = central_point(problem, smoothing / problem.cost_unit)
-    y_unit, total = problem.cost_unit / problem.row_unit, stiffness.sum(0)
+    problem = relaxed(problem, weight)
+    point, stiffness, gain = central_point(problem, smoothing / problem.x_cost)
+    y_unit, total = problem.y_unit, stiffness.sum(0)
     return _Linearization(
         finite_or_zero(point.x * problem.x_unit),
         finite_or_zero(point.y * y_unit),

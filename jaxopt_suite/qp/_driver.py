@@ -1,7 +1,8 @@
 """One solve in pure JAX: the fast path, the fallback, and the search for a penalty.
 
 Hard rows are tried as they are. If that fails they get a finite penalty, the same for
-all in the user's units, which grows until they hold or are known to conflict.
+all in the user's units, which grows until they hold or are known to conflict. After a
+descent ray, q is dropped: the problem is unbounded if what is left has a solution.
 """
 
 import dataclasses
@@ -22,14 +23,23 @@ from jaxopt_suite._core import (
     while_loop,
 )
 from jaxopt_suite._kernels import Engine, vary_like
+from jaxopt_suite._numerics import matmul
 from jaxopt_suite.qp import _active_set, _admm, _interior_point, _learned
-from jaxopt_suite.qp._arrays import finite_or_zero, power_of_two
-from jaxopt_suite.qp._forms import make_form
+from jaxopt_suite.qp._arrays import finite_or_zero
+from jaxopt_suite.qp._forms import is_triangular, make_form
 from jaxopt_suite.qp._log import Log, Recorder
-from jaxopt_suite.qp._optimality import Point, classify, measure
+from jaxopt_suite.qp._optimality import Point, blank_point, measure
 from jaxopt_suite.qp._policy import DeepFlexQP
 from jaxopt_suite.qp._precision import precision_of
-from jaxopt_suite.qp._problem import Data, Factors, Problem, factorize, scale
+from jaxopt_suite.qp._problem import (
+    Data,
+    Factors,
+    Problem,
+    factorize,
+    relaxed,
+    scale,
+    scale_blocks,
+)
 
 _PENALTIES = 3
 
@@ -41,7 +51,7 @@ class Settings:
     method: str
     engine: Engine
     max_steps: int
-    exact: bool  # whether the ADMM polishes a point that passes the test
+    exact: bool  # whether the tolerances are the default ones
     history: bool = False
     progress: bool = False
 
@@ -62,42 +72,94 @@ class Outcome(NamedTuple):
     x: Array
     y: Array
     violation: Array  # signed: positive above the upper bound
-    states: Array  # see `classify`
+    states: Array  # 0 for an inactive row, or as `Point.states`
     objective: Array
     residual: Array
-    weight: Array  # the penalty that the hard rows were given, or inf
+    weight: Array  # what `relaxed` gave the hard rows, or inf
     status: Array
     steps: Array
     history: History | None
 
 
+class _Answer(NamedTuple):
+    """The first fields of an `Outcome`."""
+
+    x: Array
+    y: Array
+    violation: Array
+    states: Array
+    objective: Array
+    residual: Array
+    weight: Array
+
+
 class _Search(NamedTuple):
-    point: Point
-    weight: Array  # that `point` was found with
+    answer: _Answer
     status: Array
     log: Log
-    stage: Array
-    conflict: Array  # whether the hard rows are known to conflict
-    broken: Array  # their total violation at the last penalty, if that was solved
+    stage: Array  # 0 while the hard rows are hard
+    conflict: Array  # whether they are known to conflict
+    ray: Array  # whether a descent ray is known, so that only feasibility is open
     guess: tuple[Array, Array]  # the x and y that each attempt starts from
 
 
-def with_weight(problem: Problem, weight: Array) -> Problem:
-    """Gives the hard rows a penalty, in the user's units."""
-    scaled = weight * (problem.row_unit / problem.cost_unit)
-    penalty = jnp.where(jnp.isinf(problem.penalty), scaled, problem.penalty)
-    return problem._replace(penalty=penalty)
+def _answer(problem: Problem, point: Point, weight: Array) -> _Answer:
+    return _Answer(
+        point.x * problem.x_unit,
+        point.y * problem.y_unit,
+        point.violation * problem.row_unit,
+        point.states,
+        point.objective,
+        point.residuals.max(),
+        weight,
+    )
 
 
-def _weight(problem: Problem, stage: Array) -> Array:
-    precision, units = precision_of(problem.q), problem.row_unit
-    bounded = jnp.isfinite(problem.lower) | jnp.isfinite(problem.upper)
-    hard = jnp.isinf(problem.penalty) & bounded
-    low = units.min(where=hard, initial=jnp.inf)
-    middle = jnp.sqrt(low) * jnp.sqrt(units.max(where=hard, initial=0))
-    size = precision.penalty * precision.growth ** (stage - 1).astype(units.dtype)
-    weight = power_of_two(size * problem.cost_unit / middle)
-    return jnp.where((stage > 0) & hard.any(), weight, jnp.inf)
+def _attempt(
+    problem: Problem,
+    inputs: Inputs,
+    settings: Settings,
+    recorder: Recorder,
+    search: _Search,
+) -> _Search:
+    """Runs an engine at the present stage, and draws the conclusions."""
+    precision, is_relaxed = precision_of(problem.q), search.stage > 0
+    growth = precision.growth ** (search.stage - 1).astype(problem.q.dtype)
+    weight = jnp.where(is_relaxed, precision.penalty * growth, jnp.inf)
+    current = relaxed(problem, weight)._replace(q=jnp.where(search.ray, 0, problem.q))
+    (x, y), log, guess = search.guess, search.log, search.guess
+    start = measure(current, x / problem.x_unit, y / problem.y_unit)
+    if inputs.policy is not None:
+        start, log = _learned.run(
+            current, inputs.policy, start, ~is_relaxed, log, recorder
+        )
+        guess = optax.tree.where(is_relaxed, guess, _answer(problem, start, weight)[:2])
+    if settings.method == "admm":
+        point, status, log = _admm.run(current, start, log, recorder)
+    else:
+        point, status, log = _interior_point.run(current, start, log, recorder)
+    left_out = matmul(problem.q - current.q, point.x * problem.x_cost)
+    point = point._replace(objective=point.objective + left_out)
+
+    broken = (jnp.isinf(problem.penalty) & (point.violation != 0)).any()
+    unbounded = status == Status.UNBOUNDED
+    conflict = search.conflict | (status == Status.INFEASIBLE)
+    feasible = (status == Status.SOLVED) & ~broken & ~conflict
+    spent, last = ~recorder.has_steps(log), search.stage == _PENALTIES
+    status = first_status(
+        (feasible & search.ray, Status.UNBOUNDED),
+        (feasible, Status.SOLVED),
+        (jnp.isinf(point.error), Status.NON_FINITE),
+        (conflict & (spent | is_relaxed & ~unbounded), Status.INFEASIBLE),
+        (spent, Status.MAX_STEPS),
+        (~conflict & (last | ~is_relaxed & ~unbounded & ~broken), Status.STALLED),
+    )
+    gave_up = (status == Status.MAX_STEPS) | (status == Status.STALLED)
+    keep = ~is_relaxed | ((status != RUNNING) & ~gave_up)
+    answer = optax.tree.where(keep, _answer(problem, point, weight), search.answer)
+    ray = unbounded & (~is_relaxed | last)
+    stage = search.stage + ~ray
+    return _Search(answer, status, log, stage, conflict, search.ray | ray, guess)
 
 
 def factors_for(data: Data, settings: Settings) -> Factors:
@@ -112,101 +174,59 @@ def solve(data: Data, inputs: Inputs, settings: Settings) -> Outcome:
     data, inputs = vary_like((data, inputs), data, inputs)
     factors = inputs.factors or factors_for(data, settings)
     form = make_form(*data[:3], box=data.box)
-    problem = scale(data, form, factors, *inputs.tolerances)
-    y_unit = problem.cost_unit / problem.row_unit
-    x, y = inputs.x / problem.x_unit, inputs.y / y_unit
-    hard, infinity = jnp.isinf(problem.penalty), jnp.asarray(jnp.inf, x.dtype)
+    problem = scale(data, form, factors, *inputs.tolerances, exact=settings.exact)
+    infinity = jnp.asarray(jnp.inf, data.q.dtype)
 
     bar = Progress("solve_qp", settings.max_steps) if settings.progress else None
     recorder = Recorder(settings.max_steps, settings.history or bool(bar), bar)
-    empty = jnp.full(settings.max_steps, jnp.nan, x.dtype)
+    empty = jnp.full(settings.max_steps, jnp.nan, data.q.dtype)
     log = Log(jnp.int32(0), History(empty, empty) if settings.history else None)
 
-    checked = jnp.concatenate([problem.q, x, y, problem.cost_unit[None]])
+    checked = jnp.concatenate([problem.q, inputs.x, inputs.y, problem.x_cost[None]])
     finite = factors.scaling.finite & jnp.isfinite(checked).all()
     finite &= ((data.lower <= data.upper) & ~jnp.isnan(data.penalty)).all()
     status = first_status(
         (~finite, Status.NON_FINITE),
         (
-            (data.penalty < 0).any() | ~(inputs.tolerances >= 0).all(),
+            (data.penalty < 0).any()
+            | ~(inputs.tolerances >= 0).all()
+            | is_triangular(data.P),
             Status.INVALID_INPUT,
         ),
         (~factors.convex, Status.NON_CONVEX),
     )
     valid = status == RUNNING
 
+    answer, guess = _answer(problem, blank_point(problem), infinity), inputs[:2]
     if settings.method == "active_set":
         usable = problem._replace(definite=problem.definite & valid)
-        point, log = _active_set.run(usable, factors, y, log, recorder)
-        passed = usable.definite & (point.error <= 1)
-        status = jnp.where(passed, Status.SOLVED, status)
-    else:
-        shapes = jax.eval_shape(measure, problem, x, y)
-        point = jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), shapes)
-    engine = _interior_point.run
-    if settings.method == "admm":
-        engine = functools.partial(_admm.run, exact=settings.exact)
+        point, log = _active_set.run(
+            usable, factors, inputs.y / problem.y_unit, log, recorder
+        )
+        answer = _answer(problem, point, infinity)
+        status = jnp.where(usable.definite & point.passes, Status.SOLVED, status)
+        near = usable.definite & (point.merit <= precision_of(data.q).near)
+        guess = optax.tree.where(near & ~inputs.x.any(), answer[:2], guess)
 
     def attempt(search: _Search) -> _Search:
-        weight, relaxed = _weight(problem, search.stage), search.stage > 0
-        current = with_weight(problem, weight)
-        start, log, guess = measure(current, *search.guess), search.log, search.guess
-        if inputs.policy is not None:  # here, so that it shares the compiled `measure`
-            start, log = _learned.run(
-                current, inputs.policy, start, ~relaxed, log, recorder
-            )
-            guess = optax.tree.where(relaxed, guess, (start.x, start.y))
-        point, status, log = engine(current, start, log, recorder)
-        broken = jnp.where(hard, abs(point.violation) * problem.row_unit, 0).sum()
-        solved, unbounded = status == Status.SOLVED, status == Status.UNBOUNDED
-        conflict = search.conflict | (status == Status.INFEASIBLE)
-        conflict |= relaxed & solved & (broken >= 0.99 * search.broken)
-        spent = ~recorder.has_steps(log)
-        last = spent | (search.stage == _PENALTIES)
-        status = first_status(
-            (solved & (broken == 0), Status.SOLVED),
-            (jnp.isinf(point.error), Status.NON_FINITE),
-            (conflict & (last | relaxed & ~unbounded), Status.INFEASIBLE),
-            (unbounded & ~relaxed, Status.UNBOUNDED),
-            (spent, Status.MAX_STEPS),
-            (last | ~relaxed & ~conflict & (broken == 0), Status.STALLED),
-        )
-        keep = ~relaxed | (status == Status.SOLVED) | (status == Status.INFEASIBLE)
-        point, weight = optax.tree.where(keep, (point, weight), search[:2])
-        broken = jnp.where(relaxed & solved, broken, jnp.inf)
-        return _Search(
-            point, weight, status, log, search.stage + 1, conflict, broken, guess
-        )
+        balanced = problem  # a policy keeps the scaling that it was trained in
+        if inputs.policy is None:
+            balanced = scale_blocks(data, form, problem)
+        return _attempt(balanced, inputs, settings, recorder, search)
 
-    point, weight, status, log, *_ = while_loop(
+    no = jnp.bool_(False)
+    answer, status, log, *_ = while_loop(
         lambda search: search.status == RUNNING,
         attempt,
-        _Search(
-            point,
-            infinity,
-            status,
-            log,
-            jnp.int32(0),
-            jnp.bool_(False),
-            infinity,
-            (x, y),
-        ),
+        _Search(answer, status, log, jnp.int32(0), no, no, guess),
     )
 
     valid &= status != Status.NON_FINITE
-    found = (
-        point.x * problem.x_unit,
-        point.y * y_unit,
-        point.violation * problem.row_unit,
-        classify(with_weight(problem, weight), point.rows, point.y),
-    )
-    x, y, violation, states = (jnp.where(valid, finite_or_zero(a), 0) for a in found)
+    found = (jnp.where(valid, finite_or_zero(a), 0) for a in answer[:4])
     nothing = jnp.where(status == Status.NON_CONVEX, 0, infinity - infinity)
-    objective = jnp.where(valid, point.objective * problem.cost_unit, nothing)
-    residual = jnp.where(valid, point.residuals.max(), nothing + jnp.inf)
+    objective = jnp.where(valid, answer.objective, nothing)
+    residual = jnp.where(valid, answer.residual, nothing + jnp.inf)
     if bar:
         bar.close(log.steps, objective)
-    outcome = Outcome(
-        x, y, violation, states, objective, residual, weight, status, *log
-    )
+    outcome = Outcome._make((*found, objective, residual, answer.weight, status, *log))
     return vary_like(outcome, data)

@@ -1,12 +1,13 @@
 """The matrices of a QP behind one interface: products, a factorization and its solve.
 
 C stacks the rows of A, of G and, if the variables have bounds, of the identity. Every
-engine solves only systems in `P + shift I + C' diag(weights) C`, so a new structure
-needs a new `Form` and nothing else.
+engine solves only systems in `P + shift I + C' diag(weights) C`, or KKT systems that
+reduce to those, so a new structure needs a new `Form` and nothing else.
 """
 
 import abc
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
@@ -17,10 +18,9 @@ from jax import Array, lax
 
 from jaxopt_suite._core import while_loop
 from jaxopt_suite._kernels import vary_like
-from jaxopt_suite._numerics import largest, matmul
+from jaxopt_suite._numerics import matmul
+from jaxopt_suite.qp._precision import precision_of
 
-# P counts as convex if adding this share of its diagonal makes it definite.
-_CONVEXITY_SLACK = 1e-4
 _CG_STEPS = 500
 # OpenBLAS wakes its own threads for a larger triangular solve. On a small problem that
 # costs more than the solve, and many times more on a busy machine.
@@ -55,6 +55,21 @@ def _times(block: Block, x: Array, *, transposed: bool = False) -> Array:
     return vary_like(total, terms).at[target].add(terms, wrap_negative_indices=False)
 
 
+def _least(
+    block: Block, labels: Array, limit: int, *, transposed: bool = False
+) -> Array:
+    """For each row, the least label among its columns that are not 0, or the limit."""
+    if not isinstance(block, Coo):
+        pattern = (block.T if transposed else block) != 0
+        return jnp.where(pattern, labels, limit).min(1, initial=limit)
+    source, target = (block.row, block.column)[:: 1 if transposed else -1]
+    least = jnp.full(block.shape[transposed], limit, labels.dtype)
+    if 0 in block.shape:
+        return least
+    offered = jnp.where(block.values != 0, labels[source], limit)
+    return vary_like(least, offered).at[target].min(offered)
+
+
 def _scaled(block: Block, left: Array, right: Array) -> Block:
     if not isinstance(block, Coo):
         return left[:, None] * block * right
@@ -82,8 +97,12 @@ class Form(eqx.Module):
         """The transpose of `stored_rows`."""
 
     @abc.abstractmethod
-    def largest_curvature(self) -> Array:
-        """Returns the largest magnitude in P."""
+    def diagonal(self) -> Array:
+        """Returns that of P, where a convex P has its largest entry."""
+
+    @abc.abstractmethod
+    def least_neighbours(self, labels: Array) -> tuple[Array, Array]:
+        """Returns the least label in each stored row, and beside each variable."""
 
     @abc.abstractmethod
     def scaled(self, cost: Array, variables: Array, rows: Array) -> Self:
@@ -91,7 +110,7 @@ class Form(eqx.Module):
 
     @abc.abstractmethod
     def is_convex(self) -> Array:
-        """Returns whether P, whose size is about 1, is semidefinite up to rounding."""
+        """Returns whether P is semidefinite up to the rounding of its entries."""
 
     @abc.abstractmethod
     def factor(self, shift: Array, weights: Array) -> Any:
@@ -100,6 +119,28 @@ class Form(eqx.Module):
     @abc.abstractmethod
     def solve(self, factor: Any, rhs: Array, rtol: float) -> Array:
         """Solves with a factor. An iterative form may stop at `rtol`."""
+
+    def factor_kkt(self, shift: Array, weights: Array) -> Any:
+        """Prepares to solve `(P + shift I) x + C'y = f` and `y = weights (C x - g)`."""
+        return self.factor(shift, weights), weights
+
+    def solve_kkt(self, factor: Any, f: Array, g: Array) -> tuple[Array, Array]:
+        """Returns that x and y."""
+        factor, weights = factor
+        x = self.solve(factor, f + self.columns(weights * g), 1e-4)
+        return x, weights * (self.rows(x) - g)
+
+    def magnitudes(self, x: Array, y: Array) -> tuple[Array, Array]:
+        """Returns `|C| |x|` and `|P| |x| + |C'| |y|`."""
+        form = self.map_entries(abs)
+        return form.rows(abs(x)), form.hessian(abs(x)) + form.columns(abs(y))
+
+    def rounding_curvature(self, diagonal: Array) -> Array:
+        """A diagonal that outweighs any rounding of P's entries, by Gershgorin."""
+        scales = jnp.where(diagonal > 0, lax.rsqrt(diagonal), 1)
+        sums = self.map_entries(abs).hessian(scales) / scales
+        extra = jnp.where(diagonal > 0, 2 * precision_of(sums).rounding * sums, jnp.nan)
+        return jnp.where(sums > 0, extra, 1)
 
     @property
     def direct(self) -> bool:
@@ -155,8 +196,18 @@ def add_diagonal(matrix: Array, extra: Array, share: Any = 0.0) -> Array:
     return jnp.where(diagonal, matrix * (1 + share) + extra, matrix)
 
 
+class _Augmented(NamedTuple):
+    """The LU factors of a KKT system in which only some rows are eliminated."""
+
+    lu: Array
+    order: Array
+    kept: Array  # the indices of the other rows
+    scales: Array  # of their equations and their multipliers
+    folded: Array  # the weights of the eliminated rows, and 0 for the kept ones
+
+
 class Dense(Form):
-    """Dense matrices with Cholesky factors. P is symmetric."""
+    """Dense matrices with direct factors. P is symmetric."""
 
     P: Array
     C: Array
@@ -174,18 +225,22 @@ class Dense(Form):
     def stored_columns(self, y: Array) -> Array:
         return matmul(y, self.C)
 
-    def largest_curvature(self) -> Array:
-        # No entry of a convex P is larger than the largest on its diagonal.
-        return largest(self.P.diagonal())
+    def diagonal(self) -> Array:
+        return self.P.diagonal()
+
+    def least_neighbours(self, labels: Array) -> tuple[Array, Array]:
+        rows = _least(self.C, labels, self.size)
+        through_rows = _least(self.C, rows, self.size, transposed=True)
+        through_p = _least(self.P, labels, self.size)
+        return rows, jnp.minimum(labels, jnp.minimum(through_rows, through_p))
 
     def scaled(self, cost: Array, variables: Array, rows: Array) -> Self:
-        P = cost * variables[:, None] * self.P * variables
+        P = (cost * variables)[:, None] * self.P * variables
         return dataclasses.replace(self, P=P, C=rows[:, None] * self.C * variables)
 
     def is_convex(self) -> Array:
-        floor = 100 * jnp.finfo(self.P.dtype).eps * largest(self.P.ravel()) + 1e-30
-        shifted = add_diagonal(self.P, floor, _CONVEXITY_SLACK)
-        return jnp.isfinite(cholesky(shifted)[-1, -1])
+        shifted = add_diagonal(self.P, self.rounding_curvature(self.P.diagonal()))
+        return jnp.isfinite(cholesky(shifted).diagonal()).all()
 
     def factor(self, shift: Array, weights: Array) -> Array:
         stored = len(self.C)
@@ -205,6 +260,32 @@ class Dense(Form):
 
     def solve(self, factor: Array, rhs: Array, rtol: float) -> Array:
         return cholesky_solve(factor, rhs)
+
+    def factor_kkt(self, shift: Array, weights: Array) -> "_Augmented":
+        # Eliminating a stiff row would square the condition, and drown P. So the
+        # stiffest stay, as many as could be active; the bounds touch only the diagonal.
+        n, stored = self.size, len(self.C)
+        matrix, kept, folded = self.P, jnp.arange(stored), weights.at[:stored].set(0)
+        if stored > 2 * n:
+            kept = lax.top_k(weights[:stored], 2 * n)[1]
+            folded = weights.at[kept].set(0)
+            matrix += matmul(self.C.T * folded[:stored], self.C)
+        extra = shift + folded[stored:] if self.box else shift
+        matrix = add_diagonal(matrix, extra, 2 * jnp.finfo(matrix.dtype).eps)
+        scales = jnp.sqrt(jnp.minimum(weights[kept], 1))
+        rows = scales[:, None] * self.C[kept]
+        compliance = jnp.diag(jnp.minimum(1 / weights[kept], 1))
+        system = jnp.block([[matrix, rows.T], [rows, -compliance]])
+        lu, _, order = vary_like(lax.linalg.lu(system), system)
+        return _Augmented(lu, order, kept, scales, folded)
+
+    def solve_kkt(self, factor: Any, f: Array, g: Array) -> tuple[Array, Array]:
+        lu, order, kept, scales, folded = factor
+        rhs = jnp.concatenate([f + self.columns(folded * g), scales * g[kept]])
+        solve = functools.partial(lax.linalg.triangular_solve, lu, left_side=True)
+        half = solve(rhs[order, None], lower=True, unit_diagonal=True)
+        x, y = jnp.split(solve(half, lower=False)[:, 0], [self.size])
+        return x, (folded * (self.rows(x) - g)).at[kept].set(scales * y)
 
     def whiten(self, factor: Array) -> Array:
         """Returns `inverse(factor) C'`."""
@@ -250,14 +331,20 @@ class MatrixFree(Form):
             self.G, of_g, transposed=True
         )
 
-    def _diagonal(self) -> Array:
+    def diagonal(self) -> Array:
         if not isinstance(self.P, Coo):
             return self.P.diagonal()
         values = jnp.where(self.P.row == self.P.column, self.P.values, 0)
         return jax.ops.segment_sum(values, self.P.row, self.size)
 
-    def largest_curvature(self) -> Array:
-        return largest(self._diagonal())
+    def least_neighbours(self, labels: Array) -> tuple[Array, Array]:
+        n, found = self.size, labels
+        of_a, of_g = _least(self.A, labels, n), _least(self.G, labels, n)
+        for block, given in (self.P, labels), (self.A, of_a), (self.G, of_g):
+            found = jnp.minimum(found, _least(block, given, n, transposed=True))
+        return jnp.concatenate([of_a, of_g]), jnp.minimum(
+            found, _least(self.P, labels, n)
+        )
 
     def scaled(self, cost: Array, variables: Array, rows: Array) -> Self:
         of_a, of_g = jnp.split(rows, [self.A.shape[0]])
@@ -270,8 +357,8 @@ class MatrixFree(Form):
 
     def is_convex(self) -> Array:
         # CG from a generic vector meets any negative curvature that is not tiny.
-        diagonal = self._diagonal()
-        extra = _CONVEXITY_SLACK * abs(diagonal) + 100 * jnp.finfo(diagonal.dtype).eps
+        diagonal = self.diagonal()
+        extra = self.rounding_curvature(diagonal)
         probe = jnp.sin(1.0 + jnp.arange(self.size, dtype=diagonal.dtype) ** 1.5)
         _, convex = _conjugate_gradients(
             lambda x: self.hessian(x) + extra * x, diagonal + extra, probe, 1e-6
@@ -280,7 +367,7 @@ class MatrixFree(Form):
 
     def factor(self, shift: Array, weights: Array) -> tuple[Array, Array, Array]:
         from_rows = self.map_entries(jnp.square).columns(weights)
-        return shift, weights, self._diagonal() + shift + from_rows
+        return shift, weights, self.diagonal() + shift + from_rows
 
     def solve(self, factor: Any, rhs: Array, rtol: float) -> Array:
         shift, weights, diagonal = factor
@@ -323,6 +410,14 @@ def _conjugate_gradients(
         max_steps=_CG_STEPS,
     )
     return last.x, last.curvature > 0
+
+
+def is_triangular(P: Block, xp: Any = jnp) -> Array:
+    """Whether P has entries on one side of its diagonal only."""
+    if not isinstance(P, Coo):
+        return xp.triu(P, 1).any() != xp.tril(P, -1).any()
+    sides = xp.where(P.values != 0, P.column - P.row, 0)
+    return (sides > 0).any() != (sides < 0).any()
 
 
 def make_form(P: Block, A: Block, G: Block, *, box: bool) -> Form:

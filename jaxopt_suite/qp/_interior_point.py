@@ -8,20 +8,29 @@ one has no excess. All are eliminated row by row, so the system keeps its patter
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import optax
 from jax import Array
 
 from jaxopt_suite._core import RUNNING, Status, first_status, repeat, while_loop
 from jaxopt_suite._numerics import largest
 from jaxopt_suite.qp._arrays import finite_or_zero
-from jaxopt_suite.qp._kkt import polish
+from jaxopt_suite.qp._conclusion import (
+    FIRST_RADIUS,
+    RADIUS_GROWTH,
+    Leads,
+    conclude,
+    find_leads,
+    no_leads,
+)
 from jaxopt_suite.qp._log import Log, Recorder
-from jaxopt_suite.qp._optimality import Point, better, measure, verdict
+from jaxopt_suite.qp._optimality import ACTIVE, SATURATED, Point, better, measure
+from jaxopt_suite.qp._polish import FEW_ROUNDS, Guess, many_rounds
 from jaxopt_suite.qp._precision import precision_of
 from jaxopt_suite.qp._problem import Problem
 
 _STEPS = 150
 _PATIENCE = 25
-_SOLVES = 3  # for each direction: one, and two refinements
+_SOLVES = 2  # for each direction: one, and a refinement
 
 
 class _Sides(NamedTuple):
@@ -41,7 +50,7 @@ class Iterate(NamedTuple):
     z: Array
     excess: Array
     room: Array
-    give: Array  # the regularization of the hard rows
+    dual_regularization: Array
 
     @property
     def y(self) -> Array:
@@ -56,6 +65,21 @@ class _State(NamedTuple):
     log: Log
     records: Array  # the lowest of each residual
     waited: Array  # the steps since the last record
+    guess: Guess  # from the best step, or the last that is near the solution
+    least_merit: Array
+    tried: Array  # whether the guessed states have been polished
+    rounds: Array  # of the polish that is due, or 0
+    leads: Leads
+    radius: Array
+    stalled: Array
+
+
+class _Direction(NamedTuple):
+    wanted: Array  # the products that the next direction aims at
+    moved: Iterate
+    length: Array
+    dz: Array
+    previous_dz: Array
 
 
 def _both(rows: Array) -> Array:
@@ -90,41 +114,60 @@ def _start(problem: Problem, sides: _Sides) -> Iterate:
         jnp.where(sides.paired, z, 0),
         jnp.where(sides.soft, product / room, 0),
         room,
-        jnp.asarray(precision_of(x).give, x.dtype),
+        jnp.asarray(precision_of(x).regularization / 10, x.dtype),
     )
+
+
+def _guess_states(problem: Problem, sides: _Sides, now: Iterate, dz: Array) -> Array:
+    """Tapia's indicator: the predictor takes the vanishing one of a pair to about 0."""
+    active = (sides.paired & (dz > -now.z / 2)) | (problem.lower == problem.upper)
+    states = jnp.where(sides.soft & (dz > now.room / 2), SATURATED, active * ACTIVE)
+    return jnp.where(now.y < 0, -states[1], states[0]).astype(jnp.int32)
 
 
 def _step(
     problem: Problem, sides: _Sides, now: Iterate, target: Array | None = None
-) -> tuple[Iterate, Array]:
-    """Returns the next iterate and the step's length. Products stop at `target`."""
+) -> tuple[Iterate, Array, Array]:
+    """Returns the next iterate, the step's length and a guess of the rows' states.
+
+    Products stop at `target`.
+    """
     form, precision = problem.form, precision_of(now.x)
-    x, slack, z, excess, room, give = now
+    x, slack, z, excess, room, regularization = now
     divisor = jnp.where(sides.paired, z, 1)
     pairs = jnp.maximum(sides.paired.sum() + sides.soft.sum(), 1).astype(x.dtype)
     products = jnp.stack([slack * z, excess * room])
     mean = products.sum() / pairs
     exists = jnp.stack([sides.paired, sides.soft])
 
-    compliance = slack / divisor + excess / room + give
+    compliance = slack / divisor + excess / room + regularization
     weights = jnp.where(sides.used, 1 / compliance, 0)
-    factor = form.factor(precision.shift / (1 + largest(x)), weights.sum(0))
+    total = weights.sum(0)
+    shares = jnp.where(weights > 0, weights / total, 0)
+    factor = form.factor_kkt(precision.regularization / 100 / (1 + largest(x)), total)
     primal = _both(form.rows(x)) + slack - excess - sides.limit
     dual = form.hessian(x) + problem.q + form.columns(now.y)
     to_mend = largest(jnp.where(sides.used, primal, 0).ravel())
-    stiffer = jnp.maximum(give / 10, 100 * jnp.finfo(x.dtype).eps)
+    stiffer = jnp.maximum(regularization / 10, precision.regularization * 1e-6)
 
-    def refine(carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        dx, dz = carry
-        left = dual + form.hessian(dx) + form.columns(dz[0] - dz[1])
-        change = form.solve(factor, -left, 1e-6)
-        return dx + change, dz + weights * _both(form.rows(change))
+    def newton(offsets: Array) -> tuple[Array, Array]:
+        """Solves for dx and for `dz = weights (offsets +- C dx)`."""
+        g = shares[1] * offsets[1] - shares[0] * offsets[0]
 
-    def direction(carry: tuple[Array, Iterate, Array]) -> tuple[Array, Iterate, Array]:
+        def refine(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+            dx, dy = carry
+            f = -dual - form.hessian(dx) - form.columns(dy)
+            left = jnp.where(total > 0, g - form.rows(dx) + dy / total, 0)
+            return optax.tree.add(carry, form.solve_kkt(factor, f, left))
+
+        dx, dy = repeat(_SOLVES, refine, (jnp.zeros_like(x), jnp.zeros_like(g)), factor)
+        common = shares[0] * weights[1] * offsets.sum(0)
+        return dx, shares * _both(dy) + common
+
+    def direction(last: _Direction) -> _Direction:
         """Steps towards the wanted products, and says which to want after that."""
-        change = jnp.where(exists, carry[0] - products, 0)
-        dz = weights * (primal + change[0] / divisor - change[1] / room)
-        dx, dz = repeat(_SOLVES, refine, (jnp.zeros_like(x), dz))
+        change = jnp.where(exists, last.wanted - products, 0)
+        dx, dz = newton(primal + change[0] / divisor - change[1] / room)
         d_slack = (change[0] - slack * dz) / divisor
         d_excess = (change[1] + excess * dz) / room
         d_room = jnp.where(sides.soft, -dz, 0)
@@ -144,55 +187,121 @@ def _step(
             z + b * dz,
             excess + a * d_excess,
             room + b * d_room,
-            # Stiffen the rows if they gave way by as much as the step should mend.
-            jnp.where(give * largest(dz.ravel()) > to_mend / 2, stiffer, give),
+            # Regularize less if that caused half of the primal residual.
+            jnp.where(
+                regularization * largest(dz.ravel()) > to_mend / 2,
+                stiffer,
+                regularization,
+            ),
         )
         reached = (moved.slack * moved.z + moved.excess * moved.room).sum() / pairs
         center = mean * jnp.fmin(reached / mean, 1) ** 3
         wanted = center - jnp.stack([d_slack * dz, d_excess * d_room])
         if target is not None:
             wanted = jnp.where(center > target, wanted, target)
-        return wanted, moved, lengths.min()
+        return _Direction(wanted, moved, lengths.min(), dz, last.dz)
 
-    _, moved, length = repeat(2, direction, (jnp.zeros_like(products), now, mean))
-    return moved, length
+    last = repeat(2, direction, _Direction(jnp.zeros_like(products), now, mean, z, z))
+    return last.moved, last.length, _guess_states(problem, sides, now, last.previous_dz)
+
+
+def _advance(
+    problem: Problem, sides: _Sides, state: _State, recorder: Recorder, last_step: Array
+) -> _State:
+    """Takes a step, and decides whether a polish or a certificate is due."""
+    now, precision = state.now, precision_of(problem.q)
+    moved, _, states = _step(problem, sides, now)
+    point = measure(problem, moved.x, moved.y)
+    infeasible = (point.errors[0] > 1) & (point.relative[0] > 4 * precision.rounding)
+    moved = moved._replace(
+        dual_regularization=jnp.where(
+            infeasible, moved.dual_regularization, now.dual_regularization
+        )
+    )
+    best = better(point, state.best)
+    log = recorder.record(state.log, best)
+    # Progress is a new low in a residual that still fails.
+    lower = (point.errors > 1) & (point.relative < 0.9 * state.records)
+    waited = jnp.where(lower.any(), 0, state.waited + 1)
+    stalled = jnp.isinf(point.merit) | (waited >= _PATIENCE) | (log.steps >= last_step)
+
+    met, steady = point.error <= 1, (states == state.guess.states).all()
+    keep = met | (point.merit <= jnp.maximum(state.least_merit, precision.near))
+    keep &= jnp.isfinite(point.merit)
+    tried = state.tried & (steady | ~keep)
+    # Without atol no interior point passes, as every inactive row has a multiplier.
+    ripe = (problem.atol == 0) & (point.merit <= precision.near) & steady & ~tried
+    leads = find_leads(problem, moved.x - now.x, moved.y - now.y, state.radius)
+    rounds = jnp.where(met | (ripe & ~leads.any), FEW_ROUNDS, 0)
+    rounds = jnp.where(stalled, many_rounds(problem), rounds).astype(jnp.int32)
+    return _State(
+        moved,
+        best,
+        state.status,
+        log,
+        jnp.where(lower, point.relative, state.records),
+        waited,
+        optax.tree.where(keep, Guess(moved.x, moved.y, states), state.guess),
+        jnp.minimum(point.merit, state.least_merit),
+        tried | (rounds > 0),
+        rounds,
+        leads,
+        jnp.where(leads.any, RADIUS_GROWTH * state.radius, state.radius),
+        stalled,
+    )
 
 
 def run(
     problem: Problem, start: Point, log: Log, recorder: Recorder
 ) -> tuple[Point, Array, Log]:
-    """Returns the best point, the status and the log. `start` only has to be beaten."""
-    sides = _sides(problem)
+    """Returns the best point, the status and the log.
 
-    def advance(state: _State) -> _State:
-        now, best, _, log, records, waited = state
-        moved, _ = _step(problem, sides, now)
-        point = measure(problem, moved.x, moved.y)
-        moved = moved._replace(
-            give=jnp.where(point.errors[0] > 1, moved.give, now.give)
+    A start that is not 0 is polished first, and otherwise only has to be beaten.
+    """
+    sides, last_step = _sides(problem), log.steps + _STEPS
+
+    def is_due(state: _State) -> Array:
+        return (state.rounds > 0) | state.leads.any
+
+    def running(state: _State) -> Array:
+        return (state.status == RUNNING) & (
+            is_due(state) | recorder.has_steps(state.log)
         )
-        status = verdict(problem, point, moved.x - now.x, moved.y - now.y)
-        # Progress is a new low in a residual that still fails.
-        lower = (point.errors > 1) & (point.residuals < 0.9 * records)
-        waited = jnp.where(lower.any(), 0, waited + 1)
-        stalled = (waited >= _PATIENCE) | (log.steps + 1 - first_step >= _STEPS)
-        status = first_status((status != RUNNING, status), (stalled, Status.STALLED))
-        best = better(point, best)
-        records = jnp.where(lower, point.residuals, records)
-        log = recorder.record(log, problem, best)
-        return _State(moved, best, status, log, records, waited)
 
-    first_step = log.steps
-    status = first_status((start.error <= 1, Status.SOLVED))
-    records = jnp.full_like(start.residuals, jnp.inf)
-    _, best, status, log, _, _ = while_loop(
-        lambda state: (state.status == RUNNING) & recorder.has_steps(state.log),
-        advance,
-        _State(_start(problem, sides), start, status, log, records, jnp.int32(0)),
+    def epoch(state: _State) -> _State:
+        state = while_loop(
+            lambda state: running(state) & ~is_due(state),
+            lambda state: _advance(problem, sides, state, recorder, last_step),
+            state,
+        )
+        best, status = conclude(
+            problem, state.guess, state.rounds, state.leads, state.best
+        )
+        status = first_status(
+            (status != RUNNING, status), (state.stalled, Status.STALLED)
+        )
+        return state._replace(
+            best=best, status=status, rounds=jnp.int32(0), leads=no_leads(best)
+        )
+
+    warm = (start.x.any() & recorder.has_steps(log)) | (start.error <= 1)
+    first = _State(
+        now=_start(problem, sides),
+        best=start,
+        status=first_status((start.passes, Status.SOLVED)),
+        log=log,
+        records=jnp.full_like(start.residuals, jnp.inf),
+        waited=jnp.int32(0),
+        guess=Guess(start.x, start.y, start.states),
+        least_merit=jnp.full_like(start.objective, jnp.inf),
+        tried=jnp.bool_(False),
+        rounds=jnp.where(warm, FEW_ROUNDS, 0).astype(jnp.int32),
+        leads=no_leads(start),
+        radius=jnp.full_like(start.objective, FIRST_RADIUS),
+        stalled=jnp.bool_(False),
     )
-    ended = (status == Status.SOLVED) | (status == Status.STALLED)
-    best = polish(problem, best, best, ended & (log.steps > first_step))
-    return best, jnp.where(best.error <= 1, Status.SOLVED, status), log
+    last = while_loop(running, epoch, first)
+    return last.best, last.status, last.log
 
 
 def central_point(problem: Problem, target: Array) -> tuple[Iterate, Array, Array]:
@@ -204,8 +313,8 @@ def central_point(problem: Problem, target: Array) -> tuple[Iterate, Array, Arra
     close = jnp.finfo(target.dtype).eps ** 0.5
 
     def advance(carry: tuple[Iterate, Array]) -> tuple[Iterate, Array]:
-        now, length = _step(problem, sides, carry[0], target)
-        now = now._replace(give=carry[0].give)
+        now, length, _ = _step(problem, sides, carry[0], target)
+        now = now._replace(dual_regularization=carry[0].dual_regularization)
         off = jnp.where(sides.paired, now.slack * now.z / target - 1, 0)
         off = abs(off) + abs(
             jnp.where(sides.soft, now.excess * now.room / target - 1, 0)

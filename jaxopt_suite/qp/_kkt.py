@@ -1,4 +1,11 @@
-"""The optimality conditions for a known set of held rows: polishing and derivatives."""
+"""The optimality conditions for a known set of active rows.
+
+    P x + C'y = f,    C x - compliance y = g
+
+A regularized neighbour is factored, and iterative refinement undoes the regularization.
+So dependent rows and a singular P are fine: what the system leaves open stays near the
+start. A row of infinite compliance keeps its y.
+"""
 
 from typing import Any, NamedTuple
 
@@ -6,103 +13,174 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from jaxopt_suite._core import while_loop
-from jaxopt_suite._numerics import largest
+from jaxopt_suite._core import repeat, while_loop
+from jaxopt_suite._numerics import largest, summarize
+from jaxopt_suite.qp._arrays import finite_or_zero, run_if
 from jaxopt_suite.qp._forms import Form
-from jaxopt_suite.qp._optimality import Point, classify, implied, measure, same_states
 from jaxopt_suite.qp._precision import precision_of
-from jaxopt_suite.qp._problem import Problem
 
-_REFINEMENTS = 40
-_POLISH_ROUNDS = 4
+# Where refinement is too slow, the next level regularizes this much less.
+LEVELS, _LEVEL_FACTOR = 4, 1e-3
+_REFINEMENTS = 30
+# The regularization passes at most this share of the noise in y on to x, and back.
+_COUPLING = 1e-3
+# Conjugate gradients bear no stiffer rows.
+_ITERATIVE_REGULARIZATION = 1e-2
+
+Pair = tuple[Array, Array]
+
+
+class System(NamedTuple):
+    """The matrices of the equations."""
+
+    form: Form
+    compliance: Array
+    size: Array  # of P, or 1 if P is 0
 
 
 class _Refinement(NamedTuple):
-    x: Array
-    y: Array
-    error: Array  # before the last correction
+    point: Pair
+    residuals: Pair
+    left: Array  # see `unresolved`
     go_on: Array
     count: Array
 
 
-class _Polish(NamedTuple):
-    best: Point
-    x: Array
-    y: Array
-    states: Array
-    go_on: Array
+def factor(system: System, level: Array) -> Any:
+    """Factors the regularized system."""
+    form, compliance, size = system
+    primal = precision_of(size).regularization * _LEVEL_FACTOR ** level.astype(
+        size.dtype
+    )
+    dual = primal if form.direct else _ITERATIVE_REGULARIZATION
+    return form.factor_kkt(primal * size, 1 / (compliance + dual / size))
 
 
-def factor_kkt(form: Form, compliance: Array, size: Array) -> tuple[Any, Array]:
-    """Factors a regularized neighbour of `solve_kkt`'s system, for a P of some size."""
-    precision = precision_of(compliance)
-    give = precision.give if form.direct else 1e-2
-    weights = 1 / (compliance + give / size)
-    return form.factor(precision.shift * size, weights), weights
+def residuals(system: System, rhs: Pair, point: Pair) -> Pair:
+    """Returns what is left of f and g."""
+    (form, compliance, _), (f, g), (x, y) = system, rhs, point
+    primal = g - form.rows(x) + finite_or_zero(compliance) * y
+    return f - form.hessian(x) - form.columns(y), jnp.where(
+        compliance < jnp.inf, primal, 0
+    )
 
 
-def solve_kkt(
-    form: Form,
-    factored: tuple[Any, Array],
-    compliance: Array,
-    rhs: tuple[Array, Array],
-    start: tuple[Array, Array],
-) -> tuple[Array, Array]:
-    """Solves `P x + C'y = f` and `C x - compliance y = g` by iterative refinement.
+def unresolved(
+    system: System, rhs: Pair, point: Pair, left: Pair, tolerance: Any, noise: Any
+) -> Array:
+    """The largest residual among the equations that miss a share of their own terms.
 
-    A row of infinite compliance keeps its y. Dependent rows and a singular P are fine:
-    what the system leaves open stays near the start.
+    An equation with no right-hand side may have only noise for terms, so it is allowed
+    `noise` times the largest ones.
     """
-    factor, weights = factored
-    held = jnp.isfinite(compliance)
-    compliance = jnp.where(held, compliance, 0)
-    eps = jnp.finfo(weights.dtype).eps
+    (form, compliance, size), (x, y) = system, point
+    row_terms, gradient_terms = form.magnitudes(x, y)
+    length, force = summarize(largest_of=[x, gradient_terms])
 
-    def refine(now: _Refinement) -> _Refinement:
-        x, y, last, _, count = now
-        f = rhs[0] - form.hessian(x) - form.columns(y)
-        g = jnp.where(held, rhs[1] - form.rows(x) + compliance * y, 0)
-        dx = form.solve(factor, f + form.columns(weights * g), 1e-4)
-        dy = weights * (form.rows(dx) - g)
-        error = jnp.maximum(largest(f), largest(g))
-        settled = (largest(dx) <= 10 * eps * largest(x)) & (count > 0)
-        go_on = ((error < 0.97 * last) | (count < 2)) & ~settled
-        return _Refinement(x + dx, y + dy, error, go_on, count + 1)
+    def missed(residual: Array, terms: Array, given: Array, most: Array) -> Array:
+        floor = jnp.where(given == 0, noise * most, 0)
+        met = abs(residual) <= tolerance * (terms + abs(given)) + floor
+        return largest(jnp.where(met, 0, residual))
 
-    last = while_loop(
-        lambda now: now.go_on & (now.count < _REFINEMENTS),
-        refine,
-        _Refinement(
-            *start, jnp.asarray(jnp.inf, weights.dtype), jnp.bool_(True), jnp.int32(0)
+    row_terms += abs(finite_or_zero(compliance) * y)
+    return jnp.maximum(
+        missed(
+            left[0],
+            gradient_terms,
+            rhs[0],
+            jnp.maximum(force, _COUPLING * length * size),
+        ),
+        missed(
+            left[1], row_terms, rhs[1], jnp.maximum(length, _COUPLING * force / size)
         ),
     )
-    return last.x, last.y
 
 
-def polish(problem: Problem, point: Point, best: Point, wanted: Array) -> Point:
-    """Solves exactly on the rows that `point` holds, and mends the guess a few times.
+def refine(
+    system: System, factors: Any, rhs: Pair, start: Pair, tolerance: Any
+) -> tuple[Pair, Pair]:
+    """Improves x and y for as long as that helps. Returns them and their residuals."""
 
-    Returns the result if it passes the test or beats `best`, and otherwise `best`.
+    def step(now: _Refinement) -> _Refinement:
+        point = optax.tree.add(
+            now.point, system.form.solve_kkt(factors, *now.residuals)
+        )
+        found = residuals(system, rhs, point)
+        left = unresolved(system, rhs, point, found, tolerance, tolerance)
+        go_on = ((left > 0) & (left < 0.9 * now.left)) | (now.count < 1)
+        go_on |= (left > 0) & (now.count < 2)
+        return _Refinement(point, found, left, go_on, now.count + 1)
+
+    first = residuals(system, rhs, start), system.size, jnp.bool_(True), jnp.int32(0)
+    last = while_loop(
+        lambda now: now.go_on & (now.count < _REFINEMENTS),
+        step,
+        _Refinement(start, *first),
+        factors,
+    )
+    return last.point, last.residuals
+
+
+def null_part(system: System, factors: Any, point: Pair) -> Pair:
+    """Inverse iteration: what is left of a point lies nearly in the null space."""
+    zeros = optax.tree.zeros_like(point)
+
+    def step(point: Pair) -> Pair:
+        left = residuals(system, zeros, point)
+        return optax.tree.add(point, system.form.solve_kkt(factors, *left))
+
+    return repeat(3, step, point, factors)
+
+
+class _Attempt(NamedTuple):
+    point: Pair
+    g: Array
+    factors: Any
+    level: Array
+    reconciled: Array
+    solved: Array
+
+
+def solve_checked(system: System, factors: Any, f: Array, g: Array) -> Pair:
+    """Solves from the factors of level 0. The result is NaN unless it passes its test.
+
+    Dependent rows that ask for different things get their least-squares compromise.
     """
-    form = problem.form
-    if not form.direct:
-        return best
-    size = jnp.where(problem.curvature > 0, problem.curvature, 1)
+    form, zeros = system.form, (jnp.zeros_like(f), jnp.zeros_like(g))
+    tolerance, noise = precision_of(f).derivative, precision_of(f).rounding
 
-    def attempt(now: _Polish) -> _Polish:
-        best, x, y, states, _ = now
-        held, bounds, y = implied(problem, states, y)
-        compliance = jnp.where(held, 0, jnp.inf).astype(x.dtype)
-        factored = factor_kkt(form, compliance, size)
-        x, y = solve_kkt(form, factored, compliance, (-problem.q, bounds), (x, y))
-        found = measure(problem, x, y)
-        best = optax.tree.where(found.error <= jnp.maximum(best.error, 1), found, best)
-        following = classify(problem, found.rows, y)
-        go_on = ~same_states(problem, states, following) & (found.error > 1e-3)
-        return _Polish(best, x, y, following, go_on)
+    def attempt(now: _Attempt) -> _Attempt:
+        factors = run_if(
+            now.level > 0, lambda _: factor(system, now.level), now.factors
+        )
+        start = optax.tree.where(now.level > 0, now.point, zeros)
+        point, (dual, primal) = refine(system, factors, (f, now.g), start, noise / 4)
+        solved = (
+            unresolved(system, (f, now.g), point, (dual, primal), tolerance, noise) == 0
+        )
+        # Otherwise x has run off along a flat direction, and its terms excuse anything.
+        given = jnp.concatenate([f, system.size * now.g, point[1]])
+        solved &= largest(dual) <= 0.01 * largest(given)
+        stiff = jnp.where(system.compliance == 0, primal, 0)
+        dependent = largest(form.columns(stiff)) < tolerance * largest(stiff)
+        dependent &= ~now.reconciled
+        return _Attempt(
+            optax.tree.where(jnp.isfinite(point[0]).all(), point, start),
+            jnp.where(dependent, now.g - stiff, now.g),
+            factors,
+            now.level + ~dependent,
+            jnp.bool_(True),
+            solved,
+        )
 
-    states = classify(problem, point.rows, point.y)
-    first = _Polish(best, point.x, point.y, states, wanted)
-    return while_loop(
-        lambda now: now.go_on, attempt, first, max_steps=_POLISH_ROUNDS
-    ).best
+    no = jnp.bool_(False)
+    last = while_loop(
+        lambda now: ~now.solved & (now.level < LEVELS),
+        attempt,
+        _Attempt(zeros, g, factors, jnp.int32(0), no, no),
+        f,
+    )
+    x, y = (jnp.where(last.solved, a, jnp.nan) for a in last.point)
+    # With g = 0, that noise is all there is of an x that the rows fix.
+    floor = noise * _COUPLING * largest(form.magnitudes(x, y)[1]) / system.size
+    return jnp.where((abs(x) <= floor) & ~g.any(), 0, x), y

@@ -50,7 +50,7 @@ def residuals(problem: Problem, state: State) -> tuple[Array, Array]:
 def _features(problem: Problem, state: State) -> Array:
     """Describes each row, alike for both its sides and at any size of the residuals."""
     primal, dual = residuals(problem, state)
-    lower, upper, tiny = problem.lower, problem.upper, precision_of(dual).noise
+    lower, upper, tiny = problem.lower, problem.upper, precision_of(dual).negligible
     of_primal, of_dual = largest(primal) + tiny, largest(dual) + tiny
     size = of_primal + of_dual
     equality, above, below = lower == upper, upper - state.z, state.z - lower
@@ -92,10 +92,10 @@ def _choose(
     form, precision = problem.form, precision_of(state.x)
     features = _features(problem, lax.stop_gradient(state))
     (steps, headroom, relaxation), memory = decide(policy, features, state.memory)
-    limit = precision.radius**0.7 if form.direct else 30.0
+    limit = precision.step_range**0.7 if form.direct else 30.0
     free = jnp.isinf(problem.lower) & jnp.isinf(problem.upper)
     steps = jnp.where(free, 1e-6, jnp.clip(steps, 1 / limit, limit))
-    shift = jnp.asarray(precision.rtol**0.75, steps.dtype)
+    shift = jnp.asarray(precision.proximal, steps.dtype)
     factor = form.factor(shift, lax.stop_gradient(steps))
 
     # An infinite bound would make the derivative in the step size NaN.
@@ -168,7 +168,7 @@ def run(
         def advance(carry: tuple[State, Point, Log]) -> tuple[State, Point, Log]:
             state = step(carry[0])
             best = better(measure(problem, state.x, state.y), carry[1])
-            return state, best, recorder.record(carry[2], problem, best)
+            return state, best, recorder.record(carry[2], best)
 
         if policy.refactor_every == 1:
             return advance((state, *carry[1:]))

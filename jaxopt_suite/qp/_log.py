@@ -8,7 +8,6 @@ from jax import Array
 
 from jaxopt_suite._core import History, Progress
 from jaxopt_suite.qp._optimality import Point
-from jaxopt_suite.qp._problem import Problem
 
 
 class Log(NamedTuple):
@@ -30,12 +29,10 @@ class Recorder:
         """Whether another step is allowed."""
         return log.steps < self.max_steps
 
-    def record(
-        self, log: Log, problem: Problem, point: Point, count: Array | int = 1
-    ) -> Log:
+    def record(self, log: Log, point: Point, count: Array | int = 1) -> Log:
         """Notes that `count` more steps have led to a point."""
         steps, history = log.steps + count, log.history
-        value = point.objective * problem.cost_unit
+        value = point.objective
         if history is not None:
             index = jnp.arange(self.max_steps)
             new = (index >= log.steps) & (index < steps)

@@ -1,4 +1,16 @@
-"""The stopping test, and the certificates that there is no solution."""
+"""The stopping test: the componentwise backward error of the optimality conditions.
+
+Each condition may be off by `atol`, in the user's units, plus `rtol` times the sum of
+the magnitudes of its own terms (Oettli and Prager, 1964):
+
+    row i:        distance(C_i x, [lower_i, upper_i])   against  |C_i| |x|
+    pair i:       the slack of a row whose y_i is not 0  against  the same
+    gradient j:   (P x + q + C'y)_j                      against  |P||x| + |q| + |C'||y|
+
+A pair also passes if its product is within `atol`. The duality gap is held to the same
+rule, which adds something only where `atol` is not 0. No scaling of the variables or
+the rows changes the verdict, and no independent block does.
+"""
 
 from typing import NamedTuple
 
@@ -6,17 +18,21 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from jaxopt_suite._core import Status, first_status
+from jaxopt_suite._core import while_loop
 from jaxopt_suite._numerics import summarize
 from jaxopt_suite.qp._arrays import finite_or_zero
 from jaxopt_suite.qp._precision import precision_of
 from jaxopt_suite.qp._problem import Problem
 
-# A row's state, signed by the side of its interval: positive for the upper one.
-HELD, SATURATED = 1, 2
-# A residual's own terms may all vanish, so they count as at least this share of the
-# largest ones.
-_LEAST_SHARE = 1e-3
+# A row's state is 0 or one of these, signed by the side of its interval: positive for
+# the upper one. A saturated row is broken, and its multiplier is at its penalty.
+ACTIVE, SATURATED = 1, 2
+# Terms under this multiple of `rtol`, beside the largest, may be zeros with noise.
+_NEGLIGIBLE = 100
+_CLEANING_PASSES = 8
+# Far along a flat direction the terms of P x are so large that they excuse any slope.
+# The duality gap is then about the whole objective, and not under this share of it.
+_DOUBTFUL_GAP = 0.01
 
 
 class Point(NamedTuple):
@@ -26,132 +42,202 @@ class Point(NamedTuple):
     y: Array
     rows: Array  # C x
     violation: Array  # signed, and 0 where it is within the tolerance
-    residuals: Array  # primal, dual and gap, in the user's units
-    errors: Array  # the same as multiples of their tolerances
-    error: Array  # the largest of those: the test passes at 1 or less
-    objective: Array  # without the penalties
-    pull: Array  # the size of the terms of the dual residual
+    states: Array
+    residuals: Array  # primal, dual and complementarity, in the user's units
+    relative: Array  # the same beside the largest terms anywhere
+    errors: Array  # the same as multiples of each entry's own tolerance
+    objective: Array  # without the penalties, in the user's units
+    doubtful: Array  # whether only a polish can tell if small errors mean anything
+
+    @property
+    def error(self) -> Array:
+        """The test is met at 1 or less."""
+        return jnp.maximum(jnp.maximum(self.errors[0], self.errors[1]), self.errors[2])
+
+    @property
+    def merit(self) -> Array:
+        """The normwise error, which ranks the points that fail."""
+        primal, dual, gap = self.relative
+        return jnp.maximum(jnp.maximum(primal, dual), gap)
+
+    @property
+    def passes(self) -> Array:
+        """Whether this point is a solution."""
+        return (self.error <= 1) & ~self.doubtful
 
 
-def _support(problem: Problem, y: Array) -> Array:
+class _Failures(NamedTuple):
+    rows: Array  # 1 for each row or pair that fails, else 0
+    entries: Array  # the same for the gradient
+    negligible: Array  # whether some fail, and all of them have negligible terms
+
+
+def blank_point(problem: Problem) -> Point:
+    """Returns a point that every other beats."""
+    x, y = jnp.zeros_like(problem.q), jnp.zeros_like(problem.lower)
+    worst, states = jnp.full(3, jnp.inf, x.dtype), jnp.zeros(len(y), jnp.int32)
+    return Point(x, y, y, y, states, worst, worst, worst, x[0], jnp.bool_(False))
+
+
+def beats(new: Point, old: Point) -> Array:
+    """Whether a point passes more clearly than another, or fails by less."""
+    by_error = ~old.passes | (new.error <= old.error)
+    by_merit = (new.merit <= old.merit) | ((new.error <= 1) & (old.error > 1))
+    return jnp.where(new.passes, by_error, ~old.passes & by_merit)
+
+
+def better(new: Point, old: Point) -> Point:
+    """Returns the one of two points that beats the other."""
+    return optax.tree.where(beats(new, old), new, old)
+
+
+def support(problem: Problem, y: Array) -> Array:
     """For each row, the largest `y_i v` for v in its interval."""
     return y * finite_or_zero(jnp.where(y > 0, problem.upper, problem.lower))
 
 
-def _admissible(problem: Problem, y: Array, limit: Array) -> Array:
+def admissible(problem: Problem, y: Array, limit: Array | float) -> Array:
+    """Clips multipliers to a limit, and to 0 on the side where a row has no bound."""
     low = jnp.where(jnp.isfinite(problem.lower), -limit, 0)
     return jnp.clip(y, low, jnp.where(jnp.isfinite(problem.upper), limit, 0))
 
 
-def measure(problem: Problem, x: Array, y: Array) -> Point:
-    """Tests the primal residual, the dual residual and the duality gap.
-
-    Each entry may be `atol`, in the user's units, plus `rtol` times the size of its own
-    terms, plus what rounding leaves of it (unless `rtol` is less). So a large row or
-    variable hides no error in a small one.
-    """
+def _evaluate(problem: Problem, x: Array, y: Array) -> tuple[Point, _Failures]:
     form, rtol, atol = problem.form, problem.rtol, problem.atol
-    info = jnp.finfo(x.dtype)
-    noise, floor = (jnp.minimum(rtol, a) for a in precision_of(x)[1:3])
-    y = _admissible(problem, y, problem.penalty)
-    rows, curve, push = form.rows(x), form.hessian(x), form.columns(y)
-    terms = jnp.maximum(jnp.maximum(abs(curve), abs(push)), abs(problem.q))
-    unit = problem.x_unit
-    size, pull, given_size, given_pull, drive = summarize(
-        largest_of=[x, terms, x * unit, terms / unit, problem.q]
-    )
-    row_size, force = summarize(largest_of=[rows, y])
+    info, hard = jnp.finfo(x.dtype), jnp.isinf(problem.penalty)
+    tiny = info.tiny / info.eps
+    rows, Px, Cty = form.rows(x), form.hessian(x), form.columns(y)
+    row_terms, gradient_terms = form.magnitudes(x, y)
+    cost_tolerance = atol / problem.row_cost + tiny
 
-    magnitudes = form.map_entries(abs)
-    row_terms = magnitudes.rows(abs(x))
-    dual_terms = (
-        magnitudes.hessian(abs(x)) + abs(problem.q) + magnitudes.columns(abs(y))
-    )
-
-    def allowed(own: Array, largest: Array) -> Array:
-        return rtol * jnp.minimum(largest, own + _LEAST_SHARE * largest)
-
-    extent = jnp.full_like(rows, jnp.maximum(size, row_size))
-    if form.box:
-        extent = extent.at[-len(x) :].min(given_size / unit)
-    row_noise = noise * row_terms + floor * (1 + size)
-    row_tolerance = atol / problem.row_unit + allowed(row_terms, extent) + row_noise
+    tolerance = atol / problem.row_unit + rtol * row_terms + tiny
     excess = rows - jnp.clip(rows, problem.lower, problem.upper)
-    violation = jnp.where(abs(excess) > row_tolerance, excess, 0)
-    hard = jnp.isinf(problem.penalty)
+    violation = jnp.where(abs(excess) > tolerance, excess, 0)
+    slack = jnp.where(y > 0, problem.upper - rows, rows - problem.lower)
+    slack = jnp.where(y == 0, 0, jnp.maximum(slack, 0))
+    # A soft row's excess pairs with what its multiplier leaves of the penalty.
+    room = problem.penalty - jnp.where(excess > 0, y, -y)
+    outside = abs(excess) / jnp.maximum(tolerance, cost_tolerance / room)
+    inside = slack / jnp.maximum(tolerance, cost_tolerance / abs(y))
+    failed_rows = jnp.maximum(inside, outside) > 1
+    paid = jnp.where(hard, 0, problem.penalty) * abs(violation)
     primal = jnp.where(hard, excess, 0)
+    row_gaps = support(problem, y) - y * rows + paid
+    *of_rows, pair_error, failed_row, y_size, bound, row_gap, given_gap, given_terms = (
+        summarize(
+            largest_of=[
+                primal * problem.row_unit,
+                primal,
+                jnp.where(hard, outside, 0),
+                jnp.maximum(inside, jnp.where(hard, 0, outside)),
+                jnp.where(failed_rows, jnp.maximum(row_terms, slack + abs(excess)), 0),
+                y,
+            ],
+            sums_of=[
+                support(problem, y),
+                row_gaps,
+                row_gaps * problem.row_cost,
+                abs(y) * row_terms * problem.row_cost,
+            ],
+        )
+    )
 
-    # Without q all terms may vanish, and then only the scaling says what is small.
-    # The cap keeps a point that runs off to infinity from passing as rounding.
-    dual_noise = noise * dual_terms + floor * (problem.curvature * size + force)
-    dual_noise = jnp.minimum(dual_noise, 0.01 * pull)
-    dual_noise += jnp.where(drive > 0, floor * drive, noise)
-    dual_unit = problem.cost_unit / unit
-    dual_tolerance = atol / dual_unit + allowed(
-        dual_terms, jnp.minimum(pull, given_pull * unit)
+    dual, unit = Px + problem.q + Cty, problem.x_cost / problem.x_unit
+    terms = gradient_terms + abs(problem.q)
+    dual_errors = abs(dual) / (atol / unit + rtol * terms + tiny)
+    weights = x * problem.x_cost  # a sum with these is in the user's units
+    found = summarize(
+        largest_of=[
+            dual * unit,
+            dual,
+            dual_errors,
+            jnp.where(dual_errors > 1, terms, 0),
+            jnp.maximum(abs(x), 1),
+            jnp.maximum(jnp.maximum(abs(Px), abs(Cty)), 1),
+        ],
+        sums_of=[
+            *(x * Px, x * problem.q, x * dual),
+            *(weights * Px, weights * problem.q, weights * dual, abs(weights) * terms),
+        ],
     )
-    dual = curve + problem.q + push
+    *of_entries, failed_entry, size, gradient_size = found[:6]
+    xPx, qx, x_gap, given_xPx, given_qx, given_x_gap, given_x_terms = found[6:]
 
-    support = _support(problem, y)
-    slack = support - y * rows + jnp.where(hard, 0, problem.penalty) * abs(violation)
-    dual_tolerance += dual_noise + info.tiny
-    *of_columns, quadratic, linear, stationary, x_noise = summarize(
-        largest_of=[dual * dual_unit, dual / dual_tolerance],
-        sums_of=[x * curve, x * problem.q, x * dual, abs(x) * dual_noise],
-    )
-    *of_rows, bound, slack, y_noise = summarize(
-        largest_of=[primal * problem.row_unit, primal / (row_tolerance + info.tiny)],
-        sums_of=[support, slack, abs(y) * row_noise],
-    )
-    cost = jnp.maximum(jnp.maximum(abs(quadratic), abs(linear)), abs(bound))
+    cost = jnp.maximum(jnp.maximum(abs(xPx), abs(qx)), abs(bound))
+    gap = abs(row_gap + x_gap)
     # A gap under the rounding of its terms is luck, and would not survive a recount.
-    gap = abs(stationary + slack) + 2 * info.eps * cost
-    gap_tolerance = atol / problem.cost_unit + rtol * cost + x_noise + y_noise
-
-    of_gap = gap * problem.cost_unit, gap / (gap_tolerance + info.tiny)
-    residuals, errors = map(jnp.stack, zip(of_rows, of_columns, of_gap, strict=True))
-    error = jnp.maximum(jnp.maximum(errors[0], errors[1]), errors[2])
-    error = jnp.where(jnp.isfinite(gap), jnp.fmin(error, info.max), jnp.inf)
-    objective = quadratic / 2 + linear
-    return Point(x, y, rows, violation, residuals, errors, error, objective, pull)
-
-
-def better(new: Point, old: Point) -> Point:
-    """Returns the point with the smaller error."""
-    return optax.tree.where(new.error <= old.error, new, old)
-
-
-def verdict(problem: Problem, point: Point, dx: Array, dy: Array) -> Array:
-    """Returns the status after a step, which may itself prove there is no solution."""
-    form, radius = problem.form, precision_of(dx).radius
-    hard = jnp.isinf(problem.penalty)
-
-    # Farkas: a feasible x has dy'C x <= support(dy), so it cannot be short.
-    dy = _admissible(problem, dy, jnp.where(hard, jnp.inf, 0).astype(dy.dtype))
-    tolerance = problem.atol / problem.row_unit + problem.rtol * (1 + abs(point.rows))
-    margins = -(_support(problem, dy) + tolerance * abs(dy))
-
-    # A ray along which P is flat, no hard row objects, and the objective falls.
-    outward = abs(_admissible(problem, form.rows(dx), jnp.asarray(jnp.inf, dx.dtype)))
-
-    objection, margin, price = summarize(
-        largest_of=[jnp.where(hard, outward, 0)],
-        sums_of=[margins, jnp.where(hard, 0, problem.penalty) * outward],
+    rounding = 2 * info.eps * jnp.maximum(given_xPx, abs(given_qx))
+    given_gap = abs(given_gap + given_x_gap) + rounding
+    gap_error = given_gap / (atol + rtol * (given_terms + given_x_terms) + tiny)
+    of_gap = given_gap, gap, jnp.maximum(gap_error, pair_error)
+    residuals, scaled, errors = map(
+        jnp.stack, zip(of_rows, of_entries, of_gap, strict=True)
     )
-    push, bend, length, slope, doubt = summarize(
-        largest_of=[form.columns(dy), form.hessian(dx), dx],
-        sums_of=[problem.q * dx, abs(problem.q * dx)],
+    relative = scaled / jnp.stack([size, gradient_size, jnp.maximum(cost, 1)])
+    relative, errors = (
+        jnp.where(jnp.isfinite(gap), jnp.fmin(a, info.max), jnp.inf)
+        for a in (relative, errors)
     )
-    infeasible = margin > precision_of(dx).near * push
-    bend /= jnp.where(problem.curvature > 0, problem.curvature, 1)
-    resistance = jnp.maximum(bend, objection)
-    fall = -slope - price - 10 * precision_of(dx).rtol * (doubt + _LEAST_SHARE * length)
-    return first_status(
-        (point.error <= 1, Status.SOLVED),
-        (jnp.isinf(point.error), Status.STALLED),
-        (infeasible, Status.INFEASIBLE),
-        (~problem.definite & (fall > radius * resistance), Status.UNBOUNDED),
+    suspect = (given_gap > atol) & (gap > _DOUBTFUL_GAP * cost)
+    doubtful = ~problem.definite & (problem.exact | suspect)
+    # Likewise, the multipliers of dependent rows can be huge and cancel.
+    doubtful |= problem.exact & (y_size > precision_of(x).oversize * gradient_size)
+
+    saturated = (abs(y) >= problem.penalty) | (room < abs(violation))
+    active = (y != 0) & (slack <= jnp.maximum(tolerance, abs(y)))
+    states = jnp.where(saturated, SATURATED, active | (problem.lower == problem.upper))
+    states = jnp.where(y < 0, -states, states).astype(jnp.int32)
+
+    worst = jnp.maximum(failed_row / size, failed_entry / gradient_size)
+    failures = _Failures(
+        failed_rows.astype(x.dtype),
+        (dual_errors > 1).astype(x.dtype),
+        (worst > 0) & (worst <= _NEGLIGIBLE * rtol),
     )
+    measures = residuals, relative, errors, given_xPx / 2 + given_qx, doubtful
+    return Point(x, y, rows, violation, states, *measures), failures
+
+
+def merit(problem: Problem, x: Array, y: Array) -> Array:
+    """Returns the largest of the relative primal residual, dual residual and gap."""
+    return _evaluate(problem, x, admissible(problem, y, problem.penalty))[0].merit
+
+
+class _Cleaning(NamedTuple):
+    point: Point
+    x: Array
+    y: Array
+    failures: _Failures
+    passes: Array
+
+
+def measure(problem: Problem, x: Array, y: Array) -> Point:
+    """Tests a point.
+
+    A condition whose terms should all be 0 fails on their rounding noise. If only such
+    conditions fail, their unknowns are set to 0, and that point is returned if it
+    passes.
+    """
+
+    def attempt(now: _Cleaning) -> _Cleaning:
+        of_rows, of_entries = problem.form.magnitudes(
+            now.failures.entries, now.failures.rows
+        )
+        x, y = jnp.where(of_entries > 0, 0, now.x), jnp.where(of_rows > 0, 0, now.y)
+        found, failures = _evaluate(problem, x, y)
+        keep = (now.passes == 0) | (found.error <= 1)
+        point = optax.tree.where(keep, found, now.point)
+        return _Cleaning(point, x, y, failures, now.passes + 1)
+
+    blank, y = blank_point(problem), admissible(problem, y, problem.penalty)
+    return while_loop(
+        lambda now: now.failures.negligible & (now.passes <= _CLEANING_PASSES),
+        attempt,
+        _Cleaning(
+            blank, x, y, _Failures(blank.y, blank.x, jnp.bool_(True)), jnp.int32(0)
+        ),
+        problem.q,
+    ).point
 
 
 def force(problem: Problem, rows: Array, y: Array, stiffness: Array | float) -> Array:
@@ -160,27 +246,9 @@ def force(problem: Problem, rows: Array, y: Array, stiffness: Array | float) -> 
     return upper + jnp.minimum(y + stiffness * (rows - problem.lower), 0)
 
 
-def classify(
-    problem: Problem, rows: Array, y: Array, stiffness: Array | float = 1.0
-) -> Array:
-    """Guesses each row's state: 0 if idle, else +-`HELD` or +-`SATURATED`."""
-    pushed = force(problem, rows, y, stiffness)
-    touching = (pushed != 0) | (problem.lower == problem.upper)
-    state = jnp.where(abs(pushed) >= problem.penalty, SATURATED, HELD)
-    return jnp.where(touching, jnp.where(pushed < 0, -state, state), 0).astype(
-        jnp.int32
-    )
-
-
 def implied(problem: Problem, states: Array, y: Array) -> tuple[Array, Array, Array]:
-    """Returns which rows are held, their bounds, and y with the other rows' set."""
-    held = abs(states) == HELD
-    bounds = jnp.where(held, jnp.where(states > 0, problem.upper, problem.lower), 0)
+    """Returns which rows are active, their bounds, and y with the other rows' set."""
+    active = abs(states) == ACTIVE
+    bounds = jnp.where(active, jnp.where(states > 0, problem.upper, problem.lower), 0)
     limit = jnp.where(states > 0, problem.penalty, -problem.penalty)
-    return held, bounds, jnp.where(held, y, jnp.where(states == 0, 0, limit))
-
-
-def same_states(problem: Problem, a: Array, b: Array) -> Array:
-    """Whether two guesses agree. The side of a held equality does not count."""
-    either_side = (problem.lower == problem.upper) & (a * b == -HELD)
-    return ((a == b) | either_side).all()
+    return active, bounds, jnp.where(active, y, jnp.where(states == 0, 0, limit))

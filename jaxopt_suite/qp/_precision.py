@@ -11,22 +11,53 @@ from jax import Array, ShapeDtypeStruct
 class Precision(NamedTuple):
     """The constants of one dtype."""
 
+    rounding: float  # 4 eps: what rounding leaves of a sum, as a share of its terms
     rtol: float  # the default
-    noise: float  # what rounding alone leaves of a residual, as a share of its terms
-    floor: float  # and as a share of the largest terms anywhere
+    certificate: float  # the `rtol` of a ray or a Farkas vector
+    derivative: float  # and of the linear system of a derivative
     pivot: float  # P is definite if Cholesky leaves this share of each diagonal entry
-    radius: float  # a certificate must rule out all solutions within this distance
-    near: float  # or this one, for a conflict, which a relaxed solve then checks
+    near: float  # the merit from which a polish is worth a try
+    oversize: float  # beyond this, what the problem leaves open costs too many digits
+    regularization: float  # of a KKT system, at first; about the root of eps
     penalty: float  # the first weight tried on rows that cannot all hold
     growth: float  # and its factor from one try to the next
-    shift: float  # added to P's diagonal in a Newton system
-    give: float  # the compliance of a hard row in one
-    reach: float  # the limit of a variable's scale, and of its inverse
+    scale_limit: float  # of a variable's scale, and of its inverse
+    proximal: float  # the ADMM's weight on the change in x
+    step_range: float  # its step sizes stay within a power of this, and the inverse
+    negligible: float  # is added to the residuals whose ratios steer those
 
 
-SINGLE = Precision(1e-5, 1e-6, 2e-7, 2e-5, 1e4, 1e3, 2**8, 2**4, 1e-6, 1e-3, 2.0**20)
+SINGLE = Precision(
+    rounding=2.0**-21,
+    rtol=1e-6,
+    certificate=1e-6,
+    derivative=2e-6,
+    pivot=2e-5,
+    near=1e-3,
+    oversize=1e2,
+    regularization=1e-4,
+    penalty=2**8,
+    growth=2**4,
+    scale_limit=2.0**20,
+    proximal=1e-5**0.75,
+    step_range=1e4,
+    negligible=1e-6,
+)
 DOUBLE = Precision(
-    1e-8, 1e-13, 1e-14, 1e-11, 1e8, 1e8, 2**13, 2**8, 1e-11, 1e-7, 2.0**26
+    rounding=2.0**-50,
+    rtol=1e-10,
+    certificate=1e-13,
+    derivative=1e-12,
+    pivot=1e-11,
+    near=1e-4,
+    oversize=1e4,
+    regularization=1e-9,
+    penalty=2**13,
+    growth=2**8,
+    scale_limit=2.0**26,
+    proximal=1e-6,
+    step_range=1e8,
+    negligible=1e-13,
 )
 
 

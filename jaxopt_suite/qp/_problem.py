@@ -3,22 +3,26 @@
     minimize  x'Px / 2 + q'x + sum_i penalty_i distance(C_i x, [lower_i, upper_i])
 
 An infinite penalty makes a row hard. Scaling has two parts: one depends on the matrices
-alone, so `factor_qp` can keep it, and the other is two numbers that bring x and the
-multipliers near 1. All scales are powers of two.
+alone, so `factor_qp` can keep it, and the other is two numbers, for the whole problem
+or for each block, that bring x and the multipliers near 1. All are powers of two.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from jaxopt_suite._core import while_loop
 from jaxopt_suite._numerics import largest, matmul
-from jaxopt_suite.qp._arrays import finite_or_zero, power_of_two
-from jaxopt_suite.qp._forms import Block, Dense, Form, cholesky
+from jaxopt_suite.qp._arrays import finite_or_zero, power_of_two, run_if
+from jaxopt_suite.qp._forms import Block, Dense, Form, cholesky, cholesky_solve
 from jaxopt_suite.qp._precision import precision_of
+from jaxopt_suite.qp._scaling import Scaling, equilibrate, equilibrate_blocks
 
-_PASSES = 10
+_GOLDEN_RATIO = 0.6180339887498949
+# A singular P leaves a pivot of about eps / v**2 of its diagonal entry, where v is the
+# last entry of a null vector. This multiple of eps rules that out, unless v < 1e-6.
+_SAFE_PIVOT = 1e12
 
 
 class Data(NamedTuple):
@@ -36,20 +40,6 @@ class Data(NamedTuple):
     def box(self) -> bool:
         """Whether the rows end with bounds on the variables."""
         return self.lower.shape[-1] > self.A.shape[-2] + self.G.shape[-2]
-
-
-class Scaling(NamedTuple):
-    """Equilibrates the matrices as `cost D P D` and `E C D`."""
-
-    cost: Array
-    variables: Array  # D
-    rows: Array  # E, for the stored rows
-    curved: Array  # whether P is not zero
-    finite: Array  # whether the matrices are
-
-    def of_all_rows(self, box: bool) -> Array:
-        """E, extended so that the identity stays one."""
-        return jnp.concatenate([self.rows, 1 / self.variables]) if box else self.rows
 
 
 class Factors(NamedTuple):
@@ -75,62 +65,27 @@ class Problem(NamedTuple):
     definite: Array
     x_unit: Array
     row_unit: Array
-    cost_unit: Array
+    x_cost: Array  # the objective's unit: one number, or that of each variable's block
+    row_cost: Array  # the same for the rows
+    price: Array  # a hard row's share of the penalty that relaxes them all
     rtol: Array
     atol: Array
+    exact: Array  # whether those are the default ones, so that a solution is polished
+
+    @property
+    def y_unit(self) -> Array:
+        """The unit of the multipliers."""
+        return self.row_cost / self.row_unit
 
 
-class _Ruiz(NamedTuple):
-    """One pass of `equilibrate`, in the squares of all scales and norms."""
-
-    variables: Array
-    rows: Array
-    size: Array  # of P
-    total: Array  # finite if the matrices are
-    proposal: Array  # the next pass's `variables`
-    uneven: Array
-
-
-def _inverse_or_one(x: Array) -> Array:
-    return jnp.where(x > 0, 1 / x, 1)
-
-
-def equilibrate(form: Form) -> Scaling:
-    """Ruiz's method in the 2-norm: rows of norm 1, and columns of about equal norm."""
-    first = _inverse_or_one(form.largest_curvature())
-    ones = jnp.ones(form.size, first.dtype)
-    rows = jnp.ones_like(form.stored_rows(ones))
-    squares = form.scaled(first, ones, rows).map_entries(jnp.square)
-    reach = precision_of(first).reach
-
-    def sweep(last: _Ruiz) -> _Ruiz:
-        proposal = last.proposal
-        of_rows = squares.stored_rows(proposal)
-        of_p = proposal * squares.hessian(proposal)
-        rows, size = _inverse_or_one(of_rows), of_p.max()
-        of_c = proposal * squares.stored_columns(rows)
-        # P weighs as much as the largest column. With less, a variable in few rows
-        # could never catch up, and its scale would grow until it hid the others' costs.
-        norms = of_p * (_inverse_or_one(size) * of_c.max(initial=1)) + of_c
-        ratio = jnp.where(norms > 0, norms / norms.mean(), 1)
-        following = jnp.clip(proposal / jnp.sqrt(ratio), reach**-2, reach**2)
-        uneven = ((ratio > 4) | (ratio < 1 / 4)).any()
-        total = of_p.sum() + of_rows.sum()
-        return _Ruiz(proposal, rows, size, total, following, uneven)
-
-    variables, rows, size, total, *_ = while_loop(
-        lambda last: last.uneven,
-        sweep,
-        _Ruiz(ones, rows, first, first, ones, jnp.bool_(True)),
-        max_steps=_PASSES,
-    )
-    return Scaling(
-        power_of_two(first * jnp.sqrt(_inverse_or_one(size))),
-        power_of_two(jnp.sqrt(variables)),
-        power_of_two(jnp.sqrt(rows)),
-        size > 0,
-        jnp.isfinite(total),
-    )
+def _is_regular(diagonal: Array, factor: Array) -> Array:
+    """Pivots can hide a singular P, which two steps of inverse iteration reveal."""
+    counts = np.arange(1, len(diagonal) + 1)
+    probe = jnp.asarray(counts**2 * _GOLDEN_RATIO % 1 - 0.45, diagonal.dtype)
+    once = cholesky_solve(factor, probe * jnp.sqrt(diagonal))
+    twice = cholesky_solve(factor, diagonal * once)
+    eigenvalue = jnp.sqrt(matmul(diagonal, once**2) / matmul(diagonal, twice**2))
+    return eigenvalue > precision_of(factor).pivot / 4
 
 
 def factorize(form: Form, *, gram: bool) -> Factors:
@@ -141,14 +96,16 @@ def factorize(form: Form, *, gram: bool) -> Factors:
         convex = form.is_convex()
         return Factors(scaling, convex, jnp.zeros_like(convex))
     lower = cholesky(form.P)
-    least = precision_of(lower).pivot * form.P.diagonal()
-    definite = (lower.diagonal() ** 2 > least).all()
-    # A loop of at most one pass: a definite P needs no second factorization.
-    convex, _ = while_loop(
-        lambda carry: ~carry[1],
-        lambda _: (form.is_convex(), jnp.bool_(True)),
-        (definite, definite),
-    )
+    diagonal = form.P.diagonal()
+    pivots = lower.diagonal() ** 2 / diagonal
+    least = jnp.where(jnp.isfinite(pivots), pivots, 0).min()
+
+    def inspect(_: Any) -> tuple[Array, Array]:
+        definite = (least > precision_of(lower).pivot) & _is_regular(diagonal, lower)
+        return definite, run_if(~definite, lambda _: form.is_convex(), definite)
+
+    safe = least > _SAFE_PIVOT * jnp.finfo(lower.dtype).eps
+    definite, convex = run_if(~safe, inspect, (safe, safe))
     if not gram:
         return Factors(scaling, convex, definite)
     whitened = form.whiten(lower)
@@ -157,43 +114,88 @@ def factorize(form: Form, *, gram: bool) -> Factors:
     )
 
 
-def scale(
-    data: Data, form: Form, factors: Factors, rtol: Array, atol: Array
+class _Whole:
+    """Stands in for `Blocks` where the problem is scaled as one."""
+
+    variables = rows = ()
+
+    def largest(self, of_variables: Any, of_rows: Any) -> Array:
+        """Returns the largest entry of whichever is an array."""
+        values = of_rows if isinstance(of_rows, Array) else of_variables
+        return largest(values) if values.ndim else values
+
+
+def _scaled(
+    data: Data, form: Form, scaling: Scaling, blocks: Any, **fields: Array
 ) -> Problem:
-    """Returns the scaled problem."""
-    scaling = factors.scaling
     rows = scaling.of_all_rows(form.box)
     lower, upper = rows * data.lower, rows * data.upper
     q = scaling.cost * scaling.variables * data.q
+    of_x, of_rows = blocks.variables, blocks.rows
+
+    def or_one(size: Array) -> Array:
+        return jnp.where(size > 0, size, 1)
 
     # x is at least as large as the bounds demand. Beyond that it follows q, as far as
-    # the bounds allow; but bounds may be idle, so they never raise the guess.
-    demanded = largest(jnp.clip(0, lower, upper))
-    allowed = largest(
-        jnp.maximum(abs(finite_or_zero(lower)), abs(finite_or_zero(upper)))
-    )
-    pull = largest(q)
-    guess = jnp.minimum(
-        jnp.where(scaling.curved, pull, 1), jnp.where(allowed > 0, allowed, 1)
-    )
-    length = jnp.maximum(demanded, jnp.minimum(guess, 1))
-    length = power_of_two(jnp.where(length > 0, length, 1))
-    force = jnp.maximum(pull, scaling.curved * length)
-    force = power_of_two(jnp.where(force > 0, force, 1))
+    # the bounds allow; but bounds may be idle, so only the nearest raises the guess.
+    demanded = blocks.largest(0.0, abs(jnp.clip(0, lower, upper)))
+    bounds = abs(finite_or_zero(jnp.stack([lower, upper])))
+    farthest = blocks.largest(0.0, bounds.max(0))
+    nearest = 1 / blocks.largest(0.0, jnp.where(bounds > 0, 1 / bounds, 0).max(0))
+    limit = jnp.where(farthest > 0, jnp.clip(1, nearest, farthest), 1)
+    slope, cost = blocks.largest(abs(q), 0.0), or_one(blocks.largest(scaling.cost, 0.0))
+    curved = blocks.largest(scaling.curved.astype(q.dtype), 0.0)
+    guess = jnp.where(curved > 0, jnp.minimum(slope, limit), limit)
+    length = power_of_two(or_one(jnp.maximum(demanded, guess)))
+    force = power_of_two(or_one(jnp.maximum(slope, curved * length)))
+    curvature, cost_unit = curved * length / force, length * (force / cost)
 
-    curvature = scaling.curved * length / force
-    row_unit, cost_unit = length / rows, length * (force / scaling.cost)
+    # The hard rows of a block are all priced alike in the user's units.
+    row_unit = length[of_rows] / rows
+    hard = jnp.isinf(data.penalty) & (jnp.isfinite(lower) | jnp.isfinite(upper))
+    most, least = (
+        jnp.sqrt(blocks.largest(0.0, jnp.where(hard, a, 0)))
+        for a in (row_unit, 1 / row_unit)
+    )
     return Problem(
-        form.scaled(scaling.cost * curvature, scaling.variables, scaling.rows),
-        q / force,
-        lower / length,
-        upper / length,
-        data.penalty * (row_unit / cost_unit),
-        curvature,
-        factors.definite,
-        length * scaling.variables,
-        row_unit,
-        cost_unit,
-        rtol,
-        atol,
+        form=form.scaled(scaling.cost * curvature[of_x], *scaling[1:3]),
+        q=q / force[of_x],
+        lower=lower / length[of_rows],
+        upper=upper / length[of_rows],
+        penalty=data.penalty * (row_unit / cost_unit[of_rows]),
+        curvature=curvature.max(),
+        x_unit=length[of_x] * scaling.variables,
+        row_unit=row_unit,
+        x_cost=cost_unit[of_x],
+        row_cost=cost_unit[of_rows],
+        price=row_unit / power_of_two(or_one(most) / or_one(least))[of_rows],
+        **fields,
+    )
+
+
+def scale(
+    data: Data,
+    form: Form,
+    factors: Factors,
+    rtol: Array,
+    atol: Array,
+    exact: bool = False,
+) -> Problem:
+    """Returns the problem in the scaling of its factors."""
+    fields = {"definite": factors.definite, "exact": jnp.bool_(exact)}
+    fields |= {"rtol": rtol, "atol": atol}
+    return _scaled(data, form, factors.scaling, _Whole(), **fields)
+
+
+def scale_blocks(data: Data, form: Form, like: Problem) -> Problem:
+    """Returns the same problem with each of its independent blocks at unit size."""
+    fields = {k: getattr(like, k) for k in ("definite", "exact", "rtol", "atol")}
+    return _scaled(data, form, *equilibrate_blocks(form), **fields)
+
+
+def relaxed(problem: Problem, weight: Array) -> Problem:
+    """Gives the hard rows a penalty, unless the weight is inf."""
+    hard = jnp.isinf(problem.penalty)
+    return problem._replace(
+        penalty=jnp.where(hard, weight * problem.price, problem.penalty)
     )

@@ -124,6 +124,9 @@ struct Linalg {
   // out = S x for the squared entries S; unless null, columns += S' (1 / out)
   void (*multiply_squares)(double* out, const double* matrix, int64_t stride, const double* x,
                            int64_t rows, double* columns);
+  // out += |matrix| |x|; unless y is null, columns += |matrix|' |y|
+  void (*add_magnitudes)(double* out, const double* matrix, int64_t stride, const double* x,
+                         int64_t rows, const double* y, double* columns);
   // matrix = diag(left) matrix diag(right).
   void (*rescale)(double* matrix, int64_t stride, const double* left, const double* right,
                   int64_t rows);

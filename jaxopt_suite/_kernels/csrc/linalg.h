@@ -225,6 +225,22 @@ inline void multiply_squares(double* out, const double* matrix, int64_t stride,
   }
 }
 
+SIMD_INLINE V magnitude(V v) { return v < 0 ? -v : v; }
+
+inline void add_magnitudes(double* out, const double* matrix, int64_t stride, const double* x,
+                           int64_t rows, const double* y, double* columns) {
+  for (int64_t i = 0; i < rows; ++i) {
+    const double* row = matrix + i * stride;
+    V total = {};
+    for (int64_t j = 0; j < stride; j += kLanes) total += magnitude(load(row + j) * load(x + j));
+    out[i] += sum(total);
+    if (!y || y[i] == 0) continue;
+    for (int64_t j = 0; j < stride; j += kLanes) {
+      store(columns + j, load(columns + j) + magnitude(load(row + j) * y[i]));
+    }
+  }
+}
+
 inline void rescale(double* matrix, int64_t stride, const double* left, const double* right,
                     int64_t rows) {
   for (int64_t i = 0; i < rows; ++i) {
@@ -234,7 +250,7 @@ inline void rescale(double* matrix, int64_t stride, const double* left, const do
   }
 }
 
-constexpr Linalg kLinalg = {combine,     multiply,    add_gram,         cholesky, whiten,
-                            solve_lower, solve_upper, multiply_squares, rescale};
+constexpr Linalg kLinalg = {combine,     multiply,    add_gram,         cholesky,       whiten,
+                            solve_lower, solve_upper, multiply_squares, add_magnitudes, rescale};
 
 }  // namespace jaxopt_suite::SIMD_NAMESPACE::linalg

@@ -27,7 +27,7 @@ class ActiveSet {
   // Factors P and whitens the rows. Returns whether P is definite.
   bool factor() {
     copy(root_.u, form_.P.row(0), root_.stride * root_.stride);
-    if (!root_.factor(n_, form_.precision.pivot, false)) return false;
+    if (!root_.factor(n_, form_.precision.pivot, false) || !is_regular()) return false;
     zero(white_, padded(n_) * stride_);
     for (int64_t i = 0; i < form_.stored; ++i) {
       for (int64_t j = 0; j < n_; ++j) white_[j * stride_ + i] = form_.C.row(i)[j];
@@ -44,16 +44,16 @@ class ActiveSet {
     for (int64_t j = 0; j < n_; ++j) {
       const double pivot = lower[j * n_ + j];
       if (!(pivot * pivot > form_.precision.pivot * form_.P.row(j)[j])) return false;
-      if (root_.stride == 0) continue;  // another engine asks only whether P is definite
       root_.inverse[j] = 1 / pivot;
       for (int64_t k = j + 1; k < n_; ++k) root_.u[j * root_.stride + k] = lower[k * n_ + j];
       if (capacity_) std::copy_n(white + j * (form_.stored + n_), m_, white_ + j * stride_);
     }
     if (capacity_) find_diagonal();
-    return true;
+    return is_regular();
   }
 
-  // Starts from the rows that `start` pushes on. kStalled asks for another engine.
+  // Starts from the rows that `start` pushes on. kStalled asks for another engine, and
+  // kInfeasible for a proof from `conflict()`.
   Status run(const double* start, Point& best, Budget& budget) {
     begin(start);
     const int64_t limit = std::min<int64_t>(budget.limit, budget.steps + 4 * (n_ + m_));
@@ -69,10 +69,20 @@ class ActiveSet {
       refine();
       finish(best);
     }
-    return best.error() <= 1 ? kSolved : kStalled;
+    return best.passes() ? kSolved : kStalled;
   }
 
+  const double* conflict() const { return change_; }
+
  private:
+  bool is_regular() {
+    return form_.is_regular([&](double* x) {
+      root_.solve_lower(x, n_);
+      zero(x + n_, padded(n_) - n_);
+      root_.solve_upper(x, n_);
+    });
+  }
+
   // Here y_ is the multiplier divided by the curvature, so that the factors fit any scale.
   double limit_of(int64_t i) const { return p_.penalty[i] / form_.curvature; }
   bool two_sided(int64_t i) const { return p_.lower[i] == p_.upper[i]; }
@@ -212,7 +222,7 @@ class ActiveSet {
     double most = 0;
     for (int64_t i = 0; i < m_; ++i) {
       const double amount = defect(i), score = amount * amount / (diagonal_[i] + 1e-30);
-      const bool open = (std::abs(states_[i]) != kHeld) & !excused_[i] &
+      const bool open = (std::abs(states_[i]) != kActive) & !excused_[i] &
                         (std::abs(amount) > 1e-13 * (1 + std::abs(rows_[i])));
       if (open & (score > most)) most = score, found = i;
     }
@@ -250,7 +260,7 @@ class ActiveSet {
         zero(change_, m_);
         for (int64_t k = 0; k < count_; ++k) change_[held_[k]] = rates_[k];
         change_[row] = sign;
-        return p_.proves_conflict(change_, rows_) ? kInfeasible : kStalled;
+        return kInfeasible;
       }
       for (int64_t k = 0; k < count_; ++k) y_[held_[k]] += length * rates_[k], rates_[k] *= -length;
       const double own = -sign * length;
@@ -295,7 +305,7 @@ class ActiveSet {
     copy(trial_.x, x_, n_);
     for (int64_t i = 0; i < m_; ++i) trial_.y[i] = y_[i] * form_.curvature;
     p_.measure(trial_);
-    if (trial_.error() <= best.error()) std::swap(best, trial_);
+    if (trial_.beats(best)) std::swap(best, trial_);
   }
 
   Problem& p_;

@@ -1,32 +1,31 @@
 // The FlexQP ADMM: the twin of qp/_admm.py.
 #pragma once
 
-#include "qp_kkt.h"
+#include "qp_conclusion.h"
 
 namespace jaxopt_suite::qp {
 
 class Admm {
  public:
-  Admm(Arena& arena, Problem& problem, Polisher& polisher)
-      : p_(problem), form_(problem.form), polisher_(polisher), n_(p_.n), m_(p_.m),
+  Admm(Arena& arena, Problem& problem, Conclusion& conclusion)
+      : p_(problem), form_(problem.form), conclusion_(conclusion), n_(p_.n), m_(p_.m),
         x_(arena.take(n_)), dx_(arena.take(n_)), slope_(arena.take(n_)), y_(arena.take(m_)),
         dy_(arena.take(m_)), z_(arena.take(m_)), rows_(arena.take(m_)), steps_(arena.take(m_)),
-        work_(arena.take(m_)), trial_(arena, n_, m_) {}
+        work_(arena.take(m_)), states_(arena.take<int32_t>(m_)), trial_(arena, n_, m_) {}
 
-  // Starts from `best`. With `exact`, even a point that passes the test is polished.
-  Status run(Point& best, Budget& budget, bool exact) {
+  // Starts from `best`.
+  Status run(Point& best, Budget& budget) {
     copy(x_, best.x, n_), copy(y_, best.y, m_), copy(rows_, best.rows, m_);
     for (int64_t i = 0; i < m_; ++i) {
       const bool saturated = std::abs(y_[i]) >= p_.penalty[i];
       z_[i] = saturated ? rows_[i] : clip(rows_[i], p_.lower[i], p_.upper[i]);
     }
     const int32_t first = budget.steps;
-    double rho = 1;
+    double rho = 1, radius = Conclusion::kFirstRadius;
     for (int32_t review = 50;; review += std::clamp(review / 2, 50, 500)) {
       factor(rho);
-      Status status = kRunning;
-      double dual = 0;
-      while (status == kRunning && budget.steps - first < review) {
+      bool passed = false;
+      while (!passed && budget.steps - first < review) {
         if (budget.spent()) return kMaxSteps;
         copy(dx_, x_, n_), copy(dy_, y_, m_);
         for (int k = 0; k < 10 && !budget.spent(); ++k, ++budget.steps) step();
@@ -34,22 +33,31 @@ class Admm {
         for (int64_t i = 0; i < m_; ++i) dy_[i] = y_[i] - dy_[i];
         copy(trial_.x, x_, n_), copy(trial_.y, y_, m_);
         p_.measure(trial_);
-        status = p_.verdict(trial_, dx_, dy_);
-        dual = trial_.dual / (trial_.pull + kDouble.noise);
-        if (trial_.error() <= best.error()) std::swap(best, trial_);
+        if (trial_.merit() == kInf) return kStalled;
+        passed = trial_.error() <= 1, std::copy_n(trial_.states, m_, states_);
+        if (trial_.beats(best)) std::swap(best, trial_);
+        const Status status = passed ? kRunning : conclusion_.from_step(dx_, dy_, radius, best);
+        if (status != kRunning) return status;
       }
-      if (status == kRunning || (exact && status == kSolved)) polisher_.run(x_, y_, best);
-      if (best.error() <= 1) return kSolved;
+      if (best.passes() && !p_.exact) return kSolved;
+      const int rounds = Polisher::kFewRounds + review / 25;
+      const Status status = conclusion_.from_point(x_, y_, states_, rounds, best);
       if (status != kRunning) return status;
 
+      form_.hessian(x_, slope_), zero(dx_, n_), form_.add_columns(y_, dx_);
+      const double terms = std::max({largest(slope_, n_), largest(dx_, n_), largest(p_.q, n_)});
+      for (int64_t j = 0; j < n_; ++j) slope_[j] += dx_[j] + p_.q[j];
       for (int64_t i = 0; i < m_; ++i) work_[i] = rows_[i] - z_[i];
-      const double primal = largest(work_, m_) / (largest(rows_, m_) + kDouble.noise);
-      const double ratio = std::sqrt((primal + kDouble.noise) / (dual + kDouble.noise));
+      const double primal = largest(work_, m_) / (largest(rows_, m_) + kNoise);
+      const double dual = largest(slope_, n_) / (terms + kNoise);
+      const double ratio = std::sqrt((primal + kNoise) / (dual + kNoise));
       rho = clip(rho * clip(ratio, 1.0 / 30, 30), 1e-6, 1e6);
     }
   }
 
  private:
+  static constexpr double kNoise = 1e-13;
+
   void factor(double rho) {
     for (int64_t i = 0; i < m_; ++i) {
       const bool free = p_.lower[i] == -kInf && p_.upper[i] == kInf;
@@ -77,9 +85,10 @@ class Admm {
 
   Problem& p_;
   Matrices& form_;
-  Polisher& polisher_;
+  Conclusion& conclusion_;
   const int64_t n_, m_;
   double *x_, *dx_, *slope_, *y_, *dy_, *z_, *rows_, *steps_, *work_;
+  int32_t* states_;
   Point trial_;
 };
 

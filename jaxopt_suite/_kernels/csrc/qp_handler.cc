@@ -122,35 +122,60 @@ template <class T>
 class Linearized {
  public:
   Linearized(Arena& arena, const Linalg& linalg, Shape shape)
-      : form_(arena, linalg, shape, precision_of<T>()), kkt_(arena, form_),
-        x_(arena.take(form_.n)), y_(arena.take(form_.m)) {}
+      : form_(arena, linalg, shape, precision_of<T>()), s_(arena, form_), kkt_(arena, form_),
+        x_(arena.take(form_.n)), y_(arena.take(form_.m)), sizes_(arena.take(form_.n + 1)) {}
 
   void factor(const T* P, const T* A, const T* G, const T* compliance) {
     form_.load(P, A, G);
-    form_.equilibrate();
-    form_.apply_scales();
+    s_.equilibrate_blocks();
     for (int64_t i = 0; i < form_.m; ++i) {
-      kkt_.compliance[i] = compliance[i] * form_.row_scale[i] * form_.row_scale[i] / form_.cost;
+      kkt_.compliance[i] = compliance[i] * s_.rows[i] * s_.rows[i] / s_.cost[s_.row_block[i]];
     }
-    kkt_.factor();
+    level_ = -1;
   }
 
-  // Returns whether the solution is finite.
+  // Returns whether the solution passed its test. If not, it is NaN.
   bool solve(const T* f, const T* g, T* x, T* y) {
-    for (int64_t j = 0; j < form_.n; ++j) kkt_.f[j] = form_.cost * form_.variable_scale[j] * f[j];
-    for (int64_t i = 0; i < form_.m; ++i) kkt_.g[i] = form_.row_scale[i] * g[i];
-    zero(x_, form_.n), zero(y_, form_.m);
-    kkt_.solve(x_, y_);
-    double total = 0;
-    for (int64_t j = 0; j < form_.n; ++j) total += x[j] = form_.variable_scale[j] * x_[j];
-    for (int64_t i = 0; i < form_.m; ++i) total += y[i] = form_.row_scale[i] / form_.cost * y_[i];
-    return form_.finite && std::isfinite(total);
+    // Each block's right-hand side is brought near 1, so that none hides another.
+    const auto of_variable = [&](int64_t j) -> double& { return sizes_[s_.variable_block[j]]; };
+    const auto of_row = [&](int64_t i) -> double& { return sizes_[s_.row_block[i]]; };
+    zero(sizes_, s_.blocks);
+    for (int64_t j = 0; j < form_.n; ++j) {
+      kkt_.f[j] = s_.cost[s_.variable_block[j]] * s_.variables[j] * f[j];
+      of_variable(j) = std::max(of_variable(j), std::abs(kkt_.f[j]));
+    }
+    for (int64_t i = 0; i < form_.m; ++i) {
+      kkt_.g[i] = kkt_.compliance[i] < kInf ? s_.rows[i] * g[i] : 0;
+      of_row(i) = std::max(of_row(i), std::abs(kkt_.g[i]));
+    }
+    for (int32_t k = 0; k < s_.blocks; ++k) sizes_[k] = power_of_two(sizes_[k] > 0 ? sizes_[k] : 1);
+    for (int64_t j = 0; j < form_.n; ++j) kkt_.f[j] /= of_variable(j);
+    for (int64_t i = 0; i < form_.m; ++i) kkt_.g[i] /= of_row(i);
+
+    const double tolerance = form_.precision.derivative;
+    bool solved = false;
+    for (int attempt = 0, level = 0; !solved && s_.finite && level < Kkt::kLevels; ++attempt) {
+      if (level != level_) kkt_.factor(level_ = level);
+      if (level == 0) zero(x_, form_.n), zero(y_, form_.m);
+      kkt_.solve(x_, y_);
+      solved = kkt_.holds(x_, y_, tolerance);
+      if (!solved && !(attempt == 0 && kkt_.reconcile(tolerance))) ++level;
+    }
+    if (solved) kkt_.flush(x_);
+    const double sign = solved ? 1 : std::nan("");
+    for (int64_t j = 0; j < form_.n; ++j) x[j] = sign * of_variable(j) * s_.variables[j] * x_[j];
+    for (int64_t i = 0; i < form_.m; ++i) {
+      y[i] = sign * of_row(i) * s_.rows[i] / s_.cost[s_.row_block[i]] * y_[i];
+    }
+    return solved;
   }
 
  private:
+  int level_ = -1;  // of the present factor
   Matrices form_;
+  Scaling s_;
   Kkt kkt_;
-  double *x_, *y_;
+  double *x_, *y_, *sizes_;
 };
 
 template <class T>

@@ -1,45 +1,63 @@
 // Mehrotra's method with elastic rows: the twin of qp/_interior_point.py.
 #pragma once
 
-#include "qp_kkt.h"
+#include "qp_conclusion.h"
 
 namespace jaxopt_suite::qp {
 
 class InteriorPoint {
  public:
-  InteriorPoint(Arena& arena, Problem& problem, Polisher& polisher)
-      : p_(problem), form_(problem.form), polisher_(polisher), n_(p_.n), m_(p_.m),
+  InteriorPoint(Arena& arena, Problem& problem, Conclusion& conclusion)
+      : p_(problem), form_(problem.form), conclusion_(conclusion), n_(p_.n), m_(p_.m),
         sides_(arena.take<Side>(2 * m_)), x_(arena.take(n_)), dx_(arena.take(n_)),
         dual_(arena.take(n_)), work_(arena.take(n_)), y_(arena.take(m_)), dy_(arena.take(m_)),
-        rows_(arena.take(m_)), weights_(arena.take(m_)), trial_(arena, n_, m_) {}
+        rows_(arena.take(m_)), weights_(arena.take(m_)), guess_x_(arena.take(n_)),
+        guess_y_(arena.take(m_)), states_(arena.take<int32_t>(m_)),
+        guess_(arena.take<int32_t>(m_)), trial_(arena, n_, m_) {}
 
   Status run(Point& best, Budget& budget) {
     begin();
-    double records[3] = {kInf, kInf, kInf};
-    Status status = kRunning;
-    for (int step = 1, waited = 0; status == kRunning; ++step) {
+    double records[3] = {kInf, kInf, kInf}, least_merit = kInf, radius = Conclusion::kFirstRadius;
+    bool tried = false;  // whether the guessed states have been polished
+    for (int step = 1, waited = 0;; ++step) {
       if (budget.spent()) return kMaxSteps;
       ++budget.steps, ++waited;
       advance();
       copy(trial_.x, x_, n_), copy(trial_.y, y_, m_);
       p_.measure(trial_);
-      status = p_.verdict(trial_, dx_, dy_);
-      if (trial_.errors[0] > 1 && too_yielding()) give_ = std::max(give_ / 10, 100 * kEps);
+      const double merit = trial_.merit();
+      if (trial_.errors[0] > 1 && trial_.relative[0] > 1e3 * kEps && too_yielding()) {
+        dual_regularization_ = std::max(dual_regularization_ / 10, 100 * kEps);
+      }
       // Progress is a new low in a residual that still fails.
       for (int k = 0; k < 3; ++k) {
-        if (trial_.errors[k] > 1 && trial_.residuals[k] < 0.9 * records[k]) {
-          records[k] = trial_.residuals[k], waited = 0;
+        if (trial_.errors[k] > 1 && trial_.relative[k] < 0.9 * records[k]) {
+          records[k] = trial_.relative[k], waited = 0;
         }
       }
-      if (status == kRunning && (waited >= kPatience || step >= kSteps)) status = kStalled;
-      if (trial_.error() <= best.error()) std::swap(best, trial_);
+      const bool passed = trial_.error() <= 1, steady = std::equal(states_, states_ + m_, guess_);
+      if (passed || merit <= std::max(least_merit, kNear)) {
+        copy(guess_x_, x_, n_), copy(guess_y_, y_, m_), std::copy_n(states_, m_, guess_);
+        least_merit = std::min(merit, least_merit), tried &= steady;
+      }
+      if (trial_.beats(best)) std::swap(best, trial_);
+
+      const bool stalled = merit == kInf || waited >= kPatience || step >= kSteps;
+      // Without atol no interior point passes, as every inactive row has a multiplier.
+      const bool ripe = p_.atol == 0 && merit <= kNear && steady && !tried;
+      Status status = passed || merit == kInf ? kRunning : conclusion_.from_step(dx_, dy_, radius, best);
+      if (status == kRunning && (passed || stalled || ripe) && least_merit < kInf) {
+        const int rounds = stalled ? std::numeric_limits<int>::max() : Polisher::kFewRounds;
+        status = conclusion_.from_point(guess_x_, guess_y_, guess_, rounds, best);
+        tried = true;
+      }
+      if (status != kRunning || stalled) return status != kRunning ? status : kStalled;
     }
-    if (status == kSolved || status == kStalled) polisher_.run(best.x, best.y, best);
-    return best.error() <= 1 ? kSolved : status;
   }
 
  private:
   static constexpr int kSteps = 150, kPatience = 25, kSolves = 3;
+  static constexpr double kNear = 1e-4;  // the merit from which a polish is worth a try
 
   // sign * row + slack - excess = limit. A hard equality has only z, which is free.
   struct Side {
@@ -53,7 +71,7 @@ class InteriorPoint {
   Side* end() const { return sides_ + count_; }
 
   void begin() {
-    count_ = pairs_ = 0, give_ = kGive;
+    count_ = pairs_ = 0, dual_regularization_ = kDualRegularization;
     double penalty = 0, least = 1;
     for (int64_t i = 0; i < m_; ++i) {
       const bool soft = p_.penalty[i] < kInf, paired = soft || p_.lower[i] != p_.upper[i];
@@ -120,6 +138,18 @@ class InteriorPoint {
     primal_length_ = 0.99 / primal, dual_length_ = 0.99 / dual;
   }
 
+  // Tapia's indicator: the predictor step takes whichever of a pair will vanish to about 0.
+  void guess_states() {
+    std::fill_n(states_, m_, 0);
+    for (Side* s = sides_; s != end(); ++s) {
+      const int32_t side = s->sign;
+      if (s->paired && side * y_[s->row] < 0) continue;
+      if (s->soft && s->dz > s->room / 2) states_[s->row] = side * kSaturated;
+      else if (p_.equality(s->row)) states_[s->row] = kActive;
+      else if (s->dz > -s->z / 2) states_[s->row] = side * kActive;
+    }
+  }
+
   void advance() {
     form_.rows(x_, rows_);
     form_.hessian(x_, dual_);
@@ -129,14 +159,15 @@ class InteriorPoint {
     double total = 0, reached = 0;
     for (Side* s = sides_; s != end(); ++s) {
       const double compliance = s->paired ? s->slack / s->z + s->excess / s->room : 0;
-      weights_[s->row] += s->weight = 1 / (compliance + give_);
+      weights_[s->row] += s->weight = 1 / (compliance + dual_regularization_);
       s->primal = s->sign * rows_[s->row] + s->slack - s->excess - s->limit;
       s->slack_change = -s->slack * s->z, s->excess_change = -s->excess * s->room;
       total -= s->slack_change + s->excess_change;
     }
-    form_.factor(kShift / (1 + largest(x_, n_)), weights_);
+    form_.factor(kPrimalRegularization / (1 + largest(x_, n_)), weights_);
 
     direction(kSolves);
+    guess_states();
     for (Side* s = sides_; s != end(); ++s) {
       reached += (s->slack + primal_length_ * s->d_slack) * (s->z + dual_length_ * s->dz) +
                  (s->excess + primal_length_ * s->d_excess) * (s->room - dual_length_ * s->dz);
@@ -163,7 +194,7 @@ class InteriorPoint {
   bool too_yielding() const {
     double yielded = 0, primal = 0;
     for (Side* s = sides_; s != end(); ++s) {
-      yielded = std::max(yielded, give_ * std::abs(s->dz));
+      yielded = std::max(yielded, dual_regularization_ * std::abs(s->dz));
       primal = std::max(primal, std::abs(s->primal));
     }
     return yielded > 0.5 * primal;
@@ -171,12 +202,13 @@ class InteriorPoint {
 
   Problem& p_;
   Matrices& form_;
-  Polisher& polisher_;
+  Conclusion& conclusion_;
   const int64_t n_, m_;
   Side* sides_;
   int64_t count_ = 0, pairs_ = 0;
-  double *x_, *dx_, *dual_, *work_, *y_, *dy_, *rows_, *weights_;
-  double give_ = 0, primal_length_ = 0, dual_length_ = 0;
+  double *x_, *dx_, *dual_, *work_, *y_, *dy_, *rows_, *weights_, *guess_x_, *guess_y_;
+  int32_t *states_, *guess_;
+  double dual_regularization_ = 0, primal_length_ = 0, dual_length_ = 0;
   Point trial_;
 };
 

@@ -1,4 +1,4 @@
-// The optimality conditions for a known set of held rows: the twin of qp/_kkt.py.
+// The optimality conditions for a known set of active rows: the twin of qp/_kkt.py.
 #pragma once
 
 #include "qp_problem.h"
@@ -8,90 +8,115 @@ namespace jaxopt_suite::qp {
 // Solves P x + C'y = f and C x - compliance y = g. A row of infinite compliance keeps its y.
 class Kkt {
  public:
+  // The normal equations bear only a narrow ratio of the two regularizations, so each level
+  // suits another ratio of the multipliers to x.
+  static constexpr int kLevels = 5;
+  static constexpr double kRatios[kLevels] = {1, 1e4, 1e-4, 1e8, 1e-8};
+
   Kkt(Arena& arena, Matrices& form)
       : compliance(arena.take(form.m)), f(arena.take(form.n)), g(arena.take(form.m)), form_(form),
-        weights_(arena.take(form.m)), dx_(arena.take(form.n)), left_(arena.take(form.m)),
-        work_(arena.take(form.m)) {}
+        n_(form.n), m_(form.m), weights_(arena.take(m_)), dual_(arena.take(n_)),
+        primal_(arena.take(m_)), work_(arena.take(m_)), row_terms_(arena.take(m_)),
+        gradient_terms_(arena.take(n_)) {}
 
-  void factor() {
-    const double size = form_.curvature > 0 ? form_.curvature : 1;
-    for (int64_t i = 0; i < form_.m; ++i) weights_[i] = 1 / (compliance[i] + kGive / size);
-    form_.factor(kShift * size, weights_);
+  void factor(int level) {
+    const double ratio = kRatios[level] * size();
+    for (int64_t i = 0; i < m_; ++i) weights_[i] = 1 / (compliance[i] + kDualRegularization / ratio);
+    form_.factor(kPrimalRegularization * std::min(ratio, size()), weights_);
   }
 
-  // Improves x and y for as long as that helps.
-  void solve(double* x, double* y) {
-    const int64_t n = form_.n, m = form_.m;
+  // Iterative refinement of x and y, for as long as that helps.
+  void solve(double* x, double* y, double tolerance = kDouble.rounding) {
     double last = kInf;
-    for (int count = 0; count < 40; ++count) {
-      form_.hessian(x, dx_);
-      form_.add_columns(y, dx_);
-      form_.rows(x, left_);
-      for (int64_t j = 0; j < n; ++j) dx_[j] = f[j] - dx_[j];
-      for (int64_t i = 0; i < m; ++i) {
-        left_[i] = compliance[i] < kInf ? g[i] - left_[i] + compliance[i] * y[i] : 0;
-        work_[i] = weights_[i] * left_[i];
+    for (int count = 0;; ++count) {
+      find_residuals(x, y);
+      if (count > 0) {
+        form_.magnitudes(x, y, row_terms_, gradient_terms_);
+        const double left = unresolved(x, y, tolerance, tolerance);
+        if (left == 0 || count == kRefinements || (count > 2 && !(left < 0.9 * last))) return;
+        last = left;
       }
-      const double error = std::max(largest(dx_, n), largest(left_, m));
-      form_.add_columns(work_, dx_);
-      form_.solve(dx_);
-      form_.rows(dx_, work_);
-      for (int64_t j = 0; j < n; ++j) x[j] += dx_[j];
-      for (int64_t i = 0; i < m; ++i) y[i] += weights_[i] * (work_[i] - left_[i]);
-      const bool settled = count > 0 && largest(dx_, n) <= 10 * kEps * largest(x, n);
-      if (settled || (count >= 2 && !(error < 0.97 * last))) break;
-      last = error;
+      correct(x, y);
     }
+  }
+
+  // Some steps of it. Where f and g are 0, this is inverse iteration towards the null space.
+  void iterate(double* x, double* y, int count) {
+    while (count--) find_residuals(x, y), correct(x, y);
+  }
+
+  // After `solve`: whether every equation holds to a share of its own terms.
+  bool holds(const double* x, const double* y, double tolerance) const {
+    const double given = std::max(largest(f, n_), size() * largest(g, m_));
+    const double total = std::accumulate(dual_, dual_ + n_, 0.0);
+    return std::isfinite(total) && unresolved(x, y, tolerance, kDouble.rounding) == 0 &&
+           largest(dual_, n_) <= 0.01 * std::max(given, largest(y, m_));
+  }
+
+  // After `solve`: with g = 0, the regularization leaves noise in an x that the rows fix at 0.
+  void flush(double* x) const {
+    if (largest(g, m_) > 0) return;
+    const double floor = kDouble.rounding * kCoupling * largest(gradient_terms_, n_) / size();
+    for (int64_t j = 0; j < n_; ++j) x[j] = std::abs(x[j]) <= floor ? 0 : x[j];
+  }
+
+  // After `solve`: if dependent rows ask for different things, makes g their compromise.
+  bool reconcile(double tolerance) {
+    for (int64_t i = 0; i < m_; ++i) work_[i] = weights_[i] * primal_[i];
+    zero(gradient_terms_, n_);
+    form_.add_columns(work_, gradient_terms_);
+    if (!(largest(gradient_terms_, n_) < tolerance * largest(work_, m_))) return false;
+    for (int64_t i = 0; i < m_; ++i) g[i] -= primal_[i];
+    return true;
   }
 
   double *compliance, *f, *g;
 
  private:
-  Matrices& form_;
-  double *weights_, *dx_, *left_, *work_;
-};
+  static constexpr int kRefinements = 30;
+  static constexpr double kCoupling = 1e-3;  // how much of y's noise reaches x, and of x's y
 
-class Polisher {
- public:
-  Polisher(Arena& arena, Problem& problem)
-      : p_(problem), kkt_(arena, problem.form), trial_(arena, p_.n, p_.m), x_(arena.take(p_.n)),
-        y_(arena.take(p_.m)), states_(arena.take<int32_t>(p_.m)) {}
+  double size() const { return form_.curvature > 0 ? form_.curvature : 1; }
 
-  // Solves on the rows that (x, y) holds. What passes the test or beats `best` replaces it.
-  void run(const double* x, const double* y, Point& best) {
-    copy(x_, x, p_.n), copy(y_, y, p_.m);
-    p_.form.rows(x_, trial_.rows);
-    for (int64_t j = 0; j < p_.n; ++j) kkt_.f[j] = -p_.q[j];
-    for (int64_t i = 0; i < p_.m; ++i) states_[i] = p_.classify(i, trial_.rows[i], y_[i]);
-    for (int round = 0; round < 4; ++round) {
-      for (int64_t i = 0; i < p_.m; ++i) {
-        const bool held = std::abs(states_[i]) == kHeld;
-        kkt_.compliance[i] = held ? 0 : kInf;
-        kkt_.g[i] = held ? p_.bound(i, states_[i]) : 0;
-        if (!held) y_[i] = p_.fixed(i, states_[i]);
-      }
-      kkt_.factor();
-      kkt_.solve(x_, y_);
-      copy(trial_.x, x_, p_.n), copy(trial_.y, y_, p_.m);
-      p_.measure(trial_);
-      bool same = true;
-      for (int64_t i = 0; i < p_.m; ++i) {
-        const int32_t state = p_.classify(i, trial_.rows[i], y_[i]);
-        same &= state == states_[i] || (p_.lower[i] == p_.upper[i] && state * states_[i] == -kHeld);
-        states_[i] = state;
-      }
-      const double error = trial_.error();
-      if (error <= std::max(best.error(), 1.0)) std::swap(best, trial_);
-      if (same || error <= 1e-3 || error == kInf) break;
+  void find_residuals(const double* x, const double* y) {
+    form_.hessian(x, dual_);
+    form_.add_columns(y, dual_);
+    form_.rows(x, primal_);
+    for (int64_t j = 0; j < n_; ++j) dual_[j] = f[j] - dual_[j];
+    for (int64_t i = 0; i < m_; ++i) {
+      primal_[i] = compliance[i] < kInf ? g[i] - primal_[i] + compliance[i] * y[i] : 0;
     }
   }
 
- private:
-  Problem& p_;
-  Kkt kkt_;
-  Point trial_;
-  double *x_, *y_;
-  int32_t* states_;
+  void correct(double* x, double* y) {
+    for (int64_t i = 0; i < m_; ++i) work_[i] = weights_[i] * primal_[i];
+    form_.add_columns(work_, dual_);
+    form_.solve(dual_);
+    form_.rows(dual_, work_);
+    for (int64_t j = 0; j < n_; ++j) x[j] += dual_[j];
+    for (int64_t i = 0; i < m_; ++i) y[i] += weights_[i] * (work_[i] - primal_[i]);
+  }
+
+  // The largest residual among the equations that miss the tolerance.
+  double unresolved(const double* x, const double* y, double tolerance, double noise) const {
+    const double length = largest(x, n_), pull = largest(gradient_terms_, n_);
+    const double row_floor = noise * std::max(length, kCoupling * pull / size());
+    const double gradient_floor = noise * std::max(pull, kCoupling * length * size());
+    double found = 0;
+    const auto note = [&](double residual, double terms, double given, double floor) {
+      const double allowed = tolerance * (terms + std::abs(given)) + (given == 0 ? floor : 0);
+      if (std::abs(residual) > allowed) found = std::max(found, std::abs(residual));
+    };
+    for (int64_t j = 0; j < n_; ++j) note(dual_[j], gradient_terms_[j], f[j], gradient_floor);
+    for (int64_t i = 0; i < m_; ++i) {
+      note(primal_[i], row_terms_[i] + std::abs(finite_or_zero(compliance[i]) * y[i]), g[i], row_floor);
+    }
+    return found;
+  }
+
+  Matrices& form_;
+  const int64_t n_, m_;
+  double *weights_, *dual_, *primal_, *work_, *row_terms_, *gradient_terms_;
 };
 
 }  // namespace jaxopt_suite::qp

@@ -1,5 +1,5 @@
-// The equilibrated matrices of a QP: products, and the Newton system of every engine.
-// The twin of qp/_forms.py and of the first half of qp/_problem.py.
+// The matrices of a QP: products, and the Newton system of every engine.
+// The twin of qp/_forms.py.
 //
 // All of the QP solver computes in double precision, also for float32 data.
 #pragma once
@@ -10,11 +10,11 @@ namespace jaxopt_suite::qp {
 
 // qp/_precision.py explains these. Those of the linear algebra need no float32 form.
 struct Precision {
-  double eps, rtol, noise, floor, pivot, radius, penalty, growth;
+  double rounding, rtol, certificate, derivative, pivot, oversize, penalty, growth;
 };
-constexpr Precision kSingle = {0x1p-23, 1e-5, 1e-6, 1e-13, 2e-5, 1e5, 0x1p8, 0x1p4};
-constexpr Precision kDouble = {kEps, 1e-8, 1e-13, 1e-14, 1e-11, 1e8, 0x1p13, 0x1p8};
-constexpr double kShift = 1e-11, kGive = 1e-7, kReach = 0x1p26;
+constexpr Precision kSingle = {4 * 0x1p-23, 1e-6, 1e-6, 2e-6, 2e-5, 1e2, 0x1p8, 0x1p4};
+constexpr Precision kDouble = {4 * kEps, 1e-10, 1e-13, 1e-12, 1e-11, 1e4, 0x1p13, 0x1p8};
+constexpr double kPrimalRegularization = 1e-11, kDualRegularization = 1e-7, kScaleLimit = 0x1p26;
 
 inline double power_of_two(double x) {
   uint64_t bits;
@@ -37,7 +37,7 @@ class Matrices {
   Matrices(Arena& arena, const Linalg& linalg, Shape shape, const Precision& precision)
       : linalg(linalg), precision(precision), shape(shape), n(shape.n), stored(shape.stored()),
         m(shape.rows()), P(arena, linalg, n, n), C(arena, linalg, stored, n),
-        variable_scale(arena.take(n)), row_scale(arena.take(m)), system_(arena, linalg, P, C, n),
+        system_(arena, linalg, P, C, n),
         of_p_(arena.take(n)), norms_(arena.take(n)) {}
 
   template <class T>
@@ -55,63 +55,66 @@ class Matrices {
       zero(std::copy_n(from, n, C.row(i)), padded(n) - n);
     }
     P.list(), C.list(), system_.forget();
-  }
-
-  // Finds the scales by Ruiz's method in the 2-norm. The loop works on their squares.
-  void equilibrate() {
-    double *d = variable_scale, size = 0;
-    const double reach = kReach * kReach;
-    std::fill_n(d, n, 1.0);
-    for (int pass = 1;; ++pass) {
-      zero(norms_, padded(n));
-      P.multiply_squares(d, of_p_, nullptr);
-      C.multiply_squares(d, row_scale, norms_);
-      double total = 0, mean = 0;
-      for (int64_t j = 0; j < n; ++j) total += of_p_[j] *= d[j];
-      for (int64_t i = 0; i < stored; ++i) total += row_scale[i];
-      finite = std::isfinite(total);
-      size = largest(of_p_, n);
-      double weight = 1;
-      for (int64_t j = 0; j < n; ++j) weight = std::max(weight, norms_[j] *= d[j]);
-      for (int64_t j = 0; j < n; ++j) {
-        norms_[j] += of_p_[j] * (inverse_or_one(size) * weight);
-        mean += norms_[j] / n;
+    const auto has_triangle = [=](int64_t down, int64_t across) {
+      for (int64_t i = 1; i < n; ++i) {
+        for (int64_t j = 0; j < i; ++j) {
+          if (p[i * down + j * across] != 0) return true;
+        }
       }
-      const bool uneven = std::any_of(norms_, norms_ + n, [=](double norm) {
-        return norm > 4 * mean || (norm > 0 && norm < mean / 4);
-      });
-      if (!finite || !uneven || pass == 10) break;
-      for (int64_t j = 0; j < n; ++j) {
-        if (norms_[j] > 0) d[j] = clip(d[j] * std::sqrt(mean / norms_[j]), 1 / reach, reach);
-      }
-    }
-    cost = power_of_two(std::sqrt(inverse_or_one(size)));
-    for (int64_t j = 0; j < n; ++j) d[j] = power_of_two(std::sqrt(d[j]));
-    for (int64_t i = 0; i < stored; ++i) {
-      row_scale[i] = power_of_two(std::sqrt(inverse_or_one(row_scale[i])));
-    }
+      return false;
+    };
+    triangular = has_triangle(n, 1) != has_triangle(1, n);
   }
 
-  void apply_scales() {
-    for (int64_t j = 0; j < n; ++j) {
-      of_p_[j] = cost * variable_scale[j];
-      if (shape.box) row_scale[stored + j] = 1 / variable_scale[j];
-    }
-    P.rescale(of_p_, variable_scale);
-    C.rescale(row_scale, variable_scale);
-    curved = !P.is_zero();
+  // Scales the rows and columns of P, and those of C. The box stays the identity.
+  void rescale(const double* left, const double* variables, const double* rows) {
+    P.rescale(left, variables), C.rescale(rows, variables);
   }
 
+  // Whether rounding its entries could explain all of P's negative curvature.
   bool is_convex() {
-    const double floor = 100 * precision.eps * P.largest_entry() + 1e-30;
+    for (int64_t j = 0; j < n; ++j) of_p_[j] = inverse_or_one(std::sqrt(P.row(j)[j]));
+    zero(norms_, n);
+    P.add_magnitudes(of_p_, nullptr, norms_, nullptr);
     system_.assemble(1, nullptr);
-    for (int64_t j = 0; j < n; ++j) system_.diagonal(j) += 1e-4 * P.row(j)[j] + floor;
+    for (int64_t j = 0; j < n; ++j) {
+      if (!(P.row(j)[j] > 0) && norms_[j] > 0) return false;
+      system_.diagonal(j) += norms_[j] > 0 ? 2 * precision.rounding * norms_[j] / of_p_[j] : 1;
+    }
     return system_.factor(0, false);
   }
 
   bool is_definite() {
     system_.assemble(1, nullptr);
-    return system_.factor(precision.pivot, false);
+    return system_.factor(precision.pivot, false) && is_regular([&](double* x) { solve(x); });
+  }
+
+  // Pivots can hide a singular P, which two steps of inverse iteration reveal.
+  template <class Solve>
+  bool is_regular(Solve solve_with_p) {
+    double size[2] = {};
+    for (int64_t j = 0; j < n; ++j) {
+      const double fraction = (j + 1) * (j + 1) * 0.6180339887498949;
+      of_p_[j] = (fraction - int64_t(fraction) - 0.45) * std::sqrt(P.row(j)[j]);
+    }
+    for (double& squares : size) {
+      solve_with_p(of_p_);
+      for (int64_t j = 0; j < n; ++j) {
+        squares += of_p_[j] * of_p_[j] * P.row(j)[j], of_p_[j] *= P.row(j)[j];
+      }
+    }
+    return std::sqrt(size[0] / size[1]) > precision.pivot / 4;
+  }
+
+  // Sets `of_rows` to |C| |x| and `of_columns` to |P| |x| + |C'| |y|.
+  void magnitudes(const double* x, const double* y, double* of_rows, double* of_columns) const {
+    zero(of_rows, m), zero(of_columns, padded(n));
+    P.add_magnitudes(x, nullptr, of_columns, nullptr);
+    for (int64_t j = 0; j < n; ++j) of_columns[j] *= curvature;
+    C.add_magnitudes(x, y, of_rows, of_columns);
+    for (int64_t i = stored, j = 0; i < m; ++i, ++j) {
+      of_rows[i] = std::abs(x[j]), of_columns[j] += std::abs(y[i]);
+    }
   }
 
   void hessian(const double* x, double* out) const {
@@ -131,11 +134,14 @@ class Matrices {
     zero(out + n, padded(n) - n);
   }
 
-  // Factors P + shift I + C' diag(weights) C. Callers refine, so lost pivots are mended.
+  // Factors P + shift I + C' diag(weights) C. Callers refine, so lost pivots are mended, and
+  // so is the curvature that rounding the data may have cost a singular P.
   void factor(double shift, const double* weights) {
     system_.assemble(curvature, weights);
+    const double lost = definite ? 0 : precision.rounding * curvature;
     for (int64_t j = 0; j < n; ++j) {
       double& entry = system_.diagonal(j);
+      entry += lost * P.row(j)[j];
       entry = entry * (1 + 2 * kEps) + shift + (shape.box ? weights[stored + j] : 0);
     }
     system_.factor(kEps, true);
@@ -148,9 +154,9 @@ class Matrices {
   const Shape shape;
   const int64_t n, stored, m;  // m counts the rows of the box too
   Matrix P, C;
-  double *variable_scale, *row_scale, cost = 1;
   double curvature = 1;  // multiplies P
-  bool finite = true, curved = false;
+  bool definite = false;
+  bool triangular = false;  // whether P was given with entries on one side of its diagonal only
 
  private:
   System system_;

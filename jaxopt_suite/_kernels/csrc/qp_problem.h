@@ -1,8 +1,8 @@
-// A scaled QP with its stopping test and its certificates: the twin of the second half
-// of qp/_problem.py and of qp/_optimality.py, which explain the formulas.
+// A scaled QP with its stopping test: the twin of qp/_problem.py and of
+// qp/_optimality.py, which explain the formulas.
 #pragma once
 
-#include "qp_matrices.h"
+#include "qp_scaling.h"
 
 namespace jaxopt_suite::qp {
 
@@ -13,21 +13,32 @@ enum Status : int32_t {
 };
 
 // A row's state is 0 or one of these, negated on the lower side of its interval.
-constexpr int32_t kHeld = 1, kSaturated = 2;
-constexpr double kLeastShare = 1e-3;
+constexpr int32_t kActive = 1, kSaturated = 2;
 
 inline double finite_or_zero(double x) { return std::isfinite(x) ? x : 0; }
 
 // The engines swap these, which exchanges their memory.
 struct Point {
   Point(Arena& arena, int64_t n, int64_t m)
-      : x(arena.take(n)), y(arena.take(m)), rows(arena.take(m)), violation(arena.take(m)) {}
+      : x(arena.take(n)), y(arena.take(m)), rows(arena.take(m)), violation(arena.take(m)),
+        states(arena.take<int32_t>(m)) {}
 
   double error() const { return std::max({errors[0], errors[1], errors[2]}); }
+  double merit() const { return std::max({relative[0], relative[1], relative[2]}); }
+  bool passes() const { return error() <= 1 && !doubtful; }
+  void forget() { errors[0] = relative[0] = kInf; }
+
+  bool beats(const Point& other) const {
+    if (passes() != other.passes()) return passes();
+    if (passes()) return error() <= other.error();
+    return merit() <= other.merit() || (error() <= 1 && other.error() > 1);
+  }
 
   double *x, *y, *rows, *violation;
-  double residuals[3] = {}, errors[3] = {};  // primal, dual and gap
-  double objective = 0, pull = 0, dual = 0;
+  int32_t* states;
+  double residuals[3] = {}, relative[3] = {}, errors[3] = {};  // primal, dual, complementarity
+  double quadratic = 0;  // x'Px / 2, in the user's units
+  bool doubtful = false;
 };
 
 struct Budget {
@@ -40,91 +51,69 @@ class Problem {
   Problem(Arena& arena, Matrices& form)
       : form(form), n(form.n), m(form.m), q(arena.take(n)), lower(arena.take(m)),
         upper(arena.take(m)), penalty(arena.take(m)), x_unit(arena.take(n)),
-        row_unit(arena.take(m)), curve_(arena.take(n)),
-        push_(arena.take(n)), work_(arena.take(m)), row_terms_(arena.take(m)),
-        dual_terms_(arena.take(n)) {}
+        row_unit(arena.take(m)), x_cost(arena.take(n)), row_cost(arena.take(m)),
+        sizes_(arena.take<Sizes>(n + 1)), Px_(arena.take(n)), Cty_(arena.take(n)),
+        row_terms_(arena.take(m)), gradient_terms_(arena.take(n)), failed_rows_(arena.take(m)),
+        failed_entries_(arena.take(n)), cleaned_(arena, n, m) {}
 
+  // Brings each block's x and multipliers near 1. With several blocks, this rescales P.
   template <class T>
-  void scale(const T* given_q, const T* given_lower, const T* given_upper) {
-    double demanded = 0, allowed = 0;
-    for (int64_t j = 0; j < n; ++j) q[j] = form.cost * form.variable_scale[j] * given_q[j];
-    for (int64_t i = 0; i < m; ++i) {
-      lower[i] = form.row_scale[i] * given_lower[i];
-      upper[i] = form.row_scale[i] * given_upper[i];
-      demanded = std::max({demanded, lower[i], -upper[i]});
-      allowed = std::max(
-          {allowed, std::abs(finite_or_zero(lower[i])), std::abs(finite_or_zero(upper[i]))});
+  void scale(const Scaling& s, const T* given_q, const T* given_lower, const T* given_upper) {
+    std::fill_n(sizes_, s.blocks, Sizes{});
+    for (int64_t j = 0; j < n; ++j) {
+      q[j] = s.cost[s.variable_block[j]] * s.variables[j] * given_q[j];
+      Sizes& own = sizes_[s.variable_block[j]];
+      own.force = std::max(own.force, std::abs(q[j]));
     }
-    const double pull = largest(q, n);
-    const double guess = std::min({form.curved ? pull : 1, allowed > 0 ? allowed : 1, 1.0});
-    double length = std::max(demanded, guess);
-    length = power_of_two(length > 0 ? length : 1);
-    double force = std::max(pull, form.curved * length);
-    force = power_of_two(force > 0 ? force : 1);
-    form.curvature = form.curved * length / force;
-    cost_unit = length * (force / form.cost);
-    for (int64_t j = 0; j < n; ++j) q[j] /= force, x_unit[j] = length * form.variable_scale[j];
     for (int64_t i = 0; i < m; ++i) {
-      lower[i] /= length, upper[i] /= length, row_unit[i] = length / form.row_scale[i];
+      lower[i] = s.rows[i] * given_lower[i], upper[i] = s.rows[i] * given_upper[i];
+      Sizes& own = sizes_[s.row_block[i]];
+      own.length = std::max({own.length, lower[i], -upper[i]});
+      for (const double bound : {std::abs(lower[i]), std::abs(upper[i])}) {
+        if (bound == 0 || bound == kInf) continue;
+        own.nearest = std::min(own.nearest, bound), own.allowed = std::max(own.allowed, bound);
+      }
     }
+    form.curvature = 0;
+    for (int32_t k = 0; k < s.blocks; ++k) {
+      auto& [length, force, allowed, nearest, curvature] = sizes_[k];
+      const double limit = allowed > 0 ? clip(1, nearest, allowed) : 1;
+      const double guess = s.curvature[k] ? std::min(force, limit) : limit;
+      length = std::max(length, guess), length = power_of_two(length > 0 ? length : 1);
+      force = std::max(force, s.curvature[k] * length), force = power_of_two(force > 0 ? force : 1);
+      form.curvature = std::max(form.curvature, curvature = s.curvature[k] * length / force);
+    }
+    for (int64_t j = 0; j < n; ++j) {
+      const Sizes& own = sizes_[s.variable_block[j]];
+      q[j] /= own.force, x_unit[j] = own.length * s.variables[j];
+      x_cost[j] = own.length * (own.force / s.cost[s.variable_block[j]]);
+      Px_[j] = own.curvature * inverse_or_one(form.curvature), Cty_[j] = 1;
+    }
+    for (int64_t i = 0; i < m; ++i) {
+      const Sizes& own = sizes_[s.row_block[i]];
+      lower[i] /= own.length, upper[i] /= own.length, row_unit[i] = own.length / s.rows[i];
+      row_cost[i] = own.length * (own.force / s.cost[s.row_block[i]]);
+    }
+    if (s.blocks > 1) form.P.rescale(Px_, Cty_);
   }
 
-  // Fills in a point from its x and y, after rounding those to the caller's dtype.
-  void measure(Point& p) {
-    const Precision& precision = form.precision;
+  // Fills in a point from its x and y. An error under `enough` may be an overestimate.
+  void measure(Point& p, double enough = 0.1) {
     for (int64_t i = 0; i < m; ++i) p.y[i] = admissible(i, p.y[i], penalty[i]);
-    if (precision.eps > kEps) {
+    if (rounds_to_single) {
       for (int64_t j = 0; j < n; ++j) p.x[j] = float(p.x[j]);
       for (int64_t i = 0; i < m; ++i) p.y[i] = float(p.y[i]);
     }
     zero(p.x + n, padded(n) - n);
-    form.rows(p.x, p.rows);
-    form.hessian(p.x, curve_);
-    zero(push_, n);
-    form.add_columns(p.y, push_);
-    // The sums are no larger than their terms, so passing with them spares those.
-    for (int64_t i = 0; i < m; ++i) row_terms_[i] = std::abs(p.rows[i]);
-    for (int64_t j = 0; j < n; ++j) {
-      dual_terms_[j] = std::abs(curve_[j]) + std::abs(q[j]) + std::abs(push_[j]);
+    if (!evaluate(p, enough)) return;
+    copy(cleaned_.x, p.x, n), copy(cleaned_.y, p.y, m);
+    for (int pass = 0; pass < kCleaningPasses; ++pass) {
+      form.magnitudes(failed_entries_, failed_rows_, row_terms_, gradient_terms_);
+      for (int64_t j = 0; j < n; ++j) cleaned_.x[j] *= gradient_terms_[j] == 0;
+      for (int64_t i = 0; i < m; ++i) cleaned_.y[i] *= row_terms_[i] == 0;
+      if (!evaluate(cleaned_, enough)) break;
     }
-    judge(p);
-    if (p.error() <= 0.1 && largest(p.violation, m) == 0) return;
-    find_terms(p);
-    judge(p);
-  }
-
-  // Whether dy proves that the hard rows conflict.
-  bool proves_conflict(const double* dy, const double* rows) {
-    double margin = 0;
-    for (int64_t i = 0; i < m; ++i) {
-      work_[i] = admissible(i, dy[i], penalty[i] == kInf ? kInf : 0);
-      const double tolerance = atol / row_unit[i] + rtol * (kLeastShare + std::abs(rows[i]));
-      margin -= support(i, work_[i]) + tolerance * std::abs(work_[i]);
-    }
-    if (!(margin > 0)) return false;
-    zero(push_, n);
-    form.add_columns(work_, push_);
-    return margin > form.precision.radius * largest(push_, n);
-  }
-
-  // The status after a step to p, which may itself prove that there is no solution.
-  Status verdict(const Point& p, const double* dx, const double* dy) {
-    if (p.error() <= 1) return kSolved;
-    if (p.error() == kInf) return kStalled;
-    if (proves_conflict(dy, p.rows)) return kInfeasible;
-    const double doubt = 10 * form.precision.rtol;
-    double fall = -doubt * kLeastShare * largest(dx, n);
-    for (int64_t j = 0; j < n; ++j) fall -= q[j] * dx[j] + doubt * std::abs(q[j] * dx[j]);
-    if (definite || !(fall > 0)) return kRunning;
-    form.rows(dx, work_);
-    form.P.multiply(dx, curve_);
-    double resistance = largest(curve_, n);
-    for (int64_t i = 0; i < m; ++i) {
-      const double outward = std::abs(admissible(i, work_[i], kInf));
-      if (penalty[i] == kInf) resistance = std::max(resistance, outward);
-      else fall -= penalty[i] * outward;
-    }
-    return fall > form.precision.radius * resistance ? kUnbounded : kRunning;
+    if (cleaned_.error() <= 1) std::swap(p, cleaned_);
   }
 
   double force(int64_t i, double row, double y, double stiffness) const {
@@ -132,15 +121,16 @@ class Problem {
            std::min(y + stiffness * (row - lower[i]), 0.0);
   }
 
-  int32_t classify(int64_t i, double row, double y) const {
-    const double pushed = force(i, row, y, 1);
-    if (pushed == 0 && lower[i] != upper[i]) return 0;
-    return (pushed < 0 ? -1 : 1) * (std::abs(pushed) >= penalty[i] ? kSaturated : kHeld);
+  double admissible(int64_t i, double y, double limit) const {
+    return clip(y, lower[i] > -kInf ? -limit : 0, upper[i] < kInf ? limit : 0);
   }
 
+  double support(int64_t i, double y) const { return y == 0 ? 0 : y * (y > 0 ? upper[i] : lower[i]); }
   double bound(int64_t i, int32_t state) const { return state > 0 ? upper[i] : lower[i]; }
+  bool hard(int64_t i) const { return penalty[i] == kInf; }
+  bool equality(int64_t i) const { return lower[i] == upper[i]; }
 
-  // The multiplier of a row that is not held.
+  // The multiplier of a row that is not active.
   double fixed(int64_t i, int32_t state) const {
     return state == 0 ? 0 : state > 0 ? penalty[i] : -penalty[i];
   }
@@ -148,82 +138,101 @@ class Problem {
   Matrices& form;
   const int64_t n, m;
   double *q, *lower, *upper, *penalty, *x_unit, *row_unit;
-  double cost_unit = 1, rtol = 0, atol = 0;
-  bool definite = false;
+  double *x_cost, *row_cost;  // the unit of the objective, in each one's block
+  double rtol = 0, atol = 0;
+  bool exact = false;             // whether the tolerances are the default ones
+  bool rounds_to_single = false;  // whether a point is tested as float32 returns it
 
  private:
-  void find_terms(const Point& p) {
-    zero(row_terms_, m), zero(dual_terms_, n);
-    form.P.add_magnitudes(p.x, nullptr, dual_terms_, nullptr, n);
-    for (int64_t j = 0; j < n; ++j) dual_terms_[j] = form.curvature * dual_terms_[j] + std::abs(q[j]);
-    form.C.add_magnitudes(p.x, p.y, row_terms_, dual_terms_, n);
-    for (int64_t i = form.stored, j = 0; i < m; ++i, ++j) {
-      row_terms_[i] = std::abs(p.x[j]), dual_terms_[j] += std::abs(p.y[i]);
-    }
+  struct Sizes {
+    double length = 0, force = 0, allowed = 0, nearest = kInf, curvature = 0;
+  };
+
+  static constexpr int kCleaningPasses = 8;
+  static constexpr double kNegligible = 100, kDoubtfulGap = 0.01, kTiny = 1e-290;
+
+  // Returns whether the point fails, but only in conditions whose terms are all negligible.
+  bool evaluate(Point& p, double enough) {
+    form.rows(p.x, p.rows);
+    form.hessian(p.x, Px_);
+    zero(Cty_, n);
+    form.add_columns(p.y, Cty_);
+    // The sums are no larger than their terms, so passing with them spares those.
+    for (int64_t i = 0; i < m; ++i) row_terms_[i] = std::abs(p.rows[i]);
+    for (int64_t j = 0; j < n; ++j) gradient_terms_[j] = std::abs(Px_[j]) + std::abs(Cty_[j]);
+    judge(p);
+    if (p.error() <= enough && largest(p.violation, m) == 0) return false;
+    form.magnitudes(p.x, p.y, row_terms_, gradient_terms_);
+    return judge(p);
   }
 
-  double allowed(double own, double most) const {
-    return rtol * std::min(most, own + kLeastShare * most);
-  }
-
-  void judge(Point& p) {
-    const double noise = std::min(rtol, form.precision.noise), tiny = 1e-300;
-    const double floor = std::min(rtol, form.precision.floor);
-    double size = 0, pull = 0, given_size = 0, given_pull = 0;
-    for (int64_t j = 0; j < n; ++j) {
-      const double term = std::max({std::abs(curve_[j]), std::abs(push_[j]), std::abs(q[j])});
-      size = std::max(size, std::abs(p.x[j])), pull = std::max(pull, term);
-      given_size = std::max(given_size, std::abs(p.x[j]) * x_unit[j]);
-      given_pull = std::max(given_pull, term / x_unit[j]);
-    }
-    zero(p.residuals, 3), zero(p.errors, 3);
-    const auto note = [&](int kind, double residual, double unit, double tolerance) {
-      p.residuals[kind] = std::max(p.residuals[kind], std::abs(residual) * unit);
-      p.errors[kind] = std::max(p.errors[kind], std::abs(residual) / (tolerance + tiny));
+  bool judge(Point& p) {
+    zero(p.residuals, 3), zero(p.relative, 3), zero(p.errors, 3);
+    const auto note = [&](int kind, double residual, double unit, double error) {
+      p.residuals[kind] = std::max(p.residuals[kind], residual * unit);
+      p.relative[kind] = std::max(p.relative[kind], residual);
+      p.errors[kind] = std::max(p.errors[kind], error);
     };
-
-    const double extent = std::max(size, largest(p.rows, m));
-    double bound = 0, slack = 0, rounding = 0;
+    const double size = std::max(largest(p.x, n), 1.0);
+    double support_sum = 0, gap = 0, failed_row = 0, failed_entry = 0;
+    double given_gap = 0, given_terms = 0, given_cost = 0;  // in the user's units
     for (int64_t i = 0; i < m; ++i) {
-      const double own = i < form.stored ? extent : std::min(extent, given_size / row_unit[i]);
-      const double row_noise = noise * row_terms_[i] + floor * (1 + size);
-      const double tolerance = atol / row_unit[i] + allowed(row_terms_[i], own) + row_noise;
-      const double excess = p.rows[i] - clip(p.rows[i], lower[i], upper[i]);
+      const double row = p.rows[i], y = p.y[i];
+      const double tolerance = atol / row_unit[i] + rtol * row_terms_[i] + kTiny;
+      const double excess = row - clip(row, lower[i], upper[i]);
+      const double slack = y == 0 ? 0 : std::max(y > 0 ? upper[i] - row : row - lower[i], 0.0);
+      const double room = penalty[i] - (excess > 0 ? y : -y);
+      const auto error = [&](double distance, double partner) {
+        if (distance == 0) return 0.0;
+        return distance / std::max(tolerance, (atol + kTiny) / (partner * row_cost[i]));
+      };
+      const double outside = error(std::abs(excess), room), inside = error(slack, std::abs(y));
       p.violation[i] = std::abs(excess) > tolerance ? excess : 0;
-      if (penalty[i] == kInf) note(0, excess, row_unit[i], tolerance);
-      else slack += penalty[i] * std::abs(p.violation[i]);
-      const double term = support(i, p.y[i]);
-      bound += term, slack += term - p.y[i] * p.rows[i];
-      rounding += std::abs(p.y[i]) * row_noise;
+      if (hard(i)) note(0, std::abs(excess), row_unit[i], outside);
+      note(2, 0, 0, hard(i) ? inside : std::max(inside, outside));
+      if ((failed_rows_[i] = std::max(inside, outside) > 1)) {
+        failed_row = std::max({failed_row, row_terms_[i], slack + std::abs(excess)});
+      }
+      const double paid = hard(i) ? 0 : penalty[i] * std::abs(p.violation[i]);
+      const double term = support(i, y) - y * row + paid;
+      support_sum += support(i, y), gap += term, given_gap += term * row_cost[i];
+      given_terms += std::abs(y) * row_terms_[i] * row_cost[i];
+
+      const bool saturated = std::abs(y) >= penalty[i] || room < std::abs(p.violation[i]);
+      const bool active = equality(i) || (y != 0 && slack <= std::max(tolerance, std::abs(y)));
+      p.states[i] = (y < 0 ? -1 : 1) * (saturated ? kSaturated : active ? kActive : 0);
     }
 
-    const double drive = largest(q, n);
-    const double least = drive > 0 ? floor * drive : noise;
-    const double common = floor * (form.curvature * size + largest(p.y, m));
-    double quadratic = 0, linear = 0, stationary = 0;
-    p.dual = 0;
+    double quadratic = 0, linear = 0, gradient_size = 1;
+    p.quadratic = 0;
     for (int64_t j = 0; j < n; ++j) {
-      const double dual = curve_[j] + q[j] + push_[j], unit = cost_unit / x_unit[j];
-      const double dual_noise = least + std::min(noise * dual_terms_[j] + common, 0.01 * pull);
-      const double most = std::min(pull, given_pull * x_unit[j]);
-      note(1, dual, unit, atol / unit + allowed(dual_terms_[j], most) + dual_noise);
-      p.dual = std::max(p.dual, std::abs(dual));
-      quadratic += p.x[j] * curve_[j], linear += p.x[j] * q[j];
-      stationary += p.x[j] * dual, rounding += std::abs(p.x[j]) * dual_noise;
+      const double residual = Px_[j] + q[j] + Cty_[j], unit = x_cost[j] / x_unit[j];
+      const double terms = gradient_terms_[j] + std::abs(q[j]), weight = p.x[j] * x_cost[j];
+      const double error = std::abs(residual) * unit / (atol + rtol * terms * unit + kTiny);
+      note(1, std::abs(residual), unit, error);
+      if ((failed_entries_[j] = error > 1)) failed_entry = std::max(failed_entry, terms);
+      gradient_size = std::max({gradient_size, std::abs(Px_[j]), std::abs(Cty_[j])});
+      quadratic += p.x[j] * Px_[j], linear += p.x[j] * q[j], gap += p.x[j] * residual;
+      p.quadratic += weight * Px_[j] / 2, given_cost += weight * q[j];
+      given_gap += weight * residual, given_terms += std::abs(weight) * terms;
     }
-    const double cost = std::max({std::abs(quadratic), std::abs(linear), std::abs(bound)});
-    const double gap = std::abs(stationary + slack) + 2 * kEps * cost;
-    note(2, gap, cost_unit, atol / cost_unit + rtol * cost + rounding);
-    for (double& error : p.errors) error = std::isfinite(gap) ? std::min(error, 1e300) : kInf;
-    p.objective = quadratic / 2 + linear, p.pull = pull;
+    const double cost = std::max({std::abs(quadratic), std::abs(linear), std::abs(support_sum)});
+    given_gap = std::abs(given_gap) + 2 * kEps * std::max(2 * p.quadratic, std::abs(given_cost));
+    p.residuals[2] = given_gap;
+    p.errors[2] = std::max(p.errors[2], given_gap / (atol + rtol * given_terms + kTiny));
+    p.relative[0] /= size, p.relative[1] /= gradient_size;
+    p.relative[2] = std::abs(gap) / std::max(cost, 1.0);
+    for (double& error : p.errors) error = std::min(error, 1e300);
+    if (!std::isfinite(gap)) p.forget();
+    p.doubtful = !form.definite && (exact || (given_gap > atol && std::abs(gap) > kDoubtfulGap * cost));
+    p.doubtful |= exact && largest(p.y, m) > form.precision.oversize * gradient_size;
+    const double worst = std::max(failed_row / size, failed_entry / gradient_size);
+    return worst > 0 && worst <= kNegligible * rtol;
   }
 
-  double admissible(int64_t i, double y, double limit) const {
-    return clip(y, lower[i] > -kInf ? -limit : 0, upper[i] < kInf ? limit : 0);
-  }
-  double support(int64_t i, double y) const { return y == 0 ? 0 : y * (y > 0 ? upper[i] : lower[i]); }
-
-  double *curve_, *push_, *work_, *row_terms_, *dual_terms_;
+  Sizes* sizes_;
+  double *Px_, *Cty_, *row_terms_, *gradient_terms_, *failed_rows_, *failed_entries_;
+  Point cleaned_;
 };
 
 }  // namespace jaxopt_suite::qp

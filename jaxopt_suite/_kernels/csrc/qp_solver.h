@@ -36,28 +36,22 @@ class Solver {
  public:
   Solver(Arena& arena, const Linalg& linalg, Shape shape, Settings settings)
       : settings_(settings), n_(shape.n), m_(shape.rows()),
-        form_(arena, linalg, shape, precision_of<T>()), p_(arena, form_), polisher_(arena, p_),
-        active_set_(arena, p_, settings.method == kActiveSet), interior_(arena, p_, polisher_),
-        admm_(arena, p_, polisher_), best_(arena, n_, m_), start_y_(arena.take(m_)) {}
+        form_(arena, linalg, shape, precision_of<T>()), scaling_(arena, form_), p_(arena, form_),
+        conclusion_(arena, p_),
+        active_set_(arena, p_, settings.method == kActiveSet), interior_(arena, p_, conclusion_),
+        admm_(arena, p_, conclusion_), best_(arena, n_, m_), guess_x_(arena.take(n_)),
+        guess_y_(arena.take(m_)), extremes_(arena.take(2 * (n_ + 1))) {
+    p_.exact = settings.exact, p_.rounds_to_single = sizeof(T) == 4 && !settings.exact;
+  }
 
   // Does the work that depends on the matrices alone.
   void prepare(const Task<T>& task) {
-    form_.load(task.P, task.A, task.G);
-    if (task.cholesky) {
-      form_.cost = *task.cost_scale;
-      std::copy_n(task.variable_scale, n_, form_.variable_scale);
-      std::copy_n(task.row_scale, form_.stored, form_.row_scale);
-      const auto finite = [](double x) { return std::isfinite(x); };
-      form_.finite = std::all_of(form_.P.row(0), form_.P.row(n_), finite) &&
-                     std::all_of(form_.C.row(0), form_.C.row(form_.stored), finite);
-    } else {
-      form_.equilibrate();
-    }
-    if (!form_.finite) return;
-    form_.apply_scales();
-    if (task.cholesky) p_.definite = active_set_.adopt(task.cholesky, task.whitened);
-    else p_.definite = settings_.method == kActiveSet ? active_set_.factor() : form_.is_definite();
-    convex_ = p_.definite || form_.is_convex();
+    equilibrate(task);
+    if (!scaling_.finite) return;
+    if (settings_.method != kActiveSet) form_.definite = form_.is_definite();
+    else if (task.cholesky) form_.definite = active_set_.adopt(task.cholesky, task.whitened);
+    else form_.definite = active_set_.factor();
+    convex_ = form_.definite || form_.is_convex();
   }
 
   // Returns false if non-finite numbers may be left in the scratch memory.
@@ -80,11 +74,11 @@ class Solver {
 
   Status check(const Task<T>& task) {
     const auto finite = [](T x) { return std::isfinite(x); };
-    bool sound = form_.finite && std::all_of(task.q, task.q + n_, finite) &&
+    bool sound = scaling_.finite && std::all_of(task.q, task.q + n_, finite) &&
                  std::all_of(task.start_x, task.start_x + n_, finite) &&
                  std::all_of(task.start_y, task.start_y + m_, finite);
     p_.rtol = task.tolerances[0], p_.atol = task.tolerances[1];
-    bool valid = p_.rtol >= 0 && p_.atol >= 0;
+    bool valid = p_.rtol >= 0 && p_.atol >= 0 && !form_.triangular;
     for (int64_t i = 0; i < m_; ++i) {
       sound &= task.lower[i] <= task.upper[i] && !std::isnan(task.penalty[i]);
       valid &= task.penalty[i] >= 0;
@@ -94,65 +88,103 @@ class Solver {
 
   static bool hard(const Task<T>& task, int64_t i) { return std::isinf(task.penalty[i]); }
 
-  double weight_at(const Task<T>& task, int stage) const {
-    double low = kInf, high = 0;
-    for (int64_t i = 0; stage > 0 && i < m_; ++i) {
-      if (!hard(task, i) || (p_.lower[i] == -kInf && p_.upper[i] == kInf)) continue;
-      low = std::min(low, p_.row_unit[i]), high = std::max(high, p_.row_unit[i]);
-    }
-    if (high == 0) return kInf;
-    const double size = form_.precision.penalty * std::pow(form_.precision.growth, stage - 1);
-    return power_of_two(size * p_.cost_unit / std::sqrt(low * high));
+  // The scaling that the active-set method's factors belong to.
+  void equilibrate(const Task<T>& task) {
+    form_.load(task.P, task.A, task.G);
+    if (task.cholesky) scaling_.adopt(*task.cost_scale, task.variable_scale, task.row_scale);
+    else scaling_.equilibrate();
+    by_blocks_ = false;
   }
 
-  Status attempt(const Task<T>& task, double weight, Budget& budget) {
-    bool warm = false;
+  // Scales the problem, and prices its hard rows alike in the user's units within each block.
+  void pose(const Task<T>& task, double weight, bool without_q) {
+    p_.scale(scaling_, task.q, task.lower, task.upper);
+    if (without_q) zero(p_.q, n_);
+    const auto block = [&](int64_t i) { return 2 * scaling_.row_block[i]; };
+    std::fill_n(extremes_, 2 * scaling_.blocks, 0);
+    for (int64_t i = 0; weight < kInf && i < m_; ++i) {
+      if (!hard(task, i) || (p_.lower[i] == -kInf && p_.upper[i] == kInf)) continue;
+      extremes_[block(i)] = std::max(extremes_[block(i)], p_.row_unit[i]);
+      extremes_[block(i) + 1] = std::max(extremes_[block(i) + 1], 1 / p_.row_unit[i]);
+    }
     for (int64_t i = 0; i < m_; ++i) {
-      const double unit = p_.row_unit[i] / p_.cost_unit;
-      p_.penalty[i] = (hard(task, i) ? weight : task.penalty[i]) * unit;
-      best_.y[i] = start_y_[i] = task.start_y[i] * unit;
+      p_.penalty[i] = task.penalty[i] * (p_.row_unit[i] / p_.row_cost[i]);
+      if (!hard(task, i) || extremes_[block(i)] == 0) continue;
+      const double middle = std::sqrt(extremes_[block(i)] / extremes_[block(i) + 1]);
+      p_.penalty[i] = weight * p_.row_unit[i] / power_of_two(middle);
     }
-    for (int64_t j = 0; j < n_; ++j) warm |= (best_.x[j] = task.start_x[j] / p_.x_unit[j]) != 0;
-    const bool fast = settings_.method == kActiveSet && p_.definite && !budget.spent();
-    if (warm || !fast) {
-      p_.measure(best_);
-      if (best_.error() <= 1) return kSolved;
-    } else {
-      best_.errors[0] = kInf;
-    }
+  }
+
+  // Makes best_ a point that is given in the user's units. Returns whether its x is not 0.
+  template <class Real>
+  bool start_from(const Real* x, const Real* y) {
+    for (int64_t j = 0; j < n_; ++j) best_.x[j] = x[j] / p_.x_unit[j];
+    for (int64_t i = 0; i < m_; ++i) best_.y[i] = y[i] * (p_.row_unit[i] / p_.row_cost[i]);
+    return largest(best_.x, n_) > 0;
+  }
+
+  Status try_active_set(const Task<T>& task, double weight, Budget& budget) {
+    if (by_blocks_) equilibrate(task);
+    pose(task, weight, false);
+    if (start_from(task.start_x, task.start_y)) p_.measure(best_);
+    else best_.forget();
+    if (best_.passes()) return kSolved;
+    copy(guess_y_, best_.y, m_);
+    const Status status = active_set_.run(guess_y_, best_, budget);
+    if (status == kSolved) return status;
+    troubled_ = true;
+    double radius = 0;
+    zero(guess_x_, n_);
+    if (status == kStalled) return kRunning;
+    return conclusion_.from_step(guess_x_, active_set_.conflict(), radius, best_);
+  }
+
+  Status attempt(const Task<T>& task, double weight, bool without_q, Budget& budget) {
+    const bool fast = settings_.method == kActiveSet && form_.definite && !budget.spent();
     if (fast) {
-      const Status status = active_set_.run(start_y_, best_, budget);
-      if (status != kStalled) return status;
-      troubled_ = true;
+      if (const Status status = try_active_set(task, weight, budget); status != kRunning) return status;
+      for (int64_t j = 0; j < n_; ++j) guess_x_[j] = finite_or_zero(best_.x[j] * p_.x_unit[j]);
+      for (int64_t i = 0; i < m_; ++i) {
+        guess_y_[i] = finite_or_zero(best_.y[i] * (p_.row_cost[i] / p_.row_unit[i]));
+      }
     }
-    if (settings_.method == kAdmm) return admm_.run(best_, budget, settings_.exact);
-    return interior_.run(best_, budget);
+    form_.load(task.P, task.A, task.G);
+    scaling_.equilibrate_blocks(), by_blocks_ = true;
+    pose(task, weight, without_q);
+    const bool warm = fast ? start_from(guess_x_, guess_y_) : start_from(task.start_x, task.start_y);
+    p_.measure(best_);
+    if (best_.passes()) return kSolved;
+    if (best_.error() <= 1 || (warm && !budget.spent() && settings_.method != kAdmm)) {
+      const Status status =
+          conclusion_.from_point(best_.x, best_.y, best_.states, Polisher::kFewRounds, best_);
+      if (status != kRunning) return status;
+    }
+    return settings_.method == kAdmm ? admm_.run(best_, budget) : interior_.run(best_, budget);
   }
 
   Status search(const Task<T>& task, Budget& budget) {
-    p_.scale(task.q, task.lower, task.upper);
-    bool conflict = false;
-    double last_broken = kInf;
-    for (int stage = 0;; ++stage) {
-      const double weight = weight_at(task, stage);
-      const Status found = attempt(task, weight, budget);
+    bool conflict = false, ray = false;  // what has been proven
+    for (int stage = 0;;) {
+      const Precision& precision = form_.precision;
+      const double weight = stage ? precision.penalty * std::pow(precision.growth, stage - 1) : kInf;
+      const Status found = attempt(task, weight, ray, budget);
       if (best_.error() == kInf) return kNonFinite;
-      double broken = 0;
-      for (int64_t i = 0; i < m_; ++i) {
-        if (hard(task, i)) broken += std::abs(best_.violation[i]) * p_.row_unit[i];
-      }
-      const bool relaxed = stage > 0, solved = found == kSolved, unbounded = found == kUnbounded;
-      const bool last = budget.spent() || stage == kPenalties;
-      conflict |= found == kInfeasible || (relaxed && solved && broken >= 0.99 * last_broken);
+      bool broken = false;
+      for (int64_t i = 0; i < m_; ++i) broken |= hard(task, i) && best_.violation[i] != 0;
+      const bool relaxed = stage > 0, unbounded = found == kUnbounded, last = stage == kPenalties;
+      conflict |= found == kInfeasible;
       Status status = kRunning;
-      if (solved && broken == 0) status = kSolved;
-      else if (conflict && (last || (relaxed && !unbounded))) status = kInfeasible;
-      else if (unbounded && !relaxed) status = kUnbounded;
+      if (found == kSolved && !broken && !conflict) status = ray ? kUnbounded : kSolved;
+      else if (conflict && (budget.spent() || (relaxed && !unbounded))) status = kInfeasible;
       else if (budget.spent()) status = kMaxSteps;
-      else if (last || (!relaxed && !conflict && broken == 0)) status = kStalled;
-      if (!relaxed || status == kSolved || status == kInfeasible) write(task, weight);
+      else if (last ? !conflict : !relaxed && !conflict && !unbounded && !broken) status = kStalled;
+      if (!relaxed || (status != kRunning && status != kMaxSteps && status != kStalled)) {
+        write(task, weight);
+      }
       if (status != kRunning) return status;
-      last_broken = relaxed && solved ? broken : kInf;
+      // Along a ray only feasibility is left to decide.
+      if (unbounded && (!relaxed || last)) ray = true;
+      else ++stage;
       troubled_ = true;
     }
   }
@@ -161,11 +193,13 @@ class Solver {
     const auto narrow = [](double x) { return T(finite_or_zero(T(x))); };
     for (int64_t j = 0; j < n_; ++j) task.x[j] = narrow(best_.x[j] * p_.x_unit[j]);
     for (int64_t i = 0; i < m_; ++i) {
-      task.y[i] = narrow(best_.y[i] * (p_.cost_unit / p_.row_unit[i]));
+      task.y[i] = narrow(best_.y[i] * (p_.row_cost[i] / p_.row_unit[i]));
       task.violation[i] = narrow(best_.violation[i] * p_.row_unit[i]);
-      task.states[i] = p_.classify(i, best_.rows[i], best_.y[i]);
+      task.states[i] = best_.states[i];
     }
-    *task.objective = best_.objective * p_.cost_unit;
+    double objective = best_.quadratic;
+    for (int64_t j = 0; j < n_; ++j) objective += task.q[j] * (best_.x[j] * p_.x_unit[j]);
+    *task.objective = objective;
     *task.residual = largest(best_.residuals, 3);
     *task.weight = weight;
   }
@@ -173,14 +207,15 @@ class Solver {
   const Settings settings_;
   const int64_t n_, m_;
   Matrices form_;
+  Scaling scaling_;
   Problem p_;
-  Polisher polisher_;
+  Conclusion conclusion_;
   ActiveSet active_set_;
   InteriorPoint interior_;
   Admm admm_;
   Point best_;
-  double* start_y_;
-  bool convex_ = false, troubled_ = false;
+  double *guess_x_, *guess_y_, *extremes_;
+  bool convex_ = false, troubled_ = false, by_blocks_ = false;
 };
 
 }  // namespace jaxopt_suite::qp

@@ -5,6 +5,7 @@
 #include <cmath>
 #include <cstring>
 #include <limits>
+#include <numeric>
 
 #include "kernels.h"
 
@@ -92,6 +93,15 @@ class Matrix {
     listed_ = true;
   }
 
+  // Calls visit(row, column, value) for each entry that is not 0.
+  template <class Visit>
+  void for_each(Visit visit) const {
+    for (int64_t i = 0; i < rows_; ++i) {
+      if (listed_) for (const auto& [j, value] : entries(i)) visit(i, j, value);
+      else for (int64_t j = 0; j < stride_; ++j) if (row(i)[j] != 0) visit(i, j, row(i)[j]);
+    }
+  }
+
   // Scales the rows and the columns.
   void rescale(const double* left, const double* right) {
     if (!listed_) return linalg_.rescale(dense_, stride_, left, right, rows_);
@@ -101,13 +111,6 @@ class Matrix {
   }
 
   bool is_zero() const { return listed_ && starts_[rows_] == 0; }
-
-  double largest_entry() const {
-    if (!listed_) return largest(dense_, rows_ * stride_);
-    double found = 0;
-    for (int64_t k = 0; k < starts_[rows_]; ++k) found = std::max(found, std::abs(entries_[k].value));
-    return found;
-  }
 
   void multiply(const double* x, double* out) const {
     if (!listed_) return linalg_.multiply(out, dense_, stride_, x, rows_);
@@ -136,19 +139,14 @@ class Matrix {
     }
   }
 
-  // Adds |M| |x| to `rows`, and |M|' |y| to `columns`, for the first n columns.
-  void add_magnitudes(const double* x, const double* y, double* rows, double* columns,
-                      int64_t n) const {
+  // Adds |M| |x| to `rows` and, unless y is null, |M|' |y| to `columns`.
+  void add_magnitudes(const double* x, const double* y, double* rows, double* columns) const {
+    if (!listed_) return linalg_.add_magnitudes(rows, dense_, stride_, x, rows_, y, columns);
     for (int64_t i = 0; i < rows_; ++i) {
-      const double weight = y ? std::abs(y[i]) : 0;
-      double total = 0;
-      const auto add = [&](int64_t j, double value) {
-        total += std::abs(value) * std::abs(x[j]);
-        if (weight != 0) columns[j] += std::abs(value) * weight;
-      };
-      if (listed_) for (const auto& [j, value] : entries(i)) add(j, value);
-      else for (int64_t j = 0; j < n; ++j) add(j, row(i)[j]);
-      rows[i] += total;
+      for (const auto& [j, value] : entries(i)) {
+        rows[i] += std::abs(value * x[j]);
+        if (y) columns[j] += std::abs(value * y[i]);
+      }
     }
   }
 

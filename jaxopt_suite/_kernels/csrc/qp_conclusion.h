@@ -1,0 +1,141 @@
+// From an engine's iterate to a status with proof: the twin of qp/_conclusion.py.
+#pragma once
+
+#include "qp_polish.h"
+
+namespace jaxopt_suite::qp {
+
+class Conclusion {
+ public:
+  // A step that rules out all solutions within this distance is worth a proof.
+  static constexpr double kFirstRadius = 1e3;
+
+  Conclusion(Arena& arena, Problem& problem)
+      : p_(problem), form_(problem.form), n_(p_.n), m_(p_.m), polisher_(arena, form_),
+        cone_(arena, form_), found_(arena, n_, m_), x_(arena.take(n_)), y_(arena.take(m_)),
+        dx_(arena.take(n_)), dy_(arena.take(m_)), columns_(arena.take(n_)), rows_(arena.take(m_)),
+        states_(arena.take<int32_t>(m_)) {}
+
+  // Polishes a point. If that fails, its last step may prove that there is no solution.
+  Status from_point(const double* x, const double* y, const int32_t* states, int rounds,
+                    Point& best) {
+    polisher_.run(p_, x, y, states, std::min(rounds, polisher_.many_rounds()), best);
+    if (best.passes()) return kSolved;
+    copy(dx_, polisher_.dx, n_), copy(dy_, polisher_.dy, m_);
+    double radius = rounds >= polisher_.many_rounds() || best.error() <= 1 ? 0 : 1;
+    return from_step(dx_, dy_, radius, best);
+  }
+
+  // Tries for a certificate if a step rules out all solutions within the radius, which grows
+  // if there is none. kUnbounded stands for a descent ray, and promises no feasible point.
+  Status from_step(const double* dx, const double* dy, double& radius, const Point& best) {
+    const bool conflict = suggests_conflict(dy, radius);
+    if (conflict && proves_conflict(best)) return kInfeasible;
+    const bool ray = suggests_ray(dx, radius);
+    if (ray && proves_ray()) return kUnbounded;
+    if (conflict || ray) radius *= 4;
+    return kRunning;
+  }
+
+ private:
+  // Entries under this share of a direction's largest are first taken for 0.
+  static constexpr double kSmall = 1e-6;
+  // A direction that has shrunk to this passes any test, and proves nothing.
+  static constexpr double kVanished = 1e-15;
+  // A ray pays for a soft row that it leaves at this rate, and keeps the others.
+  static constexpr double kPaid = 1e-3;
+
+  double margin(const double* y) const {
+    double total = 0;
+    for (int64_t i = 0; i < m_; ++i) total -= p_.support(i, y[i]);
+    return total;
+  }
+
+  // The objective's fall along a direction whose rows are in `rows_`.
+  double fall(const double* dx) const {
+    double total = 0;
+    const double doubt = least_slope(form_.precision);
+    for (int64_t j = 0; j < n_; ++j) total -= p_.q[j] * dx[j] + doubt * std::abs(p_.q[j] * dx[j]);
+    for (int64_t i = 0; i < m_; ++i) {
+      if (!p_.hard(i)) total -= p_.penalty[i] * std::abs(p_.admissible(i, rows_[i], kInf));
+    }
+    return total;
+  }
+
+  // Both leave the direction in x_ and y_.
+  bool suggests_conflict(const double* dy, double radius) {
+    for (int64_t i = 0; i < m_; ++i) y_[i] = p_.admissible(i, dy[i], p_.hard(i) ? kInf : 0);
+    const double gain = margin(y_);
+    if (!(gain > 0)) return false;
+    zero(x_, n_), zero(columns_, n_), form_.add_columns(y_, columns_);
+    return gain > radius * largest(columns_, n_);
+  }
+
+  bool suggests_ray(const double* dx, double radius) {
+    if (form_.definite) return false;
+    form_.rows(dx, rows_);
+    const double gain = fall(dx);
+    if (!(gain > 0)) return false;
+    copy(x_, dx, n_), zero(y_, m_), form_.hessian(dx, columns_);
+    double resistance = largest(columns_, n_);
+    for (int64_t i = 0; i < m_; ++i) {
+      if (p_.hard(i)) resistance = std::max(resistance, std::abs(p_.admissible(i, rows_[i], kInf)));
+    }
+    return gain > radius * resistance;
+  }
+
+  // Polishes (x_, y_) on the problem without q and right-hand sides.
+  bool solves_cone() {
+    const double length = largest(x_, n_), force = largest(y_, m_), size = std::max(length, force);
+    cone_.rtol = form_.precision.certificate;
+    for (int64_t j = 0; j < n_; ++j) x_[j] /= size, cone_.x_unit[j] = cone_.x_cost[j] = 1;
+    form_.rows(x_, rows_);
+    for (int64_t i = 0; i < m_; ++i) {
+      const bool paid = force > 0 || std::abs(p_.admissible(i, rows_[i], kInf)) > kPaid;
+      const bool kept = p_.hard(i) || !paid;
+      cone_.lower[i] = kept && p_.lower[i] > -kInf ? 0 : -kInf;
+      cone_.upper[i] = kept && p_.upper[i] < kInf ? 0 : kInf;
+      cone_.penalty[i] = kInf, cone_.row_unit[i] = cone_.row_cost[i] = 1, y_[i] /= size;
+      const double shown = force > 0 ? y_[i] : cone_.force(i, rows_[i], 0, 1);
+      const int32_t side = cone_.upper[i] == 0 && !(shown < 0) ? 1 : -1;
+      const double slack = side * (cone_.bound(i, side) - rows_[i]);
+      const bool active = force > 0 ? std::abs(y_[i]) > kSmall : slack < kSmall;
+      states_[i] = active || cone_.equality(i) ? side : 0;
+    }
+    found_.forget();
+    polisher_.run(cone_, x_, y_, states_, Polisher::kFewRounds, found_, force > 0 ? kFarkas : kRay);
+    return found_.error() <= 1 && std::max(largest(found_.x, n_), largest(found_.y, m_)) > kVanished;
+  }
+
+  // Farkas: where C'y = 0, a feasible x would have 0 = y'C x <= support(y).
+  bool proves_conflict(const Point& best) {
+    if (!solves_cone()) return false;
+    form_.magnitudes(best.x, found_.y, rows_, columns_);
+    const double rtol = std::max(p_.rtol / 2, form_.precision.rounding / 2);
+    double allowed = 0;
+    for (int64_t i = 0; i < m_; ++i) {
+      const double y = std::abs(found_.y[i]);
+      if (y == 0) continue;
+      allowed += y * p_.atol / p_.row_unit[i] +
+                 rtol * std::max(y * rows_[i], std::abs(p_.support(i, found_.y[i])));
+    }
+    return margin(found_.y) > allowed;
+  }
+
+  bool proves_ray() {
+    if (!solves_cone()) return false;
+    copy(rows_, found_.rows, m_);
+    return fall(found_.x) > 0;
+  }
+
+  Problem& p_;
+  Matrices& form_;
+  const int64_t n_, m_;
+  Polisher polisher_;
+  Problem cone_;
+  Point found_;
+  double *x_, *y_, *dx_, *dy_, *columns_, *rows_;
+  int32_t* states_;
+};
+
+}  // namespace jaxopt_suite::qp

@@ -1,0 +1,166 @@
+// From an approximate solution to an exact one: the twin of qp/_polish.py.
+#pragma once
+
+#include "qp_kkt.h"
+
+namespace jaxopt_suite::qp {
+
+// The relative slope under which a direction counts as level.
+inline double least_slope(const Precision& precision) { return 100 * precision.certificate; }
+
+// What a polish looks for. A Farkas vector has no x, and a ray no multipliers.
+enum Sought { kSolution, kFarkas, kRay };
+
+class Polisher {
+ public:
+  static constexpr int kFewRounds = 6;
+
+  Polisher(Arena& arena, Matrices& form)
+      : dx(arena.take(form.n)), dy(arena.take(form.m)), form_(form), n_(form.n), m_(form.m),
+        kkt_(arena, form), trial_(arena, n_, m_), x_(arena.take(n_)), y_(arena.take(m_)),
+        rows_(arena.take(m_)), target_rows_(arena.take(m_)), row_terms_(arena.take(m_)),
+        lengths_(arena.take(m_)), work_(arena.take(n_)), terms_(arena.take(n_)),
+        flat_(arena.take(n_)), flat_y_(arena.take(m_)), states_(arena.take<int32_t>(m_)), next_(arena.take<int32_t>(m_)) {}
+
+  int many_rounds() const { return int(std::min<int64_t>(2 * (n_ + m_) + 10, 200)); }
+
+  // Starts from (x, y) and a guess of the rows' states. What beats `best` replaces it.
+  void run(Problem& p, const double* x, const double* y, const int32_t* states, int rounds,
+           Point& best, Sought sought = kSolution) {
+    copy(x_, x, n_), copy(y_, y, m_), std::copy_n(states, m_, states_);
+    const double goal = sought == kSolution ? kGoal / std::max(p.rtol, kGoal) : 1;
+    const double noise = sought == kSolution ? kDouble.rounding : p.rtol / 8;
+    bool passed = false;
+    for (int round = 0, level = 0, retreats = 0; round < rounds; ++round) {
+      solve_on_active_rows(p, level, noise);
+      const bool finite = std::isfinite(std::accumulate(dx, dx + n_, 0.0));
+      const double length = finite ? first_block(p, sought, noise) : 1;
+      copy(trial_.x, dx, n_), copy(trial_.y, dy, m_);
+      for (int64_t j = 0; j < n_; ++j) dx[j] = finite ? dx[j] - x_[j] : 0;
+      for (int64_t i = 0; i < m_; ++i) dy[i] = finite ? dy[i] - y_[i] : 0;
+      if (sought != kSolution) sought == kRay ? zero(trial_.y, m_) : zero(trial_.x, n_);
+      p.measure(trial_, goal);
+      const double error = trial_.error();
+      if (error <= 1) rounds = many_rounds();
+      if (error <= 1 && sought == kSolution && (trial_.doubtful || !form_.definite)) {
+        find_flat_part();
+        if ((trial_.doubtful = hides_slope(p))) return std::swap(best, trial_);
+        if (is_oversized(p)) {
+          if (retreats++ == kRetreats) return;
+          for (int64_t j = 0; j < n_; ++j) x_[j] = trial_.x[j] - flat_[j];
+          for (int64_t i = 0; i < m_; ++i) y_[i] = trial_.y[i] - flat_y_[i];
+          level = 0;
+          continue;
+        }
+      }
+      if (trial_.beats(best) || (error <= 1 && !passed)) std::swap(best, trial_);
+      passed |= error <= 1;
+      if (error <= goal || (length >= 1 && (passed || ++level == Kkt::kLevels))) return;
+      for (int64_t j = 0; j < n_; ++j) x_[j] += length * dx[j];
+      for (int64_t i = 0; i < m_; ++i) {
+        y_[i] += length * dy[i];
+        if (finite && lengths_[i] <= length) states_[i] = next_[i];
+      }
+    }
+  }
+
+  double *dx, *dy;  // the last step, which may point to a certificate
+
+ private:
+  static constexpr double kGoal = 16 * kDouble.rounding, kUsualSize = 4;
+  static constexpr int kRetreats = 3;
+
+  // Leaves the solution in dx and dy.
+  void solve_on_active_rows(const Problem& p, int level, double noise) {
+    for (int64_t j = 0; j < n_; ++j) kkt_.f[j] = -p.q[j];
+    for (int64_t i = 0; i < m_; ++i) {
+      const bool active = std::abs(states_[i]) == kActive;
+      kkt_.compliance[i] = active ? 0 : kInf;
+      kkt_.g[i] = active ? p.bound(i, states_[i]) : 0;
+      if (!active) y_[i] = p.fixed(i, states_[i]);
+    }
+    copy(dx, x_, n_), copy(dy, y_, m_);
+    kkt_.factor(level);
+    kkt_.solve(dx, dy, noise);
+  }
+
+  // The ratio test: how far towards that solution every row keeps its state.
+  double first_block(const Problem& p, Sought sought, double noise) {
+    form_.rows(x_, rows_), form_.rows(dx, target_rows_);
+    form_.magnitudes(dx, dy, row_terms_, terms_);
+    double length = 1;
+    for (int64_t i = 0; i < m_; ++i) {
+      const int32_t state = states_[i];
+      const bool active = std::abs(state) == kActive;
+      double low = p.lower[i], high = p.upper[i];
+      if (active) {
+        low = state < 0 || p.equality(i) ? -p.penalty[i] : 0;
+        high = state > 0 || p.equality(i) ? p.penalty[i] : 0;
+      } else if (state != 0) {
+        low = state > 0 ? p.upper[i] : -kInf, high = state > 0 ? kInf : p.lower[i];
+      }
+      const double from = active ? y_[i] : rows_[i], to = active ? dy[i] : target_rows_[i];
+      const double edge = clip(to, low, high), beyond = std::abs(to - edge);
+      lengths_[i] = kInf;
+      if (sought == (active ? kRay : kFarkas)) continue;
+      if (!(beyond > (active ? 0 : noise * row_terms_[i]))) continue;
+      const int32_t side = to > edge ? 1 : -1;
+      const double ahead = std::max(side * (edge - from), 0.0);
+      length = std::min(length, lengths_[i] = std::min(ahead / (ahead + beyond), 1 - kEps));
+      if (active) next_[i] = edge == 0 ? 0 : side * kSaturated;
+      else next_[i] = state == 0 ? side : state / kSaturated;
+    }
+    return length;
+  }
+
+  // The part of x that neither P nor an active row resists, and that of y which cancels.
+  void find_flat_part() {
+    copy(flat_, trial_.x, n_), zero(kkt_.f, n_), zero(kkt_.g, m_);
+    for (int64_t i = 0; i < m_; ++i) flat_y_[i] = std::abs(states_[i]) == kActive ? trial_.y[i] : 0;
+    kkt_.iterate(flat_, flat_y_, 3);
+  }
+
+  // Whether that part is so large that the test cannot see the slope along it. If so, it
+  // becomes the last step.
+  bool hides_slope(const Problem& p) {
+    for (int64_t i = 0; i < m_; ++i) rows_[i] = std::abs(states_[i]) == kActive ? 0 : trial_.y[i];
+    zero(work_, n_), form_.add_columns(rows_, work_);
+    double slope = 0, slope_terms = 0, seen = 0, rounding = 0;
+    for (int64_t j = 0; j < n_; ++j) {
+      slope += (p.q[j] + work_[j]) * flat_[j];
+      slope_terms += (std::abs(p.q[j]) + std::abs(work_[j])) * std::abs(flat_[j]);
+    }
+    if (!(std::abs(slope) > least_slope(form_.precision) * slope_terms)) return false;
+    form_.hessian(trial_.x, work_), form_.add_columns(trial_.y, work_);
+    form_.magnitudes(trial_.x, trial_.y, row_terms_, terms_);
+    for (int64_t j = 0; j < n_; ++j) {
+      seen += (work_[j] + p.q[j]) * flat_[j];
+      rounding += form_.precision.rounding * terms_[j] * std::abs(flat_[j]);
+    }
+    if (std::abs(seen) + rounding < 0.5 * std::abs(slope)) return false;
+    for (int64_t j = 0; j < n_; ++j) dx[j] = slope < 0 ? flat_[j] : -flat_[j];
+    return true;
+  }
+
+  // Whether that part inflates the terms, and so the tolerances, far beyond the data.
+  bool is_oversized(const Problem& p) {
+    const double limit = form_.precision.oversize;
+    form_.magnitudes(flat_, flat_y_, row_terms_, terms_);
+    const bool far = largest(flat_, n_) > kUsualSize;
+    for (int64_t i = 0; far && i < m_; ++i) {
+      for (const double bound : {p.lower[i], p.upper[i]}) {
+        if (bound != 0 && row_terms_[i] > 10 * limit * std::abs(bound)) return true;
+      }
+    }
+    return largest(flat_y_, m_) > limit;
+  }
+
+  Matrices& form_;
+  const int64_t n_, m_;
+  Kkt kkt_;
+  Point trial_;
+  double *x_, *y_, *rows_, *target_rows_, *row_terms_, *lengths_, *work_, *terms_, *flat_, *flat_y_;
+  int32_t *states_, *next_;
+};
+
+}  // namespace jaxopt_suite::qp

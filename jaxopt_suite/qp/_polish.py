@@ -1,0 +1,208 @@
+"""From an approximate solution to an exact one, by a parametric active-set method.
+
+Each round solves the KKT system of the guessed states, and moves towards that solution
+until a row would leave its state. That row changes state, and the next round begins. A
+good guess needs one round, and a poor one a few more.
+"""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from jaxopt_suite._core import while_loop
+from jaxopt_suite._numerics import largest, summarize
+from jaxopt_suite.qp import _kkt
+from jaxopt_suite.qp._arrays import run_if
+from jaxopt_suite.qp._optimality import (
+    ACTIVE,
+    SATURATED,
+    Point,
+    beats,
+    implied,
+    measure,
+)
+from jaxopt_suite.qp._precision import precision_of
+from jaxopt_suite.qp._problem import Problem
+
+FEW_ROUNDS = 6
+# An oversized solution is not taken: the polish goes on without its flat part, at most
+# this many times. The scaling expects x to stay under the usual size.
+_RETREATS, _USUAL_SIZE = 3, 4
+# What a polish looks for. A Farkas vector has no x, and a ray no multipliers.
+SOLUTION, FARKAS, RAY = range(3)
+
+
+class Guess(NamedTuple):
+    """Where a polish starts."""
+
+    x: Array
+    y: Array
+    states: Array
+
+
+class Polished(NamedTuple):
+    """The best point, and the last step, which may point to a certificate."""
+
+    best: Point
+    dx: Array
+    dy: Array
+
+
+class _FlatPart(NamedTuple):
+    """The part of x that neither P nor an active row resists, and of y that cancels."""
+
+    x: Array
+    y: Array
+    descent: Array  # x, or its opposite
+    hides_slope: Array  # whether it is so large that the test cannot see its slope
+    oversized: Array  # whether it inflates the tolerances far beyond the data
+
+
+class _Round(NamedTuple):
+    guess: Guess
+    result: Polished
+    level: Array
+    count: Array
+    retreats: Array
+    passed: Array
+    done: Array
+
+
+def many_rounds(problem: Problem) -> int:
+    """The most rounds that a polish takes."""
+    if not problem.form.direct:
+        return FEW_ROUNDS
+    return min(2 * (len(problem.q) + len(problem.lower)) + 10, 200)
+
+
+def least_slope(like: Array) -> float:
+    """The slope, as a share of its terms, under which a direction counts as level."""
+    return 100 * precision_of(like).certificate
+
+
+def _ratio_test(
+    problem: Problem, now: Guess, x: Array, y: Array, sought: Array, noise: Array
+) -> tuple[Array, Array]:
+    """Returns how far towards (x, y) all rows keep their states, and the next ones."""
+    form, states, lower, upper = problem.form, now.states, problem.lower, problem.upper
+    active, equality = abs(states) == ACTIVE, lower == upper
+    # An active row's multiplier has a range, and any other row's value has.
+    low = jnp.where(states == 0, lower, jnp.where(states > 0, upper, -jnp.inf))
+    high = jnp.where(states == 0, upper, jnp.where(states < 0, lower, jnp.inf))
+    low = jnp.where(
+        active, jnp.where((states < 0) | equality, -problem.penalty, 0), low
+    )
+    high = jnp.where(
+        active, jnp.where((states > 0) | equality, problem.penalty, 0), high
+    )
+    start = jnp.where(active, now.y, form.rows(now.x))
+    end = jnp.where(active, y, form.rows(x))
+    edge = jnp.clip(end, low, high)
+    beyond, side = abs(end - edge), jnp.where(end > edge, 1, -1)
+    blocks = beyond > jnp.where(active, 0, noise * form.magnitudes(x, y)[0])
+    blocks &= sought != jnp.where(active, RAY, FARKAS)
+    ahead = jnp.maximum(side * (edge - start), 0)
+    lengths = jnp.minimum(ahead / (ahead + beyond), 1 - jnp.finfo(x.dtype).eps)
+    length = lengths.min(where=blocks, initial=1)
+    following = jnp.where(
+        active,
+        jnp.where(edge == 0, 0, side * SATURATED),
+        jnp.where(states == 0, side, jnp.sign(states)),
+    )
+    changed = jnp.where(blocks & (lengths <= length), following, states)
+    return length, changed.astype(jnp.int32)
+
+
+def _flat_part(
+    problem: Problem, system: _kkt.System, factors: Any, point: Point
+) -> _FlatPart:
+    form, precision = problem.form, precision_of(point.x)
+    free_y = jnp.where(system.compliance == 0, point.y, 0)
+    flat, flat_y = _kkt.null_part(system, factors, (point.x, free_y))
+    prices = form.columns(point.y - free_y)
+    residual = form.hessian(point.x) + problem.q + form.columns(point.y)
+    _, slope, slope_terms, seen, rounding = summarize(
+        largest_of=[flat],
+        sums_of=[
+            (problem.q + prices) * flat,
+            (abs(problem.q) + abs(prices)) * abs(flat),
+            residual * flat,
+            precision.rounding * form.magnitudes(point.x, point.y)[1] * abs(flat),
+        ],
+    )
+    steep = abs(slope) > least_slope(slope) * slope_terms
+    bounds = abs(jnp.stack([problem.lower, problem.upper]))
+    terms = form.magnitudes(flat, flat_y)[0] / (10 * precision.oversize)
+    return _FlatPart(
+        flat,
+        flat_y,
+        -jnp.sign(slope) * flat,
+        steep & (abs(seen) + rounding >= abs(slope) / 2),
+        (((bounds > 0) & (terms > bounds)).any() & (largest(flat) > _USUAL_SIZE))
+        | (largest(flat_y) > precision.oversize),
+    )
+
+
+def polish(
+    problem: Problem, guess: Guess, best: Point, rounds: Array, sought: Array
+) -> Polished:
+    """Takes some rounds, and more once a point passes, until the states are settled."""
+    size = jnp.where(problem.curvature > 0, problem.curvature, 1)
+    eps, no = precision_of(size).rounding / 4, jnp.bool_(False)
+    goal = jnp.where(sought == SOLUTION, jnp.minimum(eps / problem.rtol, 1), 1)
+    noise = jnp.where(sought == SOLUTION, eps, problem.rtol / 8)
+
+    def advance(now: _Round) -> _Round:
+        active, bounds, y = implied(problem, now.guess.states, now.guess.y)
+        start = now.guess._replace(y=y)
+        compliance = jnp.where(active, 0, jnp.inf).astype(y.dtype)
+        system = _kkt.System(problem.form, compliance, size)
+        factors = _kkt.factor(system, now.level)
+        target, _ = _kkt.refine(system, factors, (-problem.q, bounds), start[:2], noise)
+        finite = jnp.isfinite(jnp.concatenate(target)).all()
+        x, y = optax.tree.where(finite, target, start[:2])
+        length, states = _ratio_test(problem, start, x, y, sought, noise)
+        dx, dy = x - start.x, y - start.y
+
+        found = measure(
+            problem, jnp.where(sought == FARKAS, 0, x), jnp.where(sought == RAY, 0, y)
+        )
+        flat = run_if(
+            (found.error <= 1)
+            & (sought == SOLUTION)
+            & (found.doubtful | ~problem.definite),
+            lambda _: _flat_part(problem, system, factors, found),
+            _FlatPart(dx, dy, dx, no, no),
+        )
+        retreat = flat.oversized & ~flat.hides_slope
+        met = (found.error <= 1) & ~retreat
+        found = found._replace(doubtful=flat.hides_slope)
+        take = flat.hides_slope | (met & ~now.passed) | beats(found, now.result.best)
+        best = optax.tree.where(take & ~retreat, found, now.result.best)
+        passed, level = now.passed | met, now.level + (length == 1)
+        settled = (length == 1) & (passed | (level == _kkt.LEVELS))
+        following = optax.tree.where(
+            retreat,
+            Guess(found.x - flat.x, found.y - flat.y, start.states),
+            Guess(start.x + length * dx, start.y + length * dy, states),
+        )
+        return _Round(
+            following,
+            Polished(best, jnp.where(flat.hides_slope, flat.descent, dx), dy),
+            jnp.where(retreat, 0, level),
+            now.count + 1,
+            now.retreats + retreat,
+            passed,
+            ~retreat & (flat.hides_slope | settled | (found.error <= goal)),
+        )
+
+    def goes_on(now: _Round) -> Array:
+        allowed = now.passed | (now.retreats > 0) | (now.count < rounds)
+        allowed &= now.retreats <= _RETREATS
+        return ~now.done & allowed & (now.count < many_rounds(problem))
+
+    zero = jnp.int32(0)
+    first = _Round(guess, Polished(best, guess.x, guess.y), zero, zero, zero, no, no)
+    return while_loop(goes_on, advance, first, problem.q).result
