@@ -20,6 +20,8 @@ def base(dtype: Any) -> int:
 
 def to_digits(x: Any, dtype: Any) -> Any:
     """Converts numbers of any dtype, on the host if they are there. Keeps +inf."""
+    if jnp.iscomplexobj(x):
+        return x
     xp: Any = np if isinstance(x, np.ndarray | np.generic) else jnp
     infinite = x == xp.inf
     x = xp.where(infinite, 0, x)

@@ -13,8 +13,9 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float
 
 from jaxopt_suite import _kernels
-from jaxopt_suite._core import checks, keep_rule, while_loop
+from jaxopt_suite._core import checks, keep_rule
 from jaxopt_suite._kernels import OVERLOADED, ROUTE_START, Backend
+from jaxopt_suite._numerics.branching import only_if
 from jaxopt_suite.dp._routing_problem import (
     RoutingProblem,
     checked_problem,
@@ -189,13 +190,13 @@ def _run_kernel(
 
     def exactly() -> tuple[Array, Array]:
         assert whole is not None
-        own = plan
+        own, exact = plan, whole.converted(problem.distances.dtype)
         if limit is not None and whole.distances is not None:
             # What this plan rules out is then too long in whole numbers, too.
             own = planned(limit * (1 + 4 * jnp.finfo(limit.dtype).eps))[0]
-        demands = problem.demands if whole.demands is None else whole.demands
+        demands = problem.demands if exact.demands is None else exact.demands
         engine = _kernels.choose_engine("jax")
-        return solve(exact_plan(own, whole), demands, engine=engine)
+        return solve(exact_plan(own, exact), demands, engine=engine)
 
     plan, sound = planned(limit)
     if whole is not None and whole.needed is None:
@@ -203,12 +204,7 @@ def _run_kernel(
     else:
         cost, found = solve(plan, problem.demands, engine=problem.engine)
     if whole is not None and whole.needed is not None:
-        # Unlike a cond, a loop of at most one pass is still skipped under vmap.
-        cost, found = while_loop(
-            lambda carry: carry[0],
-            lambda carry: (~carry[0], exactly()),
-            (whole.needed, (cost, found)),
-        )[1]
+        cost, found = only_if(whole.needed, exactly, (cost, found))
     valid &= sound
     return jnp.where(valid, cost, jnp.nan), jnp.where(valid, found, 0)
 
@@ -243,7 +239,8 @@ def _(marks: bool, primals: tuple, tangents: tuple) -> tuple:
         if problem.whole is None or problem.whole.demands is None:
             total = excess(problem.demands, problem.capacity)
         else:
-            total = total_excess(problem.whole, tour, overloaded, overloaded & starts)
+            exact = problem.whole.converted(cost.dtype)
+            total = total_excess(exact, tour, overloaded, overloaded & starts)
         change += moved.penalty * total
 
     change = jnp.where(jnp.isfinite(cost), change, 0)

@@ -5,6 +5,7 @@ their total is below 2^24, in float32. Larger ones go to the pure-JAX split, in 
 digits. What is concrete decides while tracing whether that is compiled at all.
 """
 
+import dataclasses
 from typing import Any
 
 import equinox as eqx
@@ -14,11 +15,15 @@ import numpy as np
 from jax import Array, lax
 
 from jaxopt_suite._core import checks
-from jaxopt_suite._kernels import SplitPlan, digits, tour_legs
+from jaxopt_suite._kernels import SplitPlan, digits, tour_legs, vary_like
+from jaxopt_suite._numerics.branching import only_if
 
 
 class WholeNumbers(eqx.Module):
-    """The data in two digits. The loads' or the durations' fields may be None."""
+    """The data in two digits. The loads' or the durations' fields may be None.
+
+    Traced integers stay as they are until they are needed: see `converted`.
+    """
 
     demands: Array | None
     capacity: Array | None
@@ -27,6 +32,11 @@ class WholeNumbers(eqx.Module):
     max_duration: Array | None
     # Whether the kernels would round. None if that is known to be so.
     needed: Array | None
+
+    def converted(self, dtype: np.dtype) -> "WholeNumbers":
+        """Returns all data in two digits."""
+        data = dataclasses.replace(self, needed=None)
+        return jax.tree.map(lambda x: digits.to_digits(x, dtype), data)
 
 
 def _exact_below(dtype: Any) -> float:
@@ -68,13 +78,19 @@ def _large_loads(demands: Any, capacity: Any, dtype: np.dtype) -> Any:
     n, known = demands.shape[-1] - 1, checks.concrete(capacity)
     if known is not None and not _exact_below(dtype) <= n * float(known) < np.inf:
         return False
-    demands = _unrounded(demands)[..., 1:]
+    demands = _unrounded(demands)
     if not _is_whole(demands):
         return False
     if isinstance(demands, np.ndarray):
-        totals = demands.sum(-1, dtype=float)
+        totals = demands[..., 1:].sum(-1, dtype=float)
         return _large(totals[np.isfinite(totals)].max(initial=0), "demands", dtype)
-    return _large(demands.sum(-1, dtype=dtype).max(initial=0), "demands", dtype)
+
+    def scan() -> Array:
+        totals = demands[..., 1:].sum(-1, dtype=dtype)
+        return _large(totals.max(initial=0), "demands", dtype)
+
+    due = n * jnp.asarray(capacity, dtype) >= _exact_below(dtype)
+    return only_if(due, scan, vary_like(jnp.array(False), demands))
 
 
 def _large_durations(distances: Any, service: Any, dtype: np.dtype) -> Any:
@@ -121,7 +137,8 @@ def whole_numbers(
         return None
     traced = all(isinstance(flag, jax.Array) for flag in flags)
     fields: Any = (
-        None if x is None else digits.to_digits(x, dtype) for x in (*loads, *times)
+        digits.to_digits(x, dtype) if isinstance(x, np.ndarray) else x
+        for x in (*loads, *times)
     )
     return WholeNumbers(*fields, needed=jnp.stack(flags).any() if traced else None)
 

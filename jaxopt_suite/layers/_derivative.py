@@ -18,6 +18,7 @@ from jax import Array, lax
 
 from jaxopt_suite._core import closure_jvp, keep_rule, while_loop
 from jaxopt_suite._kernels import vary_like
+from jaxopt_suite._numerics.branching import anywhere
 from jaxopt_suite._numerics.host_linalg import (
     apply,
     dot,
@@ -29,7 +30,7 @@ from jaxopt_suite._numerics.host_linalg import (
 from jaxopt_suite._numerics.least_size import least_size
 from jaxopt_suite.layers._blocks import Kind
 from jaxopt_suite.layers._dual import Dual, Piece, by_piece, rounding
-from jaxopt_suite.layers._lockstep import anywhere, where_needed
+from jaxopt_suite.layers._lockstep import where_needed
 
 # Each solve resolves about five more digits in float32, so these span 1e10 in size.
 _REFINEMENTS = 3

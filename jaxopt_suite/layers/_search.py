@@ -16,11 +16,12 @@ from jaxopt_suite._core import (
     while_loop,
 )
 from jaxopt_suite._kernels import vary_like
+from jaxopt_suite._numerics.branching import anywhere
 from jaxopt_suite._numerics.host_linalg import apply, dot, inverse_or_one, largest
 from jaxopt_suite.layers import _newton, _splitting
 from jaxopt_suite.layers._dual import Dual, Tolerance, rounding
 from jaxopt_suite.layers._factors import Factors
-from jaxopt_suite.layers._lockstep import anywhere, in_chunks, where_needed
+from jaxopt_suite.layers._lockstep import in_chunks, where_needed
 from jaxopt_suite.layers._optimality import Problem, Verdict
 
 # A test costs about two steps, and from a cold start the first few would not pass.
