@@ -2,7 +2,9 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxopt_suite._core import checks
@@ -15,6 +17,19 @@ def matrices(shape: tuple[int, int], **named: Any) -> list[Array]:
         checks.shape(name, array, *shape, because="to match the manifold")
     dtype = checks.float_dtype(*arrays)
     return [jnp.asarray(array, dtype) for array in arrays]
+
+
+def centred_rows(given: Any, z: Array) -> Array:
+    """Returns z or, if it was rounded from `given`, that less each row's largest entry.
+
+    A projection onto given row sums ignores such a shift.
+    """
+    traced = any(isinstance(x, jax.Array) for x in jax.tree.leaves(given))
+    known = None if traced else np.asarray(given)
+    if known is None or known.dtype == z.dtype:
+        return z
+    with np.errstate(invalid="ignore", over="ignore"):
+        return jnp.asarray(known.astype(float) - known.max(1, keepdims=True), z.dtype)
 
 
 def ratio(top: Any, bottom: Array) -> Array:

@@ -54,6 +54,13 @@ def _search(
     return problem.moved(point, trial, accepted), found, accepted
 
 
+def along(problem: Problem, point: Point, step: Array) -> tuple[Point, Array]:
+    """Takes a step, or the longest half that gains. Also returns whether one does."""
+    state = start(point)._replace(direction=step)
+    point, _, accepted = _search(problem, state, jnp.ones_like(state.rate))
+    return point, accepted
+
+
 def gradient_step(problem: Problem, state: SearchState) -> SearchState:
     """One step of steepest descent, whose search starts at twice the last rate."""
     point, rate, accepted = _search(problem, state, 2 * state.rate)

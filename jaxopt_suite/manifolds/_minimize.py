@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, Literal, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 import equinox as eqx
 import jax
@@ -29,9 +29,19 @@ from jaxopt_suite._core import (
 )
 from jaxopt_suite._kernels import vary_like
 from jaxopt_suite._numerics import all_finite, safe_norm
+from jaxopt_suite._numerics.branching import only_if
 from jaxopt_suite.manifolds import _cubic, _line_search, _trust_region
 from jaxopt_suite.manifolds._arguments import ratio
+from jaxopt_suite.manifolds._confirmation import (
+    Confirmation,
+    across,
+    confirm,
+    diagonal,
+    ignores_rotations,
+    tolerance_at,
+)
 from jaxopt_suite.manifolds._problem import Point, Problem, arbitrary, flat
+from jaxopt_suite.manifolds._stiefel import Stiefel
 
 Method = Literal[
     "gradient_descent", "conjugate_gradients", "trust_region", "cubic_newton"
@@ -66,9 +76,10 @@ def riemannian_minimize(
         "cubic_newton":         p minimizes g.p + p.Hp / 2 + L |p|^3 / 6
 
     The residual is the length of Newton's step, which estimates the way to a stationary
-    point. `SOLVED` means that it is at most `atol + rtol * norm(x)`; a longer one is
-    only bounded from below. "cubic_newton" also tests for negative curvature and
-    follows it, so it alone escapes an exact saddle.
+    point. `SOLVED` means that it is at most `atol + rtol * norm(x)`, and that each of
+    its entries is as small beside that entry's own size. Where only the second fails,
+    preconditioned Newton steps finish the run. "cubic_newton" also tests for negative
+    curvature and follows it, so it alone escapes an exact saddle.
 
     The value and x have implicit derivatives in `args` and in what f closes over. That
     of x needs a minimum that is isolated, or is so but for a symmetry of f, as in PCA:
@@ -124,11 +135,11 @@ def riemannian_minimize(
     x0 = checks.parameters("x0", x0)[0]
     leaves = jax.tree.leaves(x0)
     dtype, size = leaves[0].dtype, sum(leaf.size for leaf in leaves)
+    start = x0
     if init is not None:
         checks.instance("init", init, Solution, "an earlier Solution")
         start = checks.parameters("init.x", init.x, dtype)[0]
         checks.same_shapes("init.x", start, "x0", x0)
-        x0 = start
     if shifted_solver_fn is not None:
         checks.function("shifted_solver_fn", shifted_solver_fn)
         if method != "cubic_newton":
@@ -143,7 +154,7 @@ def riemannian_minimize(
     return _minimize(
         f,
         manifold,
-        x0,
+        (start, x0),
         checks.arguments(args),
         checks.tolerances(rtol, atol, dtype),
         method,
@@ -203,11 +214,19 @@ def _without_derivatives(problem: Problem, x: Array) -> Problem:
     return problem._replace(f=f, args=stop_gradient(problem.args))
 
 
+class _State(NamedTuple):
+    method: Any  # has `point` and `stalled`
+    residual: Array
+    tolerance: Array
+    second: Confirmation
+    polishing: Array  # whether the confirmation's steps have taken over
+
+
 @eqx.filter_jit
 def _minimize(
     f: Callable[..., Any],
     manifold: Manifold,
-    x0: Any,
+    starts: tuple[Any, Any],
     args: tuple[Any, ...],
     tolerances: tuple[Array, Array],
     method: Method,
@@ -218,7 +237,7 @@ def _minimize(
     arrays, static = eqx.partition(manifold, eqx.is_array)
     reason = "riemannian_minimize has no derivative in the arrays of its manifold."
     manifold = eqx.combine(refuse_derivative(arrays, reason), static)
-    x0, (rtol, atol) = stop_gradient((x0, tolerances))
+    (x0, origin), (rtol, atol) = stop_gradient((starts, tolerances))
     given, as_tree = ravel_pytree(x0)
     moving = Problem(f, args, manifold, as_tree)
     x = flat(manifold.retract(x0, jax.tree.map(jnp.zeros_like, x0)))
@@ -235,9 +254,15 @@ def _minimize(
         (~problem.holds(x), Status.INFEASIBLE),
     )
 
-    def report(state: Any) -> Report:
-        point, size = state.point, safe_norm(state.point.x)
-        tolerance = atol + rtol * size
+    symmetric = ignores_rotations(problem, x)
+    # The sizes follow the user's own start, also in a run that goes on from `init`.
+    origin = jnp.nan_to_num(flat(origin))
+    method_step, first = begin(problem, point, method, shifted_solver_fn)
+
+    def judged(state: Any, polishing: Array) -> _State:
+        point = state.point
+        limits = tolerance_at(problem, point.x, origin, rtol, atol)
+        tolerance = limits.norm
         residual = _trust_region.distance(problem, point, tolerance)
         if method == "cubic_newton":
 
@@ -245,22 +270,58 @@ def _minimize(
                 level = jnp.finfo(x.dtype).eps ** 0.5 * _curvature(problem, point)
                 solve = flat_solver(problem, point, shifted_solver_fn)
                 definite = (level == 0) | solve(10 * level, point.gradient)[1]
-                return jnp.where(definite, residual, size + 2 * tolerance)
+                return jnp.where(definite, residual, safe_norm(point.x) + 2 * tolerance)
 
             residual = lax.cond(residual <= tolerance, unless_saddle, lambda: residual)
-        own = first_status((status != RUNNING, status), (state.stalled, Status.STALLED))
-        return Report((point.x, point.face), point.value, residual, tolerance, own)
+        passed = residual <= tolerance
+        due = polishing | state.stalled | passed
+        blank = Confirmation(0 * point.x, 0 * residual, jnp.array(False))
+        second = only_if(
+            due, lambda: confirm(problem, point, limits, symmetric, passed), blank
+        )
+        stalled = (polishing & state.stalled) | (due & ~second.step.any())
+        stalled |= second.blurred & (second.excess <= 1)
+        excess = jnp.where(second.blurred, 2, second.excess)
+        residual = jnp.where(
+            excess > 1, jnp.maximum(residual, excess * tolerance), residual
+        )
+        return _State(state._replace(stalled=stalled), residual, tolerance, second, due)
 
-    step, state = begin(problem, point, method, shifted_solver_fn)
+    def step(state: _State) -> _State:
+        old, polishing = state.method, state.polishing
+
+        def polish() -> Any:
+            point, gained = _line_search.along(problem, old.point, state.second.step)
+            return old._replace(point=point, stalled=~gained)
+
+        new = lax.cond(polishing, lambda: old, lambda: vary_like(method_step(old), old))
+        return judged(only_if(polishing, polish, new), polishing)
+
+    def report(state: _State) -> Report:
+        point, stalled = state.method.point, state.method.stalled
+        own = first_status((status != RUNNING, status), (stalled, Status.STALLED))
+        kept = point.x, point.face
+        return Report(kept, point.value, state.residual, state.tolerance, own)
+
+    state = judged(first, jnp.array(False))
+    state = vary_like(state, state)
     found, _ = iterate(step, report, state, name=method, best_by="last", **options)
-    x, value = _with_derivatives(moving, found, status == RUNNING, linear_solver)
+    sizes = tolerance_at(problem, found.x[0], origin, rtol, atol).sizes
+    x, value = _with_derivatives(
+        moving, found, status == RUNNING, symmetric, sizes, linear_solver
+    )
     return Solution(
         as_tree(x), value, found.status, found.steps, found.residual, found.history
     )
 
 
 def _with_derivatives(
-    problem: Problem, found: Solution, valid: Array, linear_solver: Any
+    problem: Problem,
+    found: Solution,
+    valid: Array,
+    symmetric: Array,
+    sizes: Array,
+    linear_solver: Any,
 ) -> tuple[Array, Array]:
     """In a chart around it, the solution is an unconstrained minimum at 0."""
     (x, face), tags = found.x, ()
@@ -270,27 +331,35 @@ def _with_derivatives(
 
         tags = lx.positive_semidefinite_tag
 
+    def free(u: Array) -> Array:
+        return across(problem, x, face, symmetric, u)
+
     def chart(u: Array) -> Array:
-        v = problem.as_tree(problem.on_face(x, face, u))
+        v = problem.as_tree(free(u))
         return flat(problem.manifold._chart(problem.as_tree(x), face, v))
 
     def objective(u: Array) -> Array:
         return problem(chart(u))
 
     # Under `vmap` the root must be batched as its derivative is.
-    zero, probe = 0 * jnp.nan_to_num(x), arbitrary(x)
+    zero, eps = 0 * jnp.nan_to_num(x), jnp.finfo(x.dtype).eps
+    sizes = jnp.where(sizes > 0, sizes, 1)
+    # On this manifold, a solved point has no flat direction that `free` leaves.
+    isolated = isinstance(problem.manifold, Stiefel) & (found.status == Status.SOLVED)
 
     def stationarity(u: Array) -> Array:
-        # A weight of the Hessian's size holds the directions that leave the manifold.
-        curved = jax.jvp(jax.grad(objective), (zero,), (vary_like(probe, zero),))[1]
-        weight = stop_gradient(safe_norm(curved) / safe_norm(probe))
-        normal = u - problem.on_face(x, face, u)
+        left, curved_fn = jax.linearize(jax.grad(objective), zero)
+        left, weights = stop_gradient((left, diagonal(curved_fn, free, sizes)))
+        # Weights like the Hessian's diagonal hold the directions that leave the face.
+        usual = ratio(safe_norm(weights * sizes), safe_norm(sizes))
+        usual = jnp.where(usual > 0, usual, 1)
+        weights = jnp.where(weights > 0, weights, usual)
+        held = weights * (u - free(u))
         # Along a symmetry, the Hessian is what is left of the gradient, squared. A
         # shift below the Hessian's own error keeps its inverse from amplifying that.
-        left = ratio(safe_norm(jax.grad(objective)(zero)), safe_norm(x))
-        shift = stop_gradient(10 * jnp.finfo(x.dtype).eps * weight + left / 10)
-        held = jnp.where(weight > 0, weight, 1) * normal
-        return jax.grad(objective)(u) + held + jnp.where(weight > 0, shift, 0) * u
+        error = 10 * eps + jnp.sqrt(((left / (weights * sizes)) ** 2).mean()) / 10
+        shift = jnp.where(isolated, eps, error) * weights
+        return jax.grad(objective)(u) + held - free(held) + shift * u
 
     u = implicit_root(
         stationarity, zero, valid=valid, linear_solver=linear_solver, tags=tags

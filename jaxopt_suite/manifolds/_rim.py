@@ -17,7 +17,7 @@ from jaxopt_suite._core import (
 )
 from jaxopt_suite._kernels import Backend, Engine, choose_engine
 from jaxopt_suite._numerics import all_finite
-from jaxopt_suite.manifolds._arguments import matrices, ratio
+from jaxopt_suite.manifolds._arguments import centred_rows, matrices, ratio
 from jaxopt_suite.manifolds._rim_dual import Projection, sinkhorn
 from jaxopt_suite.manifolds._rim_face import Descent, steepest_face, with_derivative
 from jaxopt_suite.manifolds._rim_sums import Sums, read_sums
@@ -115,7 +115,7 @@ class RIMManifold(Manifold):
 
     def project_point(self, z: ArrayLike) -> Array:
         """Returns the nearest point to any matrix z, differentiably."""
-        (z,) = matrices(self._shape, z=z)
+        z = centred_rows(z, *matrices(self._shape, z=z))
         method = "dykstra" if self.retraction == "dykstra" else "dual"
         return _nearest(z, self._sums(z), method, self._engine)
 

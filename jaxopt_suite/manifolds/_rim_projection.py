@@ -19,6 +19,7 @@ from jaxopt_suite._core import (
 )
 from jaxopt_suite._kernels import Backend, Engine, choose_engine
 from jaxopt_suite._numerics import all_finite
+from jaxopt_suite.manifolds._arguments import centred_rows
 from jaxopt_suite.manifolds._rim_dual import Dual, Projection
 from jaxopt_suite.manifolds._rim_face import with_derivative
 from jaxopt_suite.manifolds._rim_sums import Sums, accuracy, read_sums
@@ -89,7 +90,7 @@ def rim_projection(
         "Riemannian Optimization on Relaxed Indicator Matrix Manifold", arXiv
         2503.20505.
     """
-    z = checks.real_array("z", z)
+    given, z = z, checks.real_array("z", z)
     checks.shape("z", z, "n", "c")
     if z.size == 0:
         raise ValueError(f"z must hold at least one number, got shape {z.shape}.")
@@ -104,12 +105,14 @@ def rim_projection(
     rtol = checks.tolerances(accuracy(dtype) if rtol is None else rtol, None, dtype)[0]
     options = checks.loop_options(max_steps, history, progress)
     engine = choose_engine(backend)
-    return _project(jnp.asarray(z, dtype), sums, w, rtol, method, engine, **options)
+    z = jnp.asarray(z, dtype)
+    return _project(centred_rows(given, z), z, sums, w, rtol, method, engine, **options)
 
 
 @eqx.filter_jit
 def _project(
     z: Array,
+    uncentred: Array,
     sums: Sums,
     w: Array,
     rtol: Array,
@@ -118,14 +121,15 @@ def _project(
     **options: Any,
 ) -> RIMProjection:
     status = first_status(
-        (~all_finite(z, w, rtol), Status.NON_FINITE),
+        (~all_finite(uncentred, w, rtol), Status.NON_FINITE),
         (rtol < 0, Status.INVALID_INPUT),
         (True, sums.status()),
     )
     valid = status == RUNNING
-    z, sums = jnp.where(valid, z, 0), sums.or_zero(valid)
+    z, uncentred = (jnp.where(valid, x, 0) for x in (z, uncentred))
+    sums = sums.or_zero(valid)
     problem = stop_gradient(Projection(z - z.max(1, keepdims=True), sums, engine))
-    fixed, rtol = stop_gradient((z, rtol))
+    fixed, rtol = stop_gradient((uncentred, rtol))
 
     def report(dual: Dual) -> Report:
         value = jnp.zeros((), z.dtype)
@@ -139,7 +143,7 @@ def _project(
     x, w = with_derivative(problem, found.x, z, sums)
     return RIMProjection(
         jnp.where(valid, x, jnp.nan),
-        jnp.where(valid, ((x - z) ** 2).sum() / 2, jnp.nan),
+        jnp.where(valid, ((x - uncentred) ** 2).sum() / 2, jnp.nan),
         found.status,
         found.steps,
         found.residual,

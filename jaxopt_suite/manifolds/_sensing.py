@@ -7,7 +7,7 @@ from typing import Any, Literal
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxopt_suite._core import (
@@ -22,6 +22,7 @@ from jaxopt_suite._core import (
 )
 from jaxopt_suite._kernels import vary_like
 from jaxopt_suite._numerics import all_finite, eigh, matmul, safe_norm
+from jaxopt_suite._numerics.least_size import least_size
 from jaxopt_suite.manifolds._arguments import ratio
 from jaxopt_suite.manifolds._factors import polar_factor, symmetric
 from jaxopt_suite.manifolds._sensing_operator import scaled
@@ -30,6 +31,8 @@ from jaxopt_suite.manifolds._stiefel import Retraction, Stiefel
 from jaxopt_suite.manifolds._weight_norm import WeightNormFactor, factor_of
 
 _NO_DERIVATIVE = "matrix_sensing has no derivative: its factors are not unique."
+# How many times its share of the tolerance one of many measurements may miss by.
+_OUTLIER = 10
 
 
 class SensingSolution(Solution):
@@ -83,8 +86,9 @@ def matrix_sensing(
 
     `SOLVED` means a misfit of at most `atol + rtol * norm(y)`, or a stationary point:
     `norm(E X)` at most `rtol` times the misfit. One that leaves out a larger eigenvalue
-    than it holds is `STALLED`. `FINISHED` means that what is left looks like noise: the
-    gradients are below 1% of the misfit, and no eigenvalue of E stands out.
+    than it holds is `STALLED`. Without `atol`, each measurement must also fit by its
+    own terms. `FINISHED` means that what is left looks like noise: the gradients are
+    below 1% of the misfit, and no eigenvalue of E stands out.
     `INVALID_INPUT` means an operator that is not linear, or that a few measurements or
     a common offset dominate: scale and centre them. There is no derivative.
 
@@ -219,6 +223,16 @@ def _recover(
     size = jnp.where(size == 0, 1, size)
     tolerance = rtol + atol / gain / norm / size
 
+    def each_fits(state: Iterate) -> Array:
+        """A small misfit can be a large block's alone."""
+        matrix = matmul(matmul(state.x, state.theta), state.x.T)
+        roots = jnp.sqrt(safe_norm(matrix, 1))
+        draws = jax.random.normal(probe_key, (4, *matrix.shape), y.dtype)
+        probes = (draws + draws.mT) * jnp.outer(roots, roots)
+        terms = safe_norm(lax.map(measure, probes), 0) / 8**0.5
+        terms = jnp.maximum(terms, least_size(abs(problem.y).ravel()))
+        return (abs(measure(matrix) - problem.y) <= _OUTLIER * tolerance * terms).all()
+
     def report(state: Iterate) -> Report:
         residual, slope = state.misfit / size, safe_norm(matmul(state.pull, state.x))
         stationary = slope <= rtol * state.misfit * safe_norm(state.x) / stiefel.r
@@ -235,7 +249,10 @@ def _recover(
             (stuck, Status.STALLED),
         )
         value = (state.misfit * gain * norm / 2) ** 2
+        due = (residual <= tolerance) & (atol == 0) & problem.y.any()
+        lopsided = state.only_if(due, lambda: ~each_fits(state))
         allowed = jnp.where(stationary, residual, tolerance)
+        allowed = jnp.where(lopsided & ~stationary, -1, allowed)
         return Report(state, value, residual, allowed, own)
 
     step = functools.partial(problem.weight_norm_step, stiefel)
@@ -268,5 +285,5 @@ def _recover(
         found.history,
         factor,
         (abs(eigh(theta)[0]) > level).sum(dtype=jnp.int32),
-        fitted & ~hollow,
+        fitted & ~hollow & (found.status == Status.SOLVED),
     )

@@ -28,12 +28,13 @@ class Iterate(NamedTuple):
     pull: Array  # the adjoint of the residual
     damping: Array  # what is left of the rates, after steps that failed
 
-    def _only_if(self, due: Array, test_fn: Callable[[], Array]) -> Array:
+    def only_if(self, due: Array, test_fn: Callable[[], Array]) -> Array:
+        """Runs a costly test when it is due, and is otherwise false."""
         return lax.cond(due, test_fn, lambda: vary_like(jnp.array(False), self))
 
     def is_saddle(self, stationary: Array) -> Array:
         """Whether a stationary point would gain by trading its weakest direction."""
-        return self._only_if(
+        return self.only_if(
             stationary,
             lambda: spectral_norm(self.pull) > 2 * abs(eigh(self.theta)[0]).min(),
         )
@@ -43,7 +44,7 @@ class Iterate(NamedTuple):
         moment = matmul(self.pull, self.x)
         slopes = matmul(moment, self.theta), matmul(self.x.T, moment)
         level = min(1.5 * (2 * len(self.x) / n) ** 0.5, 0.5) * self.misfit
-        return self._only_if(
+        return self.only_if(
             jnp.hypot(*map(safe_norm, slopes)) < 0.01 * self.misfit,
             lambda: spectral_norm(self.pull) < level,
         )

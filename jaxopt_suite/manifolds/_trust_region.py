@@ -23,7 +23,7 @@ class _Conjugate(NamedTuple):
     reach: Array  # the step's length, had the radius not cut it
 
 
-def _truncated(
+def truncated(
     hessian_fn: Callable[[Array], Array],
     gradient: Array,
     radius: Array,
@@ -71,7 +71,7 @@ def distance(problem: Problem, point: Point, tolerance: Array) -> Array:
     hessian_fn, noise = problem.hessian_fn(point), _gradient_noise(problem, point)
     size, floor = safe_norm(point.gradient), safe_norm(noise)
     rtol = jnp.maximum(jnp.finfo(size.dtype).eps ** 0.75, ratio(floor, size))
-    reach = _truncated(hessian_fn, point.gradient, tolerance, rtol)[2]
+    reach = truncated(hessian_fn, point.gradient, tolerance, rtol)[2]
     free = problem.on_face(point.x, point.face, arbitrary(point.x))
     free = problem.on_face(point.x, point.face, free)
     rounding = 10 * jnp.finfo(size.dtype).eps
@@ -114,7 +114,7 @@ def trust_step(problem: Problem, state: TrustState) -> TrustState:
     """Tries one step. In a small region it is the projected gradient's."""
     point, radius = state.point, state.radius
     hessian_fn = problem.hessian_fn(point)
-    step, predicted, reach = _truncated(hessian_fn, point.gradient, radius, 0.05)
+    step, predicted, reach = truncated(hessian_fn, point.gradient, radius, 0.05)
     trial = problem.attempt(point, step)
     rho = agreement(point, step, predicted, trial)
     grown = jnp.minimum(2 * radius, safe_norm(point.x))

@@ -154,3 +154,11 @@ def test_ratio_cut_finds_cliques_keeps_sizes_and_reports_bad_graphs():
         jax.eval_shape(
             jax.grad(lambda w: cut(good | {"weights": w}).value), jnp.ones(66)
         )
+
+
+def test_scores_in_float64_are_centred_before_they_are_rounded():
+    z = 1e9 + np.array([[1.0, 0.0], [0.8, 0.2]])
+    expected = [[0.6, 0.4], [0.4, 0.6]]
+    assert_close(manifolds.rim_projection(z, 1, 1, 1).check().x, expected, 1e-4)
+    manifold = manifolds.RIMManifold(2, 2, lower=1, upper=1)
+    assert_close(manifold.project_point(z), expected, 1e-4)
