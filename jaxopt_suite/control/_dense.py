@@ -7,6 +7,7 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.scipy.linalg import cho_solve
 
 from jaxopt_suite import qp
 from jaxopt_suite._numerics import matmul
@@ -29,11 +30,23 @@ class Dense(Quadratic):
 
     def stiffened(self, shift: Array, weights: Array) -> Self:
         added = matmul(self.jacobian.T * weights, self.jacobian)
-        added += shift * jnp.eye(len(added), dtype=added.dtype)
+        added += jnp.diag(shift)
         return dataclasses.replace(self, hessian=self.hessian + added)
 
-    def is_convex(self) -> Array:
-        return jnp.isfinite(jnp.linalg.cholesky(self.hessian)[-1, -1])
+    def diagonal(self) -> Array:
+        return abs(jnp.diag(self.hessian))
+
+    def factor(self) -> tuple[Array, Array]:
+        lower = jnp.linalg.cholesky(self.hessian)
+        return lower, jnp.isfinite(lower[-1, -1])
+
+    def solve(
+        self, factors: Array, slope: Array, offsets: Array
+    ) -> tuple[Array, Array]:
+        return -cho_solve((factors, True), slope), jnp.zeros_like(offsets)
+
+    def pooled_matrices(self, used: Array) -> tuple[Array, Array]:
+        return abs(self.hessian), used[:, None] * abs(self.jacobian)
 
 
 def qp_arguments(
@@ -76,8 +89,8 @@ def dense_model(
         value, eq, ineq = problem_fn(x)
         return value, joined(eq, ineq, x)
 
-    def expand(x: Array, y: Array) -> Dense:
-        hessian, (gradient, jacobian) = jax.jacfwd(slope_fn(evaluate, y))(x)
+    def expand(x: Array, y: Array, weight: Array) -> Dense:
+        hessian, (gradient, jacobian) = jax.jacfwd(slope_fn(evaluate, weight, y))(x)
         return Dense(gradient, (hessian + hessian.T) / 2, jacobian)
 
     def solve(quadratic: Dense, task: Subproblem) -> tuple[Array, Array, Array]:

@@ -31,7 +31,7 @@ class FilterSolution(Solution):
     Attributes:
         violation: The largest violation of any constraint along the plan. If it is 0
             the plan is safe within the tolerance, whatever the status: a constraint
-            may be passed by about `rtol` times the norm of its gradient, so leave a
+            may be passed by about `rtol` times the size of its terms, so leave a
             margin. It has no derivative.
         modified: Whether the input differs from the wanted one.
         plan: The `Plan` that begins with this input.
@@ -241,7 +241,9 @@ def _filter(
     tried = _plans.rollout(fns, x0, lambda x, t: stop_gradient(plan.inputs)[t], horizon)
     both = stop_gradient(jnp.stack([_stages.pack(*tried), _stages.pack(*backup)]))
     rows = jax.vmap(prepare(jnp.bool_(False))[0].evaluate)(both)[1]
-    broken = stop_gradient(jax.vmap(largest)(violation(model, rows)))
+    excess = stop_gradient(violation(model, rows))
+    within = (excess <= result.row_tolerance).all(1)
+    broken = jnp.where(within, 0, jax.vmap(largest)(excess))
     safe = feasible(found, result)
     better = (broken[0] < broken[1]) & (found.status < Status.NON_FINITE)
     unsafe = Plan(tried.states, plan.inputs), broken[0]
@@ -256,7 +258,7 @@ def _filter(
         steps,
         found.residual,
         None,
-        jnp.where(broken <= atol + rtol, 0, broken),
+        broken,
         (u != wanted).any(),
         plan,
         layout.unflatten(result.y),

@@ -6,6 +6,7 @@ x and c are flat. Bounds on x are rows of c too.
 """
 
 import abc
+import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
@@ -13,6 +14,14 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import Array
+
+
+class RowScales(NamedTuple):
+    """The typical sizes of each row. See `_scaling`."""
+
+    norm: Array  # what it changes by, over the variables' lengths
+    cost: Array  # what the objective's terms then change by
+    curvature: Array  # and the Hessian's term
 
 
 class Subproblem(NamedTuple):
@@ -24,7 +33,9 @@ class Subproblem(NamedTuple):
     y: Array  # a guess of the multipliers
     error: Array  # the relative error of that guess, with the step 0
     accuracy: Array  # the relative error to reach
-    force: Array  # the size of the gradients, which both are relative to
+    length: Array  # of each variable
+    cost: Array  # of each variable, which the errors are relative to
+    row_scales: RowScales
 
 
 class Quadratic(eqx.Module):
@@ -47,11 +58,51 @@ class Quadratic(eqx.Module):
 
     @abc.abstractmethod
     def stiffened(self, shift: Array, weights: Array) -> Self:
-        """Adds `shift I + J' diag(weights) J` to H."""
+        """Adds `diag(shift) + J' diag(weights) J` to H."""
 
     @abc.abstractmethod
-    def is_convex(self) -> Array:
-        """Returns whether H is definite where the `exact` rows allow a step."""
+    def diagonal(self) -> Array:
+        """Returns the magnitudes on H's diagonal."""
+
+    @abc.abstractmethod
+    def factor(self) -> tuple[Any, Array]:
+        """Factors H where the `exact` rows allow a step, and says if it is definite."""
+
+    @abc.abstractmethod
+    def solve(self, factors: Any, slope: Array, offsets: Array) -> tuple[Array, Array]:
+        """Solves `H d + J' y = -slope`, with `J d = -offsets` on the `exact` rows.
+
+        Returns d and y, which is 0 on the other rows.
+        """
+
+    @abc.abstractmethod
+    def pooled_matrices(self, used: Array) -> tuple[Array, Array]:
+        """Returns the magnitudes of H and of J's used rows, pooled as by `pool`."""
+
+    def pool(self, values: Array) -> Array:
+        """Keeps the largest value of each group of variables that share a unit."""
+        return values
+
+    def unpool(self, values: Array) -> Array:
+        """Gives each variable the value of its group."""
+        return values
+
+    def pool_rows(self, values: Array) -> Array:
+        """The same as `pool`, for rows."""
+        return values
+
+    def variation(self, x: Array) -> Array:
+        """Gives each variable the range of x within its group."""
+        return jnp.zeros_like(x)
+
+    def without_gradient(self) -> Self:
+        """Sets g to 0."""
+        return dataclasses.replace(self, gradient=jnp.zeros_like(self.gradient))
+
+    def blank_factors(self) -> Any:
+        """Returns zeros like the factors, to start a loop with."""
+        shapes = jax.eval_shape(lambda: self.factor()[0])
+        return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
 
     def map_entries(self, fn: Callable[[Array], Array]) -> Self:
         """Applies a function, which must keep 0, to the entries."""
@@ -62,7 +113,7 @@ class Model(NamedTuple):
     """A problem. Its functions close over the user's data."""
 
     evaluate: Callable[[Array], tuple[Array, Array]]  # x -> f, c
-    expand: Callable[[Array, Array], Quadratic]  # x, y
+    expand: Callable[[Array, Array, Array], Quadratic]  # x, y, the weight of f in H
     solve: Callable[..., tuple[Array, Array, Array]]  # a Quadratic and a Subproblem
     lower: Array  # -> the step, the multipliers and the number of inner steps
     upper: Array
@@ -74,13 +125,13 @@ class Model(NamedTuple):
     budget: int | None = None  # the steps after which `solve` may give up with no step
 
 
-def slope_fn(fn: Callable[[Array], tuple[Array, ...]], *multipliers: Array) -> Any:
-    """Returns `x -> (the Lagrangian's gradient, fn(x))`, for a value and its rows."""
+def slope_fn(fn: Callable[[Array], tuple[Array, ...]], *multipliers: Any) -> Any:
+    """Returns `x -> (the Lagrangian's gradient, fn(x))`. Each output has a weight."""
 
     def lagrangian(x: Array) -> tuple[Array, tuple[Array, ...]]:
         outputs = fn(x)
-        pairs = zip(multipliers, outputs[1:], strict=True)
-        return outputs[0] + sum((y * rows).sum() for y, rows in pairs), outputs
+        pairs = zip(multipliers, outputs, strict=True)
+        return jnp.asarray(sum((y * rows).sum() for y, rows in pairs)), outputs
 
     return jax.grad(lagrangian, has_aux=True)
 

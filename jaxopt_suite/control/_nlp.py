@@ -14,6 +14,7 @@ from jaxopt_suite import qp
 from jaxopt_suite._core import Solution, checks, refuse_derivative
 from jaxopt_suite.control import _arguments, _dense, _solve, _sqp
 from jaxopt_suite.control._model import Model
+from jaxopt_suite.control._step import convexify
 
 
 class NLPSolution(Solution):
@@ -64,10 +65,12 @@ def solve_nlp(
     price, as in "Deep FlexQP: Accelerated Nonlinear Programming via Deep Unfolding", so
     an infeasible linearization never stops it.
 
-    `SOLVED` means that the first-order conditions hold. `INFEASIBLE` means that the
-    total violation has a local minimum above 0; x is then the least-violating point
-    found, and another start may do better. The matrices are dense, which suits up to a
-    few hundred variables. A solved x, multipliers and value have implicit derivatives
+    The variables and the rows may have any units. `SOLVED` means that the first-order
+    conditions hold entry by entry, a Newton step is within the tolerance, and no
+    direction of negative curvature was found. `INFEASIBLE` means that the violation has
+    a local minimum above 0; x is then the least-violating point found, and another
+    start may do better. The matrices are dense, which suits up to a few hundred
+    variables. A solved x, multipliers and value have implicit derivatives
     in `args`, the bounds and what the functions close over.
 
     Args:
@@ -85,10 +88,10 @@ def solve_nlp(
             that it cuts short still gives a step, and the status stays exact. One that
             gained nothing is tried from a cold start; if that keeps failing, the status
             is `STALLED`.
-        rtol: The tolerance on each entry of the Lagrangian's gradient, relative to its
-            own terms, and on each constraint, relative to the norm of its gradient. By
-            default 1e-8, or 1e-4 in float32.
-        atol: An absolute tolerance, added to both. By default 0.
+        rtol: The tolerance on each entry of the Lagrangian's gradient and on each
+            constraint, relative to its own terms, and on each variable, relative to its
+            size. By default 1e-8, or 1e-4 in float32.
+        atol: An absolute tolerance on the gradient and the constraints. By default 0.
         max_steps: The limit on the steps. x is then the last iterate.
         history: Whether to record the objective and the residual.
         progress: Whether to show a bar.
@@ -282,9 +285,9 @@ def _subproblem(problem: _Problem, rtol: Array, atol: Array) -> dict[str, Any]:
 
     def build() -> dict[str, Any]:
         state, _ = _sqp.start(model, x, y, rtol, atol)
-        quadratic, *_ = _sqp.convexify(model, state.point, state.damping)
-        rows, penalty = state.point.rows, jnp.full_like(y, state.penalty)
-        vectors = model.lower - rows, model.upper - rows, penalty
+        point, search = state.point, state.search
+        quadratic, *_ = convexify(model, state.scales, point, search.damping)
+        vectors = model.lower - point.rows, model.upper - point.rows, search.penalty
         return _dense.qp_arguments(quadratic, vectors, ends)
 
     data = model.evaluate(x), model.lower, model.upper

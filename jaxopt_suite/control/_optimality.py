@@ -1,4 +1,4 @@
-"""The stopping test of the SQP."""
+"""The first-order test of the SQP: each row and each entry by its own terms."""
 
 from typing import NamedTuple
 
@@ -6,81 +6,84 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxopt_suite._numerics import largest
-from jaxopt_suite.control._model import Model, Quadratic, violation
+from jaxopt_suite.control._model import Model, Quadratic, RowScales, violation
+from jaxopt_suite.control._scaling import Scales, block_max, row_mean
 
-# An entry's own terms may all vanish, so they count as at least this share of the
-# largest ones.
-_LEAST_SHARE = 1e-3
+# A quantity that is 0 at the solution has no size of its own. It counts as this share
+# of the typical one.
+_FLOOR = 1e-2
+
+
+class Tolerances(NamedTuple):
+    """The user's tolerances, and the start."""
+
+    rtol: Array
+    atol: Array
+    start: Array
+    first_length: Array
 
 
 class Point(NamedTuple):
-    """A primal and dual point, and what the stopping test says of it."""
+    """A primal and dual point, and what the first-order test says of it."""
 
     x: Array
     y: Array
     value: Array
     rows: Array
     quadratic: Quadratic
-    norms: Array  # of the rows of the Jacobian
+    terms: Array  # of each entry of the Lagrangian's gradient
+    cost: Array  # the largest term times its length, in each variable's block
+    curvature: Array  # the same for the Hessian
+    row_scales: RowScales
+    size: Array  # of each variable, which its tolerance is relative to
+    x_tolerance: Array
+    row_tolerance: Array
+    slope: Array  # the Lagrangian's gradient
+    slope_tolerance: Array  # by its terms, without what an error in x explains
+    involved: Array  # the blocks with a relaxed row, or all if there is none
     broken: Array  # each row's violation, or 0 within the tolerance
-    held: Array  # the rows that rest on a bound
-    force: Array  # the size of the terms of the Lagrangian's gradient
-    stationarity: Array  # the relative error in the penalized problem
-    entrywise: Array  # the same, with each entry relative to its own terms
-    infeasibility: Array  # the relative violation
+    active: Array  # the rows that rest on a bound
+    relaxed: Array  # those that are broken and not active
+    stationarity: Array  # the error in the penalized problem, relative to `cost`
+    infeasibility: Array  # the violation, relative to the rows' norms
+    passed: Array  # whether the test holds
     residual: Array  # the KKT residual in the user's units, or NaN
 
 
-class Scales(NamedTuple):
-    """The tolerances, and the sizes that they refer to."""
-
-    rtol: Array
-    atol: Array
-    unit: Array  # the size of the objective's derivatives at the start
-    units: Array  # the same for each variable
-    floor: Array  # a gradient that counts as zero
+def row_norms(quadratic: Quadratic, length: Array) -> Array:
+    """The norm of each constraint's gradient, in these lengths of the variables."""
+    return jnp.sqrt(abs(quadratic.map_entries(jnp.square).rows(length**2)))
 
 
-def row_norms(quadratic: Quadratic) -> Array:
-    """The norm of each constraint's gradient."""
-    ones = jnp.ones_like(quadratic.gradient)
-    return jnp.sqrt(abs(quadratic.map_entries(jnp.square).rows(ones)))
-
-
-def _shares(
+def _size(
     model: Model,
-    scales: Scales,
+    tolerances: Tolerances,
+    length: Array,
     x: Array,
+    quadratic: Quadratic,
     terms: Array,
-    sizes: Quadratic,
-    held: Array,
-    force: Array,
-) -> tuple[Array, Array]:
-    """Returns the share of `force` that each variable and each row is judged by.
+) -> Array:
+    """What the error in each variable is relative to: the least of several measures.
 
-    That is its own terms and a little of the largest, among which a variable held at a
-    bound does not count. So a large cost hides no error in another variable.
+    Each alone can be far too large. A far start or a high price inflates the length,
+    a far origin the magnitude, and small units make 1 large.
     """
-    eps, ones = jnp.finfo(x.dtype).eps, jnp.ones_like(x)
-    rtol, widths = jnp.maximum(scales.rtol, eps**2), sizes.rows(ones)
-    alone = sizes.map_entries(jnp.sign).rows(ones) == 1
-    free = (sizes.columns((held & alone).astype(x.dtype)) == 0) & ~model.unused
 
-    def with_share(own: Array, share: float = _LEAST_SHARE) -> Array:
-        return own + share * largest(jnp.where(free, own, 0))
+    def pooled(values: Array) -> Array:
+        return quadratic.unpool(quadratic.pool(jnp.where(model.unused, 0, values)))
 
-    noise = 4 * eps * sizes.curve(abs(x) + jnp.minimum(largest(x), 1))
-    noise = with_share(noise, _LEAST_SHARE / 100) + eps**1.5 * with_share(scales.units)
-    own = with_share(terms) + (scales.atol + noise) / rtol
-    # If no free variable has a cost, all their terms vanish, and give no scale.
-    costly = scales.units + sizes.gradient > 0
-    scaled = costly | (free & costly).any()
-    shares = jnp.where(scaled, jnp.clip(own / force, eps**3, 1), 1)
-    return shares, jnp.where(widths > 0, widths / sizes.rows(1 / shares), 1)
+    # The distance over which the slope changes by its own terms.
+    own = pooled(terms) / pooled(quadratic.diagonal())
+    length = jnp.fmin(length, jnp.maximum(own, _FLOOR * length))
+    magnitude, unit = pooled(abs(x)), jnp.minimum(tolerances.first_length, 1)
+    size = jnp.minimum(jnp.minimum(length, magnitude), unit + _FLOOR * magnitude)
+    travel = jnp.minimum(pooled(abs(x - tolerances.start)) / 10, 1)
+    return size + _FLOOR * jnp.maximum(jnp.minimum(length, unit), travel)
 
 
 def measure(
     model: Model,
+    tolerances: Tolerances,
     scales: Scales,
     x: Array,
     y: Array,
@@ -88,45 +91,84 @@ def measure(
     quadratic: Quadratic,
     penalty: Array,
 ) -> Point:
-    """Each error is relative to its terms, after `atol` and what rounding leaves."""
-    (value, rows), info = evaluated, jnp.finfo(x.dtype)
-    sizes, norms = quadratic.map_entries(abs), row_norms(quadratic)
-    rtol = jnp.maximum(scales.rtol, info.eps**2)
-    noise = 4 * info.eps * largest(sizes.curve(abs(x))) + scales.floor
-    pushes = jnp.where(model.unused, 0, sizes.columns(abs(y)))
-    terms = jnp.maximum(sizes.gradient, pushes)
-    force = largest(terms) + (scales.atol + noise) / rtol
-    extent = norms + (scales.atol + 4 * info.eps * sizes.rows(abs(x))) / rtol
-    extent += info.eps
-    excess = violation(model, rows)
-    broken = jnp.where(excess > rtol * extent, excess, 0)
+    """Applies the test to a point, and finds the errors that steer the next step."""
+    (value, rows), eps = evaluated, jnp.finfo(x.dtype).eps
+    sizes, length = quadratic.map_entries(abs), scales.length
+    rtol, atol = jnp.maximum(tolerances.rtol, eps**2), tolerances.atol
 
-    slope = quadratic.gradient + quadratic.columns(y)
-    dual = largest(slope)
+    pushes = sizes.columns(abs(y))
+    terms = jnp.where(model.unused, 0, jnp.maximum(sizes.gradient, pushes))
+    rounding = 4 * eps * sizes.curve(abs(x)) + eps**1.5 * scales.cost / length
+    cost = block_max(
+        quadratic, scales.block, length * (terms + (atol + rounding) / rtol)
+    )
+    curvature = block_max(quadratic, scales.block, length * sizes.curve(length))
+    curvature = jnp.maximum(curvature, eps * scales.cost)
+
+    size = _size(model, tolerances, length, x, quadratic, terms)
+    x_tolerance = rtol * size + 2 * eps * abs(x)
+    first = jnp.minimum(length, tolerances.first_length)
+    row_tolerance = atol + sizes.rows(x_tolerance + 2 * eps * first)
+    excess = violation(model, rows)
+    broken = jnp.where(excess > row_tolerance, excess, 0)
+    norms = row_norms(quadratic, length)
+    row_scales = RowScales(
+        jnp.where(norms > eps * excess, norms, jnp.where(excess > 0, excess, 1)),
+        row_mean(quadratic, length, cost),
+        row_mean(quadratic, length, curvature),
+    )
+
+    slope = jnp.where(model.unused, 0, quadratic.gradient + quadratic.columns(y))
+    slope_tolerance = atol + rtol * (terms + _FLOOR * cost / length)
+    # A sum of squares hides terms of size sqrt(f H) in its gradient.
+    hidden_terms = jnp.sqrt(abs(value)) * jnp.sqrt(quadratic.diagonal())
+    allowed = (
+        slope_tolerance + sizes.curve(x_tolerance) + rounding + 8 * eps * hidden_terms
+    )
     slack = jnp.where(y > 0, model.upper - rows, rows - model.lower)
     slack = jnp.where((y == 0) | (model.lower == model.upper), 0, jnp.maximum(slack, 0))
-    optimality = jnp.maximum(dual, largest(y * slack))
-    # A broken row must push back with its whole price.
+    gap = abs(y) * jnp.maximum(slack - row_tolerance, 0)
+    passed = (abs(slope) <= allowed).all() & ~broken.any()
+    passed &= (gap <= atol + rtol * (row_scales.cost + row_scales.curvature)).all()
+
+    # A broken row must push back with its whole penalty.
     pushing = jnp.where(rows > model.upper, y, -y)
-    unpaid = jnp.where(model.soft, (penalty - pushing) * broken / force, jnp.inf)
-    unpaid = jnp.minimum(unpaid, broken / extent)
-    stiffness = largest(quadratic.hessian) + info.eps * scales.unit
-    held = (abs(y) * norms**2 > stiffness * slack) | (model.lower == model.upper)
-    finite = jnp.isfinite(value + stiffness + dual + norms.sum() + rows.sum())
-    shares, row_shares = _shares(model, scales, x, terms, sizes, held, force)
-    entrywise = jnp.maximum(largest(slope / shares), largest(y * slack / row_shares))
+    unpaid = jnp.where(
+        model.soft, (penalty - pushing) * broken / row_scales.cost, jnp.inf
+    )
+    unpaid = jnp.minimum(unpaid, broken / row_scales.norm)
+    active = abs(y) * row_scales.norm**2 > row_scales.curvature * slack
+    active = (active | (model.lower == model.upper)) & (abs(y) < 0.99 * penalty)
+    # While rows give way, only their blocks steer the penalties.
+    relaxed = (broken > 0) & ~active
+    involved = block_max(quadratic, scales.block, sizes.columns(relaxed * broken)) > 0
+    involved |= ~relaxed.any()
+    gap *= sizes.rows(involved * length) > 0
+    errors = involved * slope * length / cost, gap / row_scales.cost, unpaid
+
+    optimality = jnp.maximum(largest(slope), largest(y * slack))
+    finite = jnp.isfinite(value + largest(quadratic.hessian) + norms.sum() + rows.sum())
     return Point(
-        x,
-        y,
-        value,
-        rows,
-        quadratic,
-        norms,
-        broken,
-        held & (~model.soft | (abs(y) < 0.99 * penalty)),
-        force,
-        jnp.maximum(optimality / force, largest(unpaid)),
-        jnp.maximum(entrywise / force, largest(unpaid)),
-        largest(excess / extent),
-        jnp.where(finite, jnp.maximum(optimality, largest(excess)), jnp.nan),
+        x=x,
+        y=y,
+        value=value,
+        rows=rows,
+        quadratic=quadratic,
+        terms=terms,
+        cost=cost,
+        curvature=curvature,
+        row_scales=row_scales,
+        size=size,
+        x_tolerance=x_tolerance,
+        row_tolerance=row_tolerance,
+        slope=slope,
+        slope_tolerance=slope_tolerance,
+        involved=involved,
+        broken=broken,
+        active=active,
+        relaxed=relaxed,
+        stationarity=largest(jnp.concatenate(errors)),
+        infeasibility=largest(broken / row_scales.norm),
+        passed=passed,
+        residual=jnp.where(finite, jnp.maximum(optimality, largest(excess)), jnp.nan),
     )

@@ -65,8 +65,9 @@ def differentiable(
 ) -> tuple[Solution, _sqp.Result]:
     """Attaches the derivatives that the optimality conditions imply."""
     valid = found.status < Status.NON_FINITE
-    held, at_upper = result.held & valid, result.y > 0
-    compliance = jnp.where(held, result.compliance, 0)
+    active, at_upper = result.active & valid, result.y > 0
+    # This makes dependent active rows solvable.
+    regularization = 10 * jnp.finfo(found.x.dtype).eps
 
     def offsets(x: Array) -> tuple[Array, Array]:
         value, rows = model.evaluate(x)
@@ -74,18 +75,24 @@ def differentiable(
         return value, rows - jnp.where(jnp.isfinite(bound), bound, 0)
 
     def conditions(point: tuple[Array, Array]) -> tuple[Array, Array]:
-        """A row that is not held keeps its multiplier: 0, or its price."""
+        """A row that is not active keeps its multiplier: 0, or its price."""
         x, y = point
-        slope, (_, rows) = slope_fn(offsets, y)(x)
-        return jnp.where(model.unused, x, slope), jnp.where(
-            held, rows - compliance * y, y
+        slope, (_, rows) = slope_fn(offsets, 1, y)(x)
+        # The factors leave the root as it is, and let the pivoting compare the rows.
+        return (
+            jnp.where(model.unused, x, slope / result.slope_scale),
+            jnp.where(
+                active,
+                rows / result.row_scale - regularization * y / result.multiplier_scale,
+                y / result.multiplier_scale,
+            ),
         )
 
     x, y = implicit_root(conditions, (found.x, result.y), valid=valid)
 
     def lagrangian(point: tuple[Array, Array]) -> Array:
         value, rows = offsets(point[0])
-        return value + jnp.where(held, point[1] * rows, 0).sum()
+        return value + jnp.where(active, point[1] * rows, 0).sum()
 
     # The envelope theorem spares a linear solve, and holds at a solution.
     value = envelope(lagrangian, (x, y), valid=valid)

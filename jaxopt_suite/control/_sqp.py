@@ -1,15 +1,13 @@
-"""Elastic SQP with a line search on the l1 merit function, on any `Model`.
+"""The loop of the elastic SQP, on any `Model`: its scales, penalties and status.
 
-Each step solves the QP of the Lagrangian's exact Hessian, in which a soft row may be
-broken at a price, so it always has a solution. The price rises while the iterates
-settle at a point that is not feasible.
+The penalties rise while the iterates settle at a point that is not feasible.
 """
 
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import optax
-from jax import Array
+from jax import Array, lax
 
 from jaxopt_suite._core import (
     Report,
@@ -21,13 +19,23 @@ from jaxopt_suite._core import (
 )
 from jaxopt_suite._kernels import vary_like
 from jaxopt_suite._numerics import largest
-from jaxopt_suite.control._model import Model, Quadratic, Subproblem, violation
-from jaxopt_suite.control._optimality import Point, Scales, measure, row_norms
+from jaxopt_suite.control._certificates import (
+    Verdict,
+    examine,
+    is_unbounded,
+    no_verdict,
+)
+from jaxopt_suite.control._local_model import local_model
+from jaxopt_suite.control._model import Model, Quadratic
+from jaxopt_suite.control._optimality import Point, Tolerances, measure, row_norms
+from jaxopt_suite.control._scaling import Scales, block_max, estimate_scales, row_mean
+from jaxopt_suite.control._step import Move, Search, overshoot, take_step
 
-_ARMIJO = 1e-4
-_BACKTRACKS = 12
 _PATIENCE = 6  # failed line searches in a row
 _SPOILED = 25  # steps in a row that would lead to a NaN
+_RESCALE_EVERY = 4  # steps, after the first two
+_ALIKE = 100  # penalties within this factor of the largest are made equal to it
+_RAISES_BEFORE_PROOF = 2  # of the penalties, before a conflict is looked for
 
 
 class Result(NamedTuple):
@@ -35,8 +43,11 @@ class Result(NamedTuple):
 
     y: Array
     violation: Array
-    held: Array
-    compliance: Array  # what makes dependent held rows solvable, in a derivative
+    active: Array
+    row_tolerance: Array
+    slope_scale: Array  # the typical size of each entry of the Lagrangian's gradient
+    row_scale: Array
+    multiplier_scale: Array
     qp_steps: Array
 
 
@@ -53,221 +64,38 @@ class _Summary(NamedTuple):
 
 class _State(NamedTuple):
     point: Point
+    scales: Scales
+    search: Search
+    verdict: Verdict
     least: _Summary  # of the least-violating point
-    penalty: Array
-    weights: Array  # of the rows in the merit function
-    damping: Array
-    failures: Array
-    spoiled: Array
-    qp_steps: Array
-
-
-def convexify(
-    model: Model, point: Point, damping: Array
-) -> tuple[Quadratic, Array, Array]:
-    """Returns a convex QP, with the shift and the rows' weights that it took.
-
-    Curvature across the held rows changes no step that keeps them held, so it is added
-    first. Near a strict minimum the shift then stays small, and the steps Newton's.
-    """
-    size, eps = largest(point.quadratic.hessian), jnp.finfo(damping.dtype).eps
-    usable = point.held & ~model.exact & (point.norms > eps)
-    across = jnp.where(usable, 1 / point.norms**2, 0)
-
-    # Far from a solution the held rows are a poor guess, and must stay easy to leave.
-    error = jnp.maximum(point.stationarity, point.infeasibility)
-    trust = jnp.clip(1 / error, 10, eps**-0.3)
-
-    def weights(shift: Array) -> Array:
-        return trust * jnp.minimum(100 * shift, size) * across
-
-    def attempt(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        shift = jnp.where(carry[2] > 0, jnp.maximum(4 * carry[0], 1e-6 * size), damping)
-        # Half the shift is a margin against a nearly flat direction.
-        convex = point.quadratic.stiffened(shift / 2, weights(shift)).is_convex()
-        return shift, convex, carry[2] + 1
-
-    shift, _, _ = while_loop(
-        lambda carry: ~carry[1] & (carry[2] < 30),
-        attempt,
-        (damping, jnp.bool_(False), jnp.int32(0)),
-        point,
-    )
-    return point.quadratic.stiffened(shift, weights(shift)), shift, weights(shift)
-
-
-class _Trial(NamedTuple):
-    x: Array
-    value: Array
-    rows: Array
-
-
-class _Prices(NamedTuple):
-    """The merit function of one step."""
-
-    weights: Array  # of the rows
-    change: Array  # that the QP predicts
-    noise: Array  # a rise that counts as none
-
-
-class _Step(NamedTuple):
-    d: Array
-    y: Array
-    prices: _Prices
-    finite: Array
-    futile: Array  # whether the QP spent its budget, and gave back its start
-
-
-class _Attempts(NamedTuple):
+    unbounded: Array
+    raises: Array  # how often the penalties were raised
     count: Array
-    accepted: Array
-    trial: _Trial
-    first: _Step
-    d: Array  # of the last attempt
-    y: Array
-    qp_steps: Array
-
-
-def _step(model: Model, scales: Scales, state: _State) -> _State:
-    point, eps = state.point, jnp.finfo(state.damping.dtype).eps
-    quadratic, shift, stiffness = convexify(model, point, state.damping)
-    penalty = jnp.where(model.soft, state.penalty, jnp.inf)
-    error = jnp.minimum(jnp.maximum(point.stationarity, point.infeasibility), 1)
-    # At a start that minimizes the objective, only the violation tells of the forces.
-    force = point.force + 30 * scales.unit * jnp.minimum(point.infeasibility, 1)
-    accuracy = jnp.clip(point.stationarity**1.5 / 100, scales.rtol / 5, 1e-3)
-    # Once the largest entries have settled, the QP must resolve the small ones.
-    hidden = (error <= scales.rtol) & (point.entrywise > point.stationarity)
-    force *= jnp.where(hidden, point.stationarity / point.entrywise, 1)
-    error = jnp.where(hidden, jnp.clip(point.entrywise, error, 1), error)
-    now = violation(model, point.rows)
-
-    def attempt(move: Array) -> _Trial:
-        x = jnp.clip(point.x + move, model.lb, model.ub)
-        return _Trial(x, *model.evaluate(x))
-
-    def prices(d: Array, y: Array) -> _Prices:
-        rows = point.rows + quadratic.rows(d)
-        needed = 1.5 * abs(y) + 0.05 * largest(y * point.norms) / (point.norms + 1e-3)
-        weights = jnp.maximum(needed, (state.weights + needed) / 2)
-        weights = jnp.minimum(weights, penalty)
-        slope = (quadratic.gradient * d).sum()
-        change = slope + (weights * (violation(model, rows) - now)).sum()
-        # The QP need not be convex across the exact rows, so those may need more.
-        defect = jnp.where(model.exact, now, 0).sum()
-        lacking = jnp.clip(-(d * quadratic.curve(d)).sum(), 0, jnp.maximum(change, 0))
-        extra = jnp.where(defect > 0, 2 * lacking / defect, 0)
-        # An inexact QP keeps a distance from the bounds, which is no fault of the step.
-        slack = jnp.where(y > 0, model.upper - rows, rows - model.lower)
-        gap = jnp.where(y == 0, 0, abs(y) * jnp.maximum(slack, 0)).sum()
-        gap = jnp.minimum(gap, len(y) * accuracy * force)
-        terms = point.quadratic.map_entries(abs).rows(abs(point.x)) + now
-        noise = 10 * eps * (abs(point.value) + (weights * terms).sum()) + gap
-        return _Prices(weights + extra * model.exact, change - extra * defect, noise)
-
-    def accepts(trial: _Trial, length: Any, priced: _Prices) -> Array:
-        weights, change, noise = priced
-        rise = (weights * (violation(model, trial.rows) - now)).sum()
-        rise += trial.value - point.value
-        allowed = _ARMIJO * length * jnp.minimum(change, 0) + noise
-        return (rise <= allowed) & jnp.isfinite(rise)
-
-    # The step and then, if it is refused, its second-order correction: the same QP
-    # with the rows moved by what their linearization missed. A futile QP would be so
-    # at every step, and gets a cold start instead.
-    def solve(last: _Attempts) -> _Attempts:
-        rows = last.trial.rows - quadratic.rows(last.d)
-        bounds = model.lower - rows, model.upper - rows
-        guess = jnp.where(last.first.futile, 0, last.y)
-        task = Subproblem(*bounds, penalty, guess, error, accuracy, force)
-        d, y, steps = model.solve(quadratic, task)
-        trial = attempt(d)
-        finite = jnp.isfinite(trial.value + trial.rows.sum() + y.sum())
-        spent = model.budget is not None and steps >= model.budget
-        futile = (d == 0).all() & (y == guess).all() & spent
-        step = _Step(d, jnp.where(futile, point.y, y), prices(d, y), finite, futile)
-        fresh = (last.count == 0) | last.first.futile
-        first = optax.tree.where(fresh, step, last.first)
-        accepted = accepts(trial, 1, first.prices) & ~first.futile
-        return _Attempts(
-            last.count + 1, accepted, trial, first, d, y, last.qp_steps + steps
-        )
-
-    zero, nothing = jnp.zeros_like(point.x), jnp.zeros_like(point.value)
-    stay = _Trial(point.x, point.value, point.rows)
-    free = _Prices(state.weights, nothing, nothing)
-    blank = _Step(zero, point.y, free, jnp.bool_(True), jnp.bool_(False))
-    tried = while_loop(
-        lambda last: ~last.accepted & (last.count < 2) & last.first.finite,
-        solve,
-        _Attempts(
-            jnp.int32(0), jnp.bool_(False), stay, blank, zero, point.y, state.qp_steps
-        ),
-    )
-    d, y, priced, finite, futile = tried.first
-    bend = tried.d - d
-    bend = jnp.where(largest(bend) <= largest(d), bend, 0)
-
-    def backtrack(carry: tuple[Any, ...]) -> tuple[Any, ...]:
-        length = carry[0] / 2
-        trial = attempt(length * d + length**2 * bend)
-        return length, accepts(trial, length, priced), trial
-
-    length, done, trial = while_loop(
-        lambda carry: ~carry[1] & (carry[0] > 0.5**_BACKTRACKS),
-        backtrack,
-        (nothing + 1, tried.accepted, tried.trial),
-    )
-    trial = optax.tree.where(done, trial, stay)
-    change = quadratic.rows(d)
-    y = jnp.clip(
-        y + stiffness * change,
-        jnp.where(jnp.isfinite(model.lower), -penalty, 0),
-        jnp.where(jnp.isfinite(model.upper), penalty, 0),
-    )
-    y = point.y + jnp.where(done, length, 1) * (y - point.y)
-    y = jnp.where(jnp.isfinite(y).all(), y, point.y)
-    expanded = model.expand(trial.x, y)
-    moved = measure(model, scales, trial.x, y, trial[1:], expanded, state.penalty)
-
-    # A higher price, if the QP left rows broken and the iterates settle or get worse.
-    left = jnp.where(model.soft, violation(model, point.rows + change), 0).sum()
-    before = jnp.where(model.soft, now, 0).sum()
-    stuck = (moved.stationarity < 0.1) & (left > 0.5 * before) | (left > 1.1 * before)
-    stuck &= (model.soft & (moved.broken > 0) & (abs(y) > 0.9 * state.penalty)).any()
-    stuck &= ~_priced_out(scales, moved, state.penalty)
-
-    size = jnp.maximum(largest(expanded.hessian), eps * scales.unit)
-    # After a short step, the shift that would have given its length.
-    bent = abs((d * quadratic.curve(d)).sum()) / (d * d).sum()
-    damping = jnp.fmax(2 * shift, jnp.where(length < 0.5, bent / length / 8, 0))
-    damping = jnp.where(length == 1, shift / 8, damping)
-    summary = _summary(moved)
-    better = summary.total <= state.least.total * (1 + jnp.sqrt(eps))
-    usable = jnp.isfinite(moved.residual)
-    return _State(
-        optax.tree.where(usable, moved, point),
-        optax.tree.where(better & usable, summary, state.least),
-        jnp.where(stuck, 10 * state.penalty, state.penalty),
-        jnp.where(jnp.isfinite(priced.weights), priced.weights, state.weights),
-        jnp.maximum(damping, 4 * eps * size),
-        jnp.where(done & usable & ~futile, 0, state.failures + 1),
-        jnp.where(finite & usable, 0, state.spoiled + 1),
-        tried.qp_steps,
-    )
-
-
-def _priced_out(scales: Scales, point: Point, penalty: Array) -> Array:
-    """Whether the price dwarfs the objective on every row that is broken."""
-    reach = point.norms + point.broken / (1 + largest(point.x))
-    reach = reach.min(where=point.broken > 0, initial=jnp.inf)
-    pull = jnp.maximum(scales.unit, largest(point.quadratic.gradient))
-    return penalty * reach >= pull / jnp.sqrt(jnp.finfo(pull.dtype).eps)
 
 
 def _summary(point: Point) -> _Summary:
     total = point.broken.sum()
     return _Summary(total, point.x, point.y, point.value, point.residual, point.broken)
+
+
+def _penalties(
+    model: Model, quadratic: Quadratic, rows: Array, length: Array, cost: Array
+) -> Array:
+    """Ten times the multipliers that these costs of the variables suggest."""
+    norms = row_norms(quadratic, length)
+    distance = jnp.minimum(abs(rows - model.lower), abs(rows - model.upper))
+    # Where a row is nearly flat, its distance from the bound tells its size.
+    norms = jnp.maximum(norms, jnp.where(jnp.isfinite(distance), distance / _ALIKE, 0))
+    penalty = 10 * row_mean(quadratic, length, cost) / jnp.where(norms > 0, norms, 1)
+    return jnp.where(model.soft, penalty, 0)
+
+
+def _levelled(model: Model, penalty: Array) -> Array:
+    """Rows in similar units get one penalty, so their total violation counts."""
+    top = largest(penalty)
+    return jnp.where(
+        model.soft, jnp.where(_ALIKE * penalty > top, top, penalty), jnp.inf
+    )
 
 
 def warm_multipliers(model: Model, y: Array, status: Array) -> Array:
@@ -278,33 +106,178 @@ def warm_multipliers(model: Model, y: Array, status: Array) -> Array:
 
 def start(
     model: Model, x: Array, y: Array, rtol: Array, atol: Array
-) -> tuple[_State, Scales]:
-    """Returns the first state, and the scales that the solve keeps."""
+) -> tuple[_State, Tolerances]:
+    """Returns the first state, and what the solve keeps."""
     eps = jnp.finfo(x.dtype).eps
     x = jnp.where(jnp.isfinite(x), jnp.clip(x, model.lb, model.ub), jnp.nan)
-    evaluated = model.evaluate(x)
+    evaluated = _, rows = model.evaluate(x)
     # Under `shard_map`, a gradient in an x that all devices share would be their sum.
-    x, y = vary_like((x, y), evaluated, x, y, rtol, atol)
-    quadratic = model.expand(x, y)
-    unit = jnp.maximum(largest(quadratic.gradient), largest(quadratic.hessian) / 10)
-    flat = unit == 0
-    sizes = quadratic.map_entries(abs)
-    units = jnp.maximum(sizes.gradient, sizes.curve(jnp.ones_like(x)) / 10)
-    floor = jnp.where(flat, rtol, eps**1.5 * unit)
-    scales = Scales(rtol, atol, jnp.where(flat, 1, unit), units, floor)
-    norms = jnp.where(model.soft, row_norms(quadratic), 0)
-    typical = norms.sum() / jnp.maximum((norms > 0).sum(), 1).astype(x.dtype)
-    penalty = 10 * scales.unit / jnp.where(typical > eps, typical, 1)
-    penalty = jnp.maximum(penalty, 2 * largest(jnp.where(model.soft, y, 0)))
-    point = measure(model, scales, x, y, evaluated, quadratic, penalty)
-    count = jnp.int32(0)
-    damping = scales.unit * jnp.minimum(point.stationarity + point.infeasibility, 1)
-    damping = jnp.maximum(damping / 5, 4 * eps * scales.unit)
-    weights = jnp.zeros_like(y)
-    state = _State(
-        point, _summary(point), penalty, weights, damping, count, count, count
+    x, y, one = vary_like((x, y, jnp.ones_like(rtol)), evaluated, x, y, rtol, atol)
+    quadratic = model.expand(x, y, one)
+    scales = estimate_scales(model, x, y, rows, quadratic, None)
+    penalty = _penalties(model, quadratic, rows, scales.length, scales.cost)
+    penalty = _levelled(model, jnp.maximum(penalty, 2 * model.soft * abs(y)))
+    tolerances = Tolerances(rtol, atol, x, scales.length)
+    point = measure(model, tolerances, scales, x, y, evaluated, quadratic, penalty)
+    count, no = jnp.int32(0), jnp.bool_(False)
+    damping = jnp.clip(point.stationarity + point.infeasibility, 20 * eps, 1) / 5
+    search = Search(
+        penalty, jnp.zeros_like(y), damping, one, count, count, count, no, count
     )
-    return vary_like(state, state), scales
+    # The proofs are compiled once, in the step. A start that passes stays put for it.
+    verdict = no_verdict(point)._replace(jump=point.passed)
+    state = _State(point, scales, search, verdict, _summary(point), no, count, count)
+    return vary_like(state, state), tolerances
+
+
+def _move(model: Model, state: _State, rtol: Array) -> Move:
+    def jump() -> Move:
+        x, y = state.verdict.x, state.verdict.y
+        value, rows = model.evaluate(x)
+        left, one = 0 * rows, jnp.ones_like(value)
+        move = Move(
+            x, y, value, rows, one, left, jnp.bool_(True), 0 * one, state.search
+        )
+        return vary_like(move, state)
+
+    def step() -> Move:
+        move = take_step(model, state.scales, state.point, state.search, rtol)
+        return vary_like(move, state)
+
+    return lax.cond(state.verdict.jump, jump, step)
+
+
+def _expand(model: Model, move: Move, like: Quadratic, twice: Array) -> Any:
+    """Returns the Lagrangian's model and, if `twice`, one without the objective."""
+
+    def expand(carry: tuple[Any, ...]) -> tuple[Any, ...]:
+        weight, first, _ = carry
+        found = model.expand(move.x, move.y, weight)
+        return weight - 1, optax.tree.where(weight == 1, found, first), found
+
+    # A loop, so that the user's Hessian is compiled once.
+    return while_loop(
+        lambda carry: (carry[0] == 1) | (carry[0] == 0) & twice,
+        expand,
+        (jnp.ones_like(move.value), like, like),
+    )[1:]
+
+
+def _rescale(
+    model: Model, state: _State, move: Move, quadratic: Quadratic
+) -> tuple[Scales, Array]:
+    """Returns new scales, and the penalties with any raised that were far too low."""
+    scales = estimate_scales(model, move.x, move.y, move.rows, quadratic, state.scales)
+    cost = block_max(quadratic, scales.block, scales.length * abs(quadratic.gradient))
+    wanted = _penalties(model, quadratic, move.rows, scales.length, cost)
+    penalty = state.search.penalty
+    return scales, jnp.where(wanted > _ALIKE * penalty, wanted, penalty)
+
+
+def _share_left(model: Model, point: Point, move: Move) -> Array:
+    """The share of the violation for which the QP paid, and which it did not remove."""
+    left = jnp.where(move.left > point.row_tolerance, move.left, 0)
+    penalty = jnp.where(model.soft, move.search.penalty, 0)
+    before, after = (penalty * point.broken).sum(), (penalty * left).sum()
+    return jnp.where(before > 0, after / before, jnp.sign(after) * 0.9)
+
+
+def _settles_infeasible(point: Point, moved: Point) -> Array:
+    unchanged = abs(moved.broken - point.broken) <= point.broken / 1000
+    return moved.broken.any() & ((moved.stationarity < 0.1) | unchanged.all())
+
+
+def _needs_higher_penalty(
+    state: _State, scales: Scales, moved: Point, left: Array, rtol: Array
+) -> Array:
+    """After the first raises, only if the objective holds the iterates back."""
+    quadratic, length = moved.quadratic, scales.length
+    pull = block_max(quadratic, scales.block, abs(quadratic.gradient) * length)
+    held_back = abs(moved.slope) * length <= pull + jnp.sqrt(rtol) * moved.cost / 10
+    early = state.raises < _RAISES_BEFORE_PROOF
+    settles = _settles_infeasible(state.point, moved) & (left > 0.5)
+    settles &= early | held_back.all(where=moved.involved)
+    return settles | (left > jnp.where(early, 0.95, 1.1))
+
+
+def _needs_local_model(
+    model: Model, state: _State, move: Move, moved: Point, still: Array, rtol: Array
+) -> Array:
+    """Whether the first-order test passes, or the QP's steps no longer get it there."""
+    point, concave = state.point, move.search.concave
+    near = moved.stationarity <= jnp.sqrt(rtol)
+    slow = (move.length < 1) | (moved.stationarity > point.stationarity / 2)
+    # Variables on a saddle never move, and the shift that they need slows the others.
+    idle = ((moved.x == point.x) & ~model.unused & (moved.terms == 0)).any()
+    trapped = (concave > 1) & (concave % jnp.where(idle, 2, 2 * _PATIENCE) == 1)
+    polishing = near & state.verdict.jump & ~moved.relaxed.any()
+    stuck = ~moved.broken.any() & (trapped | still | near & slow)
+    return moved.passed | polishing | stuck
+
+
+def _step(model: Model, tolerances: Tolerances, reach: Array, state: _State) -> _State:
+    point, rtol, count = state.point, tolerances.rtol, state.count + 1
+    eps = jnp.finfo(rtol.dtype).eps
+    move = _move(model, state, rtol)
+    search, left = move.search, _share_left(model, point, move)
+    conflict = (left > 0.5) & (state.raises >= _RAISES_BEFORE_PROOF)
+    quadratic, of_rows = _expand(model, move, point.quadratic, conflict)
+    scales, penalty = lax.cond(
+        (count <= 2) | (count % _RESCALE_EVERY == 0),
+        lambda: vary_like(_rescale(model, state, move, quadratic), state),
+        lambda: (state.scales, search.penalty),
+    )
+    evaluated = move.value, move.rows
+    moved = measure(
+        model, tolerances, scales, move.x, move.y, evaluated, quadratic, penalty
+    )
+    usable, relaxed = jnp.isfinite(moved.residual), moved.relaxed.any()
+    still = (abs(moved.x - point.x) <= 10 * moved.x_tolerance).all()
+
+    def examined() -> Verdict:
+        chosen = optax.tree.where(relaxed, of_rows.without_gradient(), quadratic)
+        local = local_model(model, moved, chosen, scales.length)
+        return vary_like(examine(local, state.verdict, penalty, rtol), state)
+
+    conflict &= relaxed & _settles_infeasible(point, moved)
+    verdict = lax.cond(
+        usable
+        & (conflict | _needs_local_model(model, state, move, moved, still, rtol)),
+        examined,
+        lambda: vary_like(no_verdict(moved), state),
+    )
+
+    stuck = _needs_higher_penalty(state, scales, moved, left, rtol)
+    hidden = moved.passed | (moved.stationarity <= rtol) & ~moved.broken.any()
+    focus = jnp.maximum(search.focus / 100, eps)
+    search = search._replace(
+        penalty=jnp.where(stuck, 10 * penalty, penalty),
+        focus=jnp.where(hidden & ~verdict.jump, focus, search.focus),
+        failures=jnp.where(usable, search.failures, state.search.failures + 1),
+        spoiled=jnp.where(
+            move.finite & usable, still * search.spoiled, search.spoiled + 1
+        ),
+        retreat=~usable,
+    )
+    summary = _summary(moved)
+    better = summary.total <= state.least.total * (1 + jnp.sqrt(eps))
+    unbounded = is_unbounded(model, moved, moved.x - point.x, tolerances.start, reach)
+    found = _State(
+        moved,
+        scales,
+        search,
+        verdict,
+        optax.tree.where(better, summary, state.least),
+        unbounded,
+        state.raises + stuck,
+        count,
+    )
+    damping = overshoot(state.scales, point, moved, move, rtol)
+    search = search._replace(
+        penalty=state.search.penalty, damping=jnp.maximum(search.damping, damping)
+    )
+    kept = state._replace(search=search, verdict=no_verdict(point), count=count)
+    return optax.tree.where(usable & ((damping == 0) | moved.passed), found, kept)
 
 
 def minimize(
@@ -321,33 +294,34 @@ def minimize(
 
     With `any_point`, the first feasible iterate counts as the solution.
     """
-    first, scales = start(model, x, y, rtol, atol)
-    eps = jnp.finfo(x.dtype).eps
-    far = (1 + largest(first.point.x)) / eps**0.75
+    first, tolerances = start(model, x, y, rtol, atol)
+    reach = jnp.maximum(first.scales.length + abs(first.point.x), 1)
     bounds = jnp.concatenate([model.lower, model.upper])
     empty = (model.lb > model.ub) | (model.lb == jnp.inf) | (model.ub == -jnp.inf)
+    most_raises = 2 * jnp.finfo(x.dtype).precision
 
     def report(state: _State) -> Report:
-        point = state.point
-        feasible, settled = point.infeasibility <= rtol, point.entrywise <= rtol
-        stalled = state.failures >= _PATIENCE
-        priced_out = ~feasible & _priced_out(scales, point, state.penalty)
-        conflict = priced_out & (point.stationarity <= jnp.sqrt(rtol))
-        # A slight violation that the QP can mend below its price is no conflict.
-        conflict &= ((point.broken > 0) & (abs(point.y) > state.penalty / 2)).any()
+        point, search, verdict = state.point, state.search, state.verdict
+        stalled = (search.failures >= _PATIENCE) & ~verdict.jump
         status = first_status(
             (jnp.isnan(bounds).any(), Status.NON_FINITE),
             (~((rtol >= 0) & (atol >= 0)), Status.INVALID_INPUT),
             (empty.any(), Status.INFEASIBLE),
-            (state.spoiled >= jnp.where(stalled, 1, _SPOILED), Status.NON_FINITE),
-            (feasible & (largest(point.x) > far), Status.UNBOUNDED),
-            (conflict & (state.least.total > 0), Status.INFEASIBLE),
-            (stalled | conflict, Status.STALLED),
+            (search.spoiled >= jnp.where(stalled, 1, _SPOILED), Status.NON_FINITE),
+            (state.unbounded, Status.UNBOUNDED),
+            (verdict.infeasible & (state.least.total > 0), Status.INFEASIBLE),
+            (
+                stalled | verdict.infeasible | (state.raises > most_raises),
+                Status.STALLED,
+            ),
         )
-        passed = jnp.where(feasible & (settled | any_point), point.residual, -1)
+        solved = verdict.solved | any_point & ~point.broken.any()
+        passed = jnp.where(solved, point.residual, -1)
         return Report((), point.value, point.residual, passed, status)
 
-    found, last = iterate(lambda s: _step(model, scales, s), report, first, **options)
+    found, last = iterate(
+        lambda state: _step(model, tolerances, reach, state), report, first, **options
+    )
     point = last.point
     gave_up = (found.status == Status.INFEASIBLE) | (found.status == Status.STALLED)
     gave_up &= last.least.total < point.broken.sum()
@@ -355,9 +329,25 @@ def minimize(
         gave_up, last.least, _summary(point)
     )
     x, y = (jnp.where(jnp.isfinite(a), a, 0) for a in (x, y))
-    stiffness = largest(point.quadratic.hessian) + scales.unit
-    compliance = 10 * eps * (point.norms**2 + eps) / stiffness
+    rows = point.row_scales
+    units = (
+        (point.cost + point.curvature) / last.scales.length,
+        jnp.minimum(rows.norm, 10 * point.quadratic.map_entries(abs).rows(point.size)),
+        (rows.cost + rows.curvature) / rows.norm,
+    )
+    of_slope, of_rows, of_y = (
+        jnp.where(jnp.isfinite(a) & (a > 0), a, 1) for a in units
+    )
     return (
         Solution(x, value, found.status, found.steps, residual, found.history),
-        Result(y, broken, point.held, compliance, last.qp_steps),
+        Result(
+            y,
+            broken,
+            last.verdict.active,
+            point.row_tolerance,
+            of_slope,
+            of_rows,
+            of_y,
+            last.search.qp_steps,
+        ),
     )

@@ -59,24 +59,23 @@ def solve(stages: Stages, task: Subproblem) -> tuple[Array, Array, Array]:
     used = jnp.isfinite(limit)
     exists = jnp.stack([used, used & jnp.isfinite(penalty)])
     limit, count = jnp.where(used, limit, 0), jnp.maximum(exists.sum(), 1)
-    norms = jnp.sqrt((stages.local**2).sum(-1))
-    norms = jnp.where(norms > info.eps, norms, 1)
-    curvature = jnp.maximum(largest(stages.hessian), info.eps * task.force)
-    # Rows give way a little, or their weights would cancel all else in the factors.
-    give = info.eps**0.6 * norms**2 / curvature
-    wanted = task.accuracy * task.force
+    lengths, costs = stages.by_stage(task.length), stages.by_stage(task.cost)
+    (defect_norms, norms), (_, cost), (_, curvature) = map(
+        stages.split, task.row_scales
+    )
+    sizes = stages.map_entries(abs)
+    # Without this, the rows' weights would cancel all else in the factors.
+    dual_regularization = info.eps**0.6 * norms**2 / curvature
 
     def first() -> _Iterate:
-        """Pairs with equal products, as near as can be to the guess."""
-        product = task.force * jnp.clip(task.error / 30, task.accuracy, 1e-2)
-        spring = task.force / norms**2
+        """Pairs with equal relative products, as near as can be to the guess."""
+        product = cost * jnp.clip(task.error / 30, task.accuracy, 1e-2)
+        spring = cost / norms**2
         push = jnp.maximum(_both(y), 0) - spring * limit
         root = jnp.sqrt(push**2 + 4 * spring * product)
         z = jnp.where(push > 0, (root + push) / 2, 2 * spring * product / (root - push))
         # The two sides of an equality both push, as they have no slack between them.
-        z += jnp.where(
-            lower == upper, jnp.minimum(penalty / 4, 10 * task.force / norms), 0
-        )
+        z += jnp.where(lower == upper, jnp.minimum(penalty / 4, 10 * cost / norms), 0)
         z = jnp.minimum(z, 0.9 * penalty)
         forces = jnp.where(exists, jnp.stack([z, penalty - z]), 1)
         gaps = jnp.where(exists, product / forces, 0)
@@ -96,8 +95,8 @@ def solve(stages: Stages, task: Subproblem) -> tuple[Array, Array, Array]:
         now, (dual, defects, primal), _, steps = state
         gaps, forces = now.gaps, now.forces
         products, ratios = gaps * forces, gaps / forces
-        mean = products.sum() / count
-        weights = jnp.where(used, 1 / (ratios[0] + ratios[1] + give), 0)
+        mean = (products / cost).sum() / count
+        weights = jnp.where(used, 1 / (ratios[0] + ratios[1] + dual_regularization), 0)
         factors = factor_riccati(
             stages.weighted(weights[0] + weights[1]), stages.dynamics
         )
@@ -119,19 +118,22 @@ def solve(stages: Stages, task: Subproblem) -> tuple[Array, Array, Array]:
                 gaps + length * d_gaps,
                 forces + length * d_forces,
             )
-            reached = (moved.gaps * moved.forces).sum() / count
+            reached = (moved.gaps * moved.forces / cost).sum() / count
             center = mean * jnp.fmin(reached / mean, 1) ** 3
-            aim = jnp.maximum(center, wanted / 10) - length * d_gaps * d_forces
+            aim = cost * jnp.maximum(center, task.accuracy / 10)
+            aim -= length * d_gaps * d_forces
             return aim, moved
 
         _, moved = repeat(2, direction, (jnp.zeros_like(products), now))
         found = dual, defects, primal = residuals(moved)
-        of_forces = jnp.maximum(largest(dual), largest(moved.gaps * moved.forces))
-        of_rows = jnp.maximum(largest(defects), largest(primal / norms))
-        size = largest(moved.d)
-        noise = 10 * info.eps * size
-        pushing = task.force + largest(moved.forces[0] * norms * used)
-        go_on = of_forces > wanted + noise * curvature + 4 * info.eps * pushing
+        noise = 10 * info.eps * largest(moved.d / lengths)
+        terms = abs(gradient) + sizes.forces(
+            abs(moved.costates), (used * moved.forces[0]).sum(0)
+        )
+        rounding = noise * times(sizes.hessian, lengths) + 10 * info.eps * terms
+        of_rows = jnp.maximum(largest(defects / defect_norms), largest(primal / norms))
+        go_on = (abs(dual) > task.accuracy * costs / lengths + rounding).any()
+        go_on |= largest(moved.gaps * moved.forces / cost) > task.accuracy + noise
         go_on |= of_rows > task.accuracy + noise
         finite = jnp.isfinite(moved.d.sum() + moved.forces.sum())
         moved = optax.tree.where(finite, moved, now)

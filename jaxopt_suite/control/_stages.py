@@ -17,7 +17,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxopt_suite._numerics import factor_riccati, matmul, times, transposed_times
+from jaxopt_suite._numerics import (
+    factor_riccati,
+    matmul,
+    solve_riccati,
+    times,
+    transposed_times,
+)
 from jaxopt_suite.control._model import Model, Quadratic, slope_fn
 
 
@@ -67,12 +73,44 @@ class Stages(Quadratic):
         return self.forces(*self.split(y)).ravel()
 
     def stiffened(self, shift: Array, weights: Array) -> Self:
-        identity = jnp.eye(self.hessian.shape[1], dtype=shift.dtype)
-        hessian = self.weighted(self.split(weights)[1]) + shift * identity
+        added = jax.vmap(jnp.diag)(self.by_stage(shift))
+        hessian = self.weighted(self.split(weights)[1]) + added
         return dataclasses.replace(self, hessian=hessian)
 
-    def is_convex(self) -> Array:
-        return factor_riccati(self.hessian, self.dynamics).definite
+    def diagonal(self) -> Array:
+        return abs(jnp.diagonal(self.hessian, axis1=1, axis2=2)).ravel()
+
+    def factor(self) -> tuple[Any, Array]:
+        factors = factor_riccati(self.hessian, self.dynamics)
+        return factors, factors.definite
+
+    def solve(self, factors: Any, slope: Array, offsets: Array) -> tuple[Array, Array]:
+        defects, others = self.split(offsets)
+        d, costates = solve_riccati(factors, self.by_stage(slope), defects)
+        return d.ravel(), jnp.pad(costates.ravel(), (0, others.size))
+
+    def pooled_matrices(self, used: Array) -> tuple[Array, Array]:
+        count, states, size = self.dynamics.shape
+        identity = jnp.eye(states, size, dtype=self.dynamics.dtype)
+        # In a smooth plan a state changes by about 1 / T of its length in a step.
+        dynamics = jnp.maximum(abs(self.dynamics - identity).max(0), identity / count)
+        local = self.split(used)[1][..., None] * abs(self.local)
+        jacobian = jnp.concatenate([dynamics, local[:-1].max(0), local[-1]])
+        return abs(self.hessian).max(0), jacobian
+
+    def pool(self, values: Array) -> Array:
+        return self.by_stage(values).max(0)
+
+    def unpool(self, values: Array) -> Array:
+        return jnp.tile(values, len(self.hessian))
+
+    def pool_rows(self, values: Array) -> Array:
+        defects, local = self.split(values)
+        return jnp.concatenate([defects.max(0), local[:-1].max(0), local[-1]])
+
+    def variation(self, x: Array) -> Array:
+        z, states = self.by_stage(x), self.dynamics.shape[1]
+        return self.unpool(jnp.ptp(jnp.hstack([z[1:, :states], z[:-1, states:]]), 0))
 
 
 class Functions(NamedTuple):
@@ -243,17 +281,17 @@ def stage_model(
         hessian, jacobians = jax.jacfwd(slope_fn(fn, *multipliers))(z)
         return hessian, *jacobians
 
-    def expand(flat: Array, y: Array) -> Stages:
+    def expand(flat: Array, y: Array, weight: Array) -> Stages:
         z, costates = by_stage(flat), y[: T * states].reshape(T, states)
         local = y[T * states :].reshape(T + 1, (len(y) - T * states) // (T + 1))
         hessian, gradient, dynamics, rows = jax.vmap(
-            lambda z, t, *y: derivatives(lambda z: stage(z, t), z, *y)
+            lambda z, t, *y: derivatives(lambda z: stage(z, t), z, weight, *y)
         )(z[:-1], clock, costates, local[:-1])
         hessian, gradient, rows = (
             jnp.concatenate([a, b[None]])
             for a, b in zip(
                 (hessian, gradient, rows),
-                derivatives(terminal, z[-1], local[-1]),
+                derivatives(terminal, z[-1], weight, local[-1]),
                 strict=True,
             )
         )

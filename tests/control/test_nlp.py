@@ -173,3 +173,43 @@ def test_a_qp_that_gains_nothing_in_its_budget_is_not_repeated(
     assert found.status == status
     assert found.steps < 20
     np.testing.assert_allclose(found.x, start if cold_too else -1, atol=1e-6)
+
+
+@pytest.mark.parametrize("target", [2e5, 3e9, 1e15])
+def test_a_distant_minimum_is_not_called_unbounded(target):
+    found, x = solve([0, 0], (1, 1, -2 * target, 0, 0), lb=0, ub=5 * target)
+    assert found.status == Status.SOLVED
+    np.testing.assert_allclose(x, [target, 0], 1e-8, 1e-8)
+
+
+@pytest.mark.parametrize("wall", [{"ub": 1e18}, {"ineq": (0, 0, 1, 0, -1e18)}])
+def test_a_distant_wall_ends_a_ray(wall):
+    found, x = solve([0, 0], (0, 1, -1, 0, 0), **wall)
+    assert found.status == Status.SOLVED
+    assert x[0] == pytest.approx(1e18)
+
+
+def test_a_start_on_a_saddle_leaves_it():
+    found, x = solve([0, 0], (1, -1, 0, 0, 0), ineq=(1, 1, 0, 0, -4))
+    assert found.status == Status.SOLVED
+    np.testing.assert_allclose(abs(x), [0, 2], atol=1e-7)
+
+
+def test_negative_curvature_that_the_constraints_block_is_no_saddle():
+    found, x = solve([0, 0], (-1, 1, 1, 0, 0), lb=0)
+    assert found.status == Status.SOLVED
+    np.testing.assert_array_equal(x, 0)
+
+
+@pytest.mark.parametrize("start", [[0, 0], [1, 2]])
+def test_an_empty_ball_is_infeasible_where_the_objective_is_least_too(start):
+    found, x = solve(start, (1, 1, 0, 0, 0), ineq=(1, 1, 0, 0, 1))
+    assert found.status == Status.INFEASIBLE
+    np.testing.assert_allclose(x, 0, atol=1e-3)
+
+
+@pytest.mark.parametrize("row", [(-1, -1, 0, 0, 1), (1, -1, 0, 0, 1)])
+def test_a_maximum_or_a_saddle_of_the_violation_is_no_conflict(row):
+    found, x = solve([0, 0], (2, 1, 0, 0, 0), ineq=row)
+    assert found.status == Status.SOLVED
+    np.testing.assert_allclose(abs(x), [0, 1], atol=1e-7)

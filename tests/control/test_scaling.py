@@ -1,5 +1,8 @@
-"""A badly scaled problem in float32."""
+"""Badly scaled and degenerate problems in float32."""
 
+import jax
+import jax.numpy as jnp
+import numpy as np
 import pytest
 
 from jaxopt_suite import control
@@ -11,3 +14,32 @@ def test_a_slight_violation_at_a_high_price_is_not_called_infeasible():
     found = control.solve_nlp(**problem.arguments()).check()
     assert found.x.dtype == "float32"
     assert float(found.value) == pytest.approx(problem.optimum, 1e-4)
+
+
+def test_concave_returns_on_a_large_budget():
+    powers, budget = np.float32([0.7, 0.3]), 8000
+    found = control.solve_nlp(
+        lambda x: -(x**powers).sum(),
+        np.full(2, budget / 2, np.float32),
+        eq_fn=lambda x: x.sum() - budget,
+        lb=0.0,
+        ub=float(budget),
+    ).check()
+    margins = powers * np.asarray(found.x) ** (powers - 1)
+    assert margins[0] == pytest.approx(margins[1], 1e-3)
+    assert float(found.x.sum()) == pytest.approx(budget, 1e-5)
+
+
+def test_the_corner_of_a_box_of_no_size_is_left_only_if_that_gains():
+    @jax.jit
+    def solve(sign, third):
+        return control.solve_nlp(
+            lambda x: sign * x[0] * x[1] * jnp.where(third, x[2], 1),
+            jnp.zeros(3),
+            ineq_fn=lambda x: x.sum() - 6,
+            lb=0.0,
+        )
+
+    np.testing.assert_allclose(solve(-1.0, False).check().x, [3, 3, 0], atol=1e-3)
+    np.testing.assert_allclose(solve(-1.0, True).check().x, [2, 2, 2], atol=1e-3)
+    np.testing.assert_array_equal(solve(1.0, False).check().x, 0)

@@ -1,0 +1,205 @@
+"""The proofs behind `SOLVED`, `INFEASIBLE` and `UNBOUNDED`."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxopt_suite._kernels import vary_like
+from jaxopt_suite._numerics import largest
+from jaxopt_suite.control._local_model import (
+    LocalModel,
+    NewtonStep,
+    least_curvature,
+    newton_step,
+)
+from jaxopt_suite.control._model import Model, violation
+from jaxopt_suite.control._optimality import Point
+
+# The multiples of the lengths at which a direction is tried, the likeliest first.
+_DISTANCES = 4.0 ** np.array(sorted(range(-10, 11), key=abs))
+
+
+class Verdict(NamedTuple):
+    """What the local model makes of a point that looks stationary."""
+
+    solved: Array
+    infeasible: Array
+    active: Array
+    jump: Array  # whether the next iterate is x and y, with no QP
+    x: Array
+    y: Array
+    newton: Array  # the Newton step
+    noisy: Array  # the entries in which such steps have stopped shrinking
+
+
+def no_verdict(point: Point) -> Verdict:
+    """That on a point which was not examined."""
+    no, zero = jnp.bool_(False), jnp.zeros_like(point.x)
+    return Verdict(no, no, point.active, no, point.x, point.y, zero, zero > 0)
+
+
+def _escape(
+    local: LocalModel, newton: NewtonStep, penalty: Array, rtol: Array
+) -> tuple[Array, Array]:
+    """Looks for a better point along directions in which the model does not rise.
+
+    Returns whether there is one, and it. Better is a lower objective at a feasible
+    point, and else a lower violation.
+    """
+    model, point, length = local.model, local.point, local.length
+    eps, feasible = jnp.finfo(length.dtype).eps, ~point.relaxed.any()
+    signs = jnp.array([1, -1], length.dtype)
+    skipped = jnp.zeros((2, len(length)), length.dtype), jnp.full_like(signs, jnp.inf)
+    directions, curvatures = lax.cond(
+        newton.definite,
+        lambda: vary_like(skipped, point),
+        lambda: vary_like(
+            lax.map(lambda s: least_curvature(local, newton.active, s), signs), point
+        ),
+    )
+    directions = jnp.vstack([directions, newton.d / largest(newton.d / length)])
+    curvatures = jnp.append(curvatures, jnp.inf)
+
+    now = violation(model, point.rows)
+    debt = jnp.where(point.broken > 0, abs(point.y) * now, 0).sum()
+    weights = jnp.where(
+        model.soft,
+        penalty,
+        2 * abs(point.y)
+        + largest(point.y * point.row_scales.norm) / point.row_scales.norm,
+    )
+    row_terms = point.quadratic.map_entries(abs).rows(abs(point.x))
+    noise = (
+        jnp.where(feasible, abs(point.value), debt) + (abs(point.y) * row_terms).sum()
+    )
+    noise *= 10 * eps
+
+    def probe(v: Array, curvature: Array, distance: Array) -> tuple[Array, Array]:
+        x = jnp.clip(point.x + distance * v, model.lb, model.ub)
+        (value, rows), slopes = jax.jvp(model.evaluate, (x,), (x - point.x,))
+        excess, y = violation(model, rows), newton.active * point.y
+        # A tangent leaves curved rows. The Lagrangian gives the rise along them.
+        lagrangian = (y * (rows - point.rows)).sum() + feasible * (value - point.value)
+        slope = slopes[0] + (y * slopes[1]).sum()
+
+        def rise(counted: Array, of_others: Array | float) -> Array:
+            broken = (counted & (excess > point.row_tolerance)).any()
+            of_rows = jnp.where(counted, weights * (excess - now), 0).sum()
+            return jnp.where(
+                feasible, jnp.where(broken, jnp.inf, lagrangian), of_rows + of_others
+            )
+
+        whole, along = (
+            rise(jnp.ones_like(newton.active), 0),
+            rise(~newton.active, lagrangian),
+        )
+        allowed = (point.slope_tolerance * abs(x - point.x)).sum()
+        needed = noise + jnp.where(feasible, allowed, jnp.sqrt(rtol) * debt)
+        falls = (whole < -needed) | feasible & (curvature < 0) & (along < -needed) & (
+            distance <= 1
+        )
+
+        # A large constant hides a fall from the objective, not from its derivatives.
+        typical = (v**2 * (local.metric + point.terms / length)).sum()
+        bends = curvature < -jnp.where(feasible, jnp.sqrt(rtol) * typical, debt) / 10
+        bends &= (along < noise + curvature * distance**2 / 8) & (distance <= 1)
+        slopes_down = feasible & (whole <= noise) & (slope < -4 * allowed)
+        falls |= (bends | slopes_down) & (distance > 1e-2)
+        return falls & jnp.isfinite(value + excess.sum()), x
+
+    along_each = jax.vmap(probe, (0, 0, None))
+    distances = jnp.asarray(_DISTANCES, length.dtype)
+    better, x = jax.vmap(along_each, (None, None, 0))(directions, curvatures, distances)
+    return better.any(), x.reshape(better.size, -1)[better.argmax()]
+
+
+def examine(local: LocalModel, last: Verdict, penalty: Array, rtol: Array) -> Verdict:
+    """Confirms a minimum, or says where to go on.
+
+    At a feasible point `local` models the Lagrangian, and the Newton step must be
+    within the tolerance in each variable. Elsewhere it models the violation, of which
+    the step must remove next to nothing. Neither may fall along a flat or concave
+    direction.
+    """
+    model, point, length = local.model, local.point, local.length
+    feasible, newton = ~point.relaxed.any(), newton_step(local)
+    d = jnp.where(model.unused, 0, newton.d)
+
+    # Steps that go back and forth without shrinking follow the functions' own rounding.
+    hidden = jnp.sqrt(abs(point.value) / local.metric)
+    noise = 100 * jnp.finfo(d.dtype).eps * (abs(point.x) + hidden)
+    short = abs(d) <= jnp.sqrt(rtol) * (length + 10 * point.size) + noise
+    reversal = (jnp.sign(d) * jnp.sign(last.newton) < 0) & (
+        abs(d) > abs(last.newton) / 2
+    )
+    noisy = (
+        (abs(d) <= jnp.sqrt(rtol) * point.size + noise)
+        & (last.noisy | reversal)
+        & point.passed
+        & newton.consistent
+    )
+    rounding = local.quadratic.unpool(local.quadratic.pool(newton.rounding))
+    converged = point.passed & ((abs(d) <= point.x_tolerance + rounding) | noisy).all()
+    slack = jnp.minimum(*local.slacks(point.rows))
+    converged &= (slack <= 2 * point.row_tolerance).all(where=newton.active)
+
+    penalized = jnp.where(point.relaxed, point.y, 0)
+    promise = abs((penalized * local.quadratic.rows(d)).sum())
+    promise += (point.active * abs(point.y) * point.broken).sum()
+    negligible = jnp.sqrt(rtol) * point.broken / 100
+    negligible += jnp.minimum(point.row_tolerance, point.broken / 100)
+    conflict = ~feasible & (promise < (abs(penalized) * negligible).sum())
+
+    stationary = (converged | conflict) & newton.consistent
+    # Beside a singularity the Newton step is short, however large the slope.
+    unexplained = (abs(point.slope) > point.slope_tolerance).any()
+    stay = jnp.bool_(False), point.x
+    escapes, x = lax.cond(
+        jnp.where(feasible, ~newton.definite | stationary & unexplained, stationary),
+        lambda: vary_like(_escape(local, newton, penalty, rtol), point),
+        lambda: vary_like(stay, point),
+    )
+    polishes = feasible & newton.consistent & short.all() & ~escapes
+    return Verdict(
+        solved=stationary & feasible & ~escapes,
+        infeasible=stationary & ~feasible & ~escapes,
+        active=jnp.where(newton.consistent, newton.active, point.active),
+        jump=escapes | polishes,
+        x=jnp.where(escapes, x, jnp.clip(point.x + d, model.lb, model.ub)),
+        y=jnp.where(polishes, newton.y, point.y),
+        newton=d,
+        noisy=noisy,
+    )
+
+
+def is_unbounded(
+    model: Model, point: Point, step: Array, start: Array, reach: Array
+) -> Array:
+    """Whether the last step is a feasible ray along which the objective falls.
+
+    `reach` is the size of each variable at the start. The ray is tested as far out as
+    rounding lets its direction be trusted.
+    """
+    eps = jnp.finfo(step.dtype).eps
+    travelled = largest((point.x - start) / reach)
+
+    def follow() -> Array:
+        size = largest(step / reach)
+        ray = jnp.where(abs(step / reach) > eps**0.5 * size, step, 0) / size
+        distance = jnp.maximum(eps**-1.75, travelled)
+        x = point.x + distance * ray
+        bound = jnp.where(ray > 0, model.ub, model.lb)
+        value, rows = model.evaluate(jnp.clip(x, model.lb, model.ub))
+        slope = (point.quadratic.gradient * ray).sum()
+        falls = (slope < 0) & (value <= point.value + distance * slope / 2)
+        drift = point.quadratic.map_entries(abs).rows(abs(x))
+        allowed = 100 * eps * drift + point.row_tolerance
+        # On curved rows there is no ray, but the iterates themselves go that far.
+        holds = (violation(model, rows) <= allowed).all() | (travelled > eps**-1.75)
+        return vary_like(falls & holds & ((ray == 0) | jnp.isinf(bound)).all(), point)
+
+    far = (travelled > eps**-0.5) & ~point.broken.any()
+    return lax.cond(far, follow, lambda: vary_like(jnp.bool_(False), point))
