@@ -28,6 +28,7 @@ class Clients:
     count: int
     per_round: int
     mesh: Mesh | None
+    unit: Array | float = 1.0  # of each unknown, in which steps are measured
 
     @property
     def full_pass(self) -> Ledger:
@@ -78,6 +79,14 @@ class Clients:
     def mean_gradient(self, x: Array) -> Array:
         """The gradient of the objective."""
         return self.mean(lambda data: self.gradient(x, data))
+
+    def mean_bend(self, x: Array, v: Array) -> Array:
+        """The objective's Hessian times v."""
+
+        def bend(data: Any) -> Array:
+            return jax.jvp(lambda x: self.gradient(x, data), (x,), (v,))[1]
+
+        return self.mean(bend)
 
     def all_gradients(self, x: Array) -> Array:
         """Every client's gradient, (clients, unknowns)."""

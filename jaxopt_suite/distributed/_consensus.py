@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int, PyTree
 
@@ -25,12 +26,15 @@ from jaxopt_suite._core import (
 )
 from jaxopt_suite._kernels import vary_like
 from jaxopt_suite._numerics import all_finite, flatten
+from jaxopt_suite.distributed._accuracy import hessian_diagonal, is_accurate
 from jaxopt_suite.distributed._devices import check_even, mesh_of, on_devices, total
 from jaxopt_suite.distributed._losses import RowLoss
 from jaxopt_suite.distributed._mixing import mixer
 from jaxopt_suite.distributed._network import Network
 from jaxopt_suite.distributed._terms import ElasticNet, Prox, Proximal, Term
 
+# Features whose sizes differ by more than this factor are rescaled.
+_ALIKE = 10
 _NO_DERIVATIVE = (
     "A decentralized solution has derivatives only for LeastSquares or Logistic with "
     "an ElasticNet or no regularizer. Apply jax.lax.stop_gradient to the inputs."
@@ -91,6 +95,11 @@ class Nodes:
         """Adds up what a method of the two terms gives for each node."""
         return self.each(0, method, x) + self.each(1, method, x)
 
+    def bend(self, x: Array, v: Array) -> Array:
+        """The nodes' mean Hessian at their copies, times one vector."""
+        v = jnp.broadcast_to(v, x.shape)
+        return self.mean(self.each(0, "_bend", x, v) + self.each(1, "_bend", x, v))
+
     def prox(self, term: int, z: Array, k: Array, memory: Any) -> Prox:
         """Applies a term's proximal operator at each node."""
         found = self.each(term, "_prox", z, jnp.broadcast_to(k, len(z)), memory)
@@ -110,6 +119,14 @@ class Method(eqx.Module):
     @abc.abstractmethod
     def step_size(self, nodes: Nodes, x: Array, curvature: Array) -> Array:
         """The user's beta or learning rate, or the default."""
+
+    @abc.abstractmethod
+    def has_step_size(self) -> bool:
+        """Whether the user chose it, for the unknowns in their own units."""
+
+    @abc.abstractmethod
+    def rescaled(self, nodes: Nodes, state: Any, factor: Array) -> Any:
+        """Returns the state for unknowns that are multiplied by these factors."""
 
     @abc.abstractmethod
     def stiffness(self, step_size: Array) -> Array:
@@ -133,7 +150,13 @@ class Method(eqx.Module):
 
 
 def _iterate(
-    method: Method, nodes: Nodes, x: Array, warm: Any, tolerances: Any, status: Array
+    method: Method,
+    nodes: Nodes,
+    x: Array,
+    warm: Any,
+    tolerances: Any,
+    status: Array,
+    unit: Array,
 ) -> tuple[Any, tuple[Solution, Array]]:
     """Returns the last state and copies, and what all devices share."""
     run, (rtol, atol), limits = nodes.run, tolerances, jnp.finfo(x.dtype)
@@ -146,6 +169,7 @@ def _iterate(
     if warm is not None:
         checks.same_shapes("init", warm, "this method and problem", state)
         state = jax.tree.map(lambda a, b: a.astype(b.dtype), warm, state)
+        state = method.rescaled(nodes, state, 1 / unit)
     status = first_status(
         (~jnp.isfinite(step_size + curvature), Status.NON_FINITE),
         (step_size <= 0, Status.INVALID_INPUT),
@@ -156,6 +180,33 @@ def _iterate(
         return jnp.sqrt(nodes.mean((vectors**2).sum(1)))
 
     least_size = limits.eps * spread(units * x)
+    diagonal = bends
+    if any(isinstance(term, Proximal) for term in nodes.terms):
+        diagonal = hessian_diagonal(lambda v: nodes.bend(x, v), x[0])
+    flat = ~(diagonal > 0)
+    diagonal = jnp.where(flat, curvature, diagonal)
+
+    def confirmed(f: Prox, g: Prox, mean: Array, wanted: Array) -> Array:
+        free = nodes.mean(~nodes.each(1, "_kinks", g.x)) > 0
+        copies = jnp.broadcast_to(mean, x.shape)
+        # The slopes were taken at the copies. The Hessian moves them to the mean.
+        moved = nodes.each(0, "_bend", copies, mean - f.x) + nodes.each(
+            1, "_bend", copies, mean - g.x
+        )
+        return is_accurate(
+            lambda v: jnp.where(
+                free & ~flat, nodes.bend(copies, free * v), diagonal * v
+            ),
+            diagonal,
+            mean,
+            nodes.mean(f.slope + g.slope + moved),
+            terms=nodes.mean(abs(f.slope) + abs(g.slope)),
+            noise=limits.eps * method.stiffness(step_size) * abs(mean),
+            rtol=rtol,
+            atol=atol / unit,
+            apart=nodes.mean(jnp.maximum(abs(f.x - mean), abs(g.x - mean))),
+            wanted=wanted,
+        )
 
     def report(carry: tuple[Any, Seen, Array]) -> Report:
         _, (f, g), stepped = carry
@@ -173,7 +224,11 @@ def _iterate(
         # The start has no subgradients, and those of a warm one were for other data.
         residual = jnp.where(stepped, residual, limits.max)
         value = run.network.num_nodes * share
-        return Report(mean, value, residual, atol + rtol * size, status)
+        passed = residual <= atol / unit.min() + rtol * size
+        passed = lax.cond(passed, lambda: confirmed(f, g, mean, passed), lambda: passed)
+        return Report(
+            unit * mean, value, residual, jnp.where(passed, residual, -1), status
+        )
 
     unseen = Prox(state[0], jnp.zeros_like(x), None, jnp.zeros(len(x), x.dtype))
 
@@ -192,7 +247,25 @@ def _iterate(
         history=run.history,
         progress=run.progress,
     )
-    return (state, seen.regularizer.x), (found, step_size)
+    state = method.rescaled(nodes, state, unit)
+    return (state, unit * seen.regularizer.x), (found, step_size)
+
+
+def _in_like_units(
+    method: Method, terms: tuple[Term, Term], count: int, x: Array
+) -> tuple[tuple[Term, Term], Array]:
+    """Returns the terms for `x / unit`, where one step size serves all, and `unit`."""
+    loss, regularizer = terms
+    if method.has_step_size() or not (
+        isinstance(loss, RowLoss) and isinstance(regularizer, ElasticNet)
+    ):
+        return terms, jnp.ones_like(x)
+    sizes = jnp.sqrt(loss._squares(count, x) + regularizer._weights(x)[1])
+    alike = sizes.max() <= _ALIKE * sizes.min(where=sizes > 0, initial=jnp.inf)
+    # Powers of 2 change no digit.
+    unit = jnp.ldexp(jnp.ones_like(x), -jnp.frexp(sizes)[1])
+    unit = jnp.where(alike | ~jnp.isfinite(sizes), 1, unit)
+    return (loss._rescaled(unit), regularizer._rescaled(unit)), unit
 
 
 def _differentiable(
@@ -229,9 +302,10 @@ def _solve(
     method, fixed, x0, warm, tolerances = stop_gradient(
         (method, terms, x0, warm, tolerances)
     )
-    data = tuple(term._split(count, x0) for term in fixed)
     # Unlike the data, this sees a NaN that a user's function closes over.
     value = stop_gradient(sum(term._total(count, x0) for term in fixed))
+    fixed, unit = _in_like_units(method, fixed, count, x0)
+    data = tuple(term._split(count, x0) for term in fixed)
     numbers = jax.tree.leaves(eqx.filter((method, x0, warm, tolerances), eqx.is_array))
     numbers += jax.tree.leaves(
         [d for t, d in zip(terms, data, strict=True) if not isinstance(t, Proximal)]
@@ -245,15 +319,15 @@ def _solve(
     mix = mixer(run.network, run.mixing, run.mesh)
 
     def on_device(own: Any, shared: Any) -> Any:
-        (data, x, warm), (method, tolerances, status) = own, shared
+        (data, x, warm), (method, tolerances, status, unit) = own, shared
         nodes = Nodes(fixed, data, mix, run)
-        return stop_gradient(_iterate(method, nodes, x, warm, tolerances, status))
+        return stop_gradient(_iterate(method, nodes, x, warm, tolerances, status, unit))
 
-    copies = vary_like(jnp.broadcast_to(x0, (count, len(x0))), status)
+    copies = vary_like(jnp.broadcast_to(x0 / unit, (count, len(x0))), status)
     (state, copies), (found, step_size) = on_devices(
-        on_device, run.mesh, (data, copies, warm), (method, tolerances, status)
+        on_device, run.mesh, (data, copies, warm), (method, tolerances, status, unit)
     )
-    curvature = jax.vmap(fixed[0]._curvature)(data[0], copies).sum(0).mean()
+    curvature = jax.vmap(fixed[0]._curvature)(data[0], copies).sum(0) / unit**2
     valid, k = found.status < Status.NON_FINITE, jnp.where(curvature > 0, curvature, 1)
     x, value = _differentiable(terms, count, found.x, valid, stop_gradient(k))
     rounds, vectors = method.traffic()

@@ -49,6 +49,21 @@ class DSADMM(Method):
         gap = 1 - (1 - nodes.run.network.spectral_gap) ** self.gossip_steps
         return _BETA * curvature / gap
 
+    def has_step_size(self) -> bool:
+        return self.beta is not None
+
+    def rescaled(self, nodes: Nodes, state: ADMMState, factor: Array) -> ADMMState:
+        memories = zip(nodes.terms, state.memories, strict=True)
+        return ADMMState(
+            v=state.v * factor,
+            u=state.u * factor,
+            first=state.first / factor,
+            second=state.second / factor,
+            mixed_v=state.mixed_v * factor,
+            mixed_message=state.mixed_message / factor,
+            memories=tuple(t._rescaled_memory(m, factor) for t, m in memories),
+        )
+
     def stiffness(self, step_size: Array) -> Array:
         return step_size * (2 + self.tau.astype(step_size.dtype))
 
@@ -125,10 +140,11 @@ def ds_admm(
 
     The messages are combined so that it takes two rounds, of two vectors each.
 
-    The status is `SOLVED` when the copies agree, and their subgradients cancel, to
-    `atol + rtol * size`. The size is that of x or, if less, the distance over which the
-    objective doubles. `x` and `value` have implicit derivatives for `LeastSquares` and
-    `Logistic` with an `ElasticNet` or none; otherwise asking for one raises.
+    The status is `SOLVED` when the copies agree and their subgradients cancel, entry by
+    entry, and a Newton step confirms that in each unknown. The tolerance is relative to
+    how far the nodes' own minima lie apart. `x` and `value` have implicit derivatives
+    for `LeastSquares` and `Logistic` with an `ElasticNet` or none; otherwise asking for
+    one raises.
 
     Args:
         loss: A `LeastSquares`, a `Logistic`, a `Hinge` or your own `Proximal`.
@@ -137,7 +153,8 @@ def ds_admm(
         x0: Every node's start: a vector, or any pytree if both terms are your own. None
             is 0, for a loss with features.
         beta: The weight of agreement, which decides the speed. None is a quarter of the
-            nodes' mean curvature over the spectral gap. `vmap` over it to tune.
+            nodes' mean curvature over the spectral gap, and rescales features of very
+            different sizes. `vmap` over it to tune.
         relaxation: The length of the first multiplier step. 0 gives the ordinary ADMM.
         tau: The positive weight of the proximal term.
         gossip_steps: Mixes this often in place of once, for as many times the rounds.

@@ -1,6 +1,7 @@
 """The loop of a federated run: its stopping test, its budget and its result."""
 
 import abc
+import dataclasses
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -22,8 +23,16 @@ from jaxopt_suite._core import (
 )
 from jaxopt_suite._kernels import vary_like
 from jaxopt_suite._numerics import flatten, safe_norm
+from jaxopt_suite.distributed._accuracy import (
+    EXACT_DIAGONAL,
+    hessian_diagonal,
+    is_accurate,
+)
 from jaxopt_suite.distributed._clients import Clients, Federation
 from jaxopt_suite.distributed._ledger import Ledger
+
+# Unknowns whose curvatures differ by more than this factor are rescaled.
+_ALIKE = 300
 
 
 class FederatedState(NamedTuple):
@@ -72,6 +81,16 @@ class Method(eqx.Module):
     def _invalid(self) -> Array:
         """Whether a traced setting is out of its range."""
 
+    def _chooses_steps(self) -> bool:
+        """Whether its step sizes are its own, so that it may rescale the unknowns."""
+        return False
+
+    def _resumed(
+        self, warm: FederatedState, fresh: FederatedState, rescaled: Array
+    ) -> FederatedState:
+        """Returns the state from which an earlier run goes on."""
+        return warm
+
     def _first(self, clients: Clients, x: Array, key: Array) -> FederatedState:
         x = vary_like(x, clients.mean_gradient(x), key, eqx.filter(self, eqx.is_array))
         state = self._start(clients, x, jax.random.fold_in(key, 0))
@@ -103,29 +122,56 @@ def _loop(
     limits: Limits,
     **options: Any,
 ) -> tuple[Solution, FederatedState]:
+    at = vary_like(x0, clients.mean_gradient(x0))
+    diagonal = hessian_diagonal(lambda v: clients.mean_bend(at, v), at)
+    rescaled = (diagonal.min() > 0) & (diagonal.max() > _ALIKE * diagonal.min())
+    rescaled &= method._chooses_steps() and len(x0) <= EXACT_DIAGONAL
+    unit = jnp.where(rescaled, lax.rsqrt(diagonal), 1)
+    clients = dataclasses.replace(clients, unit=unit)
+    diagonal = jnp.where(
+        abs(diagonal) > 0,
+        abs(diagonal),
+        jnp.where(abs(diagonal).max() > 0, abs(diagonal).max(), 1),
+    )
     state = method._first(clients, x0, key)
     if warm is not None:
         checks.same_shapes("init.state", warm, "this method and problem", state)
-        state = vary_like(
-            jax.tree.map(lambda a, b: a.astype(b.dtype), warm, state), state, warm
-        )
+        cast = jax.tree.map(lambda a, b: a.astype(b.dtype), warm, state)
+        state = vary_like(method._resumed(cast, state, rescaled), state, warm)
 
-    def examine(x: Array) -> tuple[Array, Array]:
-        """Returns the norm of the mean gradient, and the mean norm of the clients'."""
+    def gradients(x: Array) -> tuple[Array, Array, Array]:
+        """The means of the clients' gradients, their magnitudes and their norms."""
 
-        def own(data: Any) -> tuple[Array, Array]:
+        def own(data: Any) -> tuple[Array, Array, Array]:
             gradient = clients.gradient(x, data)
-            return gradient, safe_norm(gradient)
+            return gradient, abs(gradient), safe_norm(gradient)
 
-        gradient, typical = clients.mean(own)
-        return safe_norm(gradient), typical
+        return clients.mean(own)
 
     x0 = vary_like(x0, state)
-    first, typical = examine(x0)
+    first, _, typical = gradients(x0)
 
     def tolerance_at(typical: Array) -> Array:
         # If the clients share a minimiser, all their gradients vanish there.
-        return limits.atol + limits.rtol * (typical + first / 100)
+        floor = (safe_norm(first) + safe_norm(diagonal * x0)) / 100
+        return limits.atol + limits.rtol * (typical + floor)
+
+    def examine(x: Array, wanted: Array) -> tuple[Array, Array]:
+        """Returns the norm of the true gradient, and whether x is a solution."""
+        gradient, terms, typical = gradients(x)
+        norm = safe_norm(gradient)
+        accurate = is_accurate(
+            lambda v: clients.mean_bend(x, v),
+            diagonal,
+            x,
+            gradient,
+            terms=terms,
+            noise=jnp.finfo(x.dtype).eps ** 2 * abs(first),
+            rtol=limits.rtol,
+            atol=0.0,
+            wanted=wanted & (norm <= tolerance_at(typical)),
+        )
+        return norm, accurate | (norm <= limits.atol)
 
     value = clients.mean(lambda data: clients.loss_fn(x0, data))
     trigger = tolerance_at(typical)
@@ -140,10 +186,10 @@ def _loop(
         # Only the true gradient can end the run. It is asked for once the estimate
         # passes, and like the value is no part of the method, so it is not charged.
         estimate = safe_norm(state.gradient)
-        residual, scale = lax.cond(
-            estimate <= trigger, lambda: examine(state.x), lambda: (estimate, typical)
+        wanted = estimate <= trigger
+        residual, solved = lax.cond(
+            wanted, lambda: examine(state.x, wanted), lambda: (estimate, wanted)
         )
-        tolerance = tolerance_at(scale)
         seen = (
             clients.mean(lambda data: clients.loss_fn(state.x, data))
             if watched
@@ -154,9 +200,9 @@ def _loop(
         status = first_status(
             (broken, Status.NON_FINITE),
             (invalid | method._invalid(), Status.INVALID_INPUT),
-            (spent & (residual > tolerance), Status.MAX_STEPS),
+            (spent & ~solved, Status.MAX_STEPS),
         )
-        return Report(state.x, seen, residual, tolerance, status)
+        return Report(state.x, seen, residual, jnp.where(solved, residual, -1), status)
 
     found, state = iterate(
         lambda state: method._next(clients, state, key),

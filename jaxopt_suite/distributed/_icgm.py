@@ -169,6 +169,17 @@ class ICGM(Method):
         given = jax.tree.leaves((self._similarity, self._weight))
         return (jnp.array([0.0, *given]) < 0).any()
 
+    def _chooses_steps(self) -> bool:
+        return self._similarity is None and self._weight is None
+
+    def _resumed(
+        self, warm: FederatedState, fresh: FederatedState, rescaled: Array
+    ) -> FederatedState:
+        # The constants must be those of the units in use.
+        pair = fresh.memory.similarity, warm.memory.similarity
+        similarity = jax.tree.map(lambda a, b: jnp.where(rescaled, a, b), *pair)
+        return warm._replace(memory=warm.memory._replace(similarity=similarity))
+
     def _start(self, clients: Clients, x: Array, key: Array) -> FederatedState:
         similarity = self._similarity or similarity_at(clients, x, self._delegate)
         similarity = Similarity(*(c.astype(x.dtype) for c in similarity))
@@ -203,16 +214,20 @@ class ICGM(Method):
 
             def descend(_: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
                 y, slope, best, least = carry
-                y -= slope / (weight + smoothness)
-                slope = clients.gradient(y, data) + shift + weight * (y - x)
+                y -= clients.unit**2 * slope / (weight + smoothness)
+                slope = (
+                    clients.gradient(y, data)
+                    + shift
+                    + weight * (y - x) / clients.unit**2
+                )
                 if self._local_steps is None:
                     return y, slope, y, least
-                worse = safe_norm(slope) >= least
+                worse = safe_norm(clients.unit * slope) >= least
                 return (
                     y,
                     slope,
                     jnp.where(worse, best, y),
-                    jnp.minimum(safe_norm(slope), least),
+                    jnp.minimum(safe_norm(clients.unit * slope), least),
                 )
 
             first = x, state.gradient, x, jnp.asarray(jnp.inf, x.dtype)
@@ -272,11 +287,10 @@ def icgm(
     and its y is the next x. Then one round of random clients updates g. The losses need
     not be convex, and the more alike they are, the fewer rounds it takes.
 
-    The status is `SOLVED` when the true gradient's norm is at most `atol` plus `rtol`
-    times the mean norm of the clients' gradients, to which a hundredth of the first
-    gradient's norm is added. It is computed only once g passes that test, and is not on
-    the ledger. Derivatives of `x` and `value` are implicit, and need an isolated
-    solution.
+    The status is `SOLVED` when the true gradient is within `rtol` of the clients' own,
+    entry by entry, and a Newton step confirms that in each unknown; or when its norm is
+    at most `atol`. That is tested only once g is small, and is not on the ledger.
+    Derivatives of `x` and `value` are implicit, and need an isolated solution.
 
     Args:
         f: One client's loss, `f(x, its_data, *args)`.

@@ -3,6 +3,7 @@
 import abc
 from typing import Any, ClassVar, NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -59,6 +60,17 @@ class RowLoss(Term):
         features, targets, weights = self._rows(nodes, x)
         return (weights * self._losses(matmul(features, x), targets)).sum()
 
+    def _squares(self, nodes: int, x: Array) -> Array:
+        """Each feature's mean square where it is not 0: a rare one is not small."""
+        features, _, weights = self._rows(nodes, x)
+        present = (weights[..., None] * (features != 0)).sum((0, 1))
+        return (weights[..., None] * features**2).sum((0, 1)) / jnp.where(
+            present > 0, present, 1
+        )
+
+    def _rescaled(self, unit: Array) -> Term:
+        return eqx.tree_at(lambda loss: loss.features, self, self.features * unit)
+
     def _invalid(self) -> Array:
         return jnp.array(False) if self.weights is None else (self.weights < 0).any()
 
@@ -102,6 +114,8 @@ class LeastSquares(RowLoss):
             if len(rows) >= len(x):
                 values, vectors = eigh(matmul(rows.T, rows))
                 basis = vectors.T
+                # The Gram matrix rounds the small ones to noise.
+                values = (matmul(rows, vectors) ** 2).sum(0)
             else:
                 values, vectors = eigh(matmul(rows, rows.T))
                 real = values > len(rows) * jnp.finfo(x.dtype).eps * values[0]
@@ -124,6 +138,9 @@ class LeastSquares(RowLoss):
 
     def _curvature(self, data: _Spectrum, x: Array) -> Array:
         return matmul(data.values, data.basis**2)
+
+    def _bend(self, data: _Spectrum, x: Array, v: Array) -> Array:
+        return matmul(data.values * matmul(data.basis, v), data.basis)
 
 
 class _Margins(NamedTuple):
@@ -157,6 +174,13 @@ class _MarginLoss(RowLoss):
     def _curvature(self, data: _Margins, x: Array) -> Array:
         # Most rows end where the logistic loss is flat. A kink acts as a stiffer bend.
         return (0.1 if self._smooth else 1.0) * matmul(data.weights, data.rows**2)
+
+    def _bend(self, data: _Margins, x: Array, v: Array) -> Array:
+        bends = data.weights
+        if self._smooth:
+            wrong = jax.nn.sigmoid(-matmul(data.rows, x))
+            bends *= wrong * (1 - wrong)
+        return matmul(bends * matmul(data.rows, v), data.rows)
 
     def _invalid(self) -> Array:
         known = (abs(self.targets) == 1) | (self.targets == 0)
@@ -193,6 +217,9 @@ class Logistic(_MarginLoss):
 
     def _memory(self, data: _Margins, x: Array) -> tuple[Array, Array]:
         return x, x
+
+    def _rescaled_memory(self, memory: Any, factor: Array) -> Any:
+        return memory[0] * factor, memory[1] * factor
 
     def _prox(self, data: _Margins, z: Array, k: Array, memory: Any) -> Prox:
         rows, weights = data
@@ -247,6 +274,9 @@ class Hinge(_MarginLoss):
 
     def _memory(self, data: _Margins, x: Array) -> tuple[Array, Array]:
         return jnp.zeros_like(data.weights), x
+
+    def _rescaled_memory(self, memory: Any, factor: Array) -> Any:
+        return memory[0], memory[1] * factor
 
     def _prox(self, data: _Margins, z: Array, k: Array, memory: Any) -> Prox:
         rows, weights = data

@@ -59,6 +59,20 @@ class ProximalGradient(Method):
         limit = 2 if self.nids else 1 + nodes.run.network._extremes[0]
         return 0.95 * limit / jnp.where(most == 0, curvature, most)
 
+    def has_step_size(self) -> bool:
+        return self.learning_rate is not None
+
+    def rescaled(
+        self, nodes: Nodes, state: GradientState, factor: Array
+    ) -> GradientState:
+        return state._replace(
+            x=state.x * factor,
+            z=state.z * factor,
+            gradient=state.gradient / factor,
+            last_x=state.last_x * factor,
+            last_gradient=state.last_gradient / factor,
+        )
+
     def stiffness(self, step_size: Array) -> Array:
         return 1 / step_size
 

@@ -43,7 +43,10 @@ def similarity_at(clients: Clients, x: Array, delegate: int) -> Similarity:
     """Runs power iterations on the Hessians at x."""
 
     def bend(data: Any, v: Array) -> Array:
-        return jax.jvp(lambda x: clients.gradient(x, data), (x,), (v,))[1]
+        v = clients.unit * v
+        return (
+            clients.unit * jax.jvp(lambda x: clients.gradient(x, data), (x,), (v,))[1]
+        )
 
     def own(v: Array) -> Array:
         return clients.one(delegate, lambda data: bend(data, v))

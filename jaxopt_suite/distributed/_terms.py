@@ -50,8 +50,24 @@ class Term(eqx.Module):
     def _curvature(self, data: Any, x: Array) -> Array:
         """A typical second derivative for each unknown."""
 
+    def _bend(self, data: Any, x: Array, v: Array) -> Array:
+        """The Hessian times v, with a typical one in its place at kinks."""
+        return self._curvature(data, x) * v
+
+    def _kinks(self, data: Any, x: Array) -> Array:
+        """The unknowns that are known to rest in a kink."""
+        return jnp.zeros(x.shape, bool)
+
     def _memory(self, data: Any, x: Array) -> Any:
         return None
+
+    def _rescaled(self, unit: Array) -> "Term":
+        """Returns the term for the unknowns `x / unit`, if its `_prox` allows that."""
+        raise NotImplementedError
+
+    def _rescaled_memory(self, memory: Any, factor: Array) -> Any:
+        """Multiplies the points in a memory."""
+        return memory
 
     def _invalid(self) -> Array:
         """Whether finite data is out of its range."""
@@ -102,12 +118,22 @@ class ElasticNet(Term):
         return (data[0] * abs(x) + data[1] * x**2 / 2).sum()
 
     def _prox(self, data: Array, z: Array, k: Array, memory: Any) -> Prox:
-        pull = jnp.clip(k * z, -data[0], data[0])
+        # Unlike a clip, this has the right derivative where z and l1 are both 0.
+        pull = jnp.where(abs(k * z) < data[0], k * z, jnp.sign(z) * data[0])
         x = (k * z - pull) / (k + data[1])
         return Prox(x, pull + data[1] * x)
 
     def _curvature(self, data: Array, x: Array) -> Array:
         return data[1]
+
+    def _kinks(self, data: Array, x: Array) -> Array:
+        return (x == 0) & (data[0] > 0)
+
+    def _rescaled(self, unit: Array) -> Term:
+        l1, l2 = self._weights(unit)
+        return eqx.tree_at(
+            lambda net: (net.l1, net.l2), self, (l1 * unit, l2 * unit**2)
+        )
 
     def _invalid(self) -> Array:
         return (self.l1 < 0).any() | (self.l2 < 0).any()
@@ -197,6 +223,10 @@ class Proximal(Term):
         assert self.prox_fn is not None
         x = self.prox_fn(z, 1 / k, data)
         return Prox(x, k * (z - x))
+
+    def _bend(self, data: Any, x: Array, v: Array) -> Array:
+        found = jax.jvp(jax.grad(lambda x: self._value(data, x)), (x,), (v,))[1]
+        return jnp.where(jnp.isfinite(found), found, 0)
 
     def _curvature(self, data: Any, x: Array) -> Array:
         signs = jnp.sign(jnp.sin(jnp.arange(1, len(x) + 1, dtype=x.dtype) ** 1.5))

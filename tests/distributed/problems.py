@@ -49,4 +49,6 @@ def collectives_in_the_loop(devices):
     text = jax.jit(lambda: lasso(devices, check_every=10).x).lower().compile().as_text()
     kinds = r"all-[\w-]+|reduce-scatter|collective-[\w-]+|ragged-all-to-all|send|recv"
     found = re.findall(rf'= .*? ({kinds})\(.*op_name="([^"]*)"', text)
-    return [kind for kind, place in found if place.count("while/body") == 2]
+    # The stopping test has loops too, in a branch.
+    inner = [(kind, place) for kind, place in found if "cond/branch" not in place]
+    return [kind for kind, place in inner if place.count("while/body") == 2]

@@ -171,3 +171,22 @@ def test_raw_features_or_a_large_offset_are_not_falsely_solved():
         loss = distributed.LeastSquares(*map(np.float32, (features, targets + offset)))
         found = distributed.ds_admm(loss, None, PATH)
         assert found.value <= 1.05 * least if found.success else not offset
+
+
+def test_an_unknown_that_is_exactly_0_has_its_derivative():
+    def fit(targets):
+        loss = distributed.LeastSquares(np.ones((8, 1, 1)), targets)
+        return distributed.ds_admm(loss, None, PATH).x[0]
+
+    np.testing.assert_allclose(jax.grad(fit)(np.zeros((8, 1))), 1 / 8)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_repeated_feature_is_solved_and_a_run_in_odd_units_goes_on(dtype):
+    features = (FEATURES[..., [0, 1, 1]] * [1e-3, 50, 50]).astype(dtype)
+    loss = distributed.LeastSquares(features, TARGETS.astype(dtype))
+    found = distributed.ds_admm(loss, None, PATH).check()
+    rows = features.reshape(-1, 3).astype(float)
+    expected = rows @ np.linalg.lstsq(rows, TARGETS.ravel())[0]
+    np.testing.assert_allclose(rows @ found.x, expected, atol=1e-2)
+    assert distributed.ds_admm(loss, None, PATH, init=found).check().steps <= 2
