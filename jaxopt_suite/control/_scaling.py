@@ -114,7 +114,9 @@ def estimate_scales(
         diagonal
     )
     newton = pool(jnp.fmin(newton, jnp.where(sizes.gradient > 0, room, jnp.inf)))
-    excess = quadratic.pool_rows(violation(model, rows))[:, None]
+    excess = violation(model, rows)
+    excess *= excess > 8 * eps * sizes.rows(abs(x))  # rounding tells of no length
+    excess = quadratic.pool_rows(excess)[:, None]
     gaps = jnp.stack([model.upper - rows, rows - model.lower])
     slack = quadratic.pool_rows(_known(gaps, 0).max(0))[:, None]
     binding = quadratic.pool_rows(model.lower == model.upper)[:, None] | (excess > 0)
