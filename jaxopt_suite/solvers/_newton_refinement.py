@@ -28,9 +28,10 @@ from jaxopt_suite.solvers._rounding import (
 )
 
 # Gradients are sampled at these shares of Newton's step, forward and back.
-_SHARES = np.array([1 / 4, 1 / 6, 1 / 9, 1 / 14])
+# The last is too short to cross a kink, and bounds what the others may find.
+_SHARES = np.array([1 / 4, 1 / 6, 1 / 9, 1 / 14, 1 / 4096])
 # A gradient that a quarter of that step leaves unchanged must pass, so this is over 4.
-_NOISE_FACTOR = 6
+_NOISE_FACTOR = 10
 _MOST_TRIALS = 16
 
 
@@ -92,7 +93,8 @@ class Refinement(NamedTuple):
             # A change of curvature is no rounding, nor is a kink on one side.
             straight = (8 * bend <= linear) & (error > 2 * bend)
             sides = jnp.where(straight, error - 2 * bend, 0).max(1)
-            return jnp.minimum(sides.max(0), 4 * sides.min(0))
+            most = float(2 * _SHARES[0] / _SHARES[-1]) * error[:, -1].max(0)
+            return jnp.minimum(jnp.minimum(sides.max(0), 4 * sides.min(0)), most)
 
         samples = jax.vmap(jax.vmap(stray))(jnp.stack([moves, -moves]))
         return noise(samples), noise(matmul(samples, self.model.directions))

@@ -148,10 +148,10 @@ def family(model, draw_model, floor, contract=False, **settings):
             second = np.zeros((kept, kept))
             if model is not linear:
                 steps = 1e-5 / (abs(moves) / (1e-3 + abs(u))).max(1)
+                # The Hessian at the minimum, where r has nothing left in J's range.
+                final = r[rows] - left @ (left.T @ r[rows])
                 changes = [
-                    r[rows]
-                    @ (jacobian(u + h * v) - jacobian(u - h * v))[rows]
-                    / (2 * h)
+                    final @ (jacobian(u + h * v) - jacobian(u - h * v))[rows] / (2 * h)
                     for h, v in zip(steps, moves, strict=True)
                 ]
                 second = np.stack(changes) @ moves.T
