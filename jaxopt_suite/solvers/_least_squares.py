@@ -22,7 +22,7 @@ from jaxopt_suite._core import (
     stop_gradient,
 )
 from jaxopt_suite._kernels import vary_like
-from jaxopt_suite._numerics import flatten, method_for
+from jaxopt_suite._numerics import GaussNewton, flatten, matmul, method_for
 from jaxopt_suite.solvers._fit_optimality import Fit
 from jaxopt_suite.solvers._marquardt import Marquardt, State
 from jaxopt_suite.solvers._problem import (
@@ -102,7 +102,18 @@ def _least_squares(
 
         linear_solver = lx.CG(rtol=float(jnp.finfo(start.dtype).eps) ** 0.5, atol=0.0)
     valid = is_valid(found)
-    x = implicit_minimum(objective, found, linear_solver, last.verdict.basis)
+    basis, removable = last.verdict.basis, 0
+    if basis.ndim == 2:
+        # In a narrow curved valley the Hessian is sensitive to what is left to remove.
+        linear = GaussNewton(frozen, found.x)
+        step = matmul(basis, matmul(linear.vjp(linear.outputs), basis))
+        removable = jnp.where(found.success, linear.jvp(step), 0)
+    x = implicit_minimum(
+        lambda x: ((residuals(x) - removable) ** 2).sum() / 2,
+        found,
+        linear_solver,
+        basis,
+    )
     if first.size < start.size:
         x = refuse_derivative(
             x,
