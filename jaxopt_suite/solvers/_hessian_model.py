@@ -94,8 +94,12 @@ class Dense(NamedTuple):
         return matmul(abs(self.matrix), moves)
 
     def reach_along(self, moves: Array) -> Array:
-        """As `reach`, for the slopes along the directions."""
-        return matmul(abs(self.root), moves)
+        """As `reach`, for the slopes along the directions.
+
+        The moves cancel along a soft direction, but their rounding inside f does not.
+        """
+        roots = safe_norm(quotient(self.root, self.scales), 1)
+        return quotient(matmul(abs(self.root), moves), jnp.minimum(roots, 1))
 
     def decrement(self, slopes: Array) -> Array:
         """Returns `g @ inv(H) @ g`, from the slopes along the directions."""
