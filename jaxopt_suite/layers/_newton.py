@@ -18,8 +18,7 @@ from jax import Array, lax
 
 from jaxopt_suite._kernels import vary_like
 from jaxopt_suite._numerics.host_linalg import dot, largest
-from jaxopt_suite.layers._blocks import Kind
-from jaxopt_suite.layers._dual import Dual, by_piece, rounding
+from jaxopt_suite.layers._dual import Dual, rounding
 from jaxopt_suite.layers._factors import Factors
 
 _FIRST_PENALTY = 30.0
@@ -58,16 +57,10 @@ def step(
     (x, penalty), root = state, factors.root
     eps = float(jnp.finfo(x.dtype).eps)
     shift = mu / penalty
-    # A large row that is down to its rounding would only disturb the small ones. An
-    # interval moves to meet it. A curved set rounds anew, so its rounding is dropped.
+    # A large row that is down to its rounding would only disturb the small ones, so it
+    # is taken as met.
     first = dual.g - dual.clip(dual.g + shift)
-    curved = by_piece(
-        lambda piece, z: jnp.full(z.shape, piece.kind != Kind.INTERVAL),
-        dual.pieces,
-        first,
-    )
-    met = ~curved & (abs(first) <= noise) & (first != -shift)
-    g, dropped = dual.g - jnp.where(met, first, 0), jnp.where(curved, noise, 0)
+    g = dual.g - jnp.where((abs(first) <= noise) & (first != -shift), first, 0)
 
     def outside(w: Array) -> Array:
         return w - dual.project(w)
@@ -75,8 +68,7 @@ def step(
     def mismatch(z: Array) -> Array:
         """`outside(z + shift) - shift`, without the rounding of a large shift."""
         nearest = dual.project(z + shift)
-        missed = jnp.where(abs(z - nearest) > dropped, z - nearest, 0)
-        return jnp.where(nearest == z + shift, -shift, missed)
+        return jnp.where(nearest == z + shift, -shift, z - nearest)
 
     z = g + dot(root, x)
     missed, outside_jvp = mismatch(z), jax.linearize(outside, z + shift)[1]
