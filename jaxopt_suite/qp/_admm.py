@@ -121,6 +121,8 @@ def run(
 ) -> tuple[Point, Array, Log]:
     """Returns the best point, the status and the log."""
     first_step = log.steps
+    near_start = problem.exact & (start.merit <= precision_of(start.x).near / 10)
+    near_start |= start.error <= 1
 
     def running(state: _State) -> Array:
         return (state.status == RUNNING) & recorder.has_steps(state.log)
@@ -148,7 +150,7 @@ def run(
         state, due = while_loop(
             lambda carry: running(carry[0]) & ~carry[1] & ~carry[0].leads.any,
             advance,
-            (state, (state.point.error <= 1) & (state.review == _FIRST_REVIEW)),
+            (state, near_start & (state.review == _FIRST_REVIEW)),
         )
         point, done = state.point, state.best.passes & ~problem.exact
         wanted = due & ~done & (state.status == RUNNING) & ~state.leads.any

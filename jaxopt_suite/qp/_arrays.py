@@ -1,26 +1,7 @@
-"""Small helpers that the engines share."""
-
-from collections.abc import Callable
-from typing import Any, TypeVar
+"""Entrywise helpers that the engines share."""
 
 import jax.numpy as jnp
 from jax import Array, lax
-
-from jaxopt_suite._core import while_loop
-
-Carry = TypeVar("Carry")
-
-
-def run_if(
-    wanted: Array, fn: Callable[[Carry], Carry], value: Carry, *like: Any
-) -> Carry:
-    """Applies a function if wanted. Under `vmap` it is free unless one wants it."""
-    return while_loop(
-        lambda carry: carry[0],
-        lambda carry: (jnp.bool_(False), fn(carry[1])),
-        (wanted, value),
-        *like,
-    )[1]
 
 
 def finite_or_zero(x: Array) -> Array:

@@ -17,8 +17,12 @@ from jaxtyping import Array, Float
 from jaxopt_suite._core import checks, refuse_derivative
 from jaxopt_suite.qp import _family, _learned
 from jaxopt_suite.qp._family import Family
-from jaxopt_suite.qp._optimality import merit
+from jaxopt_suite.qp._optimality import measure
 from jaxopt_suite.qp._policy import DeepFlexQP
+
+# The error is measured at this tolerance, so that the test clears the noise from zeros
+# as early as it would in a solve.
+_LOOSE = 1e-3
 
 
 class StochasticPolicy(eqx.Module):
@@ -211,11 +215,12 @@ def _certify(
         weight_key, problem_key = jax.random.split(key)
         index = jax.random.randint(problem_key, (), 0, count)
         problem, valid = _family.take(family, index)
+        loose = problem._replace(rtol=jnp.full_like(floor, _LOOSE))
         errors = _learned.unroll(
             problem,
             posterior.sample(key=weight_key),
             unroll_length,
-            lambda state: merit(problem, state.x, state.y) / floor,
+            lambda state: measure(loose, state.x, state.y).error * (_LOOSE / floor),
         )
         # The test's error is in multiples of the floor.
         losses = jnp.clip(jnp.log(errors) / -jnp.log(floor), 0, 1)

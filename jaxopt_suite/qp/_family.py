@@ -58,7 +58,7 @@ def _scaled(arguments: dict[str, Any]) -> tuple[Problem, Array]:
     data, *_ = _arguments.as_data(blocks, vectors, penalties, dtype)
     form = make_form(*data[:3], box=data.box)
     factors = factorize(form, gram=False)
-    rtol = jnp.asarray(precision_of(data.q).rtol, data.q.dtype)
+    rtol = jnp.asarray(precision_of(data.q).policy_floor, data.q.dtype)
     problem = scale(data, form, factors, rtol, 0 * rtol)
     valid = factors.scaling.finite & factors.convex & jnp.isfinite(problem.q).all()
     return problem, valid & ((data.lower <= data.upper) & (data.penalty >= 0)).all()

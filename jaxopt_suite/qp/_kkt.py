@@ -15,7 +15,8 @@ from jax import Array
 
 from jaxopt_suite._core import repeat, while_loop
 from jaxopt_suite._numerics import largest, summarize
-from jaxopt_suite.qp._arrays import finite_or_zero, run_if
+from jaxopt_suite._numerics.branching import only_if
+from jaxopt_suite.qp._arrays import finite_or_zero
 from jaxopt_suite.qp._forms import Form
 from jaxopt_suite.qp._precision import precision_of
 
@@ -150,9 +151,7 @@ def solve_checked(system: System, factors: Any, f: Array, g: Array) -> Pair:
     tolerance, noise = precision_of(f).derivative, precision_of(f).rounding
 
     def attempt(now: _Attempt) -> _Attempt:
-        factors = run_if(
-            now.level > 0, lambda _: factor(system, now.level), now.factors
-        )
+        factors = only_if(now.level > 0, lambda: factor(system, now.level), now.factors)
         start = optax.tree.where(now.level > 0, now.point, zeros)
         point, (dual, primal) = refine(system, factors, (f, now.g), start, noise / 4)
         solved = (
@@ -182,5 +181,9 @@ def solve_checked(system: System, factors: Any, f: Array, g: Array) -> Pair:
     )
     x, y = (jnp.where(last.solved, a, jnp.nan) for a in last.point)
     # With g = 0, that noise is all there is of an x that the rows fix.
-    floor = noise * _COUPLING * largest(form.magnitudes(x, y)[1]) / system.size
-    return jnp.where((abs(x) <= floor) & ~g.any(), 0, x), y
+    floor = noise * largest(form.magnitudes(x, y)[1]) / system.size
+    fixed = (abs(x) <= floor) | (form.box and system.compliance[-len(x) :] == 0)
+    flushed = jnp.where(fixed & ~g.any(), 0, x), y
+    left = residuals(system, (f, g), flushed)
+    holds = unresolved(system, (f, g), flushed, left, tolerance, noise) == 0
+    return jnp.where(holds, flushed[0], x), y

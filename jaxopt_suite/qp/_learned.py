@@ -159,7 +159,15 @@ def run(
 
     def running(carry: tuple[State, Point, Log], end: Array) -> Array:
         _, best, log = carry
-        return wanted & (best.error > 1) & (log.steps < end) & recorder.has_steps(log)
+        # The default tolerance is left to a polish.
+        ripe = problem.exact & (best.merit <= precision_of(best.x).near / 10)
+        return (
+            wanted
+            & (best.error > 1)
+            & ~ripe
+            & (log.steps < end)
+            & recorder.has_steps(log)
+        )
 
     def block(carry: tuple[State, Point, Log]) -> tuple[State, Point, Log]:
         state, step = _choose(problem, policy, carry[0])

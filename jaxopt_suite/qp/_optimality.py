@@ -19,7 +19,7 @@ import optax
 from jax import Array
 
 from jaxopt_suite._core import while_loop
-from jaxopt_suite._numerics import summarize
+from jaxopt_suite._numerics import largest, summarize
 from jaxopt_suite.qp._arrays import finite_or_zero
 from jaxopt_suite.qp._precision import precision_of
 from jaxopt_suite.qp._problem import Problem
@@ -27,8 +27,6 @@ from jaxopt_suite.qp._problem import Problem
 # A row's state is 0 or one of these, signed by the side of its interval: positive for
 # the upper one. A saturated row is broken, and its multiplier is at its penalty.
 ACTIVE, SATURATED = 1, 2
-# Terms under this multiple of `rtol`, beside the largest, may be zeros with noise.
-_NEGLIGIBLE = 100
 _CLEANING_PASSES = 8
 # Far along a flat direction the terms of P x are so large that they excuse any slope.
 # The duality gap is then about the whole objective, and not under this share of it.
@@ -100,6 +98,11 @@ def admissible(problem: Problem, y: Array, limit: Array | float) -> Array:
     """Clips multipliers to a limit, and to 0 on the side where a row has no bound."""
     low = jnp.where(jnp.isfinite(problem.lower), -limit, 0)
     return jnp.clip(y, low, jnp.where(jnp.isfinite(problem.upper), limit, 0))
+
+
+def _negligible(problem: Problem) -> Array:
+    """The share of the largest terms under which others may be zeros with noise."""
+    return 100 * jnp.maximum(problem.rtol, 1e-7)
 
 
 def _evaluate(problem: Problem, x: Array, y: Array) -> tuple[Point, _Failures]:
@@ -192,15 +195,10 @@ def _evaluate(problem: Problem, x: Array, y: Array) -> tuple[Point, _Failures]:
     failures = _Failures(
         failed_rows.astype(x.dtype),
         (dual_errors > 1).astype(x.dtype),
-        (worst > 0) & (worst <= _NEGLIGIBLE * rtol),
+        (worst > 0) & (worst <= _negligible(problem)),
     )
     measures = residuals, relative, errors, given_xPx / 2 + given_qx, doubtful
     return Point(x, y, rows, violation, states, *measures), failures
-
-
-def merit(problem: Problem, x: Array, y: Array) -> Array:
-    """Returns the largest of the relative primal residual, dual residual and gap."""
-    return _evaluate(problem, x, admissible(problem, y, problem.penalty))[0].merit
 
 
 class _Cleaning(NamedTuple):
@@ -219,11 +217,15 @@ def measure(problem: Problem, x: Array, y: Array) -> Point:
     passes.
     """
 
+    def clean(values: Array, marks: Array) -> Array:
+        limit = _negligible(problem) * jnp.maximum(largest(values), 1)
+        return jnp.where((marks > 0) & (abs(values) <= limit), 0, values)
+
     def attempt(now: _Cleaning) -> _Cleaning:
         of_rows, of_entries = problem.form.magnitudes(
             now.failures.entries, now.failures.rows
         )
-        x, y = jnp.where(of_entries > 0, 0, now.x), jnp.where(of_rows > 0, 0, now.y)
+        x, y = clean(now.x, of_entries), clean(now.y, of_rows)
         found, failures = _evaluate(problem, x, y)
         keep = (now.passes == 0) | (found.error <= 1)
         point = optax.tree.where(keep, found, now.point)

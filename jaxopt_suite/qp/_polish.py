@@ -3,6 +3,9 @@
 Each round solves the KKT system of the guessed states, and moves towards that solution
 until a row would leave its state. That row changes state, and the next round begins. A
 good guess needs one round, and a poor one a few more.
+
+Where the solution is not unique, a point can be so large that its terms excuse an
+error. Its flat part is then checked for a slope, and retreats towards 0.
 """
 
 from typing import Any, NamedTuple
@@ -13,8 +16,8 @@ from jax import Array
 
 from jaxopt_suite._core import while_loop
 from jaxopt_suite._numerics import largest, summarize
+from jaxopt_suite._numerics.branching import only_if
 from jaxopt_suite.qp import _kkt
-from jaxopt_suite.qp._arrays import run_if
 from jaxopt_suite.qp._optimality import (
     ACTIVE,
     SATURATED,
@@ -27,9 +30,8 @@ from jaxopt_suite.qp._precision import precision_of
 from jaxopt_suite.qp._problem import Problem
 
 FEW_ROUNDS = 6
-# An oversized solution is not taken: the polish goes on without its flat part, at most
-# this many times. The scaling expects x to stay under the usual size.
-_RETREATS, _USUAL_SIZE = 3, 4
+# The scaling expects x to stay under this size.
+_USUAL_SIZE = 4
 # What a polish looks for. A Farkas vector has no x, and a ray no multipliers.
 SOLUTION, FARKAS, RAY = range(3)
 
@@ -65,7 +67,7 @@ class _Round(NamedTuple):
     result: Polished
     level: Array
     count: Array
-    retreats: Array
+    has_met: Array  # whether any point has met the test, oversized or not
     passed: Array
     done: Array
 
@@ -133,15 +135,18 @@ def _flat_part(
         ],
     )
     steep = abs(slope) > least_slope(slope) * slope_terms
-    bounds = abs(jnp.stack([problem.lower, problem.upper]))
-    terms = form.magnitudes(flat, flat_y)[0] / (10 * precision.oversize)
+    # Does a row hold only by the tolerance that the flat part gives it?
+    excess = jnp.maximum(point.rows - problem.upper, problem.lower - point.rows)
+    excess += precision.rounding / 4 * form.magnitudes(flat, flat_y)[0]
+    rest = jnp.maximum(form.magnitudes(point.x - flat, flat_y)[0], 1)
+    blurred = excess > problem.atol / problem.row_unit + problem.rtol * rest
+    far = (blurred & (point.violation == 0)).any() & (largest(flat) > _USUAL_SIZE)
     return _FlatPart(
         flat,
         flat_y,
         -jnp.sign(slope) * flat,
         steep & (abs(seen) + rounding >= abs(slope) / 2),
-        (((bounds > 0) & (terms > bounds)).any() & (largest(flat) > _USUAL_SIZE))
-        | (largest(flat_y) > precision.oversize),
+        far | (largest(flat_y) > precision.oversize),
     )
 
 
@@ -163,46 +168,48 @@ def polish(
         target, _ = _kkt.refine(system, factors, (-problem.q, bounds), start[:2], noise)
         finite = jnp.isfinite(jnp.concatenate(target)).all()
         x, y = optax.tree.where(finite, target, start[:2])
-        length, states = _ratio_test(problem, start, x, y, sought, noise)
-        dx, dy = x - start.x, y - start.y
-
         found = measure(
             problem, jnp.where(sought == FARKAS, 0, x), jnp.where(sought == RAY, 0, y)
         )
-        flat = run_if(
+        flat = only_if(
             (found.error <= 1)
             & (sought == SOLUTION)
             & (found.doubtful | ~problem.definite),
-            lambda _: _flat_part(problem, system, factors, found),
-            _FlatPart(dx, dy, dx, no, no),
+            lambda: _flat_part(problem, system, factors, found),
+            _FlatPart(x, y, x, no, no),
         )
         retreat = flat.oversized & ~flat.hides_slope
         met = (found.error <= 1) & ~retreat
         found = found._replace(doubtful=flat.hides_slope)
         take = flat.hides_slope | (met & ~now.passed) | beats(found, now.result.best)
         best = optax.tree.where(take & ~retreat, found, now.result.best)
+
+        start, (x, y) = optax.tree.where(
+            retreat,
+            (
+                Guess(found.x, found.y, start.states),
+                (found.x - flat.x, found.y - flat.y),
+            ),
+            (start, (x, y)),
+        )
+        length, states = _ratio_test(problem, start, x, y, sought, noise)
+        dx, dy = x - start.x, y - start.y
         passed, level = now.passed | met, now.level + (length == 1)
         settled = (length == 1) & (passed | (level == _kkt.LEVELS))
-        following = optax.tree.where(
-            retreat,
-            Guess(found.x - flat.x, found.y - flat.y, start.states),
-            Guess(start.x + length * dx, start.y + length * dy, states),
-        )
         return _Round(
-            following,
+            Guess(start.x + length * dx, start.y + length * dy, states),
             Polished(best, jnp.where(flat.hides_slope, flat.descent, dx), dy),
             jnp.where(retreat, 0, level),
             now.count + 1,
-            now.retreats + retreat,
+            now.has_met | (found.error <= 1),
             passed,
             ~retreat & (flat.hides_slope | settled | (found.error <= goal)),
         )
 
     def goes_on(now: _Round) -> Array:
-        allowed = now.passed | (now.retreats > 0) | (now.count < rounds)
-        allowed &= now.retreats <= _RETREATS
+        allowed = now.has_met | (now.count < rounds)
         return ~now.done & allowed & (now.count < many_rounds(problem))
 
     zero = jnp.int32(0)
-    first = _Round(guess, Polished(best, guess.x, guess.y), zero, zero, zero, no, no)
+    first = _Round(guess, Polished(best, guess.x, guess.y), zero, zero, no, no, no)
     return while_loop(goes_on, advance, first, problem.q).result

@@ -24,6 +24,7 @@ class Precision(NamedTuple):
     scale_limit: float  # of a variable's scale, and of its inverse
     proximal: float  # the ADMM's weight on the change in x
     step_range: float  # its step sizes stay within a power of this, and the inverse
+    policy_floor: float  # the error under which training and certificates see no gain
     negligible: float  # is added to the residuals whose ratios steer those
 
 
@@ -41,6 +42,7 @@ SINGLE = Precision(
     scale_limit=2.0**20,
     proximal=1e-5**0.75,
     step_range=1e4,
+    policy_floor=1e-5,
     negligible=1e-6,
 )
 DOUBLE = Precision(
@@ -57,6 +59,7 @@ DOUBLE = Precision(
     scale_limit=2.0**26,
     proximal=1e-6,
     step_range=1e8,
+    policy_floor=1e-8,
     negligible=1e-13,
 )
 

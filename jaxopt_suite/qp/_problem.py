@@ -14,7 +14,8 @@ import numpy as np
 from jax import Array
 
 from jaxopt_suite._numerics import largest, matmul
-from jaxopt_suite.qp._arrays import finite_or_zero, power_of_two, run_if
+from jaxopt_suite._numerics.branching import only_if
+from jaxopt_suite.qp._arrays import finite_or_zero, power_of_two
 from jaxopt_suite.qp._forms import Block, Dense, Form, cholesky, cholesky_solve
 from jaxopt_suite.qp._precision import precision_of
 from jaxopt_suite.qp._scaling import Scaling, equilibrate, equilibrate_blocks
@@ -100,12 +101,12 @@ def factorize(form: Form, *, gram: bool) -> Factors:
     pivots = lower.diagonal() ** 2 / diagonal
     least = jnp.where(jnp.isfinite(pivots), pivots, 0).min()
 
-    def inspect(_: Any) -> tuple[Array, Array]:
+    def inspect() -> tuple[Array, Array]:
         definite = (least > precision_of(lower).pivot) & _is_regular(diagonal, lower)
-        return definite, run_if(~definite, lambda _: form.is_convex(), definite)
+        return definite, only_if(~definite, lambda: form.is_convex(), definite)
 
     safe = least > _SAFE_PIVOT * jnp.finfo(lower.dtype).eps
-    definite, convex = run_if(~safe, inspect, (safe, safe))
+    definite, convex = only_if(~safe, inspect, (safe, safe))
     if not gram:
         return Factors(scaling, convex, definite)
     whitened = form.whiten(lower)

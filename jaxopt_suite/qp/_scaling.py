@@ -20,8 +20,9 @@ from jaxopt_suite.qp._forms import Form
 from jaxopt_suite.qp._precision import precision_of
 
 _PASSES = 10
-# Entries such as cos(pi / 2) would drag a geometric mean down by many decades.
-_NOISE = 1e-6
+# Entries such as cos(pi / 2) would drag a geometric mean down by many decades. They
+# are under the first share of both their row and their column, or the second of one.
+_NOISE, _ROUNDOFF = 1e-6, 1e-13
 
 
 class Scaling(NamedTuple):
@@ -89,7 +90,7 @@ def equilibrate(form: Form) -> Scaling:
         # P weighs as much as the largest column. With less, a variable in few rows
         # could never catch up, and its scale would grow until it hid the others' costs.
         norms = of_p * (_inverse_or_one(size) * of_c.max(initial=1)) + of_c
-        ratio = jnp.where(norms > 0, norms / norms.mean(), 1)
+        ratio = jnp.where(norms > _ROUNDOFF**2 * norms.mean(), norms / norms.mean(), 1)
         following = jnp.clip(proposal / jnp.sqrt(ratio), limit**-2, limit**2)
         uneven = ((ratio > 4) | (ratio < 1 / 4)).any()
         total = of_p.sum() + of_rows.sum()
@@ -127,7 +128,7 @@ def find_blocks(form: Form) -> Blocks:
 
 
 def _without_noise(form: Form) -> Form:
-    """Returns the magnitudes, with 0 for those that their row and column both dwarf."""
+    """Returns the magnitudes, with 0 for those that look like rounding noise."""
     form = form.map_entries(abs)
     ones = jnp.ones_like(form.diagonal())
     of_p, of_c = form.hessian(ones), form.stored_rows(ones)
@@ -138,7 +139,7 @@ def _without_noise(form: Form) -> Form:
     def keep(entries: Array, a: Array, b: Array) -> Array:
         if not eqx.is_inexact_array(entries):
             return entries
-        return jnp.where(jnp.maximum(a, b) > _NOISE, entries, 0)
+        return jnp.where((jnp.maximum(a, b) > _NOISE) & (a > _ROUNDOFF), entries, 0)
 
     return jax.tree.map(keep, form, in_row, in_column)
 

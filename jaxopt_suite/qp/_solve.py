@@ -59,13 +59,14 @@ def solve_qp(
 
     Batch it with `jax.vmap`. The point, the multipliers, the value and the violation
     have implicit derivatives in all the data and the penalties, in both modes. Where
-    there is no point (`UNBOUNDED`, `NON_CONVEX`, bad input) those of x are NaN, unless
-    the loss masks the problem out.
+    there is no point (`UNBOUNDED`, `NON_CONVEX`, bad input), or their linear system has
+    no solution, those of x are NaN, unless the loss masks the problem out.
 
     Args:
-        P: The positive semidefinite matrix, (n, n). Its symmetric part is used, so one
-            triangle is not enough. Any matrix may be dense, a BCOO or SciPy sparse. Or
-            the result of `factor_qp`, which then supplies G and A too.
+        P: The positive semidefinite matrix, (n, n). Its symmetric part is used. One
+            triangle alone is refused, or gives `INVALID_INPUT` if it is traced. Any
+            matrix may be dense, a BCOO or SciPy sparse. Or the result of `factor_qp`,
+            which then supplies G and A too.
         q: The linear term, (n,).
         G: The matrix of the inequalities, (rows, n).
         h: Their upper bounds. Any bound is a vector, or one number for all; inf, or
@@ -85,8 +86,8 @@ def solve_qp(
             "auto" chooses by size.
         backend: "native" is the CPU kernel, for dense problems, and "jax" runs
             anywhere. "auto" takes the kernel where it can.
-        init: An earlier solution to start from. The interior-point method only checks
-            whether it is still optimal.
+        init: An earlier solution to start from. The interior-point method tries its
+            active rows, and otherwise starts afresh.
         policy: A `DeepFlexQP` that chooses the ADMM's parameters for its first steps.
             The plain ADMM goes on if those do not suffice, and the test for `SOLVED`
             stays the same. Needs pure JAX.
@@ -94,9 +95,11 @@ def solve_qp(
             the central path where each slack times its multiplier is this number. The
             result itself stays exact. Use it for linear programs, whose exact
             derivative in q is 0. It has no second derivative.
-        rtol: The tolerance on the primal residual, the dual residual and the duality
-            gap, relative to each entry's terms. By default 1e-8, or 1e-5 in float32.
-        atol: An absolute tolerance, added to the relative one. By default 0.
+        rtol: The tolerance on each row, each entry of the gradient and each
+            complementary pair, relative to its own terms. By default 1e-10, or 1e-6 in
+            float32.
+        atol: An absolute tolerance on those and on the duality gap, added to the
+            relative one. By default 0.
         max_steps: The limit on the steps of all methods together.
         history: Whether to record the objective and the residual. Needs pure JAX.
         progress: Whether to show a bar. Needs pure JAX.

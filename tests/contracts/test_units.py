@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.contracts.cases import Solver, row
 from tests.fuzz.harness import families
 
 
@@ -19,3 +20,9 @@ def test_s8_units_do_not_matter(family, dtype):
     assert not tally.wrong, "\n".join(tally.wrong)
     assert tally.share() > 0
     assert tally.reaches(family.floor[dtype]), tally.verdicts
+
+
+@row("S8", Solver)
+def test_s8_every_solver_has_a_family(case):
+    names = {family.name.partition(":")[0] for family in families() if family.contract}
+    assert case.name.partition(":")[0] in names

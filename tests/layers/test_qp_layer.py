@@ -62,3 +62,10 @@ def test_adamw_trains_through_it_and_leaves_it_bit_identical(tmp_path):
     eqx.tree_serialise_leaves(tmp_path / "model.eqx", eqx.combine(params, rest))
     restored = eqx.tree_deserialise_leaves(tmp_path / "model.eqx", model)
     assert eqx.tree_equal(restored.layers[1], base())
+
+
+def test_a_layer_answers_a_conflict_but_no_other_failure():
+    total = {"A": np.ones((1, 3)), "b": [2.0], "ub": 0.5}
+    assert np.isfinite(QPLayer(np.eye(3), **total)(jnp.zeros(3))).all()
+    hurried = QPLayer(np.eye(3), **total | {"b": [1.0]}, method="admm", max_steps=1)
+    assert np.isnan(hurried(jnp.arange(3.0))).all()

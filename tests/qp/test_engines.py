@@ -178,3 +178,78 @@ def test_a_large_row_or_cost_hides_no_small_one(solve):
     assert found.violation.eq[1:].sum() == pytest.approx(1, abs=0.1)
     flat = padded(np.zeros((2, 2)), [big, -1], lb=[1, 0], ub=[2, np.inf])
     assert solve(flat)[0].status != Status.SOLVED
+
+
+def test_a_slight_slope_along_a_ray_is_unbounded(solve):
+    for slope in np.geomspace(1e-7, 1, 15):
+        found, _ = solve(padded(np.diag([1, 0]), [-1, -slope], lb=0))
+        assert found.status == Status.UNBOUNDED, slope
+        assert (found.x >= 0).all()
+
+
+def test_a_ray_beside_a_conflict_is_infeasible(solve):
+    found, _ = solve(padded(np.zeros((2, 2)), [-1, -1], [[-1, 0], [1, 0]], [0, -1]))
+    assert found.status == Status.INFEASIBLE
+    assert found.violation.ineq.sum() == pytest.approx(1)
+
+
+def test_a_large_unrelated_variable_spoils_no_other(solve):
+    for size in 1e3, 1e5, 1e7:
+        p = padded(np.diag([1, 1, 0]), [-size, -1, -2], [[0, 3, 2]], [5], lb=0)
+        found, _ = solve(p)
+        assert found.status == Status.SOLVED
+        np.testing.assert_allclose(found.x[:3], [size, 0, 2.5], 1e-6, 1e-6)
+
+
+def test_a_far_origin_keeps_the_vertex(solve):
+    origin = np.array([3000.0, -3000])
+    G = np.array([[1.0, 2], [2, 1]])
+    p = padded(np.zeros((2, 2)), [-1, -1], G, G @ origin + 0.75, lb=origin)
+    found, _ = solve(p)
+    assert found.status == Status.SOLVED
+    np.testing.assert_allclose(found.x[:2] - origin, 0.25, 0, 2e-3)
+
+
+def test_a_costly_slack_stays_at_zero(solve):
+    for price in 1e4, 1e6, 1e8:
+        lb = [-np.inf, -np.inf, 0]
+        p = padded(np.diag([1, 1, 0]), [-2, -1, price], [[1, 1, -1]], [1], lb=lb)
+        found, _ = solve(p)
+        assert found.status == Status.SOLVED
+        np.testing.assert_allclose(found.x[:3], [1, 0, 0], 0, 1e-5)
+
+
+def test_big_m_rows_hold(solve):
+    G, A = np.c_[np.eye(2), -1e7 * np.eye(2)], [[1, 1, 0, 0]]
+    p = padded(np.zeros((4, 4)), [1, 2, 30, 10], G, [0, 0], A, [5], 0, [3, 4, 1, 1])
+    found, _ = solve(p)
+    assert found.status == Status.SOLVED
+    np.testing.assert_allclose(found.x[:4], [3, 2, 3e-7, 2e-7], 1e-5)
+
+
+def test_slight_negative_curvature_is_not_convex(solve):
+    p = padded([[1, 1.00005], [1.00005, 1]], [0, 0], lb=-1e3, ub=1e3)
+    assert solve(p)[0].status == Status.NON_CONVEX
+
+
+def test_a_derivative_does_not_depend_on_the_units(solve):
+    # In plain units this projects (2, 2, 2) on u0 + u1 <= 3.
+    for units in [1e-2, 1e2, 1e-2], [0.1, 0.1, 1e4], [1e4, 1e-4, 1]:
+        d = np.array(units)
+        found, slopes = solve(padded(np.diag(d**2), -2 * d, [d * [1, 1, 0]], [3]))
+        np.testing.assert_allclose(d * found.x[:3], [1.5, 1.5, 2], 1e-5)
+        weights = np.array([1, 2, 4]) / d
+        assert slopes["h"][0] == pytest.approx(weights[:2].mean(), rel=1e-4)
+        expected = -(weights - [1, 1, 0] * weights[:2].mean(keepdims=True))
+        size = abs(weights).max()
+        np.testing.assert_allclose(d * slopes["q"][:3], expected, 0, 1e-5 * size)
+
+
+def test_a_derivative_that_does_not_exist_is_nan(solve):
+    found, slopes = solve(padded(np.ones((2, 2)), [-1, -1]))
+    assert found.status == Status.SOLVED
+    assert np.isnan(slopes["q"][:2]).all()
+
+
+def test_q7_a_traced_triangle_is_invalid(solve):
+    assert solve(padded([[2, 1], [0, 2]], [-1, -1]))[0].status == Status.INVALID_INPUT

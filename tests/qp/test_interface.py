@@ -176,3 +176,36 @@ def test_a_bound_may_be_one_number_and_a_penalty_needs_its_block():
     np.testing.assert_allclose(found.x, 0.25, 1e-6)
     with pytest.raises(ValueError, match=r"penalty\['ineq'\] needs G"):
         qp.solve_qp(np.eye(2), [-1, -1], ub=0.25, penalty={"ineq": 1.0})
+
+
+@pytest.mark.parametrize("make", [np.triu, np.tril, scipy.sparse.triu, jnp.triu])
+def test_q7_a_concrete_triangle_is_refused(make):
+    with pytest.raises(ValueError, match="one side of its diagonal"):
+        qp.solve_qp(make(np.array([[2.0, 1], [1, 2]])), [-1, -1])
+
+
+def test_pure_jax_solves_portfolios_with_a_turnover_cap():
+    rng, n = np.random.default_rng(1), 40
+    loadings = 0.01 * rng.normal(size=(n, 4)) + 0.01
+    risk = 5 * (loadings @ loadings.T + np.diag(rng.uniform(1e-4, 6e-4, n)))
+    eye, zeros, ones = np.eye(n), np.zeros(n), np.ones(n)
+
+    def invest(returns, held, backend):
+        return qp.solve_qp(
+            np.pad(risk, (0, n)),
+            jnp.append(-returns, zeros),
+            np.block([[eye, -eye], [-eye, -eye], [zeros, ones]]),
+            jnp.hstack([held, -held, 0.5]),
+            np.append(ones, zeros)[None],
+            1.0,
+            np.append(zeros, -np.inf * ones),
+            np.append(0.2 * ones, np.inf * ones),
+            backend=backend,
+        )
+
+    batch = 1e-3 * rng.normal(size=(16, n)), rng.dirichlet(0.5 * ones, 16)
+    kernel, pure = (
+        jax.vmap(invest, (0, 0, None))(*batch, backend).check().x[:, :n]
+        for backend in ("native", "jax")
+    )
+    np.testing.assert_allclose(pure, kernel, 0, 1e-5)

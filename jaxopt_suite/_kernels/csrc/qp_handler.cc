@@ -161,7 +161,7 @@ class Linearized {
       solved = kkt_.holds(x_, y_, tolerance);
       if (!solved && !(attempt == 0 && kkt_.reconcile(tolerance))) ++level;
     }
-    if (solved) kkt_.flush(x_);
+    if (solved) kkt_.flush(x_, y_, tolerance);
     const double sign = solved ? 1 : std::nan("");
     for (int64_t j = 0; j < form_.n; ++j) x[j] = sign * of_variable(j) * s_.variables[j] * x_[j];
     for (int64_t i = 0; i < form_.m; ++i) {

@@ -17,7 +17,7 @@ class Kkt {
       : compliance(arena.take(form.m)), f(arena.take(form.n)), g(arena.take(form.m)), form_(form),
         n_(form.n), m_(form.m), weights_(arena.take(m_)), dual_(arena.take(n_)),
         primal_(arena.take(m_)), work_(arena.take(m_)), row_terms_(arena.take(m_)),
-        gradient_terms_(arena.take(n_)) {}
+        gradient_terms_(arena.take(n_)), flushed_(arena.take(n_)) {}
 
   void factor(int level) {
     const double ratio = kRatios[level] * size();
@@ -54,10 +54,16 @@ class Kkt {
   }
 
   // After `solve`: with g = 0, the regularization leaves noise in an x that the rows fix at 0.
-  void flush(double* x) const {
+  void flush(double* x, const double* y, double tolerance) {
     if (largest(g, m_) > 0) return;
-    const double floor = kDouble.rounding * kCoupling * largest(gradient_terms_, n_) / size();
-    for (int64_t j = 0; j < n_; ++j) x[j] = std::abs(x[j]) <= floor ? 0 : x[j];
+    const double floor = kDouble.rounding * largest(gradient_terms_, n_) / size();
+    for (int64_t j = 0; j < n_; ++j) {
+      const bool fixed = form_.shape.box && compliance[form_.stored + j] == 0;
+      flushed_[j] = fixed || std::abs(x[j]) <= floor ? 0 : x[j];
+    }
+    if (std::equal(x, x + n_, flushed_)) return;
+    find_residuals(flushed_, y);
+    if (holds(flushed_, y, tolerance)) copy(x, flushed_, n_);
   }
 
   // After `solve`: if dependent rows ask for different things, makes g their compromise.
@@ -116,7 +122,7 @@ class Kkt {
 
   Matrices& form_;
   const int64_t n_, m_;
-  double *weights_, *dual_, *primal_, *work_, *row_terms_, *gradient_terms_;
+  double *weights_, *dual_, *primal_, *work_, *row_terms_, *gradient_terms_, *flushed_;
 };
 
 }  // namespace jaxopt_suite::qp

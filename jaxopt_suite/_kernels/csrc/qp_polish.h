@@ -31,36 +31,35 @@ class Polisher {
     const double goal = sought == kSolution ? kGoal / std::max(p.rtol, kGoal) : 1;
     const double noise = sought == kSolution ? kDouble.rounding : p.rtol / 8;
     bool passed = false;
-    for (int round = 0, level = 0, retreats = 0; round < rounds; ++round) {
+    for (int round = 0, level = 0; round < rounds; ++round) {
       solve_on_active_rows(p, level, noise);
-      const bool finite = std::isfinite(std::accumulate(dx, dx + n_, 0.0));
-      const double length = finite ? first_block(p, sought, noise) : 1;
+      if (!std::isfinite(std::accumulate(dx, dx + n_, 0.0))) copy(dx, x_, n_), copy(dy, y_, m_);
       copy(trial_.x, dx, n_), copy(trial_.y, dy, m_);
-      for (int64_t j = 0; j < n_; ++j) dx[j] = finite ? dx[j] - x_[j] : 0;
-      for (int64_t i = 0; i < m_; ++i) dy[i] = finite ? dy[i] - y_[i] : 0;
       if (sought != kSolution) sought == kRay ? zero(trial_.y, m_) : zero(trial_.x, n_);
       p.measure(trial_, goal);
       const double error = trial_.error();
+      bool retreat = false;
       if (error <= 1) rounds = many_rounds();
       if (error <= 1 && sought == kSolution && (trial_.doubtful || !form_.definite)) {
         find_flat_part();
         if ((trial_.doubtful = hides_slope(p))) return std::swap(best, trial_);
-        if (is_oversized(p)) {
-          if (retreats++ == kRetreats) return;
-          for (int64_t j = 0; j < n_; ++j) x_[j] = trial_.x[j] - flat_[j];
-          for (int64_t i = 0; i < m_; ++i) y_[i] = trial_.y[i] - flat_y_[i];
-          level = 0;
-          continue;
-        }
+        retreat = is_oversized(p);
       }
-      if (trial_.beats(best) || (error <= 1 && !passed)) std::swap(best, trial_);
-      passed |= error <= 1;
-      if (error <= goal || (length >= 1 && (passed || ++level == Kkt::kLevels))) return;
-      for (int64_t j = 0; j < n_; ++j) x_[j] += length * dx[j];
+      if (retreat) {
+        for (int64_t j = 0; j < n_; ++j) dx[j] = (x_[j] = trial_.x[j]) - flat_[j];
+        for (int64_t i = 0; i < m_; ++i) dy[i] = (y_[i] = trial_.y[i]) - flat_y_[i];
+      } else {
+        if (trial_.beats(best) || (error <= 1 && !passed)) std::swap(best, trial_);
+        passed |= error <= 1;
+      }
+      const double length = first_block(p, sought, noise);
+      for (int64_t j = 0; j < n_; ++j) x_[j] += length * (dx[j] -= x_[j]);
       for (int64_t i = 0; i < m_; ++i) {
-        y_[i] += length * dy[i];
-        if (finite && lengths_[i] <= length) states_[i] = next_[i];
+        y_[i] += length * (dy[i] -= y_[i]);
+        if (lengths_[i] <= length) states_[i] = next_[i];
       }
+      if (retreat) level = 0;
+      else if (error <= goal || (length >= 1 && (passed || ++level == Kkt::kLevels))) return;
     }
   }
 
@@ -68,7 +67,6 @@ class Polisher {
 
  private:
   static constexpr double kGoal = 16 * kDouble.rounding, kUsualSize = 4;
-  static constexpr int kRetreats = 3;
 
   // Leaves the solution in dx and dy.
   void solve_on_active_rows(const Problem& p, int level, double noise) {
@@ -142,17 +140,19 @@ class Polisher {
     return true;
   }
 
-  // Whether that part inflates the terms, and so the tolerances, far beyond the data.
+  // Whether a row holds only by the tolerance that this part gives it, or y is too large.
   bool is_oversized(const Problem& p) {
-    const double limit = form_.precision.oversize;
+    if (largest(flat_y_, m_) > form_.precision.oversize) return true;
+    if (largest(flat_, n_) <= kUsualSize) return false;
+    for (int64_t j = 0; j < n_; ++j) work_[j] = trial_.x[j] - flat_[j];
+    form_.magnitudes(work_, flat_y_, rows_, terms_);
     form_.magnitudes(flat_, flat_y_, row_terms_, terms_);
-    const bool far = largest(flat_, n_) > kUsualSize;
-    for (int64_t i = 0; far && i < m_; ++i) {
-      for (const double bound : {p.lower[i], p.upper[i]}) {
-        if (bound != 0 && row_terms_[i] > 10 * limit * std::abs(bound)) return true;
-      }
+    for (int64_t i = 0; i < m_; ++i) {
+      const double excess = std::max(trial_.rows[i] - p.upper[i], p.lower[i] - trial_.rows[i]);
+      const double tolerance = p.atol / p.row_unit[i] + p.rtol * std::max(rows_[i], 1.0);
+      if (trial_.violation[i] == 0 && excess + kEps * row_terms_[i] > tolerance) return true;
     }
-    return largest(flat_y_, m_) > limit;
+    return false;
   }
 
   Matrices& form_;

@@ -109,8 +109,7 @@ class Problem {
     copy(cleaned_.x, p.x, n), copy(cleaned_.y, p.y, m);
     for (int pass = 0; pass < kCleaningPasses; ++pass) {
       form.magnitudes(failed_entries_, failed_rows_, row_terms_, gradient_terms_);
-      for (int64_t j = 0; j < n; ++j) cleaned_.x[j] *= gradient_terms_[j] == 0;
-      for (int64_t i = 0; i < m; ++i) cleaned_.y[i] *= row_terms_[i] == 0;
+      clean(cleaned_.x, gradient_terms_, n), clean(cleaned_.y, row_terms_, m);
       if (!evaluate(cleaned_, enough)) break;
     }
     if (cleaned_.error() <= 1) std::swap(p, cleaned_);
@@ -150,6 +149,13 @@ class Problem {
 
   static constexpr int kCleaningPasses = 8;
   static constexpr double kNegligible = 100, kDoubtfulGap = 0.01, kTiny = 1e-290;
+
+  double negligible() const { return kNegligible * std::max(rtol, 1e-7); }
+
+  void clean(double* values, const double* marks, int64_t count) const {
+    const double limit = negligible() * std::max(largest(values, count), 1.0);
+    for (int64_t k = 0; k < count; ++k) values[k] *= marks[k] == 0 || std::abs(values[k]) > limit;
+  }
 
   // Returns whether the point fails, but only in conditions whose terms are all negligible.
   bool evaluate(Point& p, double enough) {
@@ -227,7 +233,7 @@ class Problem {
     p.doubtful = !form.definite && (exact || (given_gap > atol && std::abs(gap) > kDoubtfulGap * cost));
     p.doubtful |= exact && largest(p.y, m) > form.precision.oversize * gradient_size;
     const double worst = std::max(failed_row / size, failed_entry / gradient_size);
-    return worst > 0 && worst <= kNegligible * rtol;
+    return worst > 0 && worst <= negligible();
   }
 
   Sizes* sizes_;

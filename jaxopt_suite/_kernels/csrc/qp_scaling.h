@@ -38,7 +38,7 @@ class Scaling {
     reset();
     find_blocks();
     find_ruiz();
-    if (finite && passes_ > 1) {
+    if (finite && (passes_ > 1 || !even_in_c_)) {
       find_geometric();
       apply(0);
       find_ruiz();
@@ -53,7 +53,7 @@ class Scaling {
 
  private:
   static constexpr int kRuizPasses = 10, kGeometricPasses = 10;
-  static constexpr double kNoise = 1e-6;
+  static constexpr double kNoise = 1e-6, kRoundoff = 1e-13;
 
   void reset() {
     std::fill_n(variables, n_, 1), std::fill_n(rows, form_.m, 1), std::fill_n(cost, n_ + 1, 1);
@@ -123,7 +123,8 @@ class Scaling {
     });
     const auto each = [&](auto visit) {
       every([&](int64_t i, int64_t j, double value) {
-        if (std::abs(value) > kNoise * std::min(totals_[i], totals_[all + j])) visit(i, j, value);
+        const double noise = kNoise * std::min(totals_[i], totals_[all + j]);
+        if (std::abs(value) > std::max(noise, kRoundoff * totals_[i])) visit(i, j, value);
       });
     };
     zero(sums_, 2 * all + n_), zero(counts_, all + n_), zero(d_, n_);
@@ -163,10 +164,13 @@ class Scaling {
       size = largest(of_p_, n_);
       double weight = 1;
       for (int64_t j = 0; j < n_; ++j) weight = std::max(weight, norms_[j] *= d[j]);
+      const auto [least, most] = std::minmax_element(norms_, norms_ + n_);
+      even_in_c_ = *most <= 100 * *least;
       for (int64_t j = 0; j < n_; ++j) {
         norms_[j] += of_p_[j] * (inverse_or_one(size) * weight);
         mean += norms_[j] / n_;
       }
+      for (int64_t j = 0; j < n_; ++j) norms_[j] *= norms_[j] > kRoundoff * kRoundoff * mean;
       const bool uneven = std::any_of(norms_, norms_ + n_, [=](double norm) {
         return norm > 4 * mean || (norm > 0 && norm < mean / 4);
       });
@@ -186,6 +190,7 @@ class Scaling {
   const int64_t n_, stored_;
   double *d_, *e_, *of_p_, *norms_, *sums_, *counts_, *totals_;
   int passes_ = 0;
+  bool even_in_c_ = false;  // whether the last pass found C's columns alone of similar size
 };
 
 }  // namespace jaxopt_suite::qp

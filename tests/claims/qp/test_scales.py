@@ -39,7 +39,7 @@ def planted(rng, decades):
 
 @pytest.mark.parametrize("backend", ["native", "jax"])
 @pytest.mark.parametrize("dtype", ["float64", "float32"])
-def test_solved_is_right_unless_the_units_are_extreme(backend, dtype):
+def test_solved_is_right_in_any_units(backend, dtype):
     solve = jax.jit(functools.partial(qp.solve_qp, backend=backend))
     for decades in (2, 3, 6):
         rng, solved, false = np.random.default_rng(0), 0, 0
@@ -52,5 +52,5 @@ def test_solved_is_right_unless_the_units_are_extreme(backend, dtype):
                     1e-5 if dtype == "float64" else 5e-3
                 )
         print(f"{backend} {dtype} 1e{decades}: {solved} SOLVED, {false} falsely")
-        if decades <= (3 if backend == "native" or dtype == "float64" else 2):
-            assert (false, solved >= 490) == (0, True)
+        assert false == 0
+        assert solved >= 490

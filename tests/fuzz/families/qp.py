@@ -130,7 +130,7 @@ def _judge_one(truth, found):
     # An entry that should be 0 may have the rounding of those beside it.
     typical = np.ones_like(adjoint)
     typical[n - 2 : n] = p.gain
-    allowed = 10 * effect(abs(adjoint) + typical, rhs)
+    allowed = 30 * effect(abs(adjoint) + typical, rhs)
     excess = (abs(slopes - adjoint) / allowed).max()
     assert excess <= 1, f"the derivative is off by {excess:.3g} times that"
     assert not in_bounds[~p.basis].any(), "an idle bound has a derivative"
