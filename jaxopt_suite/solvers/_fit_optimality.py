@@ -24,6 +24,7 @@ from jaxopt_suite._numerics import (
     singular_values,
     unit_images,
 )
+from jaxopt_suite.solvers._checked_solves import least_eigenvalue, refined_solve
 from jaxopt_suite.solvers._rounding import (
     ALWAYS_FORMED,
     on_plateau,
@@ -34,13 +35,16 @@ from jaxopt_suite.solvers._rounding import (
     rank_threshold,
     row_lengths,
     singular,
-    small_entries,
     when,
 )
 
 _CURVATURE_PROBES = 3
 # Rounding inside the residuals is measured over this many spacings of x.
 _NOISE_PROBES, _NOISE_REACH = 5, 256
+# A step may be rough, but the test's solves must finish. They get this many times more.
+_TEST_STEPS = 10
+# Each length that probes estimate may be off by about this factor.
+_SPREAD_MARGIN = 2
 
 
 class Point(NamedTuple):
@@ -140,7 +144,9 @@ class Fit(NamedTuple):
         if point.gram is not None:
             verdict, decided = self._by_cholesky(point)
             return when(due & ~decided, lambda: self._by_qr(point), verdict, point.x)
-        return self._by_products(point) if point.columns is None else self._by_qr(point)
+        if point.columns is None:
+            return self._by_products(point, due)
+        return self._by_qr(point)
 
     def _measure(self, point: Point) -> tuple[Array, Array]:
         """Returns `noise` and `settled`, with the rounding of terms not seen in J.
@@ -319,41 +325,59 @@ class Fit(NamedTuple):
             basis,
         ), scales == 0
 
-    def _by_products(self, point: Point) -> Verdict:
-        """Judges a slightly and a barely damped step of conjugate gradients.
+    def _by_products(self, point: Point, due: Array) -> Verdict:
+        """Judges a Gauss-Newton step whose error conjugate gradients can bound."""
+        x, r, eps = point.x, point.residuals, precision(point.x)
+        linear, units = GaussNewton(self.residual_fn, x), quotient(1, point.lengths)
+        size, blur = safe_norm(r), safe_norm(point.noise)
+        steps, counted = _TEST_STEPS * self.cg_steps, jnp.sign(point.lengths)
 
-        A third moves only the unknowns with small slopes, which the rest would drown.
-        """
-        r, eps, ones = point.residuals, precision(point.x), jnp.ones_like(point.x)
-        linear = GaussNewton(self.residual_fn, point.x)
+        def gram(v: Array) -> Array:
+            return units * linear.matvec(units * v)
 
-        def removable_at(setting: tuple[Array, Array]) -> tuple[Array, Array, Array]:
-            shift, moving = setting
-            d = self.solve_by_products(point, moving, shift)
-            image = self.image(point, d)
-            left = point.slopes - quotient(linear.vjp(image), point.lengths) - shift * d
-            length = jnp.hypot(safe_norm(image), eps * safe_norm(d))
-            q = quotient(image, length)
-            found = abs(matmul(q, r)) - matmul(abs(q), point.noise)
-            # At the first shift, an unfinished solve has missed at most this.
-            left = safe_norm(moving * left)
-            missed = left / eps**0.25 - safe_norm(point.noise)
-            most = self.atol + self.rtol * matmul(abs(q), abs(r))
-            finished = moving.all() | (100 * left <= safe_norm(moving * point.slopes))
-            finished &= (shift < eps) | (missed <= most)
-            return found, missed, (found <= most) & finished
+        def hessian(v: Array) -> Array:
+            return gram(v) + size * units * self.second_order(point)(units * v)
 
-        shifts = vary_like(jnp.array([eps**0.5, eps**2, eps**2], r.dtype), r)
-        moving = jnp.stack([ones, ones, small_entries(point.slopes)])
-        found, missed, own = lax.map(removable_at, (shifts, moving))
-        removable = jnp.maximum(jnp.maximum(found.max(), missed[0]), 0)
-        passed = point.settled.all() & (
-            removable <= self.atol + self.rtol * safe_norm(r)
-        )
-        passed = passed & own.all()
-        flat = (point.lengths == 0) & passed & r.any()
-        solved = passed & ~self._on_plateau(point, flat)
-        return self.untested(point)._replace(solved=solved, removable=removable)
+        def confirm() -> tuple[Array, Array]:
+            # Rounding spreads to the unknowns of a residual, and on to their residuals.
+            errors = point.noise + (eps + self.rtol / r.size**0.5) * abs(r)
+            by_column = units * row_lengths(lambda z: linear.vjp(errors * z), r)
+            spread = quotient(
+                row_lengths(lambda z: linear.jvp(units * by_column * z), x),
+                row_lengths(lambda z: linear.jvp(units * z), x),
+            )
+            least = least_eigenvalue(gram, counted, steps)
+            # A residual of the solve hides at most its length over sqrt(least) of r.
+            most = (by_column + eps * by_column.max() + self.atol) * jnp.sqrt(
+                least / x.size
+            )
+            d, reached = refined_solve(
+                gram,
+                (least > 0) * point.slopes,
+                lambda _, left: (abs(left) <= most).all(),
+                steps,
+            )
+            image = linear.jvp(units * d)
+            q = abs(quotient(image, safe_norm(image)))
+            removable = jnp.maximum(safe_norm(image) - matmul(q, point.noise), 0)
+            allowed = self.rtol * abs(r) + _SPREAD_MARGIN * (point.noise + spread)
+            passed = (least > 0) & reached & (abs(image) <= self.atol + allowed).all()
+            passed &= removable <= self.atol + self.rtol * matmul(q, abs(r))
+            passed = when(
+                due & passed,
+                lambda: least_eigenvalue(hessian, counted, steps) > 0,
+                jnp.array(False),
+                x,
+            )
+            return passed, jnp.where(least > 0, removable, unknown.removable)
+
+        root = _is_rounding(point) & (blur <= eps ** (2 / 3) * safe_norm(linear.jvp(x)))
+        root |= (size + blur <= self.atol) | (point.value == 0) & (size == 0)
+        unknown = self.untested(point)
+        due &= point.settled.all() & ~root
+        passed, removable = when(due, confirm, (unknown.solved, unknown.removable), x)
+        passed &= ~self._on_plateau(point, (point.lengths == 0) & passed)
+        return unknown._replace(solved=root | passed, removable=removable)
 
 
 def _units(lengths: Array) -> Array:

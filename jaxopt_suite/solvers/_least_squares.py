@@ -97,10 +97,13 @@ def _least_squares(
         best_by="value",
         **options,
     )
+    sign = 1
     if linear_solver is None and method == "cg":
-        import lineax as lx
+        from jaxopt_suite.solvers._hessian_solver import CheckedCG
 
-        linear_solver = lx.CG(rtol=float(jnp.finfo(start.dtype).eps) ** 0.5, atol=0.0)
+        # It refuses a negative Hessian, so an unconfirmed point's derivative is NaN.
+        linear_solver = CheckedCG()
+        sign = jnp.where(found.status == Status.STALLED, -1, 1)
     valid = is_valid(found)
     basis, removable = last.verdict.basis, 0
     if basis.ndim == 2:
@@ -109,7 +112,7 @@ def _least_squares(
         step = matmul(basis, matmul(linear.vjp(linear.outputs), basis))
         removable = jnp.where(found.success, linear.jvp(step), 0)
     x = implicit_minimum(
-        lambda x: ((residuals(x) - removable) ** 2).sum() / 2,
+        lambda x: sign * ((residuals(x) - removable) ** 2).sum() / 2,
         found,
         linear_solver,
         basis,
@@ -173,14 +176,14 @@ def least_squares_lm(
         scaling: "columns" is the D above, which "cg" estimates. "uniform" gives all
             unknowns D's largest entry, which keeps a network's units from saturating.
             "auto" takes that if `x0` has several arrays and a matrix among them.
-        cg_steps: The most steps of conjugate gradients in one step, or in one test of
-            optimality, which too few cannot pass.
+        cg_steps: The most steps of conjugate gradients in one step. A solve in the test
+            of optimality has ten times as many, and too few cannot pass it.
         rtol: The relative tolerance. None is the root of the dtype's precision.
         atol: The absolute tolerance, in the residuals' units. None is 0.
         max_steps: The step limit. Failed steps count.
         init: An earlier solution, to start from in place of `x0`.
         linear_solver: A lineax solver for the Hessian in derivatives. None is a dense
-            LU factorization, or `lineax.CG` where the method is "cg".
+            LU factorization, or checked conjugate gradients where the method is "cg".
         history: Whether to record the value and the residual at each step.
         progress: Whether to show a bar.
 

@@ -115,9 +115,9 @@ def _minimize(
         **options,
     )
     if linear_solver is None and not small:
-        import lineax as lx
+        from jaxopt_suite.solvers._hessian_solver import CheckedCG
 
-        linear_solver = lx.CG(rtol=float(jnp.finfo(x.dtype).eps) ** 0.5, atol=0.0)
+        linear_solver = CheckedCG()
     x, value = at_minimum(problem, found, linear_solver, state.basis)
     return NewtonSolution(
         x=x,
