@@ -154,6 +154,31 @@ def test_unfinished_conjugate_gradients_certify_nothing():
     assert solution.status != Status.SOLVED
 
 
+def test_matrix_free_fits_with_heavy_rows_are_right_or_stall():
+    rng = np.random.default_rng(0)
+    matrix, y, change = (np.float32(rng.normal(size=n)) for n in ((90, 66), 90, 90))
+
+    @jax.jit
+    def fit(weights):
+        def solve(y):
+            found = solvers.least_squares_lm(
+                lambda x: weights * (matrix @ x - y), np.zeros(66), method="cg"
+            )
+            return found.x, found.status
+
+        return jax.jvp(solve, (y,), (change,), has_aux=True)
+
+    for heavy, expected in (10, Status.SOLVED), (1e5, Status.STALLED):
+        weights = np.where(np.arange(90) < 5, heavy, 1.0)
+        x, slope, status = fit(weights)
+        assert status == expected
+        if expected == Status.SOLVED:
+            inverse = np.linalg.pinv(weights[:, None] * matrix) * weights
+            assert_close((x, slope), (inverse @ y, inverse @ change), 2e-3)
+        else:
+            assert np.isnan(slope).all()
+
+
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_a_polynomial_in_years_is_right_or_stalls(dtype):
     years = np.arange(1985.0, 2025)

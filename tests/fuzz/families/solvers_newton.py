@@ -168,4 +168,12 @@ FAMILIES = [
     family("robust", ROBUST, (0.95, 0.99)),
     family("cauchy", CAUCHY, (0.95, 0.99)),
     family("matrix-free", LOGISTIC, (0.7, 0.9), shape=(160, 70), method="cg"),
+    family(
+        "years, matrix-free",
+        SQUARES,
+        (0.05, 0.9),
+        shape=(160, 70),
+        years=True,
+        method="cg",
+    ),
 ]
