@@ -16,7 +16,9 @@ import optax
 from jax import Array
 
 from jaxopt_suite._core import RUNNING, Status, first_status, while_loop
+from jaxopt_suite._kernels import vary_like
 from jaxopt_suite._numerics import largest, summarize
+from jaxopt_suite._numerics.branching import only_if
 from jaxopt_suite.qp._optimality import Point, admissible, blank_point, support
 from jaxopt_suite.qp._polish import (
     FARKAS,
@@ -163,10 +165,13 @@ def conclude(
         best, leads = optax.tree.where(now.unpolished, (found, leads), (now.best, left))
         return _Search(best, status, jnp.bool_(False), leads)
 
-    last = while_loop(
-        lambda now: (now.status == RUNNING) & (now.unpolished | now.leads.any),
-        attempt,
-        _Search(best, jnp.int32(RUNNING), rounds > 0, leads),
-        problem.q,
-    )
-    return last.best, last.status
+    def search() -> tuple[Point, Array]:
+        return while_loop(
+            lambda now: (now.status == RUNNING) & (now.unpolished | now.leads.any),
+            attempt,
+            _Search(best, jnp.int32(RUNNING), rounds > 0, leads),
+            problem.q,
+        )[:2]
+
+    nothing = vary_like((best, jnp.int32(RUNNING)), best, problem.q)
+    return only_if((rounds > 0) | leads.any, search, nothing)

@@ -24,6 +24,7 @@ from jaxopt_suite._core import (
 )
 from jaxopt_suite._kernels import Engine, vary_like
 from jaxopt_suite._numerics import matmul
+from jaxopt_suite._numerics.branching import only_if
 from jaxopt_suite.qp import _active_set, _admm, _interior_point, _learned
 from jaxopt_suite.qp._arrays import finite_or_zero
 from jaxopt_suite.qp._forms import is_triangular, make_form
@@ -208,18 +209,19 @@ def solve(data: Data, inputs: Inputs, settings: Settings) -> Outcome:
         near = usable.definite & (point.merit <= precision_of(data.q).near)
         guess = optax.tree.where(near & ~inputs.x.any(), answer[:2], guess)
 
-    def attempt(search: _Search) -> _Search:
+    def search() -> tuple[_Answer, Array, Log]:
         balanced = problem  # a policy keeps the scaling that it was trained in
         if inputs.policy is None:
-            balanced = scale_blocks(data, form, problem)
-        return _attempt(balanced, inputs, settings, recorder, search)
+            balanced = scale_blocks(data, form, factors, problem)
+        no = jnp.bool_(False)
+        return while_loop(
+            lambda search: search.status == RUNNING,
+            functools.partial(_attempt, balanced, inputs, settings, recorder),
+            _Search(answer, status, log, jnp.int32(0), no, no, guess),
+        )[:3]
 
-    no = jnp.bool_(False)
-    answer, status, log, *_ = while_loop(
-        lambda search: search.status == RUNNING,
-        attempt,
-        _Search(answer, status, log, jnp.int32(0), no, no, guess),
-    )
+    so_far = vary_like((answer, status, log), data)
+    answer, status, log = only_if(status == RUNNING, search, so_far)
 
     valid &= status != Status.NON_FINITE
     found = (jnp.where(valid, finite_or_zero(a), 0) for a in answer[:4])

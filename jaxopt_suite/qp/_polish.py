@@ -118,8 +118,10 @@ def _ratio_test(
 
 
 def _flat_part(
-    problem: Problem, system: _kkt.System, factors: Any, point: Point
+    problem: Problem, system: _kkt.System, factors: Any, level: Array, point: Point
 ) -> _FlatPart:
+    # Later levels resolve what is only rounding.
+    factors = only_if(level > 0, lambda: _kkt.factor(system, 0 * level), factors)
     form, precision = problem.form, precision_of(point.x)
     free_y = jnp.where(system.compliance == 0, point.y, 0)
     flat, flat_y = _kkt.null_part(system, factors, (point.x, free_y))
@@ -175,7 +177,7 @@ def polish(
             (found.error <= 1)
             & (sought == SOLUTION)
             & (found.doubtful | ~problem.definite),
-            lambda: _flat_part(problem, system, factors, found),
+            lambda: _flat_part(problem, system, factors, now.level, found),
             _FlatPart(x, y, x, no, no),
         )
         retreat = flat.oversized & ~flat.hides_slope

@@ -13,12 +13,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxopt_suite._kernels import vary_like
 from jaxopt_suite._numerics import largest, matmul
 from jaxopt_suite._numerics.branching import only_if
 from jaxopt_suite.qp._arrays import finite_or_zero, power_of_two
 from jaxopt_suite.qp._forms import Block, Dense, Form, cholesky, cholesky_solve
 from jaxopt_suite.qp._precision import precision_of
-from jaxopt_suite.qp._scaling import Scaling, equilibrate, equilibrate_blocks
+from jaxopt_suite.qp._scaling import (
+    Scaling,
+    equilibrate,
+    equilibrate_blocks,
+    is_one_even_block,
+)
 
 _GOLDEN_RATIO = 0.6180339887498949
 # A singular P leaves a pivot of about eps / v**2 of its diagonal entry, where v is the
@@ -188,10 +194,18 @@ def scale(
     return _scaled(data, form, factors.scaling, _Whole(), **fields)
 
 
-def scale_blocks(data: Data, form: Form, like: Problem) -> Problem:
+def scale_blocks(data: Data, form: Form, factors: Factors, plain: Problem) -> Problem:
     """Returns the same problem with each of its independent blocks at unit size."""
-    fields = {k: getattr(like, k) for k in ("definite", "exact", "rtol", "atol")}
-    return _scaled(data, form, *equilibrate_blocks(form), **fields)
+    fields = {k: getattr(plain, k) for k in ("definite", "exact", "rtol", "atol")}
+    plain = plain._replace(
+        x_cost=jnp.broadcast_to(plain.x_cost, plain.q.shape),
+        row_cost=jnp.broadcast_to(plain.row_cost, plain.lower.shape),
+    )
+    return only_if(
+        ~is_one_even_block(plain.form, factors.scaling),
+        lambda: _scaled(data, form, *equilibrate_blocks(form), **fields),
+        vary_like(plain, plain),
+    )
 
 
 def relaxed(problem: Problem, weight: Array) -> Problem:

@@ -167,6 +167,14 @@ def _geometric(form: Form) -> tuple[Array, Array]:
     return power_of_two(jnp.exp2(variables)), power_of_two(jnp.exp2(rows))
 
 
+def is_one_even_block(scaled: Form, scaling: Scaling) -> Array:
+    """Whether `equilibrate` has left `equilibrate_blocks` nothing to gain."""
+    ones = jnp.ones_like(scaling.variables)
+    linked = scaled.hessian(jnp.zeros_like(ones).at[0].set(1)) != 0
+    norms = scaled.map_entries(jnp.square).stored_columns(jnp.ones_like(scaling.rows))
+    return (linked & (scaling.variables == 1) & (100 * norms >= largest(norms))).all()
+
+
 def equilibrate_blocks(form: Form) -> tuple[Scaling, Blocks]:
     """A scaling that does not depend on the units that the problem came in."""
     blocks = find_blocks(form)

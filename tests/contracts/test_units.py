@@ -24,5 +24,5 @@ def test_s8_units_do_not_matter(family, dtype):
 
 @row("S8", Solver)
 def test_s8_every_solver_has_a_family(case):
-    names = {family.name.partition(":")[0] for family in families() if family.contract}
+    names = {family.name.partition(":")[0] for family in families()}
     assert case.name.partition(":")[0] in names

@@ -76,6 +76,11 @@ class ActiveSet {
 
  private:
   bool is_regular() {
+    double inverse_pivot = 0;  // qp/_problem.py says why large pivots are safe
+    for (int64_t j = 0; j < n_; ++j) {
+      inverse_pivot = std::max(inverse_pivot, root_.inverse[j] * root_.inverse[j] * form_.P.row(j)[j]);
+    }
+    if (inverse_pivot * 1e12 * form_.precision.rounding / 4 < 1) return true;
     return form_.is_regular([&](double* x) {
       root_.solve_lower(x, n_);
       zero(x + n_, padded(n_) - n_);

@@ -41,6 +41,7 @@ class Polisher {
       bool retreat = false;
       if (error <= 1) rounds = many_rounds();
       if (error <= 1 && sought == kSolution && (trial_.doubtful || !form_.definite)) {
+        if (level > 0) kkt_.factor(0);  // later levels resolve what is only rounding
         find_flat_part();
         if ((trial_.doubtful = hides_slope(p))) return std::swap(best, trial_);
         retreat = is_oversized(p);

@@ -42,6 +42,7 @@ def is_optimal(data, solution):
 CASES = [
     Solver(
         name="_core.iterate",
+        exempt={"S8": "a sample method, which tests the loop and is not public"},
         fn=newton,
         data=fit,
         static={"f": softplus_fit},
