@@ -66,6 +66,28 @@ def qp_arguments(
     } | ({"lb": lower[2], "ub": upper[2]} if len(box) else {})
 
 
+def _price_flat_rows(
+    quadratic: Dense, task: Subproblem
+) -> tuple[Dense, Subproblem, Array]:
+    """Moves into the gradient the broken soft rows that a step can hardly change.
+
+    Their penalty is linear, and their multipliers, also returned, are known. Left in,
+    a row near the minimum of its violation would put its bound, and so the QP's scale,
+    arbitrarily far away.
+    """
+    excess = jnp.maximum(task.lower, -task.upper)
+    reach = quadratic.map_entries(abs).rows(task.length)
+    flat = (reach < jnp.finfo(reach.dtype).eps * excess) & jnp.isfinite(task.penalty)
+    y = jnp.where(flat, jnp.where(task.upper < 0, task.penalty, -task.penalty), 0)
+    gradient = quadratic.gradient + quadratic.columns(y)
+    jacobian = jnp.where(flat[:, None], 0, quadratic.jacobian)
+    lower, upper, guess = (
+        jnp.where(flat, 0, x) for x in (task.lower, task.upper, task.y)
+    )
+    task = task._replace(lower=lower, upper=upper, y=guess)
+    return Dense(gradient, quadratic.hessian, jacobian), task, y
+
+
 def dense_model(
     problem_fn: Callable[[Array], tuple[Array, ...]],
     x: Array,
@@ -94,6 +116,7 @@ def dense_model(
         return Dense(gradient, (hessian + hessian.T) / 2, jacobian)
 
     def solve(quadratic: Dense, task: Subproblem) -> tuple[Array, Array, Array]:
+        quadratic, task, of_flat = _price_flat_rows(quadratic, task)
         y, z, z_box = jnp.split(task.y, ends)
         zero, unknown = jnp.zeros_like(quadratic.gradient), (None,) * 5
         guess: Any = (zero, *unknown, y, z, z_box if bounds else zero, None)
@@ -104,7 +127,8 @@ def dense_model(
             rtol=jnp.maximum(jnp.minimum(task.accuracy, task.error / 1e4), floor),
             **qp_options,
         )
-        return found.x, joined(found.y, found.z, found.z_box), found.steps
+        y = jnp.where(of_flat != 0, of_flat, joined(found.y, found.z, found.z_box))
+        return found.x, y, found.steps
 
     none = jnp.zeros(x.shape, bool)
     model = Model(

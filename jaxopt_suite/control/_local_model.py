@@ -12,11 +12,15 @@ from jax import Array
 
 from jaxopt_suite._core import repeat, while_loop
 from jaxopt_suite._numerics import largest
+from jaxopt_suite._numerics.host_linalg import inverse_or_one
 from jaxopt_suite.control._model import Model, Quadratic
 from jaxopt_suite.control._optimality import Point
 from jaxopt_suite.control._scaling import row_mean
 
-_REFINEMENTS = 3
+_LEAST_REFINEMENTS, _MOST_REFINEMENTS = 3, 20
+_ROW_ACCURACY = (
+    0.01  # the share of its tolerance by which a step may miss an active row
+)
 _ACTIVE_SET_CHANGES = 5
 _BISECTIONS = 7  # on the logarithm of a shift, which they find to 20%
 _INVERSE_ITERATIONS = 12
@@ -68,6 +72,14 @@ class NewtonStep(NamedTuple):
     consistent: Array  # whether the step breaks no row, and y has the right signs
 
 
+class _Refined(NamedTuple):
+    d: Array
+    dy: Array
+    error: Array  # of the active rows, relative to their tolerances
+    count: Array
+    running: Array
+
+
 def newton_step(local: LocalModel) -> NewtonStep:
     """Solves on the active set, and corrects that. Relaxed rows keep their y."""
     model, point, quadratic = local.model, local.point, local.quadratic
@@ -111,16 +123,33 @@ def newton_step(local: LocalModel) -> NewtonStep:
         factors, definite = factor(weights)
 
         def solve(slope: Array, offsets: Array) -> tuple[Array, Array]:
-            def refine(carry: tuple[Array, Array]) -> tuple[Array, Array]:
-                d, dy = carry
-                missed = jnp.where(active, offsets + quadratic.rows(d), 0)
-                dy += weights * missed
-                left = slope + quadratic.curve(d) + quadratic.columns(dy)
-                step, of_exact = quadratic.solve(factors, left, missed)
-                return d + step, dy + of_exact + weights * quadratic.rows(step)
+            def misses(d: Array) -> Array:
+                return jnp.where(active, offsets + quadratic.rows(d), 0)
 
-            first = jnp.zeros_like(slope), jnp.zeros_like(offsets)
-            return repeat(_REFINEMENTS, refine, first, weights)
+            def refine(last: _Refined) -> _Refined:
+                missed = misses(last.d)
+                dy = last.dy + weights * missed
+                left = slope + quadratic.curve(last.d) + quadratic.columns(dy)
+                step, of_exact = quadratic.solve(factors, left, missed)
+                d, dy = last.d + step, dy + of_exact + weights * quadratic.rows(step)
+                # A step off its rows would be taken back by the next, and the pair
+                # would pass for the functions' rounding.
+                error = largest(misses(d) * inverse_or_one(point.row_tolerance))
+                gains = (error > _ROW_ACCURACY) & (error < last.error)
+                count = last.count + 1
+                return _Refined(
+                    d, dy, error, count, gains | (count < _LEAST_REFINEMENTS)
+                )
+
+            d, dy = jnp.zeros_like(slope), jnp.zeros_like(offsets)
+            first = _Refined(d, dy, d.sum(), jnp.int32(0), jnp.bool_(True))
+            found = while_loop(
+                lambda last: last.running & (last.count < _MOST_REFINEMENTS),
+                refine,
+                first,
+                weights,
+            )
+            return found.d, found.dy
 
         # Beside the residuals, two samples of their rounding errors.
         y = jnp.where((active | penalized) & involved, point.y, 0)

@@ -244,7 +244,8 @@ def take_step(
         jnp.where(jnp.isfinite(model.upper), penalty, 0),
     )
     y = point.y + jnp.where(done, length, 1) * (y - point.y)
-    y = jnp.where(jnp.isfinite(y).all(), y, point.y)
+    # A step that leads only to NaN says nothing of the multipliers either.
+    y = jnp.where(jnp.isfinite(y).all() & (done | finite), y, point.y)
 
     # After a short step, the shift that would have given its length.
     bent = (
