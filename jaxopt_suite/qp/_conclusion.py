@@ -98,6 +98,7 @@ def _cone(problem: Problem, leads: Leads) -> Problem:
         penalty=zeros + jnp.inf,
         rtol=jnp.full_like(problem.rtol, precision_of(zeros).certificate),
         atol=jnp.zeros_like(problem.atol),
+        floor=jnp.zeros_like(problem.floor),
     )
 
 

@@ -113,7 +113,8 @@ def _evaluate(problem: Problem, x: Array, y: Array) -> tuple[Point, _Failures]:
     row_terms, gradient_terms = form.magnitudes(x, y)
     cost_tolerance = atol / problem.row_cost + tiny
 
-    tolerance = atol / problem.row_unit + rtol * row_terms + tiny
+    size, y_size = (jnp.maximum(largest(a), 1) for a in (x, y))
+    tolerance = atol / problem.row_unit + rtol * row_terms + problem.floor * size + tiny
     excess = rows - jnp.clip(rows, problem.lower, problem.upper)
     violation = jnp.where(abs(excess) > tolerance, excess, 0)
     slack = jnp.where(y > 0, problem.upper - rows, rows - problem.lower)
@@ -126,7 +127,7 @@ def _evaluate(problem: Problem, x: Array, y: Array) -> tuple[Point, _Failures]:
     paid = jnp.where(hard, 0, problem.penalty) * abs(violation)
     primal = jnp.where(hard, excess, 0)
     row_gaps = support(problem, y) - y * rows + paid
-    *of_rows, pair_error, failed_row, y_size, bound, row_gap, given_gap, given_terms = (
+    *of_rows, pair_error, failed_row, bound, row_gap, given_gap, given_terms = (
         summarize(
             largest_of=[
                 primal * problem.row_unit,
@@ -134,7 +135,6 @@ def _evaluate(problem: Problem, x: Array, y: Array) -> tuple[Point, _Failures]:
                 jnp.where(hard, outside, 0),
                 jnp.maximum(inside, jnp.where(hard, 0, outside)),
                 jnp.where(failed_rows, jnp.maximum(row_terms, slack + abs(excess)), 0),
-                y,
             ],
             sums_of=[
                 support(problem, y),
@@ -147,7 +147,8 @@ def _evaluate(problem: Problem, x: Array, y: Array) -> tuple[Point, _Failures]:
 
     dual, unit = Px + problem.q + Cty, problem.x_cost / problem.x_unit
     terms = gradient_terms + abs(problem.q)
-    dual_errors = abs(dual) / (atol / unit + rtol * terms + tiny)
+    noise = jnp.where(terms <= problem.floor * y_size, problem.floor * y_size, tiny)
+    dual_errors = abs(dual) / (atol / unit + rtol * terms + noise + tiny)
     weights = x * problem.x_cost  # a sum with these is in the user's units
     found = summarize(
         largest_of=[
@@ -155,7 +156,6 @@ def _evaluate(problem: Problem, x: Array, y: Array) -> tuple[Point, _Failures]:
             dual,
             dual_errors,
             jnp.where(dual_errors > 1, terms, 0),
-            jnp.maximum(abs(x), 1),
             jnp.maximum(jnp.maximum(abs(Px), abs(Cty)), 1),
         ],
         sums_of=[
@@ -163,8 +163,8 @@ def _evaluate(problem: Problem, x: Array, y: Array) -> tuple[Point, _Failures]:
             *(weights * Px, weights * problem.q, weights * dual, abs(weights) * terms),
         ],
     )
-    *of_entries, failed_entry, size, gradient_size = found[:6]
-    xPx, qx, x_gap, given_xPx, given_qx, given_x_gap, given_x_terms = found[6:]
+    *of_entries, failed_entry, gradient_size = found[:5]
+    xPx, qx, x_gap, given_xPx, given_qx, given_x_gap, given_x_terms = found[5:]
 
     cost = jnp.maximum(jnp.maximum(abs(xPx), abs(qx)), abs(bound))
     gap = abs(row_gap + x_gap)

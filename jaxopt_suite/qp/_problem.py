@@ -30,6 +30,9 @@ _GOLDEN_RATIO = 0.6180339887498949
 # A singular P leaves a pivot of about eps / v**2 of its diagonal entry, where v is the
 # last entry of a null vector. This multiple of eps rules that out, unless v < 1e-6.
 _SAFE_PIVOT = 1e12
+# Data in double precision often holds 1e-17 for 0, and a row of such terms cannot be met
+# to a share of them. Beside the largest unknown of a scaled block, this much is noise.
+_FLOOR = 1e-14
 
 
 class Data(NamedTuple):
@@ -77,6 +80,7 @@ class Problem(NamedTuple):
     price: Array  # a hard row's share of the penalty that relaxes them all
     rtol: Array
     atol: Array
+    floor: Array  # the share of the largest unknown under which terms count as 0
     exact: Array  # whether those are the default ones, so that a solution is polished
 
     @property
@@ -190,14 +194,16 @@ def scale(
 ) -> Problem:
     """Returns the problem in the scaling of its factors."""
     fields = {"definite": factors.definite, "exact": jnp.bool_(exact)}
-    fields |= {"rtol": rtol, "atol": atol}
+    fields |= {"rtol": rtol, "atol": atol, "floor": jnp.zeros_like(rtol)}
     return _scaled(data, form, factors.scaling, _Whole(), **fields)
 
 
 def scale_blocks(data: Data, form: Form, factors: Factors, plain: Problem) -> Problem:
     """Returns the same problem with each of its independent blocks at unit size."""
     fields = {k: getattr(plain, k) for k in ("definite", "exact", "rtol", "atol")}
+    fields["floor"] = jnp.minimum(plain.rtol, _FLOOR)
     plain = plain._replace(
+        floor=fields["floor"],
         x_cost=jnp.broadcast_to(plain.x_cost, plain.q.shape),
         row_cost=jnp.broadcast_to(plain.row_cost, plain.lower.shape),
     )

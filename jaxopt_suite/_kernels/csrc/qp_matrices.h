@@ -14,6 +14,7 @@ struct Precision {
 };
 constexpr Precision kSingle = {4 * 0x1p-23, 1e-6, 1e-6, 2e-6, 2e-5, 1e2, 0x1p8, 0x1p4};
 constexpr Precision kDouble = {4 * kEps, 1e-10, 1e-13, 1e-12, 1e-11, 1e4, 0x1p13, 0x1p8};
+constexpr double kFloor = 1e-14;
 constexpr double kPrimalRegularization = 1e-11, kDualRegularization = 1e-7, kScaleLimit = 0x1p26;
 
 inline double power_of_two(double x) {

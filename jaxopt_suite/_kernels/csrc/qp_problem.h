@@ -139,6 +139,7 @@ class Problem {
   double *q, *lower, *upper, *penalty, *x_unit, *row_unit;
   double *x_cost, *row_cost;  // the unit of the objective, in each one's block
   double rtol = 0, atol = 0;
+  double floor = 0;
   bool exact = false;             // whether the tolerances are the default ones
   bool rounds_to_single = false;  // whether a point is tested as float32 returns it
 
@@ -179,12 +180,12 @@ class Problem {
       p.relative[kind] = std::max(p.relative[kind], residual);
       p.errors[kind] = std::max(p.errors[kind], error);
     };
-    const double size = std::max(largest(p.x, n), 1.0);
+    const double size = std::max(largest(p.x, n), 1.0), y_size = std::max(largest(p.y, m), 1.0);
     double support_sum = 0, gap = 0, failed_row = 0, failed_entry = 0;
     double given_gap = 0, given_terms = 0, given_cost = 0;  // in the user's units
     for (int64_t i = 0; i < m; ++i) {
       const double row = p.rows[i], y = p.y[i];
-      const double tolerance = atol / row_unit[i] + rtol * row_terms_[i] + kTiny;
+      const double tolerance = atol / row_unit[i] + rtol * row_terms_[i] + floor * size + kTiny;
       const double excess = row - clip(row, lower[i], upper[i]);
       const double slack = y == 0 ? 0 : std::max(y > 0 ? upper[i] - row : row - lower[i], 0.0);
       const double room = penalty[i] - (excess > 0 ? y : -y);
@@ -214,7 +215,8 @@ class Problem {
     for (int64_t j = 0; j < n; ++j) {
       const double residual = Px_[j] + q[j] + Cty_[j], unit = x_cost[j] / x_unit[j];
       const double terms = gradient_terms_[j] + std::abs(q[j]), weight = p.x[j] * x_cost[j];
-      const double error = std::abs(residual) * unit / (atol + rtol * terms * unit + kTiny);
+      const double allowed = rtol * terms + (terms <= floor * y_size ? floor * y_size : 0);
+      const double error = std::abs(residual) * unit / (atol + allowed * unit + kTiny);
       note(1, std::abs(residual), unit, error);
       if ((failed_entries_[j] = error > 1)) failed_entry = std::max(failed_entry, terms);
       gradient_size = std::max({gradient_size, std::abs(Px_[j]), std::abs(Cty_[j])});
@@ -231,7 +233,7 @@ class Problem {
     for (double& error : p.errors) error = std::min(error, 1e300);
     if (!std::isfinite(gap)) p.forget();
     p.doubtful = !form.definite && (exact || (given_gap > atol && std::abs(gap) > kDoubtfulGap * cost));
-    p.doubtful |= exact && largest(p.y, m) > form.precision.oversize * gradient_size;
+    p.doubtful |= exact && y_size > form.precision.oversize * gradient_size;
     const double worst = std::max(failed_row / size, failed_entry / gradient_size);
     return worst > 0 && worst <= negligible();
   }

@@ -99,6 +99,7 @@ class Solver {
   // Scales the problem, and prices its hard rows alike in the user's units within each block.
   void pose(const Task<T>& task, double weight, bool without_q) {
     p_.scale(scaling_, task.q, task.lower, task.upper);
+    p_.floor = by_blocks_ ? std::min(p_.rtol, kFloor) : 0;
     if (without_q) zero(p_.q, n_);
     const auto block = [&](int64_t i) { return 2 * scaling_.row_block[i]; };
     std::fill_n(extremes_, 2 * scaling_.blocks, 0);
