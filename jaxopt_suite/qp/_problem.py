@@ -30,7 +30,7 @@ _GOLDEN_RATIO = 0.6180339887498949
 # A singular P leaves a pivot of about eps / v**2 of its diagonal entry, where v is the
 # last entry of a null vector. This multiple of eps rules that out, unless v < 1e-6.
 _SAFE_PIVOT = 1e12
-# Data in double precision often holds 1e-17 for 0, and a row of such terms cannot be met
+# Data in double precision often holds 1e-17 for 0, and no row of such terms can be met
 # to a share of them. Beside the largest unknown of a scaled block, this much is noise.
 _FLOOR = 1e-14
 
