@@ -9,7 +9,8 @@ the magnitudes of its own terms (Oettli and Prager, 1964):
 
 A pair also passes if its product is within `atol`. The duality gap is held to the same
 rule, which adds something only where `atol` is not 0. No scaling of the variables or
-the rows changes the verdict, and no independent block does.
+the rows changes the verdict, and no independent block does. Only terms under
+`Problem.floor` count as 0.
 """
 
 from typing import NamedTuple
