@@ -84,6 +84,7 @@ test-gpu:
 	    -DPython_EXECUTABLE="$$($(PYTHON) -c 'import sys; print(sys.executable)')"
 	cmake --build build/gpu --parallel 4
 	JAXOPT_SUITE_KERNELS=$(abspath build/gpu/libkernels.so) $(PYTHON) -m benchmarks.cuda_kernels
+	JAXOPT_SUITE_KERNELS=$(abspath build/gpu/libkernels.so) $(PYTHON) -m benchmarks.gpu_methods
 
 clean:
 	rm -rf build outputs $(VENV)

@@ -21,6 +21,7 @@ from jax import Array
 
 from jaxopt_suite._core import while_loop
 from jaxopt_suite._numerics import largest, summarize
+from jaxopt_suite._numerics.branching import only_if
 from jaxopt_suite.qp._arrays import finite_or_zero
 from jaxopt_suite.qp._precision import precision_of
 from jaxopt_suite.qp._problem import Problem
@@ -206,7 +207,7 @@ class _Cleaning(NamedTuple):
     point: Point
     x: Array
     y: Array
-    failures: _Failures
+    go_on: Array
     passes: Array
 
 
@@ -223,22 +224,24 @@ def measure(problem: Problem, x: Array, y: Array) -> Point:
         return jnp.where((marks > 0) & (abs(values) <= limit), 0, values)
 
     def attempt(now: _Cleaning) -> _Cleaning:
-        of_rows, of_entries = problem.form.magnitudes(
-            now.failures.entries, now.failures.rows
-        )
-        x, y = clean(now.x, of_entries), clean(now.y, of_rows)
-        found, failures = _evaluate(problem, x, y)
+        found, failures = _evaluate(problem, now.x, now.y)
+
+        def cleaned() -> tuple[Array, Array]:
+            of_rows, of_entries = problem.form.magnitudes(
+                failures.entries, failures.rows
+            )
+            return clean(now.x, of_entries), clean(now.y, of_rows)
+
+        x, y = only_if(failures.negligible, cleaned, (now.x, now.y))
         keep = (now.passes == 0) | (found.error <= 1)
         point = optax.tree.where(keep, found, now.point)
-        return _Cleaning(point, x, y, failures, now.passes + 1)
+        return _Cleaning(point, x, y, failures.negligible, now.passes + 1)
 
-    blank, y = blank_point(problem), admissible(problem, y, problem.penalty)
+    y = admissible(problem, y, problem.penalty)
     return while_loop(
-        lambda now: now.failures.negligible & (now.passes <= _CLEANING_PASSES),
+        lambda now: now.go_on & (now.passes <= _CLEANING_PASSES),
         attempt,
-        _Cleaning(
-            blank, x, y, _Failures(blank.y, blank.x, jnp.bool_(True)), jnp.int32(0)
-        ),
+        _Cleaning(blank_point(problem), x, y, jnp.bool_(True), jnp.int32(0)),
         problem.q,
     ).point
 
