@@ -18,6 +18,8 @@ from jaxopt_suite.control._model import Model, Quadratic, violation
 # differ by more than this factor. The estimates scatter by less.
 _HYSTERESIS = 30
 _SWEEPS = 6  # in which lengths spread along the rows
+# A row that changes this many times more than its tangent suggests tells of no length.
+_CURVED = 1e4
 
 
 class Scales(NamedTuple):
@@ -172,3 +174,30 @@ def estimate_scales(
         cost = _settled(cost, last.cost)
     cost = _known(cost, _known(_known(cost, jnp.inf).min(), 1))
     return Scales(quadratic.unpool(length), cost, block, travel, x)
+
+
+def first_scales(
+    model: Model, x: Array, y: Array, rows: Array, quadratic: Quadratic
+) -> Scales:
+    """Returns the scales at the start, where no multipliers show the rows' curvature.
+
+    Near a stationary point of a broken row, its violation over its gradient is a length
+    far too long. So the lengths are tried, and found again without such rows.
+    """
+    met = jnp.clip(rows, model.lower, model.upper)
+    uphill = jnp.sign(quadratic.columns(jnp.sign(rows - met)))
+
+    def attempt(carry: tuple[Scales, Array, Array]) -> tuple[Scales, Array, Array]:
+        ignored = carry[1]
+        scales = estimate_scales(
+            model, x, y, jnp.where(ignored, met, rows), quadratic, None
+        )
+        trial = jnp.clip(x - uphill * scales.length, model.lb, model.ub)
+        expected = quadratic.map_entries(abs).rows(scales.length) + abs(rows - met)
+        curved = abs(model.evaluate(trial)[1] - rows) > _CURVED * expected
+        curved &= model.soft & (rows != met) & ~ignored
+        return scales, ignored | curved, curved.any()
+
+    blocks = jnp.zeros(quadratic.pool(x).shape, jnp.int32)
+    first = Scales(x, x, blocks, x, x), jnp.zeros(rows.shape, bool), jnp.bool_(True)
+    return while_loop(lambda carry: carry[2], attempt, first, rows, max_steps=2)[0]

@@ -28,7 +28,13 @@ from jaxopt_suite.control._certificates import (
 from jaxopt_suite.control._local_model import local_model
 from jaxopt_suite.control._model import Model, Quadratic
 from jaxopt_suite.control._optimality import Point, Tolerances, measure, row_norms
-from jaxopt_suite.control._scaling import Scales, block_max, estimate_scales, row_mean
+from jaxopt_suite.control._scaling import (
+    Scales,
+    block_max,
+    estimate_scales,
+    first_scales,
+    row_mean,
+)
 from jaxopt_suite.control._step import Move, Search, overshoot, take_step
 
 _PATIENCE = 6  # failed line searches in a row
@@ -114,7 +120,7 @@ def start(
     # Under `shard_map`, a gradient in an x that all devices share would be their sum.
     x, y, one = vary_like((x, y, jnp.ones_like(rtol)), evaluated, x, y, rtol, atol)
     quadratic = model.expand(x, y, one)
-    scales = estimate_scales(model, x, y, rows, quadratic, None)
+    scales = first_scales(model, x, y, rows, quadratic)
     penalty = _penalties(model, quadratic, rows, scales.length, scales.cost)
     penalty = _levelled(model, jnp.maximum(penalty, 2 * model.soft * abs(y)))
     tolerances = Tolerances(rtol, atol, x, scales.length)

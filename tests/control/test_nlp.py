@@ -215,17 +215,17 @@ def test_a_maximum_or_a_saddle_of_the_violation_is_no_conflict(row):
     np.testing.assert_allclose(abs(x), [0, 1], atol=1e-7)
 
 
-OVERFLOWS = pytest.mark.xfail(
-    reason="MAX_STEPS: the first lengths are violation / gradient, and overflow",
-    strict=True,
-)
-
-
-@pytest.mark.parametrize(
-    "offset", [1e-20, 1e-40, pytest.param(1e-100, marks=OVERFLOWS)]
-)
+@pytest.mark.parametrize("offset", [1e-20, 1e-40, 1e-100])
 def test_a_broken_row_whose_gradient_all_but_vanishes_is_infeasible(offset):
     start, f, eq = [offset, -offset], (1, 1, 1, -2, 0), (0, 0, 1, 1, 0)
     found, x = solve(start, f, eq, ineq=(1, 1, 0, 0, 0.1), lb=0)
     assert found.status == Status.INFEASIBLE
     np.testing.assert_allclose(x, 0, atol=1e-3)
+
+
+@pytest.mark.parametrize("offset", [1e-10, 1e-20, 1e-40, 1e-100])
+def test_a_start_next_to_a_maximum_of_the_violation_leaves_it(offset):
+    start, f, eq = [offset, -0.7 * offset], (1, 1, 1, -2, 0), (0, 0, 1, 1, 0)
+    found, x = solve(start, f, eq, ineq=(-1, -1, 0, 0, 4))
+    assert found.status == Status.SOLVED
+    np.testing.assert_allclose(abs(x), 2**0.5, 1e-7)
