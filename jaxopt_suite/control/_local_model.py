@@ -18,9 +18,9 @@ from jaxopt_suite.control._optimality import Point
 from jaxopt_suite.control._scaling import row_mean
 
 _LEAST_REFINEMENTS, _MOST_REFINEMENTS = 3, 20
-_ROW_ACCURACY = (
-    0.01  # the share of its tolerance by which a step may miss an active row
-)
+# The share of its tolerance by which a step may miss an active row. Nearly dependent
+# rows turn a stricter demand into long steps that gain nothing.
+_ROW_ACCURACY = 0.25
 _ACTIVE_SET_CHANGES = 5
 _BISECTIONS = 7  # on the logarithm of a shift, which they find to 20%
 _INVERSE_ITERATIONS = 12
