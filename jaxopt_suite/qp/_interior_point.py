@@ -5,7 +5,7 @@ pairs with the slack. On a soft row `room = penalty - z` pairs with the excess; 
 one has no excess. All are eliminated row by row, so the system keeps its pattern.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import optax
@@ -30,6 +30,7 @@ from jaxopt_suite.qp._problem import Problem
 
 _STEPS = 150
 _PATIENCE = 25
+_LARGE_START = 1e6  # the least slack of a second try
 _SOLVES = 2  # for each direction: one, and a refinement
 
 
@@ -95,7 +96,7 @@ def _sides(problem: Problem) -> _Sides:
     return _Sides(finite_or_zero(limit), used, paired, paired & soft)
 
 
-def _start(problem: Problem, sides: _Sides) -> Iterate:
+def _start(problem: Problem, sides: _Sides, least: Any = 1.0) -> Iterate:
     """A least-squares x, and pairs that all have the same product."""
     form = problem.form
     weights = sides.used.any(0).astype(problem.q.dtype)
@@ -103,7 +104,8 @@ def _start(problem: Problem, sides: _Sides) -> Iterate:
     factor = form.factor(jnp.asarray(1e-3, weights.dtype), weights)
     x = form.solve(factor, form.columns(nearest) - problem.q, 1e-6)
     slack = sides.limit - _both(form.rows(x))
-    least = 1 + largest(jnp.where(sides.used, jnp.minimum(slack, 0), 0).ravel())
+    broken = largest(jnp.where(sides.used, jnp.minimum(slack, 0), 0).ravel())
+    least = jnp.maximum(least, 1 + broken)
     penalty = jnp.where(sides.soft, problem.penalty, 0)
     product = least * jnp.sqrt(1 + largest(penalty.ravel()))
     z = jnp.minimum(product / jnp.maximum(slack, least), problem.penalty / 2)
@@ -229,11 +231,16 @@ def _advance(
     keep = met | (point.merit <= jnp.maximum(state.least_merit, precision.near))
     keep &= jnp.isfinite(point.merit)
     tried = state.tried & (steady | ~keep)
-    # Without atol no interior point passes, as every inactive row has a multiplier.
+    # Without atol an interior point passes late, as each inactive row has a multiplier.
     ripe = (problem.atol == 0) & (point.merit <= precision.near) & steady & ~tried
     leads = find_leads(problem, moved.x - now.x, moved.y - now.y, state.radius)
     rounds = jnp.where(met | (ripe & ~leads.any), FEW_ROUNDS, 0)
     rounds = jnp.where(stalled, many_rounds(problem), rounds).astype(jnp.int32)
+    guess = Guess(point.x, point.y, jnp.where(met, point.states, states))
+    guess = optax.tree.where(keep, guess, state.guess)
+    guess = optax.tree.where(
+        stalled & (best.error <= 1), Guess(best.x, best.y, best.states), guess
+    )
     return _State(
         moved,
         best,
@@ -241,7 +248,7 @@ def _advance(
         log,
         jnp.where(lower, point.relative, state.records),
         waited,
-        optax.tree.where(keep, Guess(moved.x, moved.y, states), state.guess),
+        guess,
         jnp.minimum(point.merit, state.least_merit),
         tried | (rounds > 0),
         rounds,
@@ -251,13 +258,9 @@ def _advance(
     )
 
 
-def run(
-    problem: Problem, start: Point, log: Log, recorder: Recorder
+def _run_from(
+    problem: Problem, start: Point, least_slack: Array, log: Log, recorder: Recorder
 ) -> tuple[Point, Array, Log]:
-    """Returns the best point, the status and the log.
-
-    A start that is not 0 is polished first, and otherwise only has to be beaten.
-    """
     sides, last_step = _sides(problem), log.steps + _STEPS
 
     def is_due(state: _State) -> Array:
@@ -286,7 +289,7 @@ def run(
 
     warm = (start.x.any() & recorder.has_steps(log)) | (start.error <= 1)
     first = _State(
-        now=_start(problem, sides),
+        now=_start(problem, sides, least_slack),
         best=start,
         status=first_status((start.passes, Status.SOLVED)),
         log=log,
@@ -302,6 +305,30 @@ def run(
     )
     last = while_loop(running, epoch, first)
     return last.best, last.status, last.log
+
+
+def run(
+    problem: Problem, start: Point, log: Log, recorder: Recorder
+) -> tuple[Point, Array, Log]:
+    """Returns the best point, the status and the log.
+
+    A start that is not 0 is polished first, and otherwise only has to be beaten. Slacks
+    that are too small for the solution jam, so a stall far from it tries larger ones.
+    """
+
+    def is_open(carry: tuple[Point, Array, Log, Array]) -> Array:
+        best, status, _, least = carry
+        jammed = (status == Status.STALLED) & (best.merit > precision_of(least).near)
+        return (least == 1) | (jammed & (least == _LARGE_START))
+
+    def attempt(
+        carry: tuple[Point, Array, Log, Array],
+    ) -> tuple[Point, Array, Log, Array]:
+        best, _, log, least = carry
+        return *_run_from(problem, best, least, log, recorder), least * _LARGE_START
+
+    first = start, jnp.int32(RUNNING), log, jnp.ones_like(start.objective)
+    return while_loop(is_open, attempt, first)[:3]
 
 
 def central_point(problem: Problem, target: Array) -> tuple[Iterate, Array, Array]:

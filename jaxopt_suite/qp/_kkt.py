@@ -14,7 +14,7 @@ import optax
 from jax import Array
 
 from jaxopt_suite._core import repeat, while_loop
-from jaxopt_suite._numerics import largest, summarize
+from jaxopt_suite._numerics import largest, matmul, summarize
 from jaxopt_suite._numerics.branching import only_if
 from jaxopt_suite.qp._arrays import finite_or_zero
 from jaxopt_suite.qp._forms import Form
@@ -108,11 +108,13 @@ def refine(
         )
         found = residuals(system, rhs, point)
         left = unresolved(system, rhs, point, found, tolerance, tolerance)
-        go_on = ((left > 0) & (left < 0.9 * now.left)) | (now.count < 1)
-        go_on |= (left > 0) & (now.count < 2)
+        go_on = (left > 0) & ((left < 0.9 * now.left) | (now.count < 2))
         return _Refinement(point, found, left, go_on, now.count + 1)
 
-    first = residuals(system, rhs, start), system.size, jnp.bool_(True), jnp.int32(0)
+    # A start that already holds is left alone, as a step could only make it drift.
+    given = residuals(system, rhs, start)
+    left = unresolved(system, rhs, start, given, tolerance, tolerance)
+    first = given, left, left > 0, jnp.int32(0)
     last = while_loop(
         lambda now: now.go_on & (now.count < _REFINEMENTS),
         step,
@@ -145,6 +147,8 @@ class _Attempt(NamedTuple):
 def solve_checked(system: System, factors: Any, f: Array, g: Array) -> Pair:
     """Solves from the factors of level 0. The result is NaN unless it passes its test.
 
+    P and the right-hand side must be of about unit size.
+
     Dependent rows that ask for different things get their least-squares compromise.
     """
     form, zeros = system.form, (jnp.zeros_like(f), jnp.zeros_like(g))
@@ -157,9 +161,11 @@ def solve_checked(system: System, factors: Any, f: Array, g: Array) -> Pair:
         solved = (
             unresolved(system, (f, now.g), point, (dual, primal), tolerance, noise) == 0
         )
-        # Otherwise x has run off along a flat direction, and its terms excuse anything.
-        given = jnp.concatenate([f, system.size * now.g, point[1]])
-        solved &= largest(dual) <= 0.01 * largest(given)
+        # A point that has drifted along the null space has terms that excuse anything.
+        solved &= largest(dual) <= 0.01 * largest(jnp.concatenate([f, now.g]))
+        length, energy = largest(point[0]), matmul(point[0], form.hessian(point[0]))
+        cause = jnp.maximum(largest(now.g), energy)
+        solved &= (length <= 1) | (cause >= 100 * noise * length)
         stiff = jnp.where(system.compliance == 0, primal, 0)
         dependent = largest(form.columns(stiff)) < tolerance * largest(stiff)
         dependent &= ~now.reconciled

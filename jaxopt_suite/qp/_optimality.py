@@ -7,8 +7,8 @@ the magnitudes of its own terms (Oettli and Prager, 1964):
     pair i:       the slack of a row whose y_i is not 0  against  the same
     gradient j:   (P x + q + C'y)_j                      against  |P||x| + |q| + |C'||y|
 
-A pair also passes if its product is within `atol`. The duality gap is held to the same
-rule, which adds something only where `atol` is not 0. No scaling of the variables or
+A pair also passes if its product is within `atol`. Where that is not 0, the duality
+gap is held to the same rule. No scaling of the variables or
 the rows changes the verdict, and no independent block does. Only terms under
 `Problem.floor` count as 0.
 """
@@ -68,6 +68,7 @@ class Point(NamedTuple):
 
 class _Failures(NamedTuple):
     rows: Array  # 1 for each row or pair that fails, else 0
+    idle: Array  # the pairs that fail by a multiplier under their slack, apart
     entries: Array  # the same for the gradient
     negligible: Array  # whether some fail, and all of them have negligible terms
 
@@ -81,9 +82,9 @@ def blank_point(problem: Problem) -> Point:
 
 def beats(new: Point, old: Point) -> Array:
     """Whether a point passes more clearly than another, or fails by less."""
-    by_error = ~old.passes | (new.error <= old.error)
-    by_merit = (new.merit <= old.merit) | ((new.error <= 1) & (old.error > 1))
-    return jnp.where(new.passes, by_error, ~old.passes & by_merit)
+    met = jnp.minimum(new.error, old.error) <= 1
+    ahead = jnp.where(met, new.error <= old.error, new.merit <= old.merit)
+    return jnp.where(new.passes == old.passes, ahead, new.passes)
 
 
 def better(new: Point, old: Point) -> Point:
@@ -125,18 +126,22 @@ def _evaluate(problem: Problem, x: Array, y: Array) -> tuple[Point, _Failures]:
     room = problem.penalty - jnp.where(excess > 0, y, -y)
     outside = abs(excess) / jnp.maximum(tolerance, cost_tolerance / room)
     inside = slack / jnp.maximum(tolerance, cost_tolerance / abs(y))
-    failed_rows = jnp.maximum(inside, outside) > 1
+    idle = (inside > 1) & (abs(y) < slack)
+    failed_rows = (jnp.maximum(inside, outside) > 1) & ~idle
     paid = jnp.where(hard, 0, problem.penalty) * abs(violation)
     primal = jnp.where(hard, excess, 0)
     row_gaps = support(problem, y) - y * rows + paid
-    *of_rows, pair_error, failed_row, bound, row_gap, given_gap, given_terms = (
+    *of_rows, pair_error, failed_row, extent, bound, row_gap, given_gap, given_terms = (
         summarize(
             largest_of=[
                 primal * problem.row_unit,
                 primal,
                 jnp.where(hard, outside, 0),
                 jnp.maximum(inside, jnp.where(hard, 0, outside)),
-                jnp.where(failed_rows, jnp.maximum(row_terms, slack + abs(excess)), 0),
+                jnp.where(failed_rows, jnp.maximum(row_terms, slack + abs(excess)), 0)
+                / size
+                + jnp.where(idle, abs(y), 0) / y_size,
+                rows - excess,
             ],
             sums_of=[
                 support(problem, y),
@@ -174,11 +179,14 @@ def _evaluate(problem: Problem, x: Array, y: Array) -> tuple[Point, _Failures]:
     rounding = 2 * info.eps * jnp.maximum(given_xPx, abs(given_qx))
     given_gap = abs(given_gap + given_x_gap) + rounding
     gap_error = given_gap / (atol + rtol * (given_terms + given_x_terms) + tiny)
+    gap_error = jnp.where(atol > 0, gap_error, 0)
     of_gap = given_gap, gap, jnp.maximum(gap_error, pair_error)
     residuals, scaled, errors = map(
         jnp.stack, zip(of_rows, of_entries, of_gap, strict=True)
     )
-    relative = scaled / jnp.stack([size, gradient_size, jnp.maximum(cost, 1)])
+    relative = scaled / jnp.stack(
+        [jnp.maximum(extent, 1), gradient_size, jnp.maximum(cost, 1)]
+    )
     relative, errors = (
         jnp.where(jnp.isfinite(gap), jnp.fmin(a, info.max), jnp.inf)
         for a in (relative, errors)
@@ -193,9 +201,10 @@ def _evaluate(problem: Problem, x: Array, y: Array) -> tuple[Point, _Failures]:
     states = jnp.where(saturated, SATURATED, active | (problem.lower == problem.upper))
     states = jnp.where(y < 0, -states, states).astype(jnp.int32)
 
-    worst = jnp.maximum(failed_row / size, failed_entry / gradient_size)
+    worst = jnp.maximum(failed_row, failed_entry / gradient_size)
     failures = _Failures(
         failed_rows.astype(x.dtype),
+        idle,
         (dual_errors > 1).astype(x.dtype),
         (worst > 0) & (worst <= _negligible(problem)),
     )
@@ -230,7 +239,7 @@ def measure(problem: Problem, x: Array, y: Array) -> Point:
             of_rows, of_entries = problem.form.magnitudes(
                 failures.entries, failures.rows
             )
-            return clean(now.x, of_entries), clean(now.y, of_rows)
+            return clean(now.x, of_entries), clean(now.y, of_rows + failures.idle)
 
         x, y = only_if(failures.negligible, cleaned, (now.x, now.y))
         keep = (now.passes == 0) | (found.error <= 1)

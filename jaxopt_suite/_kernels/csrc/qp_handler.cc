@@ -158,7 +158,7 @@ class Linearized {
       if (level != level_) kkt_.factor(level_ = level);
       if (level == 0) zero(x_, form_.n), zero(y_, form_.m);
       kkt_.solve(x_, y_);
-      solved = kkt_.holds(x_, y_, tolerance);
+      solved = kkt_.holds(x_, y_, tolerance) && kkt_.explains(x_);
       if (!solved && !(attempt == 0 && kkt_.reconcile(tolerance))) ++level;
     }
     if (solved) kkt_.flush(x_, y_, tolerance);

@@ -15,8 +15,20 @@ class InteriorPoint {
         guess_y_(arena.take(m_)), states_(arena.take<int32_t>(m_)),
         guess_(arena.take<int32_t>(m_)), trial_(arena, n_, m_) {}
 
+  // A start that is too small for the solution jams, so a stall far from it tries a larger one.
   Status run(Point& best, Budget& budget) {
-    begin();
+    const Status status = run_from(1, best, budget);
+    if (status != kStalled || best.merit() <= kNear) return status;
+    return run_from(kLargeStart, best, budget);
+  }
+
+ private:
+  static constexpr int kSteps = 150, kPatience = 25, kSolves = 3;
+  static constexpr double kNear = 1e-4;  // the merit from which a polish is worth a try
+  static constexpr double kLargeStart = 1e6;
+
+  Status run_from(double least_slack, Point& best, Budget& budget) {
+    begin(least_slack);
     double records[3] = {kInf, kInf, kInf}, least_merit = kInf, radius = Conclusion::kFirstRadius;
     bool tried = false;  // whether the guessed states have been polished
     for (int step = 1, waited = 0;; ++step) {
@@ -37,27 +49,26 @@ class InteriorPoint {
       }
       const bool passed = trial_.error() <= 1, steady = std::equal(states_, states_ + m_, guess_);
       if (passed || merit <= std::max(least_merit, kNear)) {
-        copy(guess_x_, x_, n_), copy(guess_y_, y_, m_), std::copy_n(states_, m_, guess_);
+        copy(guess_x_, trial_.x, n_), copy(guess_y_, trial_.y, m_);
+        std::copy_n(passed ? trial_.states : states_, m_, guess_);
         least_merit = std::min(merit, least_merit), tried &= steady;
       }
       if (trial_.beats(best)) std::swap(best, trial_);
 
       const bool stalled = merit == kInf || waited >= kPatience || step >= kSteps;
-      // Without atol no interior point passes, as every inactive row has a multiplier.
+      // Without atol an interior point passes late, as every inactive row has a multiplier.
       const bool ripe = p_.atol == 0 && merit <= kNear && steady && !tried;
       Status status = passed || merit == kInf ? kRunning : conclusion_.from_step(dx_, dy_, radius, best);
       if (status == kRunning && (passed || stalled || ripe) && least_merit < kInf) {
         const int rounds = stalled ? std::numeric_limits<int>::max() : Polisher::kFewRounds;
-        status = conclusion_.from_point(guess_x_, guess_y_, guess_, rounds, best);
+        status = stalled && best.error() <= 1
+                     ? conclusion_.from_point(best.x, best.y, best.states, rounds, best)
+                     : conclusion_.from_point(guess_x_, guess_y_, guess_, rounds, best);
         tried = true;
       }
       if (status != kRunning || stalled) return status != kRunning ? status : kStalled;
     }
   }
-
- private:
-  static constexpr int kSteps = 150, kPatience = 25, kSolves = 3;
-  static constexpr double kNear = 1e-4;  // the merit from which a polish is worth a try
 
   // sign * row + slack - excess = limit. A hard equality has only z, which is free.
   struct Side {
@@ -70,9 +81,9 @@ class InteriorPoint {
 
   Side* end() const { return sides_ + count_; }
 
-  void begin() {
+  void begin(double least) {
     count_ = pairs_ = 0, dual_regularization_ = kDualRegularization;
-    double penalty = 0, least = 1;
+    double penalty = 0;
     for (int64_t i = 0; i < m_; ++i) {
       const bool soft = p_.penalty[i] < kInf, paired = soft || p_.lower[i] != p_.upper[i];
       const int64_t before = count_;

@@ -30,7 +30,7 @@ class Kkt {
     double last = kInf;
     for (int count = 0;; ++count) {
       find_residuals(x, y);
-      if (count > 0) {
+      if (count > 0 || largest(x, n_) > 0) {
         form_.magnitudes(x, y, row_terms_, gradient_terms_);
         const double left = unresolved(x, y, tolerance, tolerance);
         if (left == 0 || count == kRefinements || (count > 2 && !(left < 0.9 * last))) return;
@@ -50,7 +50,15 @@ class Kkt {
     const double given = std::max(largest(f, n_), size() * largest(g, m_));
     const double total = std::accumulate(dual_, dual_ + n_, 0.0);
     return std::isfinite(total) && unresolved(x, y, tolerance, kDouble.rounding) == 0 &&
-           largest(dual_, n_) <= 0.01 * std::max(given, largest(y, m_));
+           largest(dual_, n_) <= 0.01 * given;
+  }
+
+  // Whether g or the curvature accounts for the size of x, and not a drift along a flat direction.
+  bool explains(const double* x) {
+    form_.hessian(x, flushed_);
+    const double energy = std::inner_product(x, x + n_, flushed_, 0.0), length = largest(x, n_);
+    const double least = 100 * form_.precision.rounding * length;
+    return length <= 1 || largest(g, m_) >= least || energy >= least;
   }
 
   // After `solve`: with g = 0, the regularization leaves noise in an x that the rows fix at 0.

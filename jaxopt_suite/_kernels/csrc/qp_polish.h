@@ -29,7 +29,9 @@ class Polisher {
            Point& best, Sought sought = kSolution) {
     copy(x_, x, n_), copy(y_, y, m_), std::copy_n(states, m_, states_);
     const double goal = sought == kSolution ? kGoal / std::max(p.rtol, kGoal) : 1;
-    const double noise = sought == kSolution ? kDouble.rounding : p.rtol / 8;
+    // At the last try, a point that meets the test is only confirmed: refining it has failed.
+    const bool content = best.error() <= 1 && rounds >= many_rounds();
+    const double noise = sought != kSolution ? p.rtol / 8 : std::max(content * p.rtol, kDouble.rounding);
     bool passed = false;
     for (int round = 0, level = 0; round < rounds; ++round) {
       solve_on_active_rows(p, level, noise);
@@ -138,7 +140,13 @@ class Polisher {
       rounding += form_.precision.rounding * terms_[j] * std::abs(flat_[j]);
     }
     if (std::abs(seen) + rounding < 0.5 * std::abs(slope)) return false;
-    for (int64_t j = 0; j < n_; ++j) dx[j] = slope < 0 ? flat_[j] : -flat_[j];
+    for (int64_t j = 0; j < n_; ++j) work_[j] = slope < 0 ? flat_[j] : -flat_[j];
+    // In double precision x may solve float32 data exactly. That will do unless it lies on a ray.
+    form_.rows(work_, rows_);
+    for (int64_t i = 0; std::abs(seen) < 1e-3 * std::abs(slope) && i < m_; ++i) {
+      if (p.hard(i) && std::abs(p.admissible(i, rows_[i], kInf)) > 0.1 * largest(work_, n_)) return false;
+    }
+    copy(dx, work_, n_);
     return true;
   }
 

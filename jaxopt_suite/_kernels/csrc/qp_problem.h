@@ -30,8 +30,7 @@ struct Point {
 
   bool beats(const Point& other) const {
     if (passes() != other.passes()) return passes();
-    if (passes()) return error() <= other.error();
-    return merit() <= other.merit() || (error() <= 1 && other.error() > 1);
+    return std::min(error(), other.error()) <= 1 ? error() <= other.error() : merit() <= other.merit();
   }
 
   double *x, *y, *rows, *violation;
@@ -54,7 +53,7 @@ class Problem {
         row_unit(arena.take(m)), x_cost(arena.take(n)), row_cost(arena.take(m)),
         sizes_(arena.take<Sizes>(n + 1)), Px_(arena.take(n)), Cty_(arena.take(n)),
         row_terms_(arena.take(m)), gradient_terms_(arena.take(n)), failed_rows_(arena.take(m)),
-        failed_entries_(arena.take(n)), cleaned_(arena, n, m) {}
+        failed_entries_(arena.take(n)), idle_(arena.take(m)), cleaned_(arena, n, m) {}
 
   // Brings each block's x and multipliers near 1. With several blocks, this rescales P.
   template <class T>
@@ -109,6 +108,7 @@ class Problem {
     copy(cleaned_.x, p.x, n), copy(cleaned_.y, p.y, m);
     for (int pass = 0; pass < kCleaningPasses; ++pass) {
       form.magnitudes(failed_entries_, failed_rows_, row_terms_, gradient_terms_);
+      for (int64_t i = 0; i < m; ++i) row_terms_[i] += idle_[i];
       clean(cleaned_.x, gradient_terms_, n), clean(cleaned_.y, row_terms_, m);
       if (!evaluate(cleaned_, enough)) break;
     }
@@ -181,7 +181,7 @@ class Problem {
       p.errors[kind] = std::max(p.errors[kind], error);
     };
     const double size = std::max(largest(p.x, n), 1.0), y_size = std::max(largest(p.y, m), 1.0);
-    double support_sum = 0, gap = 0, failed_row = 0, failed_entry = 0;
+    double support_sum = 0, gap = 0, failed_row = 0, failed_pair = 0, failed_entry = 0, extent = 1;
     double given_gap = 0, given_terms = 0, given_cost = 0;  // in the user's units
     for (int64_t i = 0; i < m; ++i) {
       const double row = p.rows[i], y = p.y[i];
@@ -197,7 +197,10 @@ class Problem {
       p.violation[i] = std::abs(excess) > tolerance ? excess : 0;
       if (hard(i)) note(0, std::abs(excess), row_unit[i], outside);
       note(2, 0, 0, hard(i) ? inside : std::max(inside, outside));
-      if ((failed_rows_[i] = std::max(inside, outside) > 1)) {
+      idle_[i] = inside > 1 && std::abs(y) < slack;
+      failed_pair = std::max(failed_pair, idle_[i] * std::abs(y));
+      extent = std::max(extent, std::abs(row - excess));
+      if ((failed_rows_[i] = std::max(inside, outside) > 1 && !idle_[i])) {
         failed_row = std::max({failed_row, row_terms_[i], slack + std::abs(excess)});
       }
       const double paid = hard(i) ? 0 : penalty[i] * std::abs(p.violation[i]);
@@ -227,19 +230,19 @@ class Problem {
     const double cost = std::max({std::abs(quadratic), std::abs(linear), std::abs(support_sum)});
     given_gap = std::abs(given_gap) + 2 * kEps * std::max(2 * p.quadratic, std::abs(given_cost));
     p.residuals[2] = given_gap;
-    p.errors[2] = std::max(p.errors[2], given_gap / (atol + rtol * given_terms + kTiny));
-    p.relative[0] /= size, p.relative[1] /= gradient_size;
+    if (atol > 0) p.errors[2] = std::max(p.errors[2], given_gap / (atol + rtol * given_terms));
+    p.relative[0] /= extent, p.relative[1] /= gradient_size;
     p.relative[2] = std::abs(gap) / std::max(cost, 1.0);
     for (double& error : p.errors) error = std::min(error, 1e300);
     if (!std::isfinite(gap)) p.forget();
     p.doubtful = !form.definite && (exact || (given_gap > atol && std::abs(gap) > kDoubtfulGap * cost));
     p.doubtful |= exact && y_size > form.precision.oversize * gradient_size;
-    const double worst = std::max(failed_row / size, failed_entry / gradient_size);
+    const double worst = std::max({failed_row / size, failed_pair / y_size, failed_entry / gradient_size});
     return worst > 0 && worst <= negligible();
   }
 
   Sizes* sizes_;
-  double *Px_, *Cty_, *row_terms_, *gradient_terms_, *failed_rows_, *failed_entries_;
+  double *Px_, *Cty_, *row_terms_, *gradient_terms_, *failed_rows_, *failed_entries_, *idle_;
   Point cleaned_;
 };
 
