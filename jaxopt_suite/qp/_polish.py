@@ -182,9 +182,11 @@ def polish(
             & (sought == SOLUTION)
             & (found.doubtful | ~problem.definite),
             lambda: _flat_part(problem, system, factors, now.level, found),
-            _FlatPart(x, y, x, no, no),
+            _FlatPart(0 * x, 0 * y, x, no, no),
         )
-        retreat = flat.oversized & ~flat.hides_slope
+        # Where size has mattered once, barely passing may again be due to it.
+        barely = now.has_met & ~now.passed & (found.error > 0.25) & (found.error <= 1)
+        retreat = (flat.oversized | barely) & ~flat.hides_slope
         met = (found.error <= 1) & ~retreat
         found = found._replace(doubtful=flat.hides_slope)
         take = flat.hides_slope | (met & ~now.passed) | beats(found, now.result.best)

@@ -32,7 +32,7 @@ class Polisher {
     // At the last try, a point that meets the test is only confirmed: refining it has failed.
     const bool content = best.error() <= 1 && rounds >= many_rounds();
     const double noise = sought != kSolution ? p.rtol / 8 : std::max(content * p.rtol, kDouble.rounding);
-    bool passed = false;
+    bool passed = false, retreated = false;
     for (int round = 0, level = 0; round < rounds; ++round) {
       solve_on_active_rows(p, level, noise);
       if (!std::isfinite(std::accumulate(dx, dx + n_, 0.0))) copy(dx, x_, n_), copy(dy, y_, m_);
@@ -46,7 +46,8 @@ class Polisher {
         if (level > 0) kkt_.factor(0);  // later levels resolve what is only rounding
         find_flat_part();
         if ((trial_.doubtful = hides_slope(p))) return std::swap(best, trial_);
-        retreat = is_oversized(p);
+        // Where size has mattered once, barely passing may again be due to it.
+        retreated |= retreat = is_oversized(p) || (retreated && error > 0.25);
       }
       if (retreat) {
         for (int64_t j = 0; j < n_; ++j) dx[j] = (x_[j] = trial_.x[j]) - flat_[j];
