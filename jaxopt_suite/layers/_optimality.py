@@ -198,6 +198,10 @@ class Problem(NamedTuple):
         No feasible point lies within |gap|^2 / |B' gap| of y. So a gap above the
         tolerance, with B' gap = 0, is a certificate. Where rounding hides whether that
         is zero or the set a thin wedge, the multipliers must have diverged as well.
+
+        The certificate combines these rows with the equalities. Its margin leaves out
+        what y misses them by, and must exceed the rounding of all rows combined: where
+        the set has no interior, that of a large row opens a gap in a small one.
         """
         gap = jnp.where(abs(gap) > verdict.noise / 4, gap, 0)
         flat = float(jnp.finfo(gap.dtype).eps) ** 0.6
@@ -207,11 +211,16 @@ class Problem(NamedTuple):
         diverged = move <= flat * norm(jnp.where(missing, mu, 0))
         noise = jnp.where(diverged, norm(jnp.where(missing, verdict.noise, 0)), 0)
         allowed = flat * norm(gap) + noise
-        share = allowed * inverse_or_one(largest(gap))
+        unit, nu = inverse_or_one(largest(gap)), -dot(gap, self.factors.coupling)
+        margin = dot(unit * gap, gap) + dot(unit * nu, apply(self.A, y) - self.b)
+        terms = apply(abs(self.A), abs(y)) + abs(self.b)
+        doubt = dot(abs(unit * gap), verdict.noise)
+        doubt += rounding(y.dtype) * dot(abs(unit * nu), terms)
         return (
             (abs(gap) > verdict.limit).any()
+            & (margin > doubt)
             & (norm(dot(gap, self.factors.rows)) <= allowed)
-            & self.cancels(gap, -dot(gap, self.factors.coupling), share)
+            & self.cancels(gap, nu, allowed * unit)
         )
 
 
