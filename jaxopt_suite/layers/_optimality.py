@@ -139,10 +139,27 @@ class Problem(NamedTuple):
         """One step of iterative refinement on the equalities."""
         missed = self.b - apply(self.A, y)
         # A row that is down to its rounding would only disturb the smaller ones.
-        noise = jnp.finfo(y.dtype).eps * apply(abs(self.A), abs(y))
+        noise = rounding(y.dtype) / 2 * apply(abs(self.A), abs(y))
         return y + apply(
             self.factors.inverse, jnp.where(abs(missed) > noise, missed, 0)
         )
+
+    def snapped(self, y: Array, mu: Array) -> Array:
+        """Moves y onto the bounds that it misses by no more than equalities' rounding.
+
+        At a degenerate vertex no move that keeps A y fixed can meet all active rows, if
+        A y is off by its rounding. This move hands that error back to the equalities.
+        """
+        if not self.pieces or self.pieces[0].kind != Kind.INTERVAL:
+            return y
+        size = self.pieces[0].size
+        rows = self.C[:size]
+        z = apply(rows, y) + self.offset[:size]
+        gap = z - self.pieces[0].clip(z + mu[:size])
+        terms = apply(abs(self.factors.coupling[:size]), apply(abs(self.A), abs(y)))
+        own = rounding(y.dtype) * apply(abs(rows), abs(y))
+        inherited = (abs(gap) > own) & (abs(gap) <= rounding(y.dtype) * terms)
+        return y - dot(inherited * gap * inverse_or_one(norm(rows)) ** 2, rows)
 
     def cancels(self, weights: Array, nu: Array, share: Array | float) -> Array:
         """Whether C' weights + A' nu is zero, to a share of each column's own size.

@@ -29,6 +29,8 @@ _CHECK_EVERY = 5
 _FIRST_COLD_CHECK = 15
 # Subproblems without a gain before Newton's method stalls. Its penalty peaks within 10.
 _PATIENCE = 15
+# Subproblems without a gain before rounding in the equalities is taken for the cause.
+_SNAP_AFTER = 3
 
 
 class Options(NamedTuple):
@@ -216,6 +218,7 @@ def _finish(
 
     def judge(state: _Finishing) -> _Finishing:
         y, mu, settled = state.candidate
+        y = jnp.where(state.idle >= _SNAP_AFTER, problem.snapped(y, mu), y)
         imbalance = problem.imbalance(y, mu)
         y = problem.refined(y + imbalance)
         verdict = problem.judge(y, mu)

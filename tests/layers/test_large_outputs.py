@@ -56,3 +56,30 @@ def test_a_plain_call_that_runs_out_of_steps_gives_nan():
     assert found.status == Status.MAX_STEPS
     assert np.isfinite(found.x).all()
     assert np.isnan(output).all()
+
+
+def test_large_flows_do_not_empty_a_network_with_a_saturated_cut():
+    """Nodes 0 to 2 must export all that their small arcs to nodes 3 to 5 can carry."""
+    inside = [(0, 1), (1, 2), (2, 0), (3, 4), (4, 5), (5, 3)]
+    tails, heads = np.transpose([(0, 3), (1, 4), (2, 5), *inside])
+    incidence = np.eye(6)[:, tails] - np.eye(6)[:, heads]
+    layer = layers.ProjectionLayer([sets.Equality(incidence, 0.0), sets.Box(0, 1)])
+    rng = np.random.default_rng(0)
+    capacity = rng.integers(1, 9, (64, 9)) * np.repeat([1, 1000], [3, 6])
+    flow = np.where(np.arange(9) < 3, capacity, rng.integers(0, capacity))
+    raw, supply = rng.normal(size=(64, 9)).astype("f4"), flow @ incidence.T
+    solve = jax.jit(jax.vmap(layer.solve))
+
+    def run(supply):
+        return solve(raw, {0: {"b": np.float32(supply)}, 1: {"upper": capacity}})
+
+    # Only the circulation in each triangle is free.
+    rings, limits = flow[:, 3:].reshape(64, 2, 3), capacity[:, 3:].reshape(64, 2, 3)
+    turn = (raw[:, 3:].reshape(64, 2, 3) - rings).mean(-1)
+    turn = np.clip(turn, -rings.min(-1), (limits - rings).min(-1))
+    found = run(supply).check()
+    expected = np.hstack([flow[:, :3], (rings + turn[..., None]).reshape(64, 6)])
+    rounding = 8 * np.finfo("f4").eps * 2 * capacity.max()  # of a node's balance
+    np.testing.assert_allclose(found.x, expected, rtol=0, atol=rounding)
+    assert (found.x <= capacity * (1 + 1e-5)).all()
+    assert (run(supply + incidence[:, 0]).status == Status.INFEASIBLE).all()
