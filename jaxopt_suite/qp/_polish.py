@@ -141,7 +141,7 @@ def _flat_part(
     # Does a row hold only by the tolerance that the flat part gives it?
     excess = jnp.maximum(point.rows - problem.upper, problem.lower - point.rows)
     excess += precision.rounding / 4 * form.magnitudes(flat, flat_y)[0]
-    rest = jnp.maximum(form.magnitudes(point.x - flat, flat_y)[0], 1)
+    rest = jnp.clip(form.magnitudes(point.x - flat, flat_y)[0], 1, precision.oversize)
     blurred = excess > problem.atol / problem.row_unit + problem.rtol * rest
     far = (blurred & (point.violation == 0)).any() & (largest(flat) > _USUAL_SIZE)
     return _FlatPart(

@@ -253,3 +253,15 @@ def test_a_derivative_that_does_not_exist_is_nan(solve):
 
 def test_q7_a_traced_triangle_is_invalid(solve):
     assert solve(padded([[2, 1], [0, 2]], [-1, -1]))[0].status == Status.INVALID_INPUT
+
+
+def test_an_assignment_has_a_derivative_of_zero_or_nan(solve):
+    rng, ones, eye = np.random.default_rng(0), np.ones(3), np.eye(3)
+    A = np.vstack([np.kron(eye, ones), np.kron(ones, eye)])
+    for _ in range(20):
+        q = rng.integers(3, size=9) + 1e5 * (rng.random(9) < 0.2)
+        found, slopes = solve(padded(np.zeros((9, 9)), q, A=A, b=1, lb=0))
+        if found.status == Status.SOLVED:
+            assert not (abs(slopes["q"][:9]) > 1e-4).any()
+        else:
+            assert solve.method == "admm"
