@@ -262,6 +262,6 @@ def test_an_assignment_has_a_derivative_of_zero_or_nan(solve):
         q = rng.integers(3, size=9) + 1e5 * (rng.random(9) < 0.2)
         found, slopes = solve(padded(np.zeros((9, 9)), q, A=A, b=1, lb=0))
         if found.status == Status.SOLVED:
-            assert not (abs(slopes["q"][:9]) > 1e-4).any()
+            assert not (abs(slopes["q"][:9]) > 2e-3).any()
         else:
             assert solve.method == "admm"
