@@ -202,6 +202,8 @@ def scale_blocks(data: Data, form: Form, factors: Factors, plain: Problem) -> Pr
     """Returns the same problem with each of its independent blocks at unit size."""
     fields = {k: getattr(plain, k) for k in ("definite", "exact", "rtol", "atol")}
     fields["floor"] = jnp.minimum(plain.rtol, _FLOOR)
+    if not form.direct:  # a sparse P is never one dense block
+        return _scaled(data, form, *equilibrate_blocks(form), **fields)
     plain = plain._replace(
         floor=fields["floor"],
         x_cost=jnp.broadcast_to(plain.x_cost, plain.q.shape),

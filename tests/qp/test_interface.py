@@ -155,7 +155,7 @@ def test_small_sparse_input_gives_the_dense_result():
 
 @pytest.mark.usefixtures("x64")
 def test_large_sparse_input_is_never_dense():
-    p = portfolio(1600, 20)
+    p = portfolio(2000, 20)
 
     def loss(q, scale):
         P = sparse.BCOO.from_scipy_sparse(p["P"]) * scale
@@ -163,7 +163,7 @@ def test_large_sparse_input_is_never_dense():
         return found.x @ np.cos(np.arange(len(q))), found
 
     run = jax.jit(jax.value_and_grad(loss, has_aux=True)).lower(p["q"], 1.0).compile()
-    assert run.memory_analysis().temp_size_in_bytes < 1600**2
+    assert run.memory_analysis().temp_size_in_bytes < 2000**2
     (_, found), gradient = run(p["q"], 1.0)
     assert residuals(p, found.check().x, found.z).max() <= 1e-6
     (above, _), (below, _) = (run(p["q"] + h * gradient, 1.0)[0] for h in (1e-2, -1e-2))
