@@ -52,7 +52,11 @@ def main():
         totals[family.name.partition(":")[0], dtype] += tally
         faults += tally.wrong[:5]
         if not tally.reaches(family.floor[dtype]):
-            faults.append(f"{family.name}, {dtype}: under {family.floor[dtype]} right")
+            miss = f"{family.name}, {dtype}: under {family.floor[dtype]} right"
+            if family.known_miss:
+                print(f"{miss}, as expected: {family.known_miss}")
+            else:
+                faults.append(miss)
     print("\nBy solver")
     for (name, dtype), tally in sorted(totals.items()):
         report(name, dtype, tally)

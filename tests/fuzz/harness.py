@@ -68,6 +68,8 @@ class Family:
     judge: Callable
     # For each dtype to try, the least share of right answers.
     floor: dict[str, float]
+    # Why the floor is missed, if it is known to be. A wrong answer still fails the run.
+    known_miss: str = ""
     # Whether row S8 runs it on each `make test`. `make fuzz` runs all families.
     contract: bool = True
     # How many problems are solved in one call. None solves each alone, without `jit`.
