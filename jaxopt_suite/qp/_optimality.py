@@ -154,7 +154,7 @@ def _evaluate(problem: Problem, x: Array, y: Array) -> tuple[Point, _Failures]:
 
     dual, unit = Px + problem.q + Cty, problem.x_cost / problem.x_unit
     terms = gradient_terms + abs(problem.q)
-    noise = problem.floor * y_size * (abs(problem.q) <= problem.floor * y_size)
+    noise = problem.floor * y_size * (problem.q == 0)
     dual_errors = abs(dual) / (atol / unit + rtol * terms + noise + tiny)
     weights = x * problem.x_cost  # a sum with these is in the user's units
     found = summarize(

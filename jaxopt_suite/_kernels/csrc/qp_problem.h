@@ -218,7 +218,7 @@ class Problem {
     for (int64_t j = 0; j < n; ++j) {
       const double residual = Px_[j] + q[j] + Cty_[j], unit = x_cost[j] / x_unit[j];
       const double terms = gradient_terms_[j] + std::abs(q[j]), weight = p.x[j] * x_cost[j];
-      const double allowed = rtol * terms + (std::abs(q[j]) <= floor * y_size ? floor * y_size : 0);
+      const double allowed = rtol * terms + (q[j] == 0 ? floor * y_size : 0);
       const double error = std::abs(residual) * unit / (atol + allowed * unit + kTiny);
       note(1, std::abs(residual), unit, error);
       if ((failed_entries_[j] = error > 1)) failed_entry = std::max(failed_entry, terms);
