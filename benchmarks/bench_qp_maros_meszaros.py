@@ -38,7 +38,8 @@ def _figures(title: str, problems: dict[str, Problem]) -> Iterator[Figure]:
         if not solved:
             print(f"  {name}: {found}")
         totals += solved, wrong, residuals(p, *point).max() < 1e-6, seconds, theirs
-    yield Figure(f"{title}: solved to 1e-6", totals[0], at_least=36)
+    cause = "the P of VALUES is not semidefinite, so it is NON_CONVEX"
+    yield Figure(f"{title}: solved to 1e-6", totals[0], at_least=36, known_miss=cause)
     yield Figure(f"{title}: falsely SOLVED", totals[1], at_most=0)
     yield Figure(f"{title}: solved by PIQP", totals[2])
     yield Figure(f"{title}: seconds without compilation", totals[3])
