@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 
 from benchmarks.qp_problems import read_maros_meszaros, residuals
@@ -13,6 +14,9 @@ def test_maros_meszaros_is_solved_and_never_falsely():
     for path in sorted(data_path("maros_meszaros").glob("*.npz")):
         p = read_maros_meszaros(path)
         found = qp.solve_qp(**p, rtol=0, atol=1e-6)
+        if found.status == Status.NON_CONVEX:
+            assert np.linalg.eigvalsh(p["P"].toarray())[0] < -1e-6, path.stem
+            continue
         assert found.status <= Status.STALLED, path.stem
         if found.success:
             assert residuals(p, found.x, found.z).max() < 1e-6, path.stem
