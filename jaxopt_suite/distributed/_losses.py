@@ -69,6 +69,7 @@ class RowLoss(Term):
         )
 
     def _rescaled(self, unit: Array) -> Term:
+        """Returns the term for the unknowns `x / unit`."""
         return eqx.tree_at(lambda loss: loss.features, self, self.features * unit)
 
     def _invalid(self) -> Array:

@@ -61,10 +61,6 @@ class Term(eqx.Module):
     def _memory(self, data: Any, x: Array) -> Any:
         return None
 
-    def _rescaled(self, unit: Array) -> "Term":
-        """Returns the term for the unknowns `x / unit`, if its `_prox` allows that."""
-        raise NotImplementedError
-
     def _rescaled_memory(self, memory: Any, factor: Array) -> Any:
         """Multiplies the points in a memory."""
         return memory
@@ -130,6 +126,7 @@ class ElasticNet(Term):
         return (x == 0) & (data[0] > 0)
 
     def _rescaled(self, unit: Array) -> Term:
+        """Returns the term for the unknowns `x / unit`."""
         l1, l2 = self._weights(unit)
         return eqx.tree_at(
             lambda net: (net.l1, net.l2), self, (l1 * unit, l2 * unit**2)
