@@ -22,7 +22,7 @@ from jaxopt_suite.qp._conclusion import (
 )
 from jaxopt_suite.qp._forms import Dense
 from jaxopt_suite.qp._log import Log, Recorder
-from jaxopt_suite.qp._optimality import Point, better, force, measure
+from jaxopt_suite.qp._optimality import Point, better, force, is_far, measure
 from jaxopt_suite.qp._polish import FEW_ROUNDS, Guess
 from jaxopt_suite.qp._precision import precision_of
 from jaxopt_suite.qp._problem import Problem
@@ -31,6 +31,7 @@ _RELAXATION = 1.6
 _CHECK_EVERY = 10
 _FIRST_REVIEW = 50  # of the step size, with a polish; later ones come less often
 _STEPS_FOR_A_ROUND = 25  # a review's polish may take one more round for each of these
+_CLOSE = 30  # within this many tolerances, more steps cost less than a review
 _CG_RTOL = 0.1
 
 
@@ -44,6 +45,16 @@ class _State(NamedTuple):
     radius: Array
     rho: Array
     review: Array  # the count of steps at which the next is due
+
+
+class _Iterate(NamedTuple):
+    x: Array
+    z: Array
+    y: Array
+    dx: Array  # the change over the last few steps
+    dy: Array
+    count: Array
+    far: Array
 
 
 def _row_steps(problem: Problem, rho: Array) -> Array:
@@ -77,8 +88,8 @@ def _sweeper(problem: Problem, rho: Array) -> Any:
         rows = form.rows(x)
         return x, rows, *update_rows(rows, *carry[2:])
 
-    def sweep(count: Array, point: Point, z: Array) -> tuple[Array, Array, Array]:
-        x, _, z, y = repeat(count, step, (point.x, point.rows, z, point.y))
+    def sweep(count: Array, x: Array, z: Array, y: Array) -> tuple[Array, ...]:
+        x, _, z, y = repeat(count, step, (x, form.rows(x), z, y))
         return x, z, y
 
     if not isinstance(form, Dense) or len(steps) > 3 * form.size:
@@ -88,20 +99,34 @@ def _sweeper(problem: Problem, rho: Array) -> Any:
     whitened = form.whiten(factor)
     response = matmul(whitened.T, whitened)
 
-    def sweep_rows(count: Array, point: Point, z: Array) -> tuple[Array, Array, Array]:
-        x = update_x(point.x, point.rows, z, point.y)
+    def sweep_rows(count: Array, x: Array, z: Array, y: Array) -> tuple[Array, ...]:
+        x = update_x(x, form.rows(x), z, y)
         rows = form.rows(x)
 
         def change(now: Array) -> Array:
-            return steps * (now[0] - z) - (now[1] - point.y)
+            return steps * (now[0] - z) - (now[1] - y)
 
         def row_step(now: Array) -> Array:
             return jnp.stack(update_rows(rows + matmul(response, change(now)), *now))
 
-        now = repeat(count, row_step, jnp.stack([z, point.y]))
+        now = repeat(count, row_step, jnp.stack([z, y]))
         return x + form.solve(factor, form.columns(change(now)), 0), now[0], now[1]
 
     return sweep_rows
+
+
+def _approach(problem: Problem, sweep: Any, state: _State, limit: Array) -> _Iterate:
+    """Takes up to `limit` steps, and stops at a point that is worth testing."""
+
+    def advance(last: _Iterate) -> _Iterate:
+        count = jnp.minimum(_CHECK_EVERY, limit - last.count)
+        x, z, y = sweep(count, last.x, last.z, last.y)
+        far = is_far(problem, x, y)
+        return _Iterate(x, z, y, x - last.x, y - last.y, last.count + count, far)
+
+    x, y = state.point.x, state.point.y
+    first = _Iterate(x, state.z, y, x, y, jnp.int32(0), jnp.bool_(True))
+    return while_loop(lambda now: now.far & (now.count < limit), advance, first)
 
 
 def _balanced(problem: Problem, state: _State) -> Array:
@@ -131,21 +156,24 @@ def run(
         sweep = _sweeper(problem, state.rho)
 
         def advance(carry: tuple[_State, Array]) -> tuple[_State, Array]:
-            state, last = carry[0], carry[0].point
-            count = jnp.minimum(_CHECK_EVERY, recorder.max_steps - state.log.steps)
-            x, z, y = sweep(count, last, state.z)
-            point = measure(problem, x, y)
+            state = carry[0]
+            stride = _CHECK_EVERY if recorder.watched else _FIRST_REVIEW
+            stride -= (state.log.steps - first_step) % stride
+            limit = jnp.minimum(stride, recorder.max_steps - state.log.steps)
+            now = _approach(problem, sweep, state, limit)
+            point = measure(problem, now.x, now.y)
             best = better(point, state.best)
             state = state._replace(
                 point=point,
-                z=z,
+                z=now.z,
                 best=best,
                 status=first_status((jnp.isinf(point.merit), Status.STALLED)),
-                log=recorder.record(state.log, best, count),
-                leads=find_leads(problem, x - last.x, y - last.y, state.radius),
+                log=recorder.record(state.log, best, now.count),
+                leads=find_leads(problem, now.dx, now.dy, state.radius),
             )
-            due = (point.error <= 1) | (state.log.steps - first_step >= state.review)
-            return state, due
+            close = ~problem.exact & (point.error < _CLOSE)
+            review = first_step + state.review + close * _FIRST_REVIEW
+            return state, (point.error <= 1) | (state.log.steps >= review)
 
         state, due = while_loop(
             lambda carry: running(carry[0]) & ~carry[1] & ~carry[0].leads.any,

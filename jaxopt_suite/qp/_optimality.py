@@ -212,6 +212,14 @@ def _evaluate(problem: Problem, x: Array, y: Array) -> tuple[Point, _Failures]:
     return Point(x, y, rows, violation, states, *measures), failures
 
 
+def is_far(problem: Problem, x: Array, y: Array) -> Array:
+    """Whether the gradient is so large that `measure` can be spared."""
+    Px, Cty = problem.form.hessian(x), problem.form.columns(y)
+    excess = abs(Px + problem.q + Cty) - problem.atol * problem.x_unit / problem.x_cost
+    excess, size = summarize(largest_of=[jnp.maximum(excess, 0), abs(Px) + abs(Cty)])
+    return excess > _negligible(problem) * (1 + size)
+
+
 class _Cleaning(NamedTuple):
     point: Point
     x: Array
