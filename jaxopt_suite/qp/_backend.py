@@ -54,7 +54,7 @@ def _factor(matrices: Matrices, compliance: Array) -> tuple[Any, ...]:
     form, rows = form.scaled(*scaling[:3]), scaling.of_all_rows(box)
     row_cost = jnp.append(scaling.cost, 1)[blocks.rows]
     size = jnp.ones((), compliance.dtype)
-    system = _kkt.System(form, compliance * rows * (rows / row_cost), size)
+    system = _kkt.System(form, compliance * rows * (rows / row_cost), size, blocks)
     return system, _kkt.factor(system, jnp.int32(0)), scaling, blocks, rows, row_cost
 
 

@@ -43,6 +43,7 @@ from jaxopt_suite.qp._problem import (
 )
 
 _PENALTIES = 3
+_USUAL_TERMS = 10  # of a scaled row, at most
 
 
 @dataclasses.dataclass(frozen=True)
@@ -142,7 +143,11 @@ def _attempt(
     left_out = matmul(problem.q - current.q, point.x * problem.x_cost)
     point = point._replace(objective=point.objective + left_out)
 
-    broken = (jnp.isinf(problem.penalty) & (point.violation != 0)).any()
+    # Far along a ray, a row's terms would excuse any conflict.
+    excess = jnp.maximum(point.rows - problem.upper, problem.lower - point.rows)
+    far = excess > problem.atol / problem.row_unit + problem.rtol * _USUAL_TERMS
+    broken = (point.violation != 0) | (search.ray & far)
+    broken = (jnp.isinf(problem.penalty) & broken).any()
     unbounded = status == Status.UNBOUNDED
     conflict = search.conflict | (status == Status.INFEASIBLE)
     feasible = (status == Status.SOLVED) & ~broken & ~conflict

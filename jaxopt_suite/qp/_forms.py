@@ -19,9 +19,12 @@ from jax import Array, lax
 from jaxopt_suite._core import while_loop
 from jaxopt_suite._kernels import vary_like
 from jaxopt_suite._numerics import matmul
+from jaxopt_suite._numerics.branching import only_if
 from jaxopt_suite.qp._precision import precision_of
 
 _CG_STEPS = 500
+# By Chebyshev's bound, these resolve eigenvalues down to 1e-6 of the largest.
+_CONVEXITY_STEPS = 10_000
 # OpenBLAS wakes its own threads for a larger triangular solve. On a small problem that
 # costs more than the solve, and many times more on a busy machine.
 _UNTHREADED_ENTRIES = 1000
@@ -356,14 +359,24 @@ class MatrixFree(Form):
         )
 
     def is_convex(self) -> Array:
-        # CG from a generic vector meets any negative curvature that is not tiny.
         diagonal = self.diagonal()
-        extra = self.rounding_curvature(diagonal)
-        probe = jnp.sin(1.0 + jnp.arange(self.size, dtype=diagonal.dtype) ** 1.5)
-        _, convex = _conjugate_gradients(
-            lambda x: self.hessian(x) + extra * x, diagonal + extra, probe, 1e-6
-        )
-        return convex & (diagonal + extra > 0).all()
+        extra, ones = self.rounding_curvature(diagonal), jnp.ones_like(diagonal)
+        sums = self.map_entries(abs).hessian(ones)
+        dominant = (sums <= 2 * diagonal + extra).all()
+
+        def search() -> Array:
+            # No step of CG shrinks the residual along a negative eigenvector. So from a
+            # generic vector it meets negative curvature before it converges.
+            probe = jnp.sin(1.0 + jnp.arange(self.size, dtype=diagonal.dtype) ** 1.5)
+            return _conjugate_gradients(
+                lambda x: self.hessian(x) + extra * x,
+                diagonal + extra,
+                probe * jnp.sqrt(diagonal + extra),
+                1e-6,
+                min(4 * self.size, _CONVEXITY_STEPS),
+            )[1]
+
+        return only_if(~dominant, search, dominant) & (diagonal + extra > 0).all()
 
     def factor(self, shift: Array, weights: Array) -> tuple[Array, Array, Array]:
         from_rows = self.map_entries(jnp.square).columns(weights)
@@ -387,7 +400,11 @@ class _Krylov(NamedTuple):
 
 
 def _conjugate_gradients(
-    matvec: Callable[[Array], Array], diagonal: Array, rhs: Array, rtol: float
+    matvec: Callable[[Array], Array],
+    diagonal: Array,
+    rhs: Array,
+    rtol: float,
+    max_steps: int = _CG_STEPS,
 ) -> tuple[Array, Array]:
     """Returns the solution, and whether all the curvature met was positive."""
     first = matmul(rhs, rhs / diagonal)
@@ -407,7 +424,7 @@ def _conjugate_gradients(
         lambda now: (now.size > rtol**2 * first) & (now.curvature > 0),
         step,
         _Krylov(0 * rhs, rhs, rhs / diagonal, first, jnp.ones_like(first)),
-        max_steps=_CG_STEPS,
+        max_steps=max_steps,
     )
     return last.x, last.curvature > 0
 

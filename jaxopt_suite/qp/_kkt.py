@@ -19,6 +19,7 @@ from jaxopt_suite._numerics.branching import only_if
 from jaxopt_suite.qp._arrays import finite_or_zero
 from jaxopt_suite.qp._forms import Form
 from jaxopt_suite.qp._precision import precision_of
+from jaxopt_suite.qp._scaling import Blocks
 
 # Where refinement is too slow, the next level regularizes this much less.
 LEVELS, _LEVEL_FACTOR = 4, 1e-3
@@ -37,6 +38,7 @@ class System(NamedTuple):
     form: Form
     compliance: Array
     size: Array  # of P, or 1 if P is 0
+    blocks: Blocks | None = None  # if given, no block's noise excuses another's error
 
 
 class _Refinement(NamedTuple):
@@ -49,7 +51,7 @@ class _Refinement(NamedTuple):
 
 def factor(system: System, level: Array) -> Any:
     """Factors the regularized system."""
-    form, compliance, size = system
+    form, compliance, size = system.form, system.compliance, system.size
     primal = precision_of(size).regularization * _LEVEL_FACTOR ** level.astype(
         size.dtype
     )
@@ -59,7 +61,7 @@ def factor(system: System, level: Array) -> Any:
 
 def residuals(system: System, rhs: Pair, point: Pair) -> Pair:
     """Returns what is left of f and g."""
-    (form, compliance, _), (f, g), (x, y) = system, rhs, point
+    form, compliance, (f, g), (x, y) = system.form, system.compliance, rhs, point
     primal = g - form.rows(x) + finite_or_zero(compliance) * y
     return f - form.hessian(x) - form.columns(y), jnp.where(
         compliance < jnp.inf, primal, 0
@@ -74,26 +76,26 @@ def unresolved(
     An equation with no right-hand side may have only noise for terms, so it is allowed
     `noise` times the largest ones.
     """
-    (form, compliance, size), (x, y) = system, point
-    row_terms, gradient_terms = form.magnitudes(x, y)
-    length, force = summarize(largest_of=[x, gradient_terms])
+    (x, y), size, blocks = point, system.size, system.blocks
+    row_terms, gradient_terms = system.form.magnitudes(x, y)
+    row_terms += abs(finite_or_zero(system.compliance) * y)
+    if blocks is None:
+        length, force = summarize(largest_of=[x, gradient_terms])
+    else:
+        length, force = (blocks.largest(abs(a), 0.0) for a in (x, gradient_terms))
+    of_gradient = jnp.maximum(force, _COUPLING * length * size)
+    of_rows = jnp.maximum(length, _COUPLING * force / size)
+    if blocks is not None:
+        of_gradient, of_rows = of_gradient[blocks.variables], of_rows[blocks.rows]
 
     def missed(residual: Array, terms: Array, given: Array, most: Array) -> Array:
         floor = jnp.where(given == 0, noise * most, 0)
         met = abs(residual) <= tolerance * (terms + abs(given)) + floor
         return largest(jnp.where(met, 0, residual))
 
-    row_terms += abs(finite_or_zero(compliance) * y)
     return jnp.maximum(
-        missed(
-            left[0],
-            gradient_terms,
-            rhs[0],
-            jnp.maximum(force, _COUPLING * length * size),
-        ),
-        missed(
-            left[1], row_terms, rhs[1], jnp.maximum(length, _COUPLING * force / size)
-        ),
+        missed(left[0], gradient_terms, rhs[0], of_gradient),
+        missed(left[1], row_terms, rhs[1], of_rows),
     )
 
 
@@ -185,11 +187,14 @@ def solve_checked(system: System, factors: Any, f: Array, g: Array) -> Pair:
         _Attempt(zeros, g, factors, jnp.int32(0), no, no),
         f,
     )
-    x, y = (jnp.where(last.solved, a, jnp.nan) for a in last.point)
-    # With g = 0, that noise is all there is of an x that the rows fix.
+    x, y = last.point
+    # The regularization leaves noise in an x that the rows fix. A bound gives its
+    # variable exactly, and with g = 0 that noise is all there is of other such entries.
+    if form.box:
+        x = jnp.where(system.compliance[-len(x) :] == 0, last.g[-len(x) :], x)
+    x, y = (jnp.where(last.solved, a, jnp.nan) for a in (x, y))
     floor = noise * largest(form.magnitudes(x, y)[1]) / system.size
-    fixed = (abs(x) <= floor) | (form.box and system.compliance[-len(x) :] == 0)
-    flushed = jnp.where(fixed & ~g.any(), 0, x), y
+    flushed = jnp.where((abs(x) <= floor) & ~g.any(), 0, x), y
     left = residuals(system, (f, g), flushed)
     holds = unresolved(system, (f, g), flushed, left, tolerance, noise) == 0
     return jnp.where(holds, flushed[0], x), y

@@ -137,7 +137,7 @@ def _flat_part(
         ],
     )
     steep = abs(slope) > least_slope(slope) * slope_terms
-    steep &= largest(flat) > precision.oversize
+    steep &= largest(flat) > _USUAL_SIZE
     # Does a row hold only by the tolerance that the flat part gives it?
     excess = jnp.maximum(point.rows - problem.upper, problem.lower - point.rows)
     excess += precision.rounding / 4 * form.magnitudes(flat, flat_y)[0]

@@ -171,6 +171,15 @@ def test_large_sparse_input_is_never_dense():
     assert run(p["q"], -1.0)[0][1].status == Status.NON_CONVEX
 
 
+def test_a_long_chain_shows_its_slight_negative_curvature():
+    n = 3000  # the chain's least eigenvalue is 1.1e-6
+    chain = scipy.sparse.diags([-1.0, 2, -1], [-1, 0, 1], (n, n))
+    with jax.enable_x64(True):
+        for shift, status in (1e-6, Status.SOLVED), (2e-6, Status.NON_CONVEX):
+            P = chain - shift * scipy.sparse.eye(n)
+            assert qp.solve_qp(P, np.zeros(n), lb=-1, ub=1).status == status
+
+
 def test_a_bound_may_be_one_number_and_a_penalty_needs_its_block():
     found = qp.solve_qp(np.eye(2), [-1, -1], np.eye(2), 0.25)
     np.testing.assert_allclose(found.x, 0.25, 1e-6)

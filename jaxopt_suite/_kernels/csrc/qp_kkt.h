@@ -61,14 +61,15 @@ class Kkt {
     return length <= 1 || largest(g, m_) >= least || energy >= least;
   }
 
-  // After `solve`: with g = 0, the regularization leaves noise in an x that the rows fix at 0.
+  // After `solve`: the regularization leaves noise in an x that the rows fix. A bound gives
+  // its variable exactly, and with g = 0 that noise is all there is of other such entries.
   void flush(double* x, const double* y, double tolerance) {
+    for (int64_t j = 0; form_.shape.box && j < n_; ++j) {
+      if (compliance[form_.stored + j] == 0) x[j] = g[form_.stored + j];
+    }
     if (largest(g, m_) > 0) return;
     const double floor = kDouble.rounding * largest(gradient_terms_, n_) / size();
-    for (int64_t j = 0; j < n_; ++j) {
-      const bool fixed = form_.shape.box && compliance[form_.stored + j] == 0;
-      flushed_[j] = fixed || std::abs(x[j]) <= floor ? 0 : x[j];
-    }
+    for (int64_t j = 0; j < n_; ++j) flushed_[j] = std::abs(x[j]) <= floor ? 0 : x[j];
     if (std::equal(x, x + n_, flushed_)) return;
     find_residuals(flushed_, y);
     if (holds(flushed_, y, tolerance)) copy(x, flushed_, n_);

@@ -125,7 +125,7 @@ class Polisher {
   // Whether that part is so large that the test cannot see the slope along it. If so, it
   // becomes the last step.
   bool hides_slope(const Problem& p) {
-    if (largest(flat_, n_) <= form_.precision.oversize) return false;
+    if (largest(flat_, n_) <= kUsualSize) return false;
     for (int64_t i = 0; i < m_; ++i) rows_[i] = std::abs(states_[i]) == kActive ? 0 : trial_.y[i];
     zero(work_, n_), form_.add_columns(rows_, work_);
     double slope = 0, slope_terms = 0, seen = 0, rounding = 0;

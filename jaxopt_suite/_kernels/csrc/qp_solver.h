@@ -71,6 +71,7 @@ class Solver {
 
  private:
   static constexpr int kPenalties = 3;
+  static constexpr double kUsualTerms = 10;
 
   Status check(const Task<T>& task) {
     const auto finite = [](T x) { return std::isfinite(x); };
@@ -171,7 +172,12 @@ class Solver {
       const Status found = attempt(task, weight, ray, budget);
       if (best_.error() == kInf) return kNonFinite;
       bool broken = false;
-      for (int64_t i = 0; i < m_; ++i) broken |= hard(task, i) && best_.violation[i] != 0;
+      for (int64_t i = 0; i < m_; ++i) {
+        // Far along a ray, a row's terms would excuse any conflict.
+        const double excess = std::max(best_.rows[i] - p_.upper[i], p_.lower[i] - best_.rows[i]);
+        const bool far = ray && excess > p_.atol / p_.row_unit[i] + p_.rtol * kUsualTerms;
+        broken |= hard(task, i) && (best_.violation[i] != 0 || far);
+      }
       const bool relaxed = stage > 0, unbounded = found == kUnbounded, last = stage == kPenalties;
       conflict |= found == kInfeasible;
       Status status = kRunning;

@@ -7,7 +7,6 @@ equalities, the inequalities, and then the bounds on x.
 import dataclasses
 
 import numpy as np
-import scipy.linalg
 
 from jaxopt_suite import Status
 
@@ -238,6 +237,12 @@ KINDS = (
 )
 
 
+def _beside(a, b):
+    both = np.zeros(np.add(a.shape, b.shape))
+    both[: len(a), : a.shape[1]], both[len(a) :, a.shape[1] :] = a, b
+    return both
+
+
 def with_block(rng, p, size):
     """Appends two unknowns and one inequality, whose x, objective or both are large."""
     block = _any(rng, (2, 0, 1))
@@ -250,9 +255,9 @@ def with_block(rng, p, size):
 
     return dataclasses.replace(
         p,
-        P=scipy.linalg.block_diag(p.P, force / length * block.P),
+        P=_beside(p.P, force / length * block.P),
         q=np.append(p.q, force * block.q),
-        C=scipy.linalg.block_diag(p.C, block.C)[order],
+        C=_beside(p.C, block.C)[order],
         lower=rows("lower", length),
         upper=rows("upper", length),
         penalty=rows("penalty", 1),

@@ -1,14 +1,17 @@
 """`solve_qp` on each backend: its status, its point, and that point's derivative."""
 
 import functools
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental.sparse import BCOO
 
 from jaxopt_suite import Status, qp
 from tests.fuzz.families import _qp_problems
 from tests.fuzz.harness import Family
+from tests.qp.problems import clarabel_point
 
 # A result may be off by this many times the first-order effect of rounding the data.
 ROUNDINGS = 16
@@ -39,12 +42,17 @@ def draw(shape, rng, units, dtype):
     return (data, d * weights), (kind.__name__, p, d, e, weights)
 
 
-def solve(problem, *, restart=False, **settings):
+def _solve_matrix_free(*, P, **arguments):
+    with mock.patch("jaxopt_suite.qp._arguments._DENSE_VARIABLES", 0):
+        return qp.solve_qp(BCOO.fromdense(P, nse=P.size), **arguments)
+
+
+def solve(problem, *, restart=False, solver=qp.solve_qp, **settings):
     data, weights = problem
 
     def run(init, _=None):
         def loss(data):
-            found = qp.solve_qp(**data, init=init, **settings)
+            found = solver(**data, init=init, **settings)
             return jnp.vdot(found.x, weights, precision="highest"), found
 
         slopes, found = jax.grad(loss, has_aux=True)(data)
@@ -89,7 +97,7 @@ def _judge_face(p, x, eps):
     return True
 
 
-def _judge_one(truth, found):
+def _judge_one(data, truth, found):
     _, p, d, e, weights = truth
     status, x, in_q, in_bounds = found
     # In float64 the default tolerance, not the rounding, limits the promise.
@@ -115,6 +123,10 @@ def _judge_one(truth, found):
     if not p.smooth:  # which rows determine x is then up to the rounding
         allowed[: n - 2] = 10 * allowed[: n - 2].max()
     excess = (abs(x - p.x) / allowed[:n]).max()
+    if excess > 1 and not p.smooth:
+        # A touching row that is nearly parallel to an active one moves x further.
+        rounded = clarabel_point(jax.tree.map(np.float64, data))
+        excess = (abs(x - d * rounded) / allowed[:n]).max()
     assert excess <= 1, f"x is off by {excess:.3g} times what rounding allows"
 
     rows = p.C @ p.x
@@ -139,7 +151,9 @@ def _judge_one(truth, found):
 
 def judge(problem, truth, found):
     try:
-        verdicts = [_judge_one(truth, run) for run in zip(*found, strict=True)]
+        verdicts = [
+            _judge_one(problem[0], truth, run) for run in zip(*found, strict=True)
+        ]
     except AssertionError as error:
         raise AssertionError(f"{truth[0]}: {error}") from None
     assert verdicts[-1] or not verdicts[0], "a restart lost the answer"
@@ -172,4 +186,5 @@ FAMILIES = [
     family(
         "jax, admm", SMALL, (0.8, 0.9), backend="jax", method="admm", max_steps=2000
     ),
+    family("matrix-free", SMALL, (0.8, 0.9), solver=_solve_matrix_free, max_steps=2000),
 ]
