@@ -40,3 +40,12 @@ def _bound_memory():
 def x64():
     with jax.enable_x64(True):
         yield
+
+
+@pytest.fixture
+def accelerator(monkeypatch):
+    """Traces as on a machine with a GPU, so that the code can be lowered for one."""
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    jax.clear_caches()
+    yield
+    jax.clear_caches()

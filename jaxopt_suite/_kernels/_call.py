@@ -39,8 +39,9 @@ def dispatch(
     """
     if engine.cpu_only or engine.cuda_target:
         return native(*operands)
-    if engine.simd is not None:
-        return lax.platform_dependent(*operands, cpu=native, default=wide or twin)
-    if wide is None or jax.default_backend() == "cpu":  # and spare tracing both
-        return twin(*operands)
-    return lax.platform_dependent(*operands, cpu=twin, default=wide)
+    on_cpu = twin if engine.simd is None else native
+    elsewhere = wide or twin
+    # With no other device at hand, tracing its code would only cost time.
+    if on_cpu is elsewhere or jax.default_backend() == "cpu":
+        return on_cpu(*operands)
+    return lax.platform_dependent(*operands, cpu=on_cpu, default=elsewhere)

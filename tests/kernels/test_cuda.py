@@ -49,6 +49,7 @@ def test_the_wide_twin_gives_the_bits_of_the_cpu_kernel(case, monkeypatch):
     cuda_cases.assert_same(case.run("cuda"), expected)
 
 
+@pytest.mark.usefixtures("accelerator")
 @pytest.mark.parametrize("kernel", CALLS)
 def test_cuda_lowers_to_the_kernel_and_auto_to_pure_jax(kernel, monkeypatch):
     assert "@jaxopt_suite" not in lowered(CALLS[kernel], ONES, "cuda", "auto")
@@ -58,6 +59,7 @@ def test_cuda_lowers_to_the_kernel_and_auto_to_pure_jax(kernel, monkeypatch):
     assert f'kernel = "{kernel}"' in text
 
 
+@pytest.mark.usefixtures("accelerator")
 def test_a_gpu_takes_the_scenarios_in_one_wide_batch():
     many = jax.ShapeDtypeStruct((100_000, 4), np.float32)
     assert "tensor<4x100000xf32>" in lowered(

@@ -54,6 +54,7 @@ def test_cuda_raises_with_the_reason_and_jax_goes_on(monkeypatch):
     assert dp.minplus_matmul([1], [[1]]) == 2
 
 
+@pytest.mark.usefixtures("accelerator")
 @pytest.mark.parametrize("platform", ["cpu", "cuda", "tpu"])
 def test_auto_lowers_to_the_kernel_on_a_cpu_alone(platform):
     traced = jax.jit(dp.split).trace(

@@ -138,6 +138,7 @@ def test_derivatives_reach_the_matrices_through_the_factors():
     assert_close(slope[0], np.array([-1, -1, -1.5]))
 
 
+@pytest.mark.usefixtures("accelerator")
 def test_vmap_makes_one_call_of_the_kernel_on_a_cpu_alone():
     traced = jax.jit(jax.vmap(lambda p: qp.solve_qp(**p))).trace(
         dense_batch(4, 6, 2, 5)
