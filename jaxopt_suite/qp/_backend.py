@@ -50,6 +50,10 @@ def solve(data: Data, inputs: Inputs, settings: Settings) -> Outcome:
 def _factor(matrices: Matrices, compliance: Array) -> tuple[Any, ...]:
     box = len(compliance) > matrices[1].shape[0] + matrices[2].shape[0]
     form = make_form(*matrices, box=box)
+    # An inactive row is no part of the system, and must not distort its scaling.
+    ones = jnp.ones_like(form.diagonal())
+    touching = compliance[: len(compliance) - box * form.size] < jnp.inf
+    form = form.scaled(ones, ones, touching.astype(ones.dtype))
     scaling, blocks = equilibrate_blocks(form)
     form, rows = form.scaled(*scaling[:3]), scaling.of_all_rows(box)
     row_cost = jnp.append(scaling.cost, 1)[blocks.rows]

@@ -130,6 +130,11 @@ def _solve(
     settings: Settings, data: Data, inputs: Inputs, smoothing: Array | None
 ) -> Outcome:
     found = _backend.solve(data, inputs, settings)
+    if data.box and settings.exact:  # so that rounding leaves no -1e-19 for x >= 0
+        box = jnp.s_[-len(found.x) :]
+        holds = (found.status == Status.SOLVED) & (found.violation[box] == 0)
+        inside = jnp.clip(found.x, data.lower[box], data.upper[box])
+        found = found._replace(x=jnp.where(holds, inside, found.x))
     cost = matmul(finite_or_zero(data.penalty), abs(found.violation))
     return found._replace(objective=found.objective + cost)
 

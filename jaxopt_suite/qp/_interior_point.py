@@ -287,7 +287,8 @@ def _run_from(
             best=best, status=status, rounds=jnp.int32(0), leads=no_leads(best)
         )
 
-    warm = (start.x.any() & recorder.has_steps(log)) | (start.error <= 1)
+    rounds = jnp.where(start.x.any() & recorder.has_steps(log), FEW_ROUNDS, 0)
+    rounds = jnp.where(start.error <= 1, many_rounds(problem), rounds)
     first = _State(
         now=_start(problem, sides, least_slack),
         best=start,
@@ -298,7 +299,7 @@ def _run_from(
         guess=Guess(start.x, start.y, start.states),
         least_merit=jnp.full_like(start.objective, jnp.inf),
         tried=jnp.bool_(False),
-        rounds=jnp.where(warm, FEW_ROUNDS, 0).astype(jnp.int32),
+        rounds=rounds.astype(jnp.int32),
         leads=no_leads(start),
         radius=jnp.full_like(start.objective, FIRST_RADIUS),
         stalled=jnp.bool_(False),

@@ -160,7 +160,7 @@ def polish(
     size = jnp.where(problem.curvature > 0, problem.curvature, 1)
     eps, no = precision_of(size).rounding / 4, jnp.bool_(False)
     goal = jnp.where(sought == SOLUTION, jnp.minimum(eps / problem.rtol, 1), 1)
-    # At the last try, a point that meets the test is only confirmed: refining failed.
+    # At the first and the last try, a point that meets the test is only confirmed.
     content = (best.error <= 1) & (rounds >= many_rounds(problem))
     noise = jnp.maximum(content * problem.rtol, eps)
     noise = jnp.where(sought == SOLUTION, noise, problem.rtol / 8)

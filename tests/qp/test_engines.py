@@ -199,6 +199,7 @@ def test_a_large_unrelated_variable_spoils_no_other(solve):
         found, _ = solve(p)
         assert found.status == Status.SOLVED
         np.testing.assert_allclose(found.x[:3], [size, 0, 2.5], 1e-6, 1e-6)
+        assert found.x[1] >= 0
 
 
 def test_a_far_origin_keeps_the_vertex(solve):

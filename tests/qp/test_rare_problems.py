@@ -9,6 +9,7 @@ RARE = {
     "a slope under the tolerance of a far point": ("kernel, admm", "float64", 11, 1239),
     "a conflict, seen from far along a ray": ("kernel, admm", "float32", 11, 621),
     "a column of noise, at its bound": ("kernel, admm", "float64", 11, 2587),
+    "an inactive big-M row in a derivative": ("kernel, tiny", "float64", 12, 1009),
 }
 
 

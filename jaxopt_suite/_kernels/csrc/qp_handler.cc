@@ -127,6 +127,11 @@ class Linearized {
 
   void factor(const T* P, const T* A, const T* G, const T* compliance) {
     form_.load(P, A, G);
+    // An inactive row is no part of the system, and must not distort its scaling.
+    for (int64_t i = 0; i < form_.stored; ++i) {
+      if (!(compliance[i] < kInf)) zero(form_.C.row(i), form_.n);
+    }
+    form_.C.list();
     s_.equilibrate_blocks();
     for (int64_t i = 0; i < form_.m; ++i) {
       kkt_.compliance[i] = compliance[i] * s_.rows[i] * s_.rows[i] / s_.cost[s_.row_block[i]];

@@ -13,7 +13,7 @@ enum Sought { kSolution, kFarkas, kRay };
 
 class Polisher {
  public:
-  static constexpr int kFewRounds = 6;
+  static constexpr int kFewRounds = 6, kMostRounds = 200;
 
   Polisher(Arena& arena, Matrices& form)
       : dx(arena.take(form.n)), dy(arena.take(form.m)), form_(form), n_(form.n), m_(form.m),
@@ -22,14 +22,14 @@ class Polisher {
         lengths_(arena.take(m_)), work_(arena.take(n_)), terms_(arena.take(n_)),
         flat_(arena.take(n_)), flat_y_(arena.take(m_)), states_(arena.take<int32_t>(m_)), next_(arena.take<int32_t>(m_)) {}
 
-  int many_rounds() const { return int(std::min<int64_t>(2 * (n_ + m_) + 10, 200)); }
+  int many_rounds() const { return int(std::min<int64_t>(2 * (n_ + m_) + 10, kMostRounds)); }
 
   // Starts from (x, y) and a guess of the rows' states. What beats `best` replaces it.
   void run(Problem& p, const double* x, const double* y, const int32_t* states, int rounds,
            Point& best, Sought sought = kSolution) {
     copy(x_, x, n_), copy(y_, y, m_), std::copy_n(states, m_, states_);
     const double goal = sought == kSolution ? kGoal / std::max(p.rtol, kGoal) : 1;
-    // At the last try, a point that meets the test is only confirmed: refining it has failed.
+    // At the first and the last try, a point that meets the test is only confirmed.
     const bool content = best.error() <= 1 && rounds >= many_rounds();
     const double noise = sought != kSolution ? p.rtol / 8 : std::max(content * p.rtol, kDouble.rounding);
     bool passed = false, retreated = false;

@@ -157,8 +157,8 @@ class Solver {
     p_.measure(best_);
     if (best_.passes()) return kSolved;
     if (best_.error() <= 1 || (warm && !budget.spent() && settings_.method != kAdmm)) {
-      const Status status =
-          conclusion_.from_point(best_.x, best_.y, best_.states, Polisher::kFewRounds, best_);
+      const int rounds = best_.error() <= 1 ? Polisher::kMostRounds : Polisher::kFewRounds;
+      const Status status = conclusion_.from_point(best_.x, best_.y, best_.states, rounds, best_);
       if (status != kRunning) return status;
     }
     return settings_.method == kAdmm ? admm_.run(best_, budget) : interior_.run(best_, budget);

@@ -1,6 +1,7 @@
 """`solve_qp` on each backend: its status, its point, and that point's derivative."""
 
 import functools
+import itertools
 from unittest import mock
 
 import jax
@@ -11,7 +12,6 @@ from jax.experimental.sparse import BCOO
 from jaxopt_suite import Status, qp
 from tests.fuzz.families import _qp_problems
 from tests.fuzz.harness import Family
-from tests.qp.problems import clarabel_point
 
 # A result may be off by this many times the first-order effect of rounding the data.
 ROUNDINGS = 16
@@ -97,7 +97,38 @@ def _judge_face(p, x, eps):
     return True
 
 
-def _judge_one(data, truth, found):
+def _kkt(p, basis):
+    active = p.C[basis]
+    return np.block([[p.P, active.T], [active, np.zeros((len(active),) * 2)]])
+
+
+def _effect(kkt, solution, rhs, eps):
+    """A bound on what rounding a linear system does to its solution."""
+    terms = abs(kkt) @ abs(solution) + abs(rhs)
+    return ROUNDINGS * eps * abs(np.linalg.inv(kkt)) @ terms
+
+
+def _effect_on_point(p, basis, eps):
+    rhs = np.append(abs(p.q) + abs(p.C.T) @ abs(p.y), p.C[basis] @ p.x)
+    return _effect(_kkt(p, basis), np.append(p.x, p.y[basis]), rhs, eps) + eps
+
+
+def _other_bases(p):
+    """The optimal bases with one more row that touches, or with one exchanged."""
+    rows = np.arange(len(p.C))
+    touching = ~p.basis & (abs(p.upper - p.C @ p.x) < 1e-9)
+    for new, old in itertools.product(rows[touching], [None, *rows[p.basis]]):
+        basis = (p.basis | (rows == new)) & (rows != old)
+        y = np.linalg.lstsq(p.C[basis].T, p.C.T @ p.y)[0]
+        signs = np.where(rows == new, 1, np.sign(p.y) * (p.lower < p.upper))[basis]
+        spread = np.linalg.svd(p.C[basis], compute_uv=False)
+        same_span = np.allclose(p.C[basis].T @ y, p.C.T @ p.y)
+        regular = len(spread) == basis.sum() and spread[-1] > 1e-6
+        if same_span and regular and (signs * y >= -1e-9 * abs(y).max()).all():
+            yield basis
+
+
+def _judge_one(truth, found):
     _, p, d, e, weights = truth
     status, x, in_q, in_bounds = found
     # In float64 the default tolerance, not the rounding, limits the promise.
@@ -110,39 +141,28 @@ def _judge_one(data, truth, found):
     if not p.unique:
         return _judge_face(p, x, eps)
 
-    n, active = len(x), p.C[p.basis]
-    kkt = np.block([[p.P, active.T], [active, np.zeros((len(active),) * 2)]])
-    inverse = np.linalg.inv(kkt)
-
-    def effect(solution, rhs):
-        return ROUNDINGS * eps * abs(inverse) @ (abs(kkt) @ abs(solution) + abs(rhs))
-
-    point = np.append(p.x, p.y[p.basis])
-    forces = abs(p.q) + abs(p.C.T) @ abs(p.y)
-    allowed = effect(point, np.append(forces, active @ p.x)) + eps
+    n, allowed = len(x), _effect_on_point(p, p.basis, eps)
     if not p.smooth:  # which rows determine x is then up to the rounding
         allowed[: n - 2] = 10 * allowed[: n - 2].max()
+        for basis in _other_bases(p) if (abs(x - p.x) > allowed[:n]).any() else ():
+            allowed[:n] = np.maximum(allowed[:n], _effect_on_point(p, basis, eps)[:n])
     excess = (abs(x - p.x) / allowed[:n]).max()
-    if excess > 1 and not p.smooth:
-        # A touching row that is nearly parallel to an active one moves x further.
-        rounded = clarabel_point(jax.tree.map(np.float64, data))
-        excess = (abs(x - d * rounded) / allowed[:n]).max()
     assert excess <= 1, f"x is off by {excess:.3g} times what rounding allows"
 
     rows = p.C @ p.x
     margins = np.minimum(abs(rows - p.lower), abs(p.upper - rows))
     blurred = (margins < abs(p.C) @ allowed[:n])[~p.basis].any()
-    if not p.smooth or blurred or (abs(point[n:]) < allowed[n:]).any():
+    if not p.smooth or blurred or (abs(p.y[p.basis]) < allowed[n:]).any():
         return True
-    rhs = np.append(weights, np.zeros(len(active)))
-    adjoint = inverse @ rhs
+    kkt, rhs = _kkt(p, p.basis), np.append(weights, np.zeros(p.basis.sum()))
+    adjoint = np.linalg.inv(kkt) @ rhs
     slopes = np.append(d * -in_q, (e * in_bounds)[p.basis])
     if np.isnan(slopes).any():
         return False
     # An entry that should be 0 may have the rounding of those beside it.
     typical = np.ones_like(adjoint)
     typical[n - 2 : n] = p.gain
-    allowed = 30 * effect(abs(adjoint) + typical, rhs)
+    allowed = 30 * _effect(kkt, abs(adjoint) + typical, rhs, eps)
     excess = (abs(slopes - adjoint) / allowed).max()
     assert excess <= 1, f"the derivative is off by {excess:.3g} times that"
     assert not in_bounds[~p.basis].any(), "an idle bound has a derivative"
@@ -151,13 +171,10 @@ def _judge_one(data, truth, found):
 
 def judge(problem, truth, found):
     try:
-        verdicts = [
-            _judge_one(problem[0], truth, run) for run in zip(*found, strict=True)
-        ]
+        verdicts = [_judge_one(truth, run) for run in zip(*found, strict=True)]
     except AssertionError as error:
         raise AssertionError(f"{truth[0]}: {error}") from None
-    assert verdicts[-1] or not verdicts[0], "a restart lost the answer"
-    return verdicts[0]
+    return verdicts[0] and verdicts[-1]  # a restart that gives up is a failure too
 
 
 def family(label, shape, floors, *, contract=False, **settings):
