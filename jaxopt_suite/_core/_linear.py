@@ -16,7 +16,6 @@ from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 from jaxtyping import PyTree
 
-from jaxopt_suite._core._custom_rule import stop_gradient
 from jaxopt_suite._core._flow import one_at_a_time
 from jaxopt_suite._kernels import vary_like
 
@@ -90,11 +89,17 @@ def _with_lineax(
     if type(solver) in (lx.Cholesky, lx.LU, lx.QR, lx.SVD):
         operator = lx.MatrixLinearOperator(_matrix(matvec, zero), tags)
     else:
-        structure = jax.ShapeDtypeStruct(zero.shape, zero.dtype)
-        operator = stop_gradient(lx.FunctionLinearOperator(matvec, structure, tags))
+        # lineax traces with vectors that vary over no mesh axis.
+        operator = lx.FunctionLinearOperator(
+            lambda v: matvec(vary_like(v, zero)),
+            jax.eval_shape(lambda: zero),
+            tags,
+            closure_convert=False,
+        )
     state = solver.init(operator, {})
 
     def compute(state: Any, options: dict[str, Any]) -> _Solve:
+        @jax.jit  # or under shard_map a solver's constants would be cast a second time
         def solve(rhs: Array) -> Array:
             x, result, _ = solver.compute(state, rhs, options)
             return jnp.where(result == lx.RESULTS.successful, x, jnp.nan)
