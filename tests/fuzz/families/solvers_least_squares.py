@@ -8,8 +8,8 @@ import jax
 import numpy as np
 import scipy.linalg
 
-from jaxopt_suite import Status, solvers
-from tests.fuzz.harness import Family
+from jaxopt_suite import solvers
+from tests.fuzz.families._fits import family_of_fits
 
 TIMES = np.linspace(0, 3, 4)
 
@@ -108,23 +108,14 @@ def family(model, draw_model, floor, contract=False, **settings):
             "x0": scales * (start + origin),
         }, None
 
-    def solve(data):
-        def fit(y):
-            def residuals(x):
-                return outputs(jax.numpy, x / data["units"] - data["origin"], data) - y
+    def fit(data, y):
+        def residuals(x):
+            return outputs(jax.numpy, x / data["units"] - data["origin"], data) - y
 
-            found = solvers.least_squares_lm(residuals, data["x0"], **settings)
-            return found.x, found.status
+        return solvers.least_squares_lm(residuals, data["x0"], **settings)
 
-        return jax.jvp(fit, (data["y"],), (data["dy"],), has_aux=True)
-
-    def judge(data, _, found):
-        x, dx, status = found
-        if status != Status.SOLVED:
-            assert status in (Status.STALLED, Status.MAX_STEPS), Status(status).name
-            return False
+    def judge(data, x, dx):
         eps = np.finfo(x.dtype).eps
-        data = {name: value.astype(float) for name, value in data.items()}
         u, du = x / data["units"] - data["origin"], dx / data["units"]
 
         def jacobian(u):
@@ -179,15 +170,12 @@ def family(model, draw_model, floor, contract=False, **settings):
             assert error <= most, f"the derivative is off by {error:.3g} > {most:.3g}"
         return right
 
-    return Family(
-        name=f"solvers.least_squares_lm:{draw_model.__name__[5:]}",
-        draw=draw,
-        solve=jax.jit(solve),
-        judge=judge,
-        floor=dict(zip(("float32", "float64"), floor, strict=True)),
-        contract=contract,
-        # One family runs under vmap, which takes longer to compile.
-        batch=24 if model is kelvins else None,
+    name, batched = (
+        f"solvers.least_squares_lm:{draw_model.__name__[5:]}",
+        model is kelvins,
+    )
+    return family_of_fits(
+        name, draw, fit, judge, floor, contract=contract, batched=batched
     )
 
 

@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from scipy.special import expit
 
-from jaxopt_suite import Status, solvers
-from tests.fuzz.harness import Family
+from jaxopt_suite import solvers
+from tests.fuzz.families._fits import family_of_fits
 
 LINE = np.vander(np.arange(4.0), 2)
 
@@ -92,27 +92,18 @@ def family(
             "x0": scales * (np.r_[start, 0, 0] + origin),
         }, None
 
-    def solve(data):
-        def fit(y):
-            def f(x):
-                u = x / data["units"] - data["origin"]
-                own = loss.value(data["matrix"] @ u[:n], y[:m]).sum()
-                own += data["ridge"] @ u[:n] ** 2 / 2
-                line = SQUARES.value(LINE.astype(x.dtype) @ u[n:], y[m:]).sum()
-                return data["weights"][0] * own + data["weights"][1] * line
+    def fit(data, y):
+        def f(x):
+            u = x / data["units"] - data["origin"]
+            own = loss.value(data["matrix"] @ u[:n], y[:m]).sum()
+            own += data["ridge"] @ u[:n] ** 2 / 2
+            line = SQUARES.value(LINE.astype(x.dtype) @ u[n:], y[m:]).sum()
+            return data["weights"][0] * own + data["weights"][1] * line
 
-            found = solvers.regularized_newton(f, data["x0"], **settings)
-            return found.x, found.status
+        return solvers.regularized_newton(f, data["x0"], **settings)
 
-        return jax.jvp(fit, (data["y"],), (data["dy"],), has_aux=True)
-
-    def judge(data, _, found):
-        x, dx, status = found
-        if status != Status.SOLVED:
-            assert status in (Status.STALLED, Status.MAX_STEPS), Status(status).name
-            return False
+    def judge(data, x, dx):
         eps = np.finfo(x.dtype).eps
-        data = {name: value.astype(float) for name, value in data.items()}
         whole, moved = x / data["units"] - data["origin"], dx / data["units"]
         for part, matrix, ridge, rows, own in (
             (loss, data["matrix"], data["ridge"], np.s_[:m], np.s_[:n]),
@@ -148,15 +139,9 @@ def family(
             assert error <= most, f"the derivative is off by {error:.3g} > {most:.3g}"
         return True
 
-    return Family(
-        name=f"solvers.regularized_newton:{label}",
-        draw=draw,
-        solve=jax.jit(solve),
-        judge=judge,
-        floor=dict(zip(("float32", "float64"), floor, strict=True)),
-        contract=contract,
-        # One family runs under vmap, which takes longer to compile.
-        batch=24 if loss is POISSON else None,
+    name, batched = f"solvers.regularized_newton:{label}", loss is POISSON
+    return family_of_fits(
+        name, draw, fit, judge, floor, contract=contract, batched=batched
     )
 
 
