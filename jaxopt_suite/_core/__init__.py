@@ -8,7 +8,7 @@ from jaxopt_suite._core._custom_rule import (
     refuse_derivative,
     stop_gradient,
 )
-from jaxopt_suite._core._flow import one_at_a_time, repeat, while_loop
+from jaxopt_suite._core._flow import detached, one_at_a_time, repeat, while_loop
 from jaxopt_suite._core._implicit import closure_jvp, envelope, implicit_root
 from jaxopt_suite._core._linear import linear_solve
 from jaxopt_suite._core._loop import RUNNING, Report, first_status, iterate
@@ -28,6 +28,7 @@ __all__ = [
     "checkpoint",
     "checks",
     "closure_jvp",
+    "detached",
     "envelope",
     "first_status",
     "implicit_root",

@@ -1,14 +1,16 @@
-"""Inner loops that pass `shard_map`, and a `vmap` rule that is safe for LAPACK."""
+"""Inner loops that pass `shard_map`, and `vmap` rules that are safe for LAPACK."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
+import jax.core
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxopt_suite._kernels import vary_like
+from jaxopt_suite._core._custom_rule import stop_gradient
+from jaxopt_suite._kernels import run_looped, vary_like
 
 Carry = TypeVar("Carry")
 
@@ -59,3 +61,22 @@ def one_at_a_time(fn: Callable[..., Any]) -> Callable[..., Any]:
     """Makes `vmap` a loop: batched LAPACK calls can deadlock XLA on a small CPU."""
     looped = jax.custom_batching.sequential_vmap(fn)
     return lambda *args: lax.platform_dependent(*args, cpu=looped, default=fn)
+
+
+def detached(fn: Callable[[], Any], *, looped: bool = True) -> Any:
+    """Returns `fn()` without a derivative. On a CPU, `vmap` over it becomes a loop.
+
+    So no problem waits for the slowest, and no LAPACK call is batched.
+    """
+    traced, shapes = jax.make_jaxpr(fn, return_shape=True)()
+    jaxpr, closure = traced.jaxpr, stop_gradient(list(traced.consts))
+    moving = {i: x for i, x in enumerate(closure) if isinstance(x, jax.core.Tracer)}
+    fixed = [None if i in moving else x for i, x in enumerate(closure)]
+
+    def opened(moving: dict[int, Any]) -> list[Array]:
+        return jax.core.eval_jaxpr(
+            jaxpr, [moving.get(i, x) for i, x in enumerate(fixed)]
+        )
+
+    outputs = run_looped(opened, moving) if looped and moving else opened(moving)
+    return jax.tree.unflatten(jax.tree.structure(shapes), outputs)

@@ -13,6 +13,7 @@ from jaxopt_suite._core import (
     Solution,
     Status,
     checks,
+    detached,
     stop_gradient,
     while_loop,
 )
@@ -229,7 +230,7 @@ def _filter(
             backup,
         )[1:]
 
-    pinned, steps, outcome = _solve.detached(search)
+    pinned, steps, outcome = detached(search)
     model, layout, _ = prepare(pinned)
     found, result = _solve.differentiable(model, *outcome)
     plan = Plan(*_stages.unpack(layout, x0, found.x))

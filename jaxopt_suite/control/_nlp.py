@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int, PyTree
 
 from jaxopt_suite import qp
-from jaxopt_suite._core import Solution, checks, refuse_derivative
+from jaxopt_suite._core import Solution, checks, detached, refuse_derivative
 from jaxopt_suite.control import _arguments, _dense, _solve, _sqp
 from jaxopt_suite.control._model import Model
 from jaxopt_suite.control._step import convexify
@@ -291,5 +291,5 @@ def _subproblem(problem: _Problem, rtol: Array, atol: Array) -> dict[str, Any]:
         return _dense.qp_arguments(quadratic, vectors, ends)
 
     data = model.evaluate(x), model.lower, model.upper
-    found = _solve.detached(build), data
+    found = detached(build), data
     return refuse_derivative(found, "nlp_subproblem has no derivative.")[0]

@@ -1,18 +1,15 @@
 """Runs the SQP so that it batches well and has implicit derivatives."""
 
-from collections.abc import Callable
 from typing import Any
 
-import jax
-import jax.core
 import jax.numpy as jnp
 from jax import Array
 
-from jaxopt_suite import _kernels
 from jaxopt_suite._core import (
     Solution,
     Status,
     checks,
+    detached,
     envelope,
     implicit_root,
     stop_gradient,
@@ -26,27 +23,6 @@ def tolerances(rtol: Any, atol: Any, dtype: Any) -> tuple[Array, Array]:
     if rtol is None:
         rtol = 1e-8 if jnp.dtype(dtype).itemsize == 8 else 1e-4
     return checks.tolerances(rtol, atol, dtype)
-
-
-def detached(fn: Callable[[], Any], *, looped: bool = True) -> Any:
-    """Returns `fn()` without a derivative. On a CPU, `vmap` over it becomes a loop.
-
-    So no problem waits for the slowest, and no LAPACK call is batched.
-    """
-    traced, shapes = jax.make_jaxpr(fn, return_shape=True)()
-    jaxpr, closure = traced.jaxpr, stop_gradient(list(traced.consts))
-    moving = {i: x for i, x in enumerate(closure) if isinstance(x, jax.core.Tracer)}
-    fixed = [None if i in moving else x for i, x in enumerate(closure)]
-
-    def opened(moving: dict[int, Any]) -> list[Array]:
-        return jax.core.eval_jaxpr(
-            jaxpr, [moving.get(i, x) for i, x in enumerate(fixed)]
-        )
-
-    outputs = (
-        _kernels.run_looped(opened, moving) if looped and moving else opened(moving)
-    )
-    return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
 
 
 def solve(
