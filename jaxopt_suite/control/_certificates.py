@@ -76,6 +76,8 @@ def _escape(
         jnp.where(feasible, abs(point.value), debt) + (abs(point.y) * row_terms).sum()
     )
     noise *= 10 * eps
+    # Whether x may be on a saddle, which the QP's steps would never leave.
+    trapped = point.passed | ((point.terms == 0) & ~model.unused).any()
 
     def probe(v: Array, curvature: Array, distance: Array) -> tuple[Array, Array]:
         x = jnp.clip(point.x + distance * v, model.lb, model.ub)
@@ -83,6 +85,9 @@ def _escape(
         excess, y = violation(model, rows), newton.active * point.y
         # A tangent leaves curved rows. The Lagrangian gives the rise along them.
         lagrangian = (y * (rows - point.rows)).sum() + feasible * (value - point.value)
+        # Far from the rows it falls where the objective rises, and jumps would cycle.
+        departure = abs(y * (rows - point.rows)).sum()
+        lagrangian += jnp.where(feasible & ~trapped, departure, 0)
         slope = slopes[0] + (y * slopes[1]).sum()
 
         def rise(counted: Array, of_others: Array | float) -> Array:

@@ -66,11 +66,12 @@ def convexify(
     least = 1e-6 * largest(point.curvature / scales.cost)
 
     # Far from a solution the active rows are a poor guess, and must be easy to leave.
+    # Near one they take the place of most of the shift, which would shorten the step.
     error = jnp.maximum(point.stationarity, point.infeasibility)
     trust = jnp.clip(1 / error, 10, eps**-0.3)
 
     def weights(shift: Array) -> Array:
-        return trust * jnp.minimum(100 * shift * row_cost, rows.curvature) * across
+        return trust * jnp.minimum(trust**2 * shift * row_cost, rows.curvature) * across
 
     def stiffened(shift: Array, share: float) -> Quadratic:
         diagonal = share * (shift * scales.cost / length**2 + rounding)
@@ -129,8 +130,11 @@ def take_step(
     eps, penalty = jnp.finfo(rtol.dtype).eps, state.penalty
     quadratic, shift, stiffness = convexify(model, scales, point, state.damping)
     error = jnp.minimum(jnp.maximum(point.stationarity, point.infeasibility), 1)
+    sizes, norms = point.quadratic.map_entries(abs), point.row_scales.norm
     # At a start that minimizes the objective, only the violation tells of the costs.
-    cost = point.cost + 30 * scales.cost * jnp.minimum(point.infeasibility, 1)
+    # It says nothing of other blocks, whose QPs would stay inexact as long as it lasts.
+    infeasible = block_max(quadratic, scales.block, sizes.columns(point.broken)) > 0
+    cost = point.cost + 30 * scales.cost * jnp.minimum(point.infeasibility, infeasible)
     row_cost = row_mean(point.quadratic, scales.length, cost)
     units = (
         scales.length,
@@ -139,7 +143,6 @@ def take_step(
     )
     accuracy = jnp.clip(point.stationarity**1.5 / 100, jnp.maximum(rtol / 5, eps), 1e-3)
     error = jnp.minimum(error / state.focus, 1)
-    sizes, norms = point.quadratic.map_entries(abs), point.row_scales.norm
     now = violation(model, point.rows)
 
     def attempt(move: Array) -> _Trial:

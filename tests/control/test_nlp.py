@@ -1,4 +1,4 @@
-"""All the problems here are data of one compiled function."""
+"""Nearly all the problems here are data of one compiled function."""
 
 import dataclasses
 
@@ -229,3 +229,27 @@ def test_a_start_next_to_a_maximum_of_the_violation_leaves_it(offset):
     found, x = solve(start, f, eq, ineq=(-1, -1, 0, 0, 4))
     assert found.status == Status.SOLVED
     np.testing.assert_allclose(abs(x), 2**0.5, 1e-7)
+
+
+def test_a_concave_cost_along_stiff_active_rows_does_not_creep_in_float32():
+    """The lightest thin vessel of a volume is a sphere, here with a short cylinder."""
+
+    def cost(x):
+        radius, shell, length, head = x
+        return 1e5 * radius * (length * shell + 2 * radius * head)
+
+    def lack(x, volume):
+        return volume - np.pi * x[0] ** 2 * (x[2] + 4 / 3 * x[0])
+
+    lb, ub = np.array([[0.05, 3e-3, 0.1, 3e-3], [1.5, 0.3, 20, 0.3]])
+    rng = np.random.default_rng(0)
+    with jax.enable_x64(False):
+        run = jax.jit(
+            lambda x0, volume: control.solve_nlp(
+                cost, x0, ineq_fn=lambda x: lack(x, volume), lb=lb, ub=ub
+            )
+        )
+        for radius in rng.uniform(0.4, 1, 10):
+            best = np.r_[radius, lb[1:]]
+            found = run(rng.uniform(lb, ub), -lack(best, 0))
+            np.testing.assert_allclose(found.check().x, best, 1e-3)

@@ -269,4 +269,3 @@ FAMILIES = [
     *family("solve_ocp: a goal out of reach", OUT_OF_REACH, *PENDULUM, contract=False),
     *family("safety_filter: a cart", draw_cart, solve_cart, judge_cart, contract=True),
 ]
-FAMILIES[-1].known_miss = "in float64 some runs creep to the solution until MAX_STEPS"
