@@ -22,6 +22,7 @@ from jaxopt_suite._numerics import (
     safe_norm,
     unit_images,
 )
+from jaxopt_suite.solvers._checked_solves import least_eigenvalue
 from jaxopt_suite.solvers._rounding import (
     precision,
     quotient,
@@ -47,7 +48,7 @@ class Dense(NamedTuple):
     root: Array
     directions: Array  # conjugate ones of curvature 1, as columns
     hidden: Array  # which of them have a curvature that is lost in rounding
-    clear: Array  # whether the rank is
+    clear_rank: Array
     saddle: Array
 
     @classmethod
@@ -85,7 +86,7 @@ class Dense(NamedTuple):
             root=floored[:, None] * vectors.T * jnp.where(scales == 0, eps, scales),
             directions=vectors / floored / jnp.where(scales == 0, eps, scales)[:, None],
             hidden=roots <= threshold,
-            clear=rank_is_clear(roots, scales),
+            clear_rank=rank_is_clear(roots, scales),
             saddle=~(values[-1] >= -(eps ** (2 / 3)) * largest),
         )
 
@@ -100,6 +101,10 @@ class Dense(NamedTuple):
         """
         roots = safe_norm(quotient(self.root, self.scales), 1)
         return quotient(matmul(abs(self.root), moves), jnp.minimum(roots, 1))
+
+    def conclusive(self, due: Array) -> Array:
+        """Whether a point without slope along the directions has none along others."""
+        return self.clear_rank
 
     def decrement(self, slopes: Array) -> Array:
         """Returns `g @ inv(H) @ g`, from the slopes along the directions."""
@@ -135,9 +140,8 @@ class MatrixFree(NamedTuple):
     max_steps: int
     scales: Array
     directions: Array  # Newton's, for all unknowns and for those of small slope
-    unsolved: Array  # the most that conjugate gradients have left of the decrement
+    least_needed: Array  # a least eigenvalue that bounds their errors by a half
     hidden: Array
-    clear: Array
     saddle: Array
 
     @classmethod
@@ -168,22 +172,21 @@ class MatrixFree(NamedTuple):
                 return moving * scaled(v) + eps ** (4 / 3) * top * v
 
             step = conjugate_gradients(
-                shifted, moving * b, rtol=_CG_RTOL, max_steps=max_steps
+                shifted, moving * b, rtol=min(_CG_RTOL, eps**0.5), max_steps=max_steps
             )
-            direction = quotient(units * step, jnp.sqrt(abs(matmul(b, step))))
-            return direction, safe_norm(moving * b - shifted(step))
+            length = jnp.sqrt(abs(matmul(b, step)))
+            left = safe_norm(moving * b - shifted(step))
+            return quotient(units * step, length), quotient(2 * left, length) ** 2
 
         moving = jnp.stack([jnp.ones_like(b), small_entries(b)])
-        directions, (left, _) = jax.lax.map(solve, moving)
+        directions, least_needed = jax.lax.map(solve, moving)
         return cls(
             matvec_fn=matvec_fn,
             max_steps=max_steps,
             scales=scales,
             directions=directions.T,
-            # What is left unsolved is taken to lie where the matrix is soft.
-            unsolved=left * (left / (eps**0.5 * top)),
+            least_needed=least_needed.max(),
             hidden=jnp.zeros(2, bool),
-            clear=jnp.array(True),
             saddle=matmul(softest, scaled(softest)) < -(eps**0.5) * top,
         )
 
@@ -193,8 +196,19 @@ class MatrixFree(NamedTuple):
     def reach_along(self, moves: Array) -> Array:
         return matmul(abs(jax.vmap(self.matvec_fn)(self.directions.T)), moves)
 
+    def conclusive(self, due: Array) -> Array:
+        units, counted = quotient(1, self.scales), jnp.sign(self.scales)
+
+        def definite() -> Array:
+            least = least_eigenvalue(
+                lambda v: units * self.matvec_fn(units * v), counted, self.max_steps
+            )
+            return least > self.least_needed
+
+        return when(due & counted.any(), definite, due, units)
+
     def decrement(self, slopes: Array) -> Array:
-        return slopes[0] ** 2 + self.unsolved
+        return slopes[0] ** 2
 
     def step(self, gradient: Array, slopes: Array, damping: Array) -> Array:
         units = quotient(1, jnp.hypot(self.scales, damping))

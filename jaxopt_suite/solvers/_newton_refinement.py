@@ -14,7 +14,7 @@ import numpy as np
 import optax
 from jax import Array
 
-from jaxopt_suite._core import stop_gradient, while_loop
+from jaxopt_suite._core import while_loop
 from jaxopt_suite._kernels import vary_like
 from jaxopt_suite._numerics import matmul, safe_norm
 from jaxopt_suite.solvers._hessian_model import Dense, MatrixFree
@@ -33,6 +33,8 @@ _SHARES = np.array([1 / 4, 1 / 6, 1 / 9, 1 / 14, 1 / 4096])
 # A gradient that a quarter of that step leaves unchanged must pass, so this is over 4.
 _NOISE_FACTOR = 10
 _MOST_TRIALS = 16
+# The shares of Newton's step that compete with a damped one.
+_LENGTHS = 4.0 ** -np.arange(12)
 
 
 class Point(NamedTuple):
@@ -42,6 +44,11 @@ class Point(NamedTuple):
     value: Array
     gradient: Array
     norm: Array
+
+
+def falls(before: Point, after: Point) -> Array:
+    """Whether the value falls by more than the rounding of a number of its size."""
+    return after.value < before.value - 8 * precision(before.x) * abs(before.value)
 
 
 class Test(NamedTuple):
@@ -86,7 +93,7 @@ class Refinement(NamedTuple):
             )
             linear = self.matvec_fn(there - x)
             error = gradient - point.gradient - linear
-            return stop_gradient(jnp.stack([linear, product - linear, error]))
+            return jnp.stack([linear, product - linear, error])
 
         def noise(samples: Array) -> Array:
             linear, bend, error = abs(jnp.moveaxis(samples, 2, 0))
@@ -129,9 +136,9 @@ class Refinement(NamedTuple):
 
     def is_minimum(self, point: Point, stationary: Array) -> Array:
         """Whether the Hessian confirms a stationary point."""
-        confirmed = stationary & self.model.clear & ~self.model.saddle
+        confirmed = stationary & self.model.conclusive(stationary) & ~self.model.saddle
         flat = confirmed & (self.model.scales == 0)
-        return confirmed & ~stop_gradient(on_plateau(self.objective, point.x, flat))
+        return confirmed & ~on_plateau(self.objective, point.x, flat)
 
     def search(
         self, point: Point, slopes: Array, damping: Array, extent: Array, due: Array
@@ -172,8 +179,20 @@ class Refinement(NamedTuple):
 
         no = jnp.array(False)
         first = Search(point, damping, jnp.full_like(damping, 2), no, no)
-        return while_loop(
+        found = while_loop(
             lambda s: due & ~s.accepted & (s.growth <= 2**_MOST_TRIALS),
             attempt,
             vary_like(first, x),
         )
+
+        def shortened() -> Search:
+            """Damping by the diagonal turns a step across a narrow valley."""
+            lengths = _LENGTHS.astype(x.dtype)[:, None]
+            trials = x - lengths * matmul(model.directions, slopes)
+            values = jax.lax.map(self.objective, trials)
+            trial = self.at(trials[jnp.nanargmin(values)])
+            better = falls(point, trial) & falls(found.point, trial)
+            other = found._replace(point=trial, accepted=~no)
+            return optax.tree.where(better & jnp.isfinite(trial.norm), other, found)
+
+        return when(due & (found.damping > 0), shortened, found, x)

@@ -18,7 +18,6 @@ from jaxopt_suite._core import (
     Status,
     first_status,
     linear_solve,
-    stop_gradient,
     while_loop,
 )
 from jaxopt_suite._kernels import vary_like
@@ -30,7 +29,7 @@ from jaxopt_suite.solvers._curvature import (
 )
 from jaxopt_suite.solvers._hessian_model import Dense, MatrixFree
 from jaxopt_suite.solvers._metric import Metric
-from jaxopt_suite.solvers._newton_refinement import Point, Refinement, Test
+from jaxopt_suite.solvers._newton_refinement import Point, Refinement, Test, falls
 from jaxopt_suite.solvers._problem import Problem
 from jaxopt_suite.solvers._rounding import precision, vanishing, when
 
@@ -85,7 +84,7 @@ class Newton:
     target: Array
 
     def at(self, x: Array) -> Point:
-        value, gradient = stop_gradient(jax.value_and_grad(self.problem)(x))
+        value, gradient = jax.value_and_grad(self.problem)(x)
         return vary_like(Point(x, value, gradient, self.metric.dual_norm(gradient)), x)
 
     def _solver(self, linear: Linear, point: Point) -> tuple[Any, Array, Array]:
@@ -95,7 +94,7 @@ class Newton:
         """
         metric, x, uneven = self.metric, point.x, jnp.array(False)
         if self.dense:
-            matrix = stop_gradient(linear.matrix())
+            matrix = linear.matrix()
             stiffness = matmul(abs(x), matmul(abs(matrix), abs(x)))
             diagonal = abs(jnp.diag(matrix))
             uneven = (
@@ -111,11 +110,11 @@ class Newton:
                 )
             linear = Linear(lambda v: matmul(matrix, v), lambda: matrix)
         else:
-            stiffness = matmul(abs(x), abs(stop_gradient(linear.matvec(x))))
+            stiffness = matmul(abs(x), abs(linear.matvec(x)))
 
         def step(damping: Array) -> Array:
             def matvec(v: Array) -> Array:
-                product = stop_gradient(linear.matvec(metric.restore(v)))
+                product = linear.matvec(metric.restore(v))
                 return metric.whiten(product) + damping * v
 
             b = metric.whiten(-point.gradient)
@@ -185,11 +184,7 @@ class Newton:
     def _refine(self, state: State, due: Array) -> State:
         """Tests the point. If it is close or `refining`, steps and tests again."""
         point, eps = state.point, precision(state.gamma)
-        linear = hessian(self.problem, point.x)
-
-        def matvec(v: Array) -> Array:
-            return stop_gradient(linear.matvec(v))
-
+        matvec = hessian(self.problem, point.x).matvec
         if self.dense_test:
             model = Dense.of(matvec, point.gradient, due)
         else:
@@ -204,7 +199,8 @@ class Newton:
             found = refinement.search(
                 point, test.slopes, state.damping, state.extent, moves
             )
-            idle = state.idle + (found.hidden & (2 * test.decrement > state.decrement))
+            slow = found.hidden & (2 * test.decrement > state.decrement)
+            idle = state.idle + (slow & ~falls(point, found.point))
             stuck = state.refining & ~found.accepted | (idle >= _MOST_IDLE)
             flatness = jnp.sqrt(test.decrement) / point.norm
             known = jnp.isfinite(flatness)

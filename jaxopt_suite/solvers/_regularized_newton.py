@@ -15,6 +15,7 @@ from jaxopt_suite._core import (
     Solution,
     Status,
     checks,
+    detached,
     first_status,
     iterate,
     stop_gradient,
@@ -106,14 +107,13 @@ def _minimize(
         tolerance = jnp.where(solved, point.norm, -1)
         return Report(point.x, point.value, point.norm, tolerance, status)
 
-    found, state = iterate(
-        lambda state: stop_gradient(newton.step(state)),
-        report,
-        stop_gradient(newton.start(x, gamma, warm)),
-        name="Newton",
-        best_by="value",
-        **options,
-    )
+    def run() -> tuple[Solution, State]:
+        first = newton.start(x, gamma, warm)
+        return iterate(
+            newton.step, report, first, name="Newton", best_by="value", **options
+        )
+
+    found, state = detached(run, looped=not options["progress"])  # one bar for a batch
     if linear_solver is None and not small:
         from jaxopt_suite.solvers._hessian_solver import CheckedCG
 

@@ -79,6 +79,49 @@ def test_a_column_of_years_is_fitted_as_it_is(dtype):
         assert abs(error).max() < {"float32": 0.01, "float64": 1e-9}[dtype]
 
 
+@pytest.mark.usefixtures("x64")
+@pytest.mark.parametrize("degree", [1, 3, 4, 5])
+def test_products_alone_miss_no_soft_direction(degree):
+    solved = 0
+    for seed in range(5):
+        rng = np.random.default_rng(seed)
+        t, plain = rng.uniform(-1, 1, 160), rng.normal(size=(160, 70))
+        a = plain.copy()
+        plain[:, : degree + 1] = np.vander(t, degree + 1)
+        a[:, : degree + 1] = np.vander(2010 + 2 * t, degree + 1)
+        b = plain @ rng.normal(size=70) + rng.normal(size=160)
+        found = solvers.regularized_newton(
+            fit, np.zeros(70), args=(a, b, 1.0, 0.0), method="cg", max_steps=100
+        )
+        if found.success:
+            assert found.value == pytest.approx(np.linalg.lstsq(plain, b)[1][0], 1e-6)
+            solved += 1
+    assert solved == 5 or degree > 1
+
+
+def test_products_alone_miss_no_shallow_saddle():
+    turn = np.linalg.qr(np.random.default_rng(0).normal(size=(70, 70)))[0]
+    hessian = turn * np.r_[-1e-4, np.geomspace(1e-3, 1, 69)] @ turn.T
+    found = solvers.regularized_newton(
+        lambda x: x @ hessian.astype("f") @ x, np.zeros(70), method="cg"
+    )
+    assert found.status in (Status.STALLED, Status.NON_CONVEX)
+
+
+def test_a_robust_loss_of_large_residuals_on_raw_features_in_float32():
+    def loss(x, a, b, xp=jnp):
+        return xp.sqrt(1 + (a @ x - b) ** 2).sum()
+
+    for seed in range(10):
+        rng = np.random.default_rng(seed)
+        plain = np.c_[np.ones(200), rng.normal(size=(200, 3))]
+        a = plain * [1, 10, 500, 1e-6] + [0, 2005, 101325, 0]
+        b = 300 * (plain @ rng.normal(size=4) + rng.standard_t(2, 200))
+        found = solvers.regularized_newton(loss, np.zeros(4), args=(a, b)).check()
+        least = scipy.optimize.minimize(loss, np.zeros(4), (plain, b, np)).fun
+        assert found.value == pytest.approx(least, 1e-5)
+
+
 def logistic(x, rows):
     return jax.nn.softplus(-(rows @ x)).sum() + x[1:] @ x[1:] / 2
 
