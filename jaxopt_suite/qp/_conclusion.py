@@ -9,7 +9,7 @@ the problem's cone: the same problem without q and right-hand sides.
 `UNBOUNDED` here stands for a ray alone. The driver then looks for a feasible point.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import optax
@@ -26,7 +26,6 @@ from jaxopt_suite.qp._polish import (
     RAY,
     SOLUTION,
     Guess,
-    least_slope,
     many_rounds,
     polish,
 )
@@ -38,6 +37,8 @@ from jaxopt_suite.qp._problem import Problem
 FIRST_RADIUS, RADIUS_GROWTH = 1e3, 4
 # A ray pays for a soft row that it leaves at this rate, and keeps the others.
 _PAID = 1e-3
+# How much larger than q the gradient's other terms may be, until a polish shows them.
+_CANCELLATION = 200
 # A direction that has shrunk to this passes any test, and proves nothing.
 _VANISHED = 1e-15
 
@@ -61,6 +62,7 @@ class _Search(NamedTuple):
     status: Array
     unpolished: Array
     leads: Leads
+    slopes: Array  # as `Polished.slopes`
 
 
 def no_leads(point: Point) -> Leads:
@@ -68,8 +70,13 @@ def no_leads(point: Point) -> Leads:
     return Leads(point.x, point.y, jnp.bool_(False), jnp.bool_(False))
 
 
-def find_leads(problem: Problem, dx: Array, dy: Array, radius: Array) -> Leads:
-    """Tests whether a step rules out all solutions within a distance."""
+def find_leads(
+    problem: Problem, dx: Array, dy: Array, radius: Array, slopes: Any = False
+) -> Leads:
+    """Tests whether a step rules out all solutions within a distance.
+
+    `slopes` says that a polish has found the objective to fall along dx.
+    """
     form, hard = problem.form, jnp.isinf(problem.penalty)
     dy = admissible(problem, dy, jnp.where(hard, jnp.inf, 0).astype(dy.dtype))
     outward = abs(admissible(problem, form.rows(dx), jnp.asarray(jnp.inf, dx.dtype)))
@@ -77,10 +84,11 @@ def find_leads(problem: Problem, dx: Array, dy: Array, radius: Array) -> Leads:
         largest_of=[jnp.where(hard, outward, 0)],
         sums_of=[-support(problem, dy), jnp.where(hard, 0, problem.penalty) * outward],
     )
-    slopes = problem.q * dx
+    doubt = precision_of(dx).slope * jnp.where(slopes, 0.25, _CANCELLATION)
+    terms = problem.q * dx
     Cty, Px, slope = summarize(
         largest_of=[form.columns(dy), form.hessian(dx)],
-        sums_of=[slopes + least_slope(dx) * abs(slopes)],
+        sums_of=[terms + doubt.astype(dx.dtype) * abs(terms)],
     )
     ray = ~problem.definite & (-slope - price > radius * jnp.maximum(Px, objection))
     return Leads(dx, dy, margin > radius * Cty, ray)
@@ -147,12 +155,13 @@ def conclude(
             ),
         )
         target = target._replace(form=problem.form)
-        found, dx, dy = polish(target, start, record, count, sought)
+        found, dx, dy, slopes = polish(target, start, record, count, sought)
 
         last = (rounds >= many_rounds(problem)) | (found.error <= 1)
         radius = (now.unpolished & ~last).astype(dx.dtype)
         step = optax.tree.where(now.unpolished, (dx, dy), (found.x, found.y))
-        leads = find_leads(problem, step[0], step[1], radius)
+        slopes |= now.slopes
+        leads = find_leads(problem, step[0], step[1], radius, slopes)
         proven = (found.error <= 1) & (largest(jnp.concatenate(step)) > _VANISHED)
         conflict = proven & _exceeds_tolerance(problem, found.y, now.best.x)
         status = first_status(
@@ -164,13 +173,13 @@ def conclude(
             conflict=jnp.bool_(False), ray=now.leads.ray & now.leads.conflict
         )
         best, leads = optax.tree.where(now.unpolished, (found, leads), (now.best, left))
-        return _Search(best, status, jnp.bool_(False), leads)
+        return _Search(best, status, jnp.bool_(False), leads, slopes)
 
     def search() -> tuple[Point, Array]:
         return while_loop(
             lambda now: (now.status == RUNNING) & (now.unpolished | now.leads.any),
             attempt,
-            _Search(best, jnp.int32(RUNNING), rounds > 0, leads),
+            _Search(best, jnp.int32(RUNNING), rounds > 0, leads, jnp.bool_(False)),
             problem.q,
         )[:2]
 

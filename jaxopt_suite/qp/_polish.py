@@ -15,7 +15,7 @@ import optax
 from jax import Array
 
 from jaxopt_suite._core import while_loop
-from jaxopt_suite._numerics import largest, summarize
+from jaxopt_suite._numerics import largest, matmul
 from jaxopt_suite._numerics.branching import only_if
 from jaxopt_suite.qp import _kkt
 from jaxopt_suite.qp._optimality import (
@@ -32,6 +32,8 @@ from jaxopt_suite.qp._problem import Problem
 FEW_ROUNDS = 6
 # The scaling expects x to stay under this size.
 _USUAL_SIZE = 4
+# A level flat part retreats from this size, and the first time already from 1.
+_NEEDLESS_SIZE = 16
 # What a polish looks for. A Farkas vector has no x, and a ray no multipliers.
 SOLUTION, FARKAS, RAY = range(3)
 
@@ -50,6 +52,7 @@ class Polished(NamedTuple):
     best: Point
     dx: Array
     dy: Array
+    slopes: Array  # whether the objective is known to fall along dx
 
 
 class _FlatPart(NamedTuple):
@@ -60,6 +63,7 @@ class _FlatPart(NamedTuple):
     descent: Array  # x, or its opposite
     hides_slope: Array  # whether it is so large that the test cannot see its slope
     oversized: Array  # whether it inflates the tolerances far beyond the data
+    level_size: Array  # its size if the objective is level along it, else 0
 
 
 class _Round(NamedTuple):
@@ -68,6 +72,7 @@ class _Round(NamedTuple):
     level: Array
     count: Array
     has_met: Array  # whether any point has met the test, oversized or not
+    inflated: Array  # whether one was oversized
     passed: Array
     done: Array
 
@@ -77,11 +82,6 @@ def many_rounds(problem: Problem) -> int:
     if not problem.form.direct:
         return FEW_ROUNDS
     return min(2 * (len(problem.q) + len(problem.lower)) + 10, 200)
-
-
-def least_slope(like: Array) -> float:
-    """The slope, as a share of its terms, under which a direction counts as level."""
-    return 100 * precision_of(like).certificate
 
 
 def _ratio_test(
@@ -125,31 +125,33 @@ def _flat_part(
     form, precision = problem.form, precision_of(point.x)
     free_y = jnp.where(system.compliance == 0, point.y, 0)
     flat, flat_y = _kkt.null_part(system, factors, (point.x, free_y))
-    prices = form.columns(point.y - free_y)
-    residual = form.hessian(point.x) + problem.q + form.columns(point.y)
-    _, slope, slope_terms, seen, rounding = summarize(
-        largest_of=[flat],
-        sums_of=[
-            (problem.q + prices) * flat,
-            (abs(problem.q) + abs(prices)) * abs(flat),
-            residual * flat,
-            precision.rounding * form.magnitudes(point.x, point.y)[1] * abs(flat),
-        ],
-    )
-    steep = abs(slope) > least_slope(slope) * slope_terms
-    steep &= largest(flat) > _USUAL_SIZE
+    # Where rounding has made the curvature negative, that iteration overshoots.
+    flat *= jnp.fmin(matmul(flat, point.x) / matmul(flat, flat), 1)
+
+    def along(x: Array, y: Array) -> tuple[Array, Array]:
+        """The slope along the flat part at a point, and the sum of its terms."""
+        gradient = form.hessian(x) + problem.q + form.columns(y)
+        terms = form.magnitudes(x, y)[1] + abs(problem.q)
+        return matmul(gradient, flat), matmul(terms, abs(flat))
+
+    slope, slope_terms = along(point.x - flat, point.y - flat_y)
+    seen, seen_terms = along(point.x, point.y)
+    size = largest(flat)
+    steep = (abs(slope) > precision.slope * slope_terms) & (size > 1)
+    hidden = abs(seen) + precision.rounding * seen_terms >= abs(slope) / 2
     # Does a row hold only by the tolerance that the flat part gives it?
     excess = jnp.maximum(point.rows - problem.upper, problem.lower - point.rows)
     excess += precision.rounding / 4 * form.magnitudes(flat, flat_y)[0]
     rest = jnp.clip(form.magnitudes(point.x - flat, flat_y)[0], 1, precision.oversize)
     blurred = excess > problem.atol / problem.row_unit + problem.rtol * rest
-    far = (blurred & (point.violation == 0)).any() & (largest(flat) > _USUAL_SIZE)
+    far = (blurred & (point.violation == 0)).any() & (size > _USUAL_SIZE)
     return _FlatPart(
         flat,
         flat_y,
         -jnp.sign(slope) * flat,
-        steep & (abs(seen) + rounding >= abs(slope) / 2),
+        steep & hidden,
         far | (largest(flat_y) > precision.oversize),
+        jnp.where(steep, 0, size),
     )
 
 
@@ -182,11 +184,13 @@ def polish(
             & (sought == SOLUTION)
             & (found.doubtful | ~problem.definite),
             lambda: _flat_part(problem, system, factors, now.level, found),
-            _FlatPart(0 * x, 0 * y, x, no, no),
+            _FlatPart(0 * x, 0 * y, x, no, no, 0 * size),
         )
         # Where size has mattered once, barely passing may again be due to it.
-        barely = now.has_met & ~now.passed & (found.error > 0.25) & (found.error <= 1)
-        retreat = (flat.oversized | barely) & ~flat.hides_slope
+        barely = now.inflated & ~now.passed & (found.error > 0.25) & (found.error <= 1)
+        first = ~now.has_met & (found.errors[1] > 0.01)
+        needless = flat.level_size > jnp.where(first, 1, _NEEDLESS_SIZE)
+        retreat = (flat.oversized | barely | needless) & ~flat.hides_slope
         met = (found.error <= 1) & ~retreat
         found = found._replace(doubtful=flat.hides_slope)
         take = flat.hides_slope | (met & ~now.passed) | beats(found, now.result.best)
@@ -206,10 +210,16 @@ def polish(
         settled = (length == 1) & (passed | (level == _kkt.LEVELS))
         return _Round(
             Guess(start.x + length * dx, start.y + length * dy, states),
-            Polished(best, jnp.where(flat.hides_slope, flat.descent, dx), dy),
+            Polished(
+                best,
+                jnp.where(flat.hides_slope, flat.descent, dx),
+                dy,
+                flat.hides_slope,
+            ),
             jnp.where(retreat, 0, level),
             now.count + 1,
             now.has_met | (found.error <= 1),
+            now.inflated | flat.oversized,
             passed,
             ~retreat & (flat.hides_slope | settled | (found.error <= goal)),
         )
@@ -219,5 +229,7 @@ def polish(
         return ~now.done & allowed & (now.count < many_rounds(problem))
 
     zero = jnp.int32(0)
-    first = _Round(guess, Polished(best, guess.x, guess.y), zero, zero, no, no, no)
+    first = _Round(
+        guess, Polished(best, guess.x, guess.y, no), zero, zero, no, no, no, no
+    )
     return while_loop(goes_on, advance, first, problem.q).result

@@ -14,7 +14,8 @@ class Precision(NamedTuple):
     rounding: float  # 4 eps: what rounding leaves of a sum, as a share of its terms
     rtol: float  # the default
     certificate: float  # the `rtol` of a ray or a Farkas vector
-    derivative: float  # and of the linear system of a derivative
+    slope: float  # the share of its terms under which a slope counts as level
+    derivative: float  # the `rtol` of the linear system of a derivative
     pivot: float  # P is definite if Cholesky leaves this share of each diagonal entry
     near: float  # the merit from which a polish is worth a try
     oversize: float  # beyond this, what the problem leaves open costs too many digits
@@ -32,6 +33,7 @@ SINGLE = Precision(
     rounding=2.0**-21,
     rtol=1e-6,
     certificate=1e-6,
+    slope=5e-7,
     derivative=2e-6,
     pivot=2e-5,
     near=1e-3,
@@ -49,6 +51,7 @@ DOUBLE = Precision(
     rounding=2.0**-50,
     rtol=1e-10,
     certificate=1e-13,
+    slope=1e-11,
     derivative=1e-12,
     pivot=1e-11,
     near=1e-4,

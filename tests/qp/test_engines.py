@@ -211,6 +211,29 @@ def test_a_far_origin_keeps_the_vertex(solve):
     np.testing.assert_allclose(found.x[:2] - origin, 0.25, 0, 2e-3)
 
 
+def test_a_slope_shows_beside_large_terms_that_cancel(solve):
+    spring = 64 * np.array([[1.0, -1], [-1, 1]])
+    for offset in 100, 1000:
+        for force, status in (-1, Status.UNBOUNDED), (1, Status.SOLVED):
+            q, lb = [force - 64 * offset, 64 * offset], [offset, -np.inf]
+            found, _ = solve(padded(spring, q, [[1, -1]], [offset + 1 / 32], lb=lb))
+            assert found.status == status
+        np.testing.assert_allclose(found.x[:2], [offset, 0], 0, 1e-3)
+
+
+def test_rounded_normal_equations_of_low_rank_give_a_small_solution(solve):
+    rng, n = np.random.default_rng(0), problems.N
+    for _ in range(10):
+        X = (rng.normal(size=(200, 3)) + 3) @ rng.normal(size=(3, n))
+        y = X @ rng.normal(size=n) + rng.normal(size=200)
+        X, y = (a.astype("f8" if solve.double else "f4") for a in (X, y))
+        found, _ = solve(padded(X.T @ X, -X.T @ y))
+        assert found.status == Status.SOLVED
+        least = np.linalg.lstsq(X, y, 1e-4)[0]
+        assert abs(found.x).max() < 100
+        np.testing.assert_allclose(X @ found.x, X @ least, 0, 0.01)
+
+
 def test_a_costly_slack_stays_at_zero(solve):
     for price in 1e4, 1e6, 1e8:
         lb = [-np.inf, -np.inf, 0]

@@ -23,12 +23,14 @@ class Conclusion {
     if (best.passes()) return kSolved;
     copy(dx_, polisher_.dx, n_), copy(dy_, polisher_.dy, m_);
     double radius = rounds >= polisher_.many_rounds() || best.error() <= 1 ? 0 : 1;
-    return from_step(dx_, dy_, radius, best);
+    return from_step(dx_, dy_, radius, best, polisher_.slopes);
   }
 
   // Tries for a certificate if a step rules out all solutions within the radius, which grows
   // if there is none. kUnbounded stands for a descent ray, and promises no feasible point.
-  Status from_step(const double* dx, const double* dy, double& radius, const Point& best) {
+  Status from_step(const double* dx, const double* dy, double& radius, const Point& best,
+                   bool slopes = false) {
+    doubt_ = form_.precision.slope * (slopes ? 0.25 : kCancellation);
     const bool conflict = suggests_conflict(dy, radius);
     if (conflict && proves_conflict(best)) return kInfeasible;
     const bool ray = suggests_ray(dx, radius);
@@ -44,6 +46,8 @@ class Conclusion {
   static constexpr double kVanished = 1e-15;
   // A ray pays for a soft row that it leaves at this rate, and keeps the others.
   static constexpr double kPaid = 1e-3;
+  // How much larger than q the terms of P x and C'y may be, where no polish has shown them.
+  static constexpr double kCancellation = 200;
 
   double margin(const double* y) const {
     double total = 0;
@@ -54,8 +58,7 @@ class Conclusion {
   // The objective's fall along a direction whose rows are in `rows_`.
   double fall(const double* dx) const {
     double total = 0;
-    const double doubt = least_slope(form_.precision);
-    for (int64_t j = 0; j < n_; ++j) total -= p_.q[j] * dx[j] + doubt * std::abs(p_.q[j] * dx[j]);
+    for (int64_t j = 0; j < n_; ++j) total -= p_.q[j] * dx[j] + doubt_ * std::abs(p_.q[j] * dx[j]);
     for (int64_t i = 0; i < m_; ++i) {
       if (!p_.hard(i)) total -= p_.penalty[i] * std::abs(p_.admissible(i, rows_[i], kInf));
     }
@@ -136,6 +139,7 @@ class Conclusion {
   Point found_;
   double *x_, *y_, *dx_, *dy_, *columns_, *rows_;
   int32_t* states_;
+  double doubt_ = 0;  // the share of its terms that a fall must exceed
 };
 
 }  // namespace jaxopt_suite::qp

@@ -10,10 +10,10 @@ namespace jaxopt_suite::qp {
 
 // qp/_precision.py explains these. Those of the linear algebra need no float32 form.
 struct Precision {
-  double rounding, rtol, certificate, derivative, pivot, oversize, penalty, growth;
+  double rounding, rtol, certificate, slope, derivative, pivot, oversize, penalty, growth;
 };
-constexpr Precision kSingle = {4 * 0x1p-23, 1e-6, 1e-6, 2e-6, 2e-5, 1e2, 0x1p8, 0x1p4};
-constexpr Precision kDouble = {4 * kEps, 1e-10, 1e-13, 1e-12, 1e-11, 1e4, 0x1p13, 0x1p8};
+constexpr Precision kSingle = {4 * 0x1p-23, 1e-6, 1e-6, 5e-7, 2e-6, 2e-5, 1e2, 0x1p8, 0x1p4};
+constexpr Precision kDouble = {4 * kEps, 1e-10, 1e-13, 1e-11, 1e-12, 1e-11, 1e4, 0x1p13, 0x1p8};
 constexpr double kFloor = 1e-14;
 constexpr double kPrimalRegularization = 1e-11, kDualRegularization = 1e-7, kScaleLimit = 0x1p26;
 
@@ -77,12 +77,20 @@ class Matrices {
     for (int64_t j = 0; j < n; ++j) of_p_[j] = inverse_or_one(std::sqrt(P.row(j)[j]));
     zero(norms_, n);
     P.add_magnitudes(of_p_, nullptr, norms_, nullptr);
-    system_.assemble(1, nullptr);
-    for (int64_t j = 0; j < n; ++j) {
-      if (!(P.row(j)[j] > 0) && norms_[j] > 0) return false;
-      system_.diagonal(j) += norms_[j] > 0 ? 2 * precision.rounding * norms_[j] / of_p_[j] : 1;
+    // The least share of its diagonal that mends P, up to what Gershgorin's theorem allows.
+    for (double share = precision.rounding / 2;; share *= 4) {
+      bool most = true;
+      system_.assemble(1, nullptr);
+      for (int64_t j = 0; j < n; ++j) {
+        if (!(P.row(j)[j] > 0) && norms_[j] > 0) return false;
+        const double limit = norms_[j] > 0 ? 2 * precision.rounding * norms_[j] / of_p_[j] : 0;
+        most &= share * P.row(j)[j] >= limit;
+        system_.diagonal(j) += norms_[j] > 0 ? std::min(share * P.row(j)[j], limit) : 1;
+      }
+      lost_ = 4 * share;
+      if (system_.factor(0, false)) return true;
+      if (most) return false;
     }
-    return system_.factor(0, false);
   }
 
   bool is_definite() {
@@ -139,7 +147,7 @@ class Matrices {
   // so is the curvature that rounding the data may have cost a singular P.
   void factor(double shift, const double* weights) {
     system_.assemble(curvature, weights);
-    const double lost = definite ? 0 : precision.rounding * curvature;
+    const double lost = definite ? 0 : lost_ * curvature;
     for (int64_t j = 0; j < n; ++j) {
       double& entry = system_.diagonal(j);
       entry += lost * P.row(j)[j];
@@ -160,6 +168,7 @@ class Matrices {
   bool triangular = false;  // whether P was given with entries on one side of its diagonal only
 
  private:
+  double lost_ = precision.rounding;  // the share of its diagonal that makes P safely semidefinite
   System system_;
   double *of_p_, *norms_;
 };

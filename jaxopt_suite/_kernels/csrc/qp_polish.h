@@ -5,9 +5,6 @@
 
 namespace jaxopt_suite::qp {
 
-// The relative slope under which a direction counts as level.
-inline double least_slope(const Precision& precision) { return 100 * precision.certificate; }
-
 // What a polish looks for. A Farkas vector has no x, and a ray no multipliers.
 enum Sought { kSolution, kFarkas, kRay };
 
@@ -20,7 +17,8 @@ class Polisher {
         kkt_(arena, form), trial_(arena, n_, m_), x_(arena.take(n_)), y_(arena.take(m_)),
         rows_(arena.take(m_)), target_rows_(arena.take(m_)), row_terms_(arena.take(m_)),
         lengths_(arena.take(m_)), work_(arena.take(n_)), terms_(arena.take(n_)),
-        flat_(arena.take(n_)), flat_y_(arena.take(m_)), states_(arena.take<int32_t>(m_)), next_(arena.take<int32_t>(m_)) {}
+        rest_(arena.take(n_)), flat_(arena.take(n_)), flat_y_(arena.take(m_)),
+        states_(arena.take<int32_t>(m_)), next_(arena.take<int32_t>(m_)) {}
 
   int many_rounds() const { return int(std::min<int64_t>(2 * (n_ + m_) + 10, kMostRounds)); }
 
@@ -32,7 +30,8 @@ class Polisher {
     // At the first and the last try, a point that meets the test is only confirmed.
     const bool content = best.error() <= 1 && rounds >= many_rounds();
     const double noise = sought != kSolution ? p.rtol / 8 : std::max(content * p.rtol, kDouble.rounding);
-    bool passed = false, retreated = false;
+    bool passed = false, retreated = false, shrunk = false;
+    slopes = false;
     for (int round = 0, level = 0; round < rounds; ++round) {
       solve_on_active_rows(p, level, noise);
       if (!std::isfinite(std::accumulate(dx, dx + n_, 0.0))) copy(dx, x_, n_), copy(dy, y_, m_);
@@ -40,14 +39,16 @@ class Polisher {
       if (sought != kSolution) sought == kRay ? zero(trial_.y, m_) : zero(trial_.x, n_);
       p.measure(trial_, goal);
       const double error = trial_.error();
+      const bool tilted = sought == kSolution && !form_.definite && trial_.errors[1] > kTilted;
       bool retreat = false;
       if (error <= 1) rounds = many_rounds();
       if (error <= 1 && sought == kSolution && (trial_.doubtful || !form_.definite)) {
-        if (level > 0) kkt_.factor(0);  // later levels resolve what is only rounding
-        find_flat_part();
-        if ((trial_.doubtful = hides_slope(p))) return std::swap(best, trial_);
+        find_flat_part(level);
+        if ((slopes = trial_.doubtful = hides_slope(p))) return std::swap(best, trial_);
         // Where size has mattered once, barely passing may again be due to it.
         retreated |= retreat = is_oversized(p) || (retreated && error > 0.25);
+        const bool first = !shrunk && trial_.errors[1] > kTilted / 10;
+        shrunk |= retreat |= is_level_ && largest(flat_, n_) > (first ? 1 : kNeedlessSize);
       }
       if (retreat) {
         for (int64_t j = 0; j < n_; ++j) dx[j] = (x_[j] = trial_.x[j]) - flat_[j];
@@ -57,20 +58,21 @@ class Polisher {
         passed |= error <= 1;
       }
       const double length = first_block(p, sought, noise);
-      for (int64_t j = 0; j < n_; ++j) x_[j] += length * (dx[j] -= x_[j]);
-      for (int64_t i = 0; i < m_; ++i) {
-        y_[i] += length * (dy[i] -= y_[i]);
-        if (lengths_[i] <= length) states_[i] = next_[i];
-      }
+      move(length);
       if (retreat) level = 0;
-      else if (error <= goal || (length >= 1 && (passed || ++level == Kkt::kLevels))) return;
+      else if (error <= goal) return;
+      else if (length >= 1 && passed && !(tilted && slides(p, level, noise))) return;
+      else if (length >= 1 && !passed && ++level == Kkt::kLevels) return;
     }
   }
 
+  bool slopes = false;  // whether the objective is known to fall along dx
   double *dx, *dy;  // the last step, which may point to a certificate
 
  private:
-  static constexpr double kGoal = 16 * kDouble.rounding, kUsualSize = 4;
+  static constexpr double kGoal = 16 * kDouble.rounding, kUsualSize = 4, kNeedlessSize = 16;
+  // An error in the gradient that passes the test, but is more than float32 data is rounded by.
+  static constexpr double kTilted = 0.1;
 
   // Leaves the solution in dx and dy.
   void solve_on_active_rows(const Problem& p, int level, double noise) {
@@ -115,31 +117,62 @@ class Polisher {
     return length;
   }
 
+  // Goes that far, and leaves the whole step in dx and dy.
+  void move(double length) {
+    for (int64_t j = 0; j < n_; ++j) x_[j] += length * (dx[j] -= x_[j]);
+    for (int64_t i = 0; i < m_; ++i) {
+      y_[i] += length * (dy[i] -= y_[i]);
+      if (lengths_[i] <= length) states_[i] = next_[i];
+    }
+  }
+
+  // Refinement only creeps down a slight flat slope. Follows it if a row nearby ends it.
+  bool slides(const Problem& p, int level, double noise) {
+    solve_on_active_rows(p, level, noise);
+    for (int64_t j = 0; j < n_; ++j) dx[j] -= x_[j];
+    const double creep = largest(dx, n_);
+    if (!(creep > 1e-3)) return false;
+    for (int64_t j = 0; j < n_; ++j) dx[j] = x_[j] + kNeedlessSize / creep * dx[j];
+    copy(dy, y_, m_);
+    const double length = first_block(p, kSolution, noise);
+    if (length < 1) move(length);
+    return length < 1;
+  }
+
   // The part of x that neither P nor an active row resists, and that of y which cancels.
-  void find_flat_part() {
+  void find_flat_part(int level) {
+    if (level > 0) kkt_.factor(0);  // later levels resolve what is only rounding
     copy(flat_, trial_.x, n_), zero(kkt_.f, n_), zero(kkt_.g, m_);
     for (int64_t i = 0; i < m_; ++i) flat_y_[i] = std::abs(states_[i]) == kActive ? trial_.y[i] : 0;
     kkt_.iterate(flat_, flat_y_, 3);
+    // Where rounding has made the curvature negative, that iteration overshoots.
+    const double square = std::inner_product(flat_, flat_ + n_, flat_, 0.0);
+    const double overlap = std::inner_product(flat_, flat_ + n_, trial_.x, 0.0);
+    for (int64_t j = 0; overlap < square && j < n_; ++j) flat_[j] *= overlap / square;
   }
 
   // Whether that part is so large that the test cannot see the slope along it. If so, it
   // becomes the last step.
   bool hides_slope(const Problem& p) {
-    if (largest(flat_, n_) <= kUsualSize) return false;
-    for (int64_t i = 0; i < m_; ++i) rows_[i] = std::abs(states_[i]) == kActive ? 0 : trial_.y[i];
-    zero(work_, n_), form_.add_columns(rows_, work_);
-    double slope = 0, slope_terms = 0, seen = 0, rounding = 0;
-    for (int64_t j = 0; j < n_; ++j) {
-      slope += (p.q[j] + work_[j]) * flat_[j];
-      slope_terms += (std::abs(p.q[j]) + std::abs(work_[j])) * std::abs(flat_[j]);
-    }
-    if (!(std::abs(slope) > least_slope(form_.precision) * slope_terms)) return false;
-    form_.hessian(trial_.x, work_), form_.add_columns(trial_.y, work_);
-    form_.magnitudes(trial_.x, trial_.y, row_terms_, terms_);
-    for (int64_t j = 0; j < n_; ++j) {
-      seen += (work_[j] + p.q[j]) * flat_[j];
-      rounding += form_.precision.rounding * terms_[j] * std::abs(flat_[j]);
-    }
+    is_level_ = false;
+    if (largest(flat_, n_) <= 1) return false;
+    // The gradient along that part, and its terms, at x and y less a share of it.
+    const auto along = [&](double share) {
+      for (int64_t j = 0; j < n_; ++j) rest_[j] = trial_.x[j] - share * flat_[j];
+      for (int64_t i = 0; i < m_; ++i) rows_[i] = trial_.y[i] - share * flat_y_[i];
+      form_.hessian(rest_, work_), form_.add_columns(rows_, work_);
+      form_.magnitudes(rest_, rows_, row_terms_, terms_);
+      double slope = 0, terms = 0;
+      for (int64_t j = 0; j < n_; ++j) {
+        slope += (work_[j] + p.q[j]) * flat_[j];
+        terms += (terms_[j] + std::abs(p.q[j])) * std::abs(flat_[j]);
+      }
+      return std::pair(slope, terms);
+    };
+    const auto [slope, slope_terms] = along(1);
+    if ((is_level_ = !(std::abs(slope) > form_.precision.slope * slope_terms))) return false;
+    const auto [seen, seen_terms] = along(0);
+    const double rounding = form_.precision.rounding * seen_terms;
     if (std::abs(seen) + rounding < 0.5 * std::abs(slope)) return false;
     for (int64_t j = 0; j < n_; ++j) work_[j] = slope < 0 ? flat_[j] : -flat_[j];
     // In double precision x may solve float32 data exactly. That will do unless it lies on a ray.
@@ -171,8 +204,10 @@ class Polisher {
   const int64_t n_, m_;
   Kkt kkt_;
   Point trial_;
-  double *x_, *y_, *rows_, *target_rows_, *row_terms_, *lengths_, *work_, *terms_, *flat_, *flat_y_;
+  double *x_, *y_, *rows_, *target_rows_, *row_terms_, *lengths_, *work_, *terms_;
+  double *rest_, *flat_, *flat_y_;
   int32_t *states_, *next_;
+  bool is_level_ = false;  // whether the objective has no slope along the flat part
 };
 
 }  // namespace jaxopt_suite::qp

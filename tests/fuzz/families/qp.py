@@ -73,7 +73,7 @@ def _judge_certificate(p, status, x, eps):
     """Returns None where rounding the data may have changed the status."""
     if p.status == Status.UNBOUNDED:
         terms = abs(p.y) @ (abs(p.q) + abs(p.P) @ abs(p.x))
-        if -p.q @ p.y < 1000 * eps * terms:
+        if -p.q @ p.y < ROUNDINGS * eps * terms:
             return True if status == p.status else None
     if status in GAVE_UP:
         return False
