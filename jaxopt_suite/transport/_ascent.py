@@ -14,14 +14,15 @@ from jax import Array, lax
 from jaxopt_suite._core import Report, Solution, Status, first_status, iterate
 from jaxopt_suite._kernels import Engine, vary_like
 from jaxopt_suite._numerics import solve_poisson
+from jaxopt_suite._numerics.branching import only_if
 from jaxopt_suite.transport._grid import scatter, splat, transform
 
 SCHEMES = ("balanced", "parallel", "sequential", "random")
 _MOMENTUM = 0.6
-# While the pushforwards disagree, the momentum at step t is raised to 1 - this / t.
+# While the duality gap is large, the momentum at step t is raised to 1 - this / t.
 _FORGETTING = 15
 # The share of the dual that the estimated gap of a finished run may have.
-_LARGEST_GAP = 0.2
+_LARGEST_GAP = 0.05
 # The steps over which the dual's gain is judged.
 _WINDOW = 50
 
@@ -79,8 +80,10 @@ class State(NamedTuple):
     residual: Array
     average: Array
     average_smoothed: Array
+    average_cost: Array  # of the plans that gave those pushforwards
     best_potentials: Array
     recent: Array  # a ring of the best duals so far
+    closed: Array  # whether the duality gap was small, when it was last estimated
 
 
 def _mean(x: Array) -> Array:
@@ -101,23 +104,36 @@ def on_support(potential: Array, density: Array) -> Array:
     return jnp.where(density > 0, potential, -jnp.inf)
 
 
-def _estimated_gap(state: State, weights: Array, spacing: Array) -> Array:
-    """Returns about what it would cost to make the averaged pushforwards agree.
+def _slopes(x: Array, spacing: Array) -> list[Array]:
+    """Returns the forward differences along each axis, with 0 at the far wall."""
+    return [
+        jnp.diff(x, axis=axis, append=lax.slice_in_dim(x, -1, None, axis=axis)) / side
+        for axis, side in enumerate(spacing, 1)
+    ]
 
-    A little mass with far to go adds much to the optimum, but so little to the gradient
-    that the dual looks flat. The flux that would move it shows it. Flux costs a cell's
-    side where the local mass can relay it, and up to the grid's length elsewhere. The
-    factor of 1/4 is empirical: this is no bound.
+
+def _duality_gap(state: State, weights: Array, spacing: Array, engine: Engine) -> Array:
+    """Estimates by how much the averaged plans, made feasible, exceed the best dual.
+
+    Their pushforwards differ by the divergence of a flux. To first order, moving that
+    mass costs what the best potentials say. Beyond that a unit of flux costs half the
+    length of a hop: at least a cell, more where the density that relays it is thin, and
+    the width of an empty region. So a little mass with far to go shows, although the
+    dual looks flat. That last part is no strict bound.
     """
     smoothed = state.average_smoothed - _mix(weights, state.average_smoothed)
-    fluxes = []
-    for axis, side in enumerate(spacing, 1):
-        last = lax.slice_in_dim(smoothed, -1, None, axis=axis)
-        fluxes.append(abs(jnp.diff(smoothed, axis=axis, append=last)) / side)
-    flux = jnp.sqrt(sum(x**2 for x in fluxes))
-    relayed = jnp.sqrt(sum((x * fluxes[i]) ** 2 for i, x in enumerate(spacing)))
-    reach = jnp.where(flux < state.average, flux / state.average, 1)
-    return (weights * _mean(relayed + flux * reach)).sum() / 4
+    fluxes, prices = (_slopes(x, spacing) for x in (smoothed, state.best_potentials))
+    linear = sum(x * y for x, y in zip(fluxes, prices, strict=True))
+    slack = state.average_cost - (weights * _mean(linear)).sum() - state.recent.max()
+    flux = _mix(weights, jnp.sqrt(sum(x**2 for x in fluxes)))
+    cells = jnp.sqrt(sum((x * fluxes[i]) ** 2 for i, x in enumerate(spacing)))
+    # Between two densities the flux is twice that from each to their mean.
+    hop = jnp.where(2 * flux < state.average, 2 * flux / state.average, 1)
+    # The least over y of hypot(hop[y], 2 |x - y|): a detour to where mass can relay.
+    hop = jnp.sqrt(8 * transform(-(hop**2) / 8, spacing, engine)[0])
+    # The potentials have priced a hop of one cell in part: half, on random problems.
+    repair = (_mix(weights, cells) / 2 + flux * hop) / 2
+    return jnp.maximum(slack, 0) + repair.mean()
 
 
 def ascend(
@@ -161,6 +177,9 @@ def ascend(
         pushed, smoothed = (x - _mix(weights, x) for x in differences)
         return jnp.sqrt(jnp.maximum((weights * _mean(pushed * smoothed)).sum(), 0))
 
+    def cost(point: _Point) -> Array:
+        return (weights * (point.duals + _mean(point.potentials * point.pushed))).sum()
+
     def rate(state: State, curvature: Array | float) -> Array:
         given, (steps, squares) = problem.learning_rate, state.clock
         if given is not None:
@@ -173,14 +192,25 @@ def ascend(
         shrink = jnp.sqrt(jnp.where(squares > 0, squares, 1) * steps)
         return 2 * distance / shrink / curvature
 
-    def agreed(state: State) -> Array:
-        allowed = problem.atol + (problem.rtol + _LARGEST_GAP) * state.recent.max()
-        return _estimated_gap(state, weights, spacing) <= allowed
+    def is_flat(state: State) -> Array:
+        best = state.recent.max()
+        tolerance = problem.atol + problem.rtol * best
+        flat = best - state.recent.min() < tolerance
+        # One lucky iterate can stand for long, while the others are still far below it.
+        if settings.pushforward == "argmin":  # a splat's dual peaks, and then falls
+            flat &= best - (weights * state.point.duals).sum() < 3 * tolerance
+        return flat & (state.count >= window)
 
-    def raised_momentum(state: State) -> Array:
-        # A long memory cancels the zigzag, and adds up a faint steady slope.
-        high = jnp.minimum(1 - _FORGETTING / state.count.astype(weights.dtype), 0.99)
-        return jnp.where(agreed(state), state.momentum, high)
+    def tested(state: State) -> State:
+        due = is_flat(state) | (state.count % _WINDOW == 0)
+        due |= state.count == settings.max_steps
+        allowed = problem.atol + (problem.rtol + _LARGEST_GAP) * state.recent.max()
+        closed = only_if(
+            due,
+            lambda: _duality_gap(state, weights, spacing, settings.engine) <= allowed,
+            state.closed,
+        )
+        return state._replace(closed=closed)
 
     def move_one(state: State, point: _Point, i: Array) -> _Point:
         curvature = others[i] + others[i] ** 2 / weights[last]
@@ -198,8 +228,10 @@ def ascend(
             slope = _mix(weights, point.smoothed) - point.smoothed
             momentum = state.momentum
             if problem.learning_rate is None:
-                due = (state.count % _WINDOW == 0) & (state.count > 0)
-                momentum = lax.cond(due, raised_momentum, lambda x: x.momentum, state)
+                # A long memory cancels the zigzag, and adds up a faint steady slope.
+                due = (state.count % _WINDOW == 0) & (state.count > 0) & ~state.closed
+                high = 1 - _FORGETTING / state.count.astype(weights.dtype)
+                momentum = jnp.where(due, jnp.minimum(high, 0.99), momentum)
             velocity = momentum * state.velocity + slope
             damping = ((1 - momentum) / (1 - _MOMENTUM)) ** 0.5
             change = damping * rate(state, 1.0) * velocity
@@ -234,31 +266,34 @@ def ascend(
         # But pushforwards that agree are the barycenter.
         residual = gradient_norm(point)
         share = jnp.where(residual == 0, 1, 4 / (steps + 3).astype(dual.dtype))
-        return state._replace(
+        state = state._replace(
             count=steps,
             residual=residual,
             average=(1 - share) * state.average + share * _mix(weights, point.pushed),
             average_smoothed=(1 - share) * state.average_smoothed
             + share * point.smoothed,
+            average_cost=(1 - share) * state.average_cost + share * cost(point),
             best_potentials=jnp.where(
                 dual > best, point.potentials, state.best_potentials
             ),
             recent=state.recent.at[steps % (window + 1)].set(jnp.maximum(dual, best)),
         )
+        return tested(state)
+
+    # Densities that differ by their rounding alone have no dual to measure a gap by.
+    rounding = 10 * jnp.finfo(densities.dtype).eps * densities[last]
+    near = abs(densities - densities[last]) <= rounding
+    equal = (near | _along(weights == 0, densities)).all()
 
     def report(state: State) -> Report:
-        best = state.recent.max()
-        tolerance = problem.atol + problem.rtol * best
-        # One lucky iterate can stand for long, while the others are still far below it.
-        flat = best - state.recent.min() < tolerance
-        flat &= best - (weights * state.point.duals).sum() < 3 * tolerance
-        flat &= state.count >= window
-        done = lax.cond(flat, lambda: flat & agreed(state), lambda: flat)
+        at_limit = state.count == settings.max_steps
+        done = state.closed & (is_flat(state) | at_limit)
         status = first_status(
             (problem.status >= 0, problem.status),
-            (done | (state.residual == 0), Status.FINISHED),
+            (done | (state.residual == 0) | equal, Status.FINISHED),
+            (at_limit, Status.MAX_STEPS),
         )
-        return Report(state.average, best, state.residual, status=status)
+        return Report(state.average, state.recent.max(), state.residual, status=status)
 
     zero = jnp.zeros_like(densities)
     potentials, clock = zero, jnp.zeros(2, zero.dtype)
@@ -277,11 +312,13 @@ def ascend(
         residual=gradient_norm(point),
         average=_mix(weights, point.pushed),
         average_smoothed=point.smoothed,
+        average_cost=cost(point),
         best_potentials=point.potentials,
         recent=jnp.full(window + 1, (weights * point.duals).sum()),
+        closed=jnp.array(False),
     )
     traced = [x for x in problem if isinstance(x, Array)]
-    found, state = iterate(
+    return iterate(
         step,
         report,
         vary_like(state, state, traced),
@@ -291,12 +328,3 @@ def ascend(
         history=settings.history,
         progress=settings.progress,
     )
-    # There is no test of optimality, but a dual that still climbs is far from it.
-    back = jnp.minimum(state.count // 4 + 1, window)
-    settled = state.recent[(state.count - back) % (window + 1)] > 0.95 * found.value
-    settled &= (state.count > 0) & agreed(state)
-    # Rounding alone keeps the gradient of equal densities from vanishing.
-    level = state.residual <= 10 * jnp.finfo(zero.dtype).eps
-    early = (found.status == Status.FINISHED) & ~(settled | level)
-    status = jnp.where(early, jnp.int32(Status.MAX_STEPS), found.status)
-    return dataclasses.replace(found, status=status), state

@@ -87,7 +87,7 @@ def sobolev_barycenter(
         the others:  f_i += rate * w_i * inverse(-Laplacian)(rho_m - rho_i)
 
     The balanced step also has a momentum of 0.6, which by default rises while the
-    pushforwards disagree. See "Sobolev Gradient Ascent for Optimal Transport:
+    duality gap is large. See "Sobolev Gradient Ascent for Optimal Transport:
     Barycenter Optimization and Convergence Analysis" (Kim, Zhou, Zhu and Chen, 2026).
 
     Negative entries, and a density of all zeros that has weight, are refused; if they
@@ -110,8 +110,8 @@ def sobolev_barycenter(
         init: An earlier solution, whose potentials and step size are taken up. If they
             keep less than half of their dual on this problem, the start is cold.
         rtol: The run ends when the best dual has gained less than `atol + rtol * dual`
-            in 50 steps, and the last is within three times that of the best, and
-            the pushforwards agree. By default the square root of the dtype's precision.
+            in 50 steps, and the last is within three times that of the best, and the
+            duality gap is small. By default the square root of the dtype's precision.
         atol: See `rtol`; 0 by default.
         max_steps: The most steps.
         backend: Of the c-transform; see `c_transform`.
@@ -121,11 +121,9 @@ def sobolev_barycenter(
     Returns:
         A `GridSolution`. `x` is the barycenter, with a sum of 1: the mean pushforward,
         averaged over the later steps. `value` is the best dual, a lower bound on every
-        density's objective. `residual` is the last gradient's Sobolev norm. There is no
-        test of optimality: the status is `FINISHED`, or `MAX_STEPS` if the dual was
-        still gaining over 5% in the last steps, or never rose, or if the mass that is
-        still misplaced would cost over about a fifth of the dual. That happens when the
-        densities differ only faintly, or by a little mass far away.
+        density's objective. `residual` is the last gradient's Sobolev norm. The status
+        is `FINISHED` if the estimated duality gap is at most `atol + (0.05 + rtol) *
+        value`, and otherwise `MAX_STEPS`, as when the densities differ only faintly.
 
     Examples:
         >>> import numpy as np

@@ -139,7 +139,7 @@ def faint_pairs():
     near, far = np.eye(35, dtype="f")[[0, 34]].reshape(2, 5, 7)
     yield from (np.stack([near, near + mass * far]) for mass in (1e-3, 1e-5))
     yield np.stack([near + 1e-3 * far, near])
-    yield from (DENSITIES[:2] + level for level in (100, 1e4))
+    yield from (DENSITIES[:2] + level for level in (10, 30, 100, 1e4))
 
 
 def test_a_little_mass_far_away_is_counted():
@@ -150,11 +150,11 @@ def test_a_little_mass_far_away_is_counted():
 def test_a_faint_difference_is_resolved_or_is_no_success():
     for pair in faint_pairs():
         found = distance(pair, 3e-4)[1]
-        assert not found.success or found.value > 0.9 * exact_distance(pair)
+        assert not found.success or found.value > 0.97 * exact_distance(pair)
         densities, weights = pair[[0, 1, 1]], np.float32([1, 1, 0])
         found = solve(densities, weights)
         reached = objective(found.x, densities, weights)
-        assert not found.success or found.value > 0.8 * reached
+        assert not found.success or found.value > 0.94 * reached
 
 
 def test_a_start_from_an_unrelated_problem_is_cold():

@@ -81,8 +81,8 @@ def test_faint_differences_are_near_the_optimum_or_no_success():
             middle = transport.sobolev_barycenter(pair, max_steps=steps)
             share = middle.value / oracles.objective(middle.x, pair, [1, 1])
             print(steps, found.success, found.value / exact, middle.success, share)
-            assert not found.success or found.value > 0.9 * exact
-            assert not middle.success or share > 0.8
+            assert not found.success or found.value > 0.97 * exact
+            assert not middle.success or share > 0.94
 
 
 COARSE = pytest.mark.xfail(

@@ -14,7 +14,7 @@ EXEMPT = {
 NO_MASK = "a grid has no weights or masks"
 NO_SLOPE = "averaged subgradient steps end at no root, so the derivative is refused"
 NO_TEST = "it has no optimality test"
-NO_POINT = "it says FINISHED: a dual bound certifies no density, and data is normalized"
+NO_POINT = "it says FINISHED, which `make fuzz` holds to the linear program"
 WARM = "a warm start runs until the dual is flat again; tests/transport has the rest"
 
 
