@@ -27,6 +27,14 @@ class TransportPlan(NamedTuple):
     mass: Array
 
 
+class Costs(NamedTuple):
+    """Bounds on the network's optimum, and the cost of the mass that the plan omits."""
+
+    low: Array
+    high: Array
+    omitted: Array
+
+
 def _solve(
     graph: str, dtype: np.dtype, eps: float, data: Any
 ) -> tuple[np.ndarray, ...]:
@@ -36,7 +44,7 @@ def _solve(
     if valid and graph != "complete":
         valid = distances.max() <= np.finfo(dtype).max / 2
     size = len(a) + len(b) - 1
-    ends, numbers = np.zeros((2, size), np.int32), np.zeros(size + 2, dtype)
+    ends, numbers = np.zeros((2, size), np.int32), np.zeros(size + 3, dtype)
     numbers[size:] = np.nan
     if valid:
         if graph == "complete":
@@ -49,11 +57,11 @@ def _solve(
             net = build(_networks.memberships(indices[0], indices[1], distances, a, b))
         try:
             with np.errstate(over="ignore", under="ignore"):
-                plan, *bounds = _networks.best_plan(net, a, b, float(p[0]), eps)
-                numbers[: len(plan.tail)], numbers[size:] = plan.amount, bounds
+                plan, costs = _networks.best_plan(net, a, b, float(p[0]), eps)
+                numbers[: len(plan.tail)], numbers[size:] = plan.amount, costs
             ends[:, : len(plan.tail)] = plan[:2]
         except ArithmeticError:
-            pass  # the bounds stay NaN
+            pass  # the costs stay NaN
     return ends, numbers.view(np.uint32)
 
 
@@ -66,10 +74,10 @@ def solve_on_host(
     b: Array,
     p: Array,
     eps: float,
-) -> tuple[TransportPlan, Array, Array]:
-    """Returns a plan, and a lower and an upper bound on the network's optimum.
+) -> tuple[TransportPlan, Costs]:
+    """Returns a plan of least cost in the network.
 
-    The bounds are NaN if the data is not valid or the solver failed. `eps` is the
+    The costs are NaN if the data is not valid or the solver failed. `eps` is the
     precision in which the masses were given.
     """
     network_simplex()  # so that a missing extra is told while tracing
@@ -80,7 +88,7 @@ def solve_on_host(
     data = valid, indices, floats
     shapes = (
         jax.ShapeDtypeStruct((2, size), jnp.int32),
-        jax.ShapeDtypeStruct(((size + 2) * dtype.itemsize // 4,), jnp.uint32),
+        jax.ShapeDtypeStruct(((size + 3) * dtype.itemsize // 4,), jnp.uint32),
     )
     solve = functools.partial(_solve, graph, dtype, eps)
     found = jax.pure_callback(
@@ -89,8 +97,4 @@ def solve_on_host(
     ends, bits = vary_like(found, data)
     bits = bits.reshape(-1, 2) if dtype.itemsize == 8 else bits
     numbers = lax.bitcast_convert_type(bits, dtype)
-    return (
-        TransportPlan(ends[0], ends[1], numbers[:size]),
-        numbers[size],
-        numbers[size + 1],
-    )
+    return TransportPlan(ends[0], ends[1], numbers[:size]), Costs(*numbers[size:])

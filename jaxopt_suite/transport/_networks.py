@@ -16,6 +16,8 @@ _AS_INFINITE = 1e7
 # A move is solved for again if it has under these shares of the longest one's cost and
 # length. The simplex resolves about 1e-13 of the largest cost.
 _FAINT, _SHORT = 1e-4, 1e-2
+# The share of its mass that a point may gain or lose when it is counted in whole units.
+_UNNOTICED = 1e-3
 
 
 class Memberships(NamedTuple):
@@ -158,10 +160,34 @@ def _refined(distances: np.ndarray, plan: Flow, p: float) -> Flow:
     return Flow(*(np.r_[x[~short], y] for x, y in zip(plan, found, strict=True)))
 
 
+def _omitted_cost(
+    net: Network, plan: Flow, a: np.ndarray, b: np.ndarray, p: float
+) -> float:
+    """Returns the W_p cost of what the plan omits of masses too small to be counted.
+
+    Each such rest moves to the nearest point that is too heavy to notice it.
+    """
+    sides, terms = (slice(len(a)), slice(-len(b), None)), np.zeros(1)
+    arcs, masses = (net.tail, net.head), (a, b)
+    for own, other in (0, 1), (1, 0):
+        rest = masses[own] - np.bincount(plan[own], plan.amount)
+        short = rest > _UNNOTICED * masses[own]
+        if short.any():
+            reach, before = np.full(net.nodes, np.inf, net.length.dtype), np.empty(0)
+            reach[sides[other]][_UNNOTICED * masses[other] >= rest[short].max()] = 0
+            while not np.array_equal(reach, before):
+                before = reach.copy()
+                longest = np.maximum(reach[arcs[other]], net.length)
+                np.minimum.at(reach, arcs[own], longest)
+            terms = np.r_[terms, rest[short] ** (1 / p) * reach[sides[own]][short]]
+    peak = terms.max()
+    return peak * np.linalg.norm(terms / peak, p) if 0 < peak < np.inf else peak
+
+
 def best_plan(
     net: Network, a: np.ndarray, b: np.ndarray, p: float, eps: float
-) -> tuple[Flow, float, float]:
-    """Returns an optimal plan, and a lower and an upper bound on its network cost.
+) -> tuple[Flow, np.ndarray]:
+    """Returns an optimal plan, and the three numbers of `Costs`.
 
     The network holds the points that have mass, and the plan refers to all points.
     """
@@ -186,5 +212,8 @@ def best_plan(
     plan = _flow.paths(net, flow, supply, demand)
     # What was rounded up to one unit is scaled back.
     mass = plan.amount * np.minimum((a / supply)[plan.tail], (b / demand)[plan.head])
+    costs = np.array(
+        [low, high, _omitted_cost(net, plan._replace(amount=mass), a, b, p)]
+    )
     plan = Flow(rows[plan.tail], columns[plan.head], total * mass)
-    return plan, total ** (1 / p) * low, total ** (1 / p) * high
+    return plan, total ** (1 / p) * costs

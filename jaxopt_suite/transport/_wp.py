@@ -22,7 +22,7 @@ from jaxopt_suite._core import (
 from jaxopt_suite._numerics import all_finite, maximum
 from jaxopt_suite.transport._clusters import ClusterIndex, build_index, to_radius
 from jaxopt_suite.transport._grid import check_mass
-from jaxopt_suite.transport._host import TransportPlan, solve_on_host
+from jaxopt_suite.transport._host import Costs, TransportPlan, solve_on_host
 from jaxopt_suite.transport._metric import Metric, check_points
 
 # By what share rounding may make a cost differ from its certificate.
@@ -135,18 +135,20 @@ def _cost(problem: _Problem, plan: TransportPlan) -> Array:
 def _solution(
     problem: _Problem,
     status: Array,
-    found: tuple[TransportPlan, Array, Array],
+    found: tuple[TransportPlan, Costs],
     factors: tuple[Array, Array] | None,
 ) -> TransportSolution:
     """Holds the plan's true cost against the network's optimum, and its bound.
 
     `factors` are the network's distortion and the one promised, or None if it is exact.
     """
-    plan, low, high = found
+    plan, (low, high, omitted) = found
     value = jnp.where(jnp.isnan(low), jnp.nan, _cost(problem, plan))
     cost = lax.stop_gradient(value)
     steps = (status < 0).astype(jnp.int32)
-    # A cost below the bound has left out masses too small to be counted.
+    # With the omitted mass, cost^p would grow by a share of (omitted / cost)^p.
+    p = lax.stop_gradient(problem.p)
+    incomplete = omitted > (1 + _SLACK) * cost * _SLACK ** (1 / p)
     if factors is None:
         passed = abs(cost - low) <= _SLACK * low, Status.SOLVED
     else:
@@ -158,6 +160,7 @@ def _solution(
         (~jnp.isfinite(cost), Status.NON_FINITE),
         # A path that is shorter than its ends' distance breaks the triangle inequality.
         (cost > (1 + 100 * _SLACK) * high, Status.INVALID_INPUT),
+        (incomplete, Status.STALLED),
         passed,
         (True, Status.STALLED),
     )
@@ -257,7 +260,8 @@ def wp_transport(
 
     Returns:
         A `TransportSolution`, normally `FINISHED`: `x` is the sparse plan, `value` its
-        true cost, and `lower_bound <= W_p <= value <= factor * lower_bound`.
+        true cost, and `lower_bound <= W_p <= value <= factor * lower_bound`. It is
+        `STALLED` if masses too small to be counted could change the cost.
 
     Examples:
         >>> import jax

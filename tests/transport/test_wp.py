@@ -1,3 +1,4 @@
+import functools
 import sys
 
 import jax
@@ -218,6 +219,18 @@ def test_a_far_mass_too_small_to_count_is_not_lost_in_silence():
     x, a = np.r_[[[1e3, 0]], X[1:20]], np.r_[1e-19, np.full(19, 1 / 19)]
     found = transport.wp_transport(x, Y[:20], a, p=50, key=KEY)
     assert found.status == Status.STALLED or found.value > 999 * 1e-19 ** (1 / 50)
+
+
+@pytest.mark.usefixtures("x64")
+@pytest.mark.parametrize("p", [2, 50, np.inf])
+def test_unequal_masses_too_small_to_count_do_not_cancel(p):
+    x, y = np.r_[[[1e3, 0]], X[1:20]], np.r_[[[1e3, 0]], Y[1:20]]
+    a, b = (np.r_[tiny, np.full(19, 1 / 19)] for tiny in (1e-19, 1e-25))
+    for solve in transport.exact_wp, functools.partial(transport.wp_transport, key=KEY):
+        for found in solve(x, y, a, b, p=p), solve(x, y, b, a, p=p):
+            # The difference has to cross the gap, which only a large p notices.
+            assert found.success if p == 2 else found.status == Status.STALLED
+        assert solve(x, y, a, a, p=p).success
 
 
 def test_integer_points_do_not_wrap_around_and_can_still_index():
