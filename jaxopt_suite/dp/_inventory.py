@@ -23,7 +23,7 @@ from jaxopt_suite.dp._reinserter import (
     map_scenarios,
     where_solved,
 )
-from jaxopt_suite.dp._whole_numbers import require_exact
+from jaxopt_suite.dp._whole_numbers import is_rounded
 
 _MOST_LEVELS = 1_000_000
 
@@ -92,7 +92,8 @@ def inventory_reinsertion(
         slacks: Shape (..., T, R): the room left in each option's vehicle. A negative
             one gives NaN, unless there is no such option.
         max_level: The stock after a visit. Like all settings, a scalar; `vmap` over
-            customers still makes one call of the kernel.
+            customers still makes one call of the kernel. Without a penalty, an integer
+            of 2^24 or more in float32 is refused, or gives NaN if it is traced.
         initial_level: The stock at the start. Above `max_level`, it raises, or gives
             NaN if either is an array.
         holding_cost: The price of a unit in stock at the end of a day.
@@ -140,8 +141,9 @@ def inventory_reinsertion(
     if isinstance(max_level, numbers.Real):
         name = "initial_level, which max_level bounds,"
         checks.in_range(name, initial_level, 0, float(max_level), "[]")
-    if checks.concrete(settings[-1]) == math.inf:
-        require_exact("max_level", max_level, checks.float_dtype(*scenario, *settings))
+    dtype = checks.float_dtype(*scenario, *settings)
+    hard = True if penalty is None else penalty == math.inf
+    rounded = is_rounded("max_level", max_level, hard, dtype)
     shared = checks.flag("shared_first_day", shared_first_day)
     if checked_axis(axis_name) is not None and not shared:
         raise ValueError(
@@ -154,7 +156,7 @@ def inventory_reinsertion(
         backend = "jax" if backend == "auto" else backend
     solver = Reinserter(_kernels.choose_engine(backend, has_cuda=True), levels)
     plan = checks.flag("return_plan", return_plan)
-    return _reinsert(settings, scenario, solver, shared, axis_name, plan)
+    return _reinsert(settings, scenario, solver, shared, axis_name, plan, rounded)
 
 
 def _checked_scenario(demands: Any, detours: Any, slacks: Any) -> Scenario:
@@ -194,13 +196,14 @@ def _reinsert(
     shared: bool,
     axis_name: Hashable | None,
     return_plan: bool,
+    rounded: Array,
 ) -> InventoryResult:
     dtype = checks.float_dtype(*scenarios, *settings)
     scenarios = Scenario(*(x.astype(dtype) for x in scenarios))
     customer = Customer(*(jnp.asarray(x, dtype) for x in (*settings, ANY_OPTION)))
     amounts = jnp.stack(customer[:5])
     valid = ((amounts >= 0) & (amounts < jnp.inf)).all() & (customer.penalty >= 0)
-    valid &= customer.initial_level <= customer.max_level
+    valid &= (customer.initial_level <= customer.max_level) & ~rounded
     start = jnp.where(valid, customer.initial_level, jnp.nan)
     customer = customer._replace(initial_level=start)
 

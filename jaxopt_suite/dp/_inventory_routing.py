@@ -29,13 +29,16 @@ from jaxopt_suite.dp._delivery_plan import InventoryProblem
 from jaxopt_suite.dp._delivery_search import Searcher, SearchState
 from jaxopt_suite.dp._reinserter import Reinserter
 from jaxopt_suite.dp._routing_problem import checked_distances
-from jaxopt_suite.dp._whole_numbers import require_exact
+from jaxopt_suite.dp._whole_numbers import rounded_loads
 
 _BY_NODE = "max_level", "initial_level", "holding_cost", "stockout_cost"
 _SUPPLIER = "supplier_holding_cost", "supplier_level", "production"
 _AMOUNTS = "demands", "capacity", "penalty", *_BY_NODE, *_SUPPLIER
+_WHOLE = dict.fromkeys(
+    ("capacity", "max_level"), ", nor an integer too large for the floats to count"
+)
 _RULES = (
-    *(f"{name} must not be negative" for name in _AMOUNTS),
+    *(f"{name} must not be negative{_WHOLE.get(name, '')}" for name in _AMOUNTS),
     "initial_level must be at most max_level",
     *(
         f"{name} must hold 0 and the customers 1 to n, each at most once a day"
@@ -157,8 +160,10 @@ def optimize_inventory_routing(
         `INFEASIBLE` if `first_day` exceeds a hard capacity; `NON_FINITE` for a NaN, or
         an infinity outside `capacity` and `penalty`; or `INVALID_INPUT`, for which
         `check()` names the argument. Its causes are a negative demand, level, price,
-        capacity or production; an `initial_level` above `max_level`; and routes in
-        `first_day` or `init` with an unknown customer, or with one twice in a day.
+        capacity or production; an `initial_level` above `max_level`; routes in
+        `first_day` or `init` with an unknown customer, or with one twice in a day; and,
+        without a penalty in float32, a traced integer `capacity` or `max_level` of 2^24
+        or more.
 
     Examples:
         >>> import jax
@@ -210,16 +215,8 @@ def optimize_inventory_routing(
         checks.scalar("production", production),
         fleet,
     )
-    levels, room = checks.concrete(problem.max_level), checks.concrete(problem.capacity)
-    most = 0 if levels is None else np.broadcast_to(levels, nodes)[1:].sum(dtype=float)
-    if (
-        checks.concrete(problem.penalty) == math.inf
-        and room is not None
-        and room < most
-    ):
-        require_exact(
-            "capacity", capacity, checks.float_dtype(*jax.tree.leaves(problem))
-        )
+    dtype = checks.float_dtype(*jax.tree.leaves(problem))
+    rounded = rounded_loads(capacity, max_level, penalty, nodes, dtype)
     start = earlier = None
     if init is not None:
         expected = "a result of optimize_inventory_routing"
@@ -241,6 +238,7 @@ def optimize_inventory_routing(
         checks.count("patience", patience, least=1),
         checks.flag("history", history),
         checks.flag("progress", progress),
+        rounded,
     )
 
 
@@ -264,7 +262,9 @@ def _sound_routes(routes: Array) -> Array:
     return ((stops >= 0) & (stops <= n)).all() & ~repeated.any()
 
 
-def _prepared(problem: InventoryProblem) -> tuple[InventoryProblem, Array, Array]:
+def _prepared(
+    problem: InventoryProblem, rounded: dict[str, Array]
+) -> tuple[InventoryProblem, Array, Array]:
     """Returns the problem in one dtype, and zero where it is ignored.
 
     With it come its status, and which of the first `_RULES` it breaks.
@@ -282,8 +282,8 @@ def _prepared(problem: InventoryProblem) -> tuple[InventoryProblem, Array, Array
     finite = jnp.isfinite(arcs).all() & ~jnp.isnan(limits).any()
     for name in (*changes, *_SUPPLIER):
         finite &= jnp.isfinite(getattr(problem, name)).all()
-    negative = [(getattr(problem, name) < 0).any() for name in _AMOUNTS]
-    broken = jnp.stack([*negative, (problem.initial_level > problem.max_level).any()])
+    bad = [(getattr(problem, x) < 0).any() | rounded.get(x, False) for x in _AMOUNTS]
+    broken = jnp.stack([*bad, (problem.initial_level > problem.max_level).any()])
     status = first_status(
         (~finite, Status.NON_FINITE), (broken.any(), Status.INVALID_INPUT)
     )
@@ -324,8 +324,9 @@ def _optimize(
     patience: int,
     history: bool,
     progress: bool,
+    rounded: dict[str, Array],
 ) -> InventoryRoutingSolution:
-    differentiable, refusal, broken = _prepared(problem)
+    differentiable, refusal, broken = _prepared(problem, rounded)
     problem = stop_gradient(differentiable)
     first, unsound = _first_plan(problem, first_day, fixed, start)
     overloaded = (first.excess > 0).any() & (problem.penalty == jnp.inf)

@@ -170,14 +170,29 @@ def total_excess(whole: WholeNumbers, tour: Array, served: Array, ends: Array) -
     return digits.value(digits.running_sums(terms.T)[-1])
 
 
-def require_exact(name: str, amount: Any, dtype: np.dtype) -> None:
-    """Refuses a concrete whole amount under a hard limit, if floats would round it."""
-    amount = _unrounded(amount)
-    most = 2 / np.finfo(dtype).eps
-    whole = isinstance(amount, np.ndarray) and amount.dtype.kind in "iu"
-    if whole and amount.max() > most:
+def is_rounded(name: str, amount: Any, hard: Any, dtype: np.dtype) -> Any:
+    """Whether floats would round integers that meet a `hard` limit. Raises if known."""
+    amount, most = _unrounded(amount), 2 / np.finfo(dtype).eps
+    if not jnp.issubdtype(amount.dtype, jnp.integer):
+        return False
+    rounded = (amount.max().astype(dtype) >= most) & hard
+    if checks.concrete(rounded):
         raise ValueError(
-            f"{name} must be at most {most:.0f} for whole loads to be exact in "
-            f"{dtype}, got {amount.max()}. Use float64, a larger unit, or pass a "
-            "float to accept the rounding."
+            f"{name} must be below {most:.0f} for whole loads to be exact in {dtype}, "
+            f"got {amount.max()}. Use float64, a larger unit, or pass a float to "
+            "accept the rounding."
         )
+    return rounded
+
+
+def rounded_loads(
+    capacity: Any, max_level: Any, penalty: Any, nodes: int, dtype: np.dtype
+) -> dict[str, Any]:
+    """As `is_rounded` for both, unless one vehicle can fill all customers."""
+    room, levels = _unrounded(capacity), _unrounded(max_level)
+    levels = (levels + np.zeros(nodes, levels.dtype))[1:]
+    # The margin covers the rounding of the sum.
+    hard = room <= levels.sum(dtype=dtype) * (1 + nodes * np.finfo(dtype).eps)
+    hard &= _unrounded(penalty) == np.inf
+    amounts = {"capacity": room, "max_level": levels}
+    return {name: is_rounded(name, x, hard, dtype) for name, x in amounts.items()}

@@ -46,5 +46,21 @@ def test_inventory_routing_counts_each_unit_or_refuses():
         )
 
     assert solve(6_000_000).status == Status.INFEASIBLE
-    with pytest.raises(ValueError, match="capacity must be at most 16777216"):
+    with pytest.raises(ValueError, match="capacity must be below 16777216"):
         solve(12_000_000)
+    found = jax.jit(jax.vmap(solve))(np.array([6_000_000, 12_000_000]))
+    assert found.status.tolist() == [Status.INFEASIBLE, Status.INVALID_INPUT]
+    with pytest.raises(RuntimeError, match=r"capacity must not be .* too large"):
+        jax.tree.map(lambda x: x[1], found).check()
+
+
+def test_a_traced_level_that_floats_would_round_gives_nan():
+    def cost(level):
+        prices = {"initial_level": 0, "holding_cost": 0.0, "stockout_cost": 5.0}
+        slacks = (level - 1).reshape(1, 1)
+        return dp.inventory_reinsertion(
+            [1], [[1.0]], slacks, max_level=level, **prices
+        ).cost
+
+    found = jax.vmap(cost)(np.array([12_000_001, 24_000_001]))
+    np.testing.assert_array_equal(found, [5, np.nan])
