@@ -32,6 +32,8 @@ _ROUNDING = 8
 # The share of one direction's rounding that may be left unsolved, and by how many
 # tolerances all of it may move x.
 _NOISE_RTOL, _NOISE_REACH = 0.1, 4
+# By this factor a step must exceed the one that the gradient's rounding gives.
+_SIGNIFICANT = 3
 
 
 class Confirmation(NamedTuple):
@@ -168,16 +170,19 @@ def confirm(
         down_to_noise(scale, passed & alike),
         down_to_noise(jnp.where(stiff, 0, scale), ~stiff.any()),
     ]
-    # Elsewhere a flat direction may be a symmetry, along which rounding does no harm.
-    if isinstance(problem.manifold, Stiefel):
+    isolated = isinstance(problem.manifold, Stiefel)
+    if isolated:
         # A gradient of the rounding's size goes unseen, in whichever direction it is.
         unseen = free(ratio(arbitrary(x), scale))
         unseen *= ratio(safe_norm(scale * noise), safe_norm(scale * unseen))
         tasks.append((scale, unseen, jnp.asarray(_NOISE_RTOL / len(x) ** 0.5, x.dtype)))
+    else:
+        # A flat direction may be a symmetry, along which the step is rounding alone.
+        # It is none if the gradient leads much further along it than its rounding does.
+        tasks += [(scale, rhs, jnp.asarray(eps)) for rhs in (gradient, noise)]
     steps = lax.map(solve, tuple(map(jnp.stack, zip(*tasks, strict=True))))
     excess = ratio(abs(steps), tolerance.entries).max(1)
-    return Confirmation(
-        jnp.where(excess[0] >= excess[1], steps[0], steps[1]),
-        excess[:2].max(),
-        (excess[2:] > _NOISE_REACH).any(),
-    )
+    blurred = isolated & (excess[2] > _NOISE_REACH)
+    weak = (excess[:2].max() <= 1) & (excess[2] > _SIGNIFICANT * excess[-1])
+    excess = excess[:3].at[2].set(jnp.where(weak & (not isolated), excess[2], 0))
+    return Confirmation(steps[excess.argmax()], excess.max(), blurred)

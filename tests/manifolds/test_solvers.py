@@ -5,6 +5,7 @@ import pytest
 
 from jaxopt_suite import Status, manifolds, optimizers
 from jaxopt_suite.manifolds._problem import arbitrary
+from tests.fuzz.families.manifolds import SphereAndSpace
 from tests.manifolds import problems
 from tests.support import assert_close
 
@@ -147,3 +148,19 @@ def test_no_start_shares_its_directions_with_the_stopping_tests_probe():
     )
     for start in starts:
         assert_close(manifolds.riemannian_minimize(f, stiefel, start).check().value, 1)
+
+
+def test_a_valley_flatter_than_the_hessians_rounding_is_no_symmetry():
+    def solve(start, center, matrix):
+        def f(x):
+            return x[0][0] + ((matrix @ (x[1] - center)) ** 2).sum()
+
+        return manifolds.riemannian_minimize(f, SphereAndSpace(), (start, start))
+
+    rng = np.random.default_rng(0)
+    bases = np.linalg.qr(rng.normal(size=(40, 3, 3)))[0]
+    matrices = bases * [1, 0.5, 3e-5] @ bases.mT
+    starts, centers = np.float32(rng.normal(size=(2, 40, 3)))
+    found = jax.vmap(solve)(starts, centers, np.float32(matrices))
+    assert found.success.mean() > 0.5
+    assert abs(found.x[1] - centers)[found.success].max() < 0.05
