@@ -34,7 +34,7 @@ from jaxopt_suite.dp._whole_numbers import rounded_loads
 _BY_NODE = "max_level", "initial_level", "holding_cost", "stockout_cost"
 _SUPPLIER = "supplier_holding_cost", "supplier_level", "production"
 _AMOUNTS = "demands", "capacity", "penalty", *_BY_NODE, *_SUPPLIER
-_WHOLE = dict.fromkeys(
+_WHOLE: dict[str, str] = dict.fromkeys(
     ("capacity", "max_level"), ", nor an integer too large for the floats to count"
 )
 _RULES = (

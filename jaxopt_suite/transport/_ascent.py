@@ -123,8 +123,8 @@ def _duality_gap(state: State, weights: Array, spacing: Array, engine: Engine) -
     """
     smoothed = state.average_smoothed - _mix(weights, state.average_smoothed)
     fluxes, prices = (_slopes(x, spacing) for x in (smoothed, state.best_potentials))
-    linear = sum(x * y for x, y in zip(fluxes, prices, strict=True))
-    slack = state.average_cost - (weights * _mean(linear)).sum() - state.recent.max()
+    linear = sum(_mean(x * y) for x, y in zip(fluxes, prices, strict=True))
+    slack = state.average_cost - (weights * linear).sum() - state.recent.max()
     flux = _mix(weights, jnp.sqrt(sum(x**2 for x in fluxes)))
     cells = jnp.sqrt(sum((x * fluxes[i]) ** 2 for i, x in enumerate(spacing)))
     # Between two densities the flux is twice that from each to their mean.
