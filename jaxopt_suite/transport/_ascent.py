@@ -15,13 +15,14 @@ from jaxopt_suite._core import Report, Solution, Status, first_status, iterate
 from jaxopt_suite._kernels import Engine, vary_like
 from jaxopt_suite._numerics import solve_poisson
 from jaxopt_suite._numerics.branching import only_if
-from jaxopt_suite.transport._grid import scatter, splat, transform
+from jaxopt_suite.transport._grid import coordinates, scatter, splat, transform
 
 SCHEMES = ("balanced", "parallel", "sequential", "random")
 _MOMENTUM = 0.6
 # While the duality gap is large, the momentum at step t is raised to 1 - this / t.
 _FORGETTING = 15
-# The share of the dual that the estimated gap of a finished run may have.
+# The share of the dual that the estimated gap of a finished run may have. Half of it
+# ends a run early.
 _LARGEST_GAP = 0.05
 # The steps over which the dual's gain is judged.
 _WINDOW = 50
@@ -83,7 +84,7 @@ class State(NamedTuple):
     average_cost: Array  # of the plans that gave those pushforwards
     best_potentials: Array
     recent: Array  # a ring of the best duals so far
-    closed: Array  # whether the duality gap was small, when it was last estimated
+    gap: Array  # the last estimate of the duality gap
 
 
 def _mean(x: Array) -> Array:
@@ -112,7 +113,7 @@ def _slopes(x: Array, spacing: Array) -> list[Array]:
     ]
 
 
-def _duality_gap(state: State, weights: Array, spacing: Array, engine: Engine) -> Array:
+def _duality_gap(state: State, problem: Problem, settings: Settings) -> Array:
     """Estimates by how much the averaged plans, made feasible, exceed the best dual.
 
     Their pushforwards differ by the divergence of a flux. To first order, moving that
@@ -121,6 +122,7 @@ def _duality_gap(state: State, weights: Array, spacing: Array, engine: Engine) -
     the width of an empty region. So a little mass with far to go shows, although the
     dual looks flat. That last part is no strict bound.
     """
+    weights, spacing = problem.weights, problem.spacing
     smoothed = state.average_smoothed - _mix(weights, state.average_smoothed)
     fluxes, prices = (_slopes(x, spacing) for x in (smoothed, state.best_potentials))
     linear = sum(_mean(x * y) for x, y in zip(fluxes, prices, strict=True))
@@ -128,11 +130,22 @@ def _duality_gap(state: State, weights: Array, spacing: Array, engine: Engine) -
     flux = _mix(weights, jnp.sqrt(sum(x**2 for x in fluxes)))
     cells = jnp.sqrt(sum((x * fluxes[i]) ** 2 for i, x in enumerate(spacing)))
     # Between two densities the flux is twice that from each to their mean.
-    hop = jnp.where(2 * flux < state.average, 2 * flux / state.average, 1)
+    relayed = 2 * flux < state.average
+    hop = jnp.where(relayed, 2 * flux / state.average, 1)
     # The least over y of hypot(hop[y], 2 |x - y|): a detour to where mass can relay.
-    hop = jnp.sqrt(8 * transform(-(hop**2) / 8, spacing, engine)[0])
+    hop = jnp.sqrt(8 * transform(-(hop**2) / 8, spacing, settings.engine)[0])
     # The potentials have priced a hop of one cell in part: half, on random problems.
     repair = (_mix(weights, cells) / 2 + flux * hop) / 2
+    if settings.pinned:
+        # A target cannot give way, which about doubles the repair. And across an empty
+        # region, the potentials may not know how far the mass has come already.
+        source, target = problem.densities
+        potential = on_support(state.best_potentials[0], target)
+        ends = coordinates(transform(potential, spacing, settings.engine)[1])
+        moves = (ends - jnp.stack(jnp.indices(source.shape), -1)).astype(flux.dtype)
+        way = jnp.linalg.norm(moves * spacing, axis=-1)
+        usual = (source * way**2).sum() / jnp.maximum((source * way).sum(), 1e-30)
+        repair = 2 * repair + jnp.where(relayed, 0, flux * usual)
     return jnp.maximum(slack, 0) + repair.mean()
 
 
@@ -204,13 +217,11 @@ def ascend(
     def tested(state: State) -> State:
         due = is_flat(state) | (state.count % _WINDOW == 0)
         due |= state.count == settings.max_steps
-        allowed = problem.atol + (problem.rtol + _LARGEST_GAP) * state.recent.max()
-        closed = only_if(
-            due,
-            lambda: _duality_gap(state, weights, spacing, settings.engine) <= allowed,
-            state.closed,
-        )
-        return state._replace(closed=closed)
+        gap = only_if(due, lambda: _duality_gap(state, problem, settings), state.gap)
+        return state._replace(gap=gap)
+
+    def closed(state: State, share: float) -> Array:
+        return state.gap <= problem.atol + (problem.rtol + share) * state.recent.max()
 
     def move_one(state: State, point: _Point, i: Array) -> _Point:
         curvature = others[i] + others[i] ** 2 / weights[last]
@@ -229,7 +240,8 @@ def ascend(
             momentum = state.momentum
             if problem.learning_rate is None:
                 # A long memory cancels the zigzag, and adds up a faint steady slope.
-                due = (state.count % _WINDOW == 0) & (state.count > 0) & ~state.closed
+                due = (state.count % _WINDOW == 0) & (state.count > 0)
+                due &= ~closed(state, _LARGEST_GAP)
                 high = 1 - _FORGETTING / state.count.astype(weights.dtype)
                 momentum = jnp.where(due, jnp.minimum(high, 0.99), momentum)
             velocity = momentum * state.velocity + slope
@@ -287,7 +299,8 @@ def ascend(
 
     def report(state: State) -> Report:
         at_limit = state.count == settings.max_steps
-        done = state.closed & (is_flat(state) | at_limit)
+        done = is_flat(state) & closed(state, _LARGEST_GAP / 2)
+        done |= at_limit & closed(state, _LARGEST_GAP)
         status = first_status(
             (problem.status >= 0, problem.status),
             (done | (state.residual == 0) | equal, Status.FINISHED),
@@ -315,7 +328,7 @@ def ascend(
         average_cost=cost(point),
         best_potentials=point.potentials,
         recent=jnp.full(window + 1, (weights * point.duals).sum()),
-        closed=jnp.array(False),
+        gap=jnp.asarray(jnp.inf, zero.dtype),
     )
     traced = [x for x in problem if isinstance(x, Array)]
     return iterate(

@@ -12,7 +12,7 @@ from jaxopt_suite import Status, transport
 from tests.fuzz.harness import Family
 from tests.transport import oracles
 
-# The share of the objective within which the manual says that a success lies.
+# The share of the objective by which a success may be off: 3% of a distance.
 ACCURACY = 0.06
 
 
