@@ -254,7 +254,7 @@ def _step(model: Model, tolerances: Tolerances, reach: Array, state: _State) -> 
     )
 
     stuck = _needs_higher_penalty(state, scales, moved, left, rtol)
-    hidden = moved.passed | (moved.stationarity <= rtol) & ~moved.broken.any()
+    hidden = moved.passed | (moved.stationarity <= rtol) & (moved.infeasibility <= rtol)
     focus = jnp.maximum(search.focus / 100, eps)
     search = search._replace(
         penalty=jnp.where(stuck, 10 * penalty, penalty),
