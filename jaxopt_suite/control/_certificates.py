@@ -148,6 +148,11 @@ def examine(local: LocalModel, last: Verdict, penalty: Array, rtol: Array) -> Ve
     )
     rounding = local.quadratic.unpool(local.quadratic.pool(newton.rounding))
     converged = point.passed & ((abs(d) <= point.x_tolerance + rounding) | noisy).all()
+    # The tolerance has a floor for zeros, which is too wide for a variable in small
+    # units. One more Newton step gives it its digits.
+    magnitude = local.quadratic.unpool(local.quadratic.pool(abs(point.x)))
+    coarse = (abs(d) > 4 * rtol * magnitude + rounding) & (2 * abs(d) < magnitude)
+    converged &= last.jump | ~coarse.any()
     slack = jnp.minimum(*local.slacks(point.rows))
     converged &= (slack <= 2 * point.row_tolerance).all(where=newton.active)
 
