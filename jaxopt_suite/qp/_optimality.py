@@ -30,6 +30,8 @@ from jaxopt_suite.qp._problem import Problem
 # the upper one. A saturated row is broken, and its multiplier is at its penalty.
 ACTIVE, SATURATED = 1, 2
 _CLEANING_PASSES = 8
+# An unknown that far outgrows its scale must not raise the floor of the others.
+_FLOOR_SIZE = 100
 # Far along a flat direction the terms of P x are so large that they excuse any slope.
 # The duality gap is then about the whole objective, and not under this share of it.
 _DOUBTFUL_GAP = 0.01
@@ -117,7 +119,10 @@ def _evaluate(problem: Problem, x: Array, y: Array) -> tuple[Point, _Failures]:
     cost_tolerance = atol / problem.row_cost + tiny
 
     size, y_size = (jnp.maximum(largest(a), 1) for a in (x, y))
-    tolerance = atol / problem.row_unit + rtol * row_terms + problem.floor * size + tiny
+    floor, y_floor = (
+        problem.floor * jnp.minimum(a, _FLOOR_SIZE) for a in (size, y_size)
+    )
+    tolerance = atol / problem.row_unit + rtol * row_terms + floor + tiny
     excess = rows - jnp.clip(rows, problem.lower, problem.upper)
     violation = jnp.where(abs(excess) > tolerance, excess, 0)
     slack = jnp.where(y > 0, problem.upper - rows, rows - problem.lower)
@@ -154,7 +159,7 @@ def _evaluate(problem: Problem, x: Array, y: Array) -> tuple[Point, _Failures]:
 
     dual, unit = Px + problem.q + Cty, problem.x_cost / problem.x_unit
     terms = gradient_terms + abs(problem.q)
-    noise = problem.floor * y_size * (problem.q == 0)
+    noise = y_floor * (problem.q == 0)
     dual_errors = abs(dual) / (atol / unit + rtol * terms + noise + tiny)
     weights = x * problem.x_cost  # a sum with these is in the user's units
     found = summarize(

@@ -126,7 +126,8 @@ def _flat_part(
     free_y = jnp.where(system.compliance == 0, point.y, 0)
     flat, flat_y = _kkt.null_part(system, factors, (point.x, free_y))
     # Where rounding has made the curvature negative, that iteration overshoots.
-    flat *= jnp.fmin(matmul(flat, point.x) / matmul(flat, flat), 1)
+    share = matmul(flat, point.x) / matmul(flat, flat)
+    flat *= jnp.where((share > 0) & (share < 1), share, 1)
 
     def along(x: Array, y: Array) -> tuple[Array, Array]:
         """The slope along the flat part at a point, and the sum of its terms."""
@@ -166,6 +167,10 @@ def polish(
     content = (best.error <= 1) & (rounds >= many_rounds(problem))
     noise = jnp.maximum(content * problem.rtol, eps)
     noise = jnp.where(sought == SOLUTION, noise, problem.rtol / 8)
+    # Later levels are spent only on more than the rounding of the data.
+    enough = jnp.where(
+        (sought == SOLUTION) & ~content, 64 * eps / problem.rtol, jnp.inf
+    )
 
     def advance(now: _Round) -> _Round:
         active, bounds, y = implied(problem, now.guess.states, now.guess.y)
@@ -207,7 +212,9 @@ def polish(
         length, states = _ratio_test(problem, start, x, y, sought, noise)
         dx, dy = x - start.x, y - start.y
         passed, level = now.passed | met, now.level + (length == 1)
-        settled = (length == 1) & (passed | (level == _kkt.LEVELS))
+        settled = (length == 1) & (
+            (passed & (found.error <= enough)) | (level == _kkt.LEVELS)
+        )
         return _Round(
             Guess(start.x + length * dx, start.y + length * dy, states),
             Polished(

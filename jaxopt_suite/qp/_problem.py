@@ -153,7 +153,10 @@ def _scaled(
     bounds = abs(finite_or_zero(jnp.stack([lower, upper])))
     farthest = blocks.largest(0.0, bounds.max(0))
     nearest = 1 / blocks.largest(0.0, jnp.where(bounds > 0, 1 / bounds, 0).max(0))
-    limit = jnp.where(farthest > 0, jnp.clip(1, nearest, farthest), 1)
+    unbounded = blocks.largest(jnp.where(form.diagonal() > 0, abs(q), 0), 0.0)
+    limit = jnp.where(
+        farthest > 0, jnp.clip(1, nearest, farthest), jnp.maximum(unbounded, 1)
+    )
     slope, cost = blocks.largest(abs(q), 0.0), or_one(blocks.largest(scaling.cost, 0.0))
     curved = blocks.largest(scaling.curved.astype(q.dtype), 0.0)
     guess = jnp.where(curved > 0, jnp.minimum(slope, limit), limit)

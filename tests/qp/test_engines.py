@@ -5,6 +5,7 @@ import functools
 import jax
 import numpy as np
 import pytest
+import scipy.optimize
 
 from jaxopt_suite import Status, qp
 from tests.qp import problems
@@ -232,6 +233,17 @@ def test_rounded_normal_equations_of_low_rank_give_a_small_solution(solve):
         least = np.linalg.lstsq(X, y, 1e-4)[0]
         assert abs(found.x).max() < 100
         np.testing.assert_allclose(X @ found.x, X @ least, 0, 0.01)
+
+
+def test_a_vertex_far_beyond_the_bounds_is_solved(solve):
+    rng, n = np.random.default_rng(0), 4  # the values of a Markov decision process
+    for _ in range(5):
+        G = 0.99 * rng.dirichlet([0.3] * n, 2 * n) - np.tile(np.eye(n), (2, 1))
+        h = rng.normal(size=2 * n)
+        found, _ = solve(padded(np.zeros((n, n)), np.ones(n), G, h))
+        assert found.status == Status.SOLVED
+        x = scipy.optimize.linprog(np.ones(n), G, h, bounds=(None, None)).x
+        assert abs(found.x[:n] - x).max() < 1e-3 * abs(x).max()
 
 
 def test_a_costly_slack_stays_at_zero(solve):

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.optimize
 import scipy.sparse
 from jax.experimental import sparse
 from jax.flatten_util import ravel_pytree
@@ -219,3 +220,18 @@ def test_pure_jax_solves_portfolios_with_a_turnover_cap():
         for backend in ("native", "jax")
     )
     np.testing.assert_allclose(pure, kernel, 0, 1e-5)
+
+
+@pytest.mark.usefixtures("x64")
+@pytest.mark.parametrize("backend", ["native", "jax"])
+def test_a_free_unknown_of_1e6_leaves_a_far_minimax_fit_its_digits(backend):
+    rng, ones = np.random.default_rng(0), np.ones((7, 1))
+    for _ in range(4):
+        X = np.hstack([ones, rng.integers(400, 600, (7, 2))])
+        y = X @ [50, 0.01, 0.02] + 0.01 * rng.normal(size=7)
+        G, h = np.block([[X, -ones], [-X, -ones]]), np.append(y, -y)
+        least = scipy.optimize.linprog([0, 0, 0, 1], G, h, bounds=(None, None)).fun
+        P, q = np.diag([0.0, 0, 0, 0, 1]), [0, 0, 0, 1, -1e6]
+        G, h = np.pad(G, ((0, 0), (0, 1))), h + 1000 * G.sum(1)
+        found = qp.solve_qp(P, q, G, h, backend=backend).check()
+        np.testing.assert_allclose(found.x[3] - 1000, least, 1e-5)

@@ -30,6 +30,8 @@ class Polisher {
     // At the first and the last try, a point that meets the test is only confirmed.
     const bool content = best.error() <= 1 && rounds >= many_rounds();
     const double noise = sought != kSolution ? p.rtol / 8 : std::max(content * p.rtol, kDouble.rounding);
+    // Later levels are spent only on more than the rounding of the data.
+    const double enough = sought == kSolution && !content ? 16 * form_.precision.rounding / p.rtol : kInf;
     bool passed = false, retreated = false, shrunk = false;
     slopes = false;
     for (int round = 0, level = 0; round < rounds; ++round) {
@@ -61,8 +63,8 @@ class Polisher {
       move(length);
       if (retreat) level = 0;
       else if (error <= goal) return;
-      else if (length >= 1 && passed && !(tilted && slides(p, level, noise))) return;
-      else if (length >= 1 && !passed && ++level == Kkt::kLevels) return;
+      else if (length < 1 || (passed && tilted && slides(p, level, noise))) continue;
+      else if ((passed && error <= enough) || ++level == Kkt::kLevels) return;
     }
   }
 
@@ -148,7 +150,7 @@ class Polisher {
     // Where rounding has made the curvature negative, that iteration overshoots.
     const double square = std::inner_product(flat_, flat_ + n_, flat_, 0.0);
     const double overlap = std::inner_product(flat_, flat_ + n_, trial_.x, 0.0);
-    for (int64_t j = 0; overlap < square && j < n_; ++j) flat_[j] *= overlap / square;
+    for (int64_t j = 0; overlap > 0 && overlap < square && j < n_; ++j) flat_[j] *= overlap / square;
   }
 
   // Whether that part is so large that the test cannot see the slope along it. If so, it

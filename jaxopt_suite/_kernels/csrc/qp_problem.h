@@ -63,6 +63,7 @@ class Problem {
       q[j] = s.cost[s.variable_block[j]] * s.variables[j] * given_q[j];
       Sizes& own = sizes_[s.variable_block[j]];
       own.force = std::max(own.force, std::abs(q[j]));
+      if (form.P.row(j)[j] > 0) own.unbounded = std::max(own.unbounded, std::abs(q[j]));
     }
     for (int64_t i = 0; i < m; ++i) {
       lower[i] = s.rows[i] * given_lower[i], upper[i] = s.rows[i] * given_upper[i];
@@ -75,8 +76,8 @@ class Problem {
     }
     form.curvature = 0;
     for (int32_t k = 0; k < s.blocks; ++k) {
-      auto& [length, force, allowed, nearest, curvature] = sizes_[k];
-      const double limit = allowed > 0 ? clip(1, nearest, allowed) : 1;
+      auto& [length, force, allowed, nearest, curvature, unbounded] = sizes_[k];
+      const double limit = allowed > 0 ? clip(1, nearest, allowed) : unbounded;
       const double guess = s.curvature[k] ? std::min(force, limit) : limit;
       length = std::max(length, guess), length = power_of_two(length > 0 ? length : 1);
       force = std::max(force, s.curvature[k] * length), force = power_of_two(force > 0 ? force : 1);
@@ -145,11 +146,11 @@ class Problem {
 
  private:
   struct Sizes {
-    double length = 0, force = 0, allowed = 0, nearest = kInf, curvature = 0;
+    double length = 0, force = 0, allowed = 0, nearest = kInf, curvature = 0, unbounded = 1;
   };
 
   static constexpr int kCleaningPasses = 8;
-  static constexpr double kNegligible = 100, kDoubtfulGap = 0.01, kTiny = 1e-290;
+  static constexpr double kNegligible = 100, kDoubtfulGap = 0.01, kTiny = 1e-290, kFloorSize = 100;
 
   double negligible() const { return kNegligible * std::max(rtol, 1e-7); }
 
@@ -185,7 +186,7 @@ class Problem {
     double given_gap = 0, given_terms = 0, given_cost = 0;  // in the user's units
     for (int64_t i = 0; i < m; ++i) {
       const double row = p.rows[i], y = p.y[i];
-      const double tolerance = atol / row_unit[i] + rtol * row_terms_[i] + floor * size + kTiny;
+      const double tolerance = atol / row_unit[i] + rtol * row_terms_[i] + floor * std::min(size, kFloorSize) + kTiny;
       const double excess = row - clip(row, lower[i], upper[i]);
       const double slack = y == 0 ? 0 : std::max(y > 0 ? upper[i] - row : row - lower[i], 0.0);
       const double room = penalty[i] - (excess > 0 ? y : -y);
@@ -218,7 +219,7 @@ class Problem {
     for (int64_t j = 0; j < n; ++j) {
       const double residual = Px_[j] + q[j] + Cty_[j], unit = x_cost[j] / x_unit[j];
       const double terms = gradient_terms_[j] + std::abs(q[j]), weight = p.x[j] * x_cost[j];
-      const double allowed = rtol * terms + (q[j] == 0 ? floor * y_size : 0);
+      const double allowed = rtol * terms + (q[j] == 0 ? floor * std::min(y_size, kFloorSize) : 0);
       const double error = std::abs(residual) * unit / (atol + allowed * unit + kTiny);
       note(1, std::abs(residual), unit, error);
       if ((failed_entries_[j] = error > 1)) failed_entry = std::max(failed_entry, terms);
