@@ -193,8 +193,10 @@ def polish(
         )
         # Where size has mattered once, barely passing may again be due to it.
         barely = now.inflated & ~now.passed & (found.error > 0.25) & (found.error <= 1)
-        first = ~now.has_met & (found.errors[1] > 0.01)
-        needless = flat.level_size > jnp.where(first, 1, _NEEDLESS_SIZE)
+        # A retreat that is not needed may cycle between rows, so it ends halfway.
+        usual = jnp.where(now.has_met, _NEEDLESS_SIZE, 1)
+        usual = jnp.where(found.errors[1] > 0.01, usual, precision_of(size).oversize)
+        needless = (flat.level_size > usual) & (2 * now.count < many_rounds(problem))
         retreat = (flat.oversized | barely | needless) & ~flat.hides_slope
         met = (found.error <= 1) & ~retreat
         found = found._replace(doubtful=flat.hides_slope)

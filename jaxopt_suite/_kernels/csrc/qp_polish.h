@@ -49,8 +49,10 @@ class Polisher {
         if ((slopes = trial_.doubtful = hides_slope(p))) return std::swap(best, trial_);
         // Where size has mattered once, barely passing may again be due to it.
         retreated |= retreat = is_oversized(p) || (retreated && error > 0.25);
-        const bool first = !shrunk && trial_.errors[1] > kTilted / 10;
-        shrunk |= retreat |= is_level_ && largest(flat_, n_) > (first ? 1 : kNeedlessSize);
+        // A retreat that is not needed may cycle between rows, so it gets half of the rounds.
+        const double usual = shrunk ? kNeedlessSize : 1;
+        const double needless = trial_.errors[1] > kTilted / 10 ? usual : form_.precision.oversize;
+        shrunk |= retreat |= is_level_ && largest(flat_, n_) > needless && 2 * round < rounds;
       }
       if (retreat) {
         for (int64_t j = 0; j < n_; ++j) dx[j] = (x_[j] = trial_.x[j]) - flat_[j];
