@@ -1,20 +1,26 @@
-"""The implicit derivative of the multipliers, with no matrix for each sample.
+"""The implicit derivative of the projection, with no matrix for each sample.
 
-With D the Jacobian of P, E = I - D and M = B B', the optimality condition has the
-Jacobian -(E M + D). The system (E M + D) x = c is solved by x = c + E u, where
-(E M E + D E) u = E (c - M c). That matrix is symmetric and positive semidefinite, and
-for a polyhedron it is M on the active rows.
+With D the Jacobian of P and E = I - D, the linearized optimality conditions are
+
+    y + A' nu + C' mu = f,   A y = g,   E C y - D mu = E h.
+
+With the equalities eliminated, M = B B' and mu = E u, they are (E M E + D E) u = E c.
+That matrix is symmetric and positive semidefinite, and for a polyhedron it is M on the
+active rows.
 
 Conjugate residuals solve it for a whole batch. A sample whose residual is still too
-large in some row gets a dense factorization, and if that fails too, NaN.
+large in some row, or whose units are too mixed for that to tell, is solved by
+elimination on its own rows. If that fails too, it gets NaN.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.flatten_util import ravel_pytree
 
 from jaxopt_suite._core import closure_jvp, keep_rule, while_loop
 from jaxopt_suite._kernels import vary_like
@@ -29,13 +35,17 @@ from jaxopt_suite._numerics.host_linalg import (
 )
 from jaxopt_suite._numerics.least_size import least_size
 from jaxopt_suite.layers._blocks import Kind
-from jaxopt_suite.layers._dual import Dual, Piece, by_piece, rounding
+from jaxopt_suite.layers._dual import Dual, Piece, by_piece, release, rounding
+from jaxopt_suite.layers._elimination import eliminate
 from jaxopt_suite.layers._lockstep import where_needed
+from jaxopt_suite.layers._optimality import Problem
 
 # Each solve resolves about five more digits in float32, so these span 1e10 in size.
 _REFINEMENTS = 3
 # How far the true residual may be above the one that a solve aims at.
 _DRIFT = 10
+# Errors may grow by this factor before a solve aims lower, as they do in even units.
+_USUAL_GROWTH = 10
 
 
 class _Krylov(NamedTuple):
@@ -88,16 +98,30 @@ def _conjugate_residuals(
     return while_loop(unfinished, advance, state).solution / scale
 
 
-class _System(NamedTuple):
-    """The symmetric system at a solution."""
+class Primal(NamedTuple):
+    """The projection, with the multipliers of the equalities and of the other rows."""
 
+    y: Array
+    nu: Array
+    mu: Array
+
+
+def _inward(dual: Dual, w: Array, x: Array) -> Array:
+    """D x, where P is linearized at w."""
+    return jax.jvp(dual.project, (w,), (x,))[1]
+
+
+class _System(NamedTuple):
+    """The linearized conditions at a solution."""
+
+    problem: Problem
     dual: Dual
-    w: Array  # z + mu, where P is linearized
-    rows: Array  # B
+    z: Array
+    mu: Array
     rtol: Array
 
     def inward(self, x: Array) -> Array:
-        return jax.jvp(self.dual.project, (self.w,), (x,))[1]
+        return _inward(self.dual, self.z + self.mu, x)
 
     def outward(self, x: Array) -> Array:
         return x - self.inward(x)
@@ -106,92 +130,118 @@ class _System(NamedTuple):
         x = self.outward(u)
         return self.outward(self.dual.pull(x)) + self.inward(x)
 
-    def errors(self, rhs: Array, u: Array) -> tuple[Array, Array, Array]:
-        """Returns the residual, the size of each row's terms, and its limit."""
-        dual, x = self.dual, self.outward(u)
-        residual = rhs - self.outward(dual.pull(x)) - self.inward(x)
-        terms = abs(rhs) + jax.tree.map(abs, dual).pull(abs(x))
-        terms = by_piece(Piece.largest_of_group, dual.pieces, terms)
-        own = jnp.minimum(
-            jnp.maximum(terms, least_size(abs(rhs), even=True)), norm(rhs)
-        )
-        return residual, terms, _DRIFT * self.rtol * own
+    def limit(self, rhs: Array, u: Array) -> Array:
+        """The residual to accept in each row."""
+        terms = abs(rhs) + jax.tree.map(abs, self.dual).pull(abs(self.outward(u)))
+        terms = by_piece(Piece.largest_of_group, self.dual.pieces, terms)
+        terms = jnp.maximum(terms, least_size(abs(rhs), even=True))
+        return _DRIFT * self.rtol * jnp.minimum(terms, norm(rhs))
 
 
-def _refine(
-    solve_fn: Callable[[Array], Array],
-    errors_fn: Callable[[Array], tuple[Array, ...]],
-    rhs: Array,
-    *like: Any,
-) -> tuple[Array, Array]:
-    """Iterative refinement. Returns the solution, and whether some row still fails."""
+def _solve_reduced(system: _System, rhs: Array) -> tuple[Array, Array]:
+    """Iterative refinement. Returns mu, and whether some row still fails."""
 
     def advance(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        u = carry[0] + solve_fn(carry[1])
-        residual, limit = errors_fn(u)
+        u = carry[0] + _conjugate_residuals(system.symmetric, carry[1], system.rtol)
+        residual, limit = rhs - system.symmetric(u), system.limit(rhs, u)
         fails = ~(abs(residual) <= limit).all()
         # Rows that pass would hide the smaller ones that do not.
         return u, jnp.where(fails & (abs(residual) > limit / 4), residual, 0), fails
 
     first = jnp.zeros_like(rhs), rhs, (rhs != 0).any()
     u, _, fails = while_loop(
-        lambda carry: anywhere(carry[2]), advance, first, like, max_steps=_REFINEMENTS
+        lambda x: anywhere(x[2]), advance, first, system, max_steps=_REFINEMENTS
     )
-    return u, fails
+    return system.outward(u), fails
 
 
-def _solve_dense(system: _System, rhs: Array, cutoff: float) -> Array:
-    """The least-squares solution, by the SVD of F, where the matrix is F F'."""
-    factor = jax.vmap(system.outward, 1, 1)(system.rows)
-    if any(piece.kind in (Kind.CONES, Kind.L2_BALL) for piece in system.dual.pieces):
-        identity = vary_like(jnp.eye(len(rhs), dtype=rhs.dtype), system.w)
-        vectors, values, _ = svd(jax.vmap(system.outward)(identity))
-        bend = values * (1 - values)
-        bend = jnp.sqrt(jnp.where(bend > rounding(rhs.dtype), bend, 0))
-        factor = jnp.concatenate([factor, vectors * bend], 1)
-    left, values, _ = svd(factor)
-    kept = values > cutoff * largest(values)
-    left, weights = jnp.where(kept, left, 0), inverse_or_one(values) ** 2
-
-    def errors(u: Array) -> tuple[Array, Array]:
-        residual, terms, limit = system.errors(rhs, u)
-        limit += rounding(u.dtype) * terms
-        # Only the part in the range can be removed, and its rounding is shared.
-        projector = dot(left, left.T)
-        return apply(projector, residual), limit + apply(abs(projector), limit)
-
-    u, fails = _refine(lambda r: apply(left, weights * dot(r, left)), errors, rhs, left)
-    return jnp.where(fails, jnp.nan, u)
-
-
-def _solve_symmetric(system: _System, rhs: Array, cutoff: float) -> Array:
-    u, fails = _refine(
-        lambda r: _conjugate_residuals(system.symmetric, r, system.rtol),
-        lambda u: system.errors(rhs, u)[::2],
-        rhs,
-        system,
+def _solve_by_elimination(
+    cutoff: float, _: Primal, system: _System, f: Array, g: Array, h: Array
+) -> Primal:
+    """In the eigenvectors of D a row is idle, active, or active with a slack."""
+    problem, dual, z, mu, _rtol = system
+    flat = sum(x.size for x in dual.pieces if x.kind == Kind.INTERVAL)
+    idle = system.inward(jnp.ones_like(z))[:flat] > 0
+    rows = jnp.concatenate([problem.A, problem.C])
+    active = jnp.concatenate([jnp.ones(len(g), bool), ~idle])
+    values, first, turn = jnp.concatenate([g, h]), len(active), None
+    if flat < len(z):
+        # Any length of mu gives the same conditions, and that of z the best rounding.
+        sizes = [by_piece(Piece.largest_of_group, dual.pieces, x) for x in (z, mu)]
+        scale = jnp.where((sizes[0] > 0) & (mu != 0).any(), sizes[0] / sizes[1], 1)
+        scale = jnp.where(scale < jnp.inf, scale, 1)
+        identity = vary_like(jnp.eye(len(z), dtype=z.dtype)[flat:], z, mu)
+        jacobian = jax.vmap(lambda x: _inward(dual, z + scale * mu, x))(identity)
+        vectors, inward, _right = svd(jacobian[:, flat:])
+        outward = jnp.where(1 - inward > cutoff, 1 - inward, 0)
+        turn = jnp.sqrt(outward)[:, None] * vectors.T / jnp.sqrt(scale[flat:])
+        slack = jnp.diag(jnp.sqrt(jnp.where(inward > cutoff, inward, 0)))
+        rows = jnp.block(
+            [
+                [rows[:first], jnp.zeros((first, len(slack)), z.dtype)],
+                [dot(turn, rows[first:]), slack],
+            ]
+        )
+        values = jnp.concatenate([values[:first], apply(turn, values[first:])])
+        active = jnp.concatenate([active, outward > 0])
+    raw = jnp.pad(f, (0, len(z) - flat))
+    found = eliminate(rows, active, len(g), cutoff).project(raw, values)
+    nu, mu, turned = jnp.split(found.multipliers, [len(g), first])
+    if turn is not None:
+        mu = jnp.concatenate([mu, dot(turned, turn)])
+    return Primal(
+        *(jnp.where(found.accurate, x, jnp.nan) for x in (found.y[: len(f)], nu, mu))
     )
-    again = where_needed(lambda _, system, rhs: _solve_dense(system, rhs, cutoff))
-    return again(fails, u, system, rhs)
 
 
-def _solve_linearized(system: _System, change: Array, cutoff: float) -> Array:
-    """Returns the move of mu that cancels a change of the optimality condition."""
-    pull = system.dual.pull
+def _solve_linearized(
+    system: _System, rhs: Primal, trusted: Array, cutoff: float
+) -> Primal:
+    """Solves the conditions with any right-hand side in place of E h."""
+    fixed = lax.stop_gradient(system)
+    A, C, factors = fixed.problem.A, fixed.problem.C, fixed.problem.factors
 
-    def core(c: Array) -> Array:
-        return system.outward(_solve_symmetric(system, system.outward(c), cutoff))
+    def core(f: Array, g: Array, h: Array) -> Primal:
+        y0 = f + apply(factors.inverse, g - apply(A, f))
+        mu, fails = h, ~trusted
+        if len(h):
+            c = jnp.where(trusted, fixed.outward(apply(C, y0) - h), 0)
+            mu, missed = _solve_reduced(fixed, c)
+            fails |= missed
+        nu = dot(f - y0, factors.inverse) - dot(mu, factors.coupling)
+        found = Primal(y0 - dot(mu, factors.rows), nu, mu)
+        # A masked loss must get 0, and at no cost.
+        fails &= (f != 0).any() | (g != 0).any() | (h != 0).any()
+        again = where_needed(functools.partial(_solve_by_elimination, cutoff))
+        blank = jax.tree.map(jnp.zeros_like, found)  # so that unused parts cost nothing
+        dense = again(fails, blank, fixed, f, g, h)
+        return jax.tree.map(lambda x, y: jnp.where(fails, x, y), dense, found)
 
-    def solve(_: Any, c: Array) -> Array:
-        return c + core(c - pull(c))
+    def solve(rhs: Primal) -> Primal:
+        idle = fixed.inward(rhs.mu)
+        y, nu, mu = core(rhs.y + dot(idle, C), rhs.nu, rhs.mu + idle)
+        return Primal(y, nu, mu - idle)
 
-    def transposed(_: Any, c: Array) -> Array:
-        x = core(c)
-        return c + x - pull(x)
+    def transposed(rhs: Primal) -> Primal:
+        y, nu, mu = core(*rhs)
+        return Primal(y, nu, mu + fixed.inward(apply(C, y) + mu - rhs.mu))
 
-    return lax.custom_linear_solve(
-        lambda x: system.outward(pull(x)) + system.inward(x), change, solve, transposed
-    )
+    def matvec(x: Primal) -> Primal:
+        A, C = system.problem.A, system.problem.C
+        return Primal(
+            x.y + dot(x.nu, A) + dot(x.mu, C),
+            apply(A, x.y),
+            system.outward(apply(C, x.y)) - system.inward(x.mu),
+        )
+
+    # As one vector: JAX cannot transpose the solve if a part has no tangent.
+    vector, unravel = ravel_pytree(rhs)
+
+    def on_vectors(fn: Callable[[Primal], Primal]) -> Callable[..., Array]:
+        return lambda *args: jnp.concatenate(fn(unravel(args[-1])))
+
+    maps = map(on_vectors, (solve, transposed))
+    return unravel(lax.custom_linear_solve(on_vectors(matvec), vector, *maps))
 
 
 @jax.custom_jvp
@@ -210,38 +260,57 @@ def with_value(value: Array, formula: Array) -> Array:
 
 
 def with_derivative(
-    mu: Array, z: Array, dual: Dual, rows: Array, rtol: Array, cutoff: float
-) -> Array:
-    """Returns the solution mu, with the derivative that its optimality implies.
+    solution: Primal, z: Array, problem: Problem, dual: Dual, rtol: Array, cutoff: float
+) -> Primal:
+    """Returns the solution, with the derivative that its optimality implies.
 
     Args:
-        mu: The multipliers.
+        solution: Without a derivative.
         z: The rows' values, which tell the active ones.
-        dual: The problem, with its derivatives.
-        rows: B.
-        rtol: The relative residual to aim at.
-        cutoff: Active rows count as dependent below this ratio of singular values.
+        problem: The data, with their derivatives.
+        dual: The same problem with the equalities eliminated, without any.
+        rtol: The relative error to aim at, or 0 if the factors are of no use.
+        cutoff: An entry that cancels to this share of its terms is zero.
     """
-    leaves, structure = jax.tree.flatten(dual)
+    leaves, structure = jax.tree.flatten(problem)
 
-    def values(mu: Array, z: Array, dual: Dual) -> Array:
-        return with_value(z, dual.g - dual.pull(mu))
+    def linearized(
+        solution: Primal, z: Array, problem: Problem, dual: Dual
+    ) -> tuple[Array, Dual]:
+        pieces = problem.pieces
+        if problem.factors.fixed is not None and len(problem.factors.fixed):
+            unused = solution.mu[: pieces[0].size] == 0
+            pieces = release(pieces, problem.factors.fixed & unused)
+        z = with_value(z, apply(problem.C, solution.y) + problem.offset)
+        return z, dual._replace(pieces=pieces)
 
-    def mismatch(point: tuple[Array, Array], leaves: list[Array]) -> Array:
-        dual = jax.tree.unflatten(structure, leaves)
-        z = values(*point, dual)
-        return z - dual.project(z + point[0])
+    def mismatch(point: tuple[Primal, Array, Dual], leaves: list[Array]) -> Primal:
+        problem = jax.tree.unflatten(structure, leaves)
+        (y, nu, mu), z, dual = point
+        z, dual = linearized(point[0], z, problem, dual)
+        return Primal(
+            problem.raw - y - dot(nu, problem.A) - dot(mu, problem.C),
+            problem.b - apply(problem.A, y),
+            dual.project(z + mu) - z,
+        )
 
     @jax.custom_jvp
-    def root(mu: Array, leaves: list[Array], fixed: tuple[Array, ...]) -> Array:
-        return mu
+    def root(solution: Primal, leaves: list[Array], fixed: Any) -> Primal:
+        return solution
 
-    def root_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
-        mu, (_, leaves, (z, rows, rtol)) = keep_rule(root)(*primals), primals
-        change = closure_jvp(mismatch, (mu, z), leaves, tangents[1])
-        dual = jax.tree.unflatten(structure, leaves)
-        system = _System(dual, values(mu, z, dual) + mu, rows, rtol)
-        return mu, _solve_linearized(system, change, cutoff)
+    def root_jvp(primals: Any, tangents: Any) -> tuple[Primal, Primal]:
+        solution, (_, leaves, (z, dual, rtol)) = keep_rule(root)(*primals), primals
+        change = closure_jvp(mismatch, (solution, z, dual), leaves, tangents[1])
+        problem = jax.tree.unflatten(structure, leaves)
+        growth = lax.stop_gradient(problem).error_growth(
+            *lax.stop_gradient((solution.y, solution.mu))
+        )
+        rtol *= jnp.minimum(1, _USUAL_GROWTH / growth)
+        least = rounding(z.dtype)
+        z, dual = linearized(solution, z, problem, dual)
+        system = _System(problem, dual, z, solution.mu, jnp.maximum(rtol, least))
+        trusted = _DRIFT * rtol >= least
+        return solution, _solve_linearized(system, change, trusted, cutoff)
 
     root.defjvp(root_jvp, symbolic_zeros=True)
-    return keep_rule(root)(mu, leaves, (z, lax.stop_gradient(rows), rtol))
+    return keep_rule(root)(solution, leaves, (z, dual, rtol))

@@ -168,14 +168,19 @@ def to_pieces(blocks: Sequence[Block], scale: Array) -> tuple[tuple[Piece, ...],
     return tuple(pieces), empty
 
 
+def release(pieces: tuple[Piece, ...], rows: Array) -> tuple[Piece, ...]:
+    """Takes the bounds off the marked interval rows."""
+    first = pieces[0]
+    lower, upper = (
+        None if bound is None else jnp.where(rows, free, bound)
+        for bound, free in ((first.lower, -jnp.inf), (first.upper, jnp.inf))
+    )
+    return Piece(first.kind, first.size, 1, lower, upper), *pieces[1:]
+
+
 def reduce(pieces: tuple[Piece, ...], factors: Factors, g: Array) -> Dual:
     """Returns the dual problem, for rows that take the values g at y0."""
     if factors.fixed is not None and len(factors.fixed):
         # No multiplier moves these rows. Left in, they would make the system singular.
-        first = pieces[0]
-        lower, upper = (
-            None if bound is None else jnp.where(factors.fixed, free, bound)
-            for bound, free in ((first.lower, -jnp.inf), (first.upper, jnp.inf))
-        )
-        pieces = Piece(first.kind, first.size, 1, lower, upper), *pieces[1:]
+        pieces = release(pieces, factors.fixed)
     return Dual(g, pieces, factors.gram, factors.rows if factors.gram is None else None)

@@ -49,6 +49,25 @@ class Problem(NamedTuple):
     atol: Array
     dependence: Array  # the relative error to accept between rows that are dependent
 
+    @property
+    def polyhedral(self) -> bool:
+        """Whether there are rows, and all are equalities or intervals."""
+        flat = all(piece.kind == Kind.INTERVAL for piece in self.pieces)
+        return flat and len(self.A) + len(self.C) > 0
+
+    def error_growth(self, y: Array, mu: Array) -> Array:
+        """An estimate of how much the factors magnify errors, in each unknown's units.
+
+        The spread of the columns' sizes tells mixed units, and multipliers that are
+        longer than their move tell active rows that are nearly dependent.
+        """
+        rows = jnp.concatenate([self.A, self.C])
+        weights = ((rows != 0).sum(1) > 1) * inverse_or_one(norm(rows))
+        columns = largest(weights * rows.T, -1)
+        spread = largest(columns) * inverse_or_one(least_size(columns))
+        length = largest(mu * norm(self.C)) * inverse_or_one(norm(y - self.raw))
+        return jnp.maximum(spread, length) ** 2
+
     def _least_bound(self) -> Array:
         """The smallest nonzero constant of the set, or inf for a cone."""
         bounds = [x for piece in self.pieces for x in (piece.lower, piece.upper)]
@@ -233,11 +252,13 @@ class Problem(NamedTuple):
         terms = apply(abs(self.A), abs(y)) + abs(self.b)
         doubt = dot(abs(unit * gap), verdict.noise)
         doubt += rounding(y.dtype) * dot(abs(unit * nu), terms)
+        # What is left of each column, times that unknown, is no part of the margin.
+        doubt += dot(abs(dot(unit * gap, self.C) + dot(unit * nu, self.A)), abs(y))
         return (
             (abs(gap) > verdict.limit).any()
             & (margin > doubt)
             & (norm(dot(gap, self.factors.rows)) <= allowed)
-            & self.cancels(gap, nu, allowed * unit)
+            & self.cancels(gap, nu, jnp.minimum(allowed * unit, flat**0.5))
         )
 
 

@@ -13,6 +13,7 @@ from jaxopt_suite import sets
 from jaxopt_suite._core import Progress, Solution, Status, first_status
 from jaxopt_suite._numerics.host_linalg import (
     apply,
+    constant,
     dot,
     inverse_or_one,
     largest,
@@ -20,7 +21,7 @@ from jaxopt_suite._numerics.host_linalg import (
     norm,
 )
 from jaxopt_suite.layers._blocks import BOUND_FIELDS, Block, Kind, to_blocks
-from jaxopt_suite.layers._derivative import with_derivative, with_value
+from jaxopt_suite.layers._derivative import Primal, with_derivative
 from jaxopt_suite.layers._dual import (
     Tolerance,
     reduce,
@@ -117,11 +118,10 @@ def _iterative(
 ) -> tuple[Array, Array, Found]:
     rtol, atol, rho = settings
     blocks, order = to_blocks(constraints, len(raw))
-    fresh = factors is None
+    fresh, cutoff = factors is None, negligible(precision)
     if factors is None:
-        factors = factorize(
-            blocks, len(raw), options.method, rho, negligible(precision)
-        )
+        matrices = [x._replace(matrix=constant(x.matrix)) for x in blocks]
+        factors = factorize(matrices, len(raw), options.method, constant(rho), cutoff)
     factors = jax.tree.map(
         lambda x: jnp.asarray(x, bool if x.dtype == bool else raw.dtype), factors
     )
@@ -136,9 +136,9 @@ def _iterative(
     A = _stack_rows(equal, factors.equality_scale, len(raw))
     C = _stack_rows(others, factors.row_scale, len(raw))
     dependence = rtol + rounding(precision)
-    problem = Problem(raw, A, b, C, offset, pieces, factors, rtol, atol, dependence)
-    problem = lax.stop_gradient(problem)
-    seems_empty, proved = problem.conflicts()
+    data = Problem(raw, A, b, C, offset, pieces, factors, rtol, atol, dependence)
+    problem = lax.stop_gradient(data)
+    raw, A, b, C, offset, pieces, _, rtol, atol, _ = problem
 
     y0 = raw + apply(factors.inverse, b - apply(A, raw)) if equal else raw
     dual = reduce(pieces, factors, apply(C, y0) + offset)
@@ -148,25 +148,20 @@ def _iterative(
     if start is not None:
         earlier = start[order[len(b) :]] / factors.row_scale
         start = jnp.where(jnp.isfinite(earlier).all(), earlier, 0)
-    fixed = lax.stop_gradient((dual, y0, tolerance, rho, start))
-    found, point = search(problem, *fixed, valid, empty | seems_empty, fresh, options)
-    mu = found.mu
-    if others:
-        # The derivative is as accurate, relative to its size, as the point.
-        accuracy = lax.stop_gradient(rtol + atol * inverse_or_one(reach))
-        accuracy = jnp.clip(accuracy, rounding(raw.dtype), 1e-3)
-        cutoff = negligible(precision)
-        mu = with_derivative(mu, point.z, dual, factors.rows, accuracy, cutoff)
-    y = with_value(point.y, y0 - dot(mu, factors.rows))
-    status = first_status(
-        (empty | proved, Status.INFEASIBLE),
-        (seems_empty, Status.STALLED),
-        (True, found.status),
-    )
-
-    nu = dot(raw - y0, factors.inverse) - dot(mu, factors.coupling)
+    fixed = problem, dual, y0, tolerance, constant(rho), start
+    found, point, nu, eliminated = search(*fixed, valid, empty, fresh, cutoff, options)
+    by_factors = dot(raw - y0, factors.inverse) - dot(found.mu, factors.coupling)
+    y, nu, mu = point.y, jnp.where(eliminated, nu, by_factors), found.mu
+    # The derivative is as accurate, relative to its size, as the point.
+    accuracy = rtol + atol * inverse_or_one(reach)
+    accuracy = jnp.where(eliminated, 0, jnp.clip(accuracy, rounding(raw.dtype), 1e-3))
+    if blocks:
+        solution = Primal(y, nu, mu)
+        y, nu, mu = with_derivative(solution, point.z, data, dual, accuracy, cutoff)
+    else:
+        y = data.raw
     scaled = jnp.concatenate([factors.equality_scale * nu, factors.row_scale * mu])
-    return y, scaled[np.argsort(order)], found._replace(status=status)
+    return y, scaled[np.argsort(order)], found
 
 
 def project(

@@ -1,4 +1,4 @@
-"""The search for the projection: splitting in lockstep, then Newton one by one."""
+"""The search for the projection: splitting in lockstep, then the rest one by one."""
 
 import functools
 from typing import Any, NamedTuple
@@ -18,7 +18,7 @@ from jaxopt_suite._core import (
 from jaxopt_suite._kernels import vary_like
 from jaxopt_suite._numerics.branching import anywhere
 from jaxopt_suite._numerics.host_linalg import apply, dot, inverse_or_one, largest
-from jaxopt_suite.layers import _newton, _splitting
+from jaxopt_suite.layers import _active_set, _newton, _splitting
 from jaxopt_suite.layers._dual import Dual, Tolerance, rounding
 from jaxopt_suite.layers._factors import Factors
 from jaxopt_suite.layers._lockstep import in_chunks, where_needed
@@ -31,6 +31,8 @@ _FIRST_COLD_CHECK = 15
 _PATIENCE = 15
 # Subproblems without a gain before rounding in the equalities is taken for the cause.
 _SNAP_AFTER = 3
+# Where errors may grow by more than this, the active set confirms Newton's point.
+_MOST_GROWTH = 1e3
 
 
 class Options(NamedTuple):
@@ -209,8 +211,8 @@ class _Finishing(NamedTuple):
     idle: Array  # subproblems since that last fell
 
 
-def _finish(
-    max_steps: int, start: tuple[Found, Point], problem: Problem, dual: Dual
+def _finish_by_newton(
+    max_steps: Array | int, start: tuple[Found, Point], problem: Problem, dual: Dual
 ) -> tuple[Found, Point]:
     """Refines one sample until it passes, by Newton steps where there are any rows."""
     found, best = start
@@ -279,7 +281,52 @@ def _finish(
         none_yet,
         jnp.int32(0),
     )
-    return while_loop(unfinished, advance, first, problem)[:2]
+    return while_loop(unfinished, advance, first, problem, max_steps)[:2]
+
+
+class Outcome(NamedTuple):
+    """How the search ended."""
+
+    found: Found
+    best: Point
+    nu: Array  # the equalities' multipliers, if eliminated
+    eliminated: Array  # whether the point is the active-set method's
+
+
+def _finish(
+    max_steps: int,
+    cutoff: float,
+    start: Outcome,
+    problem: Problem,
+    dual: Dual,
+    conflict: Array,
+) -> Outcome:
+    """Newton's method, and on a polyhedron the active set for what that leaves open."""
+    found, limit = start.found, max_steps
+    if problem.polyhedral:
+        limit = (found.steps + max_steps + 1) // 2
+    newton, best = _finish_by_newton(limit, (found, start.best), problem, dual)
+    found = _choose(found.status == RUNNING, newton, found)
+    if not problem.polyhedral:
+        return start._replace(found=found, best=best)
+
+    solved = (found.status == Status.SOLVED) & ~conflict
+    sure = solved & (problem.error_growth(best.y, found.mu) <= _MOST_GROWTH)
+    limit = jnp.where(sure, found.steps, max_steps)
+    last = _active_set.solve(problem, found.mu, found.steps, limit, cutoff)
+    nu, mu = jnp.split(last.multipliers, [len(problem.b)])
+    passes = last.status == Status.SOLVED
+    value = ((jnp.where(passes, last.y, best.y) - problem.raw) ** 2).sum() / 2
+    residual = jnp.where(passes, last.residual, found.residual)
+    status = first_status(
+        (passes | solved, Status.SOLVED),
+        (last.status != RUNNING, last.status),
+        (found.status != RUNNING, Status.STALLED),
+    )
+    found = found._replace(status=jnp.full_like(status, RUNNING))
+    found, _ = _consider(found, mu, value, residual, passes, last.steps, max_steps)
+    best = _choose(passes, Point(last.y, last.z[len(nu) :]), best)
+    return Outcome(found._replace(status=status), best, nu, passes)
 
 
 def search(
@@ -290,10 +337,11 @@ def search(
     rho: Array,
     mu: Array | None,
     valid: Array,
-    hopeless: Array,
+    empty: Array,
     rough_factors: bool,
+    cutoff: float,
     options: Options,
-) -> tuple[Found, Point]:
+) -> Outcome:
     """Finds the projection. No argument may carry a derivative.
 
     Args:
@@ -304,12 +352,14 @@ def search(
         rho: The penalty of the splitting.
         mu: Multipliers to start from.
         valid: Whether the data and the settings are legal.
-        hopeless: Whether no point can pass, so that one near the set will do.
+        empty: Whether a set is plainly empty, so that one near the set will do.
         rough_factors: Whether they were computed in the working precision, and not on
             the host. Their error may then break stationarity.
+        cutoff: An entry that cancels to this share of its terms is zero.
         options: The static settings.
     """
     bar, factors = None, problem.factors
+    conflict, proved = problem.conflicts()
     if options.progress:
         bar = Progress("projection", options.max_steps, stride=_CHECK_EVERY)
 
@@ -329,7 +379,7 @@ def search(
     passes = verdict.passes
     if rough_factors or mu is not None:  # or a start may be so large that it cancels
         passes &= (problem.imbalance(y, found.mu) == 0).all()
-    doubtful = (found.status == Status.SOLVED) & ~passes & ~hopeless
+    doubtful = (found.status == Status.SOLVED) & ~passes & ~(empty | conflict)
     found = found._replace(status=jnp.where(doubtful, RUNNING, found.status))
     if found.history is not None:
         offset = ((problem.raw - y0) ** 2).sum() / 2
@@ -347,13 +397,20 @@ def search(
         first = vary_like((found, best), found, problem)
         exhausted = anywhere(found.status == RUNNING)
         found, best = lax.cond(exhausted, without_newton_steps, lambda *x: x, *first)
-    finish = where_needed(functools.partial(_finish, options.max_steps))
-    needed = doubtful | (found.steps < options.max_steps)
-    found, best = finish(
-        needed & (found.status == RUNNING), (found, best), problem, dual
-    )
+    spare = found.steps < options.max_steps
+    needed = (doubtful | spare) & (found.status == RUNNING)
+    # The factors may see a conflict where mixed units hide an entry from them.
+    reviewed = problem.polyhedral & conflict & valid & spare
+    finish = where_needed(functools.partial(_finish, options.max_steps, cutoff))
+    outcome = Outcome(found, best, jnp.zeros_like(problem.b), jnp.array(False))
+    outcome = finish(needed | reviewed, outcome, problem, dual, conflict)
+    found = outcome.found
     if bar:
         bar.close(found.steps, found.residual)
-    ended = found.status != RUNNING
-    status = first_status((ended, found.status), (True, Status.MAX_STEPS))
-    return found._replace(status=status), best
+    status = first_status(
+        (empty | proved & ~reviewed, Status.INFEASIBLE),
+        (conflict & ~reviewed, Status.STALLED),
+        (found.status != RUNNING, found.status),
+        (True, Status.MAX_STEPS),
+    )
+    return outcome._replace(found=found._replace(status=status))

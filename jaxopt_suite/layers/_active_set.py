@@ -1,0 +1,114 @@
+"""The last resort on a polyhedron: the dual method of Goldfarb and Idnani (1983).
+
+It works on the user's own rows and uses none of the shared factors, in which a row's
+small entries are lost beside its large ones.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxopt_suite._core import RUNNING, Status, first_status, while_loop
+from jaxopt_suite._numerics.host_linalg import apply, dot, inverse_or_one, largest, norm
+from jaxopt_suite.layers._dual import rounding
+from jaxopt_suite.layers._elimination import eliminate
+from jaxopt_suite.layers._optimality import Problem
+
+
+class ActiveSet(NamedTuple):
+    """The state. Its rows are the equalities and then the intervals."""
+
+    y: Array
+    z: Array  # the rows' values, exactly at the bound where active
+    multipliers: Array
+    side: Array  # 1 at an upper bound, -1 at a lower one, else 0
+    shift: Array  # of the bounds, within their rounding
+    residual: Array
+    status: Array
+    steps: Array
+
+
+def _bounds(problem: Problem) -> tuple[Array, Array]:
+    lower, upper = [problem.b], [problem.b]
+    for piece in problem.pieces:
+        absent = jnp.full(piece.size, jnp.inf, problem.b.dtype)
+        lower.append(-absent if piece.lower is None else piece.lower)
+        upper.append(absent if piece.upper is None else piece.upper)
+    return jnp.concatenate(lower), jnp.concatenate(upper)
+
+
+def solve(
+    problem: Problem, mu: Array, steps: Array, max_steps: Array, cutoff: float
+) -> ActiveSet:
+    """Starts from the rows that `mu` marks, and counts on from `steps`."""
+    rows, (lower, upper) = jnp.concatenate([problem.A, problem.C]), _bounds(problem)
+    equal, noise, lengths = lower == upper, rounding(rows.dtype), norm(rows)
+
+    def step(state: ActiveSet) -> ActiveSet:
+        tableau = eliminate(rows, equal | (state.side != 0), len(problem.b), cutoff)
+        active = tableau.independent
+        side = jnp.where(active & ~equal, state.side, 0)
+        bounds = jnp.where(active, jnp.where(side > 0, upper, lower), 0)
+        found = tableau.project(problem.raw, bounds + state.shift)
+        wrong_sign = side * found.multipliers < -noise * found.multiplier_terms
+        optimal = ~wrong_sign.any()
+        mu = jnp.where(wrong_sign | (side * found.multipliers >= 0), found.multipliers, 0)
+
+        z = apply(rows, found.y)
+        terms = apply(abs(rows), abs(found.y) + noise * found.y_terms)
+        nearest = jnp.where(active, bounds, jnp.clip(z, lower, upper))
+        errors, limit = abs(z - nearest), problem.atol * lengths + noise * terms
+        violated = ~active & (errors > limit + abs(state.shift))
+        i = jnp.where(violated, errors * inverse_or_one(terms), -1).argmax()
+        entering = optimal & violated & (jnp.arange(len(z)) == i)
+        sign = entering * jnp.sign(z - nearest)
+
+        # If the entering row depends on the active ones, rows' ray = 0.
+        reduced = dot(sign, tableau.reduced)
+        dependent = entering.any() & ~(tableau.free & (reduced != 0)).any()
+        ray = sign - apply(tableau.pivots, reduced)
+        margin, doubt = -dot(ray, nearest), dot(abs(ray), terms + abs(nearest))
+        blocking = jnp.where(optimal, dependent & (side * ray < 0), wrong_sign)
+        unblocked = dependent & ~blocking.any()
+        # A conflict within rounding is shared among its rows, by the size of each.
+        tolerance = jnp.where(unblocked, problem.dependence, noise / 2)
+        shared = dependent & (margin <= tolerance * doubt)
+        shift = errors[i] * inverse_or_one(dot(abs(ray), terms)) * jnp.sign(ray) * terms
+        cancels = abs(dot(ray, rows)) <= cutoff * dot(abs(ray), abs(rows))
+
+        start = jnp.where(optimal, mu, state.multipliers)
+        direction = jnp.where(optimal, ray, mu - start)
+        ratios = jnp.where(blocking, abs(start / direction), jnp.inf)
+        leaving = blocking & ~shared & (ratios == ratios.min())
+        moved = jnp.where(leaving, 0, start + ratios.min() * direction)
+        side = jnp.where(leaving, 0, side) + jnp.where(shared, 0, sign)
+
+        ended = optimal & ~violated.any()
+        inherited = jnp.where(state.shift != 0, problem.dependence * terms, 0)
+        status = first_status(
+            (ended & found.accurate & (errors <= limit + inherited).all(), Status.SOLVED),
+            (unblocked & ~shared & cancels.all(), Status.INFEASIBLE),
+            (ended | unblocked & ~shared, Status.STALLED),
+        )
+        return ActiveSet(
+            found.y,
+            nearest,
+            jnp.where(leaving.any(), moved, mu),
+            side,
+            state.shift + jnp.where(shared, shift, 0),
+            largest(errors),
+            status,
+            state.steps + 1,
+        )
+
+    def unfinished(state: ActiveSet) -> Array:
+        return (state.status == RUNNING) & (state.steps < max_steps)
+
+    zero = jnp.zeros_like(lower)
+    mu = jnp.concatenate([jnp.zeros_like(problem.b), mu])
+    side = jnp.where(jnp.isfinite(jnp.where(mu > 0, upper, lower)), jnp.sign(mu), 0)
+    first = ActiveSet(
+        problem.raw, zero, zero, side, zero, zero.sum(), jnp.int32(RUNNING), steps
+    )
+    return while_loop(unfinished, step, first, problem, max_steps)

@@ -1,0 +1,120 @@
+"""The projection onto active rows, accurate in each unknown's own units.
+
+Orthogonal factors spread the rounding of a row's largest entry over all of its entries.
+Elimination with complete pivoting does not. It gives a well-conditioned basis of the
+null space however the columns are scaled, as in Vavasis, "Stable numerical algorithms
+for equilibrium systems" (1994).
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import jax.scipy.linalg
+from jax import Array
+
+from jaxopt_suite._core import while_loop
+from jaxopt_suite._numerics.host_linalg import apply, dot, inverse_or_one, norm
+from jaxopt_suite.layers._dual import rounding
+
+
+class Projected(NamedTuple):
+    """A point and its multipliers, each with the sizes of the terms that made it."""
+
+    y: Array
+    multipliers: Array
+    y_terms: Array
+    multiplier_terms: Array
+    accurate: Array  # whether each residual is small beside its own terms
+
+
+class Tableau(NamedTuple):
+    """New coordinates: the values of independent active rows, and free unknowns."""
+
+    rows: Array
+    reduced: Array  # the rows in these coordinates
+    basis: Array  # takes the coordinates to y
+    pivots: Array  # 1 where a row is a coordinate, else 0
+    cutoff: float
+
+    @property
+    def independent(self) -> Array:
+        """Marks the active rows that were kept."""
+        return self.pivots.any(1)
+
+    @property
+    def free(self) -> Array:
+        """Marks the coordinates that no row fixes."""
+        return ~self.pivots.any(0)
+
+    def project(self, raw: Array, values: Array) -> Projected:
+        """Solves y + rows' multipliers = raw, with the kept rows at their values."""
+        rows, null = self.rows, self.basis * self.free
+        right_inverse = apply(self.pivots, self.basis)
+        identity = jnp.eye(len(raw), dtype=raw.dtype)
+        gram = dot(null.T, null) + identity * ~self.free
+        factor = jax.scipy.linalg.cho_factor(gram, lower=True)
+        left_inverse = jax.scipy.linalg.cho_solve(factor, null.T)
+        values = jnp.where(self.independent, values, 0)
+
+        def nearest(raw: Array, values: Array) -> Array:
+            y = apply(right_inverse, values)
+            return y + apply(null, apply(left_inverse, raw - y))
+
+        y = nearest(raw, values)
+        y += nearest(jnp.zeros_like(y), values - apply(rows, y))
+        multipliers = dot(raw - y, right_inverse)
+        multipliers += dot(raw - y - dot(multipliers, rows), right_inverse)
+
+        y_terms = apply(abs(right_inverse), abs(values))
+        y_terms += apply(abs(null), apply(abs(left_inverse), abs(raw) + y_terms))
+        multiplier_terms = dot(abs(raw) + y_terms, abs(right_inverse))
+        missed = jnp.where(self.independent, abs(apply(rows, y) - values), 0)
+        imbalance = abs(raw - y - dot(multipliers, rows))
+        terms = abs(raw) + y_terms + dot(multiplier_terms, abs(rows))
+        accurate = (missed <= rounding(y.dtype) * apply(abs(rows), y_terms)).all()
+        accurate &= (imbalance <= self.cutoff * terms).all()
+        return Projected(y, multipliers, y_terms, multiplier_terms, accurate)
+
+
+class _Exchanging(NamedTuple):
+    matrix: Array  # the rows above the basis
+    terms: Array  # the largest that went into each entry
+    pivot_rows: Array  # of each column, or -1
+
+
+def eliminate(rows: Array, active: Array, equalities: int, cutoff: float) -> Tableau:
+    """Gauss-Jordan exchanges, until each active row is a coordinate or depends on them.
+
+    Args:
+        rows: All rows.
+        active: Marks those to exchange.
+        equalities: The number of leading rows to keep before any others.
+        cutoff: An entry that cancels to this share of its terms is zero.
+    """
+    m, n = rows.shape
+    weights = jnp.where(active, inverse_or_one(norm(rows)), 0)
+    weights = weights.at[:equalities].divide(cutoff**2)
+
+    def candidates(state: _Exchanging) -> Array:
+        return weights[:, None] * jnp.where(state.pivot_rows < 0, abs(state.matrix[:m]), 0)
+
+    def exchange(state: _Exchanging) -> _Exchanging:
+        matrix, terms, pivot_rows = state
+        sizes = candidates(state)
+        i = sizes.max(1).argmax()
+        chosen = jnp.arange(n) == (j := sizes[i].argmax())
+        column, pivot = matrix[:, j, None], matrix[i, j]
+        row = jnp.where(chosen, -1, matrix[i]) / pivot
+        row_terms = jnp.where(chosen, 0, terms[i]) / abs(pivot)
+        added = jnp.maximum(terms[:, j, None] * abs(row), abs(column) * row_terms)
+        terms = jnp.maximum(jnp.where(chosen, 0, terms), added)
+        matrix = jnp.where(chosen, 0, matrix) - column * row
+        kept = abs(matrix) > cutoff * terms
+        pivot_rows = jnp.where(chosen, i.astype(pivot_rows.dtype), pivot_rows)
+        return _Exchanging(kept * matrix, kept * terms, pivot_rows)
+
+    stacked = jnp.concatenate([rows, jnp.eye(n, dtype=rows.dtype)])
+    first = _Exchanging(stacked, abs(stacked), jnp.full(n, -1, jnp.int32))
+    last = while_loop(lambda x: (candidates(x) > 0).any(), exchange, first, weights)
+    pivots = (jnp.arange(m)[:, None] == last.pivot_rows).astype(rows.dtype)
+    return Tableau(rows, last.matrix[:m], last.matrix[m:], pivots, cutoff)
