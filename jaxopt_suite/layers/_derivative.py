@@ -166,10 +166,9 @@ def _solve_by_elimination(
     active = jnp.concatenate([jnp.ones(len(g), bool), ~idle])
     values, first, turn = jnp.concatenate([g, h]), len(active), None
     if flat < len(z):
-        # Any length of mu gives the same conditions, and that of z the best rounding.
+        # Any length of mu gives the same conditions, and a long one would drown z.
         sizes = [by_piece(Piece.largest_of_group, dual.pieces, x) for x in (z, mu)]
-        scale = jnp.where((sizes[0] > 0) & (mu != 0).any(), sizes[0] / sizes[1], 1)
-        scale = jnp.where(scale < jnp.inf, scale, 1)
+        scale = jnp.where((0 < sizes[0]) & (sizes[0] < sizes[1]), sizes[0] / sizes[1], 1)
         identity = vary_like(jnp.eye(len(z), dtype=z.dtype)[flat:], z, mu)
         jacobian = jax.vmap(lambda x: _inward(dual, z + scale * mu, x))(identity)
         vectors, inward, _right = svd(jacobian[:, flat:])

@@ -32,7 +32,7 @@ def where_needed(fn: Callable[..., Any]) -> Callable[..., Any]:
     @guarded.def_vmap
     def _(size: int, batched: list[Any], *operands: Any) -> tuple[Any, Any]:
         def spread(x: Array, has_axis: bool) -> Array:
-            return x if has_axis else jnp.broadcast_to(x, (size, *x.shape))
+            return x if has_axis else jnp.broadcast_to(x, (size, *jnp.shape(x)))
 
         needed, results = jax.tree.map(spread, operands[:2], tuple(batched[:2]))
 

@@ -65,7 +65,12 @@ class Problem(NamedTuple):
         weights = ((rows != 0).sum(1) > 1) * inverse_or_one(norm(rows))
         columns = largest(weights * rows.T, -1)
         spread = largest(columns) * inverse_or_one(least_size(columns))
-        length = largest(mu * norm(self.C)) * inverse_or_one(norm(y - self.raw))
+        pull, move = abs(mu) * norm(self.C), abs(y - self.raw)
+        length = jnp.maximum(
+            largest(pull) * inverse_or_one(norm(move)),
+            # The same among the small entries, which a large block would hide.
+            least_size(pull, even=True) * inverse_or_one(least_size(move, even=True)),
+        )
         return jnp.maximum(spread, length) ** 2
 
     def _least_bound(self) -> Array:
