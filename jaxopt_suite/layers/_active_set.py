@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxopt_suite._core import RUNNING, Status, first_status, while_loop
-from jaxopt_suite._numerics.host_linalg import apply, dot, inverse_or_one, largest, norm
+from jaxopt_suite._numerics.host_linalg import apply, dot, inverse_or_one, largest
 from jaxopt_suite.layers._dual import rounding
 from jaxopt_suite.layers._elimination import eliminate
 from jaxopt_suite.layers._optimality import Problem
@@ -23,7 +23,7 @@ class ActiveSet(NamedTuple):
     z: Array  # the rows' values, exactly at the bound where active
     multipliers: Array
     side: Array  # 1 at an upper bound, -1 at a lower one, else 0
-    shift: Array  # of the bounds, within their rounding
+    shift: Array  # of the bounds, within their rounding, until the active set changes
     residual: Array
     status: Array
     steps: Array
@@ -43,7 +43,7 @@ def solve(
 ) -> ActiveSet:
     """Starts from the rows that `mu` marks, and counts on from `steps`."""
     rows, (lower, upper) = jnp.concatenate([problem.A, problem.C]), _bounds(problem)
-    equal, noise, lengths = lower == upper, rounding(rows.dtype), norm(rows)
+    equal, noise = lower == upper, rounding(rows.dtype)
 
     def step(state: ActiveSet) -> ActiveSet:
         tableau = eliminate(rows, equal | (state.side != 0), len(problem.b), cutoff)
@@ -56,36 +56,38 @@ def solve(
         mu = jnp.where(wrong_sign | (side * found.multipliers >= 0), found.multipliers, 0)
 
         z = apply(rows, found.y)
-        terms = apply(abs(rows), abs(found.y) + noise * found.y_terms)
         nearest = jnp.where(active, bounds, jnp.clip(z, lower, upper))
-        errors, limit = abs(z - nearest), problem.atol * lengths + noise * terms
+        terms = apply(abs(rows), abs(found.y) + noise * found.y_terms) + abs(nearest)
+        errors, limit = abs(z - nearest), problem.atol + noise / 2 * terms
         violated = ~active & (errors > limit + abs(state.shift))
         i = jnp.where(violated, errors * inverse_or_one(terms), -1).argmax()
-        entering = optimal & violated & (jnp.arange(len(z)) == i)
-        sign = entering * jnp.sign(z - nearest)
+        enters = optimal & violated[i]
+        sign = (enters & (jnp.arange(len(z)) == i)) * jnp.sign(z - nearest)
 
         # If the entering row depends on the active ones, rows' ray = 0.
         reduced = dot(sign, tableau.reduced)
-        dependent = entering.any() & ~(tableau.free & (reduced != 0)).any()
+        dependent = enters & (dot(abs(reduced), tableau.free) == 0)
         ray = sign - apply(tableau.pivots, reduced)
-        margin, doubt = -dot(ray, nearest), dot(abs(ray), terms + abs(nearest))
+        margin, doubt = -dot(ray, nearest), dot(abs(ray), terms)
         blocking = jnp.where(optimal, dependent & (side * ray < 0), wrong_sign)
-        unblocked = dependent & ~blocking.any()
-        # A conflict within rounding is shared among its rows, by the size of each.
-        tolerance = jnp.where(unblocked, problem.dependence, noise / 2)
-        shared = dependent & (margin <= tolerance * doubt)
-        shift = errors[i] * inverse_or_one(dot(abs(ray), terms)) * jnp.sign(ray) * terms
-        cancels = abs(dot(ray, rows)) <= cutoff * dot(abs(ray), abs(rows))
-
         start = jnp.where(optimal, mu, state.multipliers)
         direction = jnp.where(optimal, ray, mu - start)
         ratios = jnp.where(blocking, abs(start / direction), jnp.inf)
-        leaving = blocking & ~shared & (ratios == ratios.min())
-        moved = jnp.where(leaving, 0, start + ratios.min() * direction)
+        length = ratios.min()
+        unblocked = dependent & (length == jnp.inf)
+        # A conflict within rounding is shared among its rows, by the size of each.
+        of_equalities = dot(abs(ray), abs(side)) == 0
+        tolerance = jnp.where(of_equalities, problem.dependence, noise / 2)
+        shared = dependent & (margin <= tolerance * doubt)
+        shift = errors[i] * inverse_or_one(doubt) * jnp.sign(ray) * terms
+        cancels = abs(dot(ray, rows)) <= cutoff * dot(abs(ray), abs(rows))
+
+        leaving = blocking & ~shared & (ratios == length)
+        moved = jnp.where(leaving, 0, start + length * direction)
         side = jnp.where(leaving, 0, side) + jnp.where(shared, 0, sign)
 
-        ended = optimal & ~violated.any()
-        inherited = jnp.where(state.shift != 0, problem.dependence * terms, 0)
+        ended = optimal & ~enters
+        inherited = jnp.minimum(abs(state.shift), problem.dependence * terms)
         status = first_status(
             (ended & found.accurate & (errors <= limit + inherited).all(), Status.SOLVED),
             (unblocked & ~shared & cancels.all(), Status.INFEASIBLE),
@@ -94,9 +96,9 @@ def solve(
         return ActiveSet(
             found.y,
             nearest,
-            jnp.where(leaving.any(), moved, mu),
+            jnp.where(~shared & (length < jnp.inf), moved, mu),
             side,
-            state.shift + jnp.where(shared, shift, 0),
+            jnp.where(shared, state.shift + shift, 0),
             largest(errors),
             status,
             state.steps + 1,

@@ -138,6 +138,15 @@ class _System(NamedTuple):
         return _DRIFT * self.rtol * jnp.minimum(terms, norm(rhs))
 
 
+def _error_growth(problem: Problem, dual: Dual, mu: Array) -> Array:
+    """An estimate of how much the reduced system magnifies errors.
+
+    Multipliers that are longer than their move tell rows that are nearly dependent.
+    """
+    cancellation = dot(mu, mu) * inverse_or_one(dot(mu, dual.pull(mu)))
+    return jnp.maximum(problem.spread() ** 2, cancellation)
+
+
 def _solve_reduced(system: _System, rhs: Array) -> tuple[Array, Array]:
     """Iterative refinement. Returns mu, and whether some row still fails."""
 
@@ -188,9 +197,10 @@ def _solve_by_elimination(
     nu, mu, turned = jnp.split(found.multipliers, [len(g), first])
     if turn is not None:
         mu = jnp.concatenate([mu, dot(turned, turn)])
-    return Primal(
-        *(jnp.where(found.accurate, x, jnp.nan) for x in (found.y[: len(f)], nu, mu))
-    )
+    solution = Primal(found.y[: len(f)], nu, mu)
+    # A masked loss must get 0.
+    failed = jnp.where((jnp.concatenate([f, g, h]) == 0).all(), 0, jnp.nan)
+    return jax.tree.map(lambda x: jnp.where(found.accurate, x, failed), solution)
 
 
 def _solve_linearized(
@@ -208,13 +218,11 @@ def _solve_linearized(
             mu, missed = _solve_reduced(fixed, c)
             fails |= missed
         nu = dot(f - y0, factors.inverse) - dot(mu, factors.coupling)
-        found = Primal(y0 - dot(mu, factors.rows), nu, mu)
-        # A masked loss must get 0, and at no cost.
-        fails &= (f != 0).any() | (g != 0).any() | (h != 0).any()
         again = where_needed(functools.partial(_solve_by_elimination, cutoff))
-        blank = jax.tree.map(jnp.zeros_like, found)  # so that unused parts cost nothing
-        dense = again(fails, blank, fixed, f, g, h)
-        return jax.tree.map(lambda x, y: jnp.where(fails, x, y), dense, found)
+        # Without nu, which then costs nothing unless it is used.
+        found = Primal(y0 - dot(mu, factors.rows), jnp.zeros_like(g), mu)
+        found = again(fails, found, fixed, f, g, h)
+        return found._replace(nu=jnp.where(fails, found.nu, nu))
 
     def solve(rhs: Primal) -> Primal:
         idle = fixed.inward(rhs.mu)
@@ -301,9 +309,7 @@ def with_derivative(
         solution, (_, leaves, (z, dual, rtol)) = keep_rule(root)(*primals), primals
         change = closure_jvp(mismatch, (solution, z, dual), leaves, tangents[1])
         problem = jax.tree.unflatten(structure, leaves)
-        growth = lax.stop_gradient(problem).error_growth(
-            *lax.stop_gradient((solution.y, solution.mu))
-        )
+        growth = _error_growth(*lax.stop_gradient((problem, dual, solution.mu)))
         rtol *= jnp.minimum(1, _USUAL_GROWTH / growth)
         least = rounding(z.dtype)
         z, dual = linearized(solution, z, problem, dual)

@@ -34,17 +34,9 @@ class Tableau(NamedTuple):
     reduced: Array  # the rows in these coordinates
     basis: Array  # takes the coordinates to y
     pivots: Array  # 1 where a row is a coordinate, else 0
+    independent: Array  # marks the active rows that were kept
+    free: Array  # marks the coordinates that no row fixes
     cutoff: float
-
-    @property
-    def independent(self) -> Array:
-        """Marks the active rows that were kept."""
-        return self.pivots.any(1)
-
-    @property
-    def free(self) -> Array:
-        """Marks the coordinates that no row fixes."""
-        return ~self.pivots.any(0)
 
     def project(self, raw: Array, values: Array) -> Projected:
         """Solves y + rows' multipliers = raw, with the kept rows at their values."""
@@ -61,7 +53,10 @@ class Tableau(NamedTuple):
             return y + apply(null, apply(left_inverse, raw - y))
 
         y = nearest(raw, values)
-        y += nearest(jnp.zeros_like(y), values - apply(rows, y))
+        missed, noise = values - apply(rows, y), rounding(y.dtype)
+        # A row that is down to its rounding would only disturb the smaller ones.
+        large = abs(missed) > noise / 2 * apply(abs(rows), abs(y))
+        y += nearest(jnp.zeros_like(y), large * missed)
         multipliers = dot(raw - y, right_inverse)
         multipliers += dot(raw - y - dot(multipliers, rows), right_inverse)
 
@@ -71,8 +66,9 @@ class Tableau(NamedTuple):
         missed = jnp.where(self.independent, abs(apply(rows, y) - values), 0)
         imbalance = abs(raw - y - dot(multipliers, rows))
         terms = abs(raw) + y_terms + dot(multiplier_terms, abs(rows))
-        accurate = (missed <= rounding(y.dtype) * apply(abs(rows), y_terms)).all()
-        accurate &= (imbalance <= self.cutoff * terms).all()
+        errors = jnp.concatenate([missed, imbalance])
+        limits = noise * apply(abs(rows), y_terms), self.cutoff * terms
+        accurate = (errors <= jnp.concatenate(limits)).all()
         return Projected(y, multipliers, y_terms, multiplier_terms, accurate)
 
 
@@ -80,6 +76,7 @@ class _Exchanging(NamedTuple):
     matrix: Array  # the rows above the basis
     terms: Array  # the largest that went into each entry
     pivot_rows: Array  # of each column, or -1
+    running: Array
 
 
 def eliminate(rows: Array, active: Array, equalities: int, cutoff: float) -> Tableau:
@@ -95,15 +92,14 @@ def eliminate(rows: Array, active: Array, equalities: int, cutoff: float) -> Tab
     weights = jnp.where(active, inverse_or_one(norm(rows)), 0)
     weights = weights.at[:equalities].divide(cutoff**2)
 
-    def candidates(state: _Exchanging) -> Array:
-        return weights[:, None] * jnp.where(state.pivot_rows < 0, abs(state.matrix[:m]), 0)
-
     def exchange(state: _Exchanging) -> _Exchanging:
-        matrix, terms, pivot_rows = state
-        sizes = candidates(state)
-        i = sizes.max(1).argmax()
-        chosen = jnp.arange(n) == (j := sizes[i].argmax())
-        column, pivot = matrix[:, j, None], matrix[i, j]
+        matrix, terms, pivot_rows, _ = state
+        sizes = weights[:, None] * jnp.where(pivot_rows < 0, abs(matrix[:m]), 0)
+        i, j = jnp.divmod(sizes.argmax(), n)
+        running = sizes[i, j] > 0
+        chosen = running & (jnp.arange(n) == j)
+        column = matrix[:, j, None]
+        pivot = jnp.where(running, matrix[i, j], jnp.inf)
         row = jnp.where(chosen, -1, matrix[i]) / pivot
         row_terms = jnp.where(chosen, 0, terms[i]) / abs(pivot)
         added = jnp.maximum(terms[:, j, None] * abs(row), abs(column) * row_terms)
@@ -111,10 +107,12 @@ def eliminate(rows: Array, active: Array, equalities: int, cutoff: float) -> Tab
         matrix = jnp.where(chosen, 0, matrix) - column * row
         kept = abs(matrix) > cutoff * terms
         pivot_rows = jnp.where(chosen, i.astype(pivot_rows.dtype), pivot_rows)
-        return _Exchanging(kept * matrix, kept * terms, pivot_rows)
+        return _Exchanging(kept * matrix, kept * terms, pivot_rows, running)
 
     stacked = jnp.concatenate([rows, jnp.eye(n, dtype=rows.dtype)])
-    first = _Exchanging(stacked, abs(stacked), jnp.full(n, -1, jnp.int32))
-    last = while_loop(lambda x: (candidates(x) > 0).any(), exchange, first, weights)
+    first = _Exchanging(stacked, abs(stacked), jnp.full(n, -1, jnp.int32), jnp.array(True))
+    last = while_loop(lambda x: x.running, exchange, first, weights)
     pivots = (jnp.arange(m)[:, None] == last.pivot_rows).astype(rows.dtype)
-    return Tableau(rows, last.matrix[:m], last.matrix[m:], pivots, cutoff)
+    free = last.pivot_rows < 0
+    independent = apply(pivots, (~free).astype(rows.dtype)) > 0
+    return Tableau(rows, *jnp.split(last.matrix, [m]), pivots, independent, free, cutoff)

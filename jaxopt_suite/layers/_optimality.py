@@ -55,23 +55,13 @@ class Problem(NamedTuple):
         flat = all(piece.kind == Kind.INTERVAL for piece in self.pieces)
         return flat and len(self.A) + len(self.C) > 0
 
-    def error_growth(self, y: Array, mu: Array) -> Array:
-        """An estimate of how much the factors magnify errors, in each unknown's units.
-
-        The spread of the columns' sizes tells mixed units, and multipliers that are
-        longer than their move tell active rows that are nearly dependent.
-        """
-        rows = jnp.concatenate([self.A, self.C])
-        weights = ((rows != 0).sum(1) > 1) * inverse_or_one(norm(rows))
-        columns = largest(weights * rows.T, -1)
-        spread = largest(columns) * inverse_or_one(least_size(columns))
-        pull, move = abs(mu) * norm(self.C), abs(y - self.raw)
-        length = jnp.maximum(
-            largest(pull) * inverse_or_one(norm(move)),
-            # The same among the small entries, which a large block would hide.
-            least_size(pull, even=True) * inverse_or_one(least_size(move, even=True)),
-        )
-        return jnp.maximum(spread, length) ** 2
+    def spread(self) -> Array:
+        """How mixed the units are: the largest column's size over the small ones'."""
+        rows = abs(jnp.concatenate([self.A, self.C]))
+        # A bound says nothing of units.
+        weights = (jnp.sign(rows).sum(1) > 1) * inverse_or_one(rows.sum(1))
+        columns = (weights[:, None] * rows).max(0)
+        return largest(columns) * inverse_or_one(least_size(columns))
 
     def _least_bound(self) -> Array:
         """The smallest nonzero constant of the set, or inf for a cone."""
@@ -233,8 +223,10 @@ class Problem(NamedTuple):
             proved |= beyond.any() & self.cancels(weights, nu, share)
         return seems, proved
 
-    def proves_empty(self, gap: Array, y: Array, mu: Array, verdict: Verdict) -> Array:
-        """Whether rows that miss their pieces by `gap` can come no closer.
+    def emptiness(
+        self, gap: Array, y: Array, mu: Array, verdict: Verdict
+    ) -> tuple[Array, Array]:
+        """Whether rows that miss by `gap` seem to come no closer, and that is proved.
 
         No feasible point lies within |gap|^2 / |B' gap| of y. So a gap above the
         tolerance, with B' gap = 0, is a certificate. Where rounding hides whether that
@@ -259,12 +251,10 @@ class Problem(NamedTuple):
         doubt += rounding(y.dtype) * dot(abs(unit * nu), terms)
         # What is left of each column, times that unknown, is no part of the margin.
         doubt += dot(abs(dot(unit * gap, self.C) + dot(unit * nu, self.A)), abs(y))
-        return (
-            (abs(gap) > verdict.limit).any()
-            & (margin > doubt)
-            & (norm(dot(gap, self.factors.rows)) <= allowed)
-            & self.cancels(gap, nu, jnp.minimum(allowed * unit, flat**0.5))
-        )
+        seems = (abs(gap) > verdict.limit).any()
+        seems &= norm(dot(gap, self.factors.rows)) <= allowed
+        cancels = self.cancels(gap, nu, jnp.minimum(allowed * unit, flat**0.5))
+        return seems, seems & (margin > doubt) & cancels
 
 
 def _ratio(errors: Array, limits: Array) -> Array:

@@ -31,8 +31,8 @@ _FIRST_COLD_CHECK = 15
 _PATIENCE = 15
 # Subproblems without a gain before rounding in the equalities is taken for the cause.
 _SNAP_AFTER = 3
-# Where errors may grow by more than this, the active set confirms Newton's point.
-_MOST_GROWTH = 1e3
+# In units more mixed than this, the active-set method confirms Newton's point.
+_MOST_SPREAD = 30
 
 
 class Options(NamedTuple):
@@ -167,15 +167,19 @@ def _give_up_if_empty(
     dual: Dual,
     base: tuple[Array, Array, Verdict],
     x: Array,
+    *,
+    final: bool,
 ) -> tuple[Found, Point]:
     """Ends at a move x in the factor's coordinates, if that proves the set empty.
 
     The move is from the point of `base`, which also holds its multipliers and verdict.
+    A sign of it is enough, unless the result is `final`.
     """
     (y, mu, verdict), factors = base, problem.factors
     dual, along = dual._replace(g=verdict.z).centred(), apply(factors.root, x)
     gap = dual.g + along - dual.project(dual.g + along)
-    empty = problem.proves_empty(gap, y, mu, verdict) & (found.status == RUNNING)
+    seems, proved = problem.emptiness(gap, y, mu, verdict)
+    empty = (proved if final else seems) & (found.status == RUNNING)
 
     def least_multipliers(x: Array) -> Array:
         kept = factors.spectrum > rounding(x.dtype) * factors.spectrum[0]
@@ -216,11 +220,12 @@ def _finish_by_newton(
 ) -> tuple[Found, Point]:
     """Refines one sample until it passes, by Newton steps where there are any rows."""
     found, best = start
-    factors = problem.factors
+    factors, final = problem.factors, not problem.polyhedral
 
     def judge(state: _Finishing) -> _Finishing:
         y, mu, settled = state.candidate
-        y = jnp.where(state.idle >= _SNAP_AFTER, problem.snapped(y, mu), y)
+        if final:
+            y = jnp.where(state.idle >= _SNAP_AFTER, problem.snapped(y, mu), y)
         imbalance = problem.imbalance(y, mu)
         y = problem.refined(y + imbalance)
         verdict = problem.judge(y, mu)
@@ -253,7 +258,7 @@ def _finish_by_newton(
             here, factors, mu, verdict.noise / 8, state.newton
         )
         found, best = _give_up_if_empty(
-            state.found, state.best, problem, dual, state.base, newton.x
+            state.found, state.best, problem, dual, state.base, newton.x, final=final
         )
         candidate = _Candidate(y - dot(change, factors.rows), mu + change, settled)
         return state._replace(
@@ -311,7 +316,7 @@ def _finish(
         return start._replace(found=found, best=best)
 
     solved = (found.status == Status.SOLVED) & ~conflict
-    sure = solved & (problem.error_growth(best.y, found.mu) <= _MOST_GROWTH)
+    sure = solved & (problem.spread() <= _MOST_SPREAD)
     limit = jnp.where(sure, found.steps, max_steps)
     last = _active_set.solve(problem, found.mu, found.steps, limit, cutoff)
     nu, mu = jnp.split(last.multipliers, [len(problem.b)])
@@ -391,7 +396,7 @@ def search(
         assert last is not None
         base = y, found.mu, problem.judge(y, found.mu)
         x = -dot(last - found.mu, factors.root)
-        return _give_up_if_empty(found, best, problem, dual, base, x)
+        return _give_up_if_empty(found, best, problem, dual, base, x, final=True)
 
     if last is not None:
         first = vary_like((found, best), found, problem)

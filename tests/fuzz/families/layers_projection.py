@@ -4,6 +4,7 @@ A factor for each unknown changes the metric, and so the projection. It is still
 the problem is then built in the scaled unknowns, and its rows mix all sizes.
 """
 
+import decimal
 import functools
 
 import jax
@@ -15,6 +16,8 @@ from tests.fuzz.harness import Family, Units
 
 # Two blocks, each of 4 unknowns with a box, an equality and 3 other rows.
 N, HALF, ROWS = 8, 4, 6
+# The layer's defaults, by the bytes of the dtype.
+_RTOL = {4: 3e-6, 8: 1e-8}
 
 
 def _matrices(rng, units, shared):
@@ -77,7 +80,7 @@ def _layer(A, C, ball=False):
     return layers.ProjectionLayer(constraints)
 
 
-def _solve(data, fixed=False):
+def _fields(data):
     fields = {
         0: {"b": data["b"]},
         1: {"lower": data["lower"][:N], "upper": data["upper"][:N]},
@@ -85,6 +88,11 @@ def _solve(data, fixed=False):
     }
     if "radius" in data:
         fields[3] = {"radius": data["radius"], "center": data["center"]}
+    return fields
+
+
+def _solve(data, fixed=False):
+    fields = _fields(data)
     if fixed:
         layer = _layer(*_fixed_matrices())
     else:
@@ -114,7 +122,7 @@ def _draw_fixed(rng, units, dtype):
 def _judge(data, truth, found):
     status, _, x, gradient = found
     eps = np.finfo(x.dtype).eps
-    rtol = {4: 3e-6, 8: 1e-8}[x.dtype.itemsize]
+    rtol = _RTOL[x.dtype.itemsize]
     data = jax.tree.map(lambda x: np.asarray(x, float), data)
     G = np.vstack([np.eye(N), data["C"]])
     if truth["empty"]:
@@ -175,13 +183,118 @@ def _judge(data, truth, found):
     return True
 
 
-def _family(label, draw, solve=_solve, floor=(0.98, 0.995), contract=False):
+def _kkt(rows):
+    """The projection's KKT matrix, and its inverse from 80 digits."""
+    K = np.block([[np.eye(N), rows.T], [rows, np.zeros((len(rows),) * 2)]])
+    with decimal.localcontext(prec=80):
+        both = np.vectorize(decimal.Decimal)(np.hstack([K, np.eye(len(K))]))
+        for i in range(len(K)):
+            both[i] /= both[i, i]
+            others = np.flatnonzero((both[:, i] != 0) & (np.arange(len(K)) != i))
+            both[others] -= both[others, i, None] * both[i]
+    return K, both[:, len(K) :].astype(float)
+
+
+def _draw_mixed(rng, units, dtype):
+    """Each row mixes units, and each entry of raw has its own unknown's size.
+
+    So multipliers cancel by many orders, which those of `_around` do not.
+    """
+    size = units.unknowns(N)
+    if units.change != "unknowns":
+        size = 10 ** rng.uniform(-2, 2, N)
+    size[0] *= units.block() ** 0.5
+    mixing = units.rows((2 + ROWS, 1)) * rng.normal(size=(2 + ROWS, N)) / size
+    A, C = np.split(mixing, [2])
+    G, (x, raw) = np.vstack([np.eye(N), C]), size * rng.normal(size=(2, N))
+    origin = units.origin(N) * size
+    active = rng.permutation(len(G)) < rng.integers(N - 1)
+    rows = np.vstack([A, G[active]])
+    y, mu = np.split(_kkt(rows)[1] @ np.append(raw, rows @ x), [N])
+    side, reach = np.zeros(len(G)), np.linalg.norm(G * size, axis=1)
+    side[active] = np.sign(mu[2:])
+    z = G @ (y + origin)
+    data = {
+        "raw": raw + origin,
+        "A": A,
+        "b": A @ (y + origin),
+        "C": C,
+        "lower": z - reach * rng.uniform(0.2, 2, len(G)) * (side >= 0),
+        "upper": z + reach * rng.uniform(0.2, 2, len(G)) * (side <= 0),
+        "tangent": (size * rng.normal(size=N), A @ (size * rng.normal(size=N))),
+        "cotangent": rng.normal(size=N) / size,
+    }
+    return data, {"side": side, "size": size}
+
+
+def _solve_both_modes(data):
+    layer = _layer(np.ones((2, N)), np.ones((ROWS, N)))
+
+    def point(raw, b):
+        fields = _fields(data)
+        fields[0], fields[2]["C"] = {"A": data["A"], "b": b}, data["C"]
+        found = layer.solve(raw, fields)
+        return found.x, found.status
+
+    inputs = data["raw"], data["b"]
+    x, linear, status = jax.linearize(point, *inputs, has_aux=True)
+    gradient = jax.linear_transpose(linear, *inputs)(data["cotangent"])
+    return status, x, linear(*data["tangent"]), jnp.concatenate(gradient)
+
+
+def _judge_mixed(data, truth, found):
+    """Each entry in its own units, by the componentwise bound of Skeel."""
+    status, x, tangent, gradient = found
+    eps, rtol = np.finfo(x.dtype).eps, _RTOL[x.dtype.itemsize]
+    data = jax.tree.map(lambda x: np.asarray(x, float), data)
+    side, size, A = truth["side"], truth["size"], data["A"]
+    G, active = np.vstack([np.eye(N), data["C"]]), side != 0
+    K, inverse = _kkt(np.vstack([A, G[active]]))
+
+    def solve(*parts):
+        rhs = np.concatenate(parts)
+        rhs = np.pad(rhs, (0, len(K) - len(rhs)))
+        solution = inverse @ rhs
+        return solution, abs(inverse) @ (abs(K) @ abs(solution) + abs(rhs))
+
+    bounds = np.where(side > 0, data["upper"], data["lower"])[active]
+    want, change = solve(data["raw"], data["b"], bounds)
+    # As the manual says, rtol applies to the terms, up to the length of the move.
+    sizes = np.maximum(abs(data["raw"]), abs(want[:N]))
+    sizes = np.maximum(size, np.minimum(sizes, np.linalg.norm(data["raw"] - want[:N])))
+    allowed = 30 * eps * change + 3 * rtol * abs(inverse) @ abs(K[:, :N]) @ sizes
+    slack = np.minimum(G @ want[:N] - data["lower"], data["upper"] - G @ want[:N])
+    # Beyond this, rounding can change the active set.
+    if not (abs(G) @ allowed[:N] < slack)[~active].all():
+        return None
+    if not (allowed[N + 2 :] < side[active] * want[N + 2 :]).all():
+        return None
+    if status != Status.SOLVED:
+        assert status in (Status.STALLED, Status.MAX_STEPS), Status(status)
+        return False
+    off = abs(x - want[:N])
+    assert (off <= allowed[:N]).all(), f"x is off by {off / size} units"
+
+    for name, got, rhs, unit in (
+        ("tangent", tangent, data["tangent"], size),
+        ("gradient", gradient, [data["cotangent"]], 1 / np.append(size, abs(A) @ size)),
+    ):
+        want, change = (x[: len(got)] for x in solve(*rhs))
+        off = abs(got - want)
+        wrong = off > 100 * rtol * (change + unit)
+        assert not wrong.any(), f"the {name} is off by {off / unit} units"
+    return np.isfinite(tangent).all() and np.isfinite(gradient).all()
+
+
+def _family(
+    label, draw, solve=_solve, judge=_judge, contract=False
+):
     return Family(
         name=f"layers.ProjectionLayer:{label}",
         draw=draw,
         solve=solve,
-        judge=_judge,
-        floor=dict(zip(("float32", "float64"), floor, strict=True)),
+        judge=judge,
+        floor={"float32": 0.98, "float64": 0.995},
         contract=contract,
         batch=48,
     )
@@ -192,6 +305,6 @@ FAMILIES = [
     _family("by sample", _draw),
     _family("far", functools.partial(_draw, far=True)),
     _family("ball", functools.partial(_draw, ball=True)),
-    # With entries 1e8 apart in a row, rounding often leaves no proof: that is STALLED.
-    _family("empty", functools.partial(_draw, empty=True), floor=(0.85, 0.96)),
+    _family("mixed units", _draw_mixed, _solve_both_modes, _judge_mixed),
+    _family("empty", functools.partial(_draw, empty=True)),
 ]
