@@ -53,7 +53,9 @@ def solve(
         found = tableau.project(problem.raw, bounds + state.shift)
         wrong_sign = side * found.multipliers < -noise * found.multiplier_terms
         optimal = ~wrong_sign.any()
-        mu = jnp.where(wrong_sign | (side * found.multipliers >= 0), found.multipliers, 0)
+        mu = jnp.where(
+            wrong_sign | (side * found.multipliers >= 0), found.multipliers, 0
+        )
 
         z = apply(rows, found.y)
         nearest = jnp.where(active, bounds, jnp.clip(z, lower, upper))
@@ -89,7 +91,10 @@ def solve(
         ended = optimal & ~enters
         inherited = jnp.minimum(abs(state.shift), problem.dependence * terms)
         status = first_status(
-            (ended & found.accurate & (errors <= limit + inherited).all(), Status.SOLVED),
+            (
+                ended & found.accurate & (errors <= limit + inherited).all(),
+                Status.SOLVED,
+            ),
             (unblocked & ~shared & cancels.all(), Status.INFEASIBLE),
             (ended | unblocked & ~shared, Status.STALLED),
         )

@@ -46,6 +46,8 @@ _REFINEMENTS = 3
 _DRIFT = 10
 # Errors may grow by this factor before a solve aims lower, as they do in even units.
 _USUAL_GROWTH = 10
+# Larger estimates of that factor were too low by up to 1e6 on random problems.
+_MOST_GROWTH = 1e5
 
 
 class _Krylov(NamedTuple):
@@ -144,7 +146,7 @@ def _error_growth(problem: Problem, dual: Dual, mu: Array) -> Array:
     Multipliers that are longer than their move tell rows that are nearly dependent.
     """
     cancellation = dot(mu, mu) * inverse_or_one(dot(mu, dual.pull(mu)))
-    return jnp.maximum(problem.spread() ** 2, cancellation)
+    return problem.spread() ** 2 * jnp.maximum(cancellation, 1)
 
 
 def _solve_reduced(system: _System, rhs: Array) -> tuple[Array, Array]:
@@ -177,7 +179,9 @@ def _solve_by_elimination(
     if flat < len(z):
         # Any length of mu gives the same conditions, and a long one would drown z.
         sizes = [by_piece(Piece.largest_of_group, dual.pieces, x) for x in (z, mu)]
-        scale = jnp.where((0 < sizes[0]) & (sizes[0] < sizes[1]), sizes[0] / sizes[1], 1)
+        scale = jnp.where(
+            (sizes[0] > 0) & (sizes[0] < sizes[1]), sizes[0] / sizes[1], 1
+        )
         identity = vary_like(jnp.eye(len(z), dtype=z.dtype)[flat:], z, mu)
         jacobian = jax.vmap(lambda x: _inward(dual, z + scale * mu, x))(identity)
         vectors, inward, _right = svd(jacobian[:, flat:])
@@ -247,8 +251,8 @@ def _solve_linearized(
     def on_vectors(fn: Callable[[Primal], Primal]) -> Callable[..., Array]:
         return lambda *args: jnp.concatenate(fn(unravel(args[-1])))
 
-    maps = map(on_vectors, (solve, transposed))
-    return unravel(lax.custom_linear_solve(on_vectors(matvec), vector, *maps))
+    product, inverse, adjoint = map(on_vectors, (matvec, solve, transposed))
+    return unravel(lax.custom_linear_solve(product, vector, inverse, adjoint))
 
 
 @jax.custom_jvp
@@ -314,7 +318,7 @@ def with_derivative(
         least = rounding(z.dtype)
         z, dual = linearized(solution, z, problem, dual)
         system = _System(problem, dual, z, solution.mu, jnp.maximum(rtol, least))
-        trusted = _DRIFT * rtol >= least
+        trusted = (_DRIFT * rtol >= least) & (growth <= _MOST_GROWTH)
         return solution, _solve_linearized(system, change, trusted, cutoff)
 
     root.defjvp(root_jvp, symbolic_zeros=True)

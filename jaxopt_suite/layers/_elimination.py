@@ -110,9 +110,11 @@ def eliminate(rows: Array, active: Array, equalities: int, cutoff: float) -> Tab
         return _Exchanging(kept * matrix, kept * terms, pivot_rows, running)
 
     stacked = jnp.concatenate([rows, jnp.eye(n, dtype=rows.dtype)])
-    first = _Exchanging(stacked, abs(stacked), jnp.full(n, -1, jnp.int32), jnp.array(True))
-    last = while_loop(lambda x: x.running, exchange, first, weights)
-    pivots = (jnp.arange(m)[:, None] == last.pivot_rows).astype(rows.dtype)
-    free = last.pivot_rows < 0
+    first = _Exchanging(
+        stacked, abs(stacked), jnp.full(n, -1, jnp.int32), jnp.array(True)
+    )
+    matrix, _, pivot_rows, _ = while_loop(lambda x: x.running, exchange, first, weights)
+    pivots = (jnp.arange(m)[:, None] == pivot_rows).astype(rows.dtype)
+    free = pivot_rows < 0
     independent = apply(pivots, (~free).astype(rows.dtype)) > 0
-    return Tableau(rows, *jnp.split(last.matrix, [m]), pivots, independent, free, cutoff)
+    return Tableau(rows, matrix[:m], matrix[m:], pivots, independent, free, cutoff)

@@ -1,7 +1,7 @@
 """What depends on the matrices alone, and so is computed once for all samples.
 
 Known matrices are factored on the host in float64. The same code runs in JAX on traced
-ones, with derivatives for all that the solution's optimality condition uses.
+ones. The factors have no derivative: that of the solution comes from the user's rows.
 """
 
 from collections.abc import Sequence
@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxopt_suite._numerics.host_linalg import (
-    constant,
     dot,
     inverse_or_one,
     largest,
@@ -68,18 +67,18 @@ def _pinv_by_blocks(a: Any, cutoff: float) -> Any:
     Rounding there would carry the size of one block into another.
     """
     xp, inverse = namespace(a), pinv(a, cutoff)
-    used = (constant(a) != 0).astype(a.dtype)
+    used = (a != 0).astype(a.dtype)
     linked = xp.sign(dot(used, used.T))
     for _ in range((len(a) - 1).bit_length()):  # each doubles the length of the paths
         linked = xp.sign(dot(linked, linked))
-    return inverse - constant(xp.where(dot(used.T, linked) > 0, 0, inverse))
+    return xp.where(dot(used.T, linked) > 0, inverse, 0)
 
 
 def _lift(a: Any, c: Any, blocks: Sequence[Block], cutoff: float) -> Lifting:
     """Ruiz equilibration of [[A, 0], [C, -I]], and the projector onto its kernel."""
     xp, (m, n) = namespace(a, c), c.shape
     slack = xp.concatenate([xp.zeros((len(a), m), c.dtype), -xp.eye(m, dtype=c.dtype)])
-    lifted = constant(xp.concatenate([xp.concatenate([a, c]), slack], 1))
+    lifted = xp.concatenate([xp.concatenate([a, c]), slack], 1)
     scale = xp.ones(n + m, c.dtype)
     for _ in range(_RUIZ_PASSES):
         lifted = lifted * xp.sqrt(inverse_or_one(norm(lifted)))[:, None]
@@ -119,12 +118,12 @@ def factorize(
     equality_scale = inverse_or_one(norm(a))
     a = equality_scale[:, None] * a
     inverse = _pinv_by_blocks(a, cutoff)
-    conflict = constant(xp.eye(len(a), dtype=dtype) - dot(a, inverse))
+    conflict = xp.eye(len(a), dtype=dtype) - dot(a, inverse)
     null = xp.eye(n, dtype=dtype) - dot(inverse, a) if equal else None
 
     # Twice, as what is left of a row near the equalities' span is scaled up next.
     rows = dot(dot(c, null), null) if equal else c
-    whole, free = (_by_group(constant(norm(x)), others) for x in (c, rows))
+    whole, free = (_by_group(norm(x), others) for x in (c, rows))
     spanned = free <= cutoff * whole
     row_scale = inverse_or_one(xp.where(spanned, whole, free))
     c = row_scale[:, None] * c

@@ -19,6 +19,8 @@ from jaxopt_suite.layers._factors import Factors
 _TERMS = 8
 # A raw output more than this many times the size of its projection excuses no more.
 _FARTHEST = 100
+# Columns whose sizes differ by no more than this factor count as in one unit.
+_EVEN = 4
 
 
 class Verdict(NamedTuple):
@@ -81,12 +83,14 @@ class Problem(NamedTuple):
         rows are held to one size, which large entries cannot raise.
         """
         sizes = jnp.maximum(abs(self.raw), abs(y))
-        least = least_size(sizes, even=not refined)
+        least = least_size(sizes)
+        if not refined:  # entries that are small by chance do not count
+            even = least_size(sizes, even=True)
+            least = jnp.maximum(least, even / jnp.maximum(self.spread() / _EVEN, 1))
         top, bound = largest(sizes), self._least_bound()
         unit = inverse_or_one(top)
         length = top * jnp.linalg.norm(unit * y)
-        # Splitting has itself held its error to the length of the move.
-        extent = jnp.minimum(length, norm(y - self.raw)) if refined else length
+        extent = jnp.minimum(length, top * jnp.linalg.norm(unit * (y - self.raw)))
         reach = _FARTHEST * jnp.maximum(length * (least * unit), bound)
 
         def limits(rows: Array, constants: Array) -> tuple[Array, Array, Array]:

@@ -30,8 +30,9 @@ from jaxopt_suite.layers._dual import (
     to_pieces,
 )
 from jaxopt_suite.layers._factors import Factors, factorize
+from jaxopt_suite.layers._finish import Found
 from jaxopt_suite.layers._optimality import Problem
-from jaxopt_suite.layers._search import Found, Options, search
+from jaxopt_suite.layers._search import Options, search
 from jaxopt_suite.sets._internal import ConvexSet, SimpleSet
 
 

@@ -38,9 +38,10 @@ class ProjectionLayer(eqx.Module):
 
     The rows are equilibrated and factored once, here. Douglas-Rachford splitting then
     runs until the optimality condition holds, and Newton steps finish the samples that
-    it is slow on. Derivatives are implicit, in both modes and of any order. The sets
-    are stored as integers, so no optimizer changes them; pass what varies by sample, or
-    needs a derivative, as `data` at the call.
+    it is slow on. On a polyhedron, an active-set method takes those that remain.
+    Derivatives are implicit, in both modes and of any order. The sets are stored as
+    integers, so no optimizer changes them; pass what varies by sample, or needs a
+    derivative, as `data` at the call.
 
     After "Pinet: Optimizing hard-constrained neural networks with orthogonal projection
     layers" (Grontas, Terpin, Balta, D'Andrea and Lygeros, 2025).
@@ -52,7 +53,7 @@ class ProjectionLayer(eqx.Module):
         rtol: The error to accept in a row, relative to that row's own terms. None is
             3e-6 in float32 and 1e-8 in float64.
         atol: The same for a row of unit length, in the units of the output. None is 0.
-        max_steps: The limit on splitting and Newton steps together.
+        max_steps: The limit on the steps of all methods together.
         rho: The penalty of the splitting, 1 / (2 sigma) in the paper. It changes the
             speed and not the result. None is a default; see also `autotune`.
         newton_after: The number of splitting steps before Newton steps take over, one

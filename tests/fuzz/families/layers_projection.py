@@ -259,10 +259,13 @@ def _judge_mixed(data, truth, found):
 
     bounds = np.where(side > 0, data["upper"], data["lower"])[active]
     want, change = solve(data["raw"], data["b"], bounds)
-    # As the manual says, rtol applies to the terms, up to the length of the move.
-    sizes = np.maximum(abs(data["raw"]), abs(want[:N]))
-    sizes = np.maximum(size, np.minimum(sizes, np.linalg.norm(data["raw"] - want[:N])))
-    allowed = 30 * eps * change + 3 * rtol * abs(inverse) @ abs(K[:, :N]) @ sizes
+    # The manual's rule: no entry counts as less than the harmonic mean of all, and rtol
+    # applies up to the length of the move.
+    sizes = np.max([size, abs(data["raw"]), abs(want[:N])], axis=0)
+    sizes = np.maximum(sizes, N / (1 / sizes).sum())
+    move = np.maximum(size, np.minimum(sizes, np.linalg.norm(data["raw"] - want[:N])))
+    errors = abs(K[:, :N]) @ (8 * eps * sizes + 3 * rtol * move)
+    allowed = 30 * eps * change + abs(inverse) @ errors
     slack = np.minimum(G @ want[:N] - data["lower"], data["upper"] - G @ want[:N])
     # Beyond this, rounding can change the active set.
     if not (abs(G) @ allowed[:N] < slack)[~active].all():
@@ -286,9 +289,7 @@ def _judge_mixed(data, truth, found):
     return np.isfinite(tangent).all() and np.isfinite(gradient).all()
 
 
-def _family(
-    label, draw, solve=_solve, judge=_judge, contract=False
-):
+def _family(label, draw, solve=_solve, judge=_judge, contract=False):
     return Family(
         name=f"layers.ProjectionLayer:{label}",
         draw=draw,
