@@ -263,9 +263,15 @@ def _judge_mixed(data, truth, found):
     # applies up to the length of the move.
     sizes = np.max([size, abs(data["raw"]), abs(want[:N])], axis=0)
     sizes = np.maximum(sizes, N / (1 / sizes).sum())
-    move = np.maximum(size, np.minimum(sizes, np.linalg.norm(data["raw"] - want[:N])))
+    length = np.linalg.norm(data["raw"] - want[:N])
+    move = np.maximum(size, np.minimum(sizes, length))
     errors = abs(K[:, :N]) @ (8 * eps * sizes + 3 * rtol * move)
+    # An idle row's error is a small multiplier, which acts within the equalities.
+    normals = G[~active] @ _kkt(A)[1][:N, :N]
+    lengths = np.linalg.norm(normals, axis=1)
+    idle = rtol * np.minimum(abs(G[~active]) @ sizes / lengths, length) / lengths
     allowed = 30 * eps * change + abs(inverse) @ errors
+    allowed += abs(inverse[:, :N] @ normals.T) @ idle
     slack = np.minimum(G @ want[:N] - data["lower"], data["upper"] - G @ want[:N])
     # Beyond this, rounding can change the active set.
     if not (abs(G) @ allowed[:N] < slack)[~active].all():
