@@ -9,6 +9,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
+from jaxopt_suite._numerics.branching import only_if
 from jaxopt_suite._numerics.host_linalg import apply, dot, inverse_or_one, largest, norm
 from jaxopt_suite._numerics.least_size import least_size
 from jaxopt_suite.layers._blocks import Kind
@@ -19,8 +20,8 @@ from jaxopt_suite.layers._factors import Factors
 _TERMS = 8
 # A raw output more than this many times the size of its projection excuses no more.
 _FARTHEST = 100
-# Columns whose sizes differ by no more than this factor count as in one unit.
-_EVEN = 4
+# Columns whose sizes differ by no more than this factor count as in like units.
+_EVEN = 10
 
 
 class Verdict(NamedTuple):
@@ -83,14 +84,20 @@ class Problem(NamedTuple):
         rows are held to one size, which large entries cannot raise.
         """
         sizes = jnp.maximum(abs(self.raw), abs(y))
-        least = least_size(sizes)
-        if not refined:  # entries that are small by chance do not count
-            even = least_size(sizes, even=True)
-            least = jnp.maximum(least, even / jnp.maximum(self.spread() / _EVEN, 1))
         top, bound = largest(sizes), self._least_bound()
         unit = inverse_or_one(top)
         length = top * jnp.linalg.norm(unit * y)
-        extent = jnp.minimum(length, top * jnp.linalg.norm(unit * (y - self.raw)))
+
+        def strict() -> tuple[Array, Array]:
+            return least_size(sizes), jnp.minimum(length, norm(y - self.raw))
+
+        if refined:
+            least, extent = strict()
+        else:
+            # In like units, entries are small only by chance, and splitting has itself
+            # held its error to the length of the move.
+            even = least_size(sizes, even=True), length
+            least, extent = only_if(self.spread() > _EVEN, strict, even)
         reach = _FARTHEST * jnp.maximum(length * (least * unit), bound)
 
         def limits(rows: Array, constants: Array) -> tuple[Array, Array, Array]:
