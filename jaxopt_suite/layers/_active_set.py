@@ -62,13 +62,15 @@ def solve(
         terms = apply(abs(rows), abs(found.y) + noise * found.y_terms) + abs(nearest)
         errors, limit = abs(z - nearest), problem.atol + noise / 2 * terms
         violated = ~active & (errors > limit + abs(state.shift))
-        i = jnp.where(violated, errors * inverse_or_one(terms), -1).argmax()
+        # Steepest edge: the row that takes the longest move to meet.
+        slopes = dot(abs(tableau.reduced), tableau.free)
+        i = jnp.where(violated, errors / slopes, -1).argmax()
         enters = optimal & violated[i]
         sign = (enters & (jnp.arange(len(z)) == i)) * jnp.sign(z - nearest)
 
         # If the entering row depends on the active ones, rows' ray = 0.
         reduced = dot(sign, tableau.reduced)
-        dependent = enters & (dot(abs(reduced), tableau.free) == 0)
+        dependent = enters & (slopes[i] == 0)
         ray = sign - apply(tableau.pivots, reduced)
         margin, doubt = -dot(ray, nearest), dot(abs(ray), terms)
         blocking = jnp.where(optimal, dependent & (side * ray < 0), wrong_sign)

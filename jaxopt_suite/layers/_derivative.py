@@ -46,7 +46,7 @@ _REFINEMENTS = 3
 _DRIFT = 10
 # Errors may grow by this factor before a solve aims lower, as they do in even units.
 _USUAL_GROWTH = 10
-# Larger estimates of that factor were too low by up to 1e6 on random problems.
+# Beyond this, the estimate of that factor is too rough to choose a tolerance by.
 _MOST_GROWTH = 1e5
 
 

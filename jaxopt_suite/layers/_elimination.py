@@ -95,15 +95,15 @@ def eliminate(rows: Array, active: Array, equalities: int, cutoff: float) -> Tab
     def exchange(state: _Exchanging) -> _Exchanging:
         matrix, terms, pivot_rows, _ = state
         sizes = weights[:, None] * jnp.where(pivot_rows < 0, abs(matrix[:m]), 0)
-        i, j = jnp.divmod(sizes.argmax(), n)
+        i = sizes.max(1).argmax()
+        j = sizes[i].argmax()
         running = sizes[i, j] > 0
         chosen = running & (jnp.arange(n) == j)
         column = matrix[:, j, None]
         pivot = jnp.where(running, matrix[i, j], jnp.inf)
         row = jnp.where(chosen, -1, matrix[i]) / pivot
-        row_terms = jnp.where(chosen, 0, terms[i]) / abs(pivot)
-        added = jnp.maximum(terms[:, j, None] * abs(row), abs(column) * row_terms)
-        terms = jnp.maximum(jnp.where(chosen, 0, terms), added)
+        added = abs(column * row)
+        terms = jnp.maximum(jnp.where(chosen, terms / abs(pivot), terms), added)
         matrix = jnp.where(chosen, 0, matrix) - column * row
         kept = abs(matrix) > cutoff * terms
         pivot_rows = jnp.where(chosen, i.astype(pivot_rows.dtype), pivot_rows)

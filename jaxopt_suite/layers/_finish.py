@@ -82,19 +82,15 @@ def give_up_if_empty(
     dual: Dual,
     base: tuple[Array, Array, Verdict],
     x: Array,
-    *,
-    final: bool,
 ) -> tuple[Found, Point]:
     """Ends at a move x in the factor's coordinates, if that proves the set empty.
 
     The move is from the point of `base`, which also holds its multipliers and verdict.
-    A sign of it is enough, unless the result is `final`.
     """
     (y, mu, verdict), factors = base, problem.factors
     dual, along = dual._replace(g=verdict.z).centred(), apply(factors.root, x)
     gap = dual.g + along - dual.project(dual.g + along)
-    seems, proved = problem.emptiness(gap, y, mu, verdict)
-    empty = (proved if final else seems) & (found.status == RUNNING)
+    empty = problem.proves_empty(gap, y, mu, verdict) & (found.status == RUNNING)
 
     def least_multipliers(x: Array) -> Array:
         kept = factors.spectrum > rounding(x.dtype) * factors.spectrum[0]
@@ -135,11 +131,11 @@ def _finish_by_newton(
 ) -> tuple[Found, Point]:
     """Refines one sample until it passes, by Newton steps where there are any rows."""
     found, best = start
-    factors, final = problem.factors, not problem.polyhedral
+    factors = problem.factors
 
     def judge(state: _Finishing) -> _Finishing:
         y, mu, settled = state.candidate
-        if final:
+        if not problem.polyhedral:  # where the active-set method does this
             y = jnp.where(state.idle >= _SNAP_AFTER, problem.snapped(y, mu), y)
         imbalance = problem.imbalance(y, mu)
         y = problem.refined(y + imbalance)
@@ -173,7 +169,7 @@ def _finish_by_newton(
             here, factors, mu, verdict.noise / 8, state.newton
         )
         found, best = give_up_if_empty(
-            state.found, state.best, problem, dual, state.base, newton.x, final=final
+            state.found, state.best, problem, dual, state.base, newton.x
         )
         candidate = _Candidate(y - dot(change, factors.rows), mu + change, settled)
         return state._replace(
@@ -231,7 +227,9 @@ def finish(
         return start._replace(found=found, best=best)
 
     solved = (found.status == Status.SOLVED) & ~conflict
-    limit = jnp.where(solved, found.steps, max_steps)
+    # In mixed units the factors can hide the move that would meet the rows.
+    empty = (found.status == Status.INFEASIBLE) & ~problem.mixed_units()
+    limit = jnp.where(solved | empty, found.steps, max_steps)
     last = _active_set.solve(problem, found.mu, found.steps, limit, cutoff)
     nu, mu = jnp.split(last.multipliers, [len(problem.b)])
     passes = last.status == Status.SOLVED
@@ -239,8 +237,8 @@ def finish(
     residual = jnp.where(passes, last.residual, found.residual)
     status = first_status(
         (passes | solved, Status.SOLVED),
-        (last.status != RUNNING, last.status),
-        (found.status != RUNNING, Status.STALLED),
+        (empty, Status.INFEASIBLE),
+        (True, last.status),
     )
     found = found._replace(status=jnp.full_like(status, RUNNING))
     found, _ = consider(found, mu, value, residual, passes, last.steps, max_steps)

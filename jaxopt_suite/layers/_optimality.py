@@ -66,6 +66,10 @@ class Problem(NamedTuple):
         columns = (weights[:, None] * rows).max(0)
         return largest(columns) * inverse_or_one(least_size(columns))
 
+    def mixed_units(self) -> Array:
+        """Whether the columns' sizes differ by more than chance would have it."""
+        return self.spread() > _EVEN
+
     def _least_bound(self) -> Array:
         """The smallest nonzero constant of the set, or inf for a cone."""
         bounds = [x for piece in self.pieces for x in (piece.lower, piece.upper)]
@@ -97,7 +101,7 @@ class Problem(NamedTuple):
             # In like units, entries are small only by chance, and splitting has itself
             # held its error to the length of the move.
             even = least_size(sizes, even=True), length
-            least, extent = only_if(self.spread() > _EVEN, strict, even)
+            least, extent = only_if(self.mixed_units(), strict, even)
         reach = _FARTHEST * jnp.maximum(length * (least * unit), bound)
 
         def limits(rows: Array, constants: Array) -> tuple[Array, Array, Array]:
@@ -234,10 +238,8 @@ class Problem(NamedTuple):
             proved |= beyond.any() & self.cancels(weights, nu, share)
         return seems, proved
 
-    def emptiness(
-        self, gap: Array, y: Array, mu: Array, verdict: Verdict
-    ) -> tuple[Array, Array]:
-        """Whether rows that miss by `gap` seem to come no closer, and that is proved.
+    def proves_empty(self, gap: Array, y: Array, mu: Array, verdict: Verdict) -> Array:
+        """Whether rows that miss their pieces by `gap` can come no closer.
 
         No feasible point lies within |gap|^2 / |B' gap| of y. So a gap above the
         tolerance, with B' gap = 0, is a certificate. Where rounding hides whether that
@@ -262,10 +264,12 @@ class Problem(NamedTuple):
         doubt += rounding(y.dtype) * dot(abs(unit * nu), terms)
         # What is left of each column, times that unknown, is no part of the margin.
         doubt += dot(abs(dot(unit * gap, self.C) + dot(unit * nu, self.A)), abs(y))
-        seems = (abs(gap) > verdict.limit).any()
-        seems &= norm(dot(gap, self.factors.rows)) <= allowed
-        cancels = self.cancels(gap, nu, jnp.minimum(allowed * unit, flat**0.5))
-        return seems, seems & (margin > doubt) & cancels
+        return (
+            (abs(gap) > verdict.limit).any()
+            & (margin > doubt)
+            & (norm(dot(gap, self.factors.rows)) <= allowed)
+            & self.cancels(gap, nu, jnp.minimum(allowed * unit, flat**0.5))
+        )
 
 
 def _ratio(errors: Array, limits: Array) -> Array:

@@ -173,7 +173,7 @@ def search(
         assert last is not None
         base = y, found.mu, problem.judge(y, found.mu)
         x = -dot(last - found.mu, factors.root)
-        return give_up_if_empty(found, best, problem, dual, base, x, final=True)
+        return give_up_if_empty(found, best, problem, dual, base, x)
 
     if last is not None:
         first = vary_like((found, best), found, problem)
