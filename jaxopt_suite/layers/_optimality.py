@@ -21,7 +21,7 @@ _TERMS = 8
 # A raw output more than this many times the size of its projection excuses no more.
 _FARTHEST = 100
 # Columns whose sizes differ by no more than this factor count as in like units.
-_EVEN = 10
+_EVEN = 4
 
 
 class Verdict(NamedTuple):
@@ -63,7 +63,7 @@ class Problem(NamedTuple):
         rows = abs(jnp.concatenate([self.A, self.C]))
         # A bound says nothing of units.
         weights = (jnp.sign(rows).sum(1) > 1) * inverse_or_one(rows.sum(1))
-        columns = (weights[:, None] * rows).max(0)
+        columns = (weights[:, None] * rows).max(0, initial=0)
         return largest(columns) * inverse_or_one(least_size(columns))
 
     def mixed_units(self) -> Array:

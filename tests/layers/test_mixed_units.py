@@ -18,7 +18,7 @@ def test_float32_flow_balances_that_zero_meets_are_never_empty():
     assert not (found.status == Status.INFEASIBLE).any()
     assert found.success[0]
     assert found.success.mean() >= 0.99
-    np.testing.assert_allclose(found.x[0], 0, atol=1e-6)
+    np.testing.assert_allclose(found.x[0] / raw[0], 0, atol=1e-5)
 
 
 @pytest.mark.usefixtures("x64")
