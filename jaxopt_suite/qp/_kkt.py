@@ -170,7 +170,7 @@ def solve_checked(system: System, factors: Any, f: Array, g: Array) -> Pair:
         solved &= (length <= 1) | (cause >= 100 * noise * length)
         stiff = jnp.where(system.compliance == 0, primal, 0)
         dependent = largest(form.columns(stiff)) < tolerance * largest(stiff)
-        dependent &= ~now.reconciled
+        dependent &= ~now.reconciled & g.any()
         return _Attempt(
             optax.tree.where(jnp.isfinite(point[0]).all(), point, start),
             jnp.where(dependent, now.g - stiff, now.g),

@@ -146,12 +146,18 @@ def _flat_part(
     rest = jnp.clip(form.magnitudes(point.x - flat, flat_y)[0], 1, precision.oversize)
     blurred = excess > problem.atol / problem.row_unit + problem.rtol * rest
     far = (blurred & (point.violation == 0)).any() & (size > _USUAL_SIZE)
+    # Large multipliers are sound if they neither cancel nor excuse an error.
+    y_size = largest(flat_y)
+    cancels = largest(form.columns(flat_y)) <= 16 * precision.rounding * y_size
+    far |= (y_size > precision.oversize) & (
+        cancels | (point.relative[1] > problem.rtol)
+    )
     return _FlatPart(
         flat,
         flat_y,
         -jnp.sign(slope) * flat,
         steep & hidden,
-        far | (largest(flat_y) > precision.oversize),
+        far,
         jnp.where(steep, 0, size),
     )
 
@@ -161,7 +167,9 @@ def polish(
 ) -> Polished:
     """Takes some rounds, and more once a point passes, until the states are settled."""
     size = jnp.where(problem.curvature > 0, problem.curvature, 1)
-    eps, no = precision_of(size).rounding / 4, jnp.bool_(False)
+    precision, no = precision_of(size), jnp.bool_(False)
+    eps = precision.rounding / 4
+    most_size = precision.oversize * precision.rtol / precision.rounding
     goal = jnp.where(sought == SOLUTION, jnp.minimum(eps / problem.rtol, 1), 1)
     # At the first and the last try, a point that meets the test is only confirmed.
     content = (best.error <= 1) & (rounds >= many_rounds(problem))
@@ -193,10 +201,11 @@ def polish(
         )
         # Where size has mattered once, barely passing may again be due to it.
         barely = now.inflated & ~now.passed & (found.error > 0.25) & (found.error <= 1)
-        # A retreat that is not needed may cycle between rows, so it ends halfway.
+        # A retreat from a moderate size may cycle between rows, so it ends halfway.
+        optional = (found.errors[1] > 0.01) & (2 * now.count < many_rounds(problem))
         usual = jnp.where(now.has_met, _NEEDLESS_SIZE, 1)
-        usual = jnp.where(found.errors[1] > 0.01, usual, precision_of(size).oversize)
-        needless = (flat.level_size > usual) & (2 * now.count < many_rounds(problem))
+        usual = jnp.where(optional, usual, most_size)
+        needless = flat.level_size > usual
         retreat = (flat.oversized | barely | needless) & ~flat.hides_slope
         met = (found.error <= 1) & ~retreat
         found = found._replace(doubtful=flat.hides_slope)

@@ -235,3 +235,15 @@ def test_a_free_unknown_of_1e6_leaves_a_far_minimax_fit_its_digits(backend):
         G, h = np.pad(G, ((0, 0), (0, 1))), h + 1000 * G.sum(1)
         found = qp.solve_qp(P, q, G, h, backend=backend).check()
         np.testing.assert_allclose(found.x[3] - 1000, least, 1e-5)
+
+
+def test_an_unstable_plant_is_solved_and_its_rows_fix_x():
+    eye = np.eye(12, dtype="f4")
+
+    def solve(q):
+        G = eye[1:] - 2 * eye[:-1]
+        return qp.solve_qp(eye, q, G, 0.1, eye[:1], 1.0, h_lower=-0.1).x
+
+    x, dx = jax.jvp(solve, (0 * eye[0],), (eye.sum(0),))
+    np.testing.assert_allclose(x, 0.1 + 0.9 * 2.0 ** np.arange(12), 1e-5)
+    np.testing.assert_allclose(dx, 0, atol=1e-5)

@@ -10,6 +10,8 @@ RARE = {
     "a conflict, seen from far along a ray": ("kernel, admm", "float32", 11, 621),
     "a column of noise, at its bound": ("kernel, admm", "float64", 11, 2587),
     "an inactive big-M row in a derivative": ("kernel, tiny", "float64", 12, 1009),
+    "a ray that rounding has curved": ("kernel, medium", "float32", 32, 70944),
+    "a far vertex that hides a slope": ("kernel, medium", "float32", 32, 38290),
 }
 
 

@@ -77,6 +77,7 @@ class Kkt {
 
   // After `solve`: if dependent rows ask for different things, makes g their compromise.
   bool reconcile(double tolerance) {
+    if (largest(g, m_) == 0) return false;
     for (int64_t i = 0; i < m_; ++i) work_[i] = weights_[i] * primal_[i];
     zero(gradient_terms_, n_);
     form_.add_columns(work_, gradient_terms_);

@@ -49,10 +49,12 @@ class Polisher {
         if ((slopes = trial_.doubtful = hides_slope(p))) return std::swap(best, trial_);
         // Where size has mattered once, barely passing may again be due to it.
         retreated |= retreat = is_oversized(p) || (retreated && error > 0.25);
-        // A retreat that is not needed may cycle between rows, so it gets half of the rounds.
-        const double usual = shrunk ? kNeedlessSize : 1;
-        const double needless = trial_.errors[1] > kTilted / 10 ? usual : form_.precision.oversize;
-        shrunk |= retreat |= is_level_ && largest(flat_, n_) > needless && 2 * round < rounds;
+        // A retreat from a moderate size may cycle between rows, so it ends halfway.
+        const bool optional = trial_.errors[1] > kTilted / 10 && 2 * round < rounds;
+        const Precision& precision = form_.precision;
+        const double most = precision.oversize * precision.rtol / precision.rounding;
+        const double needless = !optional ? most : shrunk ? kNeedlessSize : 1;
+        shrunk |= retreat |= is_level_ && largest(flat_, n_) > needless;
       }
       if (retreat) {
         for (int64_t j = 0; j < n_; ++j) dx[j] = (x_[j] = trial_.x[j]) - flat_[j];
@@ -153,6 +155,12 @@ class Polisher {
     const double square = std::inner_product(flat_, flat_ + n_, flat_, 0.0);
     const double overlap = std::inner_product(flat_, flat_ + n_, trial_.x, 0.0);
     for (int64_t j = 0; overlap > 0 && overlap < square && j < n_; ++j) flat_[j] *= overlap / square;
+    // Where it has made it positive, a share is left behind.
+    for (int pass = 0; pass < 3 && overlap > square && largest(flat_, n_) > kNeedlessSize; ++pass) {
+      for (int64_t j = 0; j < n_; ++j) rest_[j] = trial_.x[j] - flat_[j];
+      zero(rows_, m_), kkt_.iterate(rest_, rows_, 3);
+      for (int64_t j = 0; j < n_; ++j) flat_[j] += rest_[j];
+    }
   }
 
   // Whether that part is so large that the test cannot see the slope along it. If so, it
@@ -190,7 +198,14 @@ class Polisher {
 
   // Whether a row holds only by the tolerance that this part gives it, or y is too large.
   bool is_oversized(const Problem& p) {
-    if (largest(flat_y_, m_) > form_.precision.oversize) return true;
+    const Precision& precision = form_.precision;
+    // In double precision a far solution needs no tolerance from terms that cancel.
+    if (p.exact && trial_.errors[1] > kTilted && largest(trial_.x, n_) > precision.oversize) return true;
+    if (const double size = largest(flat_y_, m_); size > precision.oversize) {
+      zero(work_, n_), form_.add_columns(flat_y_, work_);
+      const bool cancels = largest(work_, n_) <= 16 * precision.rounding * size;
+      if (cancels || trial_.relative[1] > p.rtol) return true;
+    }
     if (largest(flat_, n_) <= kUsualSize) return false;
     for (int64_t j = 0; j < n_; ++j) work_[j] = trial_.x[j] - flat_[j];
     form_.magnitudes(work_, flat_y_, rows_, terms_);
