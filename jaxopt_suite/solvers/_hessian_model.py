@@ -25,6 +25,7 @@ from jaxopt_suite._numerics import (
 from jaxopt_suite.solvers._checked_solves import least_eigenvalue
 from jaxopt_suite.solvers._rounding import (
     precision,
+    probes,
     quotient,
     rank_is_clear,
     rank_threshold,
@@ -38,6 +39,25 @@ _Map = Callable[[Array], Array]
 # Each pass of Ruiz's equilibration halves the orders of magnitude that are left.
 _EQUILIBRATIONS = 6
 _CG_RTOL = 1e-4
+# Beside a valley of minima, rounding changes a curvature by about all of it.
+_MOST_CURVATURE_CHANGE, _CURVATURE_PROBES = 1 / 3, 4
+
+
+def is_isolated(objective: _Map, x: Array, basis: Array) -> Array:
+    """Whether the curvature along `Dense.basis` is still 1 at points as good as x.
+
+    Just beside a valley of minima, as when two rates have merged, the curvature along
+    the valley is not 0. It is in proportion to the gradient, which is rounding.
+    """
+    gradient_fn = jax.grad(objective)
+    step = matmul(basis, matmul(gradient_fn(x), basis))
+    roundings = precision(x) * x * probes(_CURVATURE_PROBES, x)
+    products = jax.lax.map(
+        lambda move: jax.jvp(gradient_fn, (x + move,), (basis.sum(1),))[1],
+        jnp.vstack([0 * x, -step, roundings]),
+    )
+    curvatures = matmul(products, basis)
+    return (abs(curvatures - 1) <= _MOST_CURVATURE_CHANGE).all()
 
 
 class Dense(NamedTuple):

@@ -20,6 +20,8 @@ from jaxopt_suite.solvers._rounding import precision, probes, quotient, vanishin
 _MOST_SHRINKAGE = 10
 # The iteration has stalled after this many failed tests with no gain beyond rounding.
 _MOST_IDLE = 40
+# For this many steps none may wipe out a column of J. Later one may, as at a hinge.
+_WARY_STEPS = 16
 # Normal equations serve while their least eigenvalue is this far above their rounding.
 _LEAST_EIGENVALUE = 32
 # Easy fits end within these steps. Later, a step that gains less than this ratio of its
@@ -268,6 +270,10 @@ class Marquardt(NamedTuple):
         by_slopes, hidden = -sum(ends) / 2, abs(trial.actual) <= trial.noise
         actual = jnp.where(hidden, by_slopes, trial.actual)
         accepted = promising & (actual > 0) & jnp.isfinite(by_slopes)
+        if not self.uniform:
+            # No slope leads back from where an unknown has lost its effect.
+            kept = new.lengths >= eps * point.lengths * safe_norm(new.residuals) / size
+            accepted &= kept.all() | (state.steps >= _WARY_STEPS)
         shrink = jnp.maximum(1 / _MOST_SHRINKAGE, 1 - (2 * actual / predicted - 1) ** 3)
         # A step that fails only by being lost in rounding needs less damping, not more.
         timid = (predicted <= 0) & (state.growth == 2) & (state.damping > eps**4)

@@ -32,6 +32,8 @@ from jaxopt_suite.solvers._rounding import (
 _SHARES = np.array([1 / 4, 1 / 6, 1 / 9, 1 / 14, 1 / 4096])
 # A gradient that a quarter of that step leaves unchanged must pass, so this is over 4.
 _NOISE_FACTOR = 10
+# A slope this many times its rounding has two right digits.
+_STEEP = 100
 _MOST_TRIALS = 16
 # The shares of Newton's step that compete with a damped one.
 _LENGTHS = 4.0 ** -np.arange(12)
@@ -57,6 +59,7 @@ class Test(NamedTuple):
     stationary: Array
     decrement: Array  # twice what Newton's step would gain
     slopes: Array  # along the model's directions, and 0 where they are rounding
+    steep: Array  # whether a slope is far beyond its rounding
 
 
 class Search(NamedTuple):
@@ -120,7 +123,8 @@ class Refinement(NamedTuple):
         )
         entries, along = when(measured, lambda: self._noise(point, step), none, step)
         settled = abs(point.gradient) <= _NOISE_FACTOR * entries + model.reach(grain)
-        level = abs(slopes) <= _NOISE_FACTOR * along + model.reach_along(grain)
+        allowed = _NOISE_FACTOR * along + model.reach_along(grain)
+        level, steep = abs(slopes) <= allowed, (abs(known) > _STEEP * allowed).any()
         # Where there is no curvature, a slope is judged as a sum of the entries.
         level |= model.hidden & (abs(slopes) <= matmul(entries, abs(model.directions)))
         decrement = model.decrement(jnp.where(level & model.hidden, 0, slopes))
@@ -132,7 +136,7 @@ class Refinement(NamedTuple):
         enough = (rtol > 0) & (decrement <= rtol**2 * size + rounding)
         dropped = level & (model.hidden | ~level.all())
         stationary = (exact | enough) & jnp.isfinite(rounding)
-        return Test(stationary, decrement, jnp.where(dropped, 0, slopes))
+        return Test(stationary, decrement, jnp.where(dropped, 0, slopes), steep)
 
     def is_minimum(self, point: Point, stationary: Array) -> Array:
         """Whether the Hessian confirms a stationary point."""

@@ -27,7 +27,7 @@ from jaxopt_suite.solvers._curvature import (
     curvature_at,
     hessian,
 )
-from jaxopt_suite.solvers._hessian_model import Dense, MatrixFree
+from jaxopt_suite.solvers._hessian_model import Dense, MatrixFree, is_isolated
 from jaxopt_suite.solvers._metric import Metric
 from jaxopt_suite.solvers._newton_refinement import Point, Refinement, Test, falls
 from jaxopt_suite.solvers._problem import Problem
@@ -200,6 +200,8 @@ class Newton:
                 point, test.slopes, state.damping, state.extent, moves
             )
             slow = found.hidden & (2 * test.decrement > state.decrement)
+            # A large independent term hides the gains of real steps along a valley.
+            slow &= ~test.steep
             idle = state.idle + (slow & ~falls(point, found.point))
             stuck = state.refining & ~found.accepted | (idle >= _MOST_IDLE)
             flatness = jnp.sqrt(test.decrement) / point.norm
@@ -272,9 +274,19 @@ class Newton:
         extent = jnp.maximum(state.extent, abs(state.point.x))
         return self._judged(state._replace(steps=state.steps + 1, extent=extent))
 
+    def may_be_isolated(self, state: State) -> Array | bool:
+        """False if the run ended in a dense test whose Hessian is partly rounding."""
+        if not self.dense_test:
+            return True
+        untested = (state.status == RUNNING) | self._enough(state.point)
+        return untested | is_isolated(self.problem, state.point.x, state.basis)
+
+    def _enough(self, point: Point) -> Array:
+        return (point.norm < self.atol) | (point.value <= self.target)
+
     def _judged(self, state: State) -> State:
         point, limits = state.point, jnp.finfo(state.gamma.dtype)
-        enough = (point.norm < self.atol) | (point.value <= self.target)
+        enough = self._enough(point)
         lost = (state.status == Status.STALLED) & (
             point.value < -limits.eps * limits.max
         )

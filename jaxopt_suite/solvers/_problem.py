@@ -103,9 +103,17 @@ def implicit_minimum(
 
 
 def at_minimum(
-    problem: Problem, found: Solution, linear_solver: Any, basis: Array | None = None
+    problem: Problem,
+    found: Solution,
+    linear_solver: Any,
+    basis: Array | None = None,
+    isolated: Array | bool = True,
 ) -> tuple[Any, Array]:
-    """Returns an unconstrained minimiser and its value, with their derivatives."""
+    """Returns an unconstrained minimiser and its value, with their derivatives.
+
+    That of x is NaN unless `isolated`, which is computed only for a derivative.
+    """
+    factor = jnp.where(isolated, 1, jnp.nan)
     basis = jnp.ones_like(found.x) if basis is None else basis
-    x = implicit_minimum(problem, found, linear_solver, basis)
+    x = implicit_minimum(lambda x: factor * problem(x), found, linear_solver, basis)
     return problem.whole(x), envelope(problem, x, valid=is_valid(found))

@@ -118,7 +118,8 @@ def _minimize(
         from jaxopt_suite.solvers._hessian_solver import CheckedCG
 
         linear_solver = CheckedCG()
-    x, value = at_minimum(problem, found, linear_solver, state.basis)
+    isolated = newton.may_be_isolated(state)
+    x, value = at_minimum(problem, found, linear_solver, state.basis, isolated)
     return NewtonSolution(
         x=x,
         value=value,

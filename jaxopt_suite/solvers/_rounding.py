@@ -10,7 +10,7 @@ import optax
 from jax import Array
 
 from jaxopt_suite._kernels import vary_like
-from jaxopt_suite._numerics import lapack, matmul, safe_norm
+from jaxopt_suite._numerics import lapack, safe_norm
 
 Tree = TypeVar("Tree")
 
@@ -108,24 +108,23 @@ def rank_is_clear(singular_values: Array, scales: Array) -> Array:
 def on_plateau(objective: Callable[[Array], Array], x: Array, flat: Array) -> Array:
     """Whether unknowns that have no slope and no curvature at x may yet matter.
 
-    They do not if there is no slope far away either, as for padding, or if the
-    objective rises at once on both sides, as x^4 does. An exponential that has
-    underflowed does neither.
+    They do not if moving them far changes neither the value nor the gradient, as for
+    padding, or if the objective rises at once on both sides, as x^4 does. A saturated
+    sigmoid does neither: it has no slope on its other side, but it has another value.
     """
     direction = jnp.where(flat, 1 + abs(x), 0)
-    distances = np.outer(10.0 ** np.arange(-4, 9), [1, -1]).ravel().astype(x.dtype)
-
-    def slope(distance: Array) -> Array:
-        move = distance * direction
-        return matmul(jax.grad(objective)(x + move), move)
+    distances = np.r_[0, np.outer(10.0 ** np.arange(-4, 9), [1, -1]).ravel()]
 
     def probe() -> Array:
-        slopes = jax.lax.map(slope, distances)
-        # If all are flat and none is padding, the probes have only missed the slope.
-        matters = (abs(slopes) > 0).any() | flat.all() & jnp.isnan(
+        moves = distances.astype(x.dtype)[:, None] * direction
+        values, gradients = jax.lax.map(jax.value_and_grad(objective), x + moves)
+        # A large independent term can hide a change in the value, not in the gradient.
+        seen = jnp.column_stack([values, gradients])
+        # If all are flat and none is padding, the probes have only missed the change.
+        matters = (abs(seen - seen[0]) > 0).any() | flat.all() & jnp.isnan(
             objective(x * np.nan)
         )
-        return matters & ~(slopes[:2] > 0).all()
+        return matters & ~((gradients * moves)[1:3].sum(1) > 0).all()
 
     return when(flat.any(), probe, jnp.array(False), x)
 

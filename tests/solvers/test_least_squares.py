@@ -237,3 +237,18 @@ def test_a_whole_equinox_model_is_a_start_and_comes_back_whole():
     solution = solvers.least_squares_lm(misfit, model).check()
     np.testing.assert_allclose(misfit(solution.x), 0, atol=1e-6)
     assert solvers.least_squares_lm(misfit, model, init=solution).steps == 1
+
+
+def test_a_saturated_sigmoid_is_neither_leapt_to_nor_solved():
+    def misfit(x):
+        low, height, middle, slope = x - 1000
+        t = np.linspace(-9, -3, 24)
+        fitted = low + height / (1 + jnp.exp(slope * (middle - t)))
+        return fitted - (5 + 90 / (1 + np.exp(2 * (-6 - t))))
+
+    def fit(start):
+        return solvers.least_squares_lm(misfit, np.float32(start) + 1000)
+
+    assert fit([-45, 95, 227, -115]).status == Status.STALLED
+    found = fit([1.8, 141.6, -12.2, 6.2]).check()
+    np.testing.assert_allclose(found.x - 1000, [5, 90, -6, 2], atol=0.01)

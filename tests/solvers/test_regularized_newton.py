@@ -164,19 +164,50 @@ def test_a_constant_a_flat_minimum_a_plateau_and_a_redundancy():
         lambda x: (x**4).sum(),
         lambda x: -jnp.exp(-((x - 50) ** 2).sum()),
         lambda x: jnp.cosh(x.sum() - 5),
+        lambda x: (x[0] - 1) ** 2 + jax.nn.sigmoid(4000 * x[1]),
     ]
 
     def f(x, index):
         return jax.lax.switch(index, problems, x)
 
-    offset, flat, plateau, redundant = (
+    offset, flat, plateau, redundant, saturated = (
         solvers.regularized_newton(f, np.array([1.0, 0.5]), args=(np.array(i),))
-        for i in range(4)
+        for i in range(5)
     )
     np.testing.assert_allclose(offset.check().x, 2, 1e-6)
     np.testing.assert_allclose(flat.check().x, 0, atol=1e-6)
-    assert plateau.status == Status.STALLED
+    assert plateau.status == saturated.status == Status.STALLED
     np.testing.assert_allclose(redundant.check().x.sum(), 5, 1e-6)
+
+
+@pytest.mark.usefixtures("x64")
+def test_a_long_valley_beside_a_large_term_and_merged_rates():
+    def arrhenius(x):
+        kelvins = np.linspace(300, 400, 24)
+        return x[0] * jnp.exp(-x[1] / kelvins) + x[2] * jnp.exp(-x[3] / kelvins)
+
+    def f(x, y):
+        return ((arrhenius(x) - y) ** 2).sum() + (x[4] - 1e6) ** 2 + (x[4] + 1e6) ** 2
+
+    @jax.jit
+    def fit(start, y, change):
+        def solve(y):
+            found = solvers.regularized_newton(f, start, args=(y,))
+            return found.x, found.status
+
+        return jax.jvp(solve, (y,), (change,), has_aux=True)
+
+    truth = np.array([1e6, 5e3, 3, 400, 0])
+    y = arrhenius(truth)
+    x, slope, status = fit(truth * [2, 1.2, 0.5, 0.8, 0], y, y)
+    assert status == Status.SOLVED
+    np.testing.assert_allclose(x, truth, 1e-6, 1e-6)
+    np.testing.assert_allclose(slope, truth * [1, 0, 1, 0, 0], 1e-5, 1e-3)
+    for amplitude in 2e4, 1e6, 1e8:
+        start = np.array([amplitude, 2679, 3600 - amplitude, 2679, 0])
+        x, slope, _ = fit(start, y, y)
+        assert x[1] == pytest.approx(x[3])
+        assert np.isnan(slope).all()
 
 
 def test_each_curvature_matches_its_formula():
