@@ -49,12 +49,15 @@ class _Refinement(NamedTuple):
     count: Array
 
 
+def _regularization(system: System, level: Array) -> Array:
+    first = precision_of(system.size).regularization
+    return first * _LEVEL_FACTOR ** level.astype(system.size.dtype)
+
+
 def factor(system: System, level: Array) -> Any:
     """Factors the regularized system."""
     form, compliance, size = system.form, system.compliance, system.size
-    primal = precision_of(size).regularization * _LEVEL_FACTOR ** level.astype(
-        size.dtype
-    )
+    primal = _regularization(system, level)
     dual = primal if form.direct else _ITERATIVE_REGULARIZATION
     return form.factor_kkt(primal * size, 1 / (compliance + dual / size))
 
@@ -137,6 +140,24 @@ def null_part(system: System, factors: Any, point: Pair) -> Pair:
     return repeat(3, step, point, factors)
 
 
+def _curvature_is_lost(
+    system: System, factors: Any, level: Array, point: Pair
+) -> Array:
+    """Whether x rests on a curvature that the rounding of cancelling multipliers hides.
+
+    The residual cannot show that. Such entries of x are harmless if rows or other
+    curvatures fix them, and not if only the regularization resists a force on them.
+    """
+    form, (x, y) = system.form, point
+    own = form.diagonal() * abs(x)
+    hidden = (own > 0) & (
+        own < 10 * precision_of(x).rounding * form.magnitudes(x, y)[1]
+    )
+    force = hidden * jnp.sin(jnp.arange(1, len(x) + 1, dtype=x.dtype) ** 1.5)
+    move = form.solve_kkt(factors, force, jnp.zeros_like(y))[0]
+    return _regularization(system, level) * matmul(force, move) > 1e-3
+
+
 class _Attempt(NamedTuple):
     point: Pair
     g: Array
@@ -168,6 +189,7 @@ def solve_checked(system: System, factors: Any, f: Array, g: Array) -> Pair:
         length, energy = largest(point[0]), matmul(point[0], form.hessian(point[0]))
         cause = jnp.maximum(largest(now.g), energy)
         solved &= (length <= 1) | (cause >= 100 * noise * length)
+        lost = _curvature_is_lost(system, factors, now.level, point)
         stiff = jnp.where(system.compliance == 0, primal, 0)
         dependent = largest(form.columns(stiff)) < tolerance * largest(stiff)
         dependent &= ~now.reconciled & g.any()
@@ -175,9 +197,9 @@ def solve_checked(system: System, factors: Any, f: Array, g: Array) -> Pair:
             optax.tree.where(jnp.isfinite(point[0]).all(), point, start),
             jnp.where(dependent, now.g - stiff, now.g),
             factors,
-            now.level + ~dependent,
+            jnp.where(solved & lost, LEVELS, now.level + ~dependent),
             jnp.bool_(True),
-            solved,
+            solved & ~lost,
         )
 
     no = jnp.bool_(False)

@@ -271,6 +271,9 @@ class Fit(NamedTuple):
         """
         factors = (10.0 ** np.array([-9, -6, -3, -1, 0, 1, 3, 6])).astype(x.dtype)
         jitter = jnp.exp(probes(len(factors), x) / 4) * factors[:, None]
+        # A narrow peak far from 0 shows again only if its width changes alone.
+        alone = np.arange(len(x)) % 8 == np.arange(min(len(x), 8))[:, None]
+        singly = np.vstack([30.0**alone, (1 / 30) ** alone]).astype(x.dtype)
 
         def rank(there: Array) -> Array:
             jacobian = GaussNewton(self.residual_fn, there).jacobian()
@@ -280,7 +283,7 @@ class Fit(NamedTuple):
             scaled = jnp.where(usable, jacobian / lengths, 0)
             return (singular_values(scaled) > precision(x) ** (1 / 3)).sum()
 
-        return lax.map(rank, jnp.vstack([jitter, x * jitter])).max()
+        return lax.map(rank, jnp.vstack([jitter, x * jitter, x * singly])).max()
 
     def _on_plateau(self, point: Point, flat: Array) -> Array:
         size = safe_norm(point.residuals)

@@ -1,8 +1,10 @@
-"""Problems of `make fuzz` that come up about once in 100,000, and are hard."""
+"""Hard problems, most of which `make fuzz` draws about once in 100,000."""
 
 import jax
+import numpy as np
 import pytest
 
+from jaxopt_suite import qp
 from tests.fuzz.harness import families
 
 RARE = {
@@ -22,3 +24,24 @@ def test_no_wrong_result(case):
     _, data, truth = family.problem(dtype, seed, index)
     with jax.enable_x64(dtype == "float64"):
         family.judge(data, truth, jax.device_get(jax.jit(family.solve)(data)))
+
+
+@pytest.mark.parametrize("backend", ["native", "jax"])
+def test_cancelling_multipliers_do_not_hide_a_wrong_derivative(backend):
+    """Two large flows and two small ones are reconciled, each by its own variance."""
+    A = np.float32([[1, -1, 1, 0], [1, -1, 0, 1]])
+
+    @jax.jit
+    def derivative(P):
+        flows = np.float32([3e4, 2e4, 0.1, 0.2])
+        return jax.jacfwd(
+            lambda b: qp.solve_qp(P, -P @ flows, A=A, b=b, backend=backend).x[0]
+        )(A @ flows)
+
+    for small in (10, 0.1, 1e-3):
+        variances = np.array([300, 200, small, 2 * small]) ** 2
+        exact = np.linalg.solve(A * variances @ A.T, A * variances)[:, 0]
+        found = derivative(np.diag(1 / variances).astype(np.float32))
+        beyond_float32 = backend == "jax" and small < 1
+        if not (beyond_float32 and np.isnan(found).all()):
+            np.testing.assert_allclose(found, exact, rtol=5e-3)

@@ -239,6 +239,18 @@ def test_a_whole_equinox_model_is_a_start_and_comes_back_whole():
     assert solvers.least_squares_lm(misfit, model, init=solution).steps == 1
 
 
+def test_a_peak_that_has_collapsed_onto_one_sample_is_not_solved():
+    t = np.linspace(650e-9, 662e-9, 40)
+
+    def line(x):
+        return x[0] * jnp.exp(-(((t - x[1]) / x[2]) ** 2) / 2) + x[3]
+
+    y = line(np.array([3e-12, 656e-9, 1e-9, 1e-12]))
+    start = np.float32([1.82e-11, 655.794e-9, 2.81e-11, 6e-13])
+    found = solvers.least_squares_lm(lambda x: line(x) - y, start)
+    assert not found.success or found.value < 1e-30
+
+
 def test_a_saturated_sigmoid_is_neither_leapt_to_nor_solved():
     def misfit(x):
         low, height, middle, slope = x - 1000

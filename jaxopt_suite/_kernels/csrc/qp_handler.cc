@@ -123,7 +123,8 @@ class Linearized {
  public:
   Linearized(Arena& arena, const Linalg& linalg, Shape shape)
       : form_(arena, linalg, shape, precision_of<T>()), s_(arena, form_), kkt_(arena, form_),
-        x_(arena.take(form_.n)), y_(arena.take(form_.m)), sizes_(arena.take(form_.n + 1)) {}
+        x_(arena.take(form_.n)), y_(arena.take(form_.m)), trial_x_(arena.take(form_.n)),
+        trial_y_(arena.take(form_.m)), sizes_(arena.take(form_.n + 1)) {}
 
   void factor(const T* P, const T* A, const T* G, const T* compliance) {
     form_.load(P, A, G);
@@ -158,15 +159,23 @@ class Linearized {
     for (int64_t i = 0; i < form_.m; ++i) kkt_.g[i] /= of_row(i);
 
     const double tolerance = form_.precision.derivative;
-    bool solved = false;
-    for (int attempt = 0, level = 0; !solved && s_.finite && level < Kkt::kLevels; ++attempt) {
+    // Large multipliers that cancel can hide an error in x under the tolerance. So the levels
+    // go on until one converges to rounding, and otherwise the least backward error counts.
+    double least = kInf;
+    for (int attempt = 0, level = 0; least > 0 && s_.finite && level < Kkt::kLevels; ++attempt) {
       if (level != level_) kkt_.factor(level_ = level);
-      if (level == 0) zero(x_, form_.n), zero(y_, form_.m);
-      kkt_.solve(x_, y_);
-      solved = kkt_.holds(x_, y_, tolerance) && kkt_.explains(x_);
-      if (!solved && !(attempt == 0 && kkt_.reconcile(tolerance))) ++level;
+      if (level == 0) zero(trial_x_, form_.n), zero(trial_y_, form_.m);
+      const double left = kkt_.solve(trial_x_, trial_y_);
+      const bool passed = kkt_.holds(trial_x_, trial_y_, tolerance) && kkt_.explains(trial_x_);
+      if (passed && left < least) {
+        if (least == kInf && kkt_.curvature_is_lost(trial_x_)) break;
+        least = left;
+        copy(x_, trial_x_, form_.n), copy(y_, trial_y_, form_.m);
+        kkt_.flush(x_, y_, tolerance);
+      }
+      if (passed || !(attempt == 0 && kkt_.reconcile(tolerance))) ++level;
     }
-    if (solved) kkt_.flush(x_, y_, tolerance);
+    const bool solved = least < kInf;
     const double sign = solved ? 1 : std::nan("");
     for (int64_t j = 0; j < form_.n; ++j) x[j] = sign * of_variable(j) * s_.variables[j] * x_[j];
     for (int64_t i = 0; i < form_.m; ++i) {
@@ -180,7 +189,7 @@ class Linearized {
   Matrices form_;
   Scaling s_;
   Kkt kkt_;
-  double *x_, *y_, *sizes_;
+  double *x_, *y_, *trial_x_, *trial_y_, *sizes_;
 };
 
 template <class T>

@@ -22,18 +22,19 @@ class Kkt {
   void factor(int level) {
     const double ratio = kRatios[level] * size();
     for (int64_t i = 0; i < m_; ++i) weights_[i] = 1 / (compliance[i] + kDualRegularization / ratio);
-    form_.factor(kPrimalRegularization * std::min(ratio, size()), weights_);
+    shift_ = kPrimalRegularization * std::min(ratio, size());
+    form_.factor(shift_, weights_);
   }
 
-  // Iterative refinement of x and y, for as long as that helps.
-  void solve(double* x, double* y, double tolerance = kDouble.rounding) {
+  // Iterative refinement of x and y, for as long as that helps. Returns what is `unresolved`.
+  double solve(double* x, double* y, double tolerance = kDouble.rounding) {
     double last = kInf;
     for (int count = 0;; ++count) {
       find_residuals(x, y);
       if (count > 0 || largest(x, n_) > 0) {
         form_.magnitudes(x, y, row_terms_, gradient_terms_);
         const double left = unresolved(x, y, tolerance, tolerance);
-        if (left == 0 || count == kRefinements || (count > 2 && !(left < 0.9 * last))) return;
+        if (left == 0 || count == kRefinements || (count > 2 && !(left < 0.9 * last))) return left;
         last = left;
       }
       correct(x, y);
@@ -59,6 +60,18 @@ class Kkt {
     const double energy = std::inner_product(x, x + n_, flushed_, 0.0), length = largest(x, n_);
     const double least = 100 * form_.precision.rounding * length;
     return length <= 1 || largest(g, m_) >= least || energy >= least;
+  }
+
+  // After `solve`: whether x rests on a curvature that cancelling multipliers hide.
+  bool curvature_is_lost(const double* x) {
+    for (int64_t j = 0; j < n_; ++j) {
+      const double own = form_.P.row(j)[j] * std::abs(x[j]);
+      const bool hidden = own > 0 && own < 10 * kDouble.rounding * gradient_terms_[j];
+      dual_[j] = flushed_[j] = hidden ? std::sin(std::pow(j + 1.0, 1.5)) : 0;
+    }
+    if (largest(dual_, n_) == 0) return false;
+    form_.solve(dual_);
+    return shift_ * std::inner_product(dual_, dual_ + n_, flushed_, 0.0) > 1e-3;
   }
 
   // After `solve`: the regularization leaves noise in an x that the rows fix. A bound gives
@@ -132,6 +145,7 @@ class Kkt {
 
   Matrices& form_;
   const int64_t n_, m_;
+  double shift_ = 0;
   double *weights_, *dual_, *primal_, *work_, *row_terms_, *gradient_terms_, *flushed_;
 };
 
