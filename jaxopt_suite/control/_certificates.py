@@ -1,6 +1,6 @@
 """The proofs behind `SOLVED`, `INFEASIBLE` and `UNBOUNDED`."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,7 @@ from jaxopt_suite._numerics import largest
 from jaxopt_suite.control._local_model import (
     LocalModel,
     NewtonStep,
+    exact_newton_step,
     least_curvature,
     newton_step,
 )
@@ -20,6 +21,9 @@ from jaxopt_suite.control._optimality import Point
 
 # The multiples of the lengths at which a direction is tried, the likeliest first.
 _DISTANCES = 4.0 ** np.array(sorted(range(-10, 11), key=abs))
+# Curvatures, in multiples of their rounding in the formed Hessian. Under the first, QP
+# steps crawl. Under the second, a derivative has less than two digits.
+_NARROW, _SINGULAR = 2000, 16
 
 
 class Verdict(NamedTuple):
@@ -33,12 +37,21 @@ class Verdict(NamedTuple):
     y: Array
     newton: Array  # the Newton step
     noisy: Array  # the entries in which such steps have stopped shrinking
+    singular: Array  # whether x is solved, with a Hessian that rounding makes singular
 
 
 def no_verdict(point: Point) -> Verdict:
     """That on a point which was not examined."""
     no, zero = jnp.bool_(False), jnp.zeros_like(point.x)
-    return Verdict(no, no, point.active, no, point.x, point.y, zero, zero > 0)
+    return Verdict(no, no, point.active, no, point.x, point.y, zero, zero > 0, no)
+
+
+def _value_rounding(point: Point) -> Array:
+    """That of f. A sum of squares hides terms of size sqrt(x'Hx) in its residuals."""
+    eps, size = jnp.finfo(point.x.dtype).eps, abs(point.value)
+    curved = point.quadratic.map_entries(abs).curve(abs(point.x))
+    hidden = jnp.sqrt((abs(point.x) * curved).sum())
+    return eps * (10 * size + hidden * (jnp.sqrt(size) / 2 + eps * hidden))
 
 
 def _escape(
@@ -72,10 +85,9 @@ def _escape(
         + largest(point.y * point.row_scales.norm) / point.row_scales.norm,
     )
     row_terms = point.quadratic.map_entries(abs).rows(abs(point.x))
-    noise = (
-        jnp.where(feasible, abs(point.value), debt) + (abs(point.y) * row_terms).sum()
-    )
-    noise *= 10 * eps
+    noise = jnp.where(feasible, abs(point.value), debt)
+    noise = 10 * eps * (noise + (abs(point.y) * row_terms).sum())
+    noise += jnp.where(feasible & newton.definite, _value_rounding(point), 0)
     # Whether x may be on a saddle, which the QP's steps would never leave.
     trapped = point.passed | ((point.terms == 0) & ~model.unused).any()
 
@@ -119,6 +131,25 @@ def _escape(
     distances = jnp.asarray(_DISTANCES, length.dtype)
     better, x = jax.vmap(along_each, (None, None, 0))(directions, curvatures, distances)
     return better.any(), x.reshape(better.size, -1)[better.argmax()]
+
+
+def _follow_valley(local: LocalModel, newton: NewtonStep) -> tuple[Any, Array]:
+    """As `_escape`, along a narrow valley. Also says if the Hessian is singular."""
+    model, point = local.model, local.point
+    (d, curvature), rounding = exact_newton_step(local, newton), _value_rounding(point)
+
+    def gain(step_size: Array) -> tuple[Array, Array]:
+        x = jnp.clip(point.x + step_size * d, model.lb, model.ub)
+        value, rows = model.evaluate(x)
+        departure = abs(rows - point.rows) + point.row_tolerance
+        noise = rounding + (abs(newton.y) * departure).sum()
+        usable = (violation(model, rows) <= point.row_tolerance).all()
+        usable &= (abs(x - point.x) > point.x_tolerance).any() & jnp.isfinite(value)
+        return jnp.where(usable, point.value - value - noise, -jnp.inf), x
+
+    gains, x = jax.vmap(gain)(jnp.array([1, 1 / 4, 1 / 16], d.dtype))
+    falls = (gains.max() > 0) & (curvature < _NARROW)
+    return (falls, x[gains.argmax()]), curvature < _SINGULAR
 
 
 def examine(local: LocalModel, last: Verdict, penalty: Array, rtol: Array) -> Verdict:
@@ -167,10 +198,16 @@ def examine(local: LocalModel, last: Verdict, penalty: Array, rtol: Array) -> Ve
     # Beside a singularity the Newton step is short, however large the slope.
     unexplained = (abs(point.slope) > point.slope_tolerance).any()
     stay = jnp.bool_(False), point.x
+    descent, singular = lax.cond(
+        feasible & ~(newton.definite & short.all()),
+        lambda: vary_like(_follow_valley(local, newton), point),
+        lambda: vary_like((stay, jnp.bool_(False)), point),
+    )
     escapes, x = lax.cond(
-        jnp.where(feasible, ~newton.definite | stationary & unexplained, stationary),
+        jnp.where(feasible, ~newton.definite | stationary & unexplained, stationary)
+        & ~descent[0],
         lambda: vary_like(_escape(local, newton, penalty, rtol), point),
-        lambda: vary_like(stay, point),
+        lambda: descent,
     )
     polishes = feasible & newton.consistent & short.all() & ~escapes
     return Verdict(
@@ -182,6 +219,7 @@ def examine(local: LocalModel, last: Verdict, penalty: Array, rtol: Array) -> Ve
         y=jnp.where(polishes, newton.y, point.y),
         newton=d,
         noisy=noisy,
+        singular=stationary & singular,
     )
 
 

@@ -13,7 +13,7 @@ from jax import Array
 from jaxopt_suite._core import repeat, while_loop
 from jaxopt_suite._numerics import largest
 from jaxopt_suite._numerics.host_linalg import inverse_or_one
-from jaxopt_suite.control._model import Model, Quadratic
+from jaxopt_suite.control._model import Model, Quadratic, slope_fn
 from jaxopt_suite.control._optimality import Point
 from jaxopt_suite.control._scaling import row_mean
 
@@ -24,6 +24,7 @@ _ROW_ACCURACY = 0.25
 _ACTIVE_SET_CHANGES = 5
 _BISECTIONS = 7  # on the logarithm of a shift, which they find to 20%
 _INVERSE_ITERATIONS = 12
+_CONJUGATE_STEPS = 10  # about two for each eigenvalue that rounding has hidden
 
 
 class LocalModel(NamedTuple):
@@ -70,6 +71,8 @@ class NewtonStep(NamedTuple):
     rounding: Array  # how much of each entry of d may be due to rounding
     definite: Array  # whether the Hessian clearly is, along the active rows
     consistent: Array  # whether the step breaks no row, and y has the right signs
+    factors: Any  # of the Hessian, with the active rows weighted in
+    weights: Array  # W
 
 
 class _Refined(NamedTuple):
@@ -179,6 +182,8 @@ def newton_step(local: LocalModel) -> NewtonStep:
             rounding,
             definite,
             consistent,
+            factors,
+            weights,
         )
         return (active | added) & ~dropped, jnp.where(added, over, at_upper), found
 
@@ -188,13 +193,49 @@ def newton_step(local: LocalModel) -> NewtonStep:
         equality | (abs(point.y) * scales.norm > eps * scales.curvature)
     )
     no = jnp.bool_(False)
-    blank = NewtonStep(point.x, point.y, active, point.x, no, no)
+    blank = NewtonStep(
+        point.x, point.y, active, point.x, no, no, quadratic.blank_factors(), point.y
+    )
     return while_loop(
         lambda carry: ~carry[2].consistent,
         attempt,
         (active, point.y > 0, blank),
         max_steps=_ACTIVE_SET_CHANGES,
     )[2]
+
+
+def exact_newton_step(local: LocalModel, newton: NewtonStep) -> tuple[Array, Array]:
+    """Returns Newton's step by conjugate gradients, with `newton` as preconditioner.
+
+    Forming the Hessian rounds away its eigenvalues below eps, such as those of a fit on
+    an uncentred feature. Its products by automatic differentiation keep them to eps^2.
+    The second result is the least curvature met, over its rounding in the formed matrix.
+    """
+    model, point, quadratic = local.model, local.point, local.quadratic
+    eps, sizes = jnp.finfo(point.x.dtype).eps, quadratic.map_entries(abs)
+    gradient_fn = slope_fn(model.evaluate, 1, newton.y)
+    slope, hessian_fn = jax.linearize(lambda x: gradient_fn(x)[0], point.x)
+    # A slope of exactly 0 would explore no direction.
+    slope += eps**2 * sizes.curve(abs(point.x)) * _irregular(slope, 1.0)
+
+    def step(carry: tuple[Array, ...]) -> tuple[Array, ...]:
+        d, slope, direction, last_square, least = carry
+        descent, y = quadratic.solve(newton.factors, slope, 0 * newton.y)
+        slope += quadratic.columns(y)
+        square = -(slope * descent).sum()
+        direction = descent + square * inverse_or_one(last_square) * direction
+        image = hessian_fn(direction)
+        image += quadratic.columns(newton.weights * quadratic.rows(direction))
+        curvature = (direction * image).sum()
+        length = jnp.where(curvature > 0, square / curvature, 0)
+        rounding = eps * (abs(direction) * sizes.curve(abs(direction))).sum()
+        least = jnp.fmin(least, abs(curvature) / rounding)
+        return d + length * direction, slope + length * image, direction, square, least
+
+    zero = jnp.zeros_like(slope)
+    first = zero, slope, zero, zero.sum(), zero.sum() + jnp.inf
+    d, *_, least = repeat(_CONJUGATE_STEPS, step, first, newton)
+    return jnp.where(model.unused, 0, d), least
 
 
 def least_curvature(

@@ -54,6 +54,7 @@ def differentiable(
         """A row that is not active keeps its multiplier: 0, or its price."""
         x, y = point
         slope, (_, rows) = slope_fn(offsets, 1, y)(x)
+        slope += jnp.where(result.singular, jnp.nan, 0) * (x - found.x)
         # The factors leave the root as it is, and let the pivoting compare the rows.
         return (
             jnp.where(model.unused, x, slope / result.slope_scale),

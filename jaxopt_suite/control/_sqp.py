@@ -55,6 +55,7 @@ class Result(NamedTuple):
     row_scale: Array
     multiplier_scale: Array
     qp_steps: Array
+    singular: Array  # whether rounding leaves the derivative of x open
 
 
 class _Summary(NamedTuple):
@@ -355,5 +356,6 @@ def minimize(
             of_rows,
             of_y,
             last.search.qp_steps,
+            last.verdict.singular,
         ),
     )

@@ -267,6 +267,8 @@ def take_step(
     paid = (abs(tried.first.y) > 0.9 * penalty).any()
     left = paid * violation(model, point.rows + change)
     resolution = priced.noise + abs(priced.change) / 1000
+    # An overflow inside the QP is a failed step, and no fault of the user's functions.
+    finite |= ~jnp.isfinite(d.sum() + tried.first.y.sum())
     return Move(
         trial.x, y, trial.value, trial.rows, length, left, finite, resolution, state
     )

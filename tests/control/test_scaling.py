@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxopt_suite import control
+from jaxopt_suite import Status, control
 from tests.support import load_example
 
 
@@ -43,3 +43,29 @@ def test_the_corner_of_a_box_of_no_size_is_left_only_if_that_gains():
     np.testing.assert_allclose(solve(-1.0, False).check().x, [3, 3, 0], atol=1e-3)
     np.testing.assert_allclose(solve(-1.0, True).check().x, [2, 2, 2], atol=1e-3)
     np.testing.assert_array_equal(solve(1.0, False).check().x, 0)
+
+
+def test_a_fit_on_an_uncentred_feature_is_solved_or_has_no_derivative():
+    """The formed Hessian has lost the curvature along the valley to rounding."""
+
+    @jax.jit
+    def fit(features, y):
+        def solve(y):
+            found = control.solve_nlp(
+                lambda x: ((features @ x - y) ** 2).sum(), jnp.zeros(3)
+            )
+            return found.x, found.status
+
+        return jax.jvp(solve, (y,), (y,), has_aux=True)
+
+    u = np.linspace(-1, 1, 41)
+    y = np.float32(400 + 50 * u + 5 * u**2 + np.sin(35 * u))
+    kelvin, latitude = 295 + 5 * u, 40.7 + u / 25
+    for columns in ((kelvin, kelvin**2), (latitude, u**2), (1.7e9 + 2e6 * u, u**2)):
+        features = np.float32(np.column_stack([u**0, *columns]))
+        sizes = abs(features).max(0).astype(float)
+        exact = np.linalg.lstsq(features / sizes, y.astype(float))[0] / sizes
+        x, tangent, status = fit(features, y)
+        assert status == Status.SOLVED
+        np.testing.assert_allclose(x, exact, rtol=1e-2)
+        assert np.isnan(tangent).all() or np.allclose(tangent, exact, 2e-2, 0)

@@ -13,6 +13,7 @@ RARE = {
     "a column of noise, at its bound": ("kernel, admm", "float64", 11, 2587),
     "an inactive big-M row in a derivative": ("kernel, tiny", "float64", 12, 1009),
     "a ray that rounding has curved": ("kernel, medium", "float32", 32, 70944),
+    "the same, ended by a row": ("kernel, medium", "float32", 41, 59952),
     "a far vertex that hides a slope": ("kernel, medium", "float32", 32, 38290),
 }
 

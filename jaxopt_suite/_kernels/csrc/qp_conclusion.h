@@ -20,7 +20,12 @@ class Conclusion {
   Status from_point(const double* x, const double* y, const int32_t* states, int rounds,
                     Point& best) {
     polisher_.run(p_, x, y, states, std::min(rounds, polisher_.many_rounds()), best);
-    if (best.passes()) return kSolved;
+    if (best.passes()) {
+      // A far solution may lie on a ray that rounding has curved.
+      doubt_ = form_.precision.slope * kCancellation;
+      const bool far = p_.exact && largest(best.x, n_) > form_.precision.oversize;
+      return far && suggests_ray(best.x, 0) && proves_ray() ? kUnbounded : kSolved;
+    }
     copy(dx_, polisher_.dx, n_), copy(dy_, polisher_.dy, m_);
     double radius = rounds >= polisher_.many_rounds() || best.error() <= 1 ? 0 : 1;
     return from_step(dx_, dy_, radius, best, polisher_.slopes);
