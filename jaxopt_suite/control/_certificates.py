@@ -16,7 +16,7 @@ from jaxopt_suite.control._local_model import (
     least_curvature,
     newton_step,
 )
-from jaxopt_suite.control._model import Model, violation
+from jaxopt_suite.control._model import Model, slope_fn, violation
 from jaxopt_suite.control._optimality import Point
 
 # The multiples of the lengths at which a direction is tried, the likeliest first.
@@ -65,6 +65,9 @@ def _escape(
     model, point, length = local.model, local.point, local.length
     eps, feasible = jnp.finfo(length.dtype).eps, ~point.relaxed.any()
     signs = jnp.array([1, -1], length.dtype)
+    # A bound that only the objective pressed on does not hold the violation back.
+    pressed = (abs(newton.y) > abs(point.y) / 1000) | (model.lower == model.upper)
+    newton = newton._replace(active=newton.active & pressed)
     skipped = jnp.zeros((2, len(length)), length.dtype), jnp.full_like(signs, jnp.inf)
     directions, curvatures = lax.cond(
         newton.definite,
@@ -127,9 +130,11 @@ def _escape(
         falls |= (bends | slopes_down) & (distance > 1e-2)
         return falls & jnp.isfinite(value + excess.sum()), x
 
-    along_each = jax.vmap(probe, (0, 0, None))
-    distances = jnp.asarray(_DISTANCES, length.dtype)
-    better, x = jax.vmap(along_each, (None, None, 0))(directions, curvatures, distances)
+    # Where the violation is concave, it tells its own distance: that which halves it.
+    own = jnp.where(~feasible & (curvatures < 0), jnp.sqrt(debt / -curvatures), 1)
+    distances = jnp.outer(jnp.asarray(_DISTANCES, length.dtype), jnp.ones_like(own))
+    along_each = jax.vmap(jax.vmap(probe), (None, None, 0))
+    better, x = along_each(directions, curvatures, jnp.vstack([own, distances]))
     return better.any(), x.reshape(better.size, -1)[better.argmax()]
 
 
@@ -150,6 +155,23 @@ def _follow_valley(local: LocalModel, newton: NewtonStep) -> tuple[Any, Array]:
     gains, x = jax.vmap(gain)(jnp.array([1, 1 / 4, 1 / 16], d.dtype))
     falls = (gains.max() > 0) & (curvature < _NARROW)
     return (falls, x[gains.argmax()]), curvature < _SINGULAR
+
+
+def _curvature_fades(local: LocalModel, d: Array, y: Array, rtol: Array) -> Array:
+    """Whether a Newton step is short only as it starts beside a singularity.
+
+    The curvature of x log x or sqrt(x) near 0 is gone by the end of the step, and the
+    slope is not. At a minimum, even of a high power, a step leaves under 1/e of it.
+    """
+    model, point = local.model, local.point
+    gradient_fn = slope_fn(model.evaluate, 1, y)
+    x = jnp.clip(point.x + d, model.lb, model.ub)
+    slope, curved = jax.jvp(lambda x: gradient_fn(x)[0], (x,), (d,))
+    change = abs(curved - point.quadratic.curve(d))
+    fades = change > point.quadratic.map_entries(abs).curve(abs(d)) / 4
+    before = abs(point.quadratic.gradient + point.quadratic.columns(y))
+    remains = abs(slope) > jnp.maximum(np.exp(-1) * before, rtol * point.terms)
+    return (fades & remains & jnp.isfinite(slope) & ~model.unused).any()
 
 
 def examine(local: LocalModel, last: Verdict, penalty: Array, rtol: Array) -> Verdict:
@@ -184,6 +206,7 @@ def examine(local: LocalModel, last: Verdict, penalty: Array, rtol: Array) -> Ve
     magnitude = local.quadratic.unpool(local.quadratic.pool(abs(point.x)))
     coarse = (abs(d) > 4 * rtol * magnitude + rounding) & (2 * abs(d) < magnitude)
     converged &= last.jump | ~coarse.any()
+    converged &= ~_curvature_fades(local, d, newton.y, rtol)
     slack = jnp.minimum(*local.slacks(point.rows))
     converged &= (slack <= 2 * point.row_tolerance).all(where=newton.active)
 

@@ -209,7 +209,7 @@ def exact_newton_step(local: LocalModel, newton: NewtonStep) -> tuple[Array, Arr
 
     Forming the Hessian rounds away its eigenvalues below eps, such as those of a fit on
     an uncentred feature. Its products by automatic differentiation keep them to eps^2.
-    The second result is the least curvature met, over its rounding in the formed matrix.
+    The second result is the least curvature met, over its rounding in that matrix.
     """
     model, point, quadratic = local.model, local.point, local.quadratic
     eps, sizes = jnp.finfo(point.x.dtype).eps, quadratic.map_entries(abs)

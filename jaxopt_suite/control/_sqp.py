@@ -254,7 +254,16 @@ def _step(model: Model, tolerances: Tolerances, reach: Array, state: _State) -> 
         lambda: vary_like(no_verdict(moved), state),
     )
 
-    stuck = _needs_higher_penalty(state, scales, moved, left, rtol)
+    # A conflict is not proven while an earlier point is better in every row.
+    earlier = state.least.broken
+    outdone = (earlier <= moved.broken).all() & (2 * earlier < moved.broken).any()
+    outdone &= verdict.infeasible
+    back = verdict._replace(
+        infeasible=~outdone, jump=outdone, x=state.least.x, y=state.least.y
+    )
+    verdict = optax.tree.where(outdone, back, verdict)
+
+    stuck = outdone | _needs_higher_penalty(state, scales, moved, left, rtol)
     hidden = moved.passed | (moved.stationarity <= rtol) & (moved.infeasibility <= rtol)
     focus = jnp.maximum(search.focus / 100, eps)
     search = search._replace(

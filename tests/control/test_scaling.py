@@ -69,3 +69,38 @@ def test_a_fit_on_an_uncentred_feature_is_solved_or_has_no_derivative():
         assert status == Status.SOLVED
         np.testing.assert_allclose(x, exact, rtol=1e-2)
         assert np.isnan(tangent).all() or np.allclose(tangent, exact, 2e-2, 0)
+
+
+@pytest.mark.usefixtures("x64")
+def test_a_can_of_any_volume_is_feasible():
+    """At a radius of 0 the violation has a saddle, and the objective holds x there."""
+
+    @jax.jit
+    def design(volume, lid, side):
+        return control.solve_nlp(
+            lambda x: 2 * jnp.pi * x[0] * (lid * x[0] + side * x[1]),
+            jnp.ones(2),
+            eq_fn=lambda x: jnp.pi * x[0] ** 2 * x[1] - volume,
+            lb=0.0,
+        )
+
+    cans = (5e-4, 1, 1), (5000, 300, 1), (2.427e-5, 2.2, 3.5), (6.679e-9, 0.316, 0.152)
+    for volume, lid, side in np.array(cans):
+        radius = (volume * side / lid / 2 / np.pi) ** (1 / 3)
+        found = design(volume, lid, side).check()
+        np.testing.assert_allclose(found.x[0], radius, rtol=1e-6)
+
+
+def test_the_curvature_beside_a_singularity_excuses_no_slope():
+    @jax.jit
+    def softmin(costs):
+        return control.solve_nlp(
+            lambda x: x @ (costs + jnp.log(x)),
+            jnp.ones(5) / 5,
+            eq_fn=lambda x: x.sum() - 1,
+            lb=1e-12,
+        )
+
+    for costs in np.random.default_rng(0).uniform(0, 25, (20, 5)).astype(np.float32):
+        found = softmin(costs).check()
+        np.testing.assert_allclose(found.x, jax.nn.softmax(-costs), atol=1e-4)
