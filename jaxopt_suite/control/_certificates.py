@@ -56,11 +56,11 @@ def _value_rounding(point: Point) -> Array:
 
 def _escape(
     local: LocalModel, newton: NewtonStep, penalty: Array, rtol: Array
-) -> tuple[Array, Array]:
+) -> tuple[tuple[Array, Array], Array]:
     """Looks for a better point along directions in which the model does not rise.
 
     Returns whether there is one, and it. Better is a lower objective at a feasible
-    point, and else a lower violation.
+    point, and else a lower violation. Also returns whether the violation is concave.
     """
     model, point, length = local.model, local.point, local.length
     eps, feasible = jnp.finfo(length.dtype).eps, ~point.relaxed.any()
@@ -135,7 +135,8 @@ def _escape(
     distances = jnp.outer(jnp.asarray(_DISTANCES, length.dtype), jnp.ones_like(own))
     along_each = jax.vmap(jax.vmap(probe), (None, None, 0))
     better, x = along_each(directions, curvatures, jnp.vstack([own, distances]))
-    return better.any(), x.reshape(better.size, -1)[better.argmax()]
+    concave = ~feasible & (curvatures < -debt / 10).any()
+    return (better.any(), x.reshape(better.size, -1)[better.argmax()]), concave
 
 
 def _follow_valley(local: LocalModel, newton: NewtonStep) -> tuple[Any, Array]:
@@ -207,6 +208,13 @@ def examine(local: LocalModel, last: Verdict, penalty: Array, rtol: Array) -> Ve
     coarse = (abs(d) > 4 * rtol * magnitude + rounding) & (2 * abs(d) < magnitude)
     converged &= last.jump | ~coarse.any()
     converged &= ~_curvature_fades(local, d, newton.y, rtol)
+    # The Hessian was taken with the old multipliers, so the step must not undo them.
+    sizes = point.quadratic.map_entries(abs)
+    blur = point.slope_tolerance + sizes.curve(
+        jnp.finfo(d.dtype).eps * 16 * abs(point.x)
+    )
+    change = abs(point.quadratic.columns(newton.y - point.y))
+    converged &= (change <= blur + point.terms / 2).all(where=~model.unused)
     slack = jnp.minimum(*local.slacks(point.rows))
     converged &= (slack <= 2 * point.row_tolerance).all(where=newton.active)
 
@@ -226,16 +234,16 @@ def examine(local: LocalModel, last: Verdict, penalty: Array, rtol: Array) -> Ve
         lambda: vary_like(_follow_valley(local, newton), point),
         lambda: vary_like((stay, jnp.bool_(False)), point),
     )
-    escapes, x = lax.cond(
+    (escapes, x), concave = lax.cond(
         jnp.where(feasible, ~newton.definite | stationary & unexplained, stationary)
         & ~descent[0],
         lambda: vary_like(_escape(local, newton, penalty, rtol), point),
-        lambda: descent,
+        lambda: vary_like((descent, jnp.bool_(False)), point),
     )
     polishes = feasible & newton.consistent & short.all() & ~escapes
     return Verdict(
         solved=stationary & feasible & ~escapes,
-        infeasible=stationary & ~feasible & ~escapes,
+        infeasible=stationary & ~feasible & ~escapes & ~concave,
         active=jnp.where(newton.consistent, newton.active, point.active),
         jump=escapes | polishes,
         x=jnp.where(escapes, x, jnp.clip(point.x + d, model.lb, model.ub)),

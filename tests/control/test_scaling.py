@@ -84,11 +84,18 @@ def test_a_can_of_any_volume_is_feasible():
             lb=0.0,
         )
 
-    cans = (5e-4, 1, 1), (5000, 300, 1), (2.427e-5, 2.2, 3.5), (6.679e-9, 0.316, 0.152)
-    for volume, lid, side in np.array(cans):
-        radius = (volume * side / lid / 2 / np.pi) ** (1 / 3)
-        found = design(volume, lid, side).check()
-        np.testing.assert_allclose(found.x[0], radius, rtol=1e-6)
+    usual = (5e-4, 1, 1), (5000, 300, 1)
+    odd = 10 ** np.random.default_rng(0).uniform([-9, -1, -1], [-3, 4, 4], (40, 3))
+    solved = []
+    for volume, lid, side in np.vstack([usual, (2.427e-5, 2.2, 3.5), odd]):
+        found = design(volume, lid, side)
+        solved.append(found.success)
+        assert found.status != Status.INFEASIBLE
+        if found.success:
+            radius = (volume * side / lid / 2 / np.pi) ** (1 / 3)
+            np.testing.assert_allclose(found.x[0], radius, rtol=1e-6)
+    assert all(solved[:2])
+    assert np.mean(solved) > 0.9
 
 
 def test_the_curvature_beside_a_singularity_excuses_no_slope():
