@@ -37,13 +37,16 @@ class Verdict(NamedTuple):
     y: Array
     newton: Array  # the Newton step
     noisy: Array  # the entries in which such steps have stopped shrinking
+    row_error: Array  # of the active rows, relative to their tolerances
     singular: Array  # whether x is solved, with a Hessian that rounding makes singular
 
 
 def no_verdict(point: Point) -> Verdict:
     """That on a point which was not examined."""
     no, zero = jnp.bool_(False), jnp.zeros_like(point.x)
-    return Verdict(no, no, point.active, no, point.x, point.y, zero, zero > 0, no)
+    return Verdict(
+        no, no, point.active, no, point.x, point.y, zero, zero > 0, 0 * point.value, no
+    )
 
 
 def _value_rounding(point: Point) -> Array:
@@ -194,11 +197,16 @@ def examine(local: LocalModel, last: Verdict, penalty: Array, rtol: Array) -> Ve
     reversal = (jnp.sign(d) * jnp.sign(last.newton) < 0) & (
         abs(d) > abs(last.newton) / 2
     )
+    slack = jnp.minimum(*local.slacks(point.rows))
+    row_error = largest(
+        jnp.where(newton.active, jnp.nan_to_num(slack / point.row_tolerance), 0)
+    )
     noisy = (
         (abs(d) <= jnp.sqrt(rtol) * point.size + noise)
         & (last.noisy | reversal)
         & point.passed
         & newton.consistent
+        & (row_error <= 2 * last.row_error)  # or the last step was only inexact
     )
     rounding = local.quadratic.unpool(local.quadratic.pool(newton.rounding))
     converged = point.passed & ((abs(d) <= point.x_tolerance + rounding) | noisy).all()
@@ -215,7 +223,6 @@ def examine(local: LocalModel, last: Verdict, penalty: Array, rtol: Array) -> Ve
     )
     change = abs(point.quadratic.columns(newton.y - point.y))
     converged &= (change <= blur + point.terms / 2).all(where=~model.unused)
-    slack = jnp.minimum(*local.slacks(point.rows))
     converged &= (slack <= 2 * point.row_tolerance).all(where=newton.active)
 
     penalized = jnp.where(point.relaxed, point.y, 0)
@@ -250,6 +257,7 @@ def examine(local: LocalModel, last: Verdict, penalty: Array, rtol: Array) -> Ve
         y=jnp.where(polishes, newton.y, point.y),
         newton=d,
         noisy=noisy,
+        row_error=row_error,
         singular=stationary & singular,
     )
 
