@@ -76,7 +76,14 @@ def _dense_lu(matvec: _Solve, zero: Array) -> tuple[_Solve, _Solve]:
 
     def solver(trans: int) -> _Solve:
         solve = one_at_a_time(lambda f, rhs: jax.scipy.linalg.lu_solve(f, rhs, trans))
-        return lambda rhs: solve(factors, rhs)
+        operator = matrix.T if trans else matrix
+
+        def refined(rhs: Array) -> Array:
+            """One refinement gives small entries their digits too (Skeel, 1980)."""
+            x = solve(factors, rhs)
+            return x + solve(factors, rhs - jnp.dot(operator, x, precision="highest"))
+
+        return refined
 
     return solver(0), solver(1)
 

@@ -24,6 +24,9 @@ _DISTANCES = 4.0 ** np.array(sorted(range(-10, 11), key=abs))
 # Curvatures, in multiples of their rounding in the formed Hessian. Under the first, QP
 # steps crawl. Under the second, a derivative has less than two digits.
 _NARROW, _SINGULAR = 2000, 16
+# Newton steps within the tolerance, for a variable near a singularity. Each goes only
+# this far towards a bound, where its derivatives may overflow.
+_MOST_EXTRA_STEPS, _FRACTION_TO_BOUNDARY = 16, 0.99
 
 
 class Verdict(NamedTuple):
@@ -38,6 +41,7 @@ class Verdict(NamedTuple):
     newton: Array  # the Newton step
     noisy: Array  # the entries in which such steps have stopped shrinking
     row_error: Array  # of the active rows, relative to their tolerances
+    extra_steps: Array  # taken within the tolerance, as the curvature still changed
     singular: Array  # whether x is solved, with a Hessian that rounding makes singular
 
 
@@ -45,7 +49,17 @@ def no_verdict(point: Point) -> Verdict:
     """That on a point which was not examined."""
     no, zero = jnp.bool_(False), jnp.zeros_like(point.x)
     return Verdict(
-        no, no, point.active, no, point.x, point.y, zero, zero > 0, 0 * point.value, no
+        no,
+        no,
+        point.active,
+        no,
+        point.x,
+        point.y,
+        zero,
+        zero > 0,
+        0 * point.value,
+        jnp.int32(0),
+        no,
     )
 
 
@@ -161,21 +175,26 @@ def _follow_valley(local: LocalModel, newton: NewtonStep) -> tuple[Any, Array]:
     return (falls, x[gains.argmax()]), curvature < _SINGULAR
 
 
-def _curvature_fades(local: LocalModel, d: Array, y: Array, rtol: Array) -> Array:
-    """Whether a Newton step is short only as it starts beside a singularity.
+def _beside_a_singularity(
+    local: LocalModel, d: Array, y: Array, rtol: Array
+) -> tuple[Array, Array]:
+    """Tests a Newton step at its end, as x log x or sqrt(x) near 0 make it too short.
 
-    The curvature of x log x or sqrt(x) near 0 is gone by the end of the step, and the
-    slope is not. At a minimum, even of a high power, a step leaves under 1/e of it.
+    Returns whether the curvature changes by more than the tolerance along it, and
+    whether the slope then also remains. At a minimum of a high power only the first
+    holds, as a step leaves under 1/e of the slope.
     """
-    model, point = local.model, local.point
+    model, point, quadratic = local.model, local.point, local.quadratic
     gradient_fn = slope_fn(model.evaluate, 1, y)
     x = jnp.clip(point.x + d, model.lb, model.ub)
     slope, curved = jax.jvp(lambda x: gradient_fn(x)[0], (x,), (d,))
-    change = abs(curved - point.quadratic.curve(d))
-    fades = change > point.quadratic.map_entries(abs).curve(abs(d)) / 4
-    before = abs(point.quadratic.gradient + point.quadratic.columns(y))
+    change = abs(curved - quadratic.curve(d))
+    terms = quadratic.map_entries(abs).curve(abs(d))
+    before = abs(quadratic.gradient + quadratic.columns(y))
+    counted = jnp.isfinite(slope) & ~model.unused
+    changes = ~(change <= 10 * rtol * terms) & (before > rtol * point.terms)
     remains = abs(slope) > jnp.maximum(np.exp(-1) * before, rtol * point.terms)
-    return (fades & remains & jnp.isfinite(slope) & ~model.unused).any()
+    return (counted & changes).any(), (counted & (change > terms / 4) & remains).any()
 
 
 def examine(local: LocalModel, last: Verdict, penalty: Array, rtol: Array) -> Verdict:
@@ -215,7 +234,9 @@ def examine(local: LocalModel, last: Verdict, penalty: Array, rtol: Array) -> Ve
     magnitude = local.quadratic.unpool(local.quadratic.pool(abs(point.x)))
     coarse = (abs(d) > 4 * rtol * magnitude + rounding) & (2 * abs(d) < magnitude)
     converged &= last.jump | ~coarse.any()
-    converged &= ~_curvature_fades(local, d, newton.y, rtol)
+    changes, remains = _beside_a_singularity(local, d, newton.y, rtol)
+    extra_steps = last.extra_steps + (converged & changes & ~remains)
+    converged &= ~remains & (~changes | (extra_steps > _MOST_EXTRA_STEPS))
     # The Hessian was taken with the old multipliers, so the step must not undo them.
     sizes = point.quadratic.map_entries(abs)
     blur = point.slope_tolerance + sizes.curve(
@@ -248,15 +269,19 @@ def examine(local: LocalModel, last: Verdict, penalty: Array, rtol: Array) -> Ve
         lambda: vary_like((descent, jnp.bool_(False)), point),
     )
     polishes = feasible & newton.consistent & short.all() & ~escapes
+    gap = jnp.where(d < 0, point.x - model.lb, model.ub - point.x)
+    reached = jnp.where(changes, _FRACTION_TO_BOUNDARY * gap, jnp.inf)
+    moved = jnp.clip(point.x + jnp.clip(d, -reached, reached), model.lb, model.ub)
     return Verdict(
         solved=stationary & feasible & ~escapes,
         infeasible=stationary & ~feasible & ~escapes & ~concave,
         active=jnp.where(newton.consistent, newton.active, point.active),
         jump=escapes | polishes,
-        x=jnp.where(escapes, x, jnp.clip(point.x + d, model.lb, model.ub)),
+        x=jnp.where(escapes, x, moved),
         y=jnp.where(polishes, newton.y, point.y),
         newton=d,
         noisy=noisy,
+        extra_steps=extra_steps,
         row_error=row_error,
         singular=stationary & singular,
     )

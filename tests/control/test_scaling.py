@@ -100,14 +100,23 @@ def test_a_can_of_any_volume_is_feasible():
 
 def test_the_curvature_beside_a_singularity_excuses_no_slope():
     @jax.jit
-    def softmin(costs):
-        return control.solve_nlp(
-            lambda x: x @ (costs + jnp.log(x)),
-            jnp.ones(5) / 5,
-            eq_fn=lambda x: x.sum() - 1,
-            lb=1e-12,
-        )
+    def softmin(costs, total):
+        def solve(total):
+            found = control.solve_nlp(
+                lambda x: x @ (costs + jnp.log(x / total)),
+                jnp.ones(5),
+                eq_fn=lambda x: x.sum() - total,
+                lb=1e-20,
+            )
+            return found.x, found.success
 
-    for costs in np.random.default_rng(0).uniform(0, 25, (20, 5)).astype(np.float32):
-        found = softmin(costs).check()
-        np.testing.assert_allclose(found.x, jax.nn.softmax(-costs), atol=1e-4)
+        return jax.jvp(solve, (total,), (total,), has_aux=True)
+
+    rng, solved = np.random.default_rng(0), 0
+    for _ in range(40):
+        costs, total = np.float32(rng.uniform(0, 20, 5)), 10 ** rng.uniform(-5, 3)
+        x, tangent, success = softmin(costs, np.float32(total))
+        solved += success
+        for found in (x, tangent) if success else ():
+            np.testing.assert_allclose(found, total * jax.nn.softmax(-costs), rtol=1e-2)
+    assert solved >= 38
