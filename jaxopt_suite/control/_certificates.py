@@ -287,6 +287,15 @@ def examine(local: LocalModel, last: Verdict, penalty: Array, rtol: Array) -> Ve
     )
 
 
+def on_plateau(model: Model, point: Point, start: Array) -> Array:
+    """Whether a variable has moved to where it has lost all effect, as by underflow."""
+    sizes, x = point.quadratic.map_entries(abs), point.x
+    in_rows = sizes.columns((model.soft | model.exact).astype(x.dtype))
+    flat = point.terms + sizes.curve(jnp.ones_like(x)) + in_rows == 0
+    inside = (model.lb < x) & (x < model.ub) & ~model.unused
+    return (flat & inside & (x != start)).any() & (point.value != 0)
+
+
 def is_unbounded(
     model: Model, point: Point, step: Array, start: Array, reach: Array
 ) -> Array:
@@ -307,6 +316,7 @@ def is_unbounded(
         value, rows = model.evaluate(jnp.clip(x, model.lb, model.ub))
         slope = (point.quadratic.gradient * ray).sum()
         falls = (slope < 0) & (value <= point.value + distance * slope / 2)
+        falls &= value < point.value - abs(point.value)  # unlike a plateau's rounding
         drift = point.quadratic.map_entries(abs).rows(abs(x))
         allowed = 100 * eps * drift + point.row_tolerance
         # On curved rows there is no ray, but the iterates themselves go that far.

@@ -24,6 +24,7 @@ from jaxopt_suite.control._certificates import (
     examine,
     is_unbounded,
     no_verdict,
+    on_plateau,
 )
 from jaxopt_suite.control._local_model import local_model
 from jaxopt_suite.control._model import Model, Quadratic
@@ -314,11 +315,15 @@ def minimize(
     reach = jnp.maximum(first.scales.length + abs(first.point.x), 1)
     bounds = jnp.concatenate([model.lower, model.upper])
     empty = (model.lb > model.ub) | (model.lb == jnp.inf) | (model.ub == -jnp.inf)
+    farthest = jnp.finfo(x.dtype).eps ** -1.75  # as in `is_unbounded`
     most_raises = 2 * jnp.finfo(x.dtype).precision
 
     def report(state: _State) -> Report:
         point, search, verdict = state.point, state.search, state.verdict
         stalled = (search.failures >= _PATIENCE) & ~verdict.jump
+        diverged = largest((point.x - tolerances.start) / reach) > farthest
+        plateau = on_plateau(model, point, tolerances.start)
+        plateau = verdict.solved & (plateau | verdict.singular & diverged)
         status = first_status(
             (jnp.isnan(bounds).any(), Status.NON_FINITE),
             (~((rtol >= 0) & (atol >= 0)), Status.INVALID_INPUT),
@@ -327,11 +332,11 @@ def minimize(
             (state.unbounded, Status.UNBOUNDED),
             (verdict.infeasible & (state.least.total > 0), Status.INFEASIBLE),
             (
-                stalled | verdict.infeasible | (state.raises > most_raises),
+                stalled | plateau | verdict.infeasible | (state.raises > most_raises),
                 Status.STALLED,
             ),
         )
-        solved = verdict.solved | any_point & ~point.broken.any()
+        solved = verdict.solved & ~plateau | any_point & ~point.broken.any()
         passed = jnp.where(solved, point.residual, -1)
         return Report((), point.value, point.residual, passed, status)
 

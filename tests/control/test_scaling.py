@@ -120,3 +120,25 @@ def test_the_curvature_beside_a_singularity_excuses_no_slope():
         for found in (x, tangent) if success else ():
             np.testing.assert_allclose(found, total * jax.nn.softmax(-costs), rtol=1e-2)
     assert solved >= 38
+
+
+@pytest.mark.usefixtures("x64")
+def test_a_peak_that_runs_off_to_a_plateau_is_neither_unbounded_nor_solved():
+    t = np.linspace(400, 700, 60)
+
+    @jax.jit
+    def fit(y, start):
+        def loss(x):
+            return ((x[0] * jnp.exp(-(((t - x[1]) / x[2]) ** 2) / 2) - y) ** 2).sum()
+
+        return control.solve_nlp(loss, start)
+
+    rng = np.random.default_rng(0)
+    for _ in range(200):
+        y = np.exp(-(((t - 500) / 15) ** 2) / 2) + rng.normal(0, 0.02, 60)
+        start = rng.uniform([0.3, 580, 5], [3, 700, 10])
+        found = fit(y / 100, start * [0.01, 1, 1])
+        assert found.status != Status.UNBOUNDED
+        height, centre, width = np.array(found.x)
+        fitted = height * np.exp(-(((t - centre) / width) ** 2) / 2)
+        assert not found.success or fitted.any()
