@@ -9,7 +9,10 @@ from jax import Array, lax
 
 from jaxopt_suite._kernels import vary_like
 from jaxopt_suite._numerics import largest
+from jaxopt_suite._numerics.valleys import may_hide_a_slope, value_rounding
 from jaxopt_suite.control._local_model import (
+    NARROW,
+    SINGULAR,
     LocalModel,
     NewtonStep,
     exact_newton_step,
@@ -21,9 +24,6 @@ from jaxopt_suite.control._optimality import Point
 
 # The multiples of the lengths at which a direction is tried, the likeliest first.
 _DISTANCES = 4.0 ** np.array(sorted(range(-10, 11), key=abs))
-# Curvatures, in multiples of their rounding in the formed Hessian. Under the first, QP
-# steps crawl. Under the second, a derivative has less than two digits.
-_NARROW, _SINGULAR = 2000, 16
 # Newton steps within the tolerance, for a variable near a singularity. Each goes only
 # this far towards a bound, where its derivatives may overflow.
 _MOST_EXTRA_STEPS, _FRACTION_TO_BOUNDARY = 16, 0.99
@@ -63,12 +63,8 @@ def no_verdict(point: Point) -> Verdict:
     )
 
 
-def _value_rounding(point: Point) -> Array:
-    """That of f. A sum of squares hides terms of size sqrt(x'Hx) in its residuals."""
-    eps, size = jnp.finfo(point.x.dtype).eps, abs(point.value)
-    curved = point.quadratic.map_entries(abs).curve(abs(point.x))
-    hidden = jnp.sqrt((abs(point.x) * curved).sum())
-    return eps * (10 * size + hidden * (jnp.sqrt(size) / 2 + eps * hidden))
+def _stiffness(point: Point) -> Array:
+    return (abs(point.x) * point.quadratic.map_entries(abs).curve(abs(point.x))).sum()
 
 
 def _escape(
@@ -107,7 +103,9 @@ def _escape(
     row_terms = point.quadratic.map_entries(abs).rows(abs(point.x))
     noise = jnp.where(feasible, abs(point.value), debt)
     noise = 10 * eps * (noise + (abs(point.y) * row_terms).sum())
-    noise += jnp.where(feasible & newton.definite, _value_rounding(point), 0)
+    noise += jnp.where(
+        feasible & newton.definite, value_rounding(point.value, _stiffness(point)), 0
+    )
     # Whether x may be on a saddle, which the QP's steps would never leave.
     trapped = point.passed | ((point.terms == 0) & ~model.unused).any()
 
@@ -156,10 +154,15 @@ def _escape(
     return (better.any(), x.reshape(better.size, -1)[better.argmax()]), concave
 
 
-def _follow_valley(local: LocalModel, newton: NewtonStep) -> tuple[Any, Array]:
-    """As `_escape`, along a narrow valley. Also says if the Hessian is singular."""
+def _follow_valley(local: LocalModel, newton: NewtonStep) -> tuple[Any, ...]:
+    """As `_escape`, along a narrow valley.
+
+    Also returns whether the Hessian is singular to rounding, and whether the valley may
+    slope. A curved one may do so although no straight step gains anything.
+    """
     model, point = local.model, local.point
-    (d, curvature), rounding = exact_newton_step(local, newton), _value_rounding(point)
+    d, curvature, promise, flattest, least = exact_newton_step(local, newton)
+    rounding = value_rounding(point.value, _stiffness(point))
 
     def gain(step_size: Array) -> tuple[Array, Array]:
         x = jnp.clip(point.x + step_size * d, model.lb, model.ub)
@@ -170,9 +173,22 @@ def _follow_valley(local: LocalModel, newton: NewtonStep) -> tuple[Any, Array]:
         usable &= (abs(x - point.x) > point.x_tolerance).any() & jnp.isfinite(value)
         return jnp.where(usable, point.value - value - noise, -jnp.inf), x
 
+    def inside_bounds(x: Array) -> Array:
+        inside = ((model.lb <= x) & (x <= model.ub)).all()
+        return model.evaluate(jnp.where(inside, x, point.x))[0]
+
     gains, x = jax.vmap(gain)(jnp.array([1, 1 / 4, 1 / 16], d.dtype))
-    falls = (gains.max() > 0) & (curvature < _NARROW)
-    return (falls, x[gains.argmax()]), curvature < _SINGULAR
+    falls = (gains.max() > 0) & (curvature < NARROW)
+    slopes = promise > 2 * rounding + (abs(newton.y) * point.row_tolerance).sum()
+    slopes |= ~newton.y.any() & may_hide_a_slope(
+        inside_bounds,
+        point.x,
+        point.value,
+        _stiffness(point),
+        flattest,
+        least,
+    )
+    return (falls, x[gains.argmax()]), curvature < SINGULAR, slopes
 
 
 def _beside_a_singularity(
@@ -257,10 +273,10 @@ def examine(local: LocalModel, last: Verdict, penalty: Array, rtol: Array) -> Ve
     # Beside a singularity the Newton step is short, however large the slope.
     unexplained = (abs(point.slope) > point.slope_tolerance).any()
     stay = jnp.bool_(False), point.x
-    descent, singular = lax.cond(
+    descent, singular, slopes = lax.cond(
         feasible & ~(newton.definite & short.all()),
         lambda: vary_like(_follow_valley(local, newton), point),
-        lambda: vary_like((stay, jnp.bool_(False)), point),
+        lambda: vary_like((stay, jnp.bool_(False), jnp.bool_(False)), point),
     )
     (escapes, x), concave = lax.cond(
         jnp.where(feasible, ~newton.definite | stationary & unexplained, stationary)
@@ -273,7 +289,7 @@ def examine(local: LocalModel, last: Verdict, penalty: Array, rtol: Array) -> Ve
     reached = jnp.where(changes, _FRACTION_TO_BOUNDARY * gap, jnp.inf)
     moved = jnp.clip(point.x + jnp.clip(d, -reached, reached), model.lb, model.ub)
     return Verdict(
-        solved=stationary & feasible & ~escapes,
+        solved=stationary & feasible & ~escapes & ~slopes,
         infeasible=stationary & ~feasible & ~escapes & ~concave,
         active=jnp.where(newton.consistent, newton.active, point.active),
         jump=escapes | polishes,
@@ -291,7 +307,10 @@ def on_plateau(model: Model, point: Point, start: Array) -> Array:
     """Whether a variable has moved to where it has lost all effect, as by underflow."""
     sizes, x = point.quadratic.map_entries(abs), point.x
     in_rows = sizes.columns((model.soft | model.exact).astype(x.dtype))
-    flat = point.terms + sizes.curve(jnp.ones_like(x)) + in_rows == 0
+    size = abs(x) + abs(start) + point.size
+    effect = size * (point.terms + size * point.quadratic.diagonal())
+    noticed = jnp.finfo(x.dtype).eps * jnp.minimum(abs(point.value), point.curvature)
+    flat = (effect <= noticed) & (in_rows == 0)
     inside = (model.lb < x) & (x < model.ub) & ~model.unused
     return (flat & inside & (x != start)).any() & (point.value != 0)
 

@@ -25,6 +25,9 @@ _ACTIVE_SET_CHANGES = 5
 _BISECTIONS = 7  # on the logarithm of a shift, which they find to 20%
 _INVERSE_ITERATIONS = 12
 _CONJUGATE_STEPS = 10  # about two for each eigenvalue that rounding has hidden
+# Curvatures, in multiples of their rounding in the formed Hessian. Under the first, QP
+# steps crawl. Under the second, a derivative has less than two digits.
+NARROW, SINGULAR = 2000, 16
 
 
 class LocalModel(NamedTuple):
@@ -204,12 +207,21 @@ def newton_step(local: LocalModel) -> NewtonStep:
     )[2]
 
 
-def exact_newton_step(local: LocalModel, newton: NewtonStep) -> tuple[Array, Array]:
-    """Returns Newton's step by conjugate gradients, with `newton` as preconditioner.
+class ExactStep(NamedTuple):
+    """Newton's step from exact products with the Hessian."""
+
+    d: Array
+    curvature: Array  # the least that was met, over its rounding in the formed Hessian
+    promise: Array  # the most gain along a narrow valley, within the variables' sizes
+    flattest: Array  # a direction of those sizes
+    least: Array  # the curvature along it
+
+
+def exact_newton_step(local: LocalModel, newton: NewtonStep) -> ExactStep:
+    """Runs conjugate gradients, with the factors of `newton` as preconditioner.
 
     Forming the Hessian rounds away its eigenvalues below eps, such as those of a fit on
     an uncentred feature. Its products by automatic differentiation keep them to eps^2.
-    The second result is the least curvature met, over its rounding in that matrix.
     """
     model, point, quadratic = local.model, local.point, local.quadratic
     eps, sizes = jnp.finfo(point.x.dtype).eps, quadratic.map_entries(abs)
@@ -218,8 +230,13 @@ def exact_newton_step(local: LocalModel, newton: NewtonStep) -> tuple[Array, Arr
     # A slope of exactly 0 would explore no direction.
     slope += eps**2 * sizes.curve(abs(point.x)) * _irregular(slope, 1.0)
 
-    def step(carry: tuple[Array, ...]) -> tuple[Array, ...]:
-        d, slope, direction, last_square, least = carry
+    # The slope is scaled up to the variables' sizes, so that its squares stay in range.
+    descent = quadratic.solve(newton.factors, slope, 0 * newton.y)[0]
+    sized = abs(point.x) + point.x_tolerance
+    unit = inverse_or_one(largest(descent / sized))
+
+    def step(carry: tuple[Any, ...]) -> tuple[Any, ...]:
+        found, slope, direction, last_square = carry
         descent, y = quadratic.solve(newton.factors, slope, 0 * newton.y)
         slope += quadratic.columns(y)
         square = -(slope * descent).sum()
@@ -229,13 +246,30 @@ def exact_newton_step(local: LocalModel, newton: NewtonStep) -> tuple[Array, Arr
         curvature = (direction * image).sum()
         length = jnp.where(curvature > 0, square / curvature, 0)
         rounding = eps * (abs(direction) * sizes.curve(abs(direction))).sum()
-        least = jnp.fmin(least, abs(curvature) / rounding)
-        return d + length * direction, slope + length * image, direction, square, least
+        longest = 1 / largest(direction / sized)
+        distance = jnp.where(curvature > 0, length / unit / 2, longest)
+        promise = square / unit * jnp.minimum(distance, longest)
+        along = abs(curvature) * longest * longest
+        flatter = (along < found.least) & (eps * rounding > 0)  # and no underflow
+        found = ExactStep(
+            found.d + length / unit * direction,
+            jnp.fmin(found.curvature, abs(curvature) / rounding),
+            jnp.fmax(found.promise, (abs(curvature) < NARROW * rounding) * promise),
+            jnp.where(flatter, longest * direction, found.flattest),
+            jnp.where(flatter, along, found.least),
+        )
+        return found, slope + length * image, direction, square
 
     zero = jnp.zeros_like(slope)
-    first = zero, slope, zero, zero.sum(), zero.sum() + jnp.inf
-    d, *_, least = repeat(_CONJUGATE_STEPS, step, first, newton)
-    return jnp.where(model.unused, 0, d), least
+    unknown = zero.sum() + jnp.inf
+    first = (
+        ExactStep(zero, unknown, zero.sum(), zero, unknown),
+        unit * slope,
+        zero,
+        zero.sum(),
+    )
+    found = repeat(_CONJUGATE_STEPS, step, first, newton)[0]
+    return found._replace(d=jnp.where(model.unused, 0, found.d))
 
 
 def least_curvature(

@@ -130,7 +130,7 @@ def start(
     count, no = jnp.int32(0), jnp.bool_(False)
     damping = jnp.clip(point.stationarity + point.infeasibility, 20 * eps, 1) / 5
     search = Search(
-        penalty, jnp.zeros_like(y), damping, one, count, count, count, no, count
+        penalty, jnp.zeros_like(y), damping, one, count, count, count, no, count, 0 * x
     )
     # The proofs are compiled once, in the step. A start that passes stays put for it.
     verdict = no_verdict(point)._replace(jump=point.passed)

@@ -35,6 +35,7 @@ class Search(NamedTuple):
     spoiled: Array  # steps in a row that would lead to a NaN
     retreat: Array  # whether the last step was taken back
     qp_steps: Array
+    last_step: Array
 
 
 class Move(NamedTuple):
@@ -230,12 +231,15 @@ def take_step(
         trial = attempt(length * d + length**2 * bend)
         return length, accepts(trial, length, priced), trial
 
+    # The merit function's weights change, so it can accept a step that undoes the last.
+    undone = largest((d + state.last_step) / scales.length)
+    cycles = 10 * undone < largest(d / scales.length)
     length, done, trial = while_loop(
         lambda carry: ~carry[1] & (carry[0] > 0.5**_BACKTRACKS),
         backtrack,
         (
             jnp.where(state.retreat, nothing + 2 * _FRACTION_TO_BOUNDARY, 1),
-            tried.accepted & ~state.retreat,
+            tried.accepted & ~state.retreat & ~cycles,
             tried.trial,
         ),
     )
@@ -263,6 +267,7 @@ def take_step(
         concave=jnp.where(shift > state.damping, state.concave + 1, 0),
         failures=jnp.where(done & ~futile, 0, state.failures + 1),
         qp_steps=tried.qp_steps,
+        last_step=trial.x - point.x,
     )
     paid = (abs(tried.first.y) > 0.9 * penalty).any()
     left = paid * violation(model, point.rows + change)

@@ -17,6 +17,7 @@ from jax import Array
 from jaxopt_suite._core import while_loop
 from jaxopt_suite._kernels import vary_like
 from jaxopt_suite._numerics import matmul, safe_norm
+from jaxopt_suite._numerics.valleys import may_hide_a_slope
 from jaxopt_suite.solvers._hessian_model import Dense, MatrixFree
 from jaxopt_suite.solvers._rounding import (
     on_plateau,
@@ -141,6 +142,13 @@ class Refinement(NamedTuple):
     def is_minimum(self, point: Point, stationary: Array) -> Array:
         """Whether the Hessian confirms a stationary point."""
         confirmed = stationary & self.model.conclusive(stationary) & ~self.model.saddle
+        x, directions = point.x, self.model.directions
+        # Each direction has a curvature of 1, so the longest beside x is the flattest.
+        lengths = abs(quotient(directions, x[:, None])).max(0)
+        lengths *= matmul(jnp.sign(self.model.scales), abs(directions)) > 0
+        flattest = quotient(directions[:, lengths.argmax()], lengths.max())
+        valley = x, point.value, self.stiffness(x), flattest, lengths.max() ** -2
+        confirmed &= ~may_hide_a_slope(self.objective, *valley)
         flat = confirmed & (self.model.scales == 0)
         return confirmed & ~on_plateau(self.objective, point.x, flat)
 

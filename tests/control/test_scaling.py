@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxopt_suite import Status, control
+from jaxopt_suite import Status, control, solvers
 from tests.support import load_example
 
 
@@ -142,3 +142,27 @@ def test_a_peak_that_runs_off_to_a_plateau_is_neither_unbounded_nor_solved():
         height, centre, width = np.array(found.x)
         fitted = height * np.exp(-(((t - centre) / width) ** 2) / 2)
         assert not found.success or fitted.any()
+
+
+@pytest.mark.parametrize("solve", [control.solve_nlp, solvers.regularized_newton])
+def test_a_decay_that_has_become_a_straight_line_is_not_solved(solve):
+    """As the rate nears 0 the terms grow, and rounding hides the slope."""
+
+    @jax.jit
+    def fit(t, y, start):
+        return solve(
+            lambda x: ((x[0] * jnp.exp(-x[1] * t) + x[2] - y) ** 2).sum(), start
+        )
+
+    u, solved = np.linspace(0, 4, 40), 0
+    for truth, starts in (
+        ((300, 0.01, 101325), [(1, 0.01, 0), (300, 0.01, 1.1e5), (100, 0.02, 1e5)]),
+        ((2e-9, 1e5, 1e-10), [(a, 1e5, 0) for a in (1, 0.1, 1e-3, 1e-6)]),
+    ):
+        t, y = u / truth[1], truth[0] * np.exp(-u) + truth[2]
+        for start in starts:
+            found = fit(*map(np.float32, (t, y, start)))
+            solved += found.success
+            if found.success:
+                np.testing.assert_allclose(found.x, truth, rtol=1e-3)
+    assert solved >= 2
