@@ -85,6 +85,7 @@ def implicit_root(
     valid: ArrayLike = True,
     linear_solver: "lx.AbstractLinearSolver | None" = None,
     tags: Any = (),
+    shift: Tree | None = None,
 ) -> Tree:
     """Returns x, with the derivative that `residual_fn(x) = 0` implies.
 
@@ -95,26 +96,27 @@ def implicit_root(
             derivative is zero.
         linear_solver: For the Jacobian of `residual_fn`; see `linear_solve`.
         tags: lineax's tags for that Jacobian.
+        shift: Regularizes its factorization; see `linear_solve`.
     """
-    x = stop_gradient(x)
+    x, shift = stop_gradient((x, shift))
     opened, closure = _open_closure(residual_fn, x, valid)
 
     @jax.custom_jvp
-    def root(x: Any, closure: list[Array]) -> Any:
+    def root(x: Any, closure: list[Array], shift: Any) -> Any:
         return x
 
-    def root_jvp(
-        primals: tuple[Any, Any], tangents: tuple[Any, Any]
-    ) -> tuple[Any, Any]:
-        closure = primals[1]
+    def root_jvp(primals: Any, tangents: Any) -> tuple[Any, Any]:
+        _, closure, shift = primals
         x = keep_rule(root)(*primals)
         change = closure_jvp(opened, x, closure, tangents[1])
         _, jacobian_fn = jax.linearize(lambda x: opened(x, closure), x)
-        step = linear_solve(jacobian_fn, change, linear_solver=linear_solver, tags=tags)
+        step = linear_solve(
+            jacobian_fn, change, linear_solver=linear_solver, tags=tags, shift=shift
+        )
         return x, jax.tree.map(jnp.negative, step)
 
     root.defjvp(root_jvp, symbolic_zeros=True)
-    return keep_rule(root)(x, closure)
+    return keep_rule(root)(x, closure, shift)
 
 
 def envelope(

@@ -31,6 +31,7 @@ def linear_solve(
     *,
     linear_solver: "lx.AbstractLinearSolver | None" = None,
     tags: Any = (),
+    shift: PyTree[Array] | None = None,
 ) -> PyTree[Array]:
     """Solves the square system `matvec_fn(x) = b`, with x shaped like b.
 
@@ -43,6 +44,8 @@ def linear_solve(
         b: The right-hand side.
         linear_solver: A lineax solver, or None for a dense LU factorization.
         tags: lineax's tags for the operator, such as `positive_semidefinite_tag`.
+        shift: Shaped like b, and added to the diagonal for the LU factorization alone.
+            Iterative refinement then removes its bias.
     """
     flat, unravel = ravel_pytree(b)
 
@@ -52,7 +55,7 @@ def linear_solve(
     zero = jnp.zeros_like(lax.stop_gradient(flat))
     flat, zero = vary_like((flat, zero), matvec(zero))
     if linear_solver is None:
-        solves = _dense_lu(matvec, zero)
+        solves = _dense_lu(matvec, zero, shift)
     else:
         solves = _with_lineax(matvec, zero, linear_solver, tags)
 
@@ -68,11 +71,13 @@ def _matrix(matvec: _Solve, zero: Array) -> Array:
     return lax.stop_gradient(jax.vmap(matvec, out_axes=1)(identity))
 
 
-def _dense_lu(matvec: _Solve, zero: Array) -> tuple[_Solve, _Solve]:
-    matrix = _matrix(matvec, zero)
+def _dense_lu(matvec: _Solve, zero: Array, shift: Any) -> tuple[_Solve, _Solve]:
+    shifted = matrix = _matrix(matvec, zero)
+    if shift is not None:
+        shifted += jnp.diag(ravel_pytree(shift)[0])
     # The lambda hides the default arguments, which custom_vmap would trace.
     factor = one_at_a_time(lambda matrix: jax.scipy.linalg.lu_factor(matrix))
-    factors = vary_like(factor(matrix), matrix)
+    factors = vary_like(factor(shifted), shifted)
 
     def solver(trans: int) -> _Solve:
         solve = one_at_a_time(lambda f, rhs: jax.scipy.linalg.lu_solve(f, rhs, trans))

@@ -20,7 +20,8 @@ from jaxopt_suite.control._local_model import (
     newton_step,
 )
 from jaxopt_suite.control._model import Model, slope_fn, violation
-from jaxopt_suite.control._optimality import Point
+from jaxopt_suite.control._optimality import Point, Tolerances
+from jaxopt_suite.control._scaling import Scales, block_sum
 
 # The multiples of the lengths at which a direction is tried, the likeliest first.
 _DISTANCES = 4.0 ** np.array(sorted(range(-10, 11), key=abs))
@@ -260,7 +261,8 @@ def examine(local: LocalModel, last: Verdict, penalty: Array, rtol: Array) -> Ve
     )
     change = abs(point.quadratic.columns(newton.y - point.y))
     converged &= (change <= blur + point.terms / 2).all(where=~model.unused)
-    converged &= (slack <= 2 * point.row_tolerance).all(where=newton.active)
+    converged &= (slack >= -point.final_tolerance).all()
+    converged &= (slack <= 2 * point.final_tolerance).all(where=newton.active)
 
     penalized = jnp.where(point.relaxed, point.y, 0)
     promise = abs((penalized * local.quadratic.rows(d)).sum())
@@ -313,6 +315,22 @@ def on_plateau(model: Model, point: Point, start: Array) -> Array:
     flat = (effect <= noticed) & (in_rows == 0)
     inside = (model.lb < x) & (x < model.ub) & ~model.unused
     return (flat & inside & (x != start)).any() & (point.value != 0)
+
+
+def lost_in_rounding(
+    point: Point, scales: Scales, tolerances: Tolerances, singular: Array
+) -> Array:
+    """Whether x has gone so far along a flat direction that its slope is rounding.
+
+    An unbounded quadratic ends so. In each block, the rounding that the way from the
+    start has added to the gradient is compared with the gradient's terms.
+    """
+    quadratic = point.quadratic
+    way = jnp.minimum(abs(point.x - tolerances.start), abs(point.x))
+    rounding = jnp.finfo(way.dtype).eps * quadratic.map_entries(abs).curve(way)
+    terms = jnp.maximum(point.terms, abs(tolerances.first_gradient))
+    allowed = jnp.where(singular, 1e-3, 1 / SINGULAR) * terms
+    return (block_sum(quadratic, scales.block, way * (rounding - allowed)) > 0).any()
 
 
 def is_unbounded(

@@ -20,6 +20,7 @@ class Tolerances(NamedTuple):
     rtol: Array
     atol: Array
     start: Array
+    first_gradient: Array
     first_length: Array
 
 
@@ -37,7 +38,8 @@ class Point(NamedTuple):
     row_scales: RowScales
     size: Array  # of each variable, which its tolerance is relative to
     x_tolerance: Array
-    row_tolerance: Array
+    row_tolerance: Array  # which steers the steps
+    final_tolerance: Array  # of each row at a solution, with a lower floor
     slope: Array  # the Lagrangian's gradient
     slope_tolerance: Array  # by its terms, without what an error in x explains
     involved: Array  # the blocks with a relaxed row, or all if there is none
@@ -55,6 +57,17 @@ def row_norms(quadratic: Quadratic, length: Array) -> Array:
     return jnp.sqrt(abs(quadratic.map_entries(jnp.square).rows(length**2)))
 
 
+def has_multiplier(model: Model, point: Point) -> Array:
+    """Which rows are equalities, or move some entry of the gradient beyond rounding.
+
+    A big-M row can rest on its bound by chance, as a tiny move closes a wide slack.
+    """
+    sizes, eps = point.quadratic.map_entries(abs), jnp.finfo(point.x.dtype).eps
+    rounding = eps * (4 * point.terms + sizes.curve(abs(point.x)))
+    effect = abs(point.y) * sizes.rows(jnp.where(rounding > 0, 1 / rounding, 0))
+    return (effect > 4) | (model.lower == model.upper)
+
+
 def _size(
     model: Model,
     tolerances: Tolerances,
@@ -62,11 +75,12 @@ def _size(
     x: Array,
     quadratic: Quadratic,
     terms: Array,
-) -> Array:
-    """What the error in each variable is relative to: the least of several measures.
+) -> tuple[Array, Array]:
+    """What the error in each variable is relative to, and a floor to add for zeros.
 
-    Each alone can be far too large. A far start or a high price inflates the length,
-    a far origin the magnitude, and small units make 1 large.
+    The first is the least of several measures, as each alone can be far too large. A
+    far start or a high price inflates the length, a far origin the magnitude, and small
+    units make 1 large.
     """
 
     def pooled(values: Array) -> Array:
@@ -78,7 +92,19 @@ def _size(
     magnitude, unit = pooled(abs(x)), jnp.minimum(tolerances.first_length, 1)
     size = jnp.minimum(jnp.minimum(length, magnitude), unit + _FLOOR * magnitude)
     travel = jnp.minimum(pooled(abs(x - tolerances.start)) / 10, 1)
-    return size + _FLOOR * jnp.maximum(jnp.minimum(length, unit), travel)
+    return size, _FLOOR * jnp.maximum(jnp.minimum(length, unit), travel)
+
+
+def _row_floor(sizes: Quadratic, floor: Array) -> Array:
+    """The floor of each row: about that of its least term.
+
+    Their sum would let a big-M coefficient on a zero excuse the row's other terms.
+    """
+    count = sizes.map_entries(jnp.sign).rows(jnp.ones_like(floor))
+    harmonic = count**2 / sizes.map_entries(lambda a: jnp.where(a > 0, 1 / a, 0)).rows(
+        1 / floor
+    )
+    return jnp.fmax(harmonic, jnp.finfo(floor.dtype).eps ** 0.5 * sizes.rows(floor))
 
 
 def measure(
@@ -105,10 +131,12 @@ def measure(
     curvature = block_max(quadratic, scales.block, length * sizes.curve(length))
     curvature = jnp.maximum(curvature, eps * scales.cost)
 
-    size = _size(model, tolerances, length, x, quadratic, terms)
+    size, floor = _size(model, tolerances, length, x, quadratic, terms)
+    row_tolerance = atol + sizes.rows(rtol * size + 2 * eps * abs(x))
+    final_tolerance = row_tolerance + rtol * _row_floor(sizes, floor)
+    row_tolerance += rtol * sizes.rows(floor)
+    size += floor
     x_tolerance = rtol * size + 2 * eps * abs(x)
-    first = jnp.minimum(length, tolerances.first_length)
-    row_tolerance = atol + sizes.rows(x_tolerance + 2 * eps * first)
     excess = violation(model, rows)
     broken = jnp.where(excess > row_tolerance, excess, 0)
     norms = row_norms(quadratic, length)
@@ -161,6 +189,7 @@ def measure(
         size=size,
         x_tolerance=x_tolerance,
         row_tolerance=row_tolerance,
+        final_tolerance=final_tolerance,
         slope=slope,
         slope_tolerance=slope_tolerance,
         involved=involved,

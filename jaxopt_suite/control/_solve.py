@@ -58,14 +58,11 @@ def differentiable(
         # The factors leave the root as it is, and let the pivoting compare the rows.
         return (
             jnp.where(model.unused, x, slope / result.slope_scale),
-            jnp.where(
-                active,
-                rows / result.row_scale - regularization * y / result.multiplier_scale,
-                y / result.multiplier_scale,
-            ),
+            jnp.where(active, rows / result.row_scale, y / result.multiplier_scale),
         )
 
-    x, y = implicit_root(conditions, (found.x, result.y), valid=valid)
+    shift = 0 * result.slope_scale, -regularization * active / result.multiplier_scale
+    x, y = implicit_root(conditions, (found.x, result.y), valid=valid, shift=shift)
 
     def lagrangian(point: tuple[Array, Array]) -> Array:
         value, rows = offsets(point[0])

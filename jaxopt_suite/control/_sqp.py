@@ -23,12 +23,19 @@ from jaxopt_suite.control._certificates import (
     Verdict,
     examine,
     is_unbounded,
+    lost_in_rounding,
     no_verdict,
     on_plateau,
 )
 from jaxopt_suite.control._local_model import local_model
 from jaxopt_suite.control._model import Model, Quadratic
-from jaxopt_suite.control._optimality import Point, Tolerances, measure, row_norms
+from jaxopt_suite.control._optimality import (
+    Point,
+    Tolerances,
+    has_multiplier,
+    measure,
+    row_norms,
+)
 from jaxopt_suite.control._scaling import (
     Scales,
     block_max,
@@ -125,7 +132,7 @@ def start(
     scales = first_scales(model, x, y, rows, quadratic)
     penalty = _penalties(model, quadratic, rows, scales.length, scales.cost)
     penalty = _levelled(model, jnp.maximum(penalty, 2 * model.soft * abs(y)))
-    tolerances = Tolerances(rtol, atol, x, scales.length)
+    tolerances = Tolerances(rtol, atol, x, quadratic.gradient, scales.length)
     point = measure(model, tolerances, scales, x, y, evaluated, quadratic, penalty)
     count, no = jnp.int32(0), jnp.bool_(False)
     damping = jnp.clip(point.stationarity + point.infeasibility, 20 * eps, 1) / 5
@@ -323,6 +330,7 @@ def minimize(
         stalled = (search.failures >= _PATIENCE) & ~verdict.jump
         diverged = largest((point.x - tolerances.start) / reach) > farthest
         plateau = on_plateau(model, point, tolerances.start)
+        plateau |= lost_in_rounding(point, state.scales, tolerances, verdict.singular)
         plateau = verdict.solved & (plateau | verdict.singular & diverged)
         status = first_status(
             (jnp.isnan(bounds).any(), Status.NON_FINITE),
@@ -364,7 +372,7 @@ def minimize(
         Result(
             y,
             broken,
-            last.verdict.active,
+            last.verdict.active & has_multiplier(model, point),
             point.row_tolerance,
             of_slope,
             of_rows,
