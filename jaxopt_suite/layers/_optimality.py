@@ -9,6 +9,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
+from jaxopt_suite._numerics import inverse_cholesky
 from jaxopt_suite._numerics.branching import only_if
 from jaxopt_suite._numerics.host_linalg import apply, dot, inverse_or_one, largest, norm
 from jaxopt_suite._numerics.least_size import least_size
@@ -148,16 +149,23 @@ class Problem(NamedTuple):
             jnp.maximum(_ratio(errors, limit), _ratio(missed, equality_limit)),
         )
 
-    def imbalance(self, y: Array, mu: Array) -> Array:
-        """The entries of raw - y - C' mu - A' nu that are too large, else 0."""
+    def imbalance(self, y: Array, mu: Array, *, refined: bool = True) -> Array:
+        """The entries of raw - y - C' mu - A' nu that are too large, else 0.
+
+        A point that is not `refined` gets a cheaper test, in which the equalities
+        spread the rounding of large entries to small ones.
+        """
         rest = self.raw - y - dot(mu, self.C)
         sizes = jnp.maximum(abs(self.raw), abs(y))
         terms = jnp.maximum(sizes, least_size(sizes)) + dot(abs(mu), abs(self.C))
         null = self.factors.null
         if null is not None:
             nu = dot(rest, self.factors.inverse)
-            rest = dot(rest - dot(nu, self.A), null)
-            terms += dot(terms + dot(abs(nu), abs(self.A)), abs(null))
+            rest, terms = rest - dot(nu, self.A), terms + dot(abs(nu), abs(self.A))
+            if refined:
+                rest = _least_relative_residual(self.A, rest, terms)
+            else:
+                rest, terms = dot(rest, null), terms + dot(terms, abs(null))
         # Multipliers that cancel to half of the digits leave the point unknown.
         eps = float(jnp.finfo(y.dtype).eps)
         terms = jnp.minimum(terms, largest(sizes) / eps**0.5)
@@ -270,6 +278,24 @@ class Problem(NamedTuple):
             & (norm(dot(gap, self.factors.rows)) <= allowed)
             & self.cancels(gap, nu, jnp.minimum(allowed * unit, flat**0.5))
         )
+
+
+def _least_relative_residual(rows: Array, rest: Array, terms: Array) -> Array:
+    """Subtracts the combination of rows that leaves least beside each entry's terms.
+
+    Plain least squares would hand the rounding of a large entry to the small ones.
+    """
+    weights = largest(terms) * inverse_or_one(terms)
+    weighted = rows * weights
+    scale = inverse_or_one(norm(weighted))
+    weighted *= scale[:, None]
+    gram = dot(weighted, weighted.T)
+    shift = rounding(rest.dtype) * len(rows) ** 0.5
+    root = inverse_cholesky(gram + shift * jnp.eye(len(rows), dtype=rest.dtype))
+    for _ in range(3):  # refinement removes the bias of the shift
+        nu = scale * dot(apply(root, apply(weighted, weights * rest)), root)
+        rest -= dot(nu, rows)
+    return rest
 
 
 def _ratio(errors: Array, limits: Array) -> Array:

@@ -160,7 +160,7 @@ def search(
     verdict = problem.judge(y, found.mu, refined=False)
     passes = verdict.passes
     if rough_factors or mu is not None:  # or a start may be so large that it cancels
-        passes &= (problem.imbalance(y, found.mu) == 0).all()
+        passes &= (problem.imbalance(y, found.mu, refined=False) == 0).all()
     doubtful = (found.status == Status.SOLVED) & ~passes & ~(empty | conflict)
     found = found._replace(status=jnp.where(doubtful, RUNNING, found.status))
     if found.history is not None:

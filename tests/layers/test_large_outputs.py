@@ -83,3 +83,15 @@ def test_large_flows_do_not_empty_a_network_with_a_saturated_cut():
     np.testing.assert_allclose(found.x, expected, rtol=0, atol=rounding)
     assert (found.x <= capacity * (1 + 1e-5)).all()
     assert (run(supply + incidence[:, 0]).status == Status.INFEASIBLE).all()
+
+
+@pytest.mark.parametrize("curved", [False, True])
+def test_a_far_entry_on_its_bound_does_not_move_others_through_an_equality(curved):
+    row = np.array([1.0, 2, 3])
+    constraints = [sets.Equality([[*row, 1]], 3), sets.Box(0, 1)]
+    layer = layers.ProjectionLayer(constraints + curved * [sets.L2Ball(2.0)])
+    near = np.random.default_rng(0).uniform(0.3, 0.7, (40, 3))
+    far = -(10.0 ** (3 + np.arange(40) % 4))
+    found = jax.vmap(layer.solve)(np.float32(np.column_stack([near, far]))).check()
+    expected = near + np.outer(3 - near @ row, row) / (row @ row)
+    np.testing.assert_allclose(found.x[:, :3], expected, atol=1e-4)
