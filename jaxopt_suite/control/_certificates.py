@@ -16,6 +16,7 @@ from jaxopt_suite.control._local_model import (
     LocalModel,
     NewtonStep,
     exact_newton_step,
+    irregular,
     least_curvature,
     newton_step,
 )
@@ -214,6 +215,25 @@ def _beside_a_singularity(
     return (counted & changes).any(), (counted & (change > terms / 4) & remains).any()
 
 
+def _curvature_is_rounding(local: LocalModel, newton: NewtonStep) -> Array:
+    """Whether rounding x changes the least curvature by over a third.
+
+    Beside a valley of minima that curvature is in proportion to the gradient.
+    """
+    point, quadratic = local.point, local.quadratic
+    noise = irregular(point.x, 1.0)
+    flattest, _ = quadratic.solve(
+        newton.factors, jnp.sqrt(local.metric) * noise, 0 * newton.y
+    )
+    gradient_fn = slope_fn(local.model.evaluate, 1, newton.y)
+    x = point.x * (1 + 2 * jnp.finfo(noise.dtype).eps * jnp.sign(noise))
+    x = jnp.clip(x, local.model.lb, local.model.ub)
+    _, product = jax.jvp(lambda x: gradient_fn(x)[0], (x,), (flattest,))
+    curvature = (flattest * quadratic.curve(flattest)).sum()
+    across = (newton.weights * quadratic.rows(flattest) ** 2).sum()
+    return abs((flattest * product).sum() - curvature) > abs(curvature + across) / 3
+
+
 def examine(local: LocalModel, last: Verdict, penalty: Array, rtol: Array) -> Verdict:
     """Confirms a minimum, or says where to go on.
 
@@ -286,6 +306,10 @@ def examine(local: LocalModel, last: Verdict, penalty: Array, rtol: Array) -> Ve
         lambda: vary_like(_escape(local, newton, penalty, rtol), point),
         lambda: vary_like((descent, jnp.bool_(False)), point),
     )
+    # At a vertex the rows fix x, also where the Hessian is not definite.
+    singular |= ~newton.active.any() & ~newton.definite
+    if not local.quadratic.staged:  # which spares a control problem's compilation
+        singular |= _curvature_is_rounding(local, newton)
     polishes = feasible & newton.consistent & short.all() & ~escapes
     gap = jnp.where(d < 0, point.x - model.lb, model.ub - point.x)
     reached = jnp.where(changes, _FRACTION_TO_BOUNDARY * gap, jnp.inf)

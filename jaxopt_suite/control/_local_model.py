@@ -60,7 +60,7 @@ def local_model(
     return LocalModel(model, point, quadratic, length, jnp.maximum(own, least))
 
 
-def _irregular(like: Array, phase: float) -> Array:
+def irregular(like: Array, phase: float) -> Array:
     """Numbers in [-1, 1] without a pattern that a problem is likely to share."""
     return jnp.sin(phase * jnp.arange(1, len(like) + 1, dtype=like.dtype) ** 1.5)
 
@@ -165,8 +165,8 @@ def newton_step(local: LocalModel) -> NewtonStep:
             abs(point.x)
         )
         for phase in 1.0, 2.3:
-            slopes.append(eps * terms * _irregular(terms, phase))
-            offsets.append(eps * row_terms * _irregular(row_terms, phase))
+            slopes.append(eps * terms * irregular(terms, phase))
+            offsets.append(eps * row_terms * irregular(row_terms, phase))
         d, dy = jax.vmap(solve)(jnp.stack(slopes), jnp.stack(offsets))
         rounding, d, y = abs(d[1:]).max(0), d[0], y + dy[0]
 
@@ -228,7 +228,7 @@ def exact_newton_step(local: LocalModel, newton: NewtonStep) -> ExactStep:
     gradient_fn = slope_fn(model.evaluate, 1, newton.y)
     slope, hessian_fn = jax.linearize(lambda x: gradient_fn(x)[0], point.x)
     # A slope of exactly 0 would explore no direction.
-    slope += eps**2 * sizes.curve(abs(point.x)) * _irregular(slope, 1.0)
+    slope += eps**2 * sizes.curve(abs(point.x)) * irregular(slope, 1.0)
 
     # The slope is scaled up to the variables' sizes, so that its squares stay in range.
     descent = quadratic.solve(newton.factors, slope, 0 * newton.y)[0]
@@ -317,7 +317,7 @@ def least_curvature(
     inward = quadratic.columns(
         (1.0 * at_lower - at_upper).astype(norms.dtype) * ~active / norms
     )
-    start = local.length * (local.length * inward + 0.2 + _irregular(inward, 1.0) / 10)
+    start = local.length * (local.length * inward + 0.2 + irregular(inward, 1.0) / 10)
     active, v, _, blocked = while_loop(
         lambda carry: carry[3],
         attempt,

@@ -8,7 +8,7 @@ x and c are flat. Bounds on x are rows of c too.
 import abc
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import equinox as eqx
 import jax
@@ -43,6 +43,7 @@ class Quadratic(eqx.Module):
 
     gradient: Array
     hessian: Array
+    staged: ClassVar[bool] = False  # whether it is a control problem's
 
     @abc.abstractmethod
     def curve(self, d: Array) -> Array:

@@ -30,6 +30,8 @@ from jaxopt_suite.control._model import Model, Quadratic, slope_fn
 class Stages(Quadratic):
     """One Hessian and one Jacobian of the rows for each of the T + 1 stages."""
 
+    staged = True
+
     dynamics: Array  # (T, states, n)
     local: Array  # (T + 1, rows, n)
     link: Array  # the -1 of x_{k+1} in its defect, so that `map_entries` reaches it

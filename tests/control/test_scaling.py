@@ -166,3 +166,29 @@ def test_a_decay_that_has_become_a_straight_line_is_not_solved(solve):
             if found.success:
                 np.testing.assert_allclose(found.x, truth, rtol=1e-3)
     assert solved >= 2
+
+
+def test_a_peak_that_collapses_onto_one_sample_has_no_derivative():
+    years = np.linspace(1990, 2020, 30, dtype=np.float32)
+
+    def loss(p, y):
+        return ((p[0] * jnp.exp(-(((years - p[1]) / p[2]) ** 2)) - y) ** 2).sum()
+
+    @jax.jit
+    def fit(start, y):
+        def solve(y):
+            found = control.solve_nlp(loss, start, args=(y,))
+            return found.x, found.success
+
+        return jax.jvp(solve, (y,), (y,), has_aux=True)
+
+    rng, collapsed = np.random.default_rng(0), 0
+    for _ in range(300):
+        y = 100 * np.exp(-(((years - 2010) / 4) ** 2)) + 10 * rng.normal(size=30)
+        start = rng.uniform([10, 1985, 0.3], [300, 1995, 2])
+        (_, centre, width), tangent, success = fit(*map(np.float32, (start, y)))
+        heights = np.sort(np.exp(-(((years - centre) / width) ** 2)))
+        if success and heights[-3] < 1e-6 * heights[-1]:
+            collapsed += 1
+            assert np.isnan(tangent).all()
+    assert collapsed >= 5
