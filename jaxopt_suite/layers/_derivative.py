@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.custom_derivatives import SymbolicZero
 from jax.flatten_util import ravel_pytree
 
 from jaxopt_suite._core import closure_jvp, keep_rule, while_loop
@@ -314,6 +315,12 @@ def with_derivative(
         change = closure_jvp(mismatch, (solution, z, dual), leaves, tangents[1])
         problem = jax.tree.unflatten(structure, leaves)
         growth = _error_growth(*lax.stop_gradient((problem, dual, solution.mu)))
+        moving = jax.tree.unflatten(structure, tangents[1])
+        if not all(isinstance(x, SymbolicZero) for x in (moving.A, moving.C)):
+            # A matrix's change is multiplied by the multipliers, and then cancels.
+            y, raw = lax.stop_gradient((solution.y, problem.raw))
+            size = least_size(abs(y), even=True)
+            growth *= jnp.maximum(largest(raw - y) * inverse_or_one(size), 1)
         rtol *= jnp.minimum(1, _USUAL_GROWTH / growth)
         least = rounding(z.dtype)
         z, dual = linearized(solution, z, problem, dual)

@@ -95,3 +95,17 @@ def test_a_far_entry_on_its_bound_does_not_move_others_through_an_equality(curve
     found = jax.vmap(layer.solve)(np.float32(np.column_stack([near, far]))).check()
     expected = near + np.outer(3 - near @ row, row) / (row @ row)
     np.testing.assert_allclose(found.x[:, :3], expected, atol=1e-4)
+
+
+def test_a_vertex_moves_with_its_rows_however_far_the_raw_output_is():
+    rows, change = np.random.default_rng(0).normal(size=(2, 3, 3)).astype("f4")
+    vertex = np.array([1, -2, 3], "f4")
+    layer = layers.ProjectionLayer(sets.Inequality(rows, upper=rows @ vertex))
+    raw = vertex + np.outer(10 ** np.arange(7), rows.sum(0)).astype("f4")
+
+    def project(t):
+        return jax.vmap(lambda x: layer(x, {0: {"C": rows + t * change}}))(raw)
+
+    expected = np.broadcast_to(-np.linalg.solve(rows, change @ vertex), raw.shape)
+    for mode in jax.jacfwd, jax.jacrev:
+        np.testing.assert_allclose(jax.jit(mode(project))(0.0), expected, rtol=2e-3)
