@@ -1,45 +1,89 @@
-"""What every method shares: results, argument checks, the loop, derivatives."""
+"""What every method shares: results, argument checks, the driver, derivatives."""
 
 from jaxopt_suite._core import _checks as checks
+from jaxopt_suite._core import _settings as settings
+from jaxopt_suite._core._autodiff import (
+    grad,
+    jvp,
+    linearize,
+    per_device,
+    value_and_grad,
+    vjp,
+)
 from jaxopt_suite._core._config import import_extra, show_config
 from jaxopt_suite._core._custom_rule import (
     checkpoint,
+    detached,
     keep_rule,
     refuse_derivative,
     stop_gradient,
 )
-from jaxopt_suite._core._flow import detached, one_at_a_time, repeat, while_loop
+from jaxopt_suite._core._flow import (
+    anywhere,
+    cond,
+    fori_loop,
+    only_if,
+    repeat,
+    scan,
+    while_loop,
+)
 from jaxopt_suite._core._implicit import closure_jvp, envelope, implicit_root
 from jaxopt_suite._core._linear import linear_solve
 from jaxopt_suite._core._loop import RUNNING, Report, first_status, iterate
 from jaxopt_suite._core._manifold import Manifold
+from jaxopt_suite._core._method import Method, Optimality, with_derivative_of
+from jaxopt_suite._core._problem import Objective, Problem
 from jaxopt_suite._core._progress import Progress
 from jaxopt_suite._core._solution import History, Solution
-from jaxopt_suite._core._status import Status
+from jaxopt_suite._core._solve import solve
+from jaxopt_suite._core._status import Status, is_among, is_valid
+from jaxopt_suite._core._vectors import flatten
+from jaxopt_suite._core._workarounds import lapack
 
 __all__ = [
     "RUNNING",
     "History",
     "Manifold",
+    "Method",
+    "Objective",
+    "Optimality",
+    "Problem",
     "Progress",
     "Report",
     "Solution",
     "Status",
+    "anywhere",
     "checkpoint",
     "checks",
     "closure_jvp",
+    "cond",
     "detached",
     "envelope",
     "first_status",
+    "flatten",
+    "fori_loop",
+    "grad",
     "implicit_root",
     "import_extra",
+    "is_among",
+    "is_valid",
     "iterate",
+    "jvp",
     "keep_rule",
+    "lapack",
     "linear_solve",
-    "one_at_a_time",
+    "linearize",
+    "only_if",
+    "per_device",
     "refuse_derivative",
     "repeat",
+    "scan",
+    "settings",
     "show_config",
+    "solve",
     "stop_gradient",
+    "value_and_grad",
+    "vjp",
     "while_loop",
+    "with_derivative_of",
 ]

@@ -1,82 +1,141 @@
-"""Inner loops that pass `shard_map`, and `vmap` rules that are safe for LAPACK."""
+"""`lax`'s loops and branches, in forms that pass `shard_map` and stay cheap in `vmap`.
+
+Under `shard_map` a loop's first carry must vary over the same mesh axes as the later
+ones, and two branches must agree too. These functions find those axes by tracing the
+body. Elsewhere they are `lax`'s own.
+"""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
-import jax.core
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxopt_suite._core._custom_rule import stop_gradient
-from jaxopt_suite._kernels import run_looped, vary_like
+from jaxopt_suite._kernels import in_shard_map, vary_like
 
 Carry = TypeVar("Carry")
+Result = TypeVar("Result")
+
+
+def _traced_once(fn: Callable[..., Any], *operands: Any) -> tuple[Any, list[Any]]:
+    """Returns `fn` with a cache of traces, and the types of what it returns."""
+    cached = jax.jit(lambda *operands: fn(*operands), inline=True)
+    return cached, jax.make_jaxpr(cached)(*operands).out_avals
 
 
 def while_loop(
     cond_fn: Callable[[Carry], Any],
     body_fn: Callable[[Carry], Carry],
     first: Carry,
-    *like: Any,
+    *,
     max_steps: ArrayLike | None = None,
 ) -> Carry:
-    """`lax.while_loop` with a carry that varies over devices as `first` and `like` do.
-
-    Args:
-        cond_fn: Whether to go on.
-        body_fn: One step.
-        first: The first carry.
-        *like: Data that the body reads, if nothing in `first` stems from it.
-        max_steps: A limit on the steps, which the loop then counts itself.
-    """
+    """As `lax.while_loop`. With `max_steps` it counts the steps, and stops there."""
     if max_steps is not None:
         return while_loop(
             lambda carry: cond_fn(carry[0]) & (carry[1] < max_steps),
             lambda carry: (body_fn(carry[0]), carry[1] + 1),
             (first, jnp.int32(0)),
-            *like,
         )[0]
-    return lax.while_loop(
-        cond_fn,
-        lambda carry: vary_like(body_fn(carry), first, like),
-        vary_like(first, first, like),
+    if not in_shard_map():
+        return lax.while_loop(cond_fn, body_fn, first)
+    first = vary_like(first, first, cond_fn(first))
+    body_fn, types = _traced_once(body_fn, first)
+    first = vary_like(first, types)
+    return lax.while_loop(cond_fn, lambda x: vary_like(body_fn(x), first), first)
+
+
+def fori_loop(
+    lower: ArrayLike,
+    upper: ArrayLike,
+    body_fn: Callable[[Array, Carry], Carry],
+    first: Carry,
+    **options: Any,
+) -> Carry:
+    """As `lax.fori_loop`."""
+    if not in_shard_map():
+        return lax.fori_loop(lower, upper, body_fn, first, **options)
+    lower, upper = vary_like((lower, upper), lower, upper)
+    first = vary_like(first, first, lower)
+    body_fn, types = _traced_once(body_fn, lower, first)
+    first = vary_like(first, types)
+    return lax.fori_loop(
+        lower, upper, lambda i, x: vary_like(body_fn(i, x), first), first, **options
     )
 
 
-def repeat(
-    count: ArrayLike, body_fn: Callable[[Carry], Carry], first: Carry, *like: Any
-) -> Carry:
-    """Applies a function `count` times, and compiles it once. See `while_loop`."""
-    return while_loop(
-        lambda carry: carry[0] < count,
-        lambda carry: (carry[0] + 1, body_fn(carry[1])),
-        (jnp.int32(0), first),
-        *like,
-    )[1]
+def repeat(count: ArrayLike, body_fn: Callable[[Carry], Carry], first: Carry) -> Carry:
+    """Applies a function `count` times, and compiles it once."""
+    return while_loop(lambda _: True, body_fn, first, max_steps=count)
 
 
-def one_at_a_time(fn: Callable[..., Any]) -> Callable[..., Any]:
-    """Makes `vmap` a loop: batched LAPACK calls can deadlock XLA on a small CPU."""
-    looped = jax.custom_batching.sequential_vmap(fn)
-    return lambda *args: lax.platform_dependent(*args, cpu=looped, default=fn)
+def scan(
+    body_fn: Callable[[Carry, Any], tuple[Carry, Any]],
+    first: Carry,
+    xs: Any = None,
+    **options: Any,
+) -> tuple[Carry, Any]:
+    """As `lax.scan`."""
+    if not in_shard_map():
+        return lax.scan(body_fn, first, xs, **options)
+    first = vary_like(first, first)
+    one = jax.tree.map(
+        lambda x: x[0] if len(x) else jnp.zeros(x.shape[1:], x.dtype), xs
+    )
+    body_fn, types = _traced_once(body_fn, first, one)
+    first = vary_like(first, types[: len(jax.tree.leaves(first))])
+
+    def step(carry: Carry, x: Any) -> tuple[Carry, Any]:
+        carry, y = body_fn(carry, x)
+        return vary_like(carry, first), y
+
+    return lax.scan(step, first, xs, **options)
 
 
-def detached(fn: Callable[[], Any], *, looped: bool = True) -> Any:
-    """Returns `fn()` without a derivative. On a CPU, `vmap` over it becomes a loop.
+def cond(
+    flag: ArrayLike,
+    true_fn: Callable[..., Result],
+    false_fn: Callable[..., Result],
+    *operands: Any,
+) -> Result:
+    """As `lax.cond`."""
+    if not in_shard_map():
+        return lax.cond(flag, true_fn, false_fn, *operands)
+    true_fn, first = _traced_once(true_fn, *operands)
+    false_fn, second = _traced_once(false_fn, *operands)
+    return lax.cond(
+        flag,
+        lambda *x: vary_like(true_fn(*x), flag, first, second),
+        lambda *x: vary_like(false_fn(*x), flag, first, second),
+        *operands,
+    )
 
-    So no problem waits for the slowest, and no LAPACK call is batched.
+
+@jax.custom_batching.custom_vmap
+def anywhere(flag: Array) -> Array:
+    """Under `vmap`, whether the flag is set for any sample, not batched.
+
+    A loop on such a condition keeps its counter unbatched and copies no state to hold
+    finished samples still, and a `cond` on it stays a real branch. The body must itself
+    leave a finished sample's result alone.
     """
-    traced, shapes = jax.make_jaxpr(fn, return_shape=True)()
-    jaxpr, closure = traced.jaxpr, stop_gradient(list(traced.consts))
-    moving = {i: x for i, x in enumerate(closure) if isinstance(x, jax.core.Tracer)}
-    fixed = [None if i in moving else x for i, x in enumerate(closure)]
+    return flag
 
-    def opened(moving: dict[int, Any]) -> list[Array]:
-        return jax.core.eval_jaxpr(
-            jaxpr, [moving.get(i, x) for i, x in enumerate(fixed)]
-        )
 
-    outputs = run_looped(opened, moving) if looped and moving else opened(moving)
-    return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
+@anywhere.def_vmap
+def _(size: int, batched: list[bool], flag: Array) -> tuple[Any, bool]:
+    return anywhere(flag.any()), False
+
+
+def only_if(due: Array, fn: Callable[[], Result], otherwise: Result) -> Result:
+    """Returns `fn()` if it is due. Under `vmap` it runs only if some sample is.
+
+    Every sample then runs it, so an `only_if` inside `fn` must ask for `due` too.
+    """
+
+    def run() -> Result:
+        return jax.tree.map(lambda x, y: jnp.where(due, x, y), fn(), otherwise)
+
+    return cond(anywhere(due), run, lambda: otherwise)

@@ -84,7 +84,7 @@ def implicit_root(
     *,
     valid: ArrayLike = True,
     linear_solver: "lx.AbstractLinearSolver | None" = None,
-    tags: Any = (),
+    definite: bool = False,
     shift: Tree | None = None,
 ) -> Tree:
     """Returns x, with the derivative that `residual_fn(x) = 0` implies.
@@ -95,7 +95,7 @@ def implicit_root(
         valid: False where the solver met non-finite or invalid data, for which the
             derivative is zero.
         linear_solver: For the Jacobian of `residual_fn`; see `linear_solve`.
-        tags: lineax's tags for that Jacobian.
+        definite: Whether that Jacobian is positive semidefinite.
         shift: Regularizes its factorization; see `linear_solve`.
     """
     x, shift = stop_gradient((x, shift))
@@ -111,7 +111,7 @@ def implicit_root(
         change = closure_jvp(opened, x, closure, tangents[1])
         _, jacobian_fn = jax.linearize(lambda x: opened(x, closure), x)
         step = linear_solve(
-            jacobian_fn, change, linear_solver=linear_solver, tags=tags, shift=shift
+            jacobian_fn, change, linear_solver=linear_solver, definite=definite, shift=shift
         )
         return x, jax.tree.map(jnp.negative, step)
 

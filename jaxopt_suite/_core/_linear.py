@@ -16,7 +16,7 @@ from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 from jaxtyping import PyTree
 
-from jaxopt_suite._core._flow import one_at_a_time
+from jaxopt_suite._core._workarounds import lapack
 from jaxopt_suite._kernels import vary_like
 
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ def linear_solve(
     b: PyTree[Array],
     *,
     linear_solver: "lx.AbstractLinearSolver | None" = None,
-    tags: Any = (),
+    definite: bool = False,
     shift: PyTree[Array] | None = None,
 ) -> PyTree[Array]:
     """Solves the square system `matvec_fn(x) = b`, with x shaped like b.
@@ -43,7 +43,7 @@ def linear_solve(
         matvec_fn: A linear function.
         b: The right-hand side.
         linear_solver: A lineax solver, or None for a dense LU factorization.
-        tags: lineax's tags for the operator, such as `positive_semidefinite_tag`.
+        definite: Whether the operator is positive semidefinite, as some solvers need.
         shift: Shaped like b, and added to the diagonal for the LU factorization alone.
             Iterative refinement then removes its bias.
     """
@@ -57,7 +57,7 @@ def linear_solve(
     if linear_solver is None:
         solves = _dense_lu(matvec, zero, shift)
     else:
-        solves = _with_lineax(matvec, zero, linear_solver, tags)
+        solves = _with_lineax(matvec, zero, linear_solver, definite)
 
     def guarded(solve: _Solve) -> Callable[[Any, Array], Array]:
         return lambda _, rhs: jnp.where((rhs == 0).all(), 0, solve(rhs))
@@ -76,17 +76,19 @@ def _dense_lu(matvec: _Solve, zero: Array, shift: Any) -> tuple[_Solve, _Solve]:
     if shift is not None:
         shifted += jnp.diag(ravel_pytree(shift)[0])
     # The lambda hides the default arguments, which custom_vmap would trace.
-    factor = one_at_a_time(lambda matrix: jax.scipy.linalg.lu_factor(matrix))
-    factors = vary_like(factor(shifted), shifted)
+    factors = lapack(lambda matrix: jax.scipy.linalg.lu_factor(matrix), shifted)
 
     def solver(trans: int) -> _Solve:
-        solve = one_at_a_time(lambda f, rhs: jax.scipy.linalg.lu_solve(f, rhs, trans))
         operator = matrix.T if trans else matrix
+
+        def solve(factors: Any, rhs: Array) -> Array:
+            return jax.scipy.linalg.lu_solve(factors, rhs, trans)
 
         def refined(rhs: Array) -> Array:
             """One refinement gives small entries their digits too (Skeel, 1980)."""
-            x = solve(factors, rhs)
-            return x + solve(factors, rhs - jnp.dot(operator, x, precision="highest"))
+            x = lapack(solve, factors, rhs)
+            residual = rhs - jnp.dot(operator, x, precision="highest")
+            return x + lapack(solve, factors, residual)
 
         return refined
 
@@ -94,10 +96,11 @@ def _dense_lu(matvec: _Solve, zero: Array, shift: Any) -> tuple[_Solve, _Solve]:
 
 
 def _with_lineax(
-    matvec: _Solve, zero: Array, solver: Any, tags: Any
+    matvec: _Solve, zero: Array, solver: Any, definite: bool
 ) -> tuple[_Solve, _Solve]:
     import lineax as lx  # slow to import, and only this path needs it
 
+    tags = lx.positive_semidefinite_tag if definite else ()
     if type(solver) in (lx.Cholesky, lx.LU, lx.QR, lx.SVD):
         operator = lx.MatrixLinearOperator(_matrix(matvec, zero), tags)
     else:

@@ -1,6 +1,10 @@
 """How a solver ended."""
 
 import enum
+import functools
+import operator
+
+from jax import Array
 
 
 class Status(enum.IntEnum):
@@ -27,6 +31,16 @@ class Status(enum.IntEnum):
     def message(self) -> str:
         """What happened, and what to try."""
         return _MESSAGES[self]
+
+
+def is_valid(status: Array) -> Array:
+    """Whether a solve met neither non-finite nor invalid input."""
+    return (status != Status.NON_FINITE) & (status != Status.INVALID_INPUT)
+
+
+def is_among(status: Array, *codes: Status) -> Array:
+    """Whether a status is one of these. Their numbers are in no order to rely on."""
+    return functools.reduce(operator.or_, (status == code for code in codes))
 
 
 _MESSAGES = {

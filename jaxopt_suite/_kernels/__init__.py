@@ -17,7 +17,7 @@ from jaxopt_suite._kernels._split_plan import (
     plan_split,
     tour_legs,
 )
-from jaxopt_suite._kernels._varying import vary_like
+from jaxopt_suite._kernels._varying import in_shard_map, vary_like
 
 __all__ = [
     "ANY_OPTION",
@@ -33,6 +33,7 @@ __all__ = [
     "choose_engine",
     "describe",
     "digits",
+    "in_shard_map",
     "lower_envelope",
     "map_batch",
     "minplus",

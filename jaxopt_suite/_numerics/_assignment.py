@@ -32,7 +32,7 @@ def assignment(costs: Array) -> Array:
         direct = costs[row] - prices
         search = jnp.argmin(direct).astype(jnp.int32), direct, free, jnp.zeros(n, bool)
         end, distances, parents, done = while_loop(
-            lambda search: owners[search[0]] >= 0, settle, search, costs
+            lambda search: owners[search[0]] >= 0, settle, search
         )
 
         def hand_on(path: tuple[Array, Array]) -> tuple[Array, Array]:

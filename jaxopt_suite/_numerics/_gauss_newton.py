@@ -8,7 +8,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxopt_suite._kernels import vary_like
-from jaxopt_suite._numerics._dense import eigh, matmul, shifted_solve
+from jaxopt_suite._numerics._linalg import eigh, matmul, shifted_solve
 from jaxopt_suite._numerics._norms import safe_norm
 
 _Linear = Callable[[Array], Array]

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxopt_suite._core import while_loop
-from jaxopt_suite._numerics._dense import matmul
+from jaxopt_suite._numerics._linalg import matmul
 from jaxopt_suite._numerics._sampling import draw
 
 
@@ -64,7 +64,7 @@ def lloyd(points: Array, centers: Array, max_steps: int = 300) -> Clusters:
     labels = jnp.zeros(len(points), jnp.int32)
     start = Clusters(labels, centers, jnp.asarray(jnp.inf, points.dtype))
     first = start, jnp.array(True)
-    return while_loop(lambda c: c[1], step, first, points, max_steps=max_steps)[0]
+    return while_loop(lambda c: c[1], step, first, max_steps=max_steps)[0]
 
 
 def kmeans(

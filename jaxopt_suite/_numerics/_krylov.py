@@ -1,18 +1,31 @@
-"""Iterations on a positive semidefinite matrix that is known only by its products."""
+"""Iterations on a symmetric matrix that is known only by its products."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxopt_suite._core import while_loop
-from jaxopt_suite._numerics._norms import safe_norm
+from jaxopt_suite._core import fori_loop, while_loop
+from jaxopt_suite._numerics._linalg import eigh, matmul
+from jaxopt_suite._numerics._norms import ratio, safe_norm
+from jaxopt_suite._numerics._probes import irregular
 
 
-def _ratio(top: Array, bottom: Array) -> Array:
-    """`top / bottom`, or 0 where `bottom` is not positive."""
-    return jnp.where(bottom <= 0, 0, top / jnp.where(bottom <= 0, 1, bottom))
+class Krylov(NamedTuple):
+    """Where conjugate gradients ended."""
+
+    x: Array
+    residual: Array  # b - A @ x
+    definite: Array  # whether all the curvature met was positive
+    length: Array  # with a radius, that of x had the radius not cut the last step
+
+
+class _Conjugate(NamedTuple):
+    found: Krylov
+    direction: Array
+    square: Array  # of the residual, in the preconditioner's norm
 
 
 def conjugate_gradients(
@@ -22,39 +35,72 @@ def conjugate_gradients(
     rtol: ArrayLike,
     max_steps: int,
     guess: Array | None = None,
-) -> Array:
-    """Lowers `x @ A @ x / 2 - b @ x` until `norm(A @ x - b) <= rtol * norm(b)`.
+    diagonal: Array | None = None,
+    radius: Array | None = None,
+) -> Krylov:
+    """Lowers `x @ A @ x / 2 - b @ x` until the residual is `rtol` times b.
 
-    It starts at the best multiple of `guess`, so a stale one is no worse than 0. It
-    also ends at the step limit, or at a direction without positive curvature, and then
-    returns the iterate reached. A NaN in A or b gives NaN. It is not differentiable.
+    It also ends at the step limit, or at a direction without positive curvature, with
+    the iterate reached. A NaN in A or b gives NaN. It is not differentiable.
+
+    Args:
+        matvec_fn: Multiplies by A.
+        b: The right-hand side.
+        rtol: The relative tolerance, in the preconditioner's norm.
+        max_steps: The step limit.
+        guess: The start is its best multiple, so a stale one is no worse than 0.
+        diagonal: A Jacobi preconditioner.
+        radius: A trust region. A step that leaves it, or that has no positive
+            curvature, ends on its boundary (Steihaug, 1983).
     """
-    size = safe_norm(b)
-    b = _ratio(b, size)
-    x, residual = jnp.zeros_like(b), b
-    if guess is not None:
-        guess = _ratio(guess, safe_norm(guess))
-        product = matvec_fn(guess)
-        length = _ratio((b * guess).sum(), (guess * product).sum())
-        x, residual = length * guess, b - length * product
 
-    def step(carry: tuple[Array, ...]) -> tuple[Array, ...]:
-        x, residual, direction, square, steps = carry
+    def precondition(v: Array) -> Array:
+        return v if diagonal is None else v / diagonal
+
+    def step(now: _Conjugate) -> _Conjugate:
+        (x, residual, _, length), direction = now.found, now.direction
         product = matvec_fn(direction)
         curvature = (direction * product).sum()
-        length = _ratio(square, curvature)
-        residual = residual - length * product
-        new = jnp.where(curvature <= 0, 0, (residual**2).sum())
-        following = residual + new / square * direction
-        return x + length * direction, residual, following, new, steps + 1
+        definite = ~(curvature <= 0)
+        alpha = jnp.where(definite, ratio(now.square, curvature), 0)
+        if radius is not None:
+            reached = size * safe_norm(x + alpha * direction)
+            length = jnp.where(definite, reached, jnp.inf)
+            edge = _to_boundary(size * x, direction, radius) / size
+            alpha = jnp.where(length > radius, edge, alpha)
+        residual = residual - alpha * product
+        square = (residual * precondition(residual)).sum()
+        return _Conjugate(
+            Krylov(x + alpha * direction, residual, definite, length),
+            precondition(residual) + square / now.square * direction,
+            square,
+        )
 
-    carry = x, residual, residual, (residual**2).sum(), jnp.int32(0)
-    x, *_ = while_loop(
-        lambda carry: (carry[3] > jnp.square(rtol)) & (carry[4] < max_steps),
-        step,
-        carry,
-    )
-    return size * x
+    def goes_on(now: _Conjugate) -> Array:
+        inside = radius is None or now.found.length <= radius
+        return (now.square > goal) & now.found.definite & inside
+
+    size = safe_norm(b)
+    b = ratio(b, size)
+    x, residual = jnp.zeros_like(b), b
+    goal = jnp.square(rtol) * (1 if diagonal is None else (b * b / diagonal).sum())
+    if guess is not None:
+        guess = ratio(guess, safe_norm(guess))
+        product = matvec_fn(guess)
+        alpha = ratio((b * guess).sum(), jnp.maximum((guess * product).sum(), 0))
+        x, residual = alpha * guess, b - alpha * product
+    first = Krylov(x, residual, jnp.array(True), jnp.zeros_like(size))
+    direction = precondition(residual)
+    start = _Conjugate(first, direction, (residual * direction).sum())
+    found = while_loop(goes_on, step, start, max_steps=max_steps).found
+    return found._replace(x=size * found.x, residual=size * found.residual)
+
+
+def _to_boundary(x: Array, direction: Array, radius: Array) -> Array:
+    """Returns the t >= 0 for which `x + t * direction` has the norm `radius`."""
+    along, square = (x * direction).sum(), (direction**2).sum()
+    slack = jnp.maximum(radius**2 - (x**2).sum(), 0)
+    return ratio(slack, along + jnp.sqrt(along**2 + square * slack))
 
 
 def largest_eigenvalue(
@@ -69,19 +115,45 @@ def largest_eigenvalue(
     It ends when a step raises the estimate by less than `rtol`. `guess` may be 0.
     """
     # Without this admixture a guess that is another eigenvector would stay one.
-    mixed = jnp.sin(jnp.arange(1, guess.size + 1, dtype=guess.dtype) ** 1.5)
-    vector = _ratio(guess, safe_norm(guess)) + 0.1 * _ratio(mixed, safe_norm(mixed))
+    mixed = irregular(guess)
+    vector = ratio(guess, safe_norm(guess)) + 0.1 * ratio(mixed, safe_norm(mixed))
 
     def step(carry: tuple[Array, ...]) -> tuple[Array, ...]:
         product = matvec_fn(carry[0])
         value = safe_norm(product)
-        return _ratio(product, value), value, carry[1], carry[3] + 1
+        return ratio(product, value), value, carry[1], carry[3] + 1
 
     def rising(carry: tuple[Array, ...]) -> Array:
         _, value, previous, steps = carry
         return (steps == 0) | (value > (1 + rtol) * previous) & (steps < max_steps)
 
     zero = jnp.zeros((), guess.dtype)
-    carry = _ratio(vector, safe_norm(vector)), zero, zero, jnp.int32(0)
+    carry = ratio(vector, safe_norm(vector)), zero, zero, jnp.int32(0)
     vector, value, *_ = while_loop(rising, step, carry)
     return value, vector
+
+
+def lanczos_vector(
+    matvec_fn: Callable[[Array], Array], like: Array, num_steps: int
+) -> Array:
+    """Returns a unit vector near the top eigenvector of a symmetric matrix."""
+    n, steps = len(like), min(num_steps, len(like))
+
+    def extend(i: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
+        basis, images, vector = carry
+        size = safe_norm(vector)
+        vector -= matmul(matmul(basis, vector), basis)
+        # At the start, and in an invariant subspace, go on from an arbitrary vector.
+        spent = safe_norm(vector) <= 100 * jnp.finfo(like.dtype).eps * size
+        fresh = irregular(like, (i + 1).astype(like.dtype))
+        vector = jnp.where(spent, fresh, vector)
+        for _ in range(2):
+            vector -= matmul(matmul(basis, vector), basis)
+        vector /= safe_norm(vector)
+        image = matvec_fn(vector)
+        return basis.at[i].set(vector), images.at[i].set(image), image
+
+    empty = jnp.zeros((steps, n), like.dtype)
+    basis, images, _ = fori_loop(0, steps, extend, (empty, empty, empty[0]))
+    vector = matmul(eigh(matmul(basis, images.T))[1][:, 0], basis)
+    return vector / safe_norm(vector)

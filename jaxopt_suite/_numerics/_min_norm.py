@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxopt_suite._core import while_loop
-from jaxopt_suite._numerics._dense import matmul
+from jaxopt_suite._numerics._linalg import matmul
 
 
 def segment_weights(pulls: Array, least: Array) -> Array:
@@ -54,8 +54,6 @@ def _support(matrix: Array, b: Array) -> Array:
         lambda carry: carry[2] & (carry[3] < 10 * len(b)),
         step,
         carry,
-        matrix,
-        b,
     )
     return y > 0
 

@@ -7,6 +7,7 @@ a plain one of over 32 entries is three or more, so it compiles faster.
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -67,3 +68,8 @@ def safe_norm(x: Array, axis: Axis = None, *, keepdims: bool = False) -> Array:
     squares = jnp.sum((x / jnp.where(peak == 0, 1, peak)) ** 2, axis, keepdims=True)
     norm = peak * jnp.sqrt(jnp.where(squares == 0, 1, squares))
     return norm if keepdims else norm.squeeze(axis)
+
+
+def ratio(top: Any, bottom: Array) -> Array:
+    """Returns `top / bottom`, or 0 where `bottom` is 0, with a finite gradient."""
+    return jnp.where(bottom == 0, 0, top / jnp.where(bottom == 0, 1, bottom))

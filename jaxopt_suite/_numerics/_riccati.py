@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxopt_suite._kernels import vary_like
-from jaxopt_suite._numerics._dense import matmul
+from jaxopt_suite._numerics._linalg import matmul
 
 # Up to this size of a stage, a fused sum of products beats a call to multiply matrices.
 _SMALL = 16

@@ -7,8 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxopt_suite._core import keep_rule, one_at_a_time
-from jaxopt_suite._kernels import vary_like
+from jaxopt_suite._core import keep_rule, lapack
 from jaxopt_suite._numerics._norms import largest
 
 
@@ -59,8 +58,7 @@ def svd(matrix: Any) -> tuple[Any, Any, Any]:
     matrix = xp.where(xp.isfinite(matrix), matrix, 0)  # LAPACK may never return on inf
     if xp is np or matrix.size == 0:
         return tuple(xp.linalg.svd(matrix, full_matrices=False))
-    looped = one_at_a_time(lambda x: tuple(jnp.linalg.svd(x, full_matrices=False)))
-    return vary_like(looped(matrix), matrix)
+    return lapack(lambda x: tuple(jnp.linalg.svd(x, full_matrices=False)), matrix)
 
 
 def pinv(matrix: Any, cutoff: float) -> Any:

@@ -227,10 +227,9 @@ def _filter(
             lambda carry: carry[0],
             lambda carry: attempt((*carry[:3], None)),
             (*first, blank),
-            backup,
         )[1:]
 
-    pinned, steps, outcome = detached(search)
+    pinned, steps, outcome = detached(search, looped=True)
     model, layout, _ = prepare(pinned)
     found, result = _solve.differentiable(model, *outcome)
     plan = Plan(*_stages.unpack(layout, x0, found.x))

@@ -119,7 +119,6 @@ def newton_step(local: LocalModel) -> NewtonStep:
             lambda carry: ~carry[2] & (carry[0] < 30),
             attempt,
             (jnp.int32(0), quadratic.blank_factors(), no, no),
-            weights,
         )
         return factors, definite
 
@@ -153,7 +152,6 @@ def newton_step(local: LocalModel) -> NewtonStep:
                 lambda last: last.running & (last.count < _MOST_REFINEMENTS),
                 refine,
                 first,
-                weights,
             )
             return found.d, found.dy
 
@@ -268,7 +266,7 @@ def exact_newton_step(local: LocalModel, newton: NewtonStep) -> ExactStep:
         zero,
         zero.sum(),
     )
-    found = repeat(_CONJUGATE_STEPS, step, first, newton)[0]
+    found = repeat(_CONJUGATE_STEPS, step, first)[0]
     return found._replace(d=jnp.where(model.unused, 0, found.d))
 
 
@@ -299,7 +297,7 @@ def least_curvature(
 
         ends = jnp.array([4 * eps**0.5, 2], v.dtype)
         first = jnp.int32(0), ends[0], ends[1], quadratic.blank_factors()
-        factors = repeat(_BISECTIONS + 1, bisect, first, weights)[3]
+        factors = repeat(_BISECTIONS + 1, bisect, first)[3]
 
         def iterate(carry: tuple[Array, Array]) -> tuple[Array, Array]:
             v, y = carry

@@ -291,5 +291,5 @@ def _subproblem(problem: _Problem, rtol: Array, atol: Array) -> dict[str, Any]:
         return _dense.qp_arguments(quadratic, vectors, ends)
 
     data = model.evaluate(x), model.lower, model.upper
-    found = detached(build), data
+    found = detached(build, looped=True), data
     return refuse_derivative(found, "nlp_subproblem has no derivative.")[0]

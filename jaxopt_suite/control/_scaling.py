@@ -61,7 +61,7 @@ def _blocks(matrix: Array) -> Array:
         return labels, (labels < carry[0]).any()
 
     first = jnp.arange(count, dtype=jnp.int32), jnp.bool_(True)
-    return while_loop(lambda carry: carry[1], spread, first, matrix)[0]
+    return while_loop(lambda carry: carry[1], spread, first)[0]
 
 
 def _alike(a: Array, b: Array | float) -> Array:
@@ -168,7 +168,7 @@ def estimate_scales(
         return jnp.where(_alike(length, 1), 1, _settled(length, first))
 
     first = jnp.ones_like(terms) if last is None else quadratic.pool(last.length)
-    length = repeat(2, refine, first, terms)
+    length = repeat(2, refine, first)
     cost = quadratic.unpool(cost_of(length))
     if last is not None:
         cost = _settled(cost, last.cost)
@@ -200,4 +200,4 @@ def first_scales(
 
     blocks = jnp.zeros(quadratic.pool(x).shape, jnp.int32)
     first = Scales(x, x, blocks, x, x), jnp.zeros(rows.shape, bool), jnp.bool_(True)
-    return while_loop(lambda carry: carry[2], attempt, first, rows, max_steps=2)[0]
+    return while_loop(lambda carry: carry[2], attempt, first, max_steps=2)[0]

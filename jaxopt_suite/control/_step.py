@@ -87,7 +87,6 @@ def convexify(
         lambda carry: ~carry[1] & (carry[2] < 30),
         attempt,
         (damping, jnp.bool_(False), jnp.int32(0)),
-        point,
     )
     return stiffened(shift, 1), shift, weights(shift)
 

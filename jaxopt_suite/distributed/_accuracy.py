@@ -86,7 +86,7 @@ def is_accurate(
             jnp.where(wanted, slope / root, 0),
             rtol=eps**2,  # a small block is solved only after a large one
             max_steps=min(3 * len(x), _CG_STEPS),
-        )
+        ).x
         return scaled / root
 
     step, blur = lax.map(solve, jnp.stack([slope, rounding * _irregular(x)]))

@@ -11,9 +11,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import Mesh
 
-from jaxopt_suite._core import checks
+from jaxopt_suite._core import checks, flatten
 from jaxopt_suite._kernels import vary_like
-from jaxopt_suite._numerics import flatten
 from jaxopt_suite.distributed._devices import AXIS, check_even, on_devices, total
 from jaxopt_suite.distributed._ledger import Ledger
 from jaxopt_suite.distributed._stacking import leading_size

@@ -19,13 +19,14 @@ from jaxopt_suite._core import (
     checks,
     envelope,
     first_status,
+    flatten,
     implicit_root,
     iterate,
     refuse_derivative,
     stop_gradient,
 )
 from jaxopt_suite._kernels import vary_like
-from jaxopt_suite._numerics import all_finite, flatten
+from jaxopt_suite._numerics import all_finite
 from jaxopt_suite.distributed._accuracy import hessian_diagonal, is_accurate
 from jaxopt_suite.distributed._devices import check_even, mesh_of, on_devices, total
 from jaxopt_suite.distributed._losses import RowLoss

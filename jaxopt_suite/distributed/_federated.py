@@ -17,12 +17,13 @@ from jaxopt_suite._core import (
     checks,
     envelope,
     first_status,
+    flatten,
     implicit_root,
     iterate,
     stop_gradient,
 )
 from jaxopt_suite._kernels import vary_like
-from jaxopt_suite._numerics import flatten, safe_norm
+from jaxopt_suite._numerics import safe_norm
 from jaxopt_suite.distributed._accuracy import (
     EXACT_DIAGONAL,
     hessian_diagonal,

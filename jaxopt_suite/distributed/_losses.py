@@ -236,7 +236,7 @@ class Logistic(_MarginLoss):
                 -slope - k * (x - z),
                 rtol=_INNER_RTOL / 2,
                 max_steps=_CG_STEPS,
-            )
+            ).x
             # The third derivative is at most the second, so this length descends.
             reach = jnp.maximum(abs(matmul(rows, step)).max(), 1e-6)
             return at(x + jnp.log1p(reach) / reach * step)
@@ -248,7 +248,7 @@ class Logistic(_MarginLoss):
             x, slope, _ = carry
             return safe_norm(slope + k * (x - z)) > allowed
 
-        x, slope, _ = while_loop(far, newton, at(memory[0]), z, max_steps=_NEWTON_STEPS)
+        x, slope, _ = while_loop(far, newton, at(memory[0]), max_steps=_NEWTON_STEPS)
         return Prox(x, slope, (x, z))
 
 
@@ -302,6 +302,6 @@ class Hinge(_MarginLoss):
         allowed = _INNER_RTOL * safe_norm(z - memory[1]) + rounding
         first = memory[0], z, jnp.asarray(jnp.inf, z.dtype)
         duals, x, distance = while_loop(
-            lambda carry: carry[2] > allowed, sweep, first, data, max_steps=_SWEEPS
+            lambda carry: carry[2] > allowed, sweep, first, max_steps=_SWEEPS
         )
         return Prox(x, -matmul(duals, rows), (duals, z), distance)

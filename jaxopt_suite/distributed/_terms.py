@@ -10,8 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxopt_suite._core import checks
-from jaxopt_suite._numerics import flatten
+from jaxopt_suite._core import checks, flatten
 from jaxopt_suite.distributed._stacking import leading_size
 
 

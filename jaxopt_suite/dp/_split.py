@@ -13,9 +13,8 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float
 
 from jaxopt_suite import _kernels
-from jaxopt_suite._core import checks, keep_rule
+from jaxopt_suite._core import checks, keep_rule, only_if
 from jaxopt_suite._kernels import OVERLOADED, ROUTE_START, Backend
-from jaxopt_suite._numerics.branching import only_if
 from jaxopt_suite.dp._routing_problem import (
     RoutingProblem,
     checked_problem,

@@ -14,9 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxopt_suite._core import checks
+from jaxopt_suite._core import checks, only_if
 from jaxopt_suite._kernels import SplitPlan, digits, tour_legs, vary_like
-from jaxopt_suite._numerics.branching import only_if
 
 
 class WholeNumbers(eqx.Module):

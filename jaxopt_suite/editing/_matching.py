@@ -129,7 +129,5 @@ def _match(
 
     orders = {name: jnp.arange(size, dtype=jnp.int32) for name, size in sizes}
     start = orders, jnp.array(True)
-    orders, _ = while_loop(
-        lambda carry: carry[1], sweep, start, wanted, leaves, max_steps=max_steps
-    )
+    orders, _ = while_loop(lambda carry: carry[1], sweep, start, max_steps=max_steps)
     return [reordered(x, names, orders) for x, names in zip(leaves, axes, strict=True)]

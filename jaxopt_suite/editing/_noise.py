@@ -9,9 +9,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxopt_suite._core import checks
+from jaxopt_suite._core import checks, flatten
 from jaxopt_suite._kernels import vary_like
-from jaxopt_suite._numerics import flatten
 from jaxopt_suite.editing._merge import is_weight, same_structure
 
 

@@ -120,4 +120,4 @@ def solve(
     first = ActiveSet(
         problem.raw, zero, zero, side, zero, zero.sum(), jnp.int32(RUNNING), steps
     )
-    return while_loop(unfinished, step, first, problem, max_steps)
+    return while_loop(unfinished, step, first)

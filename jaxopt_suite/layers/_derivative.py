@@ -23,9 +23,8 @@ from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 from jax.flatten_util import ravel_pytree
 
-from jaxopt_suite._core import closure_jvp, keep_rule, while_loop
+from jaxopt_suite._core import anywhere, closure_jvp, keep_rule, while_loop
 from jaxopt_suite._kernels import vary_like
-from jaxopt_suite._numerics.branching import anywhere
 from jaxopt_suite._numerics.host_linalg import (
     apply,
     dot,
@@ -162,7 +161,7 @@ def _solve_reduced(system: _System, rhs: Array) -> tuple[Array, Array]:
 
     first = jnp.zeros_like(rhs), rhs, (rhs != 0).any()
     u, _, fails = while_loop(
-        lambda x: anywhere(x[2]), advance, first, system, max_steps=_REFINEMENTS
+        lambda x: anywhere(x[2]), advance, first, max_steps=_REFINEMENTS
     )
     return system.outward(u), fails
 

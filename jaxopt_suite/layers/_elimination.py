@@ -113,7 +113,7 @@ def eliminate(rows: Array, active: Array, equalities: int, cutoff: float) -> Tab
     first = _Exchanging(
         stacked, abs(stacked), jnp.full(n, -1, jnp.int32), jnp.array(True)
     )
-    matrix, _, pivot_rows, _ = while_loop(lambda x: x.running, exchange, first, weights)
+    matrix, _, pivot_rows, _ = while_loop(lambda x: x.running, exchange, first)
     pivots = (jnp.arange(m)[:, None] == pivot_rows).astype(rows.dtype)
     free = pivot_rows < 0
     independent = apply(pivots, (~free).astype(rows.dtype)) > 0

@@ -197,7 +197,7 @@ def _finish_by_newton(
         none_yet,
         jnp.int32(0),
     )
-    return while_loop(unfinished, advance, first, problem, max_steps)[:2]
+    return while_loop(unfinished, advance, first)[:2]
 
 
 class Outcome(NamedTuple):

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxopt_suite._numerics import inverse_cholesky
-from jaxopt_suite._numerics.branching import only_if
+from jaxopt_suite._core import only_if
 from jaxopt_suite._numerics.host_linalg import apply, dot, inverse_or_one, largest, norm
 from jaxopt_suite._numerics.least_size import least_size
 from jaxopt_suite.layers._blocks import Kind

@@ -11,11 +11,11 @@ from jaxopt_suite._core import (
     History,
     Progress,
     Status,
+    anywhere,
     first_status,
     while_loop,
 )
 from jaxopt_suite._kernels import vary_like
-from jaxopt_suite._numerics.branching import anywhere
 from jaxopt_suite._numerics.host_linalg import dot, largest
 from jaxopt_suite.layers import _splitting
 from jaxopt_suite.layers._dual import Dual, Tolerance
@@ -107,7 +107,7 @@ def _split(
         return anywhere(carry[0].status == RUNNING) & (carry[2] < budget)
 
     carry = found, start, jnp.int32(0)
-    found, state, _ = while_loop(unfinished, advance, carry, dual) if budget else carry
+    found, state, _ = while_loop(unfinished, advance, carry) if budget else carry
     return found, step_fn(state)[1] if budget == options.max_steps else None
 
 

@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxopt_suite._core import keep_rule
-from jaxopt_suite._numerics import eigh, lapack, matmul
+from jaxopt_suite._core import keep_rule, lapack
+from jaxopt_suite._numerics import eigh, matmul
 
 
 def symmetric(matrix: Array) -> Array:

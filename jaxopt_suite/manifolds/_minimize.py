@@ -24,12 +24,12 @@ from jaxopt_suite._core import (
     first_status,
     implicit_root,
     iterate,
+    only_if,
     refuse_derivative,
     stop_gradient,
 )
 from jaxopt_suite._kernels import vary_like
 from jaxopt_suite._numerics import all_finite, safe_norm
-from jaxopt_suite._numerics.branching import only_if
 from jaxopt_suite.manifolds import _cubic, _line_search, _trust_region
 from jaxopt_suite.manifolds._arguments import ratio
 from jaxopt_suite.manifolds._confirmation import (
@@ -324,12 +324,8 @@ def _with_derivatives(
     linear_solver: Any,
 ) -> tuple[Array, Array]:
     """In a chart around it, the solution is an unconstrained minimum at 0."""
-    (x, face), tags = found.x, ()
+    x, face = found.x
     valid &= found.status != Status.NON_FINITE
-    if linear_solver is not None:
-        import lineax as lx
-
-        tags = lx.positive_semidefinite_tag
 
     def free(u: Array) -> Array:
         return across(problem, x, face, symmetric, u)
@@ -362,6 +358,6 @@ def _with_derivatives(
         return jax.grad(objective)(u) + held - free(held) + shift * u
 
     u = implicit_root(
-        stationarity, zero, valid=valid, linear_solver=linear_solver, tags=tags
+        stationarity, zero, valid=valid, linear_solver=linear_solver, definite=True
     )
     return x + (chart(u) - chart(zero)), envelope(objective, u, valid=valid)

@@ -8,12 +8,11 @@ import optax
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxopt_suite._core import checks
+from jaxopt_suite._core import checks, flatten
 from jaxopt_suite._kernels import vary_like
 from jaxopt_suite._numerics import (
     GaussNewton,
     conjugate_gradients,
-    flatten,
     largest_eigenvalue,
     method_for,
 )
@@ -181,7 +180,7 @@ def scale_by_gauss_newton(
             max_steps=cg_steps,
             # Undamped, nothing would remove a guess's part in the null space.
             guess=jnp.where(mu > 0, last, 0),
-        )
+        ).x
 
     def update(
         updates: optax.Updates, state: Any, params: Any = None, **extra_args: Any

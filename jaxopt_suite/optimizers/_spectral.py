@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxopt_suite._core import checks, refuse_derivative
-from jaxopt_suite._numerics import GaussNewton, eigh, flatten, matmul, safe_norm
+from jaxopt_suite._core import checks, flatten, refuse_derivative
+from jaxopt_suite._numerics import GaussNewton, eigh, matmul, safe_norm
 
 
 def _floats(**arrays: Any) -> list[Array]:

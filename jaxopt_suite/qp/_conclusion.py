@@ -15,10 +15,9 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from jaxopt_suite._core import RUNNING, Status, first_status, while_loop
+from jaxopt_suite._core import RUNNING, Status, first_status, only_if, while_loop
 from jaxopt_suite._kernels import vary_like
 from jaxopt_suite._numerics import largest, summarize
-from jaxopt_suite._numerics.branching import only_if
 from jaxopt_suite.qp._optimality import Point, admissible, blank_point, support
 from jaxopt_suite.qp._polish import (
     FARKAS,
@@ -180,7 +179,6 @@ def conclude(
             lambda now: (now.status == RUNNING) & (now.unpolished | now.leads.any),
             attempt,
             _Search(best, jnp.int32(RUNNING), rounds > 0, leads, jnp.bool_(False)),
-            problem.q,
         )[:2]
 
     nothing = vary_like((best, jnp.int32(RUNNING)), best, problem.q)

@@ -20,11 +20,11 @@ from jaxopt_suite._core import (
     Progress,
     Status,
     first_status,
+    only_if,
     while_loop,
 )
 from jaxopt_suite._kernels import Engine, vary_like
 from jaxopt_suite._numerics import matmul
-from jaxopt_suite._numerics.branching import only_if
 from jaxopt_suite.qp import _active_set, _admm, _interior_point, _learned
 from jaxopt_suite.qp._arrays import finite_or_zero
 from jaxopt_suite.qp._forms import is_triangular, make_form

@@ -16,10 +16,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxopt_suite._core import while_loop
+from jaxopt_suite._core import only_if, while_loop
 from jaxopt_suite._kernels import vary_like
 from jaxopt_suite._numerics import matmul
-from jaxopt_suite._numerics.branching import only_if
 from jaxopt_suite.qp._precision import precision_of
 
 _CG_STEPS = 500

@@ -162,7 +162,7 @@ def _step(
             left = jnp.where(total > 0, g - form.rows(dx) + dy / total, 0)
             return optax.tree.add(carry, form.solve_kkt(factor, f, left))
 
-        dx, dy = repeat(_SOLVES, refine, (jnp.zeros_like(x), jnp.zeros_like(g)), factor)
+        dx, dy = repeat(_SOLVES, refine, (jnp.zeros_like(x), jnp.zeros_like(g)))
         common = shares[0] * weights[1] * offsets.sum(0)
         return dx, shares * _both(dy) + common
 

@@ -13,9 +13,8 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from jaxopt_suite._core import repeat, while_loop
+from jaxopt_suite._core import only_if, repeat, while_loop
 from jaxopt_suite._numerics import largest, matmul, summarize
-from jaxopt_suite._numerics.branching import only_if
 from jaxopt_suite.qp._arrays import finite_or_zero
 from jaxopt_suite.qp._forms import Form
 from jaxopt_suite.qp._precision import precision_of
@@ -124,7 +123,6 @@ def refine(
         lambda now: now.go_on & (now.count < _REFINEMENTS),
         step,
         _Refinement(start, *first),
-        factors,
     )
     return last.point, last.residuals
 
@@ -137,7 +135,7 @@ def null_part(system: System, factors: Any, point: Pair) -> Pair:
         left = residuals(system, zeros, point)
         return optax.tree.add(point, system.form.solve_kkt(factors, *left))
 
-    return repeat(3, step, point, factors)
+    return repeat(3, step, point)
 
 
 def _curvature_is_lost(
@@ -207,7 +205,6 @@ def solve_checked(system: System, factors: Any, f: Array, g: Array) -> Pair:
         lambda now: ~now.solved & (now.level < LEVELS),
         attempt,
         _Attempt(zeros, g, factors, jnp.int32(0), no, no),
-        f,
     )
     x, y = last.point
     # The regularization leaves noise in an x that the rows fix. A bound gives its

@@ -19,9 +19,8 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from jaxopt_suite._core import while_loop
+from jaxopt_suite._core import only_if, while_loop
 from jaxopt_suite._numerics import largest, summarize
-from jaxopt_suite._numerics.branching import only_if
 from jaxopt_suite.qp._arrays import finite_or_zero
 from jaxopt_suite.qp._precision import precision_of
 from jaxopt_suite.qp._problem import Problem
@@ -264,7 +263,6 @@ def measure(problem: Problem, x: Array, y: Array) -> Point:
         lambda now: now.go_on & (now.passes <= _CLEANING_PASSES),
         attempt,
         _Cleaning(blank_point(problem), x, y, jnp.bool_(True), jnp.int32(0)),
-        problem.q,
     ).point
 
 

@@ -14,9 +14,8 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from jaxopt_suite._core import while_loop
+from jaxopt_suite._core import only_if, while_loop
 from jaxopt_suite._numerics import largest, matmul
-from jaxopt_suite._numerics.branching import only_if
 from jaxopt_suite.qp import _kkt
 from jaxopt_suite.qp._optimality import (
     ACTIVE,
@@ -250,4 +249,4 @@ def polish(
     first = _Round(
         guess, Polished(best, guess.x, guess.y, no), zero, zero, no, no, no, no
     )
-    return while_loop(goes_on, advance, first, problem.q).result
+    return while_loop(goes_on, advance, first).result

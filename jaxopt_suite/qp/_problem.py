@@ -13,9 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxopt_suite._core import only_if
 from jaxopt_suite._kernels import vary_like
 from jaxopt_suite._numerics import largest, matmul
-from jaxopt_suite._numerics.branching import only_if
 from jaxopt_suite.qp._arrays import finite_or_zero, power_of_two
 from jaxopt_suite.qp._forms import Block, Dense, Form, cholesky, cholesky_solve
 from jaxopt_suite.qp._precision import precision_of

@@ -123,7 +123,7 @@ def find_blocks(form: Form) -> Blocks:
 
     labels = jnp.arange(form.size, dtype=jnp.int32)
     first = Blocks(labels, form.least_neighbours(labels)[0]), jnp.bool_(True)
-    variables, rows = while_loop(lambda carry: carry[1], spread, first, form)[0]
+    variables, rows = while_loop(lambda carry: carry[1], spread, first)[0]
     return Blocks(variables, jnp.concatenate([rows, variables]) if form.box else rows)
 
 

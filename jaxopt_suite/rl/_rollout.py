@@ -208,7 +208,6 @@ def _evaluate(
 
         actor = start(env, policy, jax.random.fold_in(key, 0), args)
         first = jnp.int32(0), actor, actor.gained, jnp.bool_(False)
-        inputs = eqx.filter((policy, key, args), eqx.is_array)
-        return while_loop(lambda c: (c[0] < max_steps) & ~c[3], step, first, inputs)[2]
+        return while_loop(lambda c: (c[0] < max_steps) & ~c[3], step, first)[2]
 
     return jax.vmap(episode)(jax.random.split(key, num_episodes))

@@ -12,9 +12,9 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxopt_suite._core import checks
+from jaxopt_suite._core import checks, flatten
 from jaxopt_suite._kernels import vary_like
-from jaxopt_suite._numerics import cholesky, flatten
+from jaxopt_suite._numerics import cholesky
 from jaxopt_suite.search import _cma_es as cma
 from jaxopt_suite.search._archive import Archive, grid
 from jaxopt_suite.search._searcher import (

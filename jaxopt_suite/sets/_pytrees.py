@@ -7,8 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxopt_suite._core import checks
-from jaxopt_suite._numerics import flatten
+from jaxopt_suite._core import checks, flatten
 from jaxopt_suite.sets._oracle import OracleSet, VectorSet
 from jaxopt_suite.sets._simple import SimpleSet
 

@@ -8,8 +8,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from jaxopt_suite._core import Report, Solution, checks
-from jaxopt_suite._numerics import flatten
+from jaxopt_suite._core import Report, Solution, checks, flatten
 from jaxopt_suite.solvers._problem import like_start
 from jaxopt_suite.solvers._rounding import when
 

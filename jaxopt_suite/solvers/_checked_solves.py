@@ -35,7 +35,7 @@ def refined_solve(
         x, left = carry[:2]
         d = conjugate_gradients(
             matvec_fn, left, rtol=precision(b) ** 0.5, max_steps=max_steps
-        )
+        ).x
         x, new = x + d, left - matvec_fn(d)
         gained = _LEAST_GAIN * safe_norm(new) < safe_norm(left)
         return vary_like((x, new, enough(x, new), gained), x)

@@ -13,9 +13,9 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from jaxopt_suite._core import checks
+from jaxopt_suite._core import checks, flatten
 from jaxopt_suite._kernels import vary_like
-from jaxopt_suite._numerics import GaussNewton, flatten, matmul, safe_norm, unit_images
+from jaxopt_suite._numerics import GaussNewton, matmul, safe_norm, unit_images
 from jaxopt_suite.solvers._problem import Problem
 
 if TYPE_CHECKING:

@@ -12,9 +12,9 @@ from jax import lax
 from jax.typing import ArrayLike
 from jaxtyping import Array, PyTree
 
-from jaxopt_suite._core import Status, checks, first_status
+from jaxopt_suite._core import Status, checks, first_status, flatten
 from jaxopt_suite._kernels import vary_like
-from jaxopt_suite._numerics import flatten, safe_norm
+from jaxopt_suite._numerics import safe_norm
 from jaxopt_suite.solvers._problem import minibatch, settings_status
 from jaxopt_suite.solvers._stencil import Stencil, stencil
 

@@ -114,11 +114,14 @@ class Fit(NamedTuple):
         """Returns (A.T @ A + mu / shares^2)^-1 A.T @ r, by conjugate gradients."""
         linear = GaussNewton(self.residual_fn, point.x)
         units = quotient(shares, point.lengths)
-        return shares * conjugate_gradients(
-            lambda v: units * linear.matvec(units * v) + mu * v,
-            shares * point.slopes,
-            rtol=precision(shares) ** 0.5,
-            max_steps=self.cg_steps,
+        return (
+            shares
+            * conjugate_gradients(
+                lambda v: units * linear.matvec(units * v) + mu * v,
+                shares * point.slopes,
+                rtol=precision(shares) ** 0.5,
+                max_steps=self.cg_steps,
+            ).x
         )
 
     def untested(self, point: Point) -> Verdict:

@@ -18,13 +18,14 @@ from jaxopt_suite._core import (
     checks,
     envelope,
     first_status,
+    flatten,
     implicit_root,
     iterate,
     refuse_derivative,
     stop_gradient,
 )
 from jaxopt_suite._kernels import vary_like
-from jaxopt_suite._numerics import flatten, safe_norm
+from jaxopt_suite._numerics import safe_norm
 from jaxopt_suite.sets import Box, Product
 from jaxopt_suite.sets._internal import (
     BudgetSet,

@@ -10,9 +10,8 @@ from jax import Array, lax
 
 from jaxopt_suite._core import RUNNING, Status, first_status, stop_gradient, while_loop
 from jaxopt_suite._kernels import vary_like
-from jaxopt_suite._numerics import safe_norm
+from jaxopt_suite._numerics import line_minimum, safe_norm
 from jaxopt_suite.solvers._certified import Mean, Record, rounding
-from jaxopt_suite.solvers._line_search import root
 from jaxopt_suite.solvers._rounding import precision, probes
 
 _Map = Callable[[Array], Array]
@@ -236,7 +235,7 @@ class Iteration:
             there = self.at(Mean.of(point.x.value + share * direction))
             return ((there.gradient - point.gradient) * direction).sum() - drive
 
-        return root(slope, -drive, jnp.ones_like(drive), 1, 1e-3)
+        return line_minimum(slope, -drive, jnp.ones_like(drive), 1, 1e-3)
 
     def _adaptive(
         self, state: State, vertex: Array, gap: Array

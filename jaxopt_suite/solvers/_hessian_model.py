@@ -12,11 +12,10 @@ import jax.numpy as jnp
 import jax.scipy.linalg
 from jax import Array
 
-from jaxopt_suite._core import repeat
+from jaxopt_suite._core import lapack, repeat
 from jaxopt_suite._numerics import (
     conjugate_gradients,
     eigh,
-    lapack,
     largest_eigenvalue,
     matmul,
     safe_norm,
@@ -193,7 +192,7 @@ class MatrixFree(NamedTuple):
 
             step = conjugate_gradients(
                 shifted, moving * b, rtol=min(_CG_RTOL, eps**0.5), max_steps=max_steps
-            )
+            ).x
             length = jnp.sqrt(abs(matmul(b, step)))
             left = safe_norm(moving * b - shifted(step))
             return quotient(units * step, length), quotient(2 * left, length) ** 2
@@ -237,7 +236,7 @@ class MatrixFree(NamedTuple):
             units * gradient,
             rtol=_CG_RTOL,
             max_steps=self.max_steps,
-        )
+        ).x
         return -units * found
 
     def curvature(self, step: Array) -> Array:

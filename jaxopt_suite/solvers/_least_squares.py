@@ -17,12 +17,13 @@ from jaxopt_suite._core import (
     checks,
     envelope,
     first_status,
+    flatten,
     iterate,
     refuse_derivative,
     stop_gradient,
 )
 from jaxopt_suite._kernels import vary_like
-from jaxopt_suite._numerics import GaussNewton, flatten, matmul, method_for
+from jaxopt_suite._numerics import GaussNewton, matmul, method_for
 from jaxopt_suite.solvers._fit_optimality import Fit
 from jaxopt_suite.solvers._marquardt import Marquardt, State
 from jaxopt_suite.solvers._problem import (

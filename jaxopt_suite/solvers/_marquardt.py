@@ -11,9 +11,9 @@ import jax.scipy.linalg
 import optax
 from jax import Array, lax
 
-from jaxopt_suite._core import while_loop
+from jaxopt_suite._core import lapack, while_loop
 from jaxopt_suite._kernels import vary_like
-from jaxopt_suite._numerics import lapack, matmul, safe_norm, shifted_solve, unit_images
+from jaxopt_suite._numerics import matmul, safe_norm, shifted_solve, unit_images
 from jaxopt_suite.solvers._fit_optimality import Fit, Point, Verdict
 from jaxopt_suite.solvers._rounding import precision, probes, quotient, vanishing, when
 

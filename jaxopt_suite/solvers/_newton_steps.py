@@ -121,7 +121,7 @@ class Newton:
             if self.linear_solver is None:
                 found = conjugate_gradients(
                     matvec, b, rtol=_CG_RTOL, max_steps=self.cg_steps
-                )
+                ).x
                 return metric.restore(found)
             return metric.restore(_with_lineax(matvec, b, self.linear_solver))
 
@@ -297,7 +297,4 @@ class Newton:
 
 
 def _with_lineax(matvec: Callable[[Array], Array], b: Array, solver: Any) -> Array:
-    import lineax as lx
-
-    tags = lx.positive_semidefinite_tag
-    return linear_solve(matvec, b, linear_solver=solver, tags=tags)
+    return linear_solve(matvec, b, linear_solver=solver, definite=True)

@@ -15,11 +15,12 @@ from jaxopt_suite._core import (
     Status,
     checks,
     first_status,
+    flatten,
     iterate,
     stop_gradient,
 )
 from jaxopt_suite._kernels import vary_like
-from jaxopt_suite._numerics import flatten, safe_norm
+from jaxopt_suite._numerics import line_minimum, safe_norm
 from jaxopt_suite.solvers._certified import (
     CertifiedSolution,
     Mean,
@@ -32,7 +33,6 @@ from jaxopt_suite.solvers._certified import (
     value_range,
     warm_start,
 )
-from jaxopt_suite.solvers._line_search import root
 from jaxopt_suite.solvers._problem import Problem, at_minimum, is_valid, settings_status
 from jaxopt_suite.solvers._rounding import probes
 
@@ -130,7 +130,7 @@ class _Descent(NamedTuple):
             return own - (size * (total + rate)) ** 2 * fall
 
         at_zero = -state.excess - (size * total) ** 2
-        return root(slope, at_zero, state.rate, jnp.inf, 1e-3)
+        return line_minimum(slope, at_zero, state.rate, jnp.inf, 1e-3)
 
     def step(self, state: _State) -> _State:
         rate = self.rate(state)

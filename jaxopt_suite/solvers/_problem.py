@@ -82,11 +82,6 @@ def implicit_minimum(
     Where it is well conditioned in them, the derivative loses half as many digits as
     in the unknowns themselves. A column of zeros makes the derivative NaN.
     """
-    tags = ()
-    if linear_solver is not None:
-        import lineax as lx
-
-        tags = lx.positive_semidefinite_tag
     basis = jnp.where(jnp.isfinite(basis), basis, 0)
 
     def moved(y: Array) -> Array:
@@ -97,7 +92,7 @@ def implicit_minimum(
         0 * jnp.nan_to_num(found.x),  # zeros, but batched as their derivative is
         valid=is_valid(found),
         linear_solver=linear_solver,
-        tags=tags,
+        definite=True,
     )
     return moved(y)
 

@@ -17,11 +17,11 @@ from jaxopt_suite._core import (
     checks,
     detached,
     first_status,
+    flatten,
     iterate,
     stop_gradient,
 )
 from jaxopt_suite._kernels import vary_like
-from jaxopt_suite._numerics import flatten
 from jaxopt_suite.solvers._curvature import (
     check_curvature,
     is_low_rank,

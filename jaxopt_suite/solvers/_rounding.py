@@ -9,8 +9,9 @@ import numpy as np
 import optax
 from jax import Array
 
+from jaxopt_suite._core import lapack
 from jaxopt_suite._kernels import vary_like
-from jaxopt_suite._numerics import lapack, safe_norm
+from jaxopt_suite._numerics import safe_norm
 
 Tree = TypeVar("Tree")
 

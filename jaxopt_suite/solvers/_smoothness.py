@@ -10,9 +10,9 @@ from jax import lax
 from jax.typing import ArrayLike
 from jaxtyping import Array, PyTree
 
-from jaxopt_suite._core import checks, refuse_derivative
+from jaxopt_suite._core import checks, flatten, refuse_derivative
 from jaxopt_suite._kernels import vary_like
-from jaxopt_suite._numerics import flatten, matmul, safe_norm
+from jaxopt_suite._numerics import matmul, safe_norm
 from jaxopt_suite.solvers._curvature import check_curvature, curvature_at, hessian
 from jaxopt_suite.solvers._metric import Metric, check_metric
 from jaxopt_suite.solvers._problem import Problem

@@ -46,7 +46,6 @@ def best_rounding(
         lambda carry: (carry[1] < count) & (carry[0].value < enough),
         compare,
         (subset(rows, masks[0]), jnp.int32(1)),
-        enough,
     )[0]
 
 
@@ -77,7 +76,7 @@ def greedy(rows: Rows, budget: Budget, start: Subset, active: Array) -> Subset:
         return mask, loads, *best(mask, loads)
 
     carry = start.mask, start.loads, *best(start.mask, start.loads)
-    return subset(rows, while_loop(lambda c: c[3] & active, add, carry, active)[0])
+    return subset(rows, while_loop(lambda c: c[3] & active, add, carry)[0])
 
 
 class _Search(NamedTuple):
@@ -158,4 +157,4 @@ def exchange(
     search = _Search(
         start, rows.losses(start.loads), zeros, batch, start.value, zero, zero
     )
-    return while_loop(hopeful, step, search, key, enough).best
+    return while_loop(hopeful, step, search).best

@@ -11,10 +11,9 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
-from jaxopt_suite._core import Report, Solution, Status, first_status, iterate
+from jaxopt_suite._core import Report, Solution, Status, first_status, iterate, only_if
 from jaxopt_suite._kernels import Engine, vary_like
 from jaxopt_suite._numerics import solve_poisson
-from jaxopt_suite._numerics.branching import only_if
 from jaxopt_suite.transport._grid import coordinates, scatter, splat, transform
 
 SCHEMES = ("balanced", "parallel", "sequential", "random")

@@ -81,6 +81,10 @@ class Solver(Function):
     bounds: tuple[str, ...] = ()
     # S7: the most steps that a warm start from the solution may take.
     warm_steps: int = 2
+    # S9: the tolerances that it takes.
+    tolerances: tuple[str, ...] = ("rtol", "atol")
+    # S9: the entries of `data` that are settings, each with a value out of its range.
+    settings: dict[str, float] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)
@@ -121,14 +125,14 @@ def registry():
     ]
 
 
-def row(name, kind):
+def row(name, kind, applies=lambda case: True):
     """Runs a test on each case of a kind that is not exempt from the row."""
     # A case's rows go to one process, where they share its compiled functions.
     cases = [
         pytest.param(case, id=case.name, marks=pytest.mark.xdist_group(case.name))
         for module in registry()
         for case in module.CASES
-        if isinstance(case, kind) and name not in case.exempt
+        if isinstance(case, kind) and name not in case.exempt and applies(case)
     ]
     return pytest.mark.parametrize("case", cases)
 

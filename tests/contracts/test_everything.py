@@ -42,7 +42,7 @@ def test_e1_jit_vmap_and_shard_map_give_the_eager_result(case):
     assert_close(comparable(jax.jit(sharded)(stack(*samples))), eager, case.tolerance)
 
 
-@row("E6", Function)
+@row("E1", Function, lambda case: case.wrt)
 def test_e1_a_gradient_can_be_traced_inside_shard_map(case):
     def on_device(data):
         data = jax.tree.map(lambda x: x[0], data)

@@ -1,6 +1,7 @@
 """The S rows."""
 
 import chex
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -42,7 +43,7 @@ def test_s2_the_scale_of_the_objective_changes_nothing(case):
 @row("S3", Solver)
 def test_s3_non_finite_input_stops_at_once(case):
     data = case.sample(0)
-    for name in sensitive(case):
+    for name in set(sensitive(case)) - set(case.settings):
         for value in (np.nan,) if name in case.bounds else (np.nan, np.inf):
             found = take(case.batched(stack(data, poisoned(data, name, value))), 1)
             assert (found.status, found.steps) == (Status.NON_FINITE, 0), (name, value)
@@ -127,3 +128,34 @@ def test_s7_history_and_progress_under_jit(case, capfd):
         assert np.isnan(trace[steps:]).all()
         assert not np.isnan(trace[:steps]).any()
     assert case(case.sample(0)).history is None
+
+
+@row("S9", Solver)
+def test_s9_a_bad_traced_setting_is_invalid_input(case):
+    good = {"rtol": 1e-3, "atol": 0.0}
+    data = {name: good[name] for name in case.tolerances} | case.sample(0)
+    wrong = dict.fromkeys(case.tolerances, -1.0) | case.settings
+    assert wrong
+    for name, out_of_range in wrong.items():
+        for value in (out_of_range, np.nan):
+            found = take(case.batched(stack(data, data | {name: value})), 1)
+            assert (found.status, found.steps) == (Status.INVALID_INPUT, 0), name
+
+
+class Model(eqx.Module):
+    weights: jax.Array
+    activation: object = jax.nn.relu
+
+
+@row("S9 model", Solver, lambda case: "f" in case.static and "x0" in case.sample(0))
+def test_s9_a_start_may_be_an_unfiltered_model(case):
+    data = case.sample(0)
+    changes = {
+        name: lambda model, *args, fn=fn: fn(model.weights, *args)
+        for name, fn in case.static.items()
+        if name == "f" or name.endswith("_fn")
+    }
+    start = Model(jax.tree.map(jnp.asarray, data["x0"]))
+    found = eqx.filter_eval_shape(lambda: case(data, x0=start, **changes))
+    assert found.x.activation is jax.nn.relu
+    chex.assert_trees_all_equal_shapes(found.x.weights, start.weights)

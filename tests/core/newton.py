@@ -1,71 +1,30 @@
-"""Newton's method on `_core`: the model of how a solver is put together."""
+"""Newton's method as a `Method`: the model of a solver, which CONTRIBUTING.md shows."""
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 
-from jaxopt_suite import Solution, Status
-from jaxopt_suite._core import (
-    Report,
-    checks,
-    envelope,
-    implicit_root,
-    iterate,
-    linear_solve,
-    stop_gradient,
-)
+from jaxopt_suite._core import Method, Objective, Report, linear_solve, settings, solve
 
 
-def softplus_fit(x, matrix, centre, weights, scale):
-    return scale * (
-        weights @ jax.nn.softplus(matrix @ x) + 2 * ((x - centre) ** 2).sum()
-    )
+class Newton(Method):
+    """x <- x - inverse(hessian) @ gradient, until the gradient has shrunk by rtol."""
+
+    rtol: settings.Real = settings.rtol()
+    atol: settings.Real = settings.atol()
+
+    def init(self, problem, x, warm):
+        return x
+
+    def step(self, problem, state):
+        gradient, hessian_fn = jax.linearize(jax.grad(problem), state)
+        return state - linear_solve(hessian_fn, gradient)
+
+    def report(self, problem, state):
+        value, gradient = jax.value_and_grad(problem)(state)
+        norm, first = map(jnp.linalg.norm, (gradient, jax.grad(problem)(problem.x0)))
+        return Report(state, value, norm, norm <= self.atol + self.rtol * first)
 
 
-def newton(
-    f,
-    x0,
-    *,
-    args=(),
-    init=None,
-    rtol=None,
-    atol=None,
-    max_steps=20,
-    history=False,
-    progress=False,
-):
-    x0 = checks.real_array("x0", x0)
-    dtype = checks.float_dtype(x0)
-    return _newton(
-        f,
-        x0.astype(dtype),
-        (x0 if init is None else init.x).astype(dtype),
-        checks.arguments(args),
-        *checks.tolerances(rtol, atol, dtype),
-        max_steps=checks.count("max_steps", max_steps),
-        history=checks.flag("history", history),
-        progress=checks.flag("progress", progress),
-    )
-
-
-@eqx.filter_jit
-def _newton(f, x0, start, args, rtol, atol, **options):
-    def objective(x):
-        return f(x, *args)
-
-    gradient = jax.grad(objective)
-    tolerance = atol + rtol * jnp.linalg.norm(stop_gradient(gradient(x0)))
-
-    def step(x):
-        slope, hessian_fn = jax.linearize(gradient, x)
-        return stop_gradient(x - linear_solve(hessian_fn, slope))
-
-    def report(x):
-        value, slope = stop_gradient(jax.value_and_grad(objective)(x))
-        return Report(x, value, jnp.linalg.norm(slope), tolerance)
-
-    found, _ = iterate(step, report, stop_gradient(start), name="newton", **options)
-    valid = found.status != Status.NON_FINITE
-    x = implicit_root(gradient, found.x, valid=valid)
-    value = envelope(objective, x, valid=valid)
-    return Solution(x, value, found.status, found.steps, found.residual, found.history)
+def newton(f, x0, *, args=(), rtol=None, atol=None, max_steps=20, **options):
+    problem = Objective(f, x0, args)
+    return solve(Newton(rtol, atol), problem, max_steps=max_steps, **options)

@@ -9,7 +9,6 @@ from jaxopt_suite._core import envelope, implicit_root, linear_solve
 from tests.core.newton import newton
 from tests.support import assert_close, two_devices
 
-PSD = lx.positive_semidefinite_tag
 SOLVERS = {
     "default": None,
     "cholesky": lx.Cholesky(),
@@ -27,7 +26,9 @@ def losses(solver):
     def ours(root, b):
         matrix = root @ root.T + jnp.eye(3)
         return (
-            linear_solve(lambda x: matrix @ x, b, linear_solver=solver, tags=PSD).sum()
+            linear_solve(
+                lambda x: matrix @ x, b, linear_solver=solver, definite=True
+            ).sum()
             ** 2
         )
 
@@ -57,7 +58,7 @@ def test_linear_solves_under_shard_map(name):
 @pytest.mark.parametrize("name", SOLVERS)
 def test_a_singular_system_never_raises(name):
     def loss(b, weight):
-        options = {"linear_solver": SOLVERS[name], "tags": PSD}
+        options = {"linear_solver": SOLVERS[name], "definite": True}
         return jnp.where(weight, linear_solve(lambda x: 0 * x, b, **options).sum(), 0)
 
     gradient = jax.jit(jax.grad(loss))

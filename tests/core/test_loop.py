@@ -22,7 +22,8 @@ def replay(residuals, tolerance=0.5, stop_at=-1, reason=RUNNING, **options):
 
     def report(i):
         status = first_status((i == stop_at, reason))
-        return Report(i, -residuals[i], residuals[i], tolerance, status)
+        converged = None if tolerance is None else residuals[i] <= tolerance
+        return Report(i, -residuals[i], residuals[i], converged, status)
 
     options = {"max_steps": len(residuals) - 1, "name": "replay"} | options
     start = 0 * residuals[0].astype(int)
@@ -73,10 +74,8 @@ def test_a_batch_over_devices_shows_one_bar(capfd):
 def test_an_inner_loop_stops_on_each_device_by_its_own_data_or_the_limit():
     def run(goal):
         one = jnp.ones(())
-        doubled = while_loop(
-            lambda x: x < goal[0], lambda x: 2 * x, one, goal, max_steps=4
-        )
-        return jnp.stack([doubled, repeat(3, lambda x: x + goal[0], one, goal)])
+        doubled = while_loop(lambda x: x < goal[0], lambda x: 2 * x, one, max_steps=4)
+        return jnp.stack([doubled, repeat(3, lambda x: x + goal[0], one)])
 
     mesh = two_devices()
     spec = PartitionSpec(*mesh.axis_names)

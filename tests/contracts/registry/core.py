@@ -1,15 +1,22 @@
 """The top-level names, and a solver of a few lines that holds `_core` to the rows."""
 
+import jax
 import numpy as np
 
 from tests.contracts.cases import Solver
-from tests.core.newton import newton, softplus_fit
+from tests.core.newton import newton
 
 EXEMPT = {
     "Solution": "a result type",
     "Status": "an enumeration",
     "show_config": "prints on the host",
 }
+
+
+def softplus_fit(x, matrix, centre, weights, scale):
+    return scale * (
+        weights @ jax.nn.softplus(matrix @ x) + 2 * ((x - centre) ** 2).sum()
+    )
 
 
 def fit(rng):
@@ -41,7 +48,7 @@ def is_optimal(data, solution):
 
 CASES = [
     Solver(
-        name="_core.iterate",
+        name="_core.solve",
         exempt={"S8": "a sample method, which tests the loop and is not public"},
         fn=newton,
         data=fit,

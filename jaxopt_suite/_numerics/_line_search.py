@@ -1,12 +1,51 @@
-"""An exact line search, as the root of a slope."""
+"""Line searches: backtracking by any rule of acceptance, and an exact search."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import ArrayLike
 
 from jaxopt_suite._core import while_loop
+
+
+class Backtracked(NamedTuple):
+    """The last trial of `backtrack`."""
+
+    size: Array
+    trial: Any
+    done: Array  # False if the search ran out of trials
+    count: Array
+
+
+def backtrack(
+    try_fn: Callable[[Array], tuple[Any, Array]],
+    size: Array,
+    factor: float,
+    max_steps: int,
+    *,
+    otherwise: Any = (),
+    due: ArrayLike = True,
+) -> Backtracked:
+    """Tries `size`, `factor * size` and so on, until a trial ends the search.
+
+    Args:
+        try_fn: Returns a trial for a step size or a curvature, and whether to stop.
+        size: The first of those.
+        factor: From one trial to the next.
+        max_steps: The most trials.
+        otherwise: A pytree shaped like a trial, and the result if none is due.
+        due: Whether to search at all.
+    """
+
+    def attempt(last: Backtracked) -> Backtracked:
+        tried = jnp.where(last.count == 0, last.size, factor * last.size)
+        return Backtracked(tried, *try_fn(tried), last.count + 1)
+
+    first = Backtracked(size, otherwise, ~jnp.asarray(due), jnp.int32(0))
+    return while_loop(lambda x: ~x.done & (x.count < max_steps), attempt, first)
+
 
 _MOST_TRIALS = 60
 
@@ -21,14 +60,14 @@ class _Bracket(NamedTuple):
     done: Array
 
 
-def root(
+def line_minimum(
     slope_fn: Callable[[Array], Array],
     at_zero: Array,
     guess: Array,
     most: float,
     rtol: float,
 ) -> Array:
-    """Returns where a rising function crosses 0 in [0, most], or the nearer end.
+    """Returns where a rising slope crosses 0 in [0, most], or the nearer end.
 
     The guess is widened to a bracket, which the Illinois method narrows. NaN counts as
     too far.

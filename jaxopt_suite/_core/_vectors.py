@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxopt_suite._core import checks
+from jaxopt_suite._core import _checks as checks
 
 
 def flatten(

@@ -1,0 +1,94 @@
+"""The driver that runs every `Method`."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import equinox as eqx
+import jax
+
+from jaxopt_suite._core import _checks as checks
+from jaxopt_suite._core import _settings as settings
+from jaxopt_suite._core._custom_rule import detached
+from jaxopt_suite._core._loop import Report, first_status, iterate
+from jaxopt_suite._core._method import Method
+from jaxopt_suite._core._problem import Problem
+from jaxopt_suite._core._solution import Solution
+from jaxopt_suite._core._status import Status
+
+_SHARED = [field.name for field in dataclasses.fields(Solution)]
+
+
+def solve(
+    method: Method,
+    problem: Problem,
+    *,
+    init: Any = None,
+    max_steps: Any,
+    history: Any = False,
+    progress: Any = False,
+    check_every: Any = 1,
+    stride: int = 1,
+) -> Any:
+    """Runs a method on a problem, and returns a `method.solution` with derivatives.
+
+    A traced setting that is NaN or out of its range gives `INVALID_INPUT` at step 0.
+
+    Args:
+        method: The method.
+        problem: Its data.
+        init: An earlier solution to go on from, or None.
+        max_steps: The step limit.
+        history: Whether to record the reports.
+        progress: Whether to show a bar.
+        check_every: Steps between reports, for steps much cheaper than a report.
+        stride: How many steps each call of `method.step` takes.
+    """
+    if init is not None:
+        kind = method.resumes
+        checks.instance("init", init, kind, f"an earlier {kind.__name__}")
+    options = checks.loop_options(max_steps, history, progress)
+    options["check_every"] = checks.count("check_every", check_every, 1)
+    method = settings.in_dtype(method, problem.dtype)
+    return _solve(method, problem, init, stride=stride, **options)
+
+
+@eqx.filter_jit
+def _solve(method: Method, problem: Problem, init: Any, **options: Any) -> Solution:
+    refusal = method.refusal(problem)
+    found, state, fields = detached(
+        lambda: problem.run(functools.partial(_run, **options), method, init),
+        looped=method.looped and not options["progress"],  # a batch shows one bar
+        refusal=refusal,
+    )
+    fields = {name: getattr(found, name) for name in _SHARED} | fields
+    if refusal is None:
+        found = Solution(found.x, *(fields[name] for name in _SHARED[1:]))
+        fields |= method.differentiate(problem, found, state)
+    return method.solution(**fields | {"x": problem.whole(fields["x"])})
+
+
+def _run(
+    method: Method, problem: Problem, init: Any, **options: Any
+) -> tuple[Solution, Any, dict[str, Any]]:
+    """Returns the loop's result, its last state, and the method's own fields."""
+    init = jax.tree.map(
+        lambda x: x.astype(problem.dtype) if eqx.is_inexact_array(x) else x, init
+    )
+    problem, x = problem.start(init)
+    prepared, invalid = method.prepare(problem, x), settings.invalid(method)
+
+    def report(state: Any) -> Report:
+        own = method.report(prepared, state)
+        status = first_status((invalid, Status.INVALID_INPUT), (True, own.status))
+        return own._replace(status=status)
+
+    found, state = iterate(
+        functools.partial(method.step, prepared),
+        report,
+        method.init(prepared, x, init),
+        name=method.name,
+        best_by=method.best_by,
+        **options,
+    )
+    return found, state, method.fields(prepared, found, state)

@@ -1,0 +1,88 @@
+"""Factorizations that are safe under `vmap` and `shard_map`, and not differentiable."""
+
+import jax.numpy as jnp
+import jax.scipy.linalg
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jaxopt_suite._core import lapack
+
+
+def matmul(a: Array, b: Array) -> Array:
+    """`a @ b` in full precision, which is not the default on a GPU."""
+    return jnp.matmul(a, b, precision="highest")
+
+
+def cholesky(matrix: Array) -> Array:
+    """Returns the lower factor of a symmetric matrix, or NaN if it is not definite."""
+    # The transpose has the same entries, in the layout that LAPACK wants.
+    return lapack(lambda x: lax.linalg.cholesky(x.T, symmetrize_input=False), matrix)
+
+
+def solve_lower(factor: Array, b: Array, *, transposed: bool = False) -> Array:
+    """Solves with a lower triangular matrix or its transpose."""
+
+    def solve(factor: Array, columns: Array) -> Array:
+        # LAPACK reads by columns, so the transpose costs no copy.
+        return lax.linalg.triangular_solve(
+            factor.T, columns, left_side=True, transpose_a=not transposed
+        )
+
+    return (
+        lapack(solve, factor, b.reshape(len(b), -1)).reshape(b.shape) if b.size else b
+    )
+
+
+def cholesky_solve(factor: Array, b: Array) -> Array:
+    """Solves with the matrix that `cholesky` factored."""
+    return lapack(lambda x, b: jax.scipy.linalg.cho_solve((x, True), b), factor, b)
+
+
+def inverse_cholesky(matrix: Array) -> Array:
+    """Returns R with `R.T @ R` the inverse, or NaN unless it is positive definite."""
+
+    def invert(x: Array) -> Array:
+        return solve_lower(cholesky((x + x.T) / 2), jnp.eye(len(x), dtype=x.dtype))
+
+    return lapack(invert, matrix)
+
+
+def shifted_solve(
+    matrix: Array, shift: ArrayLike, b: Array, *, symmetric: bool = True
+) -> Array:
+    """Solves `(matrix + shift * I) x = b`, for eigenvalues that are not negative.
+
+    A shift that is lost in the rounding of a diagonal entry is raised to that level, so
+    that a Gram matrix of low rank still has a Cholesky factor. A symmetric matrix that
+    is indefinite beyond the shift gives NaN.
+    """
+    if b.size == 0:
+        return b
+    rounding = 8 * len(b) ** 0.5 * float(jnp.finfo(b.dtype).eps)
+    shift = jnp.maximum(shift, rounding * abs(jnp.diag(matrix)))
+
+    matrix += jnp.diag(shift)
+    if symmetric:
+        return lapack(lambda x, b: cholesky_solve(cholesky(x), b), matrix, b)
+    return lapack(lambda x, b: jnp.linalg.solve(x, b), matrix, b)
+
+
+def eigh(matrix: Array) -> tuple[Array, Array]:
+    """Returns the eigenvalues, largest first, and their vectors as columns."""
+    if matrix.size == 0:
+        return jnp.diag(matrix), matrix
+    finite = jnp.isfinite(matrix).all()  # LAPACK may never return on an infinity
+    values, vectors = lapack(
+        lambda x: tuple(jnp.linalg.eigh(x)), jnp.where(finite, matrix, 0)
+    )
+    return (
+        jnp.where(finite, values[::-1], jnp.nan),
+        jnp.where(finite, vectors[:, ::-1], jnp.nan),
+    )
+
+
+def singular_values(matrix: Array) -> Array:
+    """Returns the singular values, or NaN for a matrix that is not finite."""
+    finite = jnp.isfinite(matrix).all()
+    values = lapack(lambda x: jnp.linalg.svdvals(x), jnp.where(finite, matrix, 0))
+    return jnp.where(finite, values, jnp.nan)
