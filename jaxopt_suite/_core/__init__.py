@@ -11,13 +11,7 @@ from jaxopt_suite._core._autodiff import (
     vjp,
 )
 from jaxopt_suite._core._config import import_extra, show_config
-from jaxopt_suite._core._custom_rule import (
-    checkpoint,
-    detached,
-    keep_rule,
-    refuse_derivative,
-    stop_gradient,
-)
+from jaxopt_suite._core._custom_rule import detached, refuse_derivative, stop_gradient
 from jaxopt_suite._core._flow import (
     anywhere,
     cond,
@@ -38,7 +32,13 @@ from jaxopt_suite._core._solution import History, Solution
 from jaxopt_suite._core._solve import solve
 from jaxopt_suite._core._status import Status, is_among, is_valid
 from jaxopt_suite._core._vectors import flatten
-from jaxopt_suite._core._workarounds import lapack
+from jaxopt_suite._core._workarounds import (
+    checkpoint,
+    keep_rule,
+    lapack,
+    reduce_together,
+    unfused,
+)
 
 __all__ = [
     "RUNNING",
@@ -75,6 +75,7 @@ __all__ = [
     "linearize",
     "only_if",
     "per_device",
+    "reduce_together",
     "refuse_derivative",
     "repeat",
     "scan",
@@ -82,6 +83,7 @@ __all__ = [
     "show_config",
     "solve",
     "stop_gradient",
+    "unfused",
     "value_and_grad",
     "vjp",
     "while_loop",

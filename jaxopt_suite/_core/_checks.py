@@ -259,6 +259,13 @@ def function(name: str, value: Any) -> None:
         raise TypeError(f"{name} must be callable, got {_brief(value)}.")
 
 
+def optional_function(name: str, value: Any) -> Any:
+    """Accepts a callable or None, and returns it."""
+    if value is not None:
+        function(name, value)
+    return value
+
+
 def instance(name: str, value: Any, kind: Any, expected: str) -> None:
     """Accepts an instance of `kind`, which `expected` puts into words."""
     if not isinstance(value, kind):

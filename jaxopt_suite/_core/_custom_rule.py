@@ -1,4 +1,4 @@
-"""Derivative rules: keeping one inside a `scan`, stopping one, and refusing one."""
+"""Stopping a derivative, and refusing one."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -11,21 +11,6 @@ from jax import lax
 from jaxopt_suite._kernels import run_looped
 
 Tree = TypeVar("Tree")
-
-# JAX documents it, but does not mark it as public for type checkers.
-checkpoint = jax.checkpoint  # pyright: ignore[reportPrivateImportUsage]
-
-
-def keep_rule(fn: Callable[..., Any]) -> Callable[..., Any]:
-    """Wraps a `custom_jvp` function of arrays. Call it only so, from its own rule too.
-
-    The reverse pass of a `scan` inlines such functions, and drops their rules. A second
-    derivative would then see the bare function: an error for a kernel, and a silent
-    zero for an implicit solution. A checkpoint is not inlined, and this one saves
-    everything, so nothing is computed twice.
-    """
-    policy = jax.checkpoint_policies.everything_saveable
-    return checkpoint(fn, policy=policy, prevent_cse=False)
 
 
 def stop_gradient(tree: Tree) -> Tree:

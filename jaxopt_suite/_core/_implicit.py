@@ -15,8 +15,9 @@ from jax import Array
 from jax.custom_derivatives import SymbolicZero
 from jax.typing import ArrayLike
 
-from jaxopt_suite._core._custom_rule import keep_rule, stop_gradient
+from jaxopt_suite._core._custom_rule import stop_gradient
 from jaxopt_suite._core._linear import linear_solve
+from jaxopt_suite._core._workarounds import keep_rule
 from jaxopt_suite._kernels import vary_like
 
 if TYPE_CHECKING:
@@ -111,7 +112,11 @@ def implicit_root(
         change = closure_jvp(opened, x, closure, tangents[1])
         _, jacobian_fn = jax.linearize(lambda x: opened(x, closure), x)
         step = linear_solve(
-            jacobian_fn, change, linear_solver=linear_solver, definite=definite, shift=shift
+            jacobian_fn,
+            change,
+            linear_solver=linear_solver,
+            definite=definite,
+            shift=shift,
         )
         return x, jax.tree.map(jnp.negative, step)
 

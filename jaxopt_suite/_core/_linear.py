@@ -1,11 +1,10 @@
 """Differentiable linear solves with lineax's solvers, which never raise.
 
-`lineax.linear_solve` raises under `grad` even with `throw=False`, and fails under
-`shard_map`. A solver's own `init` and `compute` do neither, so they are called here
-inside `lax.custom_linear_solve`. Of lineax's solvers only `Cholesky` passes
-`shard_map` that way, so the default is a dense LU factorization of JAX's own.
+Of those only `Cholesky` passes `shard_map`, so the default is a dense LU factorization
+of JAX's own.
 """
 
+import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -16,20 +15,21 @@ from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 from jaxtyping import PyTree
 
-from jaxopt_suite._core._workarounds import lapack
+from jaxopt_suite._core._workarounds import lapack, lineax_solve
 from jaxopt_suite._kernels import vary_like
 
 if TYPE_CHECKING:
     import lineax as lx
 
 _Solve = Callable[[Array], Array]
+_Symmetric = Callable[[_Solve, Array], Array]
 
 
 def linear_solve(
     matvec_fn: Callable[[PyTree[Array]], PyTree[Array]],
     b: PyTree[Array],
     *,
-    linear_solver: "lx.AbstractLinearSolver | None" = None,
+    linear_solver: "lx.AbstractLinearSolver | _Symmetric | None" = None,
     definite: bool = False,
     shift: PyTree[Array] | None = None,
 ) -> PyTree[Array]:
@@ -42,7 +42,8 @@ def linear_solve(
     Args:
         matvec_fn: A linear function.
         b: The right-hand side.
-        linear_solver: A lineax solver, or None for a dense LU factorization.
+        linear_solver: A lineax solver, or None for a dense LU factorization. For a
+            symmetric operator it may be a function of `matvec_fn` and b, on vectors.
         definite: Whether the operator is positive semidefinite, as some solvers need.
         shift: Shaped like b, and added to the diagonal for the LU factorization alone.
             Iterative refinement then removes its bias.
@@ -56,6 +57,9 @@ def linear_solve(
     flat, zero = vary_like((flat, zero), matvec(zero))
     if linear_solver is None:
         solves = _dense_lu(matvec, zero, shift)
+    elif callable(linear_solver):
+        solve = functools.partial(linear_solver, lambda v: matvec(vary_like(v, zero)))
+        solves = (jax.jit(solve),) * 2
     else:
         solves = _with_lineax(matvec, zero, linear_solver, definite)
 
@@ -112,13 +116,5 @@ def _with_lineax(
             closure_convert=False,
         )
     state = solver.init(operator, {})
-
-    def compute(state: Any, options: dict[str, Any]) -> _Solve:
-        @jax.jit  # or under shard_map a solver's constants would be cast a second time
-        def solve(rhs: Array) -> Array:
-            x, result, _ = solver.compute(state, rhs, options)
-            return jnp.where(result == lx.RESULTS.successful, x, jnp.nan)
-
-        return solve
-
-    return compute(state, {}), compute(*solver.transpose(state, {}))
+    transposed = solver.transpose(state, {})
+    return lineax_solve(solver, state, {}), lineax_solve(solver, *transposed)

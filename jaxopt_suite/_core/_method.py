@@ -94,7 +94,7 @@ class Method(eqx.Module):
         return None
 
     def optimality(self, problem: Any, found: Solution, state: Any) -> Optimality:
-        """Returns the optimality conditions at `found.x`, as `report` gave it."""
+        """Returns the optimality conditions. `found` has the x that `report` gave."""
         return Optimality(found.x, problem)
 
     def differentiate(

@@ -64,6 +64,11 @@ class Objective(Problem):
         return jax.tree.leaves(self.unknowns)[0].dtype
 
     @property
+    def size(self) -> int:
+        """The number of unknowns."""
+        return sum(leaf.size for leaf in jax.tree.leaves(self.unknowns))
+
+    @property
     def x0(self) -> Array:
         """The user's own start, also in a run that goes on from `init`."""
         return flatten("x0", self.unknowns)[0]

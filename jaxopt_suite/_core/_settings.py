@@ -51,6 +51,7 @@ def real(
     *,
     optional: bool = False,
     if_none: Default = None,
+    **options: Any,
 ) -> Any:
     """A number in an interval, which may be traced.
 
@@ -62,7 +63,9 @@ def real(
             return None
         return jnp.asarray(checks.scalar(name, value, low, high, ends))
 
-    return checked(check, metadata={"range": _Range(low, high, ends, if_none)})
+    return checked(
+        check, metadata={"range": _Range(low, high, ends, if_none)}, **options
+    )
 
 
 def positive(*, optional: bool = False) -> Any:
@@ -85,9 +88,9 @@ def count(least: int = 0) -> Any:
     return checked(lambda name, value: checks.count(name, value, least))
 
 
-def flag() -> Any:
+def flag(**options: Any) -> Any:
     """A static boolean."""
-    return checked(checks.flag)
+    return checked(checks.flag, **options)
 
 
 def choice(*options: str) -> Any:
@@ -95,9 +98,9 @@ def choice(*options: str) -> Any:
     return checked(lambda name, value: checks.choice(name, value, options) or value)
 
 
-def linear_solver() -> Any:
+def linear_solver(**options: Any) -> Any:
     """None, or a lineax solver."""
-    return checked(lambda _, value: checks.linear_solver(value) or value)
+    return checked(lambda _, value: checks.linear_solver(value) or value, **options)
 
 
 def _ranges(module: Any) -> dict[str, _Range]:

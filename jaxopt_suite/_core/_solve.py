@@ -22,11 +22,11 @@ _SHARED = [field.name for field in dataclasses.fields(Solution)]
 def solve(
     method: Method,
     problem: Problem,
-    *,
-    init: Any = None,
+    init: Any,
     max_steps: Any,
-    history: Any = False,
-    progress: Any = False,
+    history: Any,
+    progress: Any,
+    *,
     check_every: Any = 1,
     stride: int = 1,
 ) -> Any:
@@ -63,7 +63,7 @@ def _solve(method: Method, problem: Problem, init: Any, **options: Any) -> Solut
     )
     fields = {name: getattr(found, name) for name in _SHARED} | fields
     if refusal is None:
-        found = Solution(found.x, *(fields[name] for name in _SHARED[1:]))
+        found = method.solution(**fields | {"x": found.x})
         fields |= method.differentiate(problem, found, state)
     return method.solution(**fields | {"x": problem.whole(fields["x"])})
 

@@ -25,7 +25,11 @@ from jaxopt_suite._numerics._linalg import (
     singular_values,
     solve_lower,
 )
-from jaxopt_suite._numerics._line_search import backtrack, line_minimum
+from jaxopt_suite._numerics._line_search import (
+    actual_reduction,
+    backtrack,
+    line_minimum,
+)
 from jaxopt_suite._numerics._min_norm import hull_weights, segment_weights
 from jaxopt_suite._numerics._norms import largest, maximum, ratio, safe_norm, summarize
 from jaxopt_suite._numerics._orthogonal import newton_schulz, random_orthogonal
@@ -39,7 +43,7 @@ from jaxopt_suite._numerics._riccati import (
     times,
     transposed_times,
 )
-from jaxopt_suite._numerics._sampling import draw
+from jaxopt_suite._numerics._sampling import draw, minibatch
 from jaxopt_suite._numerics._training import (
     apply_finite_gradients,
     apply_gradients,
@@ -51,6 +55,7 @@ __all__ = [
     "Clusters",
     "GaussNewton",
     "RegretRule",
+    "actual_reduction",
     "advantages",
     "all_finite",
     "apply_finite_gradients",
@@ -82,6 +87,7 @@ __all__ = [
     "matmul",
     "maximum",
     "method_for",
+    "minibatch",
     "newton_schulz",
     "probes",
     "proportional",

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from jaxopt_suite._core import linearize
 from jaxopt_suite._kernels import vary_like
 from jaxopt_suite._numerics._linalg import eigh, matmul, shifted_solve
 from jaxopt_suite._numerics._norms import safe_norm
@@ -58,11 +59,11 @@ class GaussNewton:
         loss_fn: Callable[[Array], Array] | None = None,
     ) -> None:
         self._x, self._squares = x, loss_fn is None
-        self.outputs, self.jvp = jax.linearize(model_fn, x)
+        self.outputs, self.jvp = linearize(model_fn, x)
         self._transposed = jax.linear_transpose(self.jvp, x)
         self.slope, self._hvp = self.outputs, lambda u: u
         if loss_fn is not None:
-            self.slope, self._hvp = jax.linearize(jax.grad(loss_fn), self.outputs)
+            self.slope, self._hvp = linearize(jax.grad(loss_fn), self.outputs)
 
     def vjp(self, u: Array) -> Array:
         """Multiplies by J.T."""
@@ -70,7 +71,7 @@ class GaussNewton:
 
     def matvec(self, v: Array) -> Array:
         """Multiplies by G."""
-        return self.vjp(self._hvp(self.jvp(vary_like(v, self._x))))
+        return self.vjp(self._hvp(self.jvp(v)))
 
     def jacobian(self) -> Array:
         """Forms J, by rows or by columns, whichever are fewer."""

@@ -47,6 +47,21 @@ def backtrack(
     return while_loop(lambda x: ~x.done & (x.count < max_steps), attempt, first)
 
 
+def actual_reduction(
+    decrease: Array, by_slopes: Array, noise: Array
+) -> tuple[Array, Array]:
+    """Returns how far a step lowered f, and whether that is within f's rounding.
+
+    Args:
+        decrease: The difference of the two values.
+        by_slopes: The trapezoidal rule, `-(g + g_new) @ step / 2`. It takes the place
+            of a difference that is all rounding (Hager and Zhang, 2005).
+        noise: The rounding error of f.
+    """
+    below_noise = (abs(decrease) <= noise) & (by_slopes <= noise)
+    return jnp.where(below_noise, by_slopes, decrease), below_noise
+
+
 _MOST_TRIALS = 60
 
 

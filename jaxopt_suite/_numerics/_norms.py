@@ -1,18 +1,12 @@
-"""Norms that neither overflow nor underflow, and maxima that keep a NaN.
+"""Norms that neither overflow nor underflow, and maxima that keep a NaN."""
 
-On a CPU, jax 0.10's `max` and `min` skip NaN once an array has 4096 entries, its batch
-included. A reduction of several arrays at once does not. It is also one kernel, where
-a plain one of over 32 entries is three or more, so it compiles faster.
-"""
-
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
+
+from jaxopt_suite._core import reduce_together
 
 Axis = int | tuple[int, ...] | None
 
@@ -20,27 +14,11 @@ Axis = int | tuple[int, ...] | None
 _SHORT = 4096
 
 
-@functools.partial(jax.jit, static_argnums=(0, 2))
-def _together(
-    combiners: tuple[Callable[[Array, Array], Array], ...],
-    arrays: Sequence[Array],
-    axis: Axis = None,
-) -> list[Array]:
-    """Reduces arrays of one shape, each from 0 by its own function."""
-
-    def combine(a: list[Array], b: list[Array]) -> list[Array]:
-        return [fn(x, y) for fn, x, y in zip(combiners, a, b, strict=True)]
-
-    axes = np.arange(arrays[0].ndim)[np.s_[:] if axis is None else np.ravel(axis)]
-    zeros = [np.zeros((), x.dtype) for x in arrays]
-    return lax.reduce(lax.stop_gradient(list(arrays)), zeros, combine, axes.tolist())
-
-
 def largest(x: Array, axis: Axis = None) -> Array:
     """Returns the largest magnitude, or 0 if there is no entry. Its derivative is 0."""
     if not isinstance(x, Array):
         return abs(x).max(axis, initial=0)
-    high, low = _together((lax.max, lax.min), (x, x), axis)
+    high, low = reduce_together((lax.max, lax.min), (x, x), axis)
     return jnp.maximum(high, abs(low))
 
 
@@ -56,7 +34,7 @@ def summarize(
     if len(largest_of[0]) > _SHORT:
         return [*map(largest, largest_of), *map(jnp.sum, lax.stop_gradient(sums_of))]
     combiners = (lax.max,) * len(largest_of) + (lax.add,) * len(sums_of)
-    return _together(combiners, [*map(abs, largest_of), *sums_of])
+    return reduce_together(combiners, [*map(abs, largest_of), *sums_of])
 
 
 def safe_norm(x: Array, axis: Axis = None, *, keepdims: bool = False) -> Array:

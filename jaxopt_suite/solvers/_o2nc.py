@@ -1,32 +1,38 @@
-"""Derandomized O2NC as a solver, with a certificate of stationarity."""
+"""Derandomized O2NC as a solver, with a certificate of stationarity.
 
+Ji and Yuan, "Derandomized Online-to-Non-convex Conversion for Stochastic Weakly Convex
+Optimization", ICLR 2026.
+
+The step is `optimizers.derandomized_o2nc`. This solver runs it in blocks of T steps,
+with the settings of the paper's theorems, and returns the mean of one block's iterates.
+"""
+
+import math
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import optax
-from jax import lax
-from jax.flatten_util import ravel_pytree
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, PyTree
 
 from jaxopt_suite._core import (
-    RUNNING,
-    History,
-    Progress,
+    Method,
+    Objective,
+    Report,
     Solution,
     Status,
     checks,
     first_status,
-    refuse_derivative,
+    grad,
+    repeat,
+    settings,
+    solve,
+    value_and_grad,
 )
-from jaxopt_suite._kernels import vary_like
-from jaxopt_suite._numerics import all_finite, safe_norm
+from jaxopt_suite._numerics import all_finite, minibatch, safe_norm
 from jaxopt_suite.optimizers import derandomized_o2nc
-from jaxopt_suite.solvers._o2nc_settings import Settings, settings
-from jaxopt_suite.solvers._problem import like_start, minibatch
 
 
 class O2NCSolution(Solution):
@@ -60,188 +66,193 @@ class _Point(NamedTuple):
 class _Block(NamedTuple):
     start: _Point
     mean: Array
+    loss: Array
     residual: Array
+    radius: Array  # an upper bound
 
 
-class _Carry(NamedTuple):
+class _Sums(NamedTuple):
+    offset: Array  # from the block's start. A sum of the iterates would lose digits
+    loss: Array
+    gradient: Array
+    low: Array  # the corners of the box around the offsets
+    high: Array
+
+
+class _State(NamedTuple):
     point: _Point
+    last: _Block
     chosen: _Block
     best: _Block
-    records: Array  # for each block: the mean loss, the residual and the radius
-    steps: Array
+    residuals: Array
+    radii: Array
     status: Array
 
 
-class _Walk:
-    """The iteration, on flat vectors. Its randomness depends on the step alone."""
+class O2NC(Method):
+    """The method. Its settings are the arguments of `o2nc_minimize`."""
 
-    def __init__(
-        self, loss_fn: Callable[[Array, Array], Array], plan: Settings
-    ) -> None:
-        self._evaluate, self._size = jax.value_and_grad(loss_fn), plan.block_size
-        self._optimizer = derandomized_o2nc(
-            plan.learning_rate,
-            plan.gamma,
-            radius=plan.radius,
-            restart_every=plan.block_size if plan.radius is None else None,
-        )
+    name, best_by = "o2nc", "last"
+    solution = resumes = O2NCSolution
 
-    def start(self, x: Array) -> _Point:
-        return _Point(x, self._optimizer.init(x), jnp.int32(0))
+    num_steps: int
+    block_size: int
+    key: Array = settings.checked(lambda _, key: checks.key(key))
+    sample_fn: Any = settings.checked(checks.optional_function)
+    delta: settings.Real = settings.positive(optional=True)
+    mu: settings.Real = settings.positive(optional=True)
+    learning_rate: settings.Real = settings.positive()
+    gamma: settings.Real = settings.positive()
+    output: str = settings.choice("random", "last", "best")
 
-    def _fold(self, visit_fn: Callable[..., Any], start: _Point, sums: Any) -> Any:
-        def step(_: Array, carry: tuple[_Point, Any]) -> tuple[_Point, Any]:
+    @property
+    def optimizer(self) -> optax.GradientTransformation:
+        """Option I clips the step. Option II restarts the momentum after each block."""
+        if self.delta is None:
+            return derandomized_o2nc(
+                self.learning_rate, self.gamma, restart_every=self.block_size
+            )
+        radius = (self.delta / float(self.num_steps) ** 2) ** (1 / 3)
+        return derandomized_o2nc(self.learning_rate, self.gamma, radius=radius)
+
+    def _run_block(
+        self, f: Objective, start: _Point, visit_fn: Callable[..., Any], sums: Any
+    ) -> tuple[_Point, Any]:
+        """The minibatches depend on the step alone, so a block can be run again."""
+        key, _ = jax.random.split(self.key)
+
+        def step(carry: tuple[_Point, Any]) -> tuple[_Point, Any]:
             (x, state, steps), sums = carry
-            loss, gradient = self._evaluate(x, steps)
-            delta, state = self._optimizer.update(gradient, state)
-            moved = _Point(x + jnp.asarray(delta), state, steps + 1)
+            batch = minibatch(self.sample_fn, f.args, key, steps)
+            loss, gradient = value_and_grad(
+                lambda x: checks.objective("f", f.f(f.whole(x), *batch))
+            )(x)
+            update, state = self.optimizer.update(gradient, state)
+            moved = _Point(x + jnp.asarray(update), state, steps + 1)
             return moved, visit_fn(sums, x, loss.astype(x.dtype), gradient)
 
-        return lax.fori_loop(0, self._size, step, vary_like((start, sums), start))
+        return repeat(self.block_size, step, (start, sums))
 
-    def block(self, start: _Point) -> tuple[_Point, _Block, Array]:
-        """Runs one block, and returns its end, its summary and its records."""
-
-        def visit(sums: Any, x: Array, loss: Array, gradient: Array) -> Any:
-            *totals, low, high = sums
-            offset = x - start.x  # a sum of the iterates themselves would lose digits
-            totals = map(jnp.add, totals, (offset, loss, gradient))
-            return *totals, jnp.minimum(low, offset), jnp.maximum(high, offset)
+    def _block(self, f: Objective, start: _Point) -> tuple[_Point, _Block]:
+        def visit(sums: _Sums, x: Array, loss: Array, gradient: Array) -> _Sums:
+            offset = x - start.x
+            box = jnp.minimum(sums.low, offset), jnp.maximum(sums.high, offset)
+            return _Sums(
+                sums.offset + offset, sums.loss + loss, sums.gradient + gradient, *box
+            )
 
         zero = jnp.zeros_like(start.x)
-        sums = zero, zero.sum(), zero, zero, zero
-        end, (*totals, low, high) = self._fold(visit, start, sums)
-        offset, loss, gradient = (total / self._size for total in totals)
-        residual = safe_norm(gradient)
+        end, sums = self._run_block(
+            f, start, visit, _Sums(zero, zero.sum(), zero, zero, zero)
+        )
+        offset, residual = (
+            sums.offset / self.block_size,
+            safe_norm(sums.gradient / self.block_size),
+        )
         # The mean is known only now, so the box around the iterates bounds the radius.
-        radius = safe_norm(jnp.maximum(high - offset, offset - low))
-        block = _Block(start, start.x + offset, residual)
-        return end, block, jnp.stack([loss, residual, radius])
+        radius = safe_norm(jnp.maximum(sums.high - offset, offset - sums.low))
+        return end, _Block(
+            start, start.x + offset, sums.loss / self.block_size, residual, radius
+        )
 
-    def certify(
-        self, block: _Block, objective: Callable[[Array], Array]
-    ) -> tuple[Array, Array]:
-        """Runs a block again, for its true radius and the full objective's residual."""
+    def _certificate(self, f: Objective, block: _Block) -> tuple[Array, Array]:
+        """Runs a block again, for the full objective's residual and its true radius."""
 
-        def visit(sums: Any, x: Array, *_: Array) -> Any:
-            distance = safe_norm(x - block.mean)
-            return sums[0] + jax.grad(objective)(x), jnp.maximum(sums[1], distance)
+        def visit(sums: tuple[Array, Array], x: Array, *_: Array) -> Any:
+            total, radius = sums
+            return total + grad(f)(x), jnp.maximum(radius, safe_norm(x - block.mean))
 
         zero = jnp.zeros_like(block.mean)
-        total, radius = self._fold(visit, block.start, (zero, zero.sum()))[1]
-        return safe_norm(total / self._size), radius
+        _, (total, radius) = self._run_block(f, block.start, visit, (zero, zero.sum()))
+        return safe_norm(total / self.block_size), radius
 
-
-_NO_DERIVATIVE = (
-    "o2nc_minimize has no derivative: its result is not the root of a smooth "
-    "equation. Apply jax.lax.stop_gradient to its inputs."
-)
-
-
-@eqx.filter_jit
-def _minimize(
-    f: Callable[..., Array],
-    sample_fn: Callable[..., tuple[Any, ...]] | None,
-    x0: Any,
-    rest: Any,
-    args: tuple[Any, ...],
-    key: Array,
-    plan: Settings,
-    *,
-    num_steps: int,
-    output: str,
-    history: bool,
-    progress: bool,
-) -> O2NCSolution:
-    x0, unravel = ravel_pytree(x0)
-    sample_key, choice_key = jax.random.split(key)
-    size, blocks = plan.block_size, num_steps // plan.block_size
-
-    def as_tree(x: Array) -> Any:
-        return eqx.combine(unravel(x), rest)
-
-    def objective(x: Array, args: tuple[Any, ...] = args) -> Array:
-        return checks.objective("f", f(as_tree(x), *args))
-
-    def sampled(x: Array, step: Array) -> Array:
-        return objective(x, minibatch(sample_fn, args, sample_key, step))
-
-    walk = _Walk(sampled, plan)
-    bar = Progress("o2nc", blocks * size, stride=size) if progress else None
-
-    def advance(carry: _Carry) -> _Carry:
-        index = carry.steps // size
-        end, block, records = walk.block(carry.point)
-        finite = all_finite(end.x, block.mean, records)
-        best = optax.tree.where(
-            finite & (block.residual <= carry.best.residual), block, carry.best
+    def init(self, problem: Objective, x: Array, warm: O2NCSolution | None) -> _State:
+        if warm is not None:
+            x = problem.vector("init.last_iterate", warm.last_iterate)
+        value, gradient = jax.value_and_grad(problem)(x)
+        start = _Point(x, self.optimizer.init(x), jnp.int32(0))
+        first = _Block(start, x, value, safe_norm(gradient), jnp.zeros_like(value))
+        status = first_status(
+            (self.learning_rate * self.gamma > 1, Status.INVALID_INPUT),
+            (~all_finite(x), Status.NON_FINITE),
         )
-        chosen = best if output == "best" else block
-        if output == "random":  # a reservoir of one: block k stays with chance 1 / k
-            key = jax.random.fold_in(choice_key, index)
+        blank = jnp.full(self.num_steps // self.block_size, jnp.nan, x.dtype)
+        return _State(start, first, first, first, blank, blank, status)
+
+    def step(self, problem: Objective, state: _State) -> _State:
+        index = state.point.steps // self.block_size
+        end, block = self._block(problem, state.point)
+        finite = all_finite(end.x, block.mean, block.loss, block.residual, block.radius)
+        better = (index == 0) | (block.residual <= state.best.residual)
+        best = optax.tree.where(finite & better, block, state.best)
+        chosen = best if self.output == "best" else block
+        if (
+            self.output == "random"
+        ):  # a reservoir of one: block k stays with chance 1 / k
+            key = jax.random.fold_in(jax.random.split(self.key)[1], index)
             wins = jax.random.randint(key, (), 0, index + 1, jnp.int32) == 0
-            chosen = optax.tree.where(wins, block, carry.chosen)
-        if bar:
-            bar.update(end.steps, records[0])
-        return _Carry(
-            optax.tree.where(finite, end, carry.point),
-            chosen,
-            best,
-            carry.records.at[index].set(records),
-            end.steps,
-            first_status((~finite, Status.NON_FINITE)),
+            chosen = optax.tree.where(wins, block, state.chosen)
+        return _State(
+            point=optax.tree.where(finite, end, state.point),
+            last=block,
+            chosen=optax.tree.where(finite, chosen, best),
+            best=best,
+            residuals=state.residuals.at[index].set(block.residual),
+            radii=state.radii.at[index].set(block.radius),
+            status=first_status(
+                (~finite, Status.NON_FINITE),
+                (index + 1 == len(state.radii), Status.FINISHED),
+            ),
         )
 
-    first_value, first_gradient = jax.value_and_grad(objective)(x0)
-    numbers = jnp.stack([x for x in plan[:3] if x is not None])
-    valid = (numbers > 0).all() & (plan.learning_rate * plan.gamma <= 1)
-    status = first_status(
-        (~all_finite(x0, first_value, first_gradient, numbers), Status.NON_FINITE),
-        (~valid, Status.INVALID_INPUT),
-    )
-    start = walk.start(x0)
-    nothing = _Block(start, x0, jnp.asarray(jnp.inf, x0.dtype))
-    records = jnp.full((blocks, 3), jnp.nan, x0.dtype)
-    carry = _Carry(start, nothing, nothing, records, jnp.int32(0), status)
-    carry = lax.while_loop(
-        lambda carry: (carry.status == RUNNING) & (carry.steps < blocks * size),
-        advance,
-        vary_like(carry, carry, key),
-    )
+    def report(self, problem: Objective, state: _State) -> Report:
+        return Report((), state.last.loss, state.last.residual, None, state.status)
 
-    block = optax.tree.where(carry.status == RUNNING, carry.chosen, carry.best)
-    at_start = safe_norm(first_gradient), jnp.zeros((), x0.dtype)
-    certificate = walk.certify(block, objective)
-    residual, radius = optax.tree.where(
-        jnp.isfinite(block.residual), certificate, at_start
-    )
-    value = objective(block.mean).astype(x0.dtype)
-    status = first_status(
-        (carry.status != RUNNING, carry.status),
-        (~all_finite(value, residual), Status.NON_FINITE),
-        (True, Status.FINISHED),
-    )
-    if bar:
-        bar.close(carry.steps, value)
-    trace = None
-    if history:
-        per_step = jnp.repeat(carry.records[:, :2], size, 0)
-        unused = (0, num_steps - blocks * size), (0, 0)
-        trace = History(*jnp.pad(per_step, unused, constant_values=jnp.nan).T)
-    solution = O2NCSolution(
-        x=as_tree(block.mean),
-        value=value,
-        status=status,
-        steps=carry.steps,
-        residual=residual,
-        history=trace,
-        radius=radius,
-        last_iterate=as_tree(carry.point.x),
-        block_residuals=carry.records[:, 1],
-        block_radii=carry.records[:, 2],
-    )
-    arrays, others = eqx.partition(solution, eqx.is_inexact_array)
-    return eqx.combine(refuse_derivative(arrays, _NO_DERIVATIVE), others)
+    def fields(
+        self, problem: Objective, found: Solution, state: _State
+    ) -> dict[str, Any]:
+        block, value = state.chosen, problem(state.chosen.mean)
+        at_start = block.residual, block.radius
+        certificate = self._certificate(problem, block)
+        residual, radius = optax.tree.where(
+            state.point.steps > 0, certificate, at_start
+        )
+        failed = found.success & ~all_finite(value, residual)
+        return {
+            "x": block.mean,
+            "value": value,
+            "status": first_status((failed, Status.NON_FINITE), (True, found.status)),
+            "residual": residual,
+            "radius": radius,
+            "last_iterate": problem.whole(state.point.x),
+            "block_residuals": state.residuals,
+            "block_radii": state.radii,
+        }
+
+    def refusal(self, problem: Objective) -> str:
+        return (
+            "o2nc_minimize has no derivative: its result is not the root of a smooth "
+            "equation. Apply jax.lax.stop_gradient to its inputs."
+        )
+
+
+def _gamma(name: str, scale: Any, n: int) -> Any:
+    if name == "delta":
+        return (n / scale**2) ** (1 / 3)
+    return n ** (3 / 7) * scale ** (2 / 7)
+
+
+def _block_size(name: str, scale: Any, n: int) -> int:
+    known = checks.concrete(scale)
+    if known is None:
+        raise TypeError(
+            f"{name} sets the length of the blocks, so without block_size it must be "
+            "static, got a traced value."
+        )
+    scale = float(known)
+    checks.in_range(name, scale, ends="()")
+    size = (scale * n) ** (2 / 3) if name == "delta" else (n**2 / scale) ** (2 / 7)
+    return min(max(math.ceil(size), 1 if name == "delta" else 2), n)
 
 
 def o2nc_minimize(
@@ -316,25 +327,27 @@ def o2nc_minimize(
         Ji and Yuan, "Derandomized Online-to-Non-convex Conversion for Stochastic Weakly
         Convex Optimization", ICLR 2026.
     """
-    checks.function("f", f)
-    if sample_fn is not None:
-        checks.function("sample_fn", sample_fn)
-    checks.choice("output", output, ("random", "last", "best"))
-    x0, rest = checks.parameters("x0", x0)
-    start, dtype = x0, jax.tree.leaves(x0)[0].dtype
-    if init is not None:
-        checks.instance("init", init, O2NCSolution, "a result of o2nc_minimize")
-        start = like_start("init.last_iterate", init.last_iterate, x0)
-    return _minimize(
-        f,
-        sample_fn,
-        start,
-        rest,
-        checks.arguments(args),
-        checks.key(key),
-        settings(num_steps, delta, mu, learning_rate, gamma, block_size, dtype),
-        num_steps=checks.count("num_steps", num_steps),
-        output=output,
-        history=checks.flag("history", history),
-        progress=checks.flag("progress", progress),
+    if (delta is None) == (mu is None):
+        found = "neither" if delta is None else "both"
+        raise ValueError(f"Exactly one of delta and mu must be given, got {found}.")
+    name, scale, least = ("delta", delta, 1) if mu is None else ("mu", mu, 2)
+    n = checks.count("num_steps", num_steps, least)
+    given = {name: scale, "learning_rate": learning_rate, "gamma": gamma}
+    for label, value in given.items():
+        if value is not None:
+            checks.scalar(label, value, ends="()")
+    if block_size is None:
+        block_size = _block_size(name, scale, n)
+    block_size = checks.count("block_size", block_size, least)
+    checks.in_range("block_size", block_size, least, n, "[]")
+
+    if learning_rate is None:
+        learning_rate = 1 / (8 * n)
+    if gamma is None:
+        gamma = _gamma(name, scale, n)
+    checks.in_range("learning_rate * gamma", learning_rate * gamma, 0, 1, "(]")
+    method = O2NC(
+        n, block_size, key, sample_fn, delta, mu, learning_rate, gamma, output
     )
+    problem = Objective(f, x0, args)
+    return solve(method, problem, init, n, history, progress, stride=block_size)

@@ -25,6 +25,17 @@ class Newton(Method):
         return Report(state, value, norm, norm <= self.atol + self.rtol * first)
 
 
-def newton(f, x0, *, args=(), rtol=None, atol=None, max_steps=20, **options):
+def newton(
+    f,
+    x0,
+    *,
+    args=(),
+    rtol=None,
+    atol=None,
+    max_steps=20,
+    init=None,
+    history=False,
+    progress=False,
+):
     problem = Objective(f, x0, args)
-    return solve(Newton(rtol, atol), problem, max_steps=max_steps, **options)
+    return solve(Newton(rtol, atol), problem, init, max_steps, history, progress)

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from jaxopt_suite import sets, solvers
-from jaxopt_suite.solvers._certified import Mean
-from jaxopt_suite.solvers._frank_wolfe_steps import Iteration
+from jaxopt_suite.solvers._frank_wolfe._method import FrankWolfe
+from jaxopt_suite.solvers._frank_wolfe._problem import OverSet
 from tests.support import data_path, load_example
 
 pytestmark = [pytest.mark.claims, pytest.mark.usefixtures("x64")]
@@ -30,29 +30,15 @@ def quadratic(name):
 def vanilla_gaps(name, rule):
     """Returns the Frank-Wolfe gap and the method's own at each step."""
     f, one, x0, smoothness = quadratic(name)
-    method = Iteration(
-        f,
-        lambda x: jnp.zeros(()),
-        one.linear_min,
-        None,
-        x0,
-        "vanilla",
-        rule,
-        smoothness,
-        1,
-    )
+    method = FrankWolfe("vanilla", rule, smoothness, True, 1, 0.0, 0.0)
+    run = method.prepare(OverSet(f, one, x0, (), None), x0)
 
     def step(state, _):
-        state = method.step(state)
-        return state, (
-            method.gap(state.point, state.vertex),
-            state.point.value - state.own_bound,
-        )
+        state = method.step(run, state)
+        own = state.point.value - state.mean_bound
+        return state, (run.f.gap(state.point, state.vertex), own)
 
-    point = method.at(Mean.of(x0))
-    return jax.lax.scan(step, method.start(point, point, jnp.zeros(())), length=10_000)[
-        1
-    ]
+    return jax.lax.scan(step, method.init(run, x0, None), length=10_000)[1]
 
 
 @pytest.mark.parametrize("name", ["simplex", "k_sparse"])

@@ -1,0 +1,1 @@
+"""F2SA-p for bilevel problems. `_method` has the rule."""

@@ -1,0 +1,1 @@
+"""Frank-Wolfe beyond short steps. `_method` has the rule."""

@@ -1,0 +1,1 @@
+"""Levenberg-Marquardt for nonlinear least squares. `_method` has the rule."""

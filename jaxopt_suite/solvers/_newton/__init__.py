@@ -1,0 +1,1 @@
+"""Regularized Newton steps with approximate Hessians. `_method` has the rule."""

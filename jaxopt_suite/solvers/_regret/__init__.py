@@ -1,0 +1,1 @@
+"""Regret matching on simplices and in games. `_method` has the rule."""

@@ -1,0 +1,1 @@
+"""AAPGA for submodular maximization. `_method` has the rule."""
