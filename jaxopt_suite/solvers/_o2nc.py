@@ -236,7 +236,7 @@ class O2NC(Method):
         )
 
 
-def _gamma(name: str, scale: Any, n: int) -> Any:
+def _gamma(name: str, scale: Any, n: int) -> Array:
     if name == "delta":
         return (n / scale**2) ** (1 / 3)
     return n ** (3 / 7) * scale ** (2 / 7)

@@ -217,12 +217,12 @@ class F2SA(eqx.Module):
     _sample_fn: Callable[..., tuple[Any, ...]] | None
     _inner: Any
     _outer: Any
-    _nu: settings.Real = settings.positive()
     _stencil: Stencil = eqx.field(static=True)
     _inner_steps: int = eqx.field(static=True)
     _shared: bool = eqx.field(static=True)
     _normalize: bool = eqx.field(static=True)
     _recenter: bool = eqx.field(static=True)
+    _nu: settings.Real = settings.positive()
 
     def __init__(
         self,

@@ -74,6 +74,10 @@ _PLAIN_STEPS = 8
 class _Residuals(Objective):
     """Half the sum of squares of what f returns."""
 
+    def __init__(self, residual_fn: Callable[..., Any], x0: Any, args: Any) -> None:
+        checks.function("residual_fn", residual_fn)
+        super().__init__(residual_fn, x0, args)
+
     def residuals(self, x: Array) -> Array:
         return flatten("residual_fn's result", self.call(self.f, x), x.dtype)[0]
 
@@ -116,11 +120,11 @@ class LevenbergMarquardt(Method):
         step, predicted = trial.x - point.x, trial.predicted
         promising = (trial.actual >= -trial.noise) & (predicted > 0)
         new = cond(promising, lambda: problem.at(trial.x), lambda: point)
-        slopes = (
+        before, after = (
             matmul(p.gradient / size, step * p.column_norms / size)
             for p in (point, new)
         )
-        by_slopes = -sum(slopes) / 2
+        by_slopes = -(before + after) / 2
         actual, below_noise = actual_reduction(trial.actual, by_slopes, trial.noise)
         accepted = promising & (actual > 0) & jnp.isfinite(by_slopes)
         accepted &= self._keeps_columns(state, new)
@@ -326,7 +330,6 @@ def least_squares_lm(
         Jiang, Voronin, Cyr and Southworth, "On the Convergence Behavior of
         Preconditioned Gradient Descent Toward the Rich Learning Regime", ICLR 2026.
     """
-    checks.function("residual_fn", residual_fn)
     checks.choice("scaling", scaling, ("auto", "columns", "uniform"))
     problem = _Residuals(residual_fn, x0, args)
     leaves = jax.tree.leaves(problem.unknowns)

@@ -3,7 +3,7 @@
 A is the Jacobian with columns of norm 1, so that the unknowns' units change nothing.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import optax
@@ -38,8 +38,8 @@ class Direction(NamedTuple):
     """A damped step, with what only the primal method knows of its system."""
 
     d: Array
-    factor: Array | None = None  # the matrix is factor @ factor.T
-    matrix: Array | None = None
+    factor: Any = None  # the matrix is factor @ factor.T
+    matrix: Any = None
     moving: Array | bool = True
     accurate: Array | bool = False  # whether the matrix was good enough to factor
 
@@ -95,10 +95,10 @@ def _dual_solve(columns: Array, r: Array, b: Array, mu: Array | float) -> Array:
 
 def _primal_solve(point: Point, weights: Array, active: Array) -> Direction:
     """Solves `(A.T @ A + weights^2) d = A.T @ r` by Cholesky, or by QR if it must."""
-    b, columns = point.gradient, point.columns
-    assert columns is not None
+    b, columns, gram = point.gradient, point.columns, point.gram
+    assert gram is not None
     rounding = 8 * len(b) ** 0.5 * precision(b)
-    matrix = point.gram + jnp.diag(jnp.maximum(weights**2, rounding))
+    matrix = jnp.diag(jnp.maximum(weights**2, rounding)) + gram
     sides = jnp.vstack([b, jnp.where(point.stationary, 0, b), probes(2, b)]).T
 
     def by_cholesky(matrix: Array, sides: Array) -> tuple[Array, Array]:
@@ -161,7 +161,6 @@ def with_corrections(
     d, factor, matrix, moving, accurate = direction
     columns = point.columns
     assert columns is not None
-    assert factor is not None
     units, size = ratio(moving, point.column_norms), safe_norm(point.residuals)
     due &= trial.actual < _GOOD_RHO * trial.predicted + trial.noise
 

@@ -47,6 +47,8 @@ CASES = [
         },
         loss=lambda solution: solution.value,
         wrt=(),
+        tolerances=(),
+        settings={"delta": -1.0},
         exempt={
             "E6": NO_DERIVATIVE,
             "S1": "it has a budget, and no optimality test",

@@ -94,6 +94,7 @@ CASES = [
         "regularized_newton",
         solvers.regularized_newton,
         {"gamma": 1.0},
+        settings={"gamma": 0.0},
         wrong={
             "gamma": 0.0,
             "curvature": "bfgs",
@@ -124,6 +125,7 @@ CASES = [
         "primal_dual_descent",
         lambda **arguments: solvers.primal_dual_descent(**tight(arguments) | arguments),
         {"radius": 6.0},
+        settings={"radius": -1.0},
         wrong={"radius": 0.0, "smoothness": -1.0, "init": 1},
         wrt=("args",),
         tolerance=1e-3,

@@ -40,6 +40,13 @@ def game_is_solved(data, solution):
     return (data["payoff"] @ column).max() - (row @ data["payoff"]).min() < 1e-3
 
 
+def no_player_gains(data, solution):
+    (row, column), table = solution.x, data["potential"]
+    return (
+        max((table @ column).max(), (row @ table).max()) < row @ table @ column + 1e-3
+    )
+
+
 def validation_loss(x, y, rows, targets):
     return ((rows[0] @ y - targets[0]) ** 2).mean()
 
@@ -104,7 +111,7 @@ CASES = [
             data | {"args": (data["args"][0], c * data["args"][1])}
         ),
     ),
-    Function(
+    Solver(
         name="solvers.solve_potential_game",
         fn=solvers.solve_potential_game,
         data=lambda rng: {"potential": rng.normal(size=(3, 2))},
@@ -112,6 +119,8 @@ CASES = [
         wrong={"potential": 1.0, "x0": ([1, 0], [1, 0])},
         loss=lambda solution: solution.value,
         wrt=("potential",),
+        is_optimal=no_player_gains,
+        rescaled=lambda data, c: {"potential": c * data["potential"]},
         exempt={"E6": "a table has no weights; an action is left out by slicing"},
     ),
     Solver(
@@ -157,6 +166,8 @@ CASES = [
         loss=lambda solution: solution.value,
         wrt=(),
         tolerance=1e-4,
+        tolerances=(),
+        settings={"nu": 0.0, "inner_optimizer": -1.0},
         exempt={
             "E6": NO_ROOT,
             "S1": "it has a budget, and no optimality test",
