@@ -12,6 +12,7 @@ from jaxopt_suite._numerics._gauss_newton import GaussNewton, method_for, unit_i
 from jaxopt_suite._numerics._kmeans import Clusters, clusters_of, kmeans, lloyd
 from jaxopt_suite._numerics._krylov import (
     conjugate_gradients,
+    conjugate_residuals,
     lanczos_vector,
     largest_eigenvalue,
 )
@@ -66,6 +67,7 @@ __all__ = [
     "cholesky_solve",
     "clusters_of",
     "conjugate_gradients",
+    "conjugate_residuals",
     "dct_makhoul",
     "dct_matrix",
     "dequantize_rows",

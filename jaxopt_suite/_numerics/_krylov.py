@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxopt_suite._core import fori_loop, while_loop
+from jaxopt_suite._core import anywhere, fori_loop, while_loop
 from jaxopt_suite._numerics._linalg import eigh, matmul
-from jaxopt_suite._numerics._norms import ratio, safe_norm
+from jaxopt_suite._numerics._norms import largest, ratio, safe_norm
 from jaxopt_suite._numerics._probes import irregular
 
 
@@ -101,6 +101,57 @@ def _to_boundary(x: Array, direction: Array, radius: Array) -> Array:
     along, square = (x * direction).sum(), (direction**2).sum()
     slack = jnp.maximum(radius**2 - (x**2).sum(), 0)
     return ratio(slack, along + jnp.sqrt(along**2 + square * slack))
+
+
+class _Residuals(NamedTuple):
+    solution: Array
+    residual: Array
+    direction: Array
+    image: Array  # of the direction
+    energy: Array  # of the residual before
+    running: Array
+    steps: Array
+
+
+def conjugate_residuals(
+    matvec_fn: Callable[[Array], Array], rhs: Array, rtol: Array
+) -> Array:
+    """Solves a semidefinite system, in the least-squares sense if it has no solution.
+
+    Conjugate gradients can diverge on a singular one.
+    Under `vmap` the batch iterates in lockstep.
+    """
+    scale = 1 / jnp.where(largest(rhs) > 0, largest(rhs), 1)
+    rhs = scale * rhs
+    goal = rtol**2 * (rhs * rhs).sum()
+    eps = float(jnp.finfo(rhs.dtype).eps)
+
+    def advance(state: _Residuals) -> _Residuals:
+        mapped = matvec_fn(state.residual)
+        squared = (state.residual * state.residual).sum()
+        energy = (state.residual * mapped).sum()
+        running = state.running & (squared > goal) & (energy > eps * squared)
+        keep = jnp.where(running, energy / state.energy, 0)
+        direction = state.residual + keep * state.direction
+        image = mapped + keep * state.image
+        length = jnp.where(running, energy / (image * image).sum(), 0)
+        return _Residuals(
+            state.solution + length * direction,
+            state.residual - length * image,
+            direction,
+            image,
+            energy,
+            running,
+            state.steps + 1,
+        )
+
+    def unfinished(state: _Residuals) -> Array:
+        # Exact arithmetic would need a step for each unknown.
+        return anywhere(state.running) & (state.steps < 100 + 10 * len(rhs))
+
+    zero, one = jnp.zeros_like(rhs), jnp.ones_like(goal)
+    state = _Residuals(zero, rhs, zero, zero, one, goal > 0, jnp.int32(0))
+    return while_loop(unfinished, advance, state).solution / scale
 
 
 def largest_eigenvalue(

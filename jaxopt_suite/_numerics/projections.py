@@ -7,7 +7,7 @@ tie: symmetric, with eigenvalues in [0, 1]. The projection layer relies on that.
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxopt_suite._kernels import vary_like
+from jaxopt_suite._core import while_loop
 from jaxopt_suite._numerics.host_linalg import norm
 
 
@@ -30,11 +30,13 @@ def onto_simplex(x: Array, radius: Array) -> Array:
     values, total = lax.stop_gradient((x, radius))
 
     def drop(state: tuple[Array, Array]) -> tuple[Array, Array]:
-        kept = state[0] & (values >= threshold(values, total, state[0]))
-        return kept, (kept != state[0]).any()
+        before, _ = state
+        kept = before & (values >= threshold(values, total, before))
+        return kept, (kept != before).any()
 
-    start = vary_like((values >= -total, jnp.array(True)), values, total)
-    kept, _ = lax.while_loop(lambda state: state[1], drop, start)
+    kept, _ = while_loop(
+        lambda state: state[1], drop, (values >= -total, jnp.array(True))
+    )
     return jnp.where(kept, x - threshold(x, radius, kept), 0)
 
 

@@ -1,9 +1,11 @@
 """Sets that constrain an affine image of the point."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -12,6 +14,7 @@ from jaxopt_suite._numerics import largest
 from jaxopt_suite._numerics.host_linalg import (
     dot,
     inverse_or_one,
+    namespace,
     negligible,
     norm,
     pinv,
@@ -19,6 +22,7 @@ from jaxopt_suite._numerics.host_linalg import (
 from jaxopt_suite._numerics.projections import onto_cone
 from jaxopt_suite.sets import _fields
 from jaxopt_suite.sets._base import ConvexSet, excess
+from jaxopt_suite.sets._rows import Cones, Rows, between
 
 
 @functools.partial(jax.jit, static_argnums=3)
@@ -66,8 +70,14 @@ class Equality(ConvexSet):
         cast, x = _fields.point(self, x)
         return abs(dot(cast.A, x) - cast.b)
 
+    def rows(self, n: int) -> list[Rows]:
+        return [Rows(self.A, -self.b)]
+
     def _length(self) -> int:
         return self.A.shape[1]
+
+    def _matrix_fields(self) -> list[str]:
+        return ["A"]
 
 
 class Inequality(ConvexSet):
@@ -104,8 +114,14 @@ class Inequality(ConvexSet):
         cast, x = _fields.point(self, x)
         return excess(dot(cast.C, x), cast.lower, cast.upper)
 
+    def rows(self, n: int) -> list[Rows]:
+        return [between(self.C, self.lower, self.upper)]
+
     def _length(self) -> int:
         return self.C.shape[1]
+
+    def _matrix_fields(self) -> list[str]:
+        return ["C"]
 
 
 class SecondOrderCone(ConvexSet):
@@ -177,8 +193,27 @@ class SecondOrderCone(ConvexSet):
         length = norm(inner) - (0 if cast.f is None else dot(cast.f, x))
         return jnp.maximum(length - (0 if cast.c is None else cast.c), 0).reshape(-1)
 
+    def rows(self, n: int) -> list[Rows]:
+        if self.F is None:
+            return [Rows(np.eye(n), within=Cones(n))]
+        dtype = self.F.dtype
+
+        def stacked(top: Any, last: Any, shape: tuple[int, ...], axis: int) -> Any:
+            xp = namespace(top, last)
+            top, last = (xp.zeros((), dtype) if x is None else x for x in (top, last))
+            last = xp.broadcast_to(last, tuple(np.delete(shape, axis)))
+            parts = xp.broadcast_to(top, shape), xp.expand_dims(last, axis)
+            return xp.concatenate(parts, axis)
+
+        matrix = stacked(self.F, self.f, self.F.shape, -2).reshape(-1, n)
+        offset = stacked(self.a, self.c, self.F.shape[:-1], -1).reshape(-1)
+        return [Rows(matrix, offset, within=Cones(self.F.shape[-2] + 1))]
+
     def _length(self) -> int | None:
         return None if self.F is None else self.F.shape[-1]
+
+    def _matrix_fields(self) -> list[str]:
+        return ["F", "f"]
 
     def _check_length(self, name: str, n: int) -> None:
         super()._check_length(name, n)

@@ -15,6 +15,7 @@ from jaxopt_suite._numerics import projections
 from jaxopt_suite._numerics.host_linalg import norm
 from jaxopt_suite.sets import _fields, _vertices
 from jaxopt_suite.sets._base import ConvexSet, excess, is_empty
+from jaxopt_suite.sets._rows import Kind, NormBall, Rows, between
 
 Indices = Sequence[int] | np.ndarray | None
 
@@ -60,8 +61,12 @@ class SimpleSet(ConvexSet):
     def _size(self) -> int | str:
         return "n" if self.indices is None else len(self.indices)
 
-    def _length(self) -> int | None:
-        return None
+    def _selection(self, n: int) -> np.ndarray:
+        chosen = np.arange(n) if self.indices is None else np.array(self.indices)
+        return (chosen[:, None] == np.arange(n)).astype(float)
+
+    def _matrix_fields(self) -> list[str]:
+        return []
 
     def _check_length(self, name: str, n: int) -> None:
         super()._check_length(name, n)
@@ -131,6 +136,9 @@ class Box(SimpleSet):
             size, because = len(self.lower), "to match lower"
         self.upper = _fields.optional("upper", upper, size, because=because)
 
+    def rows(self, n: int) -> list[Rows]:
+        return [between(self._selection(n), self.lower, self.upper)]
+
     def _nearest(self, part: Array) -> Array:
         bad = is_empty(self.lower, self.upper) | ~jnp.isfinite(part)
         bad |= jnp.isnan(self._violation(part))
@@ -171,6 +179,10 @@ class Simplex(SimpleSet):
         self.indices = _fields.coordinates(indices)
         self.radius = _radius(radius)
 
+    def rows(self, n: int) -> list[Rows]:
+        entries = self._selection(n)
+        return [Rows(entries.sum(0)[None], -self.radius), Rows(entries, lower=0.0)]
+
     def _nearest(self, part: Array) -> Array:
         nearest = projections.onto_simplex(part, self.radius)
         return _unless_bad(nearest, jnp.append(part, self.radius), self.radius)
@@ -200,17 +212,21 @@ class Ball(SimpleSet):
         self.radius = _radius(radius)
         self.center = _fields.optional("center", center, self._size())
 
-    @staticmethod
-    @abc.abstractmethod
-    def _norm(x: Array) -> Array: ...
+    def rows(self, n: int) -> list[Rows]:
+        entries, offset = (
+            self._selection(n),
+            None if self.center is None else -self.center,
+        )
+        return [Rows(entries, offset, within=self._at_origin(len(entries)))]
 
-    @staticmethod
-    @abc.abstractmethod
-    def _shrink(x: Array, radius: Array) -> Array: ...
+    def _at_origin(self, size: int) -> NormBall:
+        return NormBall(
+            size, Kind.L1_BALL if self._order == 1 else Kind.L2_BALL, self.radius
+        )
 
     def _nearest(self, part: Array) -> Array:
         center = 0 if self.center is None else self.center
-        nearest = center + self._shrink(part - center, self.radius)
+        nearest = center + self._at_origin(len(part)).project(part - center)
         return _unless_bad(nearest, part - center, self.radius)
 
     def _vertex(self, part: Array) -> Array:
@@ -219,7 +235,8 @@ class Ball(SimpleSet):
         return _unless_bad(vertex, part, self.radius)
 
     def _violation(self, part: Array) -> Array:
-        length = self._norm(part if self.center is None else part - self.center)
+        offset = part if self.center is None else part - self.center
+        length = abs(offset).sum() if self._order == 1 else norm(offset)
         return excess(length[None], None, self.radius)
 
     def _length(self) -> int | None:
@@ -245,14 +262,6 @@ class L1Ball(Ball):
     _order: ClassVar[int] = 1
     __init__ = Ball.__init__  # or type checkers make one from the fields
 
-    @staticmethod
-    def _norm(x: Array) -> Array:
-        return abs(x).sum()
-
-    @staticmethod
-    def _shrink(x: Array, radius: Array) -> Array:
-        return projections.onto_l1_ball(x, radius)
-
 
 class L2Ball(Ball):
     """The points with `|x - center| <= radius`, in the 2-norm. One `violation` entry.
@@ -270,11 +279,3 @@ class L2Ball(Ball):
 
     _order: ClassVar[int] = 2
     __init__ = Ball.__init__  # or type checkers make one from the fields
-
-    @staticmethod
-    def _norm(x: Array) -> Array:
-        return norm(x)
-
-    @staticmethod
-    def _shrink(x: Array, radius: Array) -> Array:
-        return projections.onto_l2_ball(x, radius)

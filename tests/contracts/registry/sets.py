@@ -4,6 +4,10 @@ import numpy as np
 from jaxopt_suite import sets
 from tests.contracts.cases import Function
 
+EXEMPT = {
+    "sets.ConvexSet": "a base class; tests/layers/test_own_sets.py has subclasses",
+    "sets.Rows": "a record",
+}
 NO_PADDING = {"E6": "a zero entry takes its share of the sum, so it is no padding"}
 
 

@@ -23,22 +23,27 @@ from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 from jax.flatten_util import ravel_pytree
 
-from jaxopt_suite._core import anywhere, closure_jvp, keep_rule, while_loop
-from jaxopt_suite._kernels import vary_like
+from jaxopt_suite._core import (
+    anywhere,
+    closure_jvp,
+    jvp,
+    keep_rule,
+    while_loop,
+    with_derivative_of,
+)
+from jaxopt_suite._numerics import conjugate_residuals
 from jaxopt_suite._numerics.host_linalg import (
     apply,
     dot,
     inverse_or_one,
-    largest,
     norm,
     svd,
 )
 from jaxopt_suite._numerics.least_size import least_size
-from jaxopt_suite.layers._blocks import Kind
-from jaxopt_suite.layers._dual import Dual, Piece, by_piece, release, rounding
-from jaxopt_suite.layers._elimination import eliminate
-from jaxopt_suite.layers._lockstep import where_needed
-from jaxopt_suite.layers._optimality import Problem
+from jaxopt_suite.layers._pinet._dual import Dual, Piece, by_piece, release, rounding
+from jaxopt_suite.layers._pinet._elimination import eliminate
+from jaxopt_suite.layers._pinet._lockstep import where_needed
+from jaxopt_suite.layers._pinet._optimality import Problem
 
 # Each solve resolves about five more digits in float32, so these span 1e10 in size.
 _REFINEMENTS = 3
@@ -48,56 +53,6 @@ _DRIFT = 10
 _USUAL_GROWTH = 10
 # Beyond this, the estimate of that factor is too rough to choose a tolerance by.
 _MOST_GROWTH = 1e5
-
-
-class _Krylov(NamedTuple):
-    solution: Array
-    residual: Array
-    direction: Array
-    image: Array  # of the direction
-    energy: Array  # of the residual before
-    running: Array
-    steps: Array
-
-
-def _conjugate_residuals(
-    matvec_fn: Callable[[Array], Array], rhs: Array, rtol: Array
-) -> Array:
-    """Solves a semidefinite system, in the least-squares sense if it has no solution.
-
-    Dependent active rows make it singular, where conjugate gradients can diverge.
-    """
-    scale = inverse_or_one(largest(rhs))
-    rhs = scale * rhs
-    goal = rtol**2 * (rhs * rhs).sum()
-    eps = float(jnp.finfo(rhs.dtype).eps)
-
-    def advance(state: _Krylov) -> _Krylov:
-        mapped = matvec_fn(state.residual)
-        squared = (state.residual * state.residual).sum()
-        energy = (state.residual * mapped).sum()
-        running = state.running & (squared > goal) & (energy > eps * squared)
-        keep = jnp.where(running, energy / state.energy, 0)
-        direction = state.residual + keep * state.direction
-        image = mapped + keep * state.image
-        length = jnp.where(running, energy / (image * image).sum(), 0)
-        return _Krylov(
-            state.solution + length * direction,
-            state.residual - length * image,
-            direction,
-            image,
-            energy,
-            running,
-            state.steps + 1,
-        )
-
-    def unfinished(state: _Krylov) -> Array:
-        # Exact arithmetic would need a step for each active row.
-        return anywhere(state.running) & (state.steps < 100 + 10 * len(rhs))
-
-    zero, one = jnp.zeros_like(rhs), jnp.ones_like(goal)
-    state = _Krylov(zero, rhs, zero, zero, one, goal > 0, jnp.int32(0))
-    return while_loop(unfinished, advance, state).solution / scale
 
 
 class Primal(NamedTuple):
@@ -110,7 +65,7 @@ class Primal(NamedTuple):
 
 def _inward(dual: Dual, w: Array, x: Array) -> Array:
     """D x, where P is linearized at w."""
-    return jax.jvp(dual.project, (w,), (x,))[1]
+    return jvp(dual.project, w, x)[1]
 
 
 class _System(NamedTuple):
@@ -130,11 +85,11 @@ class _System(NamedTuple):
 
     def symmetric(self, u: Array) -> Array:
         x = self.outward(u)
-        return self.outward(self.dual.pull(x)) + self.inward(x)
+        return self.outward(self.dual.gram_times(x)) + self.inward(x)
 
     def limit(self, rhs: Array, u: Array) -> Array:
         """The residual to accept in each row."""
-        terms = abs(rhs) + jax.tree.map(abs, self.dual).pull(abs(self.outward(u)))
+        terms = abs(rhs) + jax.tree.map(abs, self.dual).gram_times(abs(self.outward(u)))
         terms = by_piece(Piece.largest_of_group, self.dual.pieces, terms)
         terms = jnp.maximum(terms, least_size(abs(rhs), even=True))
         return _DRIFT * self.rtol * jnp.minimum(terms, norm(rhs))
@@ -145,23 +100,31 @@ def _error_growth(problem: Problem, dual: Dual, mu: Array) -> Array:
 
     Multipliers that are longer than their move tell rows that are nearly dependent.
     """
-    cancellation = dot(mu, mu) * inverse_or_one(dot(mu, dual.pull(mu)))
+    cancellation = dot(mu, mu) * inverse_or_one(dot(mu, dual.gram_times(mu)))
     return problem.spread() ** 2 * jnp.maximum(cancellation, 1)
+
+
+class _Refined(NamedTuple):
+    u: Array
+    residual: Array
+    fails: Array
 
 
 def _solve_reduced(system: _System, rhs: Array) -> tuple[Array, Array]:
     """Iterative refinement. Returns mu, and whether some row still fails."""
 
-    def advance(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        u = carry[0] + _conjugate_residuals(system.symmetric, carry[1], system.rtol)
+    def refine(last: _Refined) -> _Refined:
+        u = last.u + conjugate_residuals(system.symmetric, last.residual, system.rtol)
         residual, limit = rhs - system.symmetric(u), system.limit(rhs, u)
         fails = ~(abs(residual) <= limit).all()
         # Rows that pass would hide the smaller ones that do not.
-        return u, jnp.where(fails & (abs(residual) > limit / 4), residual, 0), fails
+        return _Refined(
+            u, jnp.where(fails & (abs(residual) > limit / 4), residual, 0), fails
+        )
 
-    first = jnp.zeros_like(rhs), rhs, (rhs != 0).any()
+    first = _Refined(jnp.zeros_like(rhs), rhs, (rhs != 0).any())
     u, _, fails = while_loop(
-        lambda x: anywhere(x[2]), advance, first, max_steps=_REFINEMENTS
+        lambda x: anywhere(x.fails), refine, first, max_steps=_REFINEMENTS
     )
     return system.outward(u), fails
 
@@ -169,38 +132,38 @@ def _solve_reduced(system: _System, rhs: Array) -> tuple[Array, Array]:
 def _solve_by_elimination(
     cutoff: float, _: Primal, system: _System, f: Array, g: Array, h: Array
 ) -> Primal:
-    """In the eigenvectors of D a row is idle, active, or active with a slack."""
+    """In the eigenvectors of D a row is inactive, active, or active with a slack."""
     problem, dual, z, mu, _rtol = system
-    flat = sum(x.size for x in dual.pieces if x.kind == Kind.INTERVAL)
-    idle = system.inward(jnp.ones_like(z))[:flat] > 0
+    flat = sum(x.size for x in dual.pieces if x.linear)
+    inactive = system.inward(jnp.ones_like(z))[:flat] > 0
     rows = jnp.concatenate([problem.A, problem.C])
-    active = jnp.concatenate([jnp.ones(len(g), bool), ~idle])
-    values, first, turn = jnp.concatenate([g, h]), len(active), None
+    active = jnp.concatenate([jnp.ones(len(g), bool), ~inactive])
+    values, first, rotation = jnp.concatenate([g, h]), len(active), None
     if flat < len(z):
-        # Any length of mu gives the same conditions, and a long one would drown z.
-        sizes = [by_piece(Piece.largest_of_group, dual.pieces, x) for x in (z, mu)]
-        scale = jnp.where(
-            (sizes[0] > 0) & (sizes[0] < sizes[1]), sizes[0] / sizes[1], 1
+        # Any length of mu gives the same conditions, and a long one would swamp z.
+        of_z, of_mu = (
+            by_piece(Piece.largest_of_group, dual.pieces, x) for x in (z, mu)
         )
-        identity = vary_like(jnp.eye(len(z), dtype=z.dtype)[flat:], z, mu)
+        scale = jnp.where((of_z > 0) & (of_z < of_mu), of_z / of_mu, 1)
+        identity = jnp.eye(len(z), dtype=z.dtype)[flat:]
         jacobian = jax.vmap(lambda x: _inward(dual, z + scale * mu, x))(identity)
         vectors, inward, _right = svd(jacobian[:, flat:])
         outward = jnp.where(1 - inward > cutoff, 1 - inward, 0)
-        turn = jnp.sqrt(outward)[:, None] * vectors.T / jnp.sqrt(scale[flat:])
+        rotation = jnp.sqrt(outward)[:, None] * vectors.T / jnp.sqrt(scale[flat:])
         slack = jnp.diag(jnp.sqrt(jnp.where(inward > cutoff, inward, 0)))
         rows = jnp.block(
             [
                 [rows[:first], jnp.zeros((first, len(slack)), z.dtype)],
-                [dot(turn, rows[first:]), slack],
+                [dot(rotation, rows[first:]), slack],
             ]
         )
-        values = jnp.concatenate([values[:first], apply(turn, values[first:])])
+        values = jnp.concatenate([values[:first], apply(rotation, values[first:])])
         active = jnp.concatenate([active, outward > 0])
     raw = jnp.pad(f, (0, len(z) - flat))
     found = eliminate(rows, active, len(g), cutoff).project(raw, values)
-    nu, mu, turned = jnp.split(found.multipliers, [len(g), first])
-    if turn is not None:
-        mu = jnp.concatenate([mu, dot(turned, turn)])
+    nu, mu, rotated = jnp.split(found.multipliers, [len(g), first])
+    if rotation is not None:
+        mu = jnp.concatenate([mu, dot(rotated, rotation)])
     solution = Primal(found.y[: len(f)], nu, mu)
     # A masked loss must get 0.
     failed = jnp.where((jnp.concatenate([f, g, h]) == 0).all(), 0, jnp.nan)
@@ -229,9 +192,9 @@ def _solve_linearized(
         return found._replace(nu=jnp.where(fails, found.nu, nu))
 
     def solve(rhs: Primal) -> Primal:
-        idle = fixed.inward(rhs.mu)
-        y, nu, mu = core(rhs.y + dot(idle, C), rhs.nu, rhs.mu + idle)
-        return Primal(y, nu, mu - idle)
+        inactive = fixed.inward(rhs.mu)
+        y, nu, mu = core(rhs.y + dot(inactive, C), rhs.nu, rhs.mu + inactive)
+        return Primal(y, nu, mu - inactive)
 
     def transposed(rhs: Primal) -> Primal:
         y, nu, mu = core(*rhs)
@@ -255,21 +218,6 @@ def _solve_linearized(
     return unravel(lax.custom_linear_solve(product, vector, inverse, adjoint))
 
 
-@jax.custom_jvp
-def _with_value(value: Array, formula: Array) -> Array:
-    return value
-
-
-@_with_value.defjvp
-def _(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> Any:
-    return with_value(*primals), tangents[1]
-
-
-def with_value(value: Array, formula: Array) -> Array:
-    """Returns a refined value, with the derivative of the formula that it refines."""
-    return keep_rule(_with_value)(*vary_like((value, formula), value, formula))
-
-
 def with_derivative(
     solution: Primal, z: Array, problem: Problem, dual: Dual, rtol: Array, cutoff: float
 ) -> Primal:
@@ -281,7 +229,7 @@ def with_derivative(
         problem: The data, with their derivatives.
         dual: The same problem with the equalities eliminated, without any.
         rtol: The relative error to aim at, or 0 if the factors are of no use.
-        cutoff: An entry that cancels to this share of its terms is zero.
+        cutoff: An entry that cancels to this fraction of its terms is zero.
     """
     leaves, structure = jax.tree.flatten(problem)
 
@@ -292,7 +240,7 @@ def with_derivative(
         if problem.factors.fixed is not None and len(problem.factors.fixed):
             unused = solution.mu[: pieces[0].size] == 0
             pieces = release(pieces, problem.factors.fixed & unused)
-        z = with_value(z, apply(problem.C, solution.y) + problem.offset)
+        z = with_derivative_of(z, apply(problem.C, solution.y) + problem.offset)
         return z, dual._replace(pieces=pieces)
 
     def mismatch(point: tuple[Primal, Array, Dual], leaves: list[Array]) -> Primal:

@@ -9,12 +9,12 @@ for equilibrium systems" (1994).
 from typing import NamedTuple
 
 import jax.numpy as jnp
-import jax.scipy.linalg
 from jax import Array
 
 from jaxopt_suite._core import while_loop
+from jaxopt_suite._numerics import cholesky, cholesky_solve
 from jaxopt_suite._numerics.host_linalg import apply, dot, inverse_or_one, norm
-from jaxopt_suite.layers._dual import rounding
+from jaxopt_suite.layers._pinet._dual import rounding
 
 
 class Projected(NamedTuple):
@@ -44,8 +44,7 @@ class Tableau(NamedTuple):
         right_inverse = apply(self.pivots, self.basis)
         identity = jnp.eye(len(raw), dtype=raw.dtype)
         gram = dot(null.T, null) + identity * ~self.free
-        factor = jax.scipy.linalg.cho_factor(gram, lower=True)
-        left_inverse = jax.scipy.linalg.cho_solve(factor, null.T)
+        left_inverse = cholesky_solve(cholesky(gram), null.T)
         values = jnp.where(self.independent, values, 0)
 
         def nearest(raw: Array, values: Array) -> Array:
@@ -53,20 +52,20 @@ class Tableau(NamedTuple):
             return y + apply(null, apply(left_inverse, raw - y))
 
         y = nearest(raw, values)
-        missed, noise = values - apply(rows, y), rounding(y.dtype)
+        primal_residual, noise = values - apply(rows, y), rounding(y.dtype)
         # A row that is down to its rounding would only disturb the smaller ones.
-        large = abs(missed) > noise / 2 * apply(abs(rows), abs(y))
-        y += nearest(jnp.zeros_like(y), large * missed)
+        large = abs(primal_residual) > noise / 2 * apply(abs(rows), abs(y))
+        y += nearest(jnp.zeros_like(y), large * primal_residual)
         multipliers = dot(raw - y, right_inverse)
         multipliers += dot(raw - y - dot(multipliers, rows), right_inverse)
 
         y_terms = apply(abs(right_inverse), abs(values))
         y_terms += apply(abs(null), apply(abs(left_inverse), abs(raw) + y_terms))
         multiplier_terms = dot(abs(raw) + y_terms, abs(right_inverse))
-        missed = jnp.where(self.independent, abs(apply(rows, y) - values), 0)
-        imbalance = abs(raw - y - dot(multipliers, rows))
+        primal_residual = jnp.where(self.independent, abs(apply(rows, y) - values), 0)
+        dual_residual = abs(raw - y - dot(multipliers, rows))
         terms = abs(raw) + y_terms + dot(multiplier_terms, abs(rows))
-        errors = jnp.concatenate([missed, imbalance])
+        errors = jnp.concatenate([primal_residual, dual_residual])
         limits = noise * apply(abs(rows), y_terms), self.cutoff * terms
         accurate = (errors <= jnp.concatenate(limits)).all()
         return Projected(y, multipliers, y_terms, multiplier_terms, accurate)
@@ -86,7 +85,7 @@ def eliminate(rows: Array, active: Array, equalities: int, cutoff: float) -> Tab
         rows: All rows.
         active: Marks those to exchange.
         equalities: The number of leading rows to keep before any others.
-        cutoff: An entry that cancels to this share of its terms is zero.
+        cutoff: An entry that cancels to this fraction of its terms is zero.
     """
     m, n = rows.shape
     weights = jnp.where(active, inverse_or_one(norm(rows)), 0)

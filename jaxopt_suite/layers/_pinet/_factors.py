@@ -18,7 +18,8 @@ from jaxopt_suite._numerics.host_linalg import (
     pinv,
     svd,
 )
-from jaxopt_suite.layers._blocks import Block, Kind
+from jaxopt_suite.sets import Rows
+from jaxopt_suite.sets._internal import Kind, kind_of
 
 _RUIZ_PASSES = 10
 
@@ -51,12 +52,13 @@ class Factors(NamedTuple):
     lifting: Lifting | None
 
 
-def _by_group(values: Any, blocks: Sequence[Block]) -> Any:
+def _by_group(values: Any, blocks: Sequence[Rows]) -> Any:
     """Gives each row the largest value of its group: uneven scales change a cone."""
     xp, parts, start = namespace(values), [values[:0]], 0
     for block in blocks:
         part = values[start : start + len(block.matrix)]
-        parts.append(xp.repeat(part.reshape(-1, block.group).max(1), block.group))
+        group = 1 if block.within is None else block.within.group
+        parts.append(xp.repeat(part.reshape(-1, group).max(1), group))
         start += len(part)
     return xp.concatenate(parts)
 
@@ -74,7 +76,7 @@ def _pinv_by_blocks(a: Any, cutoff: float) -> Any:
     return xp.where(dot(used.T, linked) > 0, inverse, 0)
 
 
-def _lift(a: Any, c: Any, blocks: Sequence[Block], cutoff: float) -> Lifting:
+def _lift(a: Any, c: Any, blocks: Sequence[Rows], cutoff: float) -> Lifting:
     """Ruiz equilibration of [[A, 0], [C, -I]], and the projector onto its kernel."""
     xp, (m, n) = namespace(a, c), c.shape
     slack = xp.concatenate([xp.zeros((len(a), m), c.dtype), -xp.eye(m, dtype=c.dtype)])
@@ -92,7 +94,7 @@ def _lift(a: Any, c: Any, blocks: Sequence[Block], cutoff: float) -> Lifting:
 
 
 def factorize(
-    blocks: Sequence[Block], n: int, method: str, rho: Any, cutoff: float
+    blocks: Sequence[Rows], n: int, method: str, rho: Any, cutoff: float
 ) -> Factors:
     """Equilibrates the blocks' rows, and eliminates the equalities.
 
@@ -105,7 +107,7 @@ def factorize(
     """
     xp = namespace(*(block.matrix for block in blocks))
     dtype = np.float64 if xp is np else xp.result_type(rho)
-    others = [block for block in blocks if block.kind != Kind.ZERO]
+    others = [block for block in blocks if kind_of(block) != Kind.ZERO]
     equal = blocks[: len(blocks) - len(others)]
     a, c = (
         xp.concatenate([xp.asarray(x.matrix, dtype) for x in part])
@@ -128,7 +130,7 @@ def factorize(
     row_scale = inverse_or_one(xp.where(spanned, whole, free))
     c = row_scale[:, None] * c
     rows = xp.where(spanned[:, None], 0, row_scale[:, None] * rows)
-    fixed = spanned[: sum(len(x.matrix) for x in others if x.kind == Kind.INTERVAL)]
+    fixed = spanned[: sum(len(x.matrix) for x in others if kind_of(x) == Kind.INTERVAL)]
 
     left, values, _ = svd(rows)
     if xp is np:  # known values can settle shapes

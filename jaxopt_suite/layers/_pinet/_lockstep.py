@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxopt_suite._kernels import vary_like
+from jaxopt_suite._core import cond, while_loop
 
 # An array of this many bytes leaves room for a loop's others in a core's own cache.
 _CHUNK_BYTES = 2**15
@@ -24,10 +24,7 @@ def where_needed(fn: Callable[..., Any]) -> Callable[..., Any]:
 
     @jax.custom_batching.custom_vmap
     def guarded(needed: Array, result: Any, *args: Any) -> Any:
-        result = vary_like(result, needed, result, args)
-        return lax.cond(
-            needed, lambda: vary_like(fn(result, *args), result), lambda: result
-        )
+        return cond(needed, lambda: fn(result, *args), lambda: result)
 
     @guarded.def_vmap
     def _(size: int, batched: list[Any], *operands: Any) -> tuple[Any, Any]:
@@ -49,8 +46,7 @@ def where_needed(fn: Callable[..., Any]) -> Callable[..., Any]:
             return needed.at[i].set(False), results
 
         if size:
-            first = vary_like((needed, results), operands)
-            results = lax.while_loop(lambda carry: carry[0].any(), visit, first)[1]
+            _, results = while_loop(lambda x: x[0].any(), visit, (needed, results))
         return results, jax.tree.map(lambda _: True, results)
 
     return guarded

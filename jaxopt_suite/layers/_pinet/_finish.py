@@ -1,24 +1,44 @@
-"""Finishes one sample: Newton steps, and on a polyhedron the active-set method."""
+"""A second-order finish, for the samples that splitting is slow on.
 
-from typing import Any, NamedTuple
+It minimises |x|^2 / 2 subject to g + Z x lying in the pieces, by the method of
+multipliers with a growing penalty, and semismooth Newton steps inside. Unlike
+splitting, it does not slow down much where active rows are nearly dependent.
+
+Each subproblem is posed at the last one's point, and solved for the change of the
+multipliers. So it is also iterative refinement: large terms are rounded once, and do
+not limit the accuracy of the small ones.
+
+On a polyhedron, the active-set method takes what that leaves open.
+"""
+
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+import optax
+from jax import Array
 
 from jaxopt_suite._core import (
     RUNNING,
     History,
     Status,
+    cond,
     first_status,
+    linearize,
+    repeat,
     while_loop,
 )
-from jaxopt_suite._kernels import vary_like
+from jaxopt_suite._numerics import cholesky, cholesky_solve
 from jaxopt_suite._numerics.host_linalg import apply, dot, inverse_or_one, largest
-from jaxopt_suite.layers import _active_set, _newton
-from jaxopt_suite.layers._dual import Dual, rounding
-from jaxopt_suite.layers._optimality import Problem, Verdict
+from jaxopt_suite.layers._pinet import _active_set
+from jaxopt_suite.layers._pinet._dual import Dual, rounding
+from jaxopt_suite.layers._pinet._factors import Factors
+from jaxopt_suite.layers._pinet._optimality import Problem, Verdict
 
+# The augmented Lagrangian's penalty, for rows of unit length.
+_FIRST_PENALTY, _GROWTH = 30.0, 10.0
+# These find a step size to 1e-9.
+_BISECTIONS = 30
 # Subproblems without a gain before Newton's method stalls. Its penalty peaks within 10.
 _PATIENCE = 15
 # Subproblems without a gain before rounding in the equalities is taken for the cause.
@@ -75,18 +95,23 @@ class Point(NamedTuple):
     z: Array
 
 
+class Base(NamedTuple):
+    """The point at which a subproblem is posed."""
+
+    y: Array
+    mu: Array
+    verdict: Verdict
+
+
 def give_up_if_empty(
     found: Found,
     best: Point,
     problem: Problem,
     dual: Dual,
-    base: tuple[Array, Array, Verdict],
+    base: Base,
     x: Array,
 ) -> tuple[Found, Point]:
-    """Ends at a move x in the factor's coordinates, if that proves the set empty.
-
-    The move is from the point of `base`, which also holds its multipliers and verdict.
-    """
+    """Ends at a move x from `base`, in Z's coordinates, if that proves emptiness."""
     (y, mu, verdict), factors = base, problem.factors
     dual, along = dual._replace(g=verdict.z).centred(), apply(factors.root, x)
     gap = dual.g + along - dual.project(dual.g + along)
@@ -102,25 +127,95 @@ def give_up_if_empty(
     ended = found._replace(
         mu=mu, residual=largest(gap), status=jnp.int32(Status.INFEASIBLE)
     )
-    return _choose(empty, (ended, Point(y, verdict.z + along)), (found, best))
+    return optax.tree.where(empty, (ended, Point(y, verdict.z + along)), (found, best))
 
 
-def _choose(flag: Array, first: Any, second: Any) -> Any:
-    return jax.tree.map(lambda x, y: jnp.where(flag, x, y), first, second)
+class _Subproblem(NamedTuple):
+    """The move from the subproblem's own point, and the subproblem's penalty."""
+
+    x: Array
+    penalty: Array
+
+
+def _newton_step(
+    dual: Dual, factors: Factors, mu: Array, noise: Array, state: _Subproblem
+) -> tuple[_Subproblem, Array, Array]:
+    """Takes one Newton step.
+
+    Args:
+        dual: Centred at the subproblem's point.
+        factors: Of the rows.
+        mu: The subproblem's multipliers.
+        noise: For each row, a mismatch that is only rounding.
+        state: The last state.
+
+    Returns:
+        The state, the estimated change of mu, and whether the subproblem is solved.
+    """
+    (x, penalty), root = state, factors.root
+    eps = float(jnp.finfo(x.dtype).eps)
+    shift = mu / penalty
+    # A large row that is down to its rounding would only disturb the small ones, so it
+    # is taken as met.
+    first = dual.g - dual.clip(dual.g + shift)
+    g = dual.g - jnp.where((abs(first) <= noise) & (first != -shift), first, 0)
+
+    def outside(w: Array) -> Array:
+        return w - dual.project(w)
+
+    def mismatch(z: Array) -> Array:
+        """`outside(z + shift) - shift`, without the rounding of a large shift."""
+        nearest = dual.project(z + shift)
+        return jnp.where(nearest == z + shift, -shift, z - nearest)
+
+    z = g + dot(root, x)
+    residual, outside_jvp = mismatch(z), linearize(outside, z + shift)[1]
+    # This term is zero, but for the rounding that it removes along a cone's or a
+    # ball's surface, which the penalty would magnify and no step would make up for.
+    residual -= residual + shift - outside_jvp(residual + shift)
+    active = jax.vmap(outside_jvp)(root.T)
+    hessian = jnp.eye(len(x), dtype=x.dtype) + penalty * dot(active, root)
+    move = -cholesky_solve(cholesky(hessian), x + penalty * dot(residual, root))
+    along = dot(root, move)
+    # Taken from the linear model, the estimate has no rounding that grows with penalty.
+    predicted = residual + dot(move, active)
+
+    def bisect(bracket: tuple[Array, Array]) -> tuple[Array, Array]:
+        low, high = bracket
+        t = (low + high) / 2
+        slope = dot(x + t * move, move) + penalty * dot(mismatch(z + t * along), along)
+        return jnp.where(slope > 0, low, t), jnp.where(slope > 0, t, high)
+
+    _, length = repeat(
+        _BISECTIONS, bisect, (jnp.zeros_like(penalty), jnp.ones_like(penalty))
+    )
+
+    error = (abs(mismatch(z + along) - predicted) - 4 * noise).max()
+    allowed = rounding(x.dtype) * largest(along)
+    converged = error <= allowed + largest(predicted) / (2 * jnp.sqrt(penalty))
+    # Beyond this the identity in the Hessian is lost to rounding.
+    most = jnp.minimum(0.2 / (eps * jnp.maximum(factors.spectrum[0], 1)), 1e11)
+    failed = ~jnp.isfinite(move).all()
+    grown = jnp.where(converged, jnp.minimum(_GROWTH * penalty, most), penalty)
+    following = _Subproblem(
+        jnp.where(failed, x, x + jnp.where(converged, 1, length) * move),
+        jnp.where(failed, penalty / _GROWTH, grown),
+    )
+    return following, jnp.where(failed, 0, penalty * predicted), converged & ~failed
 
 
 class _Candidate(NamedTuple):
     y: Array
     mu: Array
-    settled: Array  # whether it solves its subproblem, and so poses the next
+    converged: Array  # whether it solves its subproblem, and so poses the next
 
 
 class _Finishing(NamedTuple):
     found: Found
     best: Point
     candidate: _Candidate
-    base: tuple[Array, Array, Verdict]  # the subproblem's point and multipliers
-    newton: _newton.NewtonState
+    base: Base
+    newton: _Subproblem
     steps: Array  # that led to the candidate
     least_excess: Array
     idle: Array  # subproblems since that last fell
@@ -134,28 +229,28 @@ def _finish_by_newton(
     factors = problem.factors
 
     def judge(state: _Finishing) -> _Finishing:
-        y, mu, settled = state.candidate
+        y, mu, converged = state.candidate
         if not problem.polyhedral:  # where the active-set method does this
-            y = jnp.where(state.idle >= _SNAP_AFTER, problem.snapped(y, mu), y)
-        imbalance = problem.imbalance(y, mu)
-        y = problem.refined(y + imbalance)
+            y = jnp.where(state.idle >= _SNAP_AFTER, problem.onto_bounds(y, mu), y)
+        dual_residual = problem.dual_residual(y, mu)
+        y = problem.refined(y + dual_residual)
         verdict = problem.judge(y, mu)
-        passes = verdict.passes & (imbalance == 0).all()
+        passes = verdict.passes & (dual_residual == 0).all()
         value = ((y - problem.raw) ** 2).sum() / 2
         found, better = consider(
             state.found, mu, value, verdict.residual, passes, state.steps, 1
         )
-        gained = settled & (verdict.excess < 0.9 * state.least_excess)
-        idle = jnp.where(gained, 0, state.idle + settled.astype(jnp.int32))
+        gained = converged & (verdict.excess < 0.9 * state.least_excess)
+        idle = jnp.where(gained, 0, state.idle + converged.astype(jnp.int32))
         status = first_status(
             (found.status != RUNNING, found.status),
             (idle >= _PATIENCE, Status.STALLED),
         )
         return state._replace(
             found=found._replace(status=status),
-            best=_choose(better, Point(y, verdict.z), state.best),
-            base=_choose(settled, (y, mu, verdict), state.base),
-            newton=state.newton._replace(x=jnp.where(settled, 0, state.newton.x)),
+            best=optax.tree.where(better, Point(y, verdict.z), state.best),
+            base=optax.tree.where(converged, Base(y, mu, verdict), state.base),
+            newton=state.newton._replace(x=jnp.where(converged, 0, state.newton.x)),
             least_excess=jnp.where(gained, verdict.excess, state.least_excess),
             idle=idle,
         )
@@ -165,21 +260,21 @@ def _finish_by_newton(
         if not dual.pieces:
             return state._replace(candidate=state.candidate._replace(y=y))
         here = dual._replace(g=verdict.z).centred()
-        newton, change, settled = _newton.step(
+        newton, change, converged = _newton_step(
             here, factors, mu, verdict.noise / 8, state.newton
         )
         found, best = give_up_if_empty(
             state.found, state.best, problem, dual, state.base, newton.x
         )
-        candidate = _Candidate(y - dot(change, factors.rows), mu + change, settled)
+        candidate = _Candidate(y - dot(change, factors.rows), mu + change, converged)
         return state._replace(
             found=found, best=best, candidate=candidate, newton=newton
         )
 
     def advance(state: _Finishing) -> _Finishing:
-        state = vary_like(judge(state), state)
+        state = judge(state)
         running = (state.found.status == RUNNING) & (state.steps < max_steps)
-        state = lax.cond(running, lambda x: vary_like(step(x), x), lambda x: x, state)
+        state = cond(running, step, lambda x: x, state)
         return state._replace(steps=state.steps + 1)
 
     def unfinished(state: _Finishing) -> Array:
@@ -191,13 +286,16 @@ def _finish_by_newton(
         found._replace(residual=none_yet),
         best,
         _Candidate(best.y, found.mu, jnp.array(True)),
-        (best.y, found.mu, blank),
-        _newton.start(factors.root),
+        Base(best.y, found.mu, blank),
+        _Subproblem(
+            jnp.zeros_like(factors.spectrum), jnp.full_like(none_yet, _FIRST_PENALTY)
+        ),
         found.steps,
         none_yet,
         jnp.int32(0),
     )
-    return while_loop(unfinished, advance, first)[:2]
+    last = while_loop(unfinished, advance, first)
+    return last.found, last.best
 
 
 class Outcome(NamedTuple):
@@ -222,7 +320,7 @@ def finish(
     if problem.polyhedral:
         limit = (found.steps + max_steps + 1) // 2
     newton, best = _finish_by_newton(limit, (found, start.best), problem, dual)
-    found = _choose(found.status == RUNNING, newton, found)
+    found = optax.tree.where(found.status == RUNNING, newton, found)
     if not problem.polyhedral:
         return start._replace(found=found, best=best)
 
@@ -242,5 +340,5 @@ def finish(
     )
     found = found._replace(status=jnp.full_like(status, RUNNING))
     found, _ = consider(found, mu, value, residual, passes, last.steps, max_steps)
-    best = _choose(passes, Point(last.y, last.z[len(nu) :]), best)
+    best = optax.tree.where(passes, Point(last.y, last.z[len(nu) :]), best)
     return Outcome(found._replace(status=status), best, nu, passes)

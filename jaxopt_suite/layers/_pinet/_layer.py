@@ -14,12 +14,18 @@ from jax.typing import ArrayLike
 
 from jaxopt_suite._core import checks
 from jaxopt_suite._numerics.host_linalg import negligible
-from jaxopt_suite.layers._blocks import MATRIX_FIELDS, to_blocks
-from jaxopt_suite.layers._factors import factorize
 from jaxopt_suite.layers._frozen import freeze, thaw
-from jaxopt_suite.layers._project import ProjectionSolution, has_closed_form, project
-from jaxopt_suite.layers._search import Options
-from jaxopt_suite.sets._internal import ConvexSet, refuse_class
+from jaxopt_suite.layers._pinet._dual import to_blocks
+from jaxopt_suite.layers._pinet._factors import factorize
+from jaxopt_suite.layers._pinet._method import Options
+from jaxopt_suite.layers._pinet._project import (
+    ProjectionSolution,
+    Settings,
+    has_closed_form,
+    project,
+)
+from jaxopt_suite.sets import ConvexSet
+from jaxopt_suite.sets._internal import refuse_class
 
 Constraints = ConvexSet | Sequence[ConvexSet] | Mapping[str, ConvexSet]
 Data = Mapping[Any, Mapping[str, Any]]
@@ -47,7 +53,8 @@ class ProjectionLayer(eqx.Module):
     layers" (Grontas, Terpin, Balta, D'Andrea and Lygeros, 2025).
 
     Args:
-        constraints: One of the `sets`, a list of them, or a dict of them by name.
+        constraints: One of the `sets`, a list of them, or a dict of them by name. Add
+            your own as a subclass of `sets.ConvexSet`.
         method: "reduced" iterates on the inequality rows alone. "lifted" is the paper's
             iteration, on the variables too.
         rtol: The error to accept in a row, relative to that row's own terms. None is
@@ -105,7 +112,7 @@ class ProjectionLayer(eqx.Module):
                 "rho", _DEFAULT_RHO[method] if rho is None else rho, ends="()"
             ),
         )
-        settings = jax.tree.map(_widest, settings)
+        _, _, rho = settings = jax.tree.map(_widest, settings)
         self._sets, self._settings = freeze(listed), freeze(settings)
 
         # Without a matrix or a vector among the sets, only the call tells the length.
@@ -117,7 +124,7 @@ class ProjectionLayer(eqx.Module):
             blocks, _ = to_blocks(jax.tree.map(_widest, listed), n)
             with np.errstate(all="ignore"):  # bad values get a status at the call
                 cutoff = negligible(_coarsest(listed))
-                factors = factorize(blocks, n, method, settings[2], cutoff)
+                factors = factorize(blocks, n, method, rho, cutoff)
         self._factors = freeze(factors)
 
     @property
@@ -131,7 +138,7 @@ class ProjectionLayer(eqx.Module):
     @property
     def rho(self) -> Array:
         """The penalty of the splitting."""
-        return thaw(self._settings[2])
+        return Settings(*thaw(self._settings)).rho
 
     def __call__(
         self,
@@ -198,7 +205,9 @@ class ProjectionLayer(eqx.Module):
                 )
             checks.instance(f"data[{label!r}]", fields, Mapping, "a dict of fields")
             one, change = self._sets[positions[label]], changes[positions[label]]
-            known = [x.name for x in dataclasses.fields(one) if x.name != "indices"]
+            known = [
+                x.name for x in dataclasses.fields(one) if not x.metadata.get("static")
+            ]
             for name, value in fields.items():
                 if name not in known or name in change:
                     raise ValueError(
@@ -238,8 +247,9 @@ def _widest(x: Any) -> Any:
 
 def _coarsest(constraints: Sequence[ConvexSet], *others: np.dtype) -> np.dtype:
     """Returns the least precise dtype among the matrices and some others."""
-    matrices = (getattr(x, name, None) for x in constraints for name in MATRIX_FIELDS)
-    dtypes = [checks.float_dtype(), *(x.dtype for x in matrices if x is not None)]
+    matrices = [getattr(x, name) for x in constraints for name in x._matrix_fields()]
+    matrices = filter(eqx.is_inexact_array, jax.tree.leaves(matrices))
+    dtypes = [checks.float_dtype(), *(x.dtype for x in matrices)]
     return max([*dtypes, *others], key=negligible)
 
 
@@ -264,13 +274,16 @@ def _run(
 
     factors = thaw(layer._factors)
     if factors is not None and (
-        any(MATRIX_FIELDS & fields.keys() for fields in changes)
+        any(
+            fields.keys() & one._matrix_fields()
+            for one, fields in zip(constraints, changes, strict=True)
+        )
         or factors.rows.shape[1] != len(raw)
         or factors.rows.dtype.itemsize < dtype.itemsize
     ):
         factors = None
     rtol, atol, rho = thaw(layer._settings)
-    settings = _DEFAULT_RTOL[dtype.name] if rtol is None else rtol, atol, rho
+    settings = Settings(_DEFAULT_RTOL[dtype.name] if rtol is None else rtol, atol, rho)
     precision = _coarsest(constraints, dtype)
     constraints, raw, start, settings = jax.tree.map(
         lambda x: jnp.asarray(x, dtype),

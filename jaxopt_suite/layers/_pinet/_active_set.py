@@ -11,9 +11,9 @@ from jax import Array
 
 from jaxopt_suite._core import RUNNING, Status, first_status, while_loop
 from jaxopt_suite._numerics.host_linalg import apply, dot, inverse_or_one, largest
-from jaxopt_suite.layers._dual import rounding
-from jaxopt_suite.layers._elimination import eliminate
-from jaxopt_suite.layers._optimality import Problem
+from jaxopt_suite.layers._pinet._dual import rounding
+from jaxopt_suite.layers._pinet._elimination import eliminate
+from jaxopt_suite.layers._pinet._optimality import Problem
 
 
 class ActiveSet(NamedTuple):
@@ -72,7 +72,7 @@ def solve(
         reduced = dot(sign, tableau.reduced)
         dependent = enters & (slopes[i] == 0)
         ray = sign - apply(tableau.pivots, reduced)
-        margin, doubt = -dot(ray, nearest), dot(abs(ray), terms)
+        margin, uncertainty = -dot(ray, nearest), dot(abs(ray), terms)
         blocking = jnp.where(optimal, dependent & (side * ray < 0), wrong_sign)
         start = jnp.where(optimal, mu, state.multipliers)
         direction = jnp.where(optimal, ray, mu - start)
@@ -82,8 +82,8 @@ def solve(
         # A conflict within rounding is shared among its rows, by the size of each.
         of_equalities = dot(abs(ray), abs(side)) == 0
         tolerance = jnp.where(of_equalities, problem.dependence, noise / 2)
-        shared = dependent & (margin <= tolerance * doubt)
-        shift = errors[i] * inverse_or_one(doubt) * jnp.sign(ray) * terms
+        shared = dependent & (margin <= tolerance * uncertainty)
+        shift = errors[i] * inverse_or_one(uncertainty) * jnp.sign(ray) * terms
         cancels = abs(dot(ray, rows)) <= cutoff * dot(abs(ray), abs(rows))
 
         leaving = blocking & ~shared & (ratios == length)

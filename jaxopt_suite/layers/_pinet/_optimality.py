@@ -9,13 +9,12 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxopt_suite._numerics import inverse_cholesky
 from jaxopt_suite._core import only_if
+from jaxopt_suite._numerics import inverse_cholesky
 from jaxopt_suite._numerics.host_linalg import apply, dot, inverse_or_one, largest, norm
 from jaxopt_suite._numerics.least_size import least_size
-from jaxopt_suite.layers._blocks import Kind
-from jaxopt_suite.layers._dual import Piece, by_piece, rounding
-from jaxopt_suite.layers._factors import Factors
+from jaxopt_suite.layers._pinet._dual import Piece, by_piece, rounding
+from jaxopt_suite.layers._pinet._factors import Factors
 
 # The allowance for rounding covers sums of this many terms, and grows as their root.
 _TERMS = 8
@@ -56,7 +55,7 @@ class Problem(NamedTuple):
     @property
     def polyhedral(self) -> bool:
         """Whether there are rows, and all are equalities or intervals."""
-        flat = all(piece.kind == Kind.INTERVAL for piece in self.pieces)
+        flat = all(piece.linear for piece in self.pieces)
         return flat and len(self.A) + len(self.C) > 0
 
     def spread(self) -> Array:
@@ -74,6 +73,7 @@ class Problem(NamedTuple):
     def _least_bound(self) -> Array:
         """The smallest nonzero constant of the set, or inf for a cone."""
         bounds = [x for piece in self.pieces for x in (piece.lower, piece.upper)]
+        bounds += [piece.within.radius for piece in self.pieces if not piece.linear]
         given = [abs(x) for x in (self.b, self.offset, *bounds) if x is not None]
         least = [jnp.where(x > 0, x, jnp.inf).min(initial=jnp.inf) for x in given]
         return jnp.stack(jnp.broadcast_arrays(*least)).min()
@@ -97,24 +97,24 @@ class Problem(NamedTuple):
             return least_size(sizes), jnp.minimum(length, norm(y - self.raw))
 
         if refined:
-            least, extent = strict()
+            least, distance = strict()
         else:
             # In like units, entries are small only by chance, and splitting has itself
             # held its error to the length of the move.
             even = least_size(sizes, even=True), length
-            least, extent = only_if(self.mixed_units(), strict, even)
-        reach = _FARTHEST * jnp.maximum(length * (least * unit), bound)
+            least, distance = only_if(self.mixed_units(), strict, even)
+        most_terms = _FARTHEST * jnp.maximum(length * (least * unit), bound)
 
         def limits(rows: Array, constants: Array) -> tuple[Array, Array, Array]:
             weight = norm(rows)
-            terms, cap = least * weight, reach * jnp.where(weight > 0, weight, 1)
+            terms, cap = least * weight, most_terms * jnp.where(weight > 0, weight, 1)
             if refined:
                 terms = jnp.maximum(apply(abs(rows), sizes), terms)
                 cap = _FARTHEST * jnp.maximum(apply(abs(rows), abs(y)), bound)
             terms = jnp.clip(cap, rounding(y.dtype) * terms, terms)
             noise = rounding(y.dtype) * (terms + abs(constants))
             noise *= 1 if refined else max(len(y) / _TERMS, 1) ** 0.5
-            limit = self.atol + self.rtol * jnp.minimum(terms, extent) + noise
+            limit = self.atol + self.rtol * jnp.minimum(terms, distance) + noise
             return terms, noise, limit
 
         terms, _, equality_limit = limits(self.A, self.b)
@@ -131,25 +131,25 @@ class Problem(NamedTuple):
         )
 
         def mismatch(piece: Piece, z: Array, mu: Array) -> Array:
-            if piece.kind != Kind.INTERVAL:
-                # Only the direction of mu matters, and a long one would drown z.
+            if not piece.linear:
+                # Only the direction of mu matters, and a long one would swamp z.
                 most = _FARTHEST * jnp.maximum(piece.largest_of_group(z), bound)
                 mu *= jnp.minimum(1, most * inverse_or_one(piece.largest_of_group(mu)))
             return abs(z - piece.clip(z + mu))
 
         z = apply(self.C, y) + self.offset
         errors = by_piece(mismatch, self.pieces, z, mu)
-        missed = abs(apply(self.A, y) - self.b)
+        primal_residual = abs(apply(self.A, y) - self.b)
         return Verdict(
             z,
             noise,
             limit,
-            (errors <= limit).all() & (missed <= equality_limit).all(),
-            jnp.maximum(largest(errors), largest(missed)),
-            jnp.maximum(_ratio(errors, limit), _ratio(missed, equality_limit)),
+            (errors <= limit).all() & (primal_residual <= equality_limit).all(),
+            jnp.maximum(largest(errors), largest(primal_residual)),
+            jnp.maximum(_ratio(errors, limit), _ratio(primal_residual, equality_limit)),
         )
 
-    def imbalance(self, y: Array, mu: Array, *, refined: bool = True) -> Array:
+    def dual_residual(self, y: Array, mu: Array, *, refined: bool = True) -> Array:
         """The entries of raw - y - C' mu - A' nu that are too large, else 0.
 
         A point that is not `refined` gets a cheaper test, in which the equalities
@@ -174,20 +174,21 @@ class Problem(NamedTuple):
 
     def refined(self, y: Array) -> Array:
         """One step of iterative refinement on the equalities."""
-        missed = self.b - apply(self.A, y)
+        primal_residual = self.b - apply(self.A, y)
         # A row that is down to its rounding would only disturb the smaller ones.
         noise = rounding(y.dtype) / 2 * apply(abs(self.A), abs(y))
         return y + apply(
-            self.factors.inverse, jnp.where(abs(missed) > noise, missed, 0)
+            self.factors.inverse,
+            jnp.where(abs(primal_residual) > noise, primal_residual, 0),
         )
 
-    def snapped(self, y: Array, mu: Array) -> Array:
+    def onto_bounds(self, y: Array, mu: Array) -> Array:
         """Moves y onto the bounds that it misses by no more than equalities' rounding.
 
         At a degenerate vertex no move that keeps A y fixed can meet all active rows, if
-        A y is off by its rounding. This move hands that error back to the equalities.
+        A y is off by its rounding. This move puts that error back into the equalities.
         """
-        if not self.pieces or self.pieces[0].kind != Kind.INTERVAL:
+        if not self.pieces or not self.pieces[0].linear:
             return y
         size = self.pieces[0].size
         rows = self.C[:size]
@@ -198,8 +199,8 @@ class Problem(NamedTuple):
         inherited = (abs(gap) > own) & (abs(gap) <= rounding(y.dtype) * terms)
         return y - dot(inherited * gap * inverse_or_one(norm(rows)) ** 2, rows)
 
-    def cancels(self, weights: Array, nu: Array, share: Array | float) -> Array:
-        """Whether C' weights + A' nu is zero, to a share of each column's own size.
+    def cancels(self, weights: Array, nu: Array, rtol: Array | float) -> Array:
+        """Whether C' weights + A' nu is zero, relative to each column's own size.
 
         This completes a certificate of Farkas: a variable with small coefficients in
         all of these rows could still meet them by a long move.
@@ -211,7 +212,7 @@ class Problem(NamedTuple):
             for x, rows in ((weights, self.C), (nu, self.A))
         )
         total = dot(weights, self.C) + dot(nu, self.A)
-        return (abs(total) <= share * top * columns).all()
+        return (abs(total) <= rtol * top * columns).all()
 
     def conflicts(self) -> tuple[Array, Array]:
         """Whether the equalities seem to contradict a row, and whether that is proved.
@@ -226,13 +227,13 @@ class Problem(NamedTuple):
         sizes = abs(y)
         sizes = jnp.maximum(sizes, least_size(sizes, even=True)) + abs(first)
         slack = self.atol + self.dependence * apply(abs(self.A), sizes)
-        y, share = y + first, float(jnp.finfo(y.dtype).eps) ** 0.5
+        y, rtol = y + first, float(jnp.finfo(y.dtype).eps) ** 0.5
         if factors.conflict is not None:
             nu = apply(factors.conflict, apply(self.A, y) - self.b)
             beyond = abs(nu) > slack + apply(abs(factors.conflict), slack)
             seems = beyond.any()
             nu = apply(factors.conflict, jnp.where(beyond, nu, 0))
-            proved = seems & self.cancels(jnp.zeros_like(self.offset), nu, share)
+            proved = seems & self.cancels(jnp.zeros_like(self.offset), nu, rtol)
         if factors.fixed is not None and len(factors.fixed):
             z = apply(self.C, y) + self.offset
             gap = z - by_piece(Piece.project, self.pieces, z)
@@ -243,7 +244,7 @@ class Problem(NamedTuple):
             weights = weights.astype(z.dtype)
             nu = -dot(weights, factors.coupling)
             seems |= beyond.any()
-            proved |= beyond.any() & self.cancels(weights, nu, share)
+            proved |= beyond.any() & self.cancels(weights, nu, rtol)
         return seems, proved
 
     def proves_empty(self, gap: Array, y: Array, mu: Array, verdict: Verdict) -> Array:
@@ -268,13 +269,15 @@ class Problem(NamedTuple):
         unit, nu = inverse_or_one(largest(gap)), -dot(gap, self.factors.coupling)
         margin = dot(unit * gap, gap) + dot(unit * nu, apply(self.A, y) - self.b)
         terms = apply(abs(self.A), abs(y)) + abs(self.b)
-        doubt = dot(abs(unit * gap), verdict.noise)
-        doubt += rounding(y.dtype) * dot(abs(unit * nu), terms)
+        uncertainty = dot(abs(unit * gap), verdict.noise)
+        uncertainty += rounding(y.dtype) * dot(abs(unit * nu), terms)
         # What is left of each column, times that unknown, is no part of the margin.
-        doubt += dot(abs(dot(unit * gap, self.C) + dot(unit * nu, self.A)), abs(y))
+        uncertainty += dot(
+            abs(dot(unit * gap, self.C) + dot(unit * nu, self.A)), abs(y)
+        )
         return (
             (abs(gap) > verdict.limit).any()
-            & (margin > doubt)
+            & (margin > uncertainty)
             & (norm(dot(gap, self.factors.rows)) <= allowed)
             & self.cancels(gap, nu, jnp.minimum(allowed * unit, flat**0.5))
         )

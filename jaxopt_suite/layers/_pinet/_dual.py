@@ -10,13 +10,14 @@ from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxopt_suite._numerics import projections
 from jaxopt_suite._numerics.host_linalg import apply, dot, largest
-from jaxopt_suite.layers._blocks import Block, Kind
-from jaxopt_suite.layers._factors import Factors
-from jaxopt_suite.sets._internal import is_empty
+from jaxopt_suite.layers._pinet._factors import Factors
+from jaxopt_suite.sets import ConvexSet, Rows
+from jaxopt_suite.sets._internal import Kind, checked_rows, is_empty, kind_of
 
 # Rounding errors in z, in units of the dtype's precision times the size of its terms.
 _ROUNDING = 8
@@ -30,34 +31,32 @@ def rounding(dtype: Any) -> float:
 class Piece(eqx.Module):
     """Consecutive rows, and the set that they must lie in."""
 
-    kind: Kind = eqx.field(static=True)
     size: int = eqx.field(static=True)
-    group: int = eqx.field(static=True)
     lower: Array | None = None
     upper: Array | None = None
+    within: Any = None  # or None for intervals
+
+    @property
+    def linear(self) -> bool:
+        """Whether the set is a product of intervals."""
+        return self.within is None
 
     def project(self, z: Array) -> Array:
         """Returns the nearest point of the piece's set."""
-        if self.kind == Kind.INTERVAL:
+        if self.linear:
             return projections.onto_interval(z, self.lower, self.upper)
-        if self.kind == Kind.CONES:
-            return projections.onto_cone(z.reshape(-1, self.group)).reshape(-1)
-        assert self.upper is not None
-        if self.kind == Kind.L1_BALL:
-            return projections.onto_l1_ball(z, self.upper)
-        return projections.onto_l2_ball(z, self.upper)
+        return self.within.project(z)
 
     def clip(self, z: Array) -> Array:
         """`project` without a branch: much faster, but with no Jacobian at a tie."""
-        if self.kind == Kind.INTERVAL:
-            return jnp.clip(z, self.lower, self.upper)
-        return self.project(z)
+        return jnp.clip(z, self.lower, self.upper) if self.linear else self.project(z)
 
     def largest_of_group(self, x: Array) -> Array:
         """Gives each row the largest magnitude in its cone or ball."""
-        if self.group == 1:
+        if self.linear:
             return abs(x)
-        return jnp.repeat(largest(x.reshape(-1, self.group), -1), self.group)
+        group = self.within.group
+        return jnp.repeat(largest(x.reshape(-1, group), -1), group)
 
 
 def by_piece(fn: Callable[..., Array], pieces: Sequence[Piece], *rows: Array) -> Array:
@@ -90,43 +89,35 @@ class Dual(NamedTuple):
 
         The iterates are then small, and so is their rounding, wherever the origin is.
         """
-        if not self.pieces or self.pieces[0].kind != Kind.INTERVAL:
+        if not self.pieces or not self.pieces[0].linear:
             return self
         first, size = self.pieces[0], self.pieces[0].size
         bounds = first.lower, first.upper
         lower, upper = (None if x is None else x - self.g[:size] for x in bounds)
-        pieces = Piece(first.kind, size, 1, lower, upper), *self.pieces[1:]
+        pieces = Piece(size, lower, upper), *self.pieces[1:]
         g = jnp.zeros(size, self.g.dtype)
         if len(pieces) > 1:
             g = jnp.concatenate([g, self.g[size:]])
         return self._replace(g=g, pieces=pieces)
 
-    def pull(self, mu: Array) -> Array:
+    def gram_times(self, mu: Array) -> Array:
         """B B' mu: how far the multipliers move the rows."""
         if self.gram is not None:
             return dot(mu, self.gram)
         return apply(self.rows, dot(mu, self.rows))
 
 
-class Tolerance(NamedTuple):
-    """When splitting hands its point in to be judged: a test that costs no product."""
-
-    rtol: Array
-    atol: Array
-    offset: Array  # z at the origin
-    shrink: Array  # takes each row of C to unit length
-    least_size: Array  # the largest equilibrated right-hand side
-    distance: Array  # of y0 from the set, from below
-    reach: Array  # the largest entry of g
-
-    def limit(self, z: Array) -> Array:
-        """The largest mismatch to accept."""
-        size = jnp.maximum(self.least_size, largest(self.shrink * (z - self.offset)))
-        noise = rounding(z.dtype) * jnp.maximum(size, self.reach)
-        return self.atol + self.rtol * jnp.minimum(self.distance, size) + noise
+def to_blocks(
+    constraints: Sequence[ConvexSet], n: int
+) -> tuple[list[Rows], np.ndarray]:
+    """Returns the sets' rows by kind, and each row's place in the sets' own order."""
+    blocks = [block for one in constraints for block in checked_rows(one, n)]
+    kinds = [kind_of(block) for block in blocks for _ in range(len(block.matrix))]
+    filled = [block for block in blocks if len(block.matrix)]
+    return sorted(filled, key=kind_of), np.argsort(kinds, kind="stable")
 
 
-def stack_field(blocks: Sequence[Block], field: str, fill: float, dtype: Any) -> Array:
+def stack_field(blocks: Sequence[Rows], field: str, fill: float, dtype: Any) -> Array:
     """Returns one entry of a field for each row of the blocks."""
     parts = [jnp.zeros(0, dtype)]
     for block in blocks:
@@ -136,7 +127,7 @@ def stack_field(blocks: Sequence[Block], field: str, fill: float, dtype: Any) ->
     return jnp.concatenate(parts)
 
 
-def _intervals(blocks: Sequence[Block], scale: Array) -> tuple[Piece, Array]:
+def _intervals(blocks: Sequence[Rows], scale: Array) -> tuple[Piece, Array]:
     """Returns all intervals as one piece that is never empty, and whether they were."""
     lower = stack_field(blocks, "lower", -jnp.inf, scale.dtype)
     upper = stack_field(blocks, "upper", jnp.inf, scale.dtype)
@@ -146,24 +137,22 @@ def _intervals(blocks: Sequence[Block], scale: Array) -> tuple[Piece, Array]:
     lower = jnp.where(lower > upper, upper, lower)
     lower = lower if any(block.lower is not None for block in blocks) else None
     upper = upper if any(block.upper is not None for block in blocks) else None
-    return Piece(Kind.INTERVAL, size, 1, lower, upper), empty.any()
+    return Piece(size, lower, upper), empty.any()
 
 
-def to_pieces(blocks: Sequence[Block], scale: Array) -> tuple[tuple[Piece, ...], Array]:
+def to_pieces(blocks: Sequence[Rows], scale: Array) -> tuple[tuple[Piece, ...], Array]:
     """Returns the sets of the equilibrated rows, and whether one is plainly empty.
 
     An empty one is replaced by one nearby, so that the solver still finds a point.
     """
     pieces, start, empty = [], 0, jnp.array(False)
-    if intervals := [block for block in blocks if block.kind == Kind.INTERVAL]:
+    if intervals := [block for block in blocks if kind_of(block) == Kind.INTERVAL]:
         piece, empty = _intervals(intervals, scale)
         pieces, start = [piece], piece.size
     for block in blocks[len(intervals) :]:
-        radius = block.upper
-        if radius is not None:
-            empty |= radius < 0
-            radius = jnp.where(radius >= 0, scale[start] * radius, 0)
-        pieces.append(Piece(block.kind, len(block.matrix), block.group, upper=radius))
+        within, is_void = block.within.scaled(scale[start])
+        pieces.append(Piece(len(block.matrix), within=within))
+        empty |= is_void
         start += len(block.matrix)
     return tuple(pieces), empty
 
@@ -175,7 +164,7 @@ def release(pieces: tuple[Piece, ...], rows: Array) -> tuple[Piece, ...]:
         None if bound is None else jnp.where(rows, free, bound)
         for bound, free in ((first.lower, -jnp.inf), (first.upper, jnp.inf))
     )
-    return Piece(first.kind, first.size, 1, lower, upper), *pieces[1:]
+    return Piece(first.size, lower, upper), *pieces[1:]
 
 
 def reduce(pieces: tuple[Piece, ...], factors: Factors, g: Array) -> Dual:

@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 
 from jaxopt_suite._core import Status, checks
 from jaxopt_suite.layers._frozen import thaw
-from jaxopt_suite.layers._projection_layer import Data, ProjectionLayer
+from jaxopt_suite.layers._pinet._layer import Data, ProjectionLayer
 
 # About what a Newton step on one sample costs, in splitting steps of a batch.
 _NEWTON_COST = 20

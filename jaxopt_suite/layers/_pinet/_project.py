@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,14 @@ import numpy as np
 from jax import Array, lax
 
 from jaxopt_suite import sets
-from jaxopt_suite._core import Progress, Solution, Status, first_status
+from jaxopt_suite._core import (
+    Progress,
+    Solution,
+    Status,
+    first_status,
+    is_among,
+    is_valid,
+)
 from jaxopt_suite._numerics.host_linalg import (
     apply,
     constant,
@@ -18,22 +25,32 @@ from jaxopt_suite._numerics.host_linalg import (
     inverse_or_one,
     largest,
     negligible,
-    norm,
 )
-from jaxopt_suite.layers._blocks import BOUND_FIELDS, Block, Kind, to_blocks
-from jaxopt_suite.layers._derivative import Primal, with_derivative
-from jaxopt_suite.layers._dual import (
-    Tolerance,
+from jaxopt_suite.layers._pinet._derivative import Primal, with_derivative
+from jaxopt_suite.layers._pinet._dual import (
     reduce,
     rounding,
     stack_field,
+    to_blocks,
     to_pieces,
 )
-from jaxopt_suite.layers._factors import Factors, factorize
-from jaxopt_suite.layers._finish import Found
-from jaxopt_suite.layers._optimality import Problem
-from jaxopt_suite.layers._search import Options, search
-from jaxopt_suite.sets._internal import ConvexSet, SimpleSet
+from jaxopt_suite.layers._pinet._factors import Factors, factorize
+from jaxopt_suite.layers._pinet._finish import Found
+from jaxopt_suite.layers._pinet._method import Options, search
+from jaxopt_suite.layers._pinet._optimality import Problem
+from jaxopt_suite.sets import ConvexSet, Rows
+from jaxopt_suite.sets._internal import Kind, SimpleSet, kind_of
+
+# In these an infinity is legal, bar a simplex's radius.
+_BOUND_FIELDS = "lower", "upper", "radius"
+
+
+class Settings(NamedTuple):
+    """The settings that may be traced."""
+
+    rtol: Array
+    atol: Array
+    rho: Array
 
 
 class ProjectionSolution(Solution):
@@ -76,7 +93,7 @@ def _cleaned(one: ConvexSet) -> tuple[ConvexSet, Array]:
     for field in dataclasses.fields(one):
         value = getattr(one, field.name)
         if isinstance(value, jax.Array):
-            bound = field.name in BOUND_FIELDS and not isinstance(one, sets.Simplex)
+            bound = field.name in _BOUND_FIELDS and not isinstance(one, sets.Simplex)
             legal = ~jnp.isnan(value) if bound else jnp.isfinite(value)
             fields[field.name], valid = jnp.where(legal, value, 0), valid & legal.all()
     return dataclasses.replace(one, **fields), valid
@@ -102,32 +119,20 @@ def _closed_form(one: Any, raw: Array, options: Options) -> tuple[Array, Array, 
     return y, multipliers, _without_steps(status, raw.dtype, options)
 
 
-def _stack_rows(blocks: Sequence[Block], scale: Array, n: int) -> Array:
+def _stack_rows(blocks: Sequence[Rows], scale: Array, n: int) -> Array:
     rows = [jnp.asarray(block.matrix, scale.dtype) for block in blocks]
     return scale[:, None] * jnp.concatenate([jnp.zeros((0, n), scale.dtype), *rows])
 
 
-def _iterative(
-    constraints: Sequence[ConvexSet],
-    factors: Factors | None,
+def _equilibrated(
+    blocks: Sequence[Rows],
+    factors: Factors,
     raw: Array,
-    start: Array | None,
-    valid: Array,
-    settings: tuple[Array, Array, Array],
+    settings: Settings,
     precision: np.dtype,
-    options: Options,
-) -> tuple[Array, Array, Found]:
-    rtol, atol, rho = settings
-    blocks, order = to_blocks(constraints, len(raw))
-    fresh, cutoff = factors is None, negligible(precision)
-    if factors is None:
-        matrices = [x._replace(matrix=constant(x.matrix)) for x in blocks]
-        factors = factorize(matrices, len(raw), options.method, constant(rho), cutoff)
-    factors = jax.tree.map(
-        lambda x: jnp.asarray(x, bool if x.dtype == bool else raw.dtype), factors
-    )
-    assert factors is not None
-    equal = [block for block in blocks if block.kind == Kind.ZERO]
+) -> tuple[Problem, Array]:
+    """Returns the problem in the factors' scales, and whether a set is empty."""
+    equal = [block for block in blocks if kind_of(block) == Kind.ZERO]
     others = blocks[len(equal) :]
     b = -factors.equality_scale * stack_field(equal, "offset", 0, raw.dtype)
     offset = jnp.zeros(len(factors.rows), raw.dtype)
@@ -136,33 +141,56 @@ def _iterative(
     pieces, empty = to_pieces(others, factors.row_scale)
     A = _stack_rows(equal, factors.equality_scale, len(raw))
     C = _stack_rows(others, factors.row_scale, len(raw))
-    dependence = rtol + rounding(precision)
-    data = Problem(raw, A, b, C, offset, pieces, factors, rtol, atol, dependence)
-    problem = lax.stop_gradient(data)
-    raw, A, b, C, offset, pieces, _, rtol, atol, _ = problem
+    tolerances = settings.rtol, settings.atol, settings.rtol + rounding(precision)
+    return Problem(raw, A, b, C, offset, pieces, factors, *tolerances), empty
 
-    y0 = raw + apply(factors.inverse, b - apply(A, raw)) if equal else raw
-    dual = reduce(pieces, factors, apply(C, y0) + offset)
-    reach, distance = largest(dual.g), largest(dual.g - dual.clip(dual.g))
-    shrink = inverse_or_one(norm(C))
-    tolerance = Tolerance(rtol, atol, offset, shrink, largest(b), distance, reach)
+
+def _iterative(
+    constraints: Sequence[ConvexSet],
+    factors: Factors | None,
+    raw: Array,
+    start: Array | None,
+    valid: Array,
+    settings: Settings,
+    precision: np.dtype,
+    options: Options,
+) -> tuple[Array, Array, Found]:
+    blocks, order = to_blocks(constraints, len(raw))
+    fresh, cutoff, rho = factors is None, negligible(precision), constant(settings.rho)
+    if factors is None:
+        matrices = [x._replace(matrix=constant(x.matrix)) for x in blocks]
+        factors = factorize(matrices, len(raw), options.method, rho, cutoff)
+    factors = jax.tree.map(
+        lambda x: jnp.asarray(x, bool if x.dtype == bool else raw.dtype), factors
+    )
+    assert factors is not None
+    data, empty = _equilibrated(blocks, factors, raw, settings, precision)
+    problem = lax.stop_gradient(data)
+    y0, A, b = problem.raw, problem.A, problem.b
+    if len(b):
+        y0 += apply(factors.inverse, b - apply(A, y0))
+    dual = reduce(problem.pieces, factors, apply(problem.C, y0) + problem.offset)
     if start is not None:
         earlier = start[order[len(b) :]] / factors.row_scale
         start = jnp.where(jnp.isfinite(earlier).all(), earlier, 0)
-    fixed = problem, dual, y0, tolerance, constant(rho), start
-    found, point, nu, eliminated = search(*fixed, valid, empty, fresh, cutoff, options)
-    by_factors = dot(raw - y0, factors.inverse) - dot(found.mu, factors.coupling)
-    y, nu, mu = point.y, jnp.where(eliminated, nu, by_factors), found.mu
+    found, point, nu, eliminated = search(
+        problem, dual, y0, rho, start, valid, empty, fresh, cutoff, options
+    )
+    by_factors = dot(problem.raw - y0, factors.inverse) - dot(
+        found.mu, factors.coupling
+    )
+    solution = Primal(point.y, jnp.where(eliminated, nu, by_factors), found.mu)
     # The derivative is as accurate, relative to its size, as the point.
-    accuracy = rtol + atol * inverse_or_one(reach)
+    accuracy = problem.rtol + problem.atol * inverse_or_one(largest(dual.g))
     accuracy = jnp.where(eliminated, 0, jnp.clip(accuracy, rounding(raw.dtype), 1e-3))
     if blocks:
-        solution = Primal(y, nu, mu)
-        y, nu, mu = with_derivative(solution, point.z, data, dual, accuracy, cutoff)
-    else:
-        y = data.raw
-    scaled = jnp.concatenate([factors.equality_scale * nu, factors.row_scale * mu])
-    return y, scaled[np.argsort(order)], found
+        solution = with_derivative(solution, point.z, data, dual, accuracy, cutoff)
+    scaled = factors.equality_scale * solution.nu, factors.row_scale * solution.mu
+    return (
+        solution.y if blocks else raw,
+        jnp.concatenate(scaled)[np.argsort(order)],
+        found,
+    )
 
 
 def project(
@@ -170,7 +198,7 @@ def project(
     factors: Factors | None,
     raw: Array,
     start: Array | None,
-    settings: tuple[Array, Array, Array],
+    settings: Settings,
     precision: np.dtype,
     options: Options,
 ) -> tuple[ProjectionSolution, Array]:
@@ -181,7 +209,7 @@ def project(
         factors: Of their matrices, or None to compute them here.
         raw: The point to project.
         start: The multipliers of an earlier solution.
-        settings: `rtol`, `atol` and `rho`.
+        settings: The numbers.
         precision: The coarsest dtype that a matrix has passed through.
         options: The static settings.
     """
@@ -193,7 +221,7 @@ def project(
         cleaned.append(one)
         valid &= legal
     rtol, atol, rho = settings
-    in_range = (rtol >= 0) & (atol >= 0) & (rho > 0) & (rho < jnp.inf)
+    in_range = (rtol >= 0) & (atol >= 0) & (rho > 0) & jnp.isfinite(rtol + atol + rho)
 
     if has_closed_form(cleaned):
         y, multipliers, found = _closed_form(cleaned[0], raw, options)
@@ -203,15 +231,13 @@ def project(
         )
     status = first_status(
         (~in_range, Status.INVALID_INPUT),
-        (~valid, Status.NON_FINITE),
+        (
+            ~valid | (found.status == Status.SOLVED) & ~jnp.isfinite(y).all(),
+            Status.NON_FINITE,
+        ),
         (True, found.status),
     )
-    status = first_status(
-        ((status == Status.SOLVED) & ~jnp.isfinite(y).all(), Status.NON_FINITE),
-        (True, status),
-    )
-    usable = (status == Status.SOLVED) | (status == Status.MAX_STEPS)
-    shown = usable | (status == Status.INFEASIBLE) | (status == Status.STALLED)
+    usable, shown = is_among(status, Status.SOLVED, Status.MAX_STEPS), is_valid(status)
 
     def result(x: Array) -> Array:
         # Selects, so that not even a NaN flows back into a failed sample.
