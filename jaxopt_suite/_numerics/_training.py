@@ -1,16 +1,24 @@
-"""Steps of an optax optimizer: one, one that is skipped if not finite, and a scan."""
+"""The training loop: steps of an optax optimizer on a sequence of batches."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import optax
-from jax import Array, lax
+from jax import Array
 
-from jaxopt_suite._kernels import vary_like
+from jaxopt_suite._core import Progress, scan, value_and_grad
 from jaxopt_suite._numerics._finite import all_finite
+
+
+class Descent(NamedTuple):
+    """Where `descend` ended. `losses` and `aux` are those before each step."""
+
+    params: Any
+    state: Any
+    losses: Array
+    aux: Any
 
 
 def apply_gradients(
@@ -39,32 +47,57 @@ def apply_finite_gradients(
 
 
 def descend(
-    loss_fn: Callable[[Any, Any], Array],
+    loss_fn: Callable[[Any, Any], Any],
     optimizer: optax.GradientTransformation,
     params: Any,
     batches: Any,
-    *like: Any,
+    *,
     state: Any = None,
-) -> tuple[Any, Any]:
+    has_aux: bool = False,
+    has_grad: bool = False,
+    sample_fn: Callable[[Any, Any], Any] = lambda params, batch: batch,
+    skip_non_finite: bool = False,
+    progress: str | None = None,
+    shown: str | None = None,
+) -> Descent:
     """Takes a step on `loss_fn(params, batch)` for each batch, in one `scan`.
 
     Args:
-        loss_fn: Returns a scalar.
+        loss_fn: Returns a scalar, or with `has_aux` a pair of that and a pytree.
         optimizer: Any optax optimizer.
         params: A pytree of float arrays.
         batches: A pytree with a leading axis of steps, such as keys or row numbers.
-        *like: What the loss and the optimizer close over, for `vary_like`.
         state: The optimizer's, to go on from. By default it starts anew.
-
-    Returns:
-        The last parameters, and the optimizer's state.
+        has_aux: As in `jax.value_and_grad`.
+        has_grad: Whether `loss_fn` also returns its gradient, as one that has been
+            through `jax.value_and_grad` does.
+        sample_fn: Makes the batch from the parameters and an entry of `batches`. It is
+            not differentiated, as on-policy methods need.
+        skip_non_finite: Whether to skip a step whose loss or gradient is not finite.
+            Its loss is then NaN.
+        progress: The label of a progress bar, or None for no bar.
+        shown: The key of the auxiliary output that the bar shows in place of the loss.
     """
+    num_steps = len(jax.tree.leaves(batches)[0])
+    bar = Progress(progress, num_steps) if progress and num_steps else None
+    gradient_fn = loss_fn if has_grad else value_and_grad(loss_fn, has_aux=has_aux)
 
-    def step(carry: tuple[Any, Any], batch: Any) -> tuple[tuple[Any, Any], None]:
-        params, state = carry
-        grads = jax.grad(loss_fn)(params, batch)
-        return apply_gradients(optimizer, params, state, grads), None
+    def step(carry: tuple[Any, Any, Array], batch: Any) -> tuple[Any, Any]:
+        params, state, count = carry
+        value, grads = gradient_fn(params, sample_fn(params, batch))
+        loss, aux = value if has_aux else (value, None)
+        if skip_non_finite:
+            params, state, loss = apply_finite_gradients(
+                optimizer, params, state, loss, grads
+            )
+        else:
+            params, state = apply_gradients(optimizer, params, state, grads)
+        if bar:
+            bar.update(count + 1, aux[shown] if aux and shown else loss)
+        return (params, state, count + 1), (loss, aux)
 
-    start = params, optimizer.init(params) if state is None else state
-    inputs = eqx.filter((start, batches, like), eqx.is_array)
-    return lax.scan(step, vary_like(start, inputs), batches)[0]
+    start = params, optimizer.init(params) if state is None else state, jnp.int32(0)
+    (params, state, count), (losses, aux) = scan(step, start, batches)
+    if bar:
+        bar.close(count, (aux[shown] if shown else losses)[-1])
+    return Descent(params, state, losses, aux)

@@ -188,7 +188,8 @@ def _branch(
 
     def train(weights: Any, state: Any, key: Array, steps: int) -> tuple[Any, Any]:
         keys = jax.random.split(key, steps)
-        return descend(loss, optimizer, weights, keys, args, state=state)
+        found = descend(loss, optimizer, weights, keys, state=state)
+        return found.params, found.state
 
     keys = jax.random.split(key, count + 1)
     trunk = train(weights, None, keys[0], trunk_steps)

@@ -69,4 +69,4 @@ def train_on_pairs(
         return jnp.where(gap != 0, terms, 0).mean()
 
     uniform = jax.random.uniform(key, (num_steps, 2, _PAIRS))
-    return descend(loss, optax.adam(learning_rate), weights, uniform, targets)[0]
+    return descend(loss, optax.adam(learning_rate), weights, uniform).params

@@ -73,7 +73,7 @@ def train(
     *data: Any,
 ) -> Any:
     """Takes a step on each batch. Weights that end up not finite are undone."""
-    found, _ = descend(loss_fn, optimizer, weights, batches, data)
+    found = descend(loss_fn, optimizer, weights, batches).params
     return optax.tree.where(all_finite(found), found, weights)
 
 
