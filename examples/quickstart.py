@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import matplotlib.pyplot as plt
 import numpy as np
 import optax
+from _common import command_line, save_figure
 from dp import _instances
 from matplotlib.axes import Axes
 from sklearn.datasets import load_digits
@@ -16,7 +17,6 @@ from tqdm import trange
 
 import jaxopt_suite
 from jaxopt_suite import dp, io, layers, optimizers, plot, qp, sets
-from jaxopt_suite._examples import command_line, save_figure
 
 
 def train_digits(epochs: int, ax: Axes) -> None:

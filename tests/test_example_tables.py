@@ -2,18 +2,13 @@
 
 import pytest
 
-from jaxopt_suite._examples import read_table
 from tests.support import load_example
+
+read_table = load_example("_common").read_table
 
 
 @pytest.mark.parametrize(
-    "text",
-    [
-        "1,2.5\n3,4",
-        "\ufeffx;y;\r\n1;2.5;\r\n;;\r\n3;4;\r\n",
-        'Results\n\n"x"\t"y"\n1\t2.5\n3\t4\n',
-        ",x,y\n0,1,2.5\n1,3,4\n",
-    ],
+    "text", ["1,2.5\n3,4", '\ufeff# x,y\r\n"1", 2.5\r\n\r\n3,4\r\n']
 )
 def test_a_table_reads_the_same_however_it_was_saved(text, tmp_path):
     (path := tmp_path / "table.csv").write_text(text, "utf-8")
@@ -23,14 +18,15 @@ def test_a_table_reads_the_same_however_it_was_saved(text, tmp_path):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("x,y\n1,2\nTotal,2", "line 3 has 'Total'"),
-        ("x,y\n1,2\n3", "line 3 has 1 of 2 cells"),
-        ("3\n1,2", "line 1 has fewer cells"),
-        ("x,y", "no rows"),
-        ("\n", "empty"),
+        ("x,y\n1,2", "'x'"),
+        ("1,2\nTotal,2", "'Total'"),
+        ("1,2\n3", "from 2 to 1 at row 2"),
+        ("1;2", "'1;2'"),
+        ("\n", "no rows"),
     ],
 )
-def test_a_damaged_table_is_refused_by_its_line(text, cause, tmp_path):
+@pytest.mark.filterwarnings("ignore:loadtxt")
+def test_a_damaged_table_is_refused_with_the_cause(text, cause, tmp_path):
     (path := tmp_path / "table.csv").write_text(text)
     with pytest.raises(SystemExit, match=f"table.csv: .*{cause}"):
         read_table(path)

@@ -5,6 +5,8 @@ length 2 (1 - alpha)(1 + x). Training is the paper's single pass of SGD.
 """
 
 import functools
+import pathlib
+import sys
 
 import equinox as eqx
 import jax
@@ -17,7 +19,9 @@ from matplotlib.axes import Axes
 from tqdm import tqdm
 
 from jaxopt_suite import conformal
-from jaxopt_suite._examples import command_line, save_figure
+
+sys.path.append(str(pathlib.Path(__file__).parents[1]))
+from _common import command_line, save_figure
 
 OPTIMIZER = optax.sgd(lambda step: 6 / (step + 10))
 ALPHAS = 0.2, 0.05, 0.01

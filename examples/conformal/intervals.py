@@ -4,7 +4,9 @@ The baseline is least squares with the usual Gaussian interval, fitted on the tr
 and calibration rows together. The data is scikit-learn's diabetes set, or your own.
 """
 
+import pathlib
 import statistics
+import sys
 from typing import Any
 
 import equinox as eqx
@@ -15,7 +17,9 @@ import sklearn.datasets
 from tqdm import tqdm
 
 from jaxopt_suite import conformal
-from jaxopt_suite._examples import command_line, read_table, reading, save_figure
+
+sys.path.append(str(pathlib.Path(__file__).parents[1]))
+from _common import command_line, read_table, reading, save_figure
 
 ALPHA = 0.1
 
@@ -69,7 +73,7 @@ def summary(runs: list[dict[str, np.ndarray]]) -> dict[str, tuple[float, float]]
 def main() -> None:
     parser = command_line(__doc__)
     parser.add_argument(
-        "--data", help="an .npz of X and y, or a CSV with the label last"
+        "--data", help="an .npz of X and y, or a CSV with no header, the label last"
     )
     options = parser.parse_args()
     X, y = load(options.data)

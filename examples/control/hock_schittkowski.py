@@ -1,5 +1,7 @@
 """Hock-Schittkowski problems from their standard starts, beside SciPy's SLSQP."""
 
+import pathlib
+import sys
 from typing import Any, NamedTuple
 
 import jax
@@ -10,7 +12,9 @@ from _hock_schittkowski import PROBLEMS, Problem
 from tqdm import tqdm
 
 from jaxopt_suite import control
-from jaxopt_suite._examples import command_line, save_figure
+
+sys.path.append(str(pathlib.Path(__file__).parents[1]))
+from _common import command_line, save_figure
 
 
 class Outcome(NamedTuple):

@@ -5,6 +5,8 @@ trained and certified on the QPs that plain SQP meets on other scenes.
 """
 
 import functools
+import pathlib
+import sys
 from typing import Any
 
 import jax
@@ -15,7 +17,9 @@ from _vehicles import Scene, add_legend, draw, dubins_car, intrusion, scenes
 from jax import Array, lax
 
 from jaxopt_suite import control, qp
-from jaxopt_suite._examples import command_line, save_figure
+
+sys.path.append(str(pathlib.Path(__file__).parents[1]))
+from _common import command_line, save_figure
 
 HORIZON = 8
 

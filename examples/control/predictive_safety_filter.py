@@ -5,6 +5,8 @@ one disc after another at full thrust; the goal-seeking one heads straight for t
 The filter lets an input through whenever the drone could still stop safely after it.
 """
 
+import pathlib
+import sys
 from typing import Any, NamedTuple
 
 import jax
@@ -16,7 +18,9 @@ from jax import Array, lax
 from tqdm import tqdm
 
 from jaxopt_suite import control
-from jaxopt_suite._examples import command_line, save_figure
+
+sys.path.append(str(pathlib.Path(__file__).parents[1]))
+from _common import command_line, save_figure
 
 STEP, HORIZON, THRUST, MARGIN = 0.15, 12, 2.0, 0.02
 

@@ -3,13 +3,18 @@
 The baseline is the straight line that each solve starts from.
 """
 
+import pathlib
+import sys
+
 import jax
 import matplotlib.pyplot as plt
 import numpy as np
 from _vehicles import VEHICLES, Scene, add_legend, draw, scenes
 
 from jaxopt_suite import control
-from jaxopt_suite._examples import command_line, save_figure
+
+sys.path.append(str(pathlib.Path(__file__).parents[1]))
+from _common import command_line, save_figure
 
 
 def plan(name: str, batch: Scene, *, progress: bool = False) -> control.OCPSolution:

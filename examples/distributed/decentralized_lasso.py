@@ -4,6 +4,8 @@ The data is scikit-learn's digits, odd against even, or a two-class file in LIBS
 format. It runs on a random graph and on a ring.
 """
 
+import pathlib
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,7 +17,9 @@ from _data import two_classes
 from tqdm import tqdm
 
 from jaxopt_suite import distributed
-from jaxopt_suite._examples import command_line, save_figure
+
+sys.path.append(str(pathlib.Path(__file__).parents[1]))
+from _common import command_line, save_figure
 
 NODES, L1, GAP = 30, 1e-3, 1e-6
 BASELINES = ("NIDS", "nids"), ("PG-EXTRA", "pg_extra")

@@ -6,6 +6,8 @@ method runs at its best of a few settings. Last, I-CGM trains a small network.
 """
 
 import functools
+import pathlib
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -19,7 +21,9 @@ from jax import Array
 from tqdm import tqdm
 
 from jaxopt_suite import distributed
-from jaxopt_suite._examples import command_line, save_figure
+
+sys.path.append(str(pathlib.Path(__file__).parents[1]))
+from _common import command_line, save_figure
 
 PRICES = np.geomspace(1, 100, 9)
 # The recursive gradient's beta is these multiples of its default.

@@ -6,7 +6,9 @@ The script starts both. On a cluster, run `train` on each machine after
 
 import concurrent.futures
 import multiprocessing
+import pathlib
 import socket
+import sys
 from typing import Any
 
 import equinox as eqx
@@ -16,7 +18,9 @@ import optax
 from tqdm import trange
 
 from jaxopt_suite import distributed, optimizers
-from jaxopt_suite._examples import command_line, save_figure
+
+sys.path.append(str(pathlib.Path(__file__).parents[1]))
+from _common import command_line, save_figure
 
 TOP_K = 16
 

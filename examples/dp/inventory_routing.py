@@ -4,6 +4,8 @@ Plans the first day for many scenarios and for the mean demand, and compares the
 fresh scenarios, in which the later days adapt.
 """
 
+import pathlib
+import sys
 from typing import Any
 
 import _inventories
@@ -12,7 +14,9 @@ import matplotlib.pyplot as plt
 import numpy as np
 
 from jaxopt_suite import dp, io, plot
-from jaxopt_suite._examples import command_line, save_figure
+
+sys.path.append(str(pathlib.Path(__file__).parents[1]))
+from _common import command_line, save_figure
 
 
 def experiment(

@@ -3,12 +3,17 @@
 What is a knapsack worth, if it is packed once the uncertain values are known?
 """
 
+import pathlib
+import sys
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxopt_suite import dp, plot
-from jaxopt_suite._examples import command_line, save_figure
+
+sys.path.append(str(pathlib.Path(__file__).parents[1]))
+from _common import command_line, save_figure
 
 
 def pack(values: np.ndarray, weights: np.ndarray, capacity: int) -> dp.LayeredResult:

@@ -4,6 +4,8 @@ Optimises a tour on samples of growing size, and scores each on fresh scenarios,
 the tour that the same search finds for the nominal demands.
 """
 
+import pathlib
+import sys
 from collections.abc import Sequence
 
 import _instances
@@ -13,7 +15,9 @@ import numpy as np
 from tqdm import tqdm
 
 from jaxopt_suite import dp, io
-from jaxopt_suite._examples import command_line, save_figure
+
+sys.path.append(str(pathlib.Path(__file__).parents[1]))
+from _common import command_line, save_figure
 
 
 def experiment(

@@ -3,13 +3,18 @@
 Recovers signals that jump between a few levels from noisy readings, many at once.
 """
 
+import pathlib
+import sys
+
 import jax
 import jax.numpy as jnp
 import matplotlib.pyplot as plt
 import numpy as np
 
 from jaxopt_suite import dp
-from jaxopt_suite._examples import command_line, save_figure
+
+sys.path.append(str(pathlib.Path(__file__).parents[1]))
+from _common import command_line, save_figure
 
 LEVELS, STAY, NOISE = 4, 0.95, 0.7
 

@@ -3,9 +3,12 @@
 import itertools
 import json
 import pathlib
+import sys
 
-from jaxopt_suite._examples import reading
 from jaxopt_suite.editing import Fact
+
+sys.path.append(str(pathlib.Path(__file__).parents[1]))
+from _common import reading
 
 _THINGS = ["Tower", "Bridge", "Museum", "Library", "Stadium", "Castle", "Zoo", "Inn"]
 _NAMES = [

@@ -1,9 +1,13 @@
 """Rows of images with a title each."""
 
+import pathlib
+import sys
+
 import matplotlib.pyplot as plt
 import numpy as np
 
-from jaxopt_suite._examples import save_figure
+sys.path.append(str(pathlib.Path(__file__).parents[1]))
+from _common import save_figure
 
 
 def save_grid(name: str, rows: dict[str, np.ndarray]) -> None:

@@ -6,6 +6,8 @@ efficacy. With --data it takes CounterFact as JSON lines.
 
 import dataclasses
 import itertools
+import pathlib
+import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -13,7 +15,9 @@ import _counterfact
 import matplotlib.pyplot as plt
 
 from jaxopt_suite import editing, pretrained
-from jaxopt_suite._examples import command_line, save_figure
+
+sys.path.append(str(pathlib.Path(__file__).parents[1]))
+from _common import command_line, save_figure
 
 # Found on CounterFact's second thousand records, and reported on its first.
 SETTINGS: dict[str, Any] = {

@@ -6,6 +6,7 @@ weight decay and with augmentation.
 
 import functools
 import pathlib
+import sys
 from collections.abc import Sequence
 from pydoc_data import topics
 from typing import NamedTuple
@@ -19,7 +20,9 @@ from jax import Array
 from tqdm import tqdm
 
 from jaxopt_suite import editing
-from jaxopt_suite._examples import command_line, save_figure
+
+sys.path.append(str(pathlib.Path(__file__).parents[1]))
+from _common import command_line, save_figure
 
 SCALES, MOMENTUM, CONTEXT = (0.0025, 0.005, 0.01, 0.02, 0.04), 0.9, 8
 

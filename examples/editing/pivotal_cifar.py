@@ -5,6 +5,8 @@ pixels lower and 4 to the right, so the truth is known. The start is a blurred d
 it.
 """
 
+import pathlib
+import sys
 from typing import Any
 
 import jax
@@ -15,7 +17,9 @@ from sklearn.datasets import load_sample_image
 from tqdm import tqdm
 
 from jaxopt_suite import editing, pretrained
-from jaxopt_suite._examples import command_line
+
+sys.path.append(str(pathlib.Path(__file__).parents[1]))
+from _common import command_line
 
 MASK = np.pad(np.ones((20, 20), bool), 6)
 REGION = np.roll(MASK, (2, 4), (0, 1))

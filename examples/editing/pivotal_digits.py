@@ -5,6 +5,9 @@ says where the digit appears. Guidance then pulls that region towards an unseen
 reference.
 """
 
+import pathlib
+import sys
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -15,7 +18,9 @@ from jax import Array
 from sklearn.datasets import load_digits
 
 from jaxopt_suite import editing
-from jaxopt_suite._examples import command_line
+
+sys.path.append(str(pathlib.Path(__file__).parents[1]))
+from _common import command_line
 
 TIMESTEPS = np.arange(690, 0, -23)
 

@@ -4,6 +4,8 @@ The context is a forecast of the returns and a limit on the standard deviation. 
 network's weights are always fully invested, within the caps and within the limit.
 """
 
+import pathlib
+import sys
 from typing import Any
 
 import _proxy
@@ -16,7 +18,9 @@ import scipy.optimize
 from jax import Array
 
 from jaxopt_suite import layers, sets
-from jaxopt_suite._examples import command_line, save_figure
+
+sys.path.append(str(pathlib.Path(__file__).parents[1]))
+from _common import command_line, save_figure
 
 ASSETS, CAP = 12, 0.3
 _rng = np.random.default_rng(0)

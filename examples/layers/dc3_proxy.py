@@ -5,6 +5,8 @@ subject to A y = x and G y <= h. The benchmark is from "DC3: A learning method f
 optimization with hard constraints" (Donti, Rolnick and Kolter, 2021).
 """
 
+import pathlib
+import sys
 import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -19,7 +21,9 @@ import scipy.optimize
 from jax import Array
 
 from jaxopt_suite import layers, sets
-from jaxopt_suite._examples import command_line, save_figure
+
+sys.path.append(str(pathlib.Path(__file__).parents[1]))
+from _common import command_line, save_figure
 
 Problem = dict[str, np.ndarray]
 KINDS = ("convex", "nonconvex")

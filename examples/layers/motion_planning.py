@@ -6,6 +6,8 @@ potential, and subtracts the area that the fleet covers. The baseline is the pla
 least effort. There are no collision constraints.
 """
 
+import pathlib
+import sys
 from typing import Any, NamedTuple
 
 import _proxy
@@ -17,7 +19,9 @@ import numpy as np
 from jax import Array
 
 from jaxopt_suite import layers, sets
-from jaxopt_suite._examples import command_line, save_figure
+
+sys.path.append(str(pathlib.Path(__file__).parents[1]))
+from _common import command_line, save_figure
 
 VEHICLES, STEPS, DT, ROOM, PIXELS = 5, 25, 0.25, 5.0, 16
 

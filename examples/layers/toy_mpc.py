@@ -4,6 +4,8 @@ A planar single integrator has 20 steps to approach a target outside its box. Th
 network maps the start to all states and inputs, and the layer makes them a trajectory.
 """
 
+import pathlib
+import sys
 from typing import Any
 
 import _proxy
@@ -16,7 +18,9 @@ import scipy.optimize
 from jax import Array
 
 from jaxopt_suite import layers, sets
-from jaxopt_suite._examples import command_line, save_figure
+
+sys.path.append(str(pathlib.Path(__file__).parents[1]))
+from _common import command_line, save_figure
 
 STEPS, ROOM = 20, 10.0
 TARGET = np.array([3.0, -12.0])

@@ -1,12 +1,17 @@
 """Denoises a photograph while keeping its row and column sums, beside plain TV."""
 
+import pathlib
+import sys
+
 import matplotlib.pyplot as plt
 import numpy as np
 import skimage.data
 import skimage.restoration
 
 from jaxopt_suite import manifolds
-from jaxopt_suite._examples import command_line, save_figure
+
+sys.path.append(str(pathlib.Path(__file__).parents[1]))
+from _common import command_line, save_figure
 
 
 def experiment(clean: np.ndarray, seed: int = 0) -> dict[str, np.ndarray]:

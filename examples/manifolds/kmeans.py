@@ -1,5 +1,8 @@
 """K-means by cubic Newton, beside the first-order method and scikit-learn's Lloyd."""
 
+import pathlib
+import sys
+
 import _mixtures
 import jax
 import matplotlib.pyplot as plt
@@ -7,7 +10,9 @@ import numpy as np
 from sklearn import cluster, datasets, preprocessing
 
 from jaxopt_suite import manifolds
-from jaxopt_suite._examples import command_line, read_table, save_figure
+
+sys.path.append(str(pathlib.Path(__file__).parents[1]))
+from _common import command_line, read_table, save_figure
 
 
 def real_data() -> dict[str, tuple[np.ndarray, int]]:
@@ -23,7 +28,7 @@ def lloyd_inertia(points: np.ndarray, k: int) -> float:
 
 def main() -> None:
     parser = command_line(__doc__)
-    parser.add_argument("--data", help="a CSV file with a point in each row")
+    parser.add_argument("--data", help="a CSV file with no header, a point in each row")
     parser.add_argument("-k", type=int, default=3, help="its number of clusters")
     options = parser.parse_args()
     jax.config.update("jax_enable_x64", True)

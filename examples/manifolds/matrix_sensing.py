@@ -1,5 +1,7 @@
 """Recovers a matrix whose rank is overestimated, beside factored gradient descent."""
 
+import pathlib
+import sys
 from typing import Any
 
 import jax
@@ -7,7 +9,9 @@ import matplotlib.pyplot as plt
 import numpy as np
 
 from jaxopt_suite import manifolds
-from jaxopt_suite._examples import command_line, read_table, save_figure
+
+sys.path.append(str(pathlib.Path(__file__).parents[1]))
+from _common import command_line, read_table, save_figure
 
 
 def planted(seed: int = 0) -> np.ndarray:
@@ -39,7 +43,7 @@ def recover(
 
 def main() -> None:
     parser = command_line(__doc__)
-    parser.add_argument("--data", help="a CSV table, whose covariance is recovered")
+    parser.add_argument("--data", help="a CSV table of numbers, with no header")
     options = parser.parse_args()
     jax.config.update("jax_enable_x64", True)
     runs = [("planted rank 3", planted(), 6, 500 if options.quick else 2000)]

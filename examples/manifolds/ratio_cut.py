@@ -1,5 +1,8 @@
 """Clusters handwritten digits by Ratio Cut, beside K-means and spectral clustering."""
 
+import pathlib
+import sys
+
 import jax
 import matplotlib.pyplot as plt
 import numpy as np
@@ -8,7 +11,9 @@ import scipy.sparse
 from sklearn import cluster, datasets, metrics, neighbors
 
 from jaxopt_suite import manifolds
-from jaxopt_suite._examples import command_line, read_table, save_figure
+
+sys.path.append(str(pathlib.Path(__file__).parents[1]))
+from _common import command_line, read_table, save_figure
 
 
 def accuracy(labels: np.ndarray, truth: np.ndarray) -> float:
@@ -51,7 +56,7 @@ def experiment(
 
 def main() -> None:
     parser = command_line(__doc__)
-    parser.add_argument("--data", help="a CSV file of features, with the class last")
+    parser.add_argument("--data", help="a CSV with no header, and the class last")
     options = parser.parse_args()
     if options.data:
         table = read_table(options.data)

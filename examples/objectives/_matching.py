@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import pathlib
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -17,7 +18,9 @@ from jax import Array
 from tqdm import trange
 
 from jaxopt_suite import objectives, optimizers
-from jaxopt_suite._examples import save_figure
+
+sys.path.append(str(pathlib.Path(__file__).parents[1]))
+from _common import save_figure
 
 # Each of the last three adds a part to the one before.
 METHODS = "multi-scale STFT", "random path", "P-Adam", "P-SAGA", "importance"

@@ -6,6 +6,7 @@ unless you give recordings, such as those of a Roland TR-808.
 """
 
 import pathlib
+import sys
 from collections.abc import Sequence
 
 import jax
@@ -15,7 +16,9 @@ from _matching import METHODS, Task, show, train
 from jax import Array
 
 from jaxopt_suite import io, objectives
-from jaxopt_suite._examples import command_line
+
+sys.path.append(str(pathlib.Path(__file__).parents[1]))
+from _common import command_line
 
 RATE, LENGTH, LEAD, KNOBS = 22050, 4096, 256, 8
 

@@ -6,6 +6,8 @@ loss. Each method takes the better of two learning rates, by its error on a vali
 set.
 """
 
+import pathlib
+import sys
 from collections.abc import Sequence
 
 import jax
@@ -15,7 +17,9 @@ from _matching import METHODS, Task, show, train
 from jax import Array
 
 from jaxopt_suite import objectives
-from jaxopt_suite._examples import command_line
+
+sys.path.append(str(pathlib.Path(__file__).parents[1]))
+from _common import command_line
 
 RATE, LENGTH, GRAIN, GRAINS = 8192, 2048, 512, 12
 

@@ -6,6 +6,8 @@ its recall on a validation set.
 """
 
 import itertools
+import pathlib
+import sys
 from typing import Any
 
 import equinox as eqx
@@ -19,7 +21,9 @@ from jax import Array
 from tqdm import tqdm
 
 from jaxopt_suite import objectives
-from jaxopt_suite._examples import command_line, save_figure
+
+sys.path.append(str(pathlib.Path(__file__).parents[1]))
+from _common import command_line, save_figure
 
 TAU, TRAIN, STRETCH = 0.1, 1500, 50
 METHODS: dict[str, dict[str, Any]] = {

@@ -5,6 +5,9 @@ the rate at which the loss falls while four means run away. The sample-based los
 then fitted to the whitened iris flowers, beside the sample mean.
 """
 
+import pathlib
+import sys
+
 import _starts
 import jax
 import jax.numpy as jnp
@@ -15,7 +18,9 @@ import sklearn.datasets
 from tqdm import tqdm
 
 from jaxopt_suite import objectives
-from jaxopt_suite._examples import command_line, save_figure
+
+sys.path.append(str(pathlib.Path(__file__).parents[1]))
+from _common import command_line, save_figure
 
 # The start, its distance, and whether the noise is large.
 REGIMES = {

@@ -1,6 +1,7 @@
 """A small character-level language model, on which optimizers are compared."""
 
 import pathlib
+import sys
 from pydoc_data import topics
 from typing import NamedTuple
 
@@ -10,7 +11,8 @@ import numpy as np
 import optax
 from jax import Array
 
-from jaxopt_suite._numerics import descend
+sys.path.append(str(pathlib.Path(__file__).parents[1]))
+from _common import minimize
 
 Params = dict[str, Array]
 _CONTEXT, _EMBEDDING, _WIDTH, _BATCH = 8, 16, 128, 128
@@ -82,4 +84,4 @@ def train(
         return loss(params, corpus.train, batch_starts(corpus, key))
 
     keys = jax.random.split(key, steps + 1)
-    return descend(loss_fn, optimizer, init(keys[0], corpus.vocabulary), keys[1:])[0]
+    return minimize(loss_fn, optimizer, init(keys[0], corpus.vocabulary), keys[1:])

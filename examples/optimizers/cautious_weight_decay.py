@@ -4,6 +4,8 @@ Trains a character-level language model, and compares validation loss and weight
 """
 
 import functools
+import pathlib
+import sys
 from collections.abc import Callable, Sequence
 
 import _char_mlp
@@ -14,7 +16,9 @@ import optax
 from tqdm import tqdm
 
 from jaxopt_suite import optimizers
-from jaxopt_suite._examples import command_line, save_figure
+
+sys.path.append(str(pathlib.Path(__file__).parents[1]))
+from _common import command_line, save_figure
 
 OPTIMIZERS = {"AdamW": optax.adamw, "cautious AdamW": optimizers.adamw_cwd}
 

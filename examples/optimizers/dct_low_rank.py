@@ -5,6 +5,8 @@ columns. The other leaves get Adam throughout. Each method takes its best rate.
 """
 
 import functools
+import pathlib
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,7 +17,9 @@ import optax
 from tqdm import tqdm
 
 from jaxopt_suite import optimizers
-from jaxopt_suite._examples import command_line, save_figure
+
+sys.path.append(str(pathlib.Path(__file__).parents[1]))
+from _common import command_line, save_figure
 
 RATES = (3e-3, 1e-2, 3e-2, 1e-1)
 LABELS = {"embedding": "rest", "first": "hidden", "second": "hidden", "head": "rest"}

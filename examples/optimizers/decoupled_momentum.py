@@ -4,6 +4,8 @@ Trains a character-level language model. Each method is run at each learning rat
 """
 
 import functools
+import pathlib
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,7 +16,9 @@ import optax
 from tqdm import tqdm
 
 from jaxopt_suite import distributed, optimizers
-from jaxopt_suite._examples import command_line, save_figure
+
+sys.path.append(str(pathlib.Path(__file__).parents[1]))
+from _common import command_line, save_figure
 
 RATES = (1e-3, 3e-3, 1e-2, 3e-2)
 demo = functools.partial(optimizers.demo, top_k=32, axis_name="workers")

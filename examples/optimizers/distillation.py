@@ -5,6 +5,8 @@ The runs with features add a third loss, on the hidden layer, to the exact form.
 """
 
 import functools
+import pathlib
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,7 +21,9 @@ from jax import Array
 from tqdm import tqdm
 
 from jaxopt_suite import layers, optimizers
-from jaxopt_suite._examples import command_line, save_figure
+
+sys.path.append(str(pathlib.Path(__file__).parents[1]))
+from _common import command_line, save_figure
 
 SCALES = (1e-3, 1.0, 1e3)
 METHODS = ("plain sum", "exact", "amortized", "features", "features, min_weight")

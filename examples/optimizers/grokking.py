@@ -3,6 +3,8 @@
 Learns addition modulo 23 from nine tenths of the pairs, with a quadratic network.
 """
 
+import pathlib
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,7 +16,9 @@ from jax import Array
 from tqdm import tqdm
 
 from jaxopt_suite import optimizers
-from jaxopt_suite._examples import command_line, save_figure
+
+sys.path.append(str(pathlib.Path(__file__).parents[1]))
+from _common import command_line, save_figure
 
 MODULUS, WIDTH = 23, 96
 TRAIN = int(0.9 * MODULUS**2)

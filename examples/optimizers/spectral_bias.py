@@ -3,6 +3,8 @@
 Fits a sum of three sines with one tanh layer of width 80, in float64.
 """
 
+import pathlib
+import sys
 from typing import Any
 
 import jax
@@ -15,7 +17,9 @@ from jax import Array
 from tqdm import tqdm
 
 from jaxopt_suite import optimizers
-from jaxopt_suite._examples import command_line, save_figure
+
+sys.path.append(str(pathlib.Path(__file__).parents[1]))
+from _common import command_line, save_figure
 
 POINTS = np.arange(100) / 100
 WAVES = np.stack([np.sin((2 * k + 1) * np.pi * POINTS - k) for k in (1, 2, 3)])

@@ -3,6 +3,8 @@
 Fits a quadratic of one direction in 30 dimensions from 120 points.
 """
 
+import pathlib
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,7 +17,9 @@ from jax import Array
 from tqdm import tqdm
 
 from jaxopt_suite import optimizers
-from jaxopt_suite._examples import command_line, save_figure
+
+sys.path.append(str(pathlib.Path(__file__).parents[1]))
+from _common import command_line, save_figure
 
 SIZE, WIDTH, TRAIN, TEST = 30, 64, 120, 300
 SWITCH = 30

@@ -5,6 +5,8 @@ gradient. Plots validation loss against steps, time, state bytes and bytes sent.
 """
 
 import functools
+import pathlib
+import sys
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -20,7 +22,9 @@ from jax import Array
 from tqdm import tqdm
 
 from jaxopt_suite import optimizers
-from jaxopt_suite._examples import command_line, save_figure
+
+sys.path.append(str(pathlib.Path(__file__).parents[1]))
+from _common import command_line, save_figure
 
 WORKERS, BATCH, DECAY, TOP_K, CHECKS = 2, 8, 0.1, 32, 10
 Factory = Callable[[optax.Schedule], optax.GradientTransformation]

@@ -1,12 +1,17 @@
 """Trains a stochastic policy on its PAC-Bayes bound, and checks it on new problems."""
 
+import pathlib
+import sys
+
 import jax
 import matplotlib.pyplot as plt
 import numpy as np
 from _families import sample
 
 from jaxopt_suite import qp
-from jaxopt_suite._examples import command_line, save_figure
+
+sys.path.append(str(pathlib.Path(__file__).parents[1]))
+from _common import command_line, save_figure
 
 
 def experiment(name: str, *, quick: bool = False) -> tuple[qp.Certificate, np.ndarray]:

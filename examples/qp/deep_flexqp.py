@@ -5,6 +5,9 @@ five times that size. The fixed parameters are tuned on the test problems themse
 SVM and lasso are also fitted to scikit-learn's breast cancer and diabetes data.
 """
 
+import pathlib
+import sys
+
 import jax
 import matplotlib.pyplot as plt
 import numpy as np
@@ -12,7 +15,9 @@ from _families import FAMILIES, sample
 from _iterations import best_fixed, steps_to_solve
 
 from jaxopt_suite import qp
-from jaxopt_suite._examples import command_line, save_figure
+
+sys.path.append(str(pathlib.Path(__file__).parents[1]))
+from _common import command_line, save_figure
 
 
 def experiment(name: str, *, quick: bool = False) -> dict[int, dict[str, float]]:

@@ -6,6 +6,7 @@ replace the shipped file, pass `--output jaxopt_suite/qp/general_policy.json`.
 """
 
 import pathlib
+import sys
 
 import jax
 import matplotlib.pyplot as plt
@@ -14,7 +15,9 @@ from _families import sample
 from _iterations import steps_to_solve
 
 from jaxopt_suite import qp
-from jaxopt_suite._examples import command_line, save_figure
+
+sys.path.append(str(pathlib.Path(__file__).parents[1]))
+from _common import command_line, save_figure
 
 UNSEEN = ("huber", "breast_cancer_svm", "diabetes_lasso")
 

@@ -6,6 +6,9 @@ several sides no velocity does. One filter then takes the relaxed answer; the ba
 stops the robot.
 """
 
+import pathlib
+import sys
+
 import jax
 import jax.numpy as jnp
 import matplotlib.pyplot as plt
@@ -13,7 +16,9 @@ import numpy as np
 from jax import Array, lax
 
 from jaxopt_suite import qp
-from jaxopt_suite._examples import command_line, save_figure
+
+sys.path.append(str(pathlib.Path(__file__).parents[1]))
+from _common import command_line, save_figure
 
 DISCS, RADIUS, STEP, STEPS = 14, 0.5, 0.05, 300
 GOAL = np.array([5.0, 0.0], np.float32)

@@ -4,6 +4,8 @@ In "cartpole" the learner sees the state through heavy noise. In "memory" it see
 once and must report it five steps later, which takes a GRU; the guider sees it always.
 """
 
+import pathlib
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,7 +19,9 @@ import optax
 from jax import Array
 
 from jaxopt_suite import rl
-from jaxopt_suite._examples import command_line, save_figure
+
+sys.path.append(str(pathlib.Path(__file__).parents[1]))
+from _common import command_line, save_figure
 
 METHODS = "clip", "penalty", "ppo_bc", "asymmetric"
 OPTIMIZER = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(3e-3))

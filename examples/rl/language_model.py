@@ -5,6 +5,8 @@ Each stands beside its baselines, with the same optimizer and rate, on held-out 
 score_rejected, and "split": "test" to hold a line out.
 """
 
+import pathlib
+import sys
 from typing import Any
 
 import _dialogue
@@ -16,7 +18,9 @@ from _top_block import BATCH, Task, fit, log_prob, log_probs_of, prepare, take
 from jax import Array, random
 
 from jaxopt_suite import io, rl
-from jaxopt_suite._examples import command_line, save_figure
+
+sys.path.append(str(pathlib.Path(__file__).parents[1]))
+from _common import command_line, save_figure
 
 RATE = 1e-3
 RUNS = "uni_dpo", "active_dpo", "dar"

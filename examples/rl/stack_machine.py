@@ -5,6 +5,8 @@ overflow or an inexact division fails the step and leaves the stack alone. The r
 is 1 if the target ends up on top of the stack, and falls off with the distance.
 """
 
+import pathlib
+import sys
 from typing import Any
 
 import equinox as eqx
@@ -17,7 +19,9 @@ from jax import Array, lax
 from tqdm import tqdm
 
 from jaxopt_suite import rl
-from jaxopt_suite._examples import command_line, save_figure
+
+sys.path.append(str(pathlib.Path(__file__).parents[1]))
+from _common import command_line, save_figure
 
 TOKENS = "1", "2", "3", "+", "-", "*", "/", "dup"
 TARGETS = 4, 5, 6, 7, 8, 9, 10, 12

@@ -4,6 +4,8 @@ The input is eight fixed points, rotated and with a little noise. Every head get
 same learning rates to choose from, by its error on a validation set.
 """
 
+import pathlib
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,7 +19,9 @@ from jax import Array
 from tqdm import tqdm
 
 from jaxopt_suite import rotations
-from jaxopt_suite._examples import command_line, save_figure
+
+sys.path.append(str(pathlib.Path(__file__).parents[1]))
+from _common import command_line, save_figure
 
 KINDS = "quaternion", "gram_schmidt", "svd", "qcqp", "two_vec", "quad_mobius"
 POINTS = np.random.default_rng(0).normal(size=(8, 3)).astype(np.float32)

@@ -5,6 +5,8 @@ of a text file. The paper's comparison of the solvers on random directions comes
 """
 
 import functools
+import pathlib
+import sys
 
 import jax
 import matplotlib.pyplot as plt
@@ -14,7 +16,9 @@ from scipy.spatial.transform import Rotation
 from tqdm import tqdm
 
 from jaxopt_suite import rotations
-from jaxopt_suite._examples import command_line, save_figure
+
+sys.path.append(str(pathlib.Path(__file__).parents[1]))
+from _common import command_line, save_figure
 
 NOISE = 0.02
 

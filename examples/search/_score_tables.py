@@ -1,11 +1,14 @@
 """Tables of which model got which item right: from a file, or simulated."""
 
+import pathlib
 import re
+import sys
 
 import numpy as np
 import scipy.special
 
-from jaxopt_suite._examples import read_cells, reading, to_numbers
+sys.path.append(str(pathlib.Path(__file__).parents[1]))
+from _common import read_table, reading
 
 _SUMMARY = re.compile(r"(grand |sub)?(totals?|sum|mean|average|avg|overall):?", re.I)
 _WORDS = {"true": "1", "false": "0", "": "nan", "na": "nan", "n/a": "nan"}
@@ -20,23 +23,16 @@ def simulated(models: int, items: int) -> np.ndarray:
 
 
 def _from_csv(path: str) -> np.ndarray:
-    rows = read_cells(path)
-    _, *items = rows.pop(min(rows))
-    names = {row[0] for row in rows.values()}
-    if len(set(items)) < len(items) or (names and names <= {"0", "1"}):
+    cells = np.strings.strip(read_table(path, str))
+    items, names, scores = cells[0, 1:], cells[1:, 0], cells[1:, 1:]
+    if len(set(items)) < len(items) or set(names) <= {"0", "1"}:
         raise ValueError(
             "the first row must name each item once, and the first column the models"
         )
-    if summaries := sorted(filter(_SUMMARY.fullmatch, [*names, *items])):
+    if summaries := sorted(filter(_SUMMARY.fullmatch, map(str, [*names, *items]))):
         print(f"{path}: left out the summaries {summaries}")
-    columns = [i for i, item in enumerate(items, 1) if item not in summaries]
-    return to_numbers(
-        {
-            line: [_WORDS.get(row[i].lower(), row[i]) for i in columns]
-            for line, row in rows.items()
-            if row[0] not in summaries
-        }
-    )
+    scores = scores[~np.isin(names, summaries)][:, ~np.isin(items, summaries)]
+    return np.array([[float(_WORDS.get(x.lower(), x)) for x in row] for row in scores])
 
 
 def read(path: str) -> np.ndarray:

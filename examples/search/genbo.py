@@ -4,6 +4,8 @@ Each starts from poor data, and runs ten rounds. The DNA table is simulated unle
 --data names TF Bind 8, as an .npz with the `score` of each 8-mer.
 """
 
+import pathlib
+import sys
 from typing import Any
 
 import _landscapes
@@ -13,7 +15,9 @@ import numpy as np
 from tqdm import tqdm
 
 from jaxopt_suite import search
-from jaxopt_suite._examples import command_line, save_figure
+
+sys.path.append(str(pathlib.Path(__file__).parents[1]))
+from _common import command_line, save_figure
 
 ROUNDS = 10
 METHODS: dict[str, dict[str, Any]] = {

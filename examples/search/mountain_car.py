@@ -4,6 +4,8 @@ The judge is a grid of how far left the car goes and of its mean speed. The base
 puts as many random policies through the same rollouts and the same judge.
 """
 
+import pathlib
+import sys
 from typing import Any
 
 import equinox as eqx
@@ -14,7 +16,9 @@ import matplotlib.pyplot as plt
 from jax import Array, lax
 
 from jaxopt_suite import plot, search
-from jaxopt_suite._examples import command_line, save_figure
+
+sys.path.append(str(pathlib.Path(__file__).parents[1]))
+from _common import command_line, save_figure
 
 HORIZON, WORST = 200, -20.0
 ENV, PARAMS = gymnax.make("MountainCarContinuous-v0")

@@ -4,6 +4,9 @@ There are 300 components in 9 categories. Each further one of a category counts 
 much, and each costs 0.003. The figure is the share of the best possible gain.
 """
 
+import pathlib
+import sys
+
 import jax
 import jax.numpy as jnp
 import matplotlib.pyplot as plt
@@ -12,7 +15,9 @@ from jax import Array
 from tqdm import tqdm
 
 from jaxopt_suite import search
-from jaxopt_suite._examples import command_line, save_figure
+
+sys.path.append(str(pathlib.Path(__file__).parents[1]))
+from _common import command_line, save_figure
 
 SIZE, CATEGORIES, LENGTH, COST, NOISE = 300, 9, 12, 0.003, 0.02
 

@@ -4,6 +4,8 @@ The baselines are CMA-MAE on a random projection of the parameters, and on the j
 own descriptors, which are ideal here by construction.
 """
 
+import pathlib
+import sys
 from typing import Any
 
 import jax
@@ -14,7 +16,9 @@ from jax import Array, lax
 from tqdm import tqdm
 
 from jaxopt_suite import plot, search
-from jaxopt_suite._examples import command_line, save_figure
+
+sys.path.append(str(pathlib.Path(__file__).parents[1]))
+from _common import command_line, save_figure
 
 HORIZON, SIZE = 20, 30
 METHODS = ("AutoQD", "random projection", "judge's descriptors")

@@ -4,6 +4,8 @@ The table is simulated, or your own: a CSV with a header of items, and a row for
 model that starts with its name. A quarter of the models are held out, four times over.
 """
 
+import pathlib
+import sys
 from typing import Any
 
 import _score_tables
@@ -13,7 +15,9 @@ import numpy as np
 from tqdm import tqdm
 
 from jaxopt_suite import search
-from jaxopt_suite._examples import command_line, save_figure
+
+sys.path.append(str(pathlib.Path(__file__).parents[1]))
+from _common import command_line, save_figure
 
 METHODS: dict[str, dict[str, Any]] = {
     "default": {},

@@ -5,7 +5,9 @@ search then puts a prompt for each task on top. The figures are on held-out ques
 """
 
 import argparse
+import pathlib
 import shelve
+import sys
 from collections.abc import MutableMapping
 
 import jax
@@ -15,7 +17,9 @@ from _tasks import TASKS, Examiner, questions
 from tqdm import tqdm
 
 from jaxopt_suite import search
-from jaxopt_suite._examples import command_line, save_figure
+
+sys.path.append(str(pathlib.Path(__file__).parents[1]))
+from _common import command_line, save_figure
 
 LENGTH = 3
 

@@ -4,6 +4,8 @@ Of 800 of scikit-learn's digits, 40% get a wrong label. 200 clean ones steer the
 weights, and the rest test. The inner unknown is an Equinox model.
 """
 
+import pathlib
+import sys
 from typing import Any
 
 import equinox as eqx
@@ -16,7 +18,9 @@ import sklearn.datasets
 from jax import Array
 
 from jaxopt_suite import solvers
-from jaxopt_suite._examples import command_line, save_figure
+
+sys.path.append(str(pathlib.Path(__file__).parents[1]))
+from _common import command_line, save_figure
 
 Labelled = tuple[Any, Any]
 RIDGE = 1e-3

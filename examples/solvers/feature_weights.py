@@ -5,6 +5,8 @@ same descent on exact hypergradients. The data is scikit-learn's breast cancer s
 two-class file in LIBSVM's format.
 """
 
+import pathlib
+import sys
 from collections.abc import Sequence
 
 import jax
@@ -17,7 +19,9 @@ from jax import Array
 from tqdm import tqdm
 
 from jaxopt_suite import solvers
-from jaxopt_suite._examples import command_line, save_figure
+
+sys.path.append(str(pathlib.Path(__file__).parents[1]))
+from _common import command_line, save_figure
 
 START, RATE = np.log(0.1), 0.05
 Rows = np.ndarray | Array  # features times the label, which is +1 or -1

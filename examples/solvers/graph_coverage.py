@@ -3,13 +3,18 @@
 The graph is random, or an edge list such as SNAP's email-Eu-core.
 """
 
+import pathlib
+import sys
+
 import _graphs
 import jax
 import matplotlib.pyplot as plt
 import numpy as np
 
 from jaxopt_suite import sets, solvers
-from jaxopt_suite._examples import command_line, save_figure
+
+sys.path.append(str(pathlib.Path(__file__).parents[1]))
+from _common import command_line, save_figure
 
 
 def main() -> None:

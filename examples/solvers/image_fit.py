@@ -4,6 +4,7 @@ The default is a crop of china.jpg, which comes with scikit-learn.
 """
 
 import pathlib
+import sys
 from typing import Any
 
 import jax
@@ -17,8 +18,9 @@ from sklearn.datasets import load_sample_image
 from tqdm import tqdm
 
 from jaxopt_suite import solvers
-from jaxopt_suite._examples import command_line, save_figure
-from jaxopt_suite._numerics import descend
+
+sys.path.append(str(pathlib.Path(__file__).parents[1]))
+from _common import command_line, minimize, save_figure
 
 WIDTH = 20
 RATES = (3e-3, 1e-2, 3e-2, 1e-1)
@@ -53,7 +55,7 @@ def experiment(image: np.ndarray, steps: int, adam_steps: int) -> dict[str, np.n
         def loss(params: Any, _: Array) -> Array:
             return (residuals(params, pixels) ** 2).sum()
 
-        fitted, _ = descend(loss, optimizer, params, jnp.arange(adam_steps))
+        fitted = minimize(loss, optimizer, params, jnp.arange(adam_steps))
         return residuals(fitted, pixels)
 
     pixels = jnp.asarray(image)

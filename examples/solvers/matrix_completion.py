@@ -1,5 +1,7 @@
 """Fills in a matrix of rank 3 from 40% of its entries, in a nuclear-norm ball."""
 
+import pathlib
+import sys
 from typing import Literal
 
 import jax
@@ -7,7 +9,9 @@ import matplotlib.pyplot as plt
 import numpy as np
 
 from jaxopt_suite import sets, solvers
-from jaxopt_suite._examples import command_line, save_figure
+
+sys.path.append(str(pathlib.Path(__file__).parents[1]))
+from _common import command_line, save_figure
 
 
 def misfit(x: jax.Array, observed: jax.Array, known: jax.Array) -> jax.Array:

@@ -1,12 +1,17 @@
 """Logistic regression from a far start, by regularized Newton with each curvature."""
 
+import pathlib
+import sys
+
 import _libsvm
 import jax
 import matplotlib.pyplot as plt
 import numpy as np
 
 from jaxopt_suite import solvers
-from jaxopt_suite._examples import command_line, save_figure
+
+sys.path.append(str(pathlib.Path(__file__).parents[1]))
+from _common import command_line, save_figure
 
 CURVATURES = {
     "exact": "exact",

@@ -5,6 +5,8 @@ are corrupted. The loss is weakly convex and not smooth. SGDM takes its best rat
 """
 
 import functools
+import pathlib
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,8 +19,9 @@ from jax import Array
 from tqdm import tqdm
 
 from jaxopt_suite import solvers
-from jaxopt_suite._examples import command_line, save_figure
-from jaxopt_suite._numerics import descend
+
+sys.path.append(str(pathlib.Path(__file__).parents[1]))
+from _common import command_line, minimize, save_figure
 
 OPTIONS: dict[str, Any] = {"option I": {"delta": 0.1}, "option II": {"mu": 1.0}}
 SGDM_RATES = (1e-5, 3e-5, 1e-4, 3e-4, 1e-3)
@@ -65,7 +68,7 @@ def experiment(budgets: Sequence[int], seed: int = 0) -> dict[str, np.ndarray]:
             return loss(w, *minibatch(key, *args))
 
         optimizer, keys = optax.sgd(rate, momentum=0.9), jax.random.split(key, budget)
-        return distance(descend(sampled, optimizer, start, keys)[0])
+        return distance(minimize(sampled, optimizer, start, keys))
 
     results: dict[str, list[Any]] = {name: [] for name in (*OPTIONS, "SGDM")}
     for budget in tqdm(budgets):

@@ -1,5 +1,7 @@
 """Logistic regression in an L1 ball, by Frank-Wolfe, to a certified gap of 1e-4."""
 
+import pathlib
+import sys
 from typing import Literal, get_args
 
 import _libsvm
@@ -7,7 +9,9 @@ import matplotlib.pyplot as plt
 import numpy as np
 
 from jaxopt_suite import sets, solvers
-from jaxopt_suite._examples import command_line, save_figure
+
+sys.path.append(str(pathlib.Path(__file__).parents[1]))
+from _common import command_line, save_figure
 
 Method = Literal["optimistic", "vanilla", "heavy_ball"]
 

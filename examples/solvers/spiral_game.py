@@ -4,6 +4,8 @@ Also counts sweeps on quadratics over five simplices, beside projected gradient
 descent with the step 1 / L.
 """
 
+import pathlib
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,7 +19,9 @@ from jax import Array
 from tqdm import tqdm
 
 from jaxopt_suite import Solution, solvers
-from jaxopt_suite._examples import command_line, save_figure
+
+sys.path.append(str(pathlib.Path(__file__).parents[1]))
+from _common import command_line, save_figure
 
 VARIANTS: dict[str, Any] = {
     "RM, simultaneous": {"plus": False, "alternating": False},

@@ -3,6 +3,9 @@
 In many dimensions even a random matching is within 4 + eps, so the plane tells most.
 """
 
+import pathlib
+import sys
+
 import jax
 import matplotlib.pyplot as plt
 import numpy as np
@@ -10,7 +13,9 @@ from sklearn.datasets import load_digits
 from tqdm import tqdm
 
 from jaxopt_suite import transport
-from jaxopt_suite._examples import command_line, save_figure
+
+sys.path.append(str(pathlib.Path(__file__).parents[1]))
+from _common import command_line, save_figure
 
 POWERS = (1, 2, 5, 50, np.inf)
 
