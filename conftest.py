@@ -1,26 +1,54 @@
 """Settings for the tests and the doctests alike."""
 
+import gc
 import os
 import sys
 
 import jax
+import jax.extend
 import numpy as np
 import pytest
 
 os.environ["MPLBACKEND"] = "agg"
 jax.config.update("jax_num_cpu_devices", 2)
+# Lowering would otherwise copy pytest's deep stack into every operation.
+jax.config.update("jax_traceback_in_locations_limit", 0)
 # The doctests must not depend on a float32's last bit, which differs between CPUs.
 np.set_printoptions(precision=6)
+# The contract's cases share their compiled programs until there are this many.
+MOST_PROGRAMS = 1500
 
 
 def pytest_configure(config):
     # Compilation is nearly all of the tests' time, and these flags halve it. The claims
     # and the examples run as a user's program does.
-    if config.option.markexpr == "not claims and not examples and not download":
+    if config.option.markexpr not in ("claims", "examples", "download"):
         flags = "--xla_backend_optimization_level=0"
         if jax.__version_info__ < (0, 11):
             flags += " --xla_cpu_use_fusion_emitters=false"
+            flags += " --xla_cpu_parallel_codegen_split_count=1"
         os.environ.setdefault("XLA_FLAGS", flags)
+
+
+def pytest_collection_finish():
+    # Tracing makes many objects, and each full collection would visit all modules.
+    gc.freeze()
+    gc.set_threshold(50_000)
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_runtest_teardown(item, nextitem):
+    """Bounds memory by dropping compiled programs, between files or between cases."""
+    if nextitem is None:
+        return
+    case, following = (x.get_closest_marker("xdist_group") for x in (item, nextitem))
+    if case and following:
+        programs = jax.extend.backend.get_backend().live_executables
+        due = case != following and len(programs()) > MOST_PROGRAMS
+    else:
+        due = item.path != nextitem.path
+    if due:
+        jax.clear_caches()
 
 
 @pytest.fixture(autouse=True)
@@ -28,12 +56,6 @@ def _close_figures():
     yield
     if pyplot := sys.modules.get("matplotlib.pyplot"):
         pyplot.close("all")
-
-
-@pytest.fixture(autouse=True, scope="module")
-def _bound_memory():
-    yield
-    jax.clear_caches()
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """Workarounds for faults of other libraries.
 
 tests/core/test_workarounds.py has a test for each, which fails once the fault is gone.
+One is a whole algorithm, and lives in `_numerics/_assignment.py`.
 """
 
 import functools
@@ -33,14 +34,13 @@ def keep_rule(fn: Callable[..., Any]) -> Callable[..., Any]:
 def lapack(fn: Callable[..., Any], *arrays: Any) -> Any:
     """Calls a function that uses LAPACK. On a CPU, `vmap` over it becomes a loop.
 
-    Batched LAPACK calls can deadlock XLA on a small CPU. And under `shard_map`, JAX
-    types their results as equal on all devices.
+    Batched LAPACK calls can deadlock XLA on a small CPU.
     """
     arrays = vary_like(arrays, arrays)
     looped = jax.custom_batching.sequential_vmap(fn)
     if jax.default_backend() == "cpu":  # and spare the time to trace both
-        return vary_like(looped(*arrays), arrays)
-    return vary_like(lax.platform_dependent(*arrays, cpu=looped, default=fn), arrays)
+        return looped(*arrays)
+    return lax.platform_dependent(*arrays, cpu=looped, default=fn)
 
 
 def unfused(vectors: tuple[Array, ...]) -> tuple[Array, ...]:

@@ -28,7 +28,10 @@ from jaxopt_suite import (
     search,
     sets,
     solvers,
+    transport,
 )
+from jaxopt_suite.pretrained import _unet
+from jaxopt_suite.pretrained._files import Settings
 from tests.contracts.cases import Solver, Transformation, registry
 from tests.contracts.test_transformations import draw, stepper
 
@@ -101,6 +104,30 @@ def _language_model(kind):
     model = pretrained.random_language_model(kind, key=KEY, **sizes)
     model = pretrained.add_lora(model, 1, key=KEY)
     return jax.tree.map(lambda x: x + 0.1, model)
+
+
+def _small_unet():
+    sizes = {
+        "sample_size": 2,
+        "in_channels": 1,
+        "layers_per_block": 1,
+        "norm_num_groups": 1,
+    }
+    levels = {
+        "block_out_channels": [4, 2],
+        "down_block_types": ["DownBlock2D", "AttnDownBlock2D"],
+        "up_block_types": ["UpBlock2D", "UpBlock2D"],
+    }
+    schedule = {"beta_start": 0.1, "beta_end": 0.2, "num_train_timesteps": 2}
+    config, schedule = (
+        Settings(sizes | levels, ValueError),
+        Settings(schedule, ValueError),
+    )
+    rng = np.random.default_rng(0)
+    parts = _unet._Parts(
+        config, lambda _, *shape: rng.normal(0, 0.3, shape).astype("f4")
+    )
+    return _unet._build(config, schedule, parts, -2)
 
 
 def _policy():
@@ -242,7 +269,23 @@ _MODULES = [
     _module(
         "pretrained.LanguageModel:llama", lambda: _language_model("llama"), _TOKENS
     ),
+    _module("pretrained.UNet", _small_unet, ROWS[:2, :2, None], 1),
     Thing("qp.DeepFlexQP", _policy, policy_steps),
+    Thing(
+        "qp.StochasticPolicy",
+        lambda: qp.StochasticPolicy(_policy(), 0.1),
+        lambda noisy: noisy.sample(key=KEY),
+    ),
+    Thing(
+        "qp.FactoredQP",
+        lambda: qp.factor_qp(ROWS.T @ ROWS, G=100 * ROWS[:2], A=ROWS[2:3]),
+        lambda factored: qp.solve_qp(factored, 9 * POINT, h=-POINT[:2], b=[1.0]).x,
+    ),
+    Thing(
+        "transport.ClusterIndex",
+        lambda: transport.cluster_index(ROWS, key=KEY),
+        lambda index: transport.proxy_distance(index, np.arange(6), 6 + np.arange(6)),
+    ),
     Thing(
         "conformal.ConformalRegressor",
         lambda: conformal.fit_conformal(

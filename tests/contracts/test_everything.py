@@ -8,7 +8,7 @@ import pytest
 from jax.sharding import PartitionSpec
 
 from jaxopt_suite import Solution
-from tests.contracts.cases import Function, float_arguments, poisoned, row
+from tests.contracts.cases import Function, Solver, float_arguments, poisoned, row
 from tests.support import assert_close, count_compilations, stack, take, two_devices
 
 
@@ -28,6 +28,8 @@ def float_dtypes(result):
 def test_e1_jit_vmap_and_shard_map_give_the_eager_result(case):
     samples = case.sample(0), case.sample(1)
     eager = stack(*(comparable(case(data)) for data in samples))
+    if isinstance(case(samples[0]), Solution):
+        assert isinstance(case, Solver), "Register it as a Solver, for the S rows."
     assert_close(comparable(case.compiled(samples[0])), take(eager, 0), case.tolerance)
     assert_close(comparable(case.batched(stack(*samples))), eager, case.tolerance)
 

@@ -46,3 +46,21 @@ assert "matplotlib" not in sys.modules
 jax.config.update("jax_num_cpu_devices", 3)  # raises once a backend has started
 """
     assert run_python(code).stdout.strip() == "[]"
+
+
+def test_only_the_lowest_floors_hold_the_machinery():
+    for path in (ROOT / "jaxopt_suite").glob("[!_]*/**/*.py"):
+        assert not re.search(r"\bvary_like\b|_core\._loop", path.read_text()), path
+
+
+def test_the_guide_shows_the_solver_that_the_contract_runs():
+    _, _, code = (ROOT / "tests/core/newton.py").read_text().split("\n", 2)
+    assert code in (ROOT / "CONTRIBUTING.md").read_text()
+
+
+def test_each_paper_links_a_source_file():
+    rows = re.findall(r"^\| \[.*", (ROOT / "docs/papers.md").read_text(), re.MULTILINE)
+    assert len(rows) == 38
+    for row in rows:
+        (path, *_) = re.findall(r"\(\.\./(jaxopt_suite/\S+\.py)\)", row)
+        assert (ROOT / path).exists(), path

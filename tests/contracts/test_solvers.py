@@ -153,7 +153,7 @@ def test_s9_a_start_may_be_an_unfiltered_model(case):
     changes = {
         name: lambda model, *args, fn=fn: fn(model.weights, *args)
         for name, fn in case.static.items()
-        if name == "f" or name.endswith("_fn") and name != "sample_fn"
+        if name == "f" or (name.endswith("_fn") and name != "sample_fn")
     }
     start = Model(jax.tree.map(jnp.asarray, data["x0"]))
     found = eqx.filter_eval_shape(lambda: case(data, x0=start, **changes))

@@ -44,7 +44,9 @@ def fit(x, a, b, scale, mix, xp=jnp):
 
 
 @pytest.mark.parametrize(
-    "settings", [{}, {"method": "cg"}, {"curvature": "zero", "max_steps": 300}], ids=str
+    "settings",
+    [{}, {"method": "cg"}, {"curvature": "zero", "max_steps": 30_000}],
+    ids=str,
 )
 def test_solved_is_never_false_in_float32(settings):
     solved = 0
@@ -64,7 +66,7 @@ def test_solved_is_never_false_in_float32(settings):
             least = scipy.optimize.minimize(fit, x, args, tol=1e-12).fun
             assert fit(x, *args) - least <= 1e-5 * least + 1e-8, seed
             solved += 1
-    assert solved >= (0 if "curvature" in settings else 57)
+    assert solved >= (40 if "curvature" in settings else 57)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])

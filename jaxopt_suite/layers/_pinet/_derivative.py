@@ -36,6 +36,7 @@ from jaxopt_suite._numerics.host_linalg import (
     apply,
     dot,
     inverse_or_one,
+    largest,
     norm,
     svd,
 )
