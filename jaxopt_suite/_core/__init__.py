@@ -13,8 +13,11 @@ from jaxopt_suite._core._autodiff import (
 from jaxopt_suite._core._config import import_extra, show_config
 from jaxopt_suite._core._custom_rule import detached, refuse_derivative, stop_gradient
 from jaxopt_suite._core._flow import (
+    FALSE,
+    ZERO,
     anywhere,
     cond,
+    do_while,
     fori_loop,
     only_if,
     repeat,
@@ -41,7 +44,9 @@ from jaxopt_suite._core._workarounds import (
 )
 
 __all__ = [
+    "FALSE",
     "RUNNING",
+    "ZERO",
     "History",
     "Manifold",
     "Method",
@@ -58,6 +63,7 @@ __all__ = [
     "closure_jvp",
     "cond",
     "detached",
+    "do_while",
     "envelope",
     "first_status",
     "flatten",

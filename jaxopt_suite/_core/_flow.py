@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
@@ -17,6 +18,10 @@ from jaxopt_suite._kernels import in_shard_map, vary_like
 
 Carry = TypeVar("Carry")
 Result = TypeVar("Result")
+
+# The first values of a carry's flags and counters.
+FALSE: Any = np.False_
+ZERO: Any = np.int32(0)
 
 
 def _traced_once(fn: Callable[..., Any], *operands: Any) -> tuple[Any, list[Any]]:
@@ -45,6 +50,22 @@ def while_loop(
     body_fn, types = _traced_once(body_fn, first)
     first = vary_like(first, types)
     return lax.while_loop(cond_fn, lambda x: vary_like(body_fn(x), first), first)
+
+
+def do_while(
+    body_fn: Callable[[Carry], tuple[Carry, Any]],
+    first: Carry,
+    *,
+    due: ArrayLike = True,
+    max_steps: ArrayLike | None = None,
+) -> Carry:
+    """Repeats `carry, again = body_fn(carry)` while `again`, if it is due at all."""
+    return while_loop(
+        lambda pair: pair[1],
+        lambda pair: body_fn(pair[0]),
+        (first, jnp.asarray(due)),
+        max_steps=max_steps,
+    )[0]
 
 
 def fori_loop(

@@ -66,7 +66,7 @@ class Method(eqx.Module):
     looped: ClassVar[bool] = False
 
     def prepare(self, problem: Any, x: Any) -> Any:
-        """Returns the problem as the next four see it: scaled, say, or factored."""
+        """Returns the problem as the next five see it: scaled, say, or factored."""
         return problem
 
     @abc.abstractmethod
@@ -84,6 +84,10 @@ class Method(eqx.Module):
     @abc.abstractmethod
     def report(self, problem: Any, state: Any) -> Report:
         """Describes the iterate in a state, and says whether to stop."""
+
+    def finish(self, problem: Any, found: Solution, state: Any) -> Any:
+        """Returns what the functions below get in place of a large last state."""
+        return state
 
     def fields(self, problem: Any, found: Solution, state: Any) -> dict[str, Any]:
         """Returns the result's extra fields, and any of `found` that are to change."""

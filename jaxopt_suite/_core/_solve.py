@@ -91,4 +91,5 @@ def _run(
         best_by=method.best_by,
         **options,
     )
+    state = method.finish(prepared, found, state)
     return found, state, method.fields(prepared, found, state)

@@ -7,7 +7,7 @@ from jaxopt_suite._numerics._assignment import assignment
 from jaxopt_suite._numerics._bisection import least_level
 from jaxopt_suite._numerics._budget import Budget
 from jaxopt_suite._numerics._dct import dct_makhoul, dct_matrix, idct_makhoul
-from jaxopt_suite._numerics._finite import all_finite
+from jaxopt_suite._numerics._finite import all_finite, finite_or_zero
 from jaxopt_suite._numerics._gauss_newton import GaussNewton, method_for, unit_images
 from jaxopt_suite._numerics._kmeans import Clusters, clusters_of, kmeans, lloyd
 from jaxopt_suite._numerics._krylov import (
@@ -75,6 +75,7 @@ __all__ = [
     "draw",
     "eigh",
     "factor_riccati",
+    "finite_or_zero",
     "hull_weights",
     "idct_makhoul",
     "inverse_cholesky",

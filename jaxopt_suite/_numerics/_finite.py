@@ -12,3 +12,8 @@ def all_finite(*trees: Any) -> Array:
     """Whether no leaf holds a NaN or an infinity."""
     tests = (jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(trees))
     return functools.reduce(jnp.logical_and, tests, jnp.array(True))
+
+
+def finite_or_zero(x: Array) -> Array:
+    """Replaces infinities and NaN by 0."""
+    return jnp.where(jnp.isfinite(x), x, 0)

@@ -23,7 +23,7 @@ def backtrack(
     try_fn: Callable[[Array], tuple[Any, Array]],
     size: Array,
     factor: float,
-    max_steps: int,
+    max_steps: ArrayLike,
     *,
     otherwise: Any = (),
     due: ArrayLike = True,
