@@ -1,46 +1,65 @@
-"""K-means by cubic-regularized Newton steps on its low-rank relaxation."""
+"""K-means by cubic-regularized Newton steps on its low-rank relaxation.
 
+"Scalable Second-order Riemannian Optimization for K-means Clustering", arXiv
+2509.21675. For centred points X and a barrier weight mu, it solves
+
+    minimize  -|X' U|^2 - mu sum(log U)   with U U' 1 = 1 and |U|^2 = k,
+
+over `KMeansManifold`, where U = [1 / sqrt(n), V] Q. A step retracts the p that
+minimizes <g, p> + <p, H p> / 2 + L |p|^3 / 6. That is `CubicKMeans.step`, through
+`_riemannian._method.cubic_step`. `shifted_solver` solves its systems in time O(n).
+"""
+
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
-from jax.flatten_util import ravel_pytree
+import numpy as np
+from jax import Array
 from jax.typing import ArrayLike
 
 from jaxopt_suite._core import (
-    RUNNING,
+    Manifold,
+    Method,
+    Problem,
     Report,
     Solution,
     Status,
     checks,
+    cond,
     first_status,
-    iterate,
-    refuse_derivative,
+    settings,
+    solve,
 )
-from jaxopt_suite._kernels import vary_like
 from jaxopt_suite._numerics import (
     Clusters,
-    all_finite,
     clusters_of,
     eigh,
     kmeans,
     lloyd,
     matmul,
+    maximum,
+    ratio,
     safe_norm,
 )
-from jaxopt_suite.manifolds import _cubic
-from jaxopt_suite.manifolds._arguments import ratio
-from jaxopt_suite.manifolds._kmeans_manifold import KMeansManifold, Pair
-from jaxopt_suite.manifolds._kmeans_newton import objective, shifted_solver
-from jaxopt_suite.manifolds._minimize import flat_solver
-from jaxopt_suite.manifolds._problem import Problem
+from jaxopt_suite.manifolds._matrices import matrices, polar_factor, symmetric
+from jaxopt_suite.manifolds._riemannian._method import CubicState, cubic_step
+from jaxopt_suite.manifolds._riemannian._problem import ManifoldObjective, flat
+from jaxopt_suite.manifolds._stiefel import tangent_part
 
-# The first barrier blurs about this share of the points' sum of squares.
+Pair = tuple[Array, Array]
+
+# The barrier raises the relaxed inertia, or blurs it. The first mu does so by about
+# this fraction of the points' sum of squares.
 _BLUR = 0.02
-# Below this share the barrier's gradient is lost in the rounding of the data's.
+# Below this fraction the barrier's gradient is lost in the rounding of the data's.
 _LEAST_BLUR = 1e-9
+# What mu is divided by when it hides the clusters.
+_BARRIER_FACTOR = 5
+# The second-order test allows this much negative curvature, on the gradient's scale.
+_CURVATURE_RTOL = 1e-6
 
 
 class KMeansSolution(Solution):
@@ -65,6 +84,367 @@ class KMeansSolution(Solution):
     rounded_inertia: Array
     barrier: Array
     second_order: Array
+
+
+class _Points(Problem):
+    points: Array
+    key: Array
+
+    @property
+    def dtype(self) -> np.dtype:
+        return np.dtype(np.float64)
+
+
+class _Relaxation(NamedTuple):
+    """The problem for centred data of norm 1."""
+
+    points: Array
+    data: Array  # X
+    total: Array  # the sum of squares that X was divided by
+    manifold: "KMeansManifold"
+    start: Pair
+    key: Array  # for the rounding
+
+    def objective(self, barrier: ArrayLike = 0.0) -> ManifoldObjective:
+        args = self.manifold, self.data, barrier
+        return ManifoldObjective(
+            barrier_objective, self.manifold, self.start, args, shifted_solver
+        )
+
+    def memberships(self, x: Array) -> Array:
+        return self.manifold.factor(self.objective().as_tree(x))
+
+    def inertia(self, x: Array) -> Array:
+        v, _ = self.objective().as_tree(x)
+        return (self.data**2).sum() - (matmul(self.data.T, v) ** 2).sum()
+
+    def rounded(self, x: Array) -> Array:
+        """Returns labels, by K-means on the leading left singular vectors of U."""
+        u, k = self.memberships(x), self.manifold.k
+        values, vectors = eigh(matmul(u.T, u))
+        leading = matmul(u, vectors[:, :k]) / jnp.sqrt(jnp.maximum(values[:k], 1e-12))
+        return kmeans(leading, k, self.key).labels
+
+    @property
+    def num_entries(self) -> int:
+        return self.manifold.n * self.manifold.rank
+
+    def gradient_scale(self, barrier: Array) -> Array:
+        return jnp.minimum(barrier * self.num_entries / _BLUR, 1)
+
+    def residual(self, state: "_State") -> Array:
+        return safe_norm(state.newton.point.gradient) / self.gradient_scale(
+            state.barrier
+        )
+
+
+class _State(NamedTuple):
+    newton: CubicState
+    barrier: Array  # mu
+    second_order: Array
+    blurred: Array  # at a stationary point, whether the barrier hides the clusters
+    labels: Array  # from the last such point
+    steps: Array
+
+
+class CubicKMeans(Method):
+    """The method. Its settings are the arguments of `manifold_kmeans`."""
+
+    name, best_by = "manifold_kmeans", "last"
+    solution = resumes = KMeansSolution
+
+    manifold: "KMeansManifold"
+    num_components: int = settings.count(1)
+    max_steps: int = settings.count()
+    polish: bool = settings.flag()
+    barrier: settings.Real = settings.positive(optional=True)
+    rtol: settings.Real = settings.rtol(1e-7)
+
+    def step(self, problem: _Relaxation, state: _State) -> _State:
+        barrier = jnp.where(
+            state.blurred, state.barrier / _BARRIER_FACTOR, state.barrier
+        )
+        f, point = problem.objective(barrier), state.newton.point
+        point = cond(state.blurred, lambda: f.point_at(point.x), lambda: point)
+        newton, no = cubic_step(f, state.newton._replace(point=point)), jnp.array(False)
+        state = _State(newton, barrier, no, no, state.labels, state.steps + 1)
+        # From a solution no step lowers f, so a stall counts as stationary too.
+        stationary = (problem.residual(state) <= self.rtol) | newton.stalled
+        # Rounding the last iterate here spares compiling it a second time.
+        due = stationary | (state.steps == self.max_steps)
+        return cond(
+            due, lambda: self._tested(problem, state, stationary), lambda: state
+        )
+
+    def _tested(self, problem: _Relaxation, state: _State, stationary: Array) -> _State:
+        """Tests for negative curvature, rounds U, and tests whether mu is too large."""
+        point, data = state.newton.point, problem.data
+        solve_fn = problem.objective(state.barrier).shifted_solver(point)
+        shift = _CURVATURE_RTOL * problem.gradient_scale(state.barrier)
+        _, definite = solve_fn(shift, point.gradient)
+        labels = problem.rounded(point.x)
+        found = lloyd(data, clusters_of(data, labels, self.manifold.k).centers)
+        blurred = problem.inertia(point.x) - found.inertia > _cheapest_merger(found) / 2
+        # Labels that leave no inertia are the best, however blurred U is.
+        blurred &= (
+            stationary & (definite | state.newton.stalled) & (found.inertia > 1e-28)
+        )
+        second_order = definite & (problem.residual(state) <= self.rtol)
+        return state._replace(second_order=second_order, blurred=blurred, labels=labels)
+
+    def prepare(self, problem: _Points, x: None) -> _Relaxation:
+        points = problem.points.astype(float)
+        data = points - points[0]
+        data -= data.mean(0)
+        if self.num_components < data.shape[1]:
+            unit = ratio(data, safe_norm(data))
+            data = matmul(data, eigh(matmul(unit.T, unit))[1][:, : self.num_components])
+        size, (start_key, key) = safe_norm(data), jax.random.split(problem.key)
+        total, start = (
+            jnp.where(size == 0, 1, size**2),
+            self.manifold.random_point(start_key),
+        )
+        return _Relaxation(points, ratio(data, size), total, self.manifold, start, key)
+
+    def init(
+        self, problem: _Relaxation, x: None, warm: KMeansSolution | None
+    ) -> _State:
+        start, barrier = problem.start, self.barrier
+        if warm is not None:
+            start = self.manifold._pair("init.x", warm.x)
+            start = self.manifold.retract(start, jax.tree.map(jnp.zeros_like, start))
+            barrier = warm.barrier if barrier is None else barrier
+        default = jnp.asarray(_BLUR / problem.num_entries)
+        barrier = default if barrier is None else barrier / problem.total
+        point, no = problem.objective(barrier).point_at(flat(start)), jnp.array(False)
+        newton = CubicState(point, no, ratio(1, safe_norm(point.x)), jnp.ones(()))
+        labels = self.manifold.factor(start)[:, : self.manifold.k].argmax(1)
+        return _State(newton, barrier, no, no, labels.astype(jnp.int32), jnp.int32(0))
+
+    def report(self, problem: _Relaxation, state: _State) -> Report:
+        x = state.newton.point.x
+        lowers_barrier = state.blurred & (
+            state.barrier * problem.num_entries > _LEAST_BLUR
+        )
+        status = first_status(
+            (state.barrier <= 0, Status.INVALID_INPUT),
+            ((state.newton.stalled | state.blurred) & ~lowers_barrier, Status.STALLED),
+        )
+        return Report(
+            (x, state.barrier, state.second_order, state.labels),
+            problem.total * problem.inertia(x),
+            problem.residual(state),
+            state.second_order & ~state.blurred,
+            status,
+        )
+
+    def fields(
+        self, problem: _Relaxation, found: Solution, state: _State
+    ) -> dict[str, Any]:
+        x, barrier, second_order, labels = found.x
+        labels = labels if self.max_steps else problem.rounded(x)
+        rounded = clusters_of(problem.points, labels, self.manifold.k)
+        final = lloyd(problem.points, rounded.centers) if self.polish else rounded
+        return {
+            "x": problem.objective().as_tree(x),
+            "value": final.inertia,
+            "labels": final.labels,
+            "centers": final.centers,
+            "memberships": problem.memberships(x),
+            "rounded_inertia": rounded.inertia,
+            "barrier": barrier * problem.total,
+            "second_order": second_order,
+        }
+
+    def refusal(self, problem: _Points) -> str:
+        return "manifold_kmeans has no derivative."
+
+
+def _cheapest_merger(clusters: Clusters) -> Array:
+    """Returns the least rise of the inertia from joining two clusters."""
+    centers, k = clusters.centers, len(clusters.centers)
+    sizes = jax.nn.one_hot(clusters.labels, k).sum(0)
+    weights = ratio(jnp.outer(sizes, sizes), sizes[:, None] + sizes)
+    costs = weights * ((centers[:, None] - centers) ** 2).sum(2)
+    return jnp.where(jnp.eye(k, dtype=bool), jnp.inf, costs).min()
+
+
+class KMeansManifold(Manifold):
+    """The factors U of shape (n, rank) with `U @ U.T @ 1 = 1` and `norm(U)**2 = k`.
+
+    A point is a tuple `(V, Q)`, for which `U = [1 / sqrt(n), V] @ Q`. V has zero column
+    sums and `norm(V)**2 = k - 1`, and Q is orthogonal.
+
+    Args:
+        n: The number of points.
+        k: The number of clusters, at least 2 and less than n.
+        rank: More than k, as a positive U needs, and at most n. By default `k + 1`.
+
+    Examples:
+        >>> import jax
+        >>> from jaxopt_suite import manifolds
+        >>> manifold = manifolds.KMeansManifold(6, 2)
+        >>> u = manifold.factor(manifold.random_point(jax.random.key(0)))
+        >>> print(u.shape, f"{(u**2).sum():.3f}", u.min() > 0)
+        (6, 3) 2.000 True
+
+    References:
+        "Scalable Second-order Riemannian Optimization for K-means Clustering", arXiv
+        2509.21675.
+    """
+
+    n: int = eqx.field(static=True)
+    k: int = eqx.field(static=True)
+    rank: int = eqx.field(static=True)
+
+    def __init__(self, n: int, k: int, *, rank: int | None = None) -> None:
+        self.n, self.k = checks.count("n", n), checks.count("k", k, 2)
+        if self.k >= self.n:
+            raise ValueError(f"k must be less than the number of points, {n}, got {k}.")
+        self.rank = self.k + 1 if rank is None else checks.count("rank", rank, k + 1)
+        if self.rank > self.n:
+            raise ValueError(
+                f"rank must be at most the number of points, {n}, got {rank}."
+            )
+
+    def _pair(self, name: str, x: Any) -> Pair:
+        checks.instance(name, x, tuple, "a tuple (V, Q)")
+        if len(x) != 2:
+            raise TypeError(f"{name} must be a tuple (V, Q), got {len(x)} parts.")
+        (v,) = matrices((self.n, self.rank - 1), **{f"{name}[0]": x[0]})
+        (q,) = matrices((self.rank, self.rank), **{f"{name}[1]": x[1]})
+        return v, q.astype(v.dtype)
+
+    def factor(self, x: Pair) -> Array:
+        """Returns U."""
+        v, q = self._pair("x", x)
+        return q[0] * self.n**-0.5 + matmul(v, q[1:])
+
+    def project(self, x: Pair, v: Pair) -> Pair:
+        """Centres the first part and removes V from it, and projects the second."""
+        x, v = self._pair("x", x), self._pair("v", v)
+        centered = v[0] - v[0].mean(0)
+        along = (centered * x[0]).sum() / (self.k - 1)
+        return centered - along * x[0], tangent_part(x[1], v[1])
+
+    def retract(self, x: Pair, v: Pair) -> Pair:
+        """Centres and rescales the first part; takes the second's polar factor."""
+        x, v = self._pair("x", x), self._pair("v", v)
+        return _retract(x[0] + v[0], x[1] + v[1], self.k)
+
+    def random_point(self, key: Array) -> Pair:
+        """Returns a point with a positive U, from a random split into `rank` groups."""
+        return _random_point(checks.key(key), self.n, self.k, self.rank)
+
+    def violation(self, x: Pair) -> Array:
+        """Returns the largest error of V's sums, of its norm and of `Q.T @ Q`."""
+        v, q = self._pair("x", x)
+        errors = (
+            abs(v.sum(0)).max() * self.n**-0.5,
+            abs((v**2).sum() / (self.k - 1) - 1),
+            maximum(abs(matmul(q.T, q) - jnp.eye(self.rank, dtype=q.dtype))),
+        )
+        return maximum(jnp.stack(errors))
+
+    def _is_point(self, node: Any) -> bool:
+        pair = type(node) is tuple and len(node) == 2
+        return pair and all(map(eqx.is_array, node))
+
+    def _check_point(self, name: str, x: Any) -> None:
+        self._pair(name, x)
+
+
+@eqx.filter_jit
+def _retract(v: Array, q: Array, k: int) -> Pair:
+    v = v - v.mean(0)
+    return v * ((k - 1) ** 0.5 / safe_norm(v)), polar_factor(q)
+
+
+@eqx.filter_jit
+def _random_point(key: Array, n: int, k: int, rank: int) -> Pair:
+    members = jax.nn.one_hot(jax.random.permutation(key, n) % rank, rank)
+    sizes = members.sum(0)
+    # A reflection completes the first row, which is sqrt(sizes / n).
+    normal = jnp.sqrt(sizes / n).at[0].add(1)
+    q = jnp.outer(normal, normal) / normal[0] - jnp.eye(rank)
+    scale = ((k - 1) / (rank - 1)) ** 0.5
+    return scale * matmul(members / jnp.sqrt(sizes), q[1:].T), q
+
+
+def barrier_objective(
+    x: Pair, manifold: KMeansManifold, data: Array, barrier: Array
+) -> Array:
+    """Returns the relaxed inertia less a constant, or NaN unless U is positive."""
+    explained = (matmul(data.T, x[0]) ** 2).sum()
+    return -explained - barrier * jnp.log(manifold.factor(x)).sum()
+
+
+def _skew_basis(r: int) -> np.ndarray:
+    rows, columns = np.triu_indices(r, 1)
+    basis = np.zeros((len(rows), r, r))
+    basis[np.arange(len(rows)), rows, columns] = 0.5**0.5
+    return basis - basis.transpose(0, 2, 1)
+
+
+def shifted_solver(
+    x: Pair, manifold: KMeansManifold, data: Array, barrier: Array
+) -> Callable[[Array, Pair], tuple[Pair, Array]]:
+    """Returns `solve(shift, b)`, as `riemannian_minimize` describes it.
+
+    The Hessian is block diagonal, with a block for each point, but for a border of low
+    rank: the rotations of Q, the data and the constraints on V. Steps in V are written
+    as steps in U, where a block is a diagonal matrix restricted to the complement of
+    Q's first row. Its inverse and its inertia then have closed forms.
+    """
+    (v, q), u = x, manifold.factor(x)
+    (n, r), first, rest = u.shape, q[0], q[1:]
+    slope, curvature = -barrier / u, barrier / u**2
+    whole = jnp.hstack([jnp.full((n, 1), n**-0.5, v.dtype), v])
+    in_u = matmul(v, rest)
+    radial = (slope * in_u).sum() - 2 * (matmul(data.T, v) ** 2).sum()
+    radial /= manifold.k - 1
+
+    basis = jnp.asarray(_skew_basis(r), v.dtype)
+    rotations, count = basis @ q, len(basis)
+    moves = jnp.einsum("ij,ajk->ika", whole, rotations)
+    coupling = curvature[..., None] * moves
+    corner = jnp.einsum("ika,ikb->ab", coupling, moves)
+    corner += symmetric(jnp.einsum("ik,aij,bjk->ab", whole.T @ slope, basis, rotations))
+    coupling += jnp.einsum("il,aml,mk->ika", slope, rotations[:, 1:], rest)
+    features = jnp.hstack([2**0.5 * data, whole[:, :1]])
+    constraints = jnp.einsum("ij,mk->ikjm", features, rest).reshape(n, r, -1)
+    border = jnp.concatenate([coupling, constraints, in_u[..., None]], axis=2)
+    size = border.shape[2]
+    on_data = (np.arange(size) >= count) & (np.arange(size) < size - r)
+    corner = jnp.pad(corner, (0, size - count)) + jnp.diag(on_data.astype(v.dtype))
+
+    def solve_fn(shift: Array, b: Pair) -> tuple[Pair, Array]:
+        inverted = 1 / (curvature - radial + shift)
+        first_solved = inverted * first
+        pivots = (first_solved * first).sum(1)
+
+        def solve_blocks(columns: Array) -> Array:
+            along = (first_solved[..., None] * columns).sum(1) / pivots[:, None]
+            return (
+                inverted[..., None] * columns - first_solved[..., None] * along[:, None]
+            )
+
+        solved = solve_blocks(border).reshape(-1, size)
+        gram = symmetric(matmul(border.reshape(-1, size).T, solved))
+        shifted = corner + shift * jnp.diag((np.arange(size) < count).astype(v.dtype))
+        scale = (abs(jnp.diag(shifted)) + abs(jnp.diag(gram))) ** -0.5
+        values, vectors = eigh(scale[:, None] * (shifted - gram) * scale)
+        vectors = scale[:, None] * vectors
+
+        b_u = matmul(b[0], rest)
+        b_rotations = jnp.pad((rotations * b[1]).sum((1, 2)), (0, size - count))
+        z = vectors @ ((b_rotations - b_u.ravel() @ solved) @ vectors / values)
+        step = solve_blocks(b_u[..., None])[..., 0] - (solved @ z).reshape(n, r)
+        negative = (inverted < 0).sum() - (pivots < 0).sum() + (values < 0).sum()
+        pair = matmul(step, rest.T), jnp.tensordot(z[:count], rotations, 1)
+        return manifold.project(x, pair), negative == r
+
+    return solve_fn
 
 
 def manifold_kmeans(
@@ -139,178 +519,16 @@ def manifold_kmeans(
     if d == 0:
         raise ValueError(f"points must have a column, got shape {points.shape}.")
     manifold = KMeansManifold(n, k, rank=rank)
-    if num_components is not None:
-        d = min(checks.count("num_components", num_components, 1), d)
     if jax.dtypes.canonicalize_dtype(jnp.float64) != jnp.float64:
         raise ValueError(
             "manifold_kmeans needs float64, as the barrier's curvature spans many "
             'magnitudes. Call jax.config.update("jax_enable_x64", True) first.'
         )
-    if barrier is not None:
-        barrier = jnp.asarray(checks.scalar("barrier", barrier, ends="()"), float)
-    start = None
-    if init is not None:
-        checks.instance("init", init, KMeansSolution, "an earlier KMeansSolution")
-        start = jax.tree.map(
-            lambda x: x.astype(float), manifold._pair("init.x", init.x)
-        )
-        barrier = jnp.asarray(init.barrier, float) if barrier is None else barrier
-    return _cluster(
-        jnp.asarray(points, checks.float_dtype(points)),
-        manifold,
-        checks.key(key),
-        start,
-        barrier,
-        checks.tolerances(1e-7 if rtol is None else rtol, None, jnp.float64)[0],
-        d,
-        checks.flag("polish", polish),
-        **checks.loop_options(max_steps, history, progress),
-    )
-
-
-class _State(NamedTuple):
-    newton: _cubic.CubicState
-    barrier: Array
-    second_order: Array
-    blurred: Array  # at a stationary point, whether the barrier hides the clusters
-    labels: Array  # from the last examination
-    steps: Array
-
-
-def _round(u: Array, k: int, key: Array) -> Array:
-    values, vectors = eigh(matmul(u.T, u))
-    leading = matmul(u, vectors[:, :k]) / jnp.sqrt(jnp.maximum(values[:k], 1e-12))
-    return kmeans(leading, k, key).labels
-
-
-def _cheapest_merger(clusters: Clusters) -> Array:
-    """Returns the least rise of the inertia from joining two clusters."""
-    centers, k = clusters.centers, len(clusters.centers)
-    sizes = jax.nn.one_hot(clusters.labels, k).sum(0)
-    weights = ratio(jnp.outer(sizes, sizes), sizes[:, None] + sizes)
-    costs = weights * ((centers[:, None] - centers) ** 2).sum(2)
-    return jnp.where(jnp.eye(k, dtype=bool), jnp.inf, costs).min()
-
-
-@eqx.filter_jit
-def _cluster(
-    given: Array,
-    manifold: KMeansManifold,
-    key: Array,
-    start: Pair | None,
-    barrier: Array | None,
-    rtol: Array,
-    components: int,
-    polish: bool,
-    **options: Any,
-) -> KMeansSolution:
-    given, start, barrier, rtol = refuse_derivative(
-        (given, start, barrier, rtol), "manifold_kmeans has no derivative."
-    )
-    points, k, entries = given.astype(float), manifold.k, manifold.n * manifold.rank
-    data = points - points[0]
-    data -= data.mean(0)
-    if components < data.shape[1]:
-        unit = ratio(data, safe_norm(data))
-        data = matmul(data, eigh(matmul(unit.T, unit))[1][:, :components])
-    size = safe_norm(data)
-    data, total = ratio(data, size), jnp.where(size == 0, 1, size**2)
-    barrier = jnp.asarray(_BLUR / entries) if barrier is None else barrier / total
-    start_key, key = jax.random.split(key)
-    x, as_tree = ravel_pytree(
-        manifold.random_point(start_key)
-        if start is None
-        else manifold.retract(start, jax.tree.map(jnp.zeros_like, start))
-    )
-    status = first_status(
-        (~all_finite(points, barrier, rtol), Status.NON_FINITE),
-        ((barrier <= 0) | (rtol < 0), Status.INVALID_INPUT),
-    )
-
-    def problem_at(barrier: Array) -> Problem:
-        return Problem(objective, (manifold, data, barrier), manifold, as_tree)
-
-    def relaxed(x: Array) -> Array:
-        return (data**2).sum() - (matmul(data.T, as_tree(x)[0]) ** 2).sum()
-
-    def scale(barrier: Array) -> Array:
-        return jnp.minimum(barrier * entries / _BLUR, 1)
-
-    def residual(state: _State) -> Array:
-        return safe_norm(state.newton.point.gradient) / scale(state.barrier)
-
-    def settled(state: _State) -> Array:
-        # From a solution no step gains anything, so a stall counts too.
-        return (residual(state) <= rtol) | state.newton.stalled
-
-    def examine(state: _State) -> _State:
-        point, problem = state.newton.point, problem_at(state.barrier)
-        solve = flat_solver(problem, point, shifted_solver)
-        definite = solve(1e-6 * scale(state.barrier), point.gradient)[1]
-        labels = _round(manifold.factor(as_tree(point.x)), k, key)
-        found = lloyd(data, clusters_of(data, labels, k).centers)
-        blurred = relaxed(point.x) - found.inertia > _cheapest_merger(found) / 2
-        # Labels that leave no inertia are the best, however blurred U is.
-        blurred &= (definite | state.newton.stalled) & (found.inertia > 1e-28)
-        blurred &= settled(state)
-        second_order = definite & (residual(state) <= rtol)
-        return state._replace(second_order=second_order, blurred=blurred, labels=labels)
-
-    def can_sharpen(state: _State) -> Array:
-        return state.blurred & (state.barrier * entries > _LEAST_BLUR)
-
-    def step(state: _State) -> _State:
-        barrier = jnp.where(state.blurred, state.barrier / 5, state.barrier)
-        problem, newton = problem_at(barrier), state.newton
-        point = lax.cond(
-            state.blurred, problem.start, lambda _: newton.point, newton.point.x
-        )
-        solve = flat_solver(problem, point, shifted_solver)
-        newton = _cubic.cubic_step(problem, newton._replace(point=point), solve)
-        state = _State(newton, barrier, no, no, state.labels, state.steps + 1)
-        state = vary_like(state, newton)
-        # Rounding the last iterate here spares compiling it a second time.
-        due = settled(state) | (state.steps == options["max_steps"])
-        return lax.cond(due, examine, lambda state: state, state)
-
-    def report(state: _State) -> Report:
-        passed = state.second_order & ~state.blurred
-        stuck = (state.newton.stalled | state.blurred) & ~can_sharpen(state)
-        own = first_status((status != RUNNING, status), (stuck, Status.STALLED))
-        x = state.newton.point.x
-        kept = x, state.barrier, state.second_order, state.labels
-        tolerance = jnp.where(passed, rtol, -1)
-        return Report(kept, total * relaxed(x), residual(state), tolerance, own)
-
-    no = jnp.array(False)
-    point = problem_at(barrier).start(vary_like(x, data, barrier, key, rtol))
-    labels = manifold.factor(as_tree(x))[:, :k].argmax(1).astype(jnp.int32)
-    newton = _cubic.start(point, jnp.ones(()))
-    first = _State(newton, barrier, no, no, labels, jnp.int32(0))
-    first = vary_like(first, first)
-    found, _ = iterate(
-        step, report, first, name="manifold_kmeans", best_by="last", **options
-    )
-    x, last_barrier, second_order, labels = found.x
-    memberships = manifold.factor(as_tree(x))
-    if options["max_steps"] == 0:
-        labels = _round(memberships, k, key)
-    rounded = clusters_of(points, labels, k)
-    final = lloyd(points, rounded.centers) if polish else rounded
-    solution = KMeansSolution(
-        as_tree(x),
-        final.inertia,
-        found.status,
-        found.steps,
-        found.residual,
-        found.history,
-        final.labels,
-        final.centers,
-        memberships,
-        rounded.inertia,
-        last_barrier * total,
-        second_order,
-    )
+    components = d if num_components is None else num_components
+    newton = CubicKMeans(manifold, components, max_steps, polish, barrier, rtol)
+    dtype = checks.float_dtype(points)
+    problem = _Points(jnp.asarray(points, dtype), checks.key(key))
+    found = solve(newton, problem, init, max_steps, history, progress)
     return jax.tree.map(
-        lambda x: x.astype(given.dtype) if eqx.is_inexact_array(x) else x, solution
+        lambda x: x.astype(dtype) if eqx.is_inexact_array(x) else x, found
     )

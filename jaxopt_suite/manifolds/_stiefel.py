@@ -10,8 +10,13 @@ from jax.typing import ArrayLike
 
 from jaxopt_suite._core import Manifold, checks
 from jaxopt_suite._numerics import matmul, maximum
-from jaxopt_suite.manifolds._arguments import matrices
-from jaxopt_suite.manifolds._factors import inverse, polar_factor, q_factor, symmetric
+from jaxopt_suite.manifolds._matrices import (
+    inverse,
+    matrices,
+    polar_factor,
+    q_factor,
+    symmetric,
+)
 
 Retraction = Literal["polar", "qr", "cayley"]
 

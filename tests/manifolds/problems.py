@@ -1,24 +1,27 @@
 """Objectives, a user's own manifolds, and oracles in NumPy and CVXPY."""
 
 import jax
-import jax.numpy as jnp
 import numpy as np
+import optax
 
 from jaxopt_suite import manifolds
 
 
 class Sphere(manifolds.Manifold):
+    """Its points are any pytrees."""
+
     def project(self, x, v):
-        return v - (x @ v) * x
+        return optax.tree.add_scale(v, -self.inner(x, x, v), x)
 
     def retract(self, x, v):
-        return (x + v) / jnp.linalg.norm(x + v)
+        moved = optax.tree.add(x, v)
+        return jax.tree.map(lambda leaf: leaf / optax.tree.norm(moved), moved)
 
     def random_point(self, key):
         return self.retract(0, jax.random.normal(key, 4))
 
     def violation(self, x):
-        return abs(x @ x - 1)
+        return abs(self.inner(x, x, x) - 1)
 
 
 def quadratic(x, matrix):

@@ -6,7 +6,7 @@ from jax.flatten_util import ravel_pytree
 
 from jaxopt_suite import Status, manifolds
 from jaxopt_suite._numerics import kmeans
-from jaxopt_suite.manifolds._kmeans_newton import objective, shifted_solver
+from jaxopt_suite.manifolds._kmeans import barrier_objective, shifted_solver
 from tests.support import assert_close
 
 RNG, KEY = np.random.default_rng(0), jax.random.key(0)
@@ -42,7 +42,9 @@ def test_the_structured_solve_is_the_dense_one():
     def pulled_back(coordinates):
         dv, dq = as_tree(basis @ coordinates)
         moved = (v + dv) * (2 / ((v + dv) ** 2).sum()) ** 0.5
-        return objective((moved, q + dq + dq @ q.T @ dq / 2), manifold, data, 0.1)
+        return barrier_objective(
+            (moved, q + dq + dq @ q.T @ dq / 2), manifold, data, 0.1
+        )
 
     hessian = np.asarray(jax.jit(jax.hessian(pulled_back))(np.zeros(basis.shape[1])))
     lowest, b = np.linalg.eigvalsh(hessian)[0], RNG.normal(size=flat.size)

@@ -1,10 +1,11 @@
+import equinox as eqx
 import jax
 import numpy as np
 import optax
 import pytest
 
 from jaxopt_suite import Status, manifolds, optimizers
-from jaxopt_suite.manifolds._problem import arbitrary
+from jaxopt_suite._numerics import probes
 from tests.fuzz.families.manifolds import SphereAndSpace
 from tests.manifolds import problems
 from tests.support import assert_close
@@ -124,6 +125,14 @@ def test_riemannian_sgd_trains_a_weight_norm_factor_and_keeps_it_orthonormal():
     assert_close(x.T @ x, np.eye(3))
 
 
+def test_an_unfiltered_model_is_a_start():
+    model = eqx.nn.MLP(2, "scalar", 2, 0, key=jax.random.key(0))
+    found = manifolds.riemannian_minimize(
+        lambda model: model(np.float32([2, 2])), problems.Sphere(), model
+    )
+    assert_close(found.check().x(np.float32([2, 2])), -3)
+
+
 def test_wrong_points_are_refused():
     stiefel = manifolds.Stiefel(100, 50)
     with pytest.raises(ValueError, match=r"x0 must have shape \(100, 50\)"):
@@ -144,7 +153,7 @@ def test_no_start_shares_its_directions_with_the_stopping_tests_probe():
 
     starts = (
         stiefel.random_point(jax.random.key(0)).tolist(),
-        arbitrary(np.ones((10, 2), "f4")),
+        probes(1, np.ones(20, "f4")).reshape(10, 2),
     )
     for start in starts:
         assert_close(manifolds.riemannian_minimize(f, stiefel, start).check().value, 1)

@@ -108,6 +108,7 @@ CASES = [
         integers=("z",),
         wrong={"z": np.ones(3), "upper": np.ones(2), "method": "sinkhorn", "init": 1},
         bounds=("upper",),
+        tolerances=("rtol",),
         loss=sines,
         wrt=("z", "row_sums", "upper"),
         padded=with_empty_row,
@@ -132,6 +133,7 @@ CASES = [
         loss=sines,
         wrt=(),
         is_optimal=is_least_squares,
+        settings={"learning_rate": 0.0},
         rescaled=lambda data, factor: (
             data | {name: data[name] * factor**0.5 for name in ("operator", "y")}
         ),

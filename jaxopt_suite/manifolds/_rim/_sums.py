@@ -2,19 +2,23 @@
 
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
 from jaxopt_suite._core import Status, checks, first_status
-from jaxopt_suite._numerics import maximum
-from jaxopt_suite.manifolds._arguments import ratio
+from jaxopt_suite._numerics import maximum, ratio
+
+# The default tolerance is eps to this power: a retraction must land well within the
+# sqrt(eps) at which a point counts as feasible.
+RTOL_POWER = 2 / 3
 
 
-def accuracy(dtype: DTypeLike) -> float:
+def column_rtol(dtype: DTypeLike) -> float:
     """The relative error that a projection leaves in a column's sum, by default."""
-    return float(jnp.finfo(dtype).eps) ** (2 / 3)
+    return float(jnp.finfo(dtype).eps) ** RTOL_POWER
 
 
 class Sums(NamedTuple):
@@ -35,7 +39,7 @@ class Sums(NamedTuple):
     def status(self) -> Array:
         """Returns `RUNNING` if some matrix has these sums, and otherwise the reason."""
         unknown = jnp.isnan(self.lower).any() | jnp.isnan(self.upper).any()
-        conflicts = _conflicts(self, accuracy(self.rows.dtype), jnp)
+        conflicts = _conflicts(self, column_rtol(self.rows.dtype), jnp)
         return first_status(
             (unknown | ~jnp.isfinite(self.rows).all(), Status.NON_FINITE),
             (jnp.stack(conflicts).any(), Status.INFEASIBLE),
@@ -56,15 +60,15 @@ class Sums(NamedTuple):
         return jnp.maximum(by_row.max(), maximum(outside / self.column_scale(columns)))
 
 
-def _conflicts(sums: Any, accuracy: float, xp: Any) -> list[Any]:
+def _conflicts(sums: Any, rtol: float, xp: Any) -> list[Any]:
     rows, lower, upper = sums
     lower = xp.maximum(lower, 0)
     # Sums that agree but for rounding leave an error that a projection tolerates.
     return [
         (rows < 0).any(),
         (lower > upper).any(),
-        lower.sum() > rows.sum() * (1 + accuracy / 2),
-        upper.sum() < rows.sum() * (1 - accuracy / 2),
+        lower.sum() > rows.sum() * (1 + rtol / 2),
+        upper.sum() < rows.sum() * (1 - rtol / 2),
     ]
 
 
@@ -98,9 +102,22 @@ def read_sums(n: int, c: int, row_sums: Any, lower: Any, upper: Any) -> Sums:
                 f"upper must add up to at least the rows' total of {total}, got "
                 f"{high.sum():.9g}",
             )
-            level = accuracy(checks.float_dtype(*arrays))
+            level = column_rtol(checks.float_dtype(*arrays))
             conflicts = _conflicts((rows, low, high), level, np)
         for reason, conflict in zip(reasons, conflicts, strict=True):
             if conflict:
                 raise ValueError(f"No matrix meets these sums: {reason}.")
     return Sums(*map(jnp.broadcast_to, arrays, sizes))
+
+
+def centred_rows(given: Any, z: Array) -> Array:
+    """Returns z or, if it was rounded from `given`, that less each row's largest entry.
+
+    A projection onto given row sums ignores such a shift.
+    """
+    traced = any(isinstance(x, jax.Array) for x in jax.tree.leaves(given))
+    known = None if traced else np.asarray(given)
+    if known is None or known.dtype == z.dtype:
+        return z
+    with np.errstate(invalid="ignore", over="ignore"):
+        return jnp.asarray(known.astype(float) - known.max(1, keepdims=True), z.dtype)

@@ -1,4 +1,4 @@
-"""Factorizations that are safe under `vmap`, with derivatives of every order.
+"""The manifolds' check of a matrix, and factorizations with derivatives of every order.
 
 JAX's own derivative of the SVD is NaN where singular values repeat, as they do at every
 orthonormal matrix.
@@ -11,8 +11,17 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxopt_suite._core import keep_rule, lapack
+from jaxopt_suite._core import checks, keep_rule, lapack
 from jaxopt_suite._numerics import eigh, matmul
+
+
+def matrices(shape: tuple[int, int], **named: Any) -> list[Array]:
+    """Accepts matrices of a manifold's shape, and returns them in one float dtype."""
+    arrays = [checks.real_array(name, value) for name, value in named.items()]
+    for name, array in zip(named, arrays, strict=True):
+        checks.shape(name, array, *shape, because="to match the manifold")
+    dtype = checks.float_dtype(*arrays)
+    return [jnp.asarray(array, dtype) for array in arrays]
 
 
 def symmetric(matrix: Array) -> Array:
@@ -58,13 +67,13 @@ def _polar_change(z: Array, q: Array, change: Array) -> Array:
         rotated = matmul(basis.T, matmul(b, basis)) / (values[:, None] + values)
         return matmul(basis, matmul(rotated, basis.T))
 
-    turn = lax.custom_linear_solve(
+    rotation = lax.custom_linear_solve(
         lambda x: matmul(stretch, x) + matmul(x, stretch),
         along - along.T,
         solve,
         symmetric=True,
     )
-    return matmul(q, turn) + matmul(change - matmul(q, along), inverse(stretch))
+    return matmul(q, rotation) + matmul(change - matmul(q, along), inverse(stretch))
 
 
 def _qr(z: Array) -> Array:

@@ -1,17 +1,15 @@
 """Total-variation denoising that keeps an image's row and column sums."""
 
-from typing import Any
-
 import equinox as eqx
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxopt_suite._core import checks, refuse_derivative
-from jaxopt_suite._kernels import Backend, Engine, choose_engine, vary_like
+from jaxopt_suite._core import checks, fori_loop, refuse_derivative
+from jaxopt_suite._kernels import Backend, Engine, choose_engine
 from jaxopt_suite._numerics import all_finite
-from jaxopt_suite.manifolds._rim_dual import Projection
-from jaxopt_suite.manifolds._rim_sums import Sums
+from jaxopt_suite.manifolds._rim._method import Projection
+from jaxopt_suite.manifolds._rim._sums import Sums
 
 
 def rim_denoise(
@@ -34,7 +32,7 @@ def rim_denoise(
         image: Of shape (height, width) or (height, width, channels). The defaults suit
             pixels from 0 to 1.
         weight: The strength of the smoothing, about the noise's deviation.
-        slack: The share by which a column's sum may change.
+        slack: The fraction by which a column's sum may change.
         width: Differences below this count as squares, and larger ones by their size.
         num_steps: The number of steps. Each shrinks the error by about
             `1 - sqrt(width / (8 * weight))`.
@@ -92,15 +90,15 @@ def _channel(
             total -= weight * jnp.diff(slopes, axis=axis, prepend=0, append=0)
         return total
 
-    def step(_: Array, carry: Any) -> tuple[Array, Array, Array]:
+    def step(_: Array, carry: tuple[Array, ...]) -> tuple[Array, Array, Array]:
         x, previous, w = carry
-        ahead = x + momentum * (x - previous)
-        projection = Projection(ahead - gradient(ahead) / smoothness, sums, engine)
+        y = x + momentum * (x - previous)
+        projection = Projection(y - gradient(y) / smoothness, sums, engine)
         dual = projection.solve(w=w)
         return projection.matrix(dual), x, dual.w
 
-    start = vary_like((image, image, jnp.zeros_like(columns)), image)
-    return jnp.where(valid, lax.fori_loop(0, num_steps, step, start)[0], jnp.nan)
+    x, _, _ = fori_loop(0, num_steps, step, (image, image, jnp.zeros_like(columns)))
+    return jnp.where(valid, x, jnp.nan)
 
 
 @eqx.filter_jit

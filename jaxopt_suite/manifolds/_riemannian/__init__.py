@@ -1,0 +1,1 @@
+"""Descent on any manifold. `_method` has the four steps."""

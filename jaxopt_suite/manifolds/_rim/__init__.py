@@ -1,0 +1,1 @@
+"""The relaxed indicator matrix manifold, and its uses. `_method` defines it."""
