@@ -109,6 +109,12 @@ def float_dtype(*arrays: Array | None) -> np.dtype:
     return np.dtype(jax.dtypes.canonicalize_dtype(np.float64 if wide else np.float32))
 
 
+def floats(**named: Any) -> list[Array]:
+    """Accepts real arrays by their names, and returns them in one float dtype."""
+    arrays = [real_array(name, value) for name, value in named.items()]
+    return [jnp.asarray(x, float_dtype(*arrays)) for x in arrays]
+
+
 def parameters(name: str, tree: Any, dtype: DTypeLike | None = None) -> tuple[Any, Any]:
     """Accepts a pytree of unknowns, and returns it in two parts for `eqx.combine`.
 
@@ -304,10 +310,11 @@ def tolerances(rtol: Any, atol: Any, dtype: DTypeLike) -> tuple[Array, Array]:
 
 
 def optimizer(name: str, value: Any) -> None:
-    """Accepts an optax optimizer."""
+    """Accepts an optax optimizer, also one in `optax.MultiSteps`."""
     import optax
 
-    instance(name, value, optax.GradientTransformation, "an optax optimizer")
+    kinds = optax.GradientTransformation, optax.MultiSteps
+    instance(name, value, kinds, "an optax optimizer")
 
 
 def linear_solver(value: Any) -> None:

@@ -32,7 +32,14 @@ from jaxopt_suite._numerics._line_search import (
     line_minimum,
 )
 from jaxopt_suite._numerics._min_norm import hull_weights, segment_weights
-from jaxopt_suite._numerics._norms import largest, maximum, ratio, safe_norm, summarize
+from jaxopt_suite._numerics._norms import (
+    largest,
+    maximum,
+    ratio,
+    safe_norm,
+    summarize,
+    unit,
+)
 from jaxopt_suite._numerics._orthogonal import newton_schulz, random_orthogonal
 from jaxopt_suite._numerics._poisson import solve_poisson
 from jaxopt_suite._numerics._probes import irregular, probes
@@ -107,5 +114,6 @@ __all__ = [
     "summarize",
     "times",
     "transposed_times",
+    "unit",
     "unit_images",
 ]

@@ -51,3 +51,9 @@ def safe_norm(x: Array, axis: Axis = None, *, keepdims: bool = False) -> Array:
 def ratio(top: Any, bottom: Array) -> Array:
     """Returns `top / bottom`, or 0 where `bottom` is 0, with a finite gradient."""
     return jnp.where(bottom == 0, 0, top / jnp.where(bottom == 0, 1, bottom))
+
+
+def unit(x: Array, axis: Axis = -1) -> Array:
+    """Scales to length 1 along an axis, and leaves a zero vector as it is."""
+    norm = safe_norm(x, axis, keepdims=True)
+    return x / jnp.where(norm == 0, 1, norm)
