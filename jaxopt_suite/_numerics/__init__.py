@@ -31,7 +31,6 @@ from jaxopt_suite._numerics._line_search import (
     backtrack,
     line_minimum,
 )
-from jaxopt_suite._numerics._min_norm import hull_weights, segment_weights
 from jaxopt_suite._numerics._norms import (
     largest,
     maximum,
@@ -40,10 +39,8 @@ from jaxopt_suite._numerics._norms import (
     summarize,
     unit,
 )
-from jaxopt_suite._numerics._orthogonal import newton_schulz, random_orthogonal
 from jaxopt_suite._numerics._poisson import solve_poisson
 from jaxopt_suite._numerics._probes import irregular, probes
-from jaxopt_suite._numerics._quantize import dequantize_rows, quantize_rows
 from jaxopt_suite._numerics._regret import RegretRule, advantages, proportional
 from jaxopt_suite._numerics._riccati import (
     factor_riccati,
@@ -77,13 +74,11 @@ __all__ = [
     "conjugate_residuals",
     "dct_makhoul",
     "dct_matrix",
-    "dequantize_rows",
     "descend",
     "draw",
     "eigh",
     "factor_riccati",
     "finite_or_zero",
-    "hull_weights",
     "idct_makhoul",
     "inverse_cholesky",
     "irregular",
@@ -98,14 +93,10 @@ __all__ = [
     "maximum",
     "method_for",
     "minibatch",
-    "newton_schulz",
     "probes",
     "proportional",
-    "quantize_rows",
-    "random_orthogonal",
     "ratio",
     "safe_norm",
-    "segment_weights",
     "shifted_solve",
     "singular_values",
     "solve_lower",

@@ -3,11 +3,26 @@
 Optax's Hungarian algorithm fails under `shard_map`, as its loops start from constants.
 """
 
-import jax.numpy as jnp
-from jax import Array, lax
+from typing import NamedTuple
 
-from jaxopt_suite._core import while_loop
-from jaxopt_suite._kernels import vary_like
+import jax.numpy as jnp
+from jax import Array
+
+from jaxopt_suite._core import fori_loop, while_loop
+
+
+class _Dijkstra(NamedTuple):
+    """A search for the shortest augmenting path, over the columns."""
+
+    column: Array  # the nearest one that is not done
+    distances: Array
+    parents: Array
+    done: Array
+
+
+class _Path(NamedTuple):
+    column: Array
+    owners: Array  # each column's row, or -1
 
 
 def assignment(costs: Array) -> Array:
@@ -19,7 +34,7 @@ def assignment(costs: Array) -> Array:
     def add_row(row: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
         owners, prices = carry
 
-        def settle(search: tuple[Array, ...]) -> tuple[Array, ...]:
+        def relax(search: _Dijkstra) -> _Dijkstra:
             column, distances, parents, done = search
             done = done.at[column].set(True)
             reduced = costs[owners[column]] - prices
@@ -27,21 +42,23 @@ def assignment(costs: Array) -> Array:
             shorter = (through < distances) & ~done
             distances = jnp.where(shorter, through, distances)
             nearest = jnp.argmin(jnp.where(done, jnp.inf, distances)).astype(jnp.int32)
-            return nearest, distances, jnp.where(shorter, column, parents), done
+            parents = jnp.where(shorter, column, parents)
+            return _Dijkstra(nearest, distances, parents, done)
 
         direct = costs[row] - prices
-        search = jnp.argmin(direct).astype(jnp.int32), direct, free, jnp.zeros(n, bool)
+        nearest = jnp.argmin(direct).astype(jnp.int32)
+        first = _Dijkstra(nearest, direct, free, jnp.zeros(n, bool))
         end, distances, parents, done = while_loop(
-            lambda search: owners[search[0]] >= 0, settle, search
+            lambda search: owners[search.column] >= 0, relax, first
         )
 
-        def hand_on(path: tuple[Array, Array]) -> tuple[Array, Array]:
-            parent = parents[path[0]]
-            heir = jnp.where(parent < 0, row.astype(jnp.int32), owners[parent])
-            return parent, path[1].at[path[0]].set(heir)
+        def augment(path: _Path) -> _Path:
+            parent = parents[path.column]
+            owner = jnp.where(parent < 0, row.astype(jnp.int32), owners[parent])
+            return _Path(parent, path.owners.at[path.column].set(owner))
 
-        moved = lax.while_loop(lambda path: path[0] >= 0, hand_on, (end, owners))[1]
-        return moved, prices + jnp.where(done, distances - distances[end], 0)
+        path = while_loop(lambda path: path.column >= 0, augment, _Path(end, owners))
+        return path.owners, prices + jnp.where(done, distances - distances[end], 0)
 
-    start = vary_like((free, jnp.zeros(n, costs.dtype)), costs)
-    return jnp.argsort(lax.fori_loop(0, n, add_row, start)[0])
+    owners, _ = fori_loop(0, n, add_row, (free, jnp.zeros(n, costs.dtype)))
+    return jnp.argsort(owners)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxopt_suite._kernels import vary_like
+from jaxopt_suite._core import fori_loop, scan
 from jaxopt_suite._numerics._bisection import least_level
 
 # Fractional entries that are rounded between two draws of random numbers.
@@ -66,9 +66,9 @@ class Budget(NamedTuple):
         left = self.limits - leading.sum() - rest
         return jnp.where(rest > 0, left * (1 - jnp.sign(left) * info.eps), left)
 
-    def _threshold(self, taken_fn: Callable[[Array], Array], like: Array) -> Array:
+    def _threshold(self, taken_fn: Callable[[Array], Array]) -> Array:
         """Returns each group's least level at which `taken_fn` is affordable."""
-        zeros = vary_like(jnp.zeros(self.limits.shape, self.limits.dtype), like, self)
+        zeros = jnp.zeros(self.limits.shape, self.limits.dtype)
         return least_level(
             lambda level: self.spent(taken_fn(self.each(level))) > self.limits, zeros
         )
@@ -76,7 +76,7 @@ class Budget(NamedTuple):
     def project(self, z: Array) -> Array:
         """Returns the nearest point, from the feasible side."""
         fixed, point = jax.tree.map(lax.stop_gradient, (self, z))
-        level = fixed._threshold(lambda t: jnp.clip(point - t * fixed.prices, 0, 1), z)
+        level = fixed._threshold(lambda t: jnp.clip(point - t * fixed.prices, 0, 1))
         moved = z - self.each(level) * self.prices
         inside = (moved > 0) & (moved < 1)
         x = jnp.where(inside, moved, moved >= 1)
@@ -92,7 +92,7 @@ class Budget(NamedTuple):
         fixed, gains = jax.tree.map(lax.stop_gradient, (self, gains))
         # The barrier keeps one rounding of the ratios for all comparisons.
         ratios = lax.optimization_barrier(jnp.where(gains > 0, gains / fixed.prices, 0))
-        level = self.each(fixed._threshold(lambda t: ratios > t, ratios))
+        level = self.each(fixed._threshold(lambda t: ratios > t))
         return ratios > level, (ratios == level) & (level > 0)
 
     def best_subset(self, gains: Array) -> Array:
@@ -104,8 +104,8 @@ class Budget(NamedTuple):
         whole, tied = self._ranked(gains)
         wanted = self.spent(tied)
         left = jnp.where(wanted > 0, self.limits - self.spent(whole), 0)
-        share = left / jnp.where(wanted > 0, wanted, 1)
-        return whole + tied * self.each(jnp.where(share > 1, 1, share))
+        fraction = left / jnp.where(wanted > 0, wanted, 1)
+        return whole + tied * self.each(jnp.where(fraction > 1, 1, fraction))
 
     def round(self, x: Array, key: Array, count: int) -> Array:
         """Returns `count` feasible masks, by pipage rounding of a feasible x."""
@@ -113,67 +113,72 @@ class Budget(NamedTuple):
         costs = jnp.broadcast_to(self.prices, n).astype(x.dtype)
         groups = jnp.zeros(n, jnp.int32) if self.groups is None else self.groups
         whole = (x >= 1 - snap) | (x > snap) & (costs == 0)
-        open_ = (x > snap) & ~whole
+        fractional = (x > snap) & ~whole
         order = jnp.arange(n) if self.groups is None else jnp.argsort(groups)
-        # The queue ends with n, which is no entry, and settles the last one held.
-        places = jnp.where(open_[order], jnp.cumsum(open_[order]) - 1, n + _BLOCK)
+        # The queue ends with n, which is no entry, and rounds the last pending one.
+        places = jnp.where(
+            fractional[order], jnp.cumsum(fractional[order]) - 1, n + _BLOCK
+        )
         queue = jnp.full(n + _BLOCK, n, jnp.int32)
         queue = queue.at[places].set(order.astype(jnp.int32), mode="drop")
-        room, lanes = self.spare(whole), jnp.arange(count)
+        slack, lanes = self.spare(whole), jnp.arange(count)
 
-        def block(i: Array, carry: tuple[Array, _Held]) -> tuple[Array, _Held]:
+        def block(i: Array, carry: tuple[Array, _Pending]) -> tuple[Array, _Pending]:
+            masks, pending = carry
             items = lax.dynamic_slice_in_dim(queue, i * _BLOCK, _BLOCK)
             group = groups.at[items].get(mode="fill", fill_value=-1).astype(jnp.int32)
             cost = costs.at[items].get(mode="fill", fill_value=0)
             draws = jax.random.uniform(
                 jax.random.fold_in(key, i), (_BLOCK, count), x.dtype
             )
-            coming = items, cost * x[items], cost, group, room[group], draws
-            held, taken = lax.scan(_pair, carry[1], coming)
+            coming = items, cost * x[items], cost, group, slack[group], draws
+            pending, taken = scan(_pair, pending, coming)
             taken = jnp.where(taken < 0, n, taken)
-            return carry[0].at[lanes, taken].set(True, mode="drop"), held
+            return masks.at[lanes, taken].set(True, mode="drop"), pending
 
         zero = jnp.zeros(count, x.dtype)
-        held = _Held(jnp.full(count, -1, jnp.int32), zero, zero, jnp.int32(-1), zero)
-        carry = vary_like((jnp.tile(whole, (count, 1)), held), x, self, key)
-        masks = lax.fori_loop(0, open_.sum() // _BLOCK + 1, block, carry)[0]
+        pending = _Pending(
+            jnp.full(count, -1, jnp.int32), zero, zero, jnp.int32(-1), zero
+        )
+        start = jnp.tile(whole, (count, 1)), pending
+        masks, _ = fori_loop(0, fractional.sum() // _BLOCK + 1, block, start)
         if self.costs is None:
-            return masks & (self.each(room) >= 0)
+            return masks & (self.each(slack) >= 0)
         fits = lax.map(lambda mask: self.spare(mask)[0] >= 0, masks)
-        return jnp.where(fits[:, None], masks, whole & (room[0] >= 0))
+        return jnp.where(fits[:, None], masks, whole & (slack[0] >= 0))
 
 
-class _Held(NamedTuple):
+class _Pending(NamedTuple):
     """The one fractional entry that each rounding carries along."""
 
     item: Array
     mass: Array  # its cost times its fraction
     cost: Array
     group: Array
-    room: Array  # what the group has left
+    slack: Array  # what the group has left
 
 
-def _pair(held: _Held, coming: tuple[Array, ...]) -> tuple[_Held, Array]:
+def _pair(pending: _Pending, coming: tuple[Array, ...]) -> tuple[_Pending, Array]:
     """Moves mass between two entries until one is 0 or 1. Gives a 1's index, or -1."""
-    item, mass, cost, group, room, draw = coming
-    up = jnp.minimum(held.cost - held.mass, mass)
-    down = jnp.minimum(held.mass, cost - mass)
+    item, mass, cost, group, slack, draw = coming
+    up = jnp.minimum(pending.cost - pending.mass, mass)
+    down = jnp.minimum(pending.mass, cost - mass)
     rises = draw * (up + down) < down
-    total = held.mass + mass
-    receiver = jnp.where(rises, held.cost, cost)
+    total = pending.mass + mass
+    receiver = jnp.where(rises, pending.cost, cost)
     filled = total >= receiver
     stays = rises != filled
-    # A new group settles the entry held, on its own.
-    same = group == held.group
-    settled = jnp.where(same & ~rises, item, held.item)
-    price = jnp.where(same, receiver, held.cost)
-    taken = jnp.where(same, filled, draw * held.cost < held.mass)
-    taken &= (price <= held.room) & (held.group >= 0)
-    following = _Held(
-        jnp.where(same & stays, held.item, item),
+    # A new group rounds the pending entry on its own.
+    same = group == pending.group
+    settled = jnp.where(same & ~rises, item, pending.item)
+    price = jnp.where(same, receiver, pending.cost)
+    taken = jnp.where(same, filled, draw * pending.cost < pending.mass)
+    taken &= (price <= pending.slack) & (pending.group >= 0)
+    following = _Pending(
+        jnp.where(same & stays, pending.item, item),
         jnp.where(same, total - filled * receiver, mass),
-        jnp.where(same & stays, held.cost, cost),
+        jnp.where(same & stays, pending.cost, cost),
         group,
-        jnp.where(same, held.room - taken * price, room),
+        jnp.where(same, pending.slack - taken * price, slack),
     )
     return following, jnp.where(taken, settled, -1)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxopt_suite._core import while_loop
+from jaxopt_suite._core import scan, while_loop
 from jaxopt_suite._numerics._linalg import matmul
 from jaxopt_suite._numerics._sampling import draw
 
@@ -17,6 +17,11 @@ class Clusters(NamedTuple):
     labels: Array
     centers: Array
     inertia: Array
+
+
+class _Lloyd(NamedTuple):
+    clusters: Clusters
+    improved: Array
 
 
 def _distances(points: Array, centers: Array) -> Array:
@@ -48,23 +53,23 @@ def _plus_plus(points: Array, k: int, key: Array) -> Array:
         return left[:, best], drawn[best]
 
     nearest = _distances(points, start[None])[:, 0]
-    others = lax.scan(add, nearest, jax.random.split(rest, k - 1))[1]
+    _, others = scan(add, nearest, jax.random.split(rest, k - 1))
     return jnp.concatenate([start[None], others])
 
 
 def lloyd(points: Array, centers: Array, max_steps: int = 300) -> Clusters:
     """Moves the centres until the inertia stops falling."""
 
-    def step(carry: tuple[Clusters, Array]) -> tuple[Clusters, Array]:
-        old, _ = carry
+    def step(run: _Lloyd) -> _Lloyd:
+        old = run.clusters
         labels = _distances(points, old.centers).argmin(1).astype(jnp.int32)
         new = clusters_of(points, labels, len(centers))
-        return new, new.inertia < old.inertia
+        return _Lloyd(new, new.inertia < old.inertia)
 
     labels = jnp.zeros(len(points), jnp.int32)
     start = Clusters(labels, centers, jnp.asarray(jnp.inf, points.dtype))
-    first = start, jnp.array(True)
-    return while_loop(lambda c: c[1], step, first, max_steps=max_steps)[0]
+    first = _Lloyd(start, jnp.array(True))
+    return while_loop(lambda x: x.improved, step, first, max_steps=max_steps).clusters
 
 
 def kmeans(

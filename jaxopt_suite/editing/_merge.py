@@ -142,8 +142,7 @@ def _largest(tasks: list[Array], density: Array) -> Array:
     def too_low(level: Array) -> Array:
         return sum((x > level).sum().astype(jnp.float32) for x in sizes) >= count
 
-    zero = jnp.zeros_like(count + sum(x.sum() for x in sizes), jnp.float32)
-    return least_level(too_low, zero)
+    return least_level(too_low, jnp.zeros((), jnp.float32))
 
 
 def _ties(models: list, scale: Array, density: Array) -> list[Array]:

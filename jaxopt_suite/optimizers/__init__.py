@@ -1,45 +1,45 @@
 """Optax transformations: complete optimizers, and the pieces to chain."""
 
-from jaxopt_suite.optimizers._cautious_aliases import (
+from jaxopt_suite.optimizers._cautious_decay import (
     adamw_cwd,
+    add_cautious_decayed_weights,
+    cautious_decay_share,
     lion_cwd,
     muon_cwd,
     sgd_cwd,
-)
-from jaxopt_suite.optimizers._cautious_decay import (
-    add_cautious_decayed_weights,
-    cautious_decay_share,
     with_cautious_weight_decay,
 )
-from jaxopt_suite.optimizers._dct_adam import dct_adamw, scale_by_dct_adam
-from jaxopt_suite.optimizers._demo import demo, scale_by_demo
-from jaxopt_suite.optimizers._demo_payload import (
+from jaxopt_suite.optimizers._demo._method import demo, scale_by_demo
+from jaxopt_suite.optimizers._demo._payload import (
     DemoPayload,
     demo_compress,
     demo_decompress,
     demo_payload_bytes,
 )
-from jaxopt_suite.optimizers._distillation import distillation_loss
-from jaxopt_suite.optimizers._dto import dto_kd, scale_by_dto
-from jaxopt_suite.optimizers._dto_amortized import dto_amortized, dto_weighted_loss
+from jaxopt_suite.optimizers._dto._losses import distillation_loss, multi_value_and_grad
+from jaxopt_suite.optimizers._dto._method import (
+    dto_amortized,
+    dto_kd,
+    dto_weighted_loss,
+    scale_by_dto,
+)
 from jaxopt_suite.optimizers._frank_wolfe import frank_wolfe, scale_by_frank_wolfe
 from jaxopt_suite.optimizers._gauss_newton import (
     gauss_newton,
     levenberg_marquardt,
     scale_by_gauss_newton,
 )
-from jaxopt_suite.optimizers._losses import multi_value_and_grad
 from jaxopt_suite.optimizers._o2nc import (
     derandomized_o2nc,
     restarted_sgdm,
     scale_by_o2nc,
 )
-from jaxopt_suite.optimizers._path_wise import scale_by_p_adam, scale_by_p_saga, scrapl
 from jaxopt_suite.optimizers._regret_matching import (
     regret_matching,
     scale_by_regret_matching,
 )
 from jaxopt_suite.optimizers._riemannian import riemannian_sgd, scale_by_retraction
+from jaxopt_suite.optimizers._scrapl import scale_by_p_adam, scale_by_p_saga, scrapl
 from jaxopt_suite.optimizers._sobolev import scale_by_sobolev
 from jaxopt_suite.optimizers._spectral import (
     empirical_ntk,
@@ -48,7 +48,8 @@ from jaxopt_suite.optimizers._spectral import (
 )
 from jaxopt_suite.optimizers._state_bytes import state_bytes
 from jaxopt_suite.optimizers._switch import switch_optimizer
-from jaxopt_suite.optimizers._trion import scale_by_trion, trion
+from jaxopt_suite.optimizers._trion._dct_adam import dct_adamw, scale_by_dct_adam
+from jaxopt_suite.optimizers._trion._method import scale_by_trion, trion
 
 __all__ = [
     "DemoPayload",

@@ -1,30 +1,39 @@
-"""Cautious weight decay: decay only where it agrees with the optimizer's step."""
+"""Cautious weight decay: decay only where it agrees with the optimizer's step.
 
-from typing import Any, NamedTuple
+"Cautious Weight Decay", ICLR 2026, OpenReview Gwe6gbGng5.
+
+With the optimizer's direction u, each coordinate of the parameters x takes the step
+
+    x <- x - learning_rate * (u + weight_decay * x * [u * x >= 0]).
+
+That is `_decay`. The optimizers at the end of the file put it into AdamW, Lion, SGD and
+Muon, and are called as optax's are.
+"""
+
+import functools
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
+from jax.typing import ArrayLike, DTypeLike
 
 from jaxopt_suite._core import checks
-from jaxopt_suite.optimizers._common import Mask, at_step, map_with_params, masked
+from jaxopt_suite.optimizers._common import (
+    Mask,
+    at_step,
+    keeping_dtypes,
+    map_with_params,
+    masked,
+    scale_by_rate,
+)
 
 
 class CautiousDecayState(NamedTuple):
     """The step count, for schedules."""
 
     count: Array
-
-
-def _inward(param: Array, *, finished: bool) -> Array:
-    """Returns the sign of an update that shrinks the parameter.
-
-    The gate multiplies by this and not by the parameter, as the product of two small
-    numbers would underflow to 0, and pass.
-    """
-    one = jnp.ones_like(param)
-    return jnp.where((param < 0) != finished, -one, one)
 
 
 def _decay(
@@ -52,15 +61,25 @@ def _decay(
 
         def decay(update: Any, param: Any) -> Array:
             sign = _inward(param, finished=finished)
-            pull = jnp.asarray(strength, jnp.result_type(update, param)) * abs(param)
+            amount = jnp.asarray(strength, jnp.result_type(update, param)) * abs(param)
             # With a second use of `update`, XLA's CPU backend would store Adam's
             # quotient in a temporary array, and the step would take twice as long.
             shrink = sign * update
-            return sign * (shrink + jnp.where(shrink >= 0, pull, 0))
+            return sign * (shrink + jnp.where(shrink >= 0, amount, 0))
 
         return map_with_params("cautious weight decay", decay, updates, params), state
 
     return masked(optax.GradientTransformationExtraArgs(init, update), mask)
+
+
+def _inward(param: Array, *, finished: bool) -> Array:
+    """Returns the sign of an update that shrinks the parameter.
+
+    The gate multiplies by this and not by the parameter, as the product of two small
+    numbers would underflow to 0, and pass.
+    """
+    one = jnp.ones_like(param)
+    return jnp.where((param < 0) != finished, -one, one)
 
 
 def add_cautious_decayed_weights(
@@ -115,7 +134,8 @@ def with_cautious_weight_decay(
     Args:
         inner: A complete optimizer with its own weight decay off. `optax.adamw` and
             `optax.lion` decay by default. It gets the extra arguments of `update`, and
-            is static for `inject_hyperparams`.
+            is static for `inject_hyperparams`. An `optax.MultiSteps` decays once for
+            each accumulated step.
         learning_rate: The rate or schedule that `inner` uses.
         weight_decay: The strength, or a schedule of it.
         mask: As for `add_cautious_decayed_weights`.
@@ -143,8 +163,31 @@ def with_cautious_weight_decay(
         return at_step(learning_rate, count) * at_step(weight_decay, count)
 
     scheduled = callable(learning_rate) or callable(weight_decay)
-    return optax.chain(
-        inner, _decay(rate if scheduled else rate(0), mask, finished=True)
+    decay = _decay(rate if scheduled else rate(0), mask, finished=True)
+    if isinstance(inner, optax.MultiSteps):
+        return _after_accumulation(inner, decay)
+    return optax.chain(inner, decay)
+
+
+def _after_accumulation(
+    inner: optax.MultiSteps, decay: optax.GradientTransformation
+) -> optax.GradientTransformationExtraArgs:
+    """Decays only when `inner` steps: its zero updates would open every gate."""
+
+    def update(
+        updates: optax.Updates, state: Any, params: Any = None, **extra_args: Any
+    ) -> tuple[optax.Updates, optax.OptState]:
+        inner_state, decay_state = state
+        updates, inner_state = inner.update(updates, inner_state, params, **extra_args)
+        updates, decay_state = optax.tree.where(
+            inner.has_updated(inner_state),
+            decay.update(updates, decay_state, params),
+            (updates, decay_state),
+        )
+        return updates, (inner_state, decay_state)
+
+    return optax.GradientTransformationExtraArgs(
+        lambda params: (inner.init(params), decay.init(params)), update
     )
 
 
@@ -174,3 +217,298 @@ def cautious_decay_share(updates: optax.Updates, params: optax.Params) -> Array:
     gates = jax.tree.leaves(gates)
     total = sum((gate.sum(dtype=jnp.float32) for gate in gates), jnp.float32(0))
     return jnp.divide(total, float(sum(gate.size for gate in gates)))
+
+
+def _finish(
+    direction: optax.GradientTransformation,
+    learning_rate: optax.ScalarOrSchedule,
+    weight_decay: optax.ScalarOrSchedule,
+    mask: Mask,
+) -> optax.GradientTransformationExtraArgs:
+    return optax.chain(
+        keeping_dtypes(direction),
+        add_cautious_decayed_weights(weight_decay, mask),
+        scale_by_rate(learning_rate),
+    )
+
+
+def _check_decay_rates(**rates: ArrayLike) -> None:
+    for name, rate in rates.items():
+        checks.scalar(name, rate, 0, 1)
+
+
+def adamw_cwd(
+    learning_rate: optax.ScalarOrSchedule,
+    b1: ArrayLike = 0.9,
+    b2: ArrayLike = 0.999,
+    eps: ArrayLike = 1e-8,
+    eps_root: ArrayLike = 0.0,
+    mu_dtype: DTypeLike | None = None,
+    weight_decay: optax.ScalarOrSchedule = 1e-4,
+    mask: Mask = None,
+    *,
+    nesterov: bool = False,
+) -> optax.GradientTransformationExtraArgs:
+    """`optax.adamw` with cautious weight decay, and the same arguments and state.
+
+    With Adam's direction u = m / (sqrt(v + eps_root) + eps), bias-corrected::
+
+        x <- x - learning_rate * (u + weight_decay * x * [u * x >= 0])
+
+    For `inject_hyperparams`, `mu_dtype` and a `mask` that is a function are static.
+
+    Args:
+        learning_rate: The step size, or a schedule of it.
+        b1: The decay rate of the first moment.
+        b2: The decay rate of the second moment.
+        eps: Added to the denominator.
+        eps_root: Added under the root.
+        mu_dtype: The first moment's dtype. By default, each parameter's.
+        weight_decay: The strength, or a schedule of it.
+        mask: The leaves to decay, as for `add_cautious_decayed_weights`.
+        nesterov: Whether to use Nesterov momentum.
+
+    Returns:
+        The optimizer.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from jaxopt_suite import optimizers
+        >>> optimizer = optimizers.adamw_cwd(0.1, weight_decay=0.5)
+        >>> params, grads = jnp.array([2.0, -2.0]), jnp.array([3.0, 3.0])
+        >>> updates, state = optimizer.update(grads, optimizer.init(params), params)
+        >>> print(updates.round(3))
+        [-0.2 -0.1]
+
+    References:
+        "Cautious Weight Decay", ICLR 2026.
+    """
+    _check_decay_rates(b1=b1, b2=b2)
+    checks.scalar("eps", eps)
+    checks.scalar("eps_root", eps_root)
+    nesterov = checks.flag("nesterov", nesterov)
+    adam = optax.scale_by_adam(b1, b2, eps, eps_root, mu_dtype, nesterov=nesterov)
+    return _finish(adam, learning_rate, weight_decay, mask)
+
+
+def lion_cwd(
+    learning_rate: optax.ScalarOrSchedule,
+    b1: ArrayLike = 0.9,
+    b2: ArrayLike = 0.99,
+    mu_dtype: DTypeLike | None = None,
+    weight_decay: optax.ScalarOrSchedule = 1e-3,
+    mask: Mask = None,
+) -> optax.GradientTransformationExtraArgs:
+    """`optax.lion` with cautious weight decay, and the same arguments and state.
+
+    With Lion's direction u = sign(b1 * m + (1 - b1) * gradient)::
+
+        x <- x - learning_rate * (u + weight_decay * x * [u * x >= 0])
+
+    For `inject_hyperparams`, `mu_dtype` and a `mask` that is a function are static.
+
+    Args:
+        learning_rate: The step size, or a schedule of it.
+        b1: The weight of the momentum in the direction.
+        b2: The decay rate of the momentum.
+        mu_dtype: The momentum's dtype. By default, each parameter's.
+        weight_decay: The strength, or a schedule of it.
+        mask: The leaves to decay, as for `add_cautious_decayed_weights`.
+
+    Returns:
+        The optimizer.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from jaxopt_suite import optimizers
+        >>> optimizer = optimizers.lion_cwd(0.25, weight_decay=0.5)
+        >>> params, grads = jnp.array([2.0, -2.0]), jnp.array([3.0, 3.0])
+        >>> print(optimizer.update(grads, optimizer.init(params), params)[0])
+        [-0.5  -0.25]
+
+    References:
+        "Cautious Weight Decay", ICLR 2026.
+    """
+    _check_decay_rates(b1=b1, b2=b2)
+    lion = optax.scale_by_lion(b1, b2, mu_dtype)
+    return _finish(lion, learning_rate, weight_decay, mask)
+
+
+def sgd_cwd(
+    learning_rate: optax.ScalarOrSchedule,
+    momentum: ArrayLike | None = None,
+    nesterov: bool = False,
+    accumulator_dtype: DTypeLike | None = None,
+    *,
+    weight_decay: optax.ScalarOrSchedule = 0.0,
+    mask: Mask = None,
+) -> optax.GradientTransformationExtraArgs:
+    """`optax.sgd` with cautious weight decay, which is off by default as optax's is.
+
+    With the gradient, or its momentum, as the direction u::
+
+        x <- x - learning_rate * (u + weight_decay * x * [u * x >= 0])
+
+    For `inject_hyperparams`, `accumulator_dtype` and a `mask` that is a function are
+    static.
+
+    Args:
+        learning_rate: The step size, or a schedule of it.
+        momentum: The decay rate of the momentum, or None for none.
+        nesterov: Whether the momentum is Nesterov's.
+        accumulator_dtype: The momentum's dtype. By default, each parameter's.
+        weight_decay: The strength, or a schedule of it.
+        mask: The leaves to decay, as for `add_cautious_decayed_weights`.
+
+    Returns:
+        The optimizer.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from jaxopt_suite import optimizers
+        >>> optimizer = optimizers.sgd_cwd(0.5, weight_decay=0.5)
+        >>> params, grads = jnp.array([2.0, -2.0]), jnp.array([1.0, 1.0])
+        >>> print(optimizer.update(grads, optimizer.init(params), params)[0])
+        [-1.  -0.5]
+
+    References:
+        "Cautious Weight Decay", ICLR 2026.
+    """
+    nesterov = checks.flag("nesterov", nesterov)
+    if momentum is not None:
+        _check_decay_rates(momentum=momentum)
+        direction = optax.trace(momentum, nesterov, accumulator_dtype)
+    elif nesterov or accumulator_dtype is not None:
+        raise ValueError("nesterov and accumulator_dtype need a momentum, got None.")
+    else:
+        direction = optax.identity()
+    return _finish(direction, learning_rate, weight_decay, mask)
+
+
+def muon_cwd(
+    learning_rate: optax.ScalarOrSchedule,
+    ns_coeffs: Any = (3.4445, -4.7750, 2.0315),
+    ns_steps: int = 5,
+    beta: ArrayLike = 0.95,
+    eps: ArrayLike = 1e-8,
+    weight_decay: optax.ScalarOrSchedule = 0.0,
+    weight_decay_mask: Mask = None,
+    mu_dtype: DTypeLike | None = None,
+    *,
+    nesterov: bool = True,
+    adaptive: bool = False,
+    preconditioning: Literal["frobenius", "spectral", "aol", "schatten"] = "frobenius",
+    adam_b1: ArrayLike = 0.9,
+    adam_b2: ArrayLike = 0.999,
+    adam_eps_root: ArrayLike = 0.0,
+    adam_weight_decay: optax.ScalarOrSchedule = 0.0,
+    adam_learning_rate: optax.ScalarOrSchedule | None = None,
+    muon_weight_dimension_numbers: Any = None,
+    consistent_rms: ArrayLike | None = None,
+) -> optax.GradientTransformationExtraArgs:
+    """`optax.contrib.muon` with cautious weight decay, and the same arguments.
+
+    The direction u is the orthogonalised momentum for matrices, and Adam's for the
+    other leaves, which have a learning rate and a decay of their own::
+
+        x <- x - learning_rate * (u + weight_decay * x * [u * x >= 0])
+
+    For `inject_hyperparams`, `ns_steps`, `mu_dtype` and any function but a schedule are
+    static.
+
+    Args:
+        learning_rate: The step size, or a schedule of it.
+        ns_coeffs: The Newton-Schulz coefficients, or the name of one of optax's sets.
+        ns_steps: The number of Newton-Schulz steps.
+        beta: The decay rate of the momentum.
+        eps: Added to denominators.
+        weight_decay: The strength for Muon's leaves, or a schedule of it.
+        weight_decay_mask: Which of Muon's leaves to decay, as `mask` is for
+            `add_cautious_decayed_weights`.
+        mu_dtype: The momentum's dtype. By default, each parameter's.
+        nesterov: Whether to use Nesterov momentum.
+        adaptive: Whether to scale by the dual norm of the momentum.
+        preconditioning: How a matrix is scaled before the Newton-Schulz steps.
+        adam_b1: Adam's `b1`.
+        adam_b2: Adam's `b2`.
+        adam_eps_root: Adam's `eps_root`.
+        adam_weight_decay: The strength for Adam's leaves, or a schedule of it.
+        adam_learning_rate: The step size of Adam's leaves. By default `learning_rate`.
+        muon_weight_dimension_numbers: A pytree of `optax.contrib.MuonDimensionNumbers`,
+            with None for Adam's leaves, or a function of the parameters that returns
+            one. By default, Muon takes the leaves with two axes.
+        consistent_rms: The root mean square to scale Muon's updates to, or None.
+
+    Returns:
+        The optimizer.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from jaxopt_suite import optimizers
+        >>> optimizer = optimizers.muon_cwd(0.1, weight_decay=0.5)
+        >>> params, grads = jnp.diag(jnp.array([2.0, -2.0])), jnp.eye(2)
+        >>> updates, state = optimizer.update(grads, optimizer.init(params), params)
+        >>> print(f"{updates[0, 0] - updates[1, 1]:.3f}")  # only the first decays
+        -0.100
+
+    References:
+        "Cautious Weight Decay", ICLR 2026.
+    """
+    if adam_learning_rate is None:
+        adam_learning_rate = learning_rate
+    else:
+        checks.scalar_or_schedule("adam_learning_rate", adam_learning_rate)
+    checks.scalar_or_schedule("adam_weight_decay", adam_weight_decay)
+    _check_decay_rates(beta=beta, adam_b1=adam_b1, adam_b2=adam_b2)
+    checks.scalar("eps", eps)
+    checks.scalar("adam_eps_root", adam_eps_root)
+    if consistent_rms is not None:
+        checks.scalar("consistent_rms", consistent_rms, ends="()")
+    options = ("frobenius", "spectral", "aol", "schatten")
+    checks.choice("preconditioning", preconditioning, options)
+    if muon_weight_dimension_numbers is None:
+        muon_weight_dimension_numbers = _matrices
+    direction = optax.contrib.muon(
+        -1.0,  # optax negates it, which leaves the direction as it is
+        ns_coeffs,
+        checks.count("ns_steps", ns_steps, least=1),
+        beta,
+        eps,
+        mu_dtype=mu_dtype,
+        nesterov=checks.flag("nesterov", nesterov),
+        adaptive=checks.flag("adaptive", adaptive),
+        preconditioning=preconditioning,
+        adam_b1=adam_b1,
+        adam_b2=adam_b2,
+        adam_eps_root=adam_eps_root,
+        muon_weight_dimension_numbers=muon_weight_dimension_numbers,
+        consistent_rms=consistent_rms,
+    )
+
+    identity = optax.identity()
+    steps: dict[Any, optax.GradientTransformation] = {
+        "muon": _finish(identity, learning_rate, weight_decay, weight_decay_mask),
+        "adam": _finish(identity, adam_learning_rate, adam_weight_decay, None),
+    }
+    labels_fn = functools.partial(_muon_labels, muon_weight_dimension_numbers)
+    return optax.chain(keeping_dtypes(direction), optax.partition(steps, labels_fn))
+
+
+def _matrices(params: optax.Params) -> Any:
+    """Optax's default, but for empty matrices, on which its Muon divides by zero."""
+    matrix = optax.contrib.MuonDimensionNumbers()
+    return jax.tree.map(lambda x: matrix if x.ndim == 2 and x.size else None, params)
+
+
+def _muon_labels(dimensions: Any, params: optax.Params) -> Any:
+    """Says for each leaf whether `optax.contrib.muon` gives it to Muon or to Adam."""
+    return jax.tree.map(
+        lambda own, part: jax.tree.map(
+            lambda _: "adam" if own is None else "muon", part
+        ),
+        dimensions(params) if callable(dimensions) else dimensions,
+        params,
+        is_leaf=lambda x: (
+            x is None or isinstance(x, optax.contrib.MuonDimensionNumbers)
+        ),
+    )

@@ -8,10 +8,11 @@ import optax
 from jax import Array
 
 from jaxopt_suite._core import checks
-from jaxopt_suite.optimizers._common import check_params, scale_by_rate
-from jaxopt_suite.optimizers._leafwise import (
+from jaxopt_suite.optimizers._common import (
+    check_params,
     like_gradient,
     real_leaves,
+    scale_by_rate,
     state_dtype,
     zeros,
 )

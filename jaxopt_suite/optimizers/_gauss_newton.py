@@ -1,17 +1,28 @@
-"""Gradient descent preconditioned by the Gauss-Newton matrix."""
+"""Gradient descent preconditioned by the Gauss-Newton matrix.
+
+Jiang, Voronin, Cyr and Southworth, "On the Convergence Behavior of Preconditioned
+Gradient Descent Toward the Rich Learning Regime", ICLR 2026, arXiv 2601.03162.
+
+With J the model's Jacobian, H the loss's Hessian in the outputs and g the gradient,
+
+    x <- x - learning_rate (mu I + J' H J)^-1 g.
+
+`_precondition` solves that system, and `_armijo` is our line search. The paper's switch
+to Adam is in `_switch`, and its measures of spectral bias are in `_spectral`.
+"""
 
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 import jax.numpy as jnp
 import optax
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike
 
-from jaxopt_suite._core import checks, flatten
-from jaxopt_suite._kernels import vary_like
+from jaxopt_suite._core import checks, flatten, per_device
 from jaxopt_suite._numerics import (
     GaussNewton,
+    backtrack,
     conjugate_gradients,
     largest_eigenvalue,
     method_for,
@@ -20,6 +31,7 @@ from jaxopt_suite.optimizers._common import at_step, check_params, scale_by_rate
 
 Method = Literal["auto", "primal", "dual", "eigh", "cg"]
 _Fn = Callable[[Any], Any]
+# The sufficient decrease c1 of Nocedal and Wright (section 3.1), and the most trials.
 _ARMIJO, _HALVINGS = 1e-4, 30
 
 
@@ -39,6 +51,21 @@ class ScaleByGaussNewtonState(NamedTuple):
     damping: Array
     direction: Array | None
     eigenvector: Array | None
+
+
+def _precondition(
+    curvature: GaussNewton, g: Array, mu: Array, method: str, cutoff: Array, **cg: Any
+) -> Array:
+    """Returns (mu I + J' H J)^-1 g. `cg` has the options of conjugate gradients."""
+    if method == "auto":
+        method = method_for(curvature.outputs.size, g.size)
+    if method == "primal":
+        return curvature.solve_primal(g, mu)
+    if method == "dual":
+        return curvature.solve_dual(g, mu)
+    if method == "eigh":
+        return curvature.solve_truncated(g, mu, cutoff)
+    return conjugate_gradients(lambda v: curvature.matvec(v) + mu * v, g, **cg).x
 
 
 class _Problem:
@@ -77,7 +104,10 @@ class _Problem:
 
     def curvature(self, gradient: Array) -> GaussNewton:
         loss_fn = None if self._loss_fn is None else self._loss
-        return GaussNewton(self._outputs, vary_like(self.x, gradient), loss_fn)
+        # The matrix is summed over devices only if the gradient was.
+        return GaussNewton(
+            self._outputs, per_device(lambda _: gradient, self.x), loss_fn
+        )
 
 
 def scale_by_gauss_newton(
@@ -162,26 +192,6 @@ def scale_by_gauss_newton(
             eigenvector=jnp.zeros_like(x) if relative else None,
         )
 
-    def solve(curvature: GaussNewton, g: Array, mu: Array, unit: Any, last: Any) -> Any:
-        chosen = method
-        if method == "auto":
-            chosen = method_for(curvature.outputs.size, g.size)
-        if chosen == "primal":
-            return curvature.solve_primal(g, mu)
-        if chosen == "dual":
-            return curvature.solve_dual(g, mu)
-        if chosen == "eigh":
-            least = unit * jnp.asarray(0 if cutoff is None else cutoff, g.dtype)
-            return curvature.solve_truncated(g, mu, least)
-        return conjugate_gradients(
-            lambda v: curvature.matvec(v) + mu * v,
-            g,
-            rtol=jnp.maximum(cg_rtol, 4 * jnp.finfo(g.dtype).eps),
-            max_steps=cg_steps,
-            # Undamped, nothing would remove a guess's part in the null space.
-            guess=jnp.where(mu > 0, last, 0),
-        ).x
-
     def update(
         updates: optax.Updates, state: Any, params: Any = None, **extra_args: Any
     ) -> tuple[optax.Updates, Any]:
@@ -191,18 +201,28 @@ def scale_by_gauss_newton(
         curvature = problem.curvature(g)
         unit, eigenvector = 1, None
         if relative:
-            guess = vary_like(state.eigenvector, g, problem.x)
-            unit, eigenvector = largest_eigenvalue(curvature.matvec, guess)
+            unit, eigenvector = largest_eigenvalue(curvature.matvec, state.eigenvector)
             eigenvector = jnp.where(jnp.isfinite(unit), eigenvector, 0)
         mu = unit * jnp.asarray(at_step(damping, state.count), g.dtype)
-        direction = solve(curvature, g, mu, unit, state.direction)
-        finite, sound = jnp.isfinite(direction).all(), jnp.isfinite(g).all() & ~(mu < 0)
-        direction = jnp.where(finite & sound, direction, 0)
-        return as_updates(
-            jnp.where(sound, direction, jnp.nan)
-        ), ScaleByGaussNewtonState(
+        direction = _precondition(
+            curvature,
+            g,
+            mu,
+            method,
+            unit * jnp.asarray(0 if cutoff is None else cutoff, g.dtype),
+            rtol=jnp.maximum(cg_rtol, 4 * jnp.finfo(g.dtype).eps),
+            max_steps=cg_steps,
+            # Undamped, nothing would remove a guess's part in the null space.
+            guess=None
+            if state.direction is None
+            else jnp.where(mu > 0, state.direction, 0),
+        )
+        finite, valid = jnp.isfinite(direction).all(), jnp.isfinite(g).all() & ~(mu < 0)
+        direction = jnp.where(finite & valid, direction, 0)
+        updates = as_updates(jnp.where(valid, direction, jnp.nan))
+        return updates, ScaleByGaussNewtonState(
             count=jnp.asarray(optax.safe_increment(state.count)),
-            rejected=state.rejected + (sound & ~finite),
+            rejected=state.rejected + (valid & ~finite),
             damping=mu,
             direction=None if state.direction is None else direction,
             eigenvector=eigenvector,
@@ -217,16 +237,13 @@ def _armijo(problem: _Problem, grads: optax.Updates, updates: optax.Updates) -> 
     step, as_updates = flatten("updates", updates, x.dtype)
     value = problem.value(x)
     slope = (flatten("updates", grads, x.dtype)[0] * step).sum()
-    shortest = 0.5**_HALVINGS
 
-    def too_long(length: Array) -> Array:
+    def sufficient(length: Array) -> tuple[tuple[()], Array]:
         change = problem.value(x + length * step) - value
-        enough = change <= -_ARMIJO * length * abs(slope)
-        return ~enough & (length > shortest)
+        return (), change <= -_ARMIJO * length * abs(slope)
 
-    first = vary_like(jnp.ones((), x.dtype), value, slope)
-    length = lax.while_loop(too_long, lambda length: length / 2, first)
-    return as_updates(jnp.where(length > shortest, length, 0) * step)
+    found = backtrack(sufficient, jnp.ones((), x.dtype), 0.5, _HALVINGS)
+    return as_updates(jnp.where(found.done, found.size, 0) * step)
 
 
 def _complete(

@@ -1,4 +1,4 @@
-"""Which leaves are weight matrices, and how each folds into a stack of tall ones."""
+"""Weight matrices: which leaves they are, how they fold, and Muon's iteration."""
 
 import dataclasses
 import math
@@ -8,12 +8,13 @@ from typing import Any, Literal
 import jax
 import numpy as np
 import optax
-from jax import Array
+from jax import Array, lax
+from jax.typing import ArrayLike
 from optax.contrib import MuonDimensionNumbers
 
 from jaxopt_suite._core import checks
-from jaxopt_suite.optimizers._common import Mask
-from jaxopt_suite.optimizers._leafwise import real_leaves
+from jaxopt_suite._numerics import safe_norm
+from jaxopt_suite.optimizers._common import Mask, real_leaves
 
 Layout = Literal["flax", "equinox"] | Any | Callable[[optax.Params], Any] | None
 Scaling = Literal["muon", "spectral", "adam", "none"]
@@ -21,6 +22,8 @@ SCALINGS = ("muon", "spectral", "adam", "none")
 
 # A side this long is taken for a vocabulary.
 _VOCABULARY = 32_000
+# Muon's polynomial, and what it adds to the norm (Jordan et al., 2024).
+_QUINTIC, _LEAST_NORM = (3.4445, -4.7750, 2.0315), 1e-7
 
 
 @dataclasses.dataclass(frozen=True)
@@ -133,3 +136,15 @@ def matrices(params: Any, layout: Layout, mask: Mask = None) -> list[Matrix | No
         if entry is not None:
             checks.flag("low_rank_mask", entry)
     return [x if wanted else None for x, wanted in zip(found, chosen, strict=True)]
+
+
+def newton_schulz(x: Array, steps: ArrayLike) -> Array:
+    """Muon's iteration, which takes the singular values of tall matrices to near 1."""
+    a, b, c = _QUINTIC
+
+    def step(_: Array, x: Array) -> Array:
+        gram = x.mT @ x
+        return a * x + x @ (b * gram + c * gram @ gram)
+
+    x = x / (safe_norm(x, (-2, -1), keepdims=True) + _LEAST_NORM)
+    return lax.fori_loop(0, steps, step, x)

@@ -1,4 +1,16 @@
-"""Derandomized online-to-non-convex conversion: momentum, clipped or restarted."""
+"""Derandomized online-to-non-convex conversion: momentum, clipped or restarted.
+
+Ji and Yuan, "Derandomized Online-to-Non-convex Conversion for Stochastic Weakly Convex
+Optimization", ICLR 2026, OpenReview Snfqe4lU3G.
+
+The step d is itself learnt, by online gradient descent. At step n, with the gradient g,
+
+    d <- clip(d - eta (gamma d + g), radius),    or 0 if the period divides n,
+    x <- x + d.
+
+That is the `step` of `derandomized_o2nc`, which `_online_descent` clips and restarts.
+`solvers.o2nc_minimize` adds the paper's settings and its certificate.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -15,9 +27,11 @@ from jaxopt_suite.optimizers._common import (
     at_step,
     check_period,
     decayed_weights,
+    like_gradient,
+    real_leaves,
     scale_by_rate,
+    zeros,
 )
-from jaxopt_suite.optimizers._leafwise import like_gradient, real_leaves, zeros
 
 
 class ScaleByO2NCState(NamedTuple):
@@ -28,6 +42,7 @@ class ScaleByO2NCState(NamedTuple):
 
 
 def _clip(leaves: list[Array], radius: ArrayLike) -> list[Array]:
+    """Projects on a ball. Unlike optax's, its norm neither overflows nor underflows."""
     if not leaves:
         return leaves
     norm = safe_norm(jnp.stack([safe_norm(leaf) for leaf in leaves]))

@@ -9,8 +9,13 @@ from jax.typing import ArrayLike
 
 from jaxopt_suite._core import checks
 from jaxopt_suite._numerics import RegretRule, advantages, proportional
-from jaxopt_suite.optimizers._common import check_params, scale_by_rate
-from jaxopt_suite.optimizers._leafwise import like_gradient, real_leaves, state_dtype
+from jaxopt_suite.optimizers._common import (
+    check_params,
+    like_gradient,
+    real_leaves,
+    scale_by_rate,
+    state_dtype,
+)
 
 
 class ScaleByRegretMatchingState(NamedTuple):

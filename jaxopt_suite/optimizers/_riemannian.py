@@ -8,8 +8,13 @@ import optax
 from jax.typing import ArrayLike
 
 from jaxopt_suite._core import Manifold, checks
-from jaxopt_suite.optimizers._common import check_params, keeping_dtypes, scale_by_rate
-from jaxopt_suite.optimizers._leafwise import like_gradient, state_dtype
+from jaxopt_suite.optimizers._common import (
+    check_params,
+    keeping_dtypes,
+    like_gradient,
+    scale_by_rate,
+    state_dtype,
+)
 
 
 def _is_entry(node: Any) -> bool:

@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from jaxopt_suite._core import checks
 from jaxopt_suite._numerics import solve_poisson
-from jaxopt_suite.optimizers._leafwise import like_gradient
+from jaxopt_suite.optimizers._common import like_gradient
 
 
 def scale_by_sobolev(

@@ -13,11 +13,6 @@ from jaxopt_suite._core import checks, flatten, refuse_derivative
 from jaxopt_suite._numerics import GaussNewton, eigh, matmul, safe_norm
 
 
-def _floats(**arrays: Any) -> list[Array]:
-    checked = [checks.real_array(name, value) for name, value in arrays.items()]
-    return [jnp.asarray(x, checks.float_dtype(*checked)) for x in checked]
-
-
 def empirical_ntk(
     model_fn: Callable[..., Any], params: Any, *, args: tuple[Any, ...] = ()
 ) -> Array:
@@ -77,7 +72,7 @@ def mode_errors(residuals: ArrayLike, kernel: ArrayLike) -> tuple[Array, Array]:
         >>> print(*optimizers.mode_errors(jnp.array([3.0, -4.0]), kernel))
         [9. 1.] [4. 3.]
     """
-    errors, matrix = _floats(residuals=residuals, kernel=kernel)
+    errors, matrix = checks.floats(residuals=residuals, kernel=kernel)
     checks.shape("residuals", errors, ..., "m")
     checks.shape("kernel", matrix, *2 * errors.shape[-1:], because="to match residuals")
     return _mode_errors(errors, matrix)
@@ -114,7 +109,7 @@ def frequency_errors(
         >>> print(optimizers.frequency_errors(residuals, x, [0, 1, 2]).round(3))
         [1. 0. 3.]
     """
-    errors, x, waves = _floats(
+    errors, x, waves = checks.floats(
         residuals=residuals, points=points, frequencies=frequencies
     )
     checks.shape("residuals", errors, ..., "m")

@@ -5,16 +5,15 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike
 
-from jaxopt_suite._kernels import vary_like
+from jaxopt_suite._core import checks, cond
 from jaxopt_suite.optimizers._common import (
     check_period,
-    check_transformation,
     keeping_dtypes,
+    like_gradient,
 )
-from jaxopt_suite.optimizers._leafwise import like_gradient
 
 
 class SwitchState(NamedTuple):
@@ -61,8 +60,8 @@ def switch_optimizer(
         Jiang, Voronin, Cyr and Southworth, "On the Convergence Behavior of
         Preconditioned Gradient Descent Toward the Rich Learning Regime", ICLR 2026.
     """
-    check_transformation("first", first)
-    check_transformation("second", second)
+    checks.optimizer("first", first)
+    checks.optimizer("second", second)
     check_period("at_step", at_step, 0)
     phases = {"first": keeping_dtypes(first), "second": keeping_dtypes(second)}
 
@@ -79,10 +78,9 @@ def switch_optimizer(
             own = getattr(state, name)
             steps, own = phases[name].update(updates, own, params, **extra_args)
             steps = jax.tree.map(like_gradient, steps, updates)
-            result = steps, state._replace(**{name: own})
-            return vary_like(result, updates, params, state)
+            return steps, state._replace(**{name: own})
 
-        steps, new = lax.cond(
+        steps, new = cond(
             state.count < at_step, lambda: run("first"), lambda: run("second")
         )
         return steps, new._replace(count=optax.safe_increment(state.count))

@@ -194,3 +194,13 @@ def test_refusals():
             optimizers.adamw_cwd(0.1, mask=mask)
     with pytest.raises(ValueError, match="need a momentum"):
         optimizers.sgd_cwd(0.1, nesterov=True)
+
+
+def test_accumulated_steps_decay_once_each():
+    params, grads = np.float32([2, -2]), np.float32([1, 1])
+    inner = optax.MultiSteps(optax.sgd(0.5), 2)
+    optimizer = optimizers.with_cautious_weight_decay(inner, lambda _: 0.5, 0.5)
+    first, state = optimizer.update(grads, optimizer.init(params), params)
+    second, state = optimizer.update(grads, state, params)
+    assert (first.tolist(), second.tolist()) == ([0, 0], [-1, -0.5])
+    assert state[1].count == 1

@@ -2,12 +2,14 @@ import itertools
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
 from optax.contrib import MuonDimensionNumbers
 
 from jaxopt_suite import optimizers
+from jaxopt_suite.optimizers._trion._dct_adam import dequantize_rows, quantize_rows
 from tests.optimizers import oracles
 from tests.optimizers.oracles import descend, gradients, noise
 from tests.support import assert_close
@@ -204,3 +206,20 @@ def test_settings_that_do_not_fit_are_refused(name, settings):
 def test_a_complex_leaf_is_refused():
     with pytest.raises(TypeError, match=r"params\['w'\] must hold real"):
         optimizers.trion(0.1, rank=2).init({"w": np.ones((3, 3), complex)})
+
+
+@pytest.mark.parametrize(("bits", "width"), [(8, 301), (4, 151)])
+def test_quantised_rows_are_within_half_a_level(bits, width):
+    x = np.stack([np.linspace(-2, 5, 301), np.full(301, 3.0), np.zeros(301)])
+    x = np.random.default_rng(0).permuted(x, axis=1).astype(np.float32)
+    codes, ends = jax.jit(quantize_rows, static_argnums=1)(x, bits)
+    found = np.asarray(dequantize_rows(codes, ends, bits, 301))
+    assert (codes.shape, codes.dtype) == ((3, width), np.uint8)
+    assert len(np.unique(found[0])) == 2**bits
+    assert abs(found[0] - x[0]).max() <= 0.501 * 7 / (2**bits - 1)
+    np.testing.assert_array_equal(found[1:], x[1:])
+
+
+def test_the_stored_layout_of_four_bit_codes():
+    codes, ends = quantize_rows(jnp.array([[0.0, 1, 2, 3, 15]]), 4)
+    assert (codes.tolist(), ends.tolist()) == ([[0x30, 0xF1, 0x02]], [[0, 15]])

@@ -5,6 +5,7 @@ import pytest
 from jax.sharding import PartitionSpec
 
 from jaxopt_suite import optimizers
+from jaxopt_suite.optimizers._demo._payload import random_orthogonal
 from tests.optimizers import oracles
 from tests.optimizers.oracles import descend, gradients, noise
 from tests.support import assert_close, stack, two_devices
@@ -130,3 +131,12 @@ def test_shard_map_with_its_checks_on_refuses_a_summed_gradient():
     assert_close(direction(local=True), np.full(4, 5.5))
     with pytest.raises(ValueError, match="each worker's own gradient"):
         direction(local=False)
+
+
+def test_random_matrices_are_orthogonal_with_uniform_moments():
+    keys = jax.random.split(jax.random.key(0), 4000)
+    draw = jax.vmap(lambda key: random_orthogonal(key, 4, jnp.float32))
+    q = np.asarray(jax.jit(draw)(keys))
+    assert_close(q @ q.mT, np.broadcast_to(np.eye(4), q.shape))
+    np.testing.assert_allclose((q**2).mean(0), 1 / 4, atol=0.02)
+    np.testing.assert_allclose((q**4).mean(0), 3 / (4 * 6), atol=0.02)

@@ -9,7 +9,7 @@ import pytest
 import scipy.special
 
 from jaxopt_suite import layers, optimizers
-from jaxopt_suite._numerics import hull_weights
+from jaxopt_suite.optimizers._dto._min_norm import hull_weights
 from tests.support import assert_close
 
 CENTERS = np.float32([[1, 0, 2], [-1, 1, 0], [0, -2, 1]])

@@ -1,29 +1,44 @@
-"""DTO-KD: weights for several losses that improve each at the same relative rate."""
+"""DTO-KD: weights for several losses that improve each at the same relative rate.
+
+Hayder, Cheraghian, Petersson, Harandi and Hartley, "DTO-KD: Dynamic Trade-off
+Optimization for Effective Knowledge Distillation", ICLR 2026, OpenReview QMItTyQW92.
+
+With g_i the gradient of log L_i, the direction is u = sum_i w_i g_i. The exact form,
+`_balance`, takes a backward pass for each loss, and finds
+
+    w = argmin |sum_i w_i g_i|    over w >= 0 of sum 1.
+
+The amortized form, `_learn_weights`, takes one. It has w = softmax(logits), and after a
+step that lowered log L_i by d_i, it moves the logits by Adam against w * (d - <w, d>).
+"""
 
 from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxopt_suite._core import checks
-from jaxopt_suite._numerics import hull_weights, matmul, segment_weights
+from jaxopt_suite._numerics import matmul
 from jaxopt_suite.optimizers._common import (
     Mask,
+    adam_step,
     decayed_weights,
     keeping_dtypes,
+    like_gradient,
     scale_by_rate,
 )
-from jaxopt_suite.optimizers._dto_amortized import dto_amortized
-from jaxopt_suite.optimizers._leafwise import like_gradient
-from jaxopt_suite.optimizers._losses import (
+from jaxopt_suite.optimizers._dto._losses import (
     check_min_weight,
     floored,
     loss_values,
     weights_dtype,
 )
+from jaxopt_suite.optimizers._dto._min_norm import hull_weights, segment_weights
+
+_LOGIT_ADAM = 0.9, 0.999, 1e-8  # b1, b2 and eps: Adam's defaults
 
 
 class ScaleByDTOState(NamedTuple):
@@ -40,6 +55,17 @@ class ScaleByDTOState(NamedTuple):
     cosines: Array
 
 
+class DTOAmortizedState(NamedTuple):
+    """The losses' weights, their logits with Adam's state, and the inner state."""
+
+    weights: Array
+    logits: Array
+    count: Array
+    mu: Array
+    nu: Array
+    inner_state: optax.OptState
+
+
 def _balance(rows: list[Array], least: Array) -> ScaleByDTOState:
     """Weighs gradients that are given in pieces, each of shape (losses, entries)."""
     peak = jnp.stack([abs(x).max(initial=0) for x in rows]).max()
@@ -47,13 +73,30 @@ def _balance(rows: list[Array], least: Array) -> ScaleByDTOState:
     gram = jnp.stack([matmul(x, x.T) for x in rows]).sum(0)
     if len(gram) == 2:
         # From the difference itself: the Gram matrix loses it for similar gradients.
-        pulls = jnp.stack([(x * (x - x[::-1])).sum(1) for x in rows]).sum(0)
-        weights = segment_weights(pulls[::-1], least)
+        products = jnp.stack([(x * (x - x[::-1])).sum(1) for x in rows]).sum(0)
+        weights = segment_weights(products[::-1], least)
     else:
         weights = hull_weights(gram, least)
     norms = jnp.sqrt(jnp.diag(gram))
     divisors = jnp.where(norms == 0, 1, norms)
     return ScaleByDTOState(weights, peak * norms, gram / divisors / divisors[:, None])
+
+
+def _learn_weights(
+    state: DTOAmortizedState, d: Array, rate: ArrayLike, decay: ArrayLike, least: Array
+) -> DTOAmortizedState:
+    """Takes an Adam step on the logits, unless a loss's improvement d is not finite."""
+    count, w = (
+        jnp.asarray(optax.safe_increment(state.count)),
+        jax.nn.softmax(state.logits),
+    )
+    gradient = w * (d - (w * d).sum()) + jnp.asarray(decay, d.dtype) * state.logits
+    step, mu, nu = adam_step(gradient, state.mu, state.nu, count, *_LOGIT_ADAM)
+    logits = state.logits - jnp.asarray(rate, d.dtype) * step
+    weights = least + (1 - len(d) * least) * jax.nn.softmax(logits)
+    new = DTOAmortizedState(weights, logits, count, mu, nu, None)
+    old = state._replace(inner_state=None)
+    return optax.tree.where(jnp.isfinite(d).all(), new, old)
 
 
 def _is_masked(x: Any) -> bool:
@@ -259,3 +302,135 @@ def dto_kd(
     if shared is not None:
         raise ValueError(f'shared needs method="exact", got {method!r}.')
     return dto_amortized(inner, num_losses, min_weight=min_weight)
+
+
+def dto_amortized(
+    inner: optax.GradientTransformation,
+    num_losses: int = 2,
+    *,
+    logit_learning_rate: ArrayLike = 0.025,
+    logit_decay: ArrayLike = 0.01,
+    normalize: bool = False,
+    min_weight: ArrayLike = 0.0,
+) -> optax.GradientTransformationExtraArgs:
+    """The amortized form of DTO-KD: the loss that improved faster loses weight.
+
+    Differentiate `dto_weighted_loss(values, state)`, and call
+    `update(grads, state, params, values=values, value_fn=value_fn)`. `value_fn(params)`
+    must give the losses on the same batch, with the same dropout key. With
+    w = softmax(logits)::
+
+        step = inner.update(grads)
+        d = log(values) - log(value_fn(params + step))
+        logits <- one Adam step on the gradient w * (d - w . d) + logit_decay * logits
+
+    Nothing may follow it in a chain, as it judges the step that it returns. If d is not
+    finite, the weights stay. The extra arguments describe one batch, so
+    `optax.MultiSteps` does not apply. `inner` and `num_losses` are static for
+    `inject_hyperparams`.
+
+    Args:
+        inner: A complete optimizer, best with a clip in front.
+        num_losses: The number of losses.
+        logit_learning_rate: Adam's rate for the logits.
+        logit_decay: Their weight decay, which favours equal weights.
+        normalize: Whether to divide the gradient by `sum(w / values)`, as FAMO does.
+            Its length then depends on the losses' scales.
+        min_weight: The least weight. The softmax shares out the rest.
+
+    Returns:
+        The optimizer. `optax.tree.get(state, "weights")` gives the weights.
+
+    Examples:
+        >>> import jax
+        >>> import jax.numpy as jnp
+        >>> import optax
+        >>> from jaxopt_suite import optimizers
+        >>> def losses(x):
+        ...     return jnp.exp(x * jnp.array([1.0, 3.0]))
+        >>> params, optimizer = jnp.zeros(2), optimizers.dto_amortized(optax.sgd(0.1))
+        >>> state = optimizer.init(params)
+        >>> grads = jax.grad(
+        ...     lambda x: optimizers.dto_weighted_loss(losses(x), state))(params)
+        >>> updates, state = optimizer.update(
+        ...     grads, state, params, values=losses(params), value_fn=losses)
+        >>> print(state.weights.round(2))
+        [0.51 0.49]
+
+    References:
+        Hayder, Cheraghian, Petersson, Harandi and Hartley, "DTO-KD: Dynamic Trade-off
+        Optimization for Effective Knowledge Distillation", ICLR 2026.
+
+        Liu, Feng, Stone and Liu, "FAMO: Fast Adaptive Multitask Optimization", 2023.
+    """
+    checks.optimizer("inner", inner)
+    size = checks.count("num_losses", num_losses, 2)
+    checks.scalar("logit_learning_rate", logit_learning_rate)
+    checks.scalar("logit_decay", logit_decay)
+    checks.flag("normalize", normalize)
+    checks.scalar("min_weight", min_weight, 0, 1 / size, "[]")
+    optimizer = optax.with_extra_args_support(inner)
+
+    def init(params: optax.Params) -> DTOAmortizedState:
+        dtype = weights_dtype(params)
+        logits, mu, nu = (jnp.zeros(size, dtype) for _ in range(3))
+        weights, count = jnp.full(size, 1 / size, dtype), jnp.zeros((), jnp.int32)
+        return DTOAmortizedState(weights, logits, count, mu, nu, inner.init(params))
+
+    def update(
+        updates: optax.Updates, state: Any, params: Any = None, **extra_args: Any
+    ) -> tuple[optax.Updates, DTOAmortizedState]:
+        values = extra_args.pop("values", None)
+        value_fn = extra_args.pop("value_fn", None)
+        needed = {"params": params, "values": values, "value_fn": value_fn}
+        for name, given in needed.items():
+            if given is None:
+                raise TypeError(f"The amortized update needs {name}, got none.")
+        checks.function("value_fn", value_fn)
+        dtype = state.weights.dtype
+        before = floored(loss_values("values", values, size, dtype))
+        if normalize:
+            total = (state.weights / before).sum()
+            updates = jax.tree.map(lambda x: like_gradient(x / total, x), updates)
+        updates, inner_state = optimizer.update(
+            updates, state.inner_state, params, **extra_args
+        )
+        after = value_fn(optax.apply_updates(params, updates))
+        after = floored(loss_values("value_fn's result", after, size, dtype))
+        least = check_min_weight(min_weight, size, dtype)
+        state = _learn_weights(
+            state, jnp.log(before / after), logit_learning_rate, logit_decay, least
+        )
+        return updates, state._replace(inner_state=inner_state)
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def dto_weighted_loss(values: Any, state: optax.OptState) -> Array:
+    """Returns `sum(weights * log(values))`, to differentiate for `dto_amortized`.
+
+    Args:
+        values: A vector of positive losses, or a tuple of scalars. Those below 1e-8
+            count as 1e-8, and one below -0.01 gives NaN.
+        state: The optimizer's state, with any wrappers around it.
+
+    Returns:
+        A scalar. No gradient reaches the weights.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from jaxopt_suite import optimizers
+        >>> state = optimizers.dto_kd(0.1, method="amortized").init(jnp.zeros(3))
+        >>> print(f"{optimizers.dto_weighted_loss((1.0, 100.0), state):.3f}")
+        2.303
+    """
+
+    def is_own(node: Any) -> bool:
+        return isinstance(node, DTOAmortizedState)
+
+    found = list(filter(is_own, jax.tree.leaves(state, is_leaf=is_own)))
+    if len(found) != 1:
+        raise ValueError(f"state must hold one of dto_amortized, got {len(found)}.")
+    weights = lax.stop_gradient(found[0].weights)
+    values = loss_values("values", values, len(weights), weights.dtype)
+    return (weights * jnp.log(floored(values))).sum()

@@ -1,20 +1,22 @@
 """The shortest point in the convex hull of a few vectors."""
 
+from typing import NamedTuple
+
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxopt_suite._core import while_loop
-from jaxopt_suite._numerics._linalg import matmul
+from jaxopt_suite._numerics import matmul
 
 
-def segment_weights(pulls: Array, least: Array) -> Array:
-    """Returns the weights of u and v, from `pulls = [<v - u, v>, <u - v, u>]`.
+def segment_weights(numerators: Array, least: Array) -> Array:
+    """Returns the weights of u and v, from `[<v - u, v>, <u - v, u>]`.
 
     Each weight has its own numerator, as 1 less the other would lose a small one.
     """
-    pulls = jnp.maximum(pulls, 0)
-    equal = pulls.sum() == 0
-    weights = jnp.where(equal, 0.5, pulls / jnp.where(equal, 1, pulls.sum()))
+    numerators = jnp.maximum(numerators, 0)
+    equal = numerators.sum() == 0
+    weights = jnp.where(equal, 0.5, numerators / jnp.where(equal, 1, numerators.sum()))
     return jnp.where(weights < least, least, jnp.minimum(weights, 1 - least))
 
 
@@ -32,30 +34,31 @@ def _solve_on(support: Array, matrix: Array, b: Array) -> Array:
     return lax.fori_loop(0, len(b), eliminate, table)[:, -1]
 
 
+class _ActiveSet(NamedTuple):
+    y: Array
+    support: Array
+    going: Array
+
+
 def _support(matrix: Array, b: Array) -> Array:
     """Lawson and Hanson's active set, for `min y @ matrix @ y / 2 - b @ y, y >= 0`."""
     tolerance = 4 * jnp.finfo(b.dtype).eps
 
-    def step(carry: tuple[Array, ...]) -> tuple[Array, ...]:
-        y, support, _, steps = carry
+    def step(state: _ActiveSet) -> _ActiveSet:
+        y, support, _ = state
         target = _solve_on(support, matrix, b)
         blocked = support & (target < 0)
-        shares = jnp.where(blocked, y / (y - target), jnp.inf)
-        y = jnp.maximum(y + jnp.minimum(shares.min(), 1) * (target - y), 0)
+        ratios = jnp.where(blocked, y / (y - target), jnp.inf)
+        y = jnp.maximum(y + jnp.minimum(ratios.min(), 1) * (target - y), 0)
         gains = b - matmul(matrix, y) - tolerance * (b + matmul(abs(matrix), y))
         gains = jnp.where(support, 0, gains)
         going = blocked.any() | (gains.max() > 0)
-        changed = jnp.where(blocked.any(), shares.argmin(), gains.argmax())
+        changed = jnp.where(blocked.any(), ratios.argmin(), gains.argmax())
         support ^= going & (jnp.arange(len(b)) == changed)
-        return jnp.where(support, y, 0), support, going, steps + 1
+        return _ActiveSet(jnp.where(support, y, 0), support, going)
 
-    carry = jnp.zeros_like(b), jnp.zeros(len(b), bool), jnp.array(True), jnp.int32(0)
-    y, *_ = while_loop(
-        lambda carry: carry[2] & (carry[3] < 10 * len(b)),
-        step,
-        carry,
-    )
-    return y > 0
+    first = _ActiveSet(jnp.zeros_like(b), jnp.zeros(len(b), bool), jnp.array(True))
+    return while_loop(lambda x: x.going, step, first, max_steps=10 * len(b)).y > 0
 
 
 def hull_weights(gram: Array, least: Array) -> Array:

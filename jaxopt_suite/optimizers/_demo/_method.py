@@ -1,4 +1,16 @@
-"""DeMo: workers keep their own momentum, and share its largest coefficients."""
+"""DeMo: workers keep their own momentum, and share its largest coefficients.
+
+"DeMo: Decoupled Momentum Optimization", ICLR 2026, arXiv 2411.19870.
+
+A worker with its own gradient g and momentum m takes the step
+
+    m <- beta m + g,
+    q = the `top_k` largest DCT coefficients of each tile of m,
+    m <- m - alpha inverse(q),
+    x <- x - learning_rate sign(inverse(the mean of all workers' q)).
+
+That is the `update` of `scale_by_demo`, up to the sign and the rate, which `demo` adds.
+"""
 
 from collections.abc import Hashable
 from typing import Any, Literal, NamedTuple
@@ -10,23 +22,32 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxopt_suite._core import checks
-from jaxopt_suite._numerics import newton_schulz
-from jaxopt_suite.optimizers._common import Mask, decayed_weights, scale_by_rate
-from jaxopt_suite.optimizers._demo_payload import (
+from jaxopt_suite.optimizers._common import (
+    Mask,
+    decayed_weights,
+    like_gradient,
+    map_leaves,
+    real_leaves,
+    scale_by_rate,
+    state_dtype,
+    zeros,
+)
+from jaxopt_suite.optimizers._demo._payload import (
     Aggregate,
     Basis,
     Codec,
     DemoPayload,
     Format,
 )
-from jaxopt_suite.optimizers._leafwise import (
-    like_gradient,
-    map_leaves,
-    real_leaves,
-    state_dtype,
-    zeros,
+from jaxopt_suite.optimizers._matrices import (
+    Layout,
+    Matrix,
+    check_layout,
+    matrices,
+    newton_schulz,
 )
-from jaxopt_suite.optimizers._matrices import Layout, Matrix, check_layout, matrices
+
+_NS_STEPS = 5  # Muon's number of Newton-Schulz steps
 
 
 class ScaleByDemoState(NamedTuple):
@@ -35,30 +56,6 @@ class ScaleByDemoState(NamedTuple):
     count: Array
     mu: optax.Updates
     key: Any
-
-
-def _varying(x: Any) -> frozenset[Hashable]:
-    return jax.typeof(x).manual_axis_type.varying
-
-
-def _gather(payload: DemoPayload, grads: list[Any], axis_name: Any) -> DemoPayload:
-    """Stacks the payloads of all workers."""
-    # This is empty except in a `shard_map` that tracks what differs between devices.
-    tracked = _varying(lax.axis_index(axis_name))
-    if tracked and grads and not any(tracked <= _varying(x) for x in grads):
-        raise ValueError(
-            f"DeMo needs each worker's own gradient, got one that is equal along "
-            f"{axis_name!r}: in shard_map, jax.grad has already summed it densely. "
-            f"Differentiate at lax.pcast(params, {axis_name!r}, to='varying'), or use "
-            "jaxopt_suite.distributed.demo_data_parallel."
-        )
-
-    def gather(x: Array) -> Array:
-        if x.size == 0:
-            return jnp.zeros((lax.axis_size(axis_name), 0), x.dtype)
-        return lax.all_gather(x, axis_name, to="invarying" if tracked else "varying")
-
-    return DemoPayload(*map(gather, payload))
 
 
 def scale_by_demo(
@@ -158,13 +155,39 @@ def scale_by_demo(
     return optax.GradientTransformationExtraArgs(init, update)
 
 
+def _varying(x: Any) -> frozenset[Hashable]:
+    return jax.typeof(x).manual_axis_type.varying
+
+
+def _gather(payload: DemoPayload, grads: list[Any], axis_name: Any) -> DemoPayload:
+    """Stacks the payloads of all workers."""
+    # This is empty except in a `shard_map` that tracks what differs between devices.
+    tracked = _varying(lax.axis_index(axis_name))
+    if tracked and grads and not any(tracked <= _varying(x) for x in grads):
+        raise ValueError(
+            f"DeMo needs each worker's own gradient, got one that is equal along "
+            f"{axis_name!r}: in shard_map, jax.grad has already summed it densely. "
+            f"Differentiate at lax.pcast(params, {axis_name!r}, to='varying'), or use "
+            "jaxopt_suite.distributed.demo_data_parallel."
+        )
+
+    def gather(x: Array) -> Array:
+        if x.size == 0:
+            return jnp.zeros((lax.axis_size(axis_name), 0), x.dtype)
+        return lax.all_gather(x, axis_name, to="invarying" if tracked else "varying")
+
+    return DemoPayload(*map(gather, payload))
+
+
 def _orthogonalize(layout: Layout) -> optax.GradientTransformation:
     """Takes Muon's direction of each matrix, and the sign of any other leaf."""
 
     def step(leaf: Array, matrix: Matrix | None) -> tuple[Array]:
         if not matrix:
             return (jnp.sign(leaf),)
-        direction = newton_schulz(matrix.fold(leaf.astype(state_dtype(leaf))), 5)
+        direction = newton_schulz(
+            matrix.fold(leaf.astype(state_dtype(leaf))), _NS_STEPS
+        )
         return (like_gradient(matrix.unfold(matrix.scale("muon") * direction), leaf),)
 
     return optax.stateless(

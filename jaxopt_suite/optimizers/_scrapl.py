@@ -1,4 +1,8 @@
-"""P-Adam and P-SAGA: for a finite sum of which each step sees one term."""
+"""P-Adam and P-SAGA: for a finite sum of which each step sees one term.
+
+These are SCRAPL's optimizers. `objectives._scrapl._method` has the paper and its loss,
+and `scale_by_p_adam` and `scale_by_p_saga` each give their rule.
+"""
 
 from typing import Any, NamedTuple
 
@@ -9,8 +13,12 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxopt_suite._core import checks
-from jaxopt_suite.optimizers._common import Mask, decayed_weights, scale_by_rate
-from jaxopt_suite.optimizers._leafwise import state_dtype
+from jaxopt_suite.optimizers._common import (
+    Mask,
+    decayed_weights,
+    scale_by_rate,
+    state_dtype,
+)
 
 
 class ScaleByPAdamState(NamedTuple):
@@ -107,7 +115,7 @@ def scale_by_p_adam(
         path, valid = _checked(path, num_paths)
         count = jnp.asarray(optax.safe_increment(state.count))
 
-        def share(power: int, steps: Array, like: Array) -> Array:
+        def new_weight(power: int, steps: Array, like: Array) -> Array:
             rounds = steps.astype(like.dtype) / num_paths
             return -jnp.expm1(rounds * jnp.log(decays[power - 1].astype(like.dtype)))
 
@@ -115,17 +123,17 @@ def scale_by_p_adam(
             def blend(old: Array, g: Array) -> Array:
                 new = (g.astype(old.dtype) * scale.astype(old.dtype)) ** power
                 elapsed = count - _read(state.last, path)
-                return old + share(power, elapsed, old) * (new - old)
+                return old + new_weight(power, elapsed, old) * (new - old)
 
             return jax.tree.map(blend, _read(tables, path), updates)
 
         def ratio(g: Array, mu: Array, nu: Array) -> Array:
-            root = jnp.sqrt(nu / share(2, count, nu)) + floor.astype(nu.dtype)
-            step = mu / share(1, count, mu) / root
+            root = jnp.sqrt(nu / new_weight(2, count, nu)) + floor.astype(nu.dtype)
+            step = mu / new_weight(1, count, mu) / root
             return jnp.where(valid, step, jnp.nan).astype(g.dtype)
 
         mu, nu = moment(1, state.mu), moment(2, state.nu)
-        tables = _written(tuple(state[1:]), path, (count, mu, nu))
+        tables = _written((state.last, state.mu, state.nu), path, (count, mu, nu))
         return jax.tree.map(ratio, updates, mu, nu), ScaleByPAdamState(count, *tables)
 
     return optax.GradientTransformationExtraArgs(init, update)

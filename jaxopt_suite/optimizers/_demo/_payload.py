@@ -1,4 +1,4 @@
-"""What DeMo's workers send: a whole tree as two flat buffers."""
+"""What DeMo's workers send: each tile's largest coefficients, in two flat buffers."""
 
 import dataclasses
 import functools
@@ -10,17 +10,124 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import DTypeLike
 
-from jaxopt_suite._core import checks
-from jaxopt_suite._numerics import dct_matrix, random_orthogonal
-from jaxopt_suite.optimizers._demo_tiles import Bases, Tiling, decode, encode, tiling
-from jaxopt_suite.optimizers._leafwise import real_leaves, state_dtype
+from jaxopt_suite._core import checks, scan
+from jaxopt_suite._numerics import dct_matrix, safe_norm
+from jaxopt_suite.optimizers._common import real_leaves, state_dtype
+
+# The orthogonal matrices for a tile's two axes, or None for no transform.
+Bases = tuple[Any, Any] | None
 
 Basis = Literal["dct", "identity", "random"]
 Aggregate = Literal["senders", "workers"]
 
 # The longest side of a square tile whose indices fit 16 bits.
 _MAX_CHUNK = 256
+
+
+@dataclasses.dataclass(frozen=True)
+class Tiling:
+    """A leaf seen as a `matrix`, of which each `tile` sends `kept` coefficients."""
+
+    shape: tuple[int, ...]
+    matrix: tuple[int, int]
+    tile: tuple[int, int]
+    kept: int
+
+    @property
+    def grid(self) -> tuple[int, int]:
+        return -(-self.matrix[0] // self.tile[0]), -(-self.matrix[1] // self.tile[1])
+
+    @property
+    def sent(self) -> int:
+        return math.prod(self.grid) * self.kept
+
+    def cut(self, leaf: Array) -> Array:
+        """Returns the tiles in row-major order, with zeros beyond the edges."""
+        (down, across), (height, width) = self.grid, self.tile
+        rows, columns = self.matrix
+        padding = (0, down * height - rows), (0, across * width - columns)
+        blocks = jnp.pad(leaf.reshape(self.matrix), padding)
+        blocks = blocks.reshape(down, height, across, width).swapaxes(1, 2)
+        return blocks.reshape(-1, height, width)
+
+    def join(self, tiles: Array) -> Array:
+        """The inverse of `cut`."""
+        (down, across), (height, width) = self.grid, self.tile
+        blocks = tiles.reshape(down, across, height, width).swapaxes(1, 2)
+        matrix = blocks.reshape(down * height, across * width)
+        return matrix[: self.matrix[0], : self.matrix[1]].reshape(self.shape)
+
+
+def _side(length: int, chunk_size: int, pad: bool) -> int:
+    if pad:  # as few chunks as will do, and then as little padding
+        return math.ceil(length / math.ceil(length / chunk_size))
+    return max(n for n in range(1, chunk_size + 1) if length % n == 0)
+
+
+def tiling(
+    shape: tuple[int, ...], dtype: np.dtype, top_k: int, chunk_size: int, pad: bool
+) -> Tiling | None:
+    """Returns how a leaf is cut, or None if sending it whole takes no more bytes."""
+    size = math.prod(shape)
+    if size <= 1:
+        return None
+    # More axes fold into the squarest matrix, which needs no convention for kernels.
+    heights = [math.prod(shape[:axis]) for axis in range(1, len(shape))] or [1]
+    rows = min(heights, key=lambda rows: max(rows, size // rows))
+    tile = _side(rows, chunk_size, pad), _side(size // rows, chunk_size, pad)
+    found = Tiling(shape, (rows, size // rows), tile, min(top_k, math.prod(tile)))
+    return found if found.sent * (2 + dtype.itemsize) < size * dtype.itemsize else None
+
+
+def _transform(tiles: Array, left: Any, right: Any) -> Array:
+    tiles = jnp.matmul(tiles, right.T, precision="highest")
+    return jnp.einsum("ia,tab->tib", left, tiles, precision="highest")
+
+
+# Under their own jit, leaves of one shape are traced and lowered once.
+@functools.partial(jax.jit, static_argnums=0)
+def encode(plan: Tiling, bases: Bases, leaf: Array) -> tuple[Array, Array]:
+    """Returns the flat indices and values of each tile's largest coefficients."""
+    tiles = plan.cut(leaf)
+    if bases is not None:
+        tiles = _transform(tiles, *bases)
+    coefficients = tiles.reshape(len(tiles), -1)
+    indices = lax.top_k(abs(coefficients), plan.kept)[1]
+    values = jnp.take_along_axis(coefficients, indices, 1)
+    return indices.astype(jnp.uint16).ravel(), values.ravel()
+
+
+@functools.partial(jax.jit, static_argnums=(0, 4))
+def decode(
+    plan: Tiling, bases: Bases, indices: Array, values: Array, by_senders: bool
+) -> Array:
+    """Returns the leaf from the mean of what `encode` gave, stacked over workers."""
+    workers, area = len(values), math.prod(plan.tile)
+    indices = indices.reshape(workers, -1, plan.kept).astype(jnp.int32)
+    values = jnp.where(indices < area, values.reshape(indices.shape), jnp.nan)
+    indices = jnp.minimum(indices, area - 1)
+    tiles = jnp.arange(indices.shape[1], dtype=jnp.int32)[:, None]
+    empty = jnp.zeros((len(tiles), area), values.dtype)
+
+    if workers > 1 and by_senders:
+        senders = empty.at[tiles, indices].add(1)  # whole numbers: exact in any order
+        values /= senders[tiles, indices]
+    else:
+        values /= workers
+
+    # One worker at a time. A GPU adds repeated indices in no fixed order, and the sign
+    # would turn that rounding into parameters that differ between workers.
+    def add(total: Array, sent: tuple[Array, Array]) -> tuple[Array, None]:
+        places, amounts = sent
+        return total.at[tiles, places].add(amounts), None
+
+    total, _ = scan(add, empty, (indices, values))
+    total = total.reshape(-1, *plan.tile)
+    if bases is not None:
+        total = _transform(total, *(basis.T for basis in bases))
+    return plan.join(total)
 
 
 class DemoPayload(NamedTuple):
@@ -77,17 +184,14 @@ class Codec:
             plan.sent if plan else math.prod(shape)
             for plan, shape in zip(self._plans, self._shapes, strict=True)
         ]
+        self.num_indices = sum(self._index_counts)
+        self.num_values = sum(self._value_counts)
         self._basis, self._key = form.basis, key
         self._matrix: Callable[[int, int], Any] = functools.cache(self._new_matrix)
 
     @property
-    def sizes(self) -> tuple[int, int]:
-        """The lengths of the two buffers."""
-        return sum(self._index_counts), sum(self._value_counts)
-
-    @property
     def nbytes(self) -> int:
-        return 2 * self.sizes[0] + self._wire.itemsize * self.sizes[1]
+        return 2 * self.num_indices + self._wire.itemsize * self.num_values
 
     def _new_matrix(self, axis: int, side: int) -> Any:
         if self._key is None or side == 1:
@@ -228,8 +332,10 @@ def demo_decompress(
     if workers == (0,):
         raise ValueError("payload must come from at least one worker, got none.")
     because = "for this tree and these settings"
-    checks.shape("payload.values", values, *workers, codec.sizes[1], because=because)
-    checks.shape("payload.indices", indices, *workers, codec.sizes[0], because=because)
+    checks.shape("payload.values", values, *workers, codec.num_values, because=because)
+    checks.shape(
+        "payload.indices", indices, *workers, codec.num_indices, because=because
+    )
     return structure.unflatten(codec.decompress(payload, aggregate))
 
 
@@ -257,3 +363,23 @@ def demo_payload_bytes(
     """
     form = Format.checked(top_k, chunk_size, "dct", pad, None)
     return Codec(form, real_leaves("params", params)[0], None).nbytes
+
+
+def random_orthogonal(key: Array, n: int, dtype: DTypeLike) -> Array:
+    """Returns a matrix that is uniformly distributed, up to the signs of its rows.
+
+    It is a product of reflections, each of a Gaussian vector one entry shorter than the
+    last (Stewart's method). That needs no LAPACK, whose batched calls can deadlock.
+    """
+    identity = jnp.eye(n, dtype=dtype)
+    vectors = jnp.triu(jax.random.normal(key, (n, n), dtype))
+    lengths = jnp.copysign(safe_norm(vectors, 1), jnp.diagonal(vectors))
+    vectors += identity * lengths
+    vectors /= safe_norm(vectors, 1, keepdims=True)
+
+    def reflect(matrix: Array, vector: Array) -> tuple[Array, None]:
+        along = jnp.matmul(vector, matrix, precision="highest")
+        return matrix - 2 * jnp.outer(vector, along), None
+
+    product, _ = scan(reflect, identity, vectors)
+    return product

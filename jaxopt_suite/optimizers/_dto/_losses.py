@@ -1,4 +1,4 @@
-"""Several losses at once: their values and their gradients."""
+"""Several losses at once: their values, their gradients, and that of distillation."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,10 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jaxopt_suite._core import checks
-from jaxopt_suite._kernels import vary_like
 
 # A divergence may round to 0 or a little below. Far below, it is no such loss at all.
 _FLOOR, _CLEARLY_NEGATIVE = 1e-8, -1e-2
@@ -90,9 +89,61 @@ def multi_value_and_grad(
             return loss_values("loss_fn's result", values), aux
 
         values, pullback, aux = jax.vjp(losses, params, has_aux=True)
-        units = vary_like(jnp.eye(len(values), dtype=values.dtype), values)
+        units = jnp.diag(jnp.ones_like(values))
         (loss_grads,) = jax.vmap(pullback)(units)
         grads = jax.tree.map(lambda x: x.sum(0), loss_grads)
         return (values, aux) if has_aux else values, grads, loss_grads
 
     return differentiate
+
+
+def distillation_loss(
+    student_logits: ArrayLike,
+    teacher_logits: ArrayLike,
+    *,
+    temperature: ArrayLike = 4.0,
+) -> Array:
+    """Returns `T^2 KL(softmax(teacher / T) || softmax(student / T))` for each example.
+
+    Unlike the cross-entropy with soft labels it is 0 where the two agree, which a
+    method that works on relative improvements needs. No gradient reaches the teacher.
+
+    Args:
+        student_logits: Of shape (..., classes).
+        teacher_logits: Of the same shape. A class at -inf in both is left out.
+        temperature: T, which is positive.
+
+    Returns:
+        The losses, of shape (...), in float32 or wider.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from jaxopt_suite import optimizers
+        >>> teacher = jnp.array([0.0, -jnp.inf])
+        >>> loss = optimizers.distillation_loss(jnp.zeros(2), teacher, temperature=1.0)
+        >>> print(f"{loss:.4f}")
+        0.6931
+    """
+    student = checks.real_array("student_logits", student_logits)
+    teacher = checks.real_array("teacher_logits", teacher_logits)
+    checks.shape("student_logits", student, ..., "classes")
+    checks.shape(
+        "teacher_logits", teacher, *student.shape, because="like the student's"
+    )
+    dtype = checks.float_dtype(student, teacher)
+    scale = jnp.asarray(checks.scalar("temperature", temperature, ends="()"), dtype)
+    teacher = lax.stop_gradient(jnp.asarray(teacher, dtype))
+    return _divergence(jnp.asarray(student, dtype), teacher, scale)
+
+
+@jax.jit
+def _divergence(student: Array, teacher: Array, temperature: Array) -> Array:
+    def log_softmax(logits: Array) -> Array:
+        absent = logits == -jnp.inf  # kept out of the temperature's derivative
+        scaled = jnp.where(absent, 0, logits) / temperature
+        return jax.nn.log_softmax(jnp.where(absent, -jnp.inf, scaled))
+
+    log_student, log_teacher = log_softmax(student), log_softmax(teacher)
+    gaps = jnp.where(log_teacher == -jnp.inf, 0, log_teacher - log_student)
+    divergence = jnp.maximum((jnp.exp(log_teacher) * gaps).sum(-1), 0)
+    return jnp.where(temperature > 0, temperature**2 * divergence, jnp.nan)

@@ -1,4 +1,14 @@
-"""DCT-AdamW: Adam on a few DCT columns of the gradient."""
+"""DCT-AdamW: Adam on a few DCT columns of the gradient, from the paper of `_method`.
+
+For a tall gradient G, the error buffer E and the DCT matrix Q, a step is
+
+    A = G + E,
+    I = the `rank` columns of A Q with the largest norm,    a = A Q[:, I],
+    E <- A - a Q[:, I]',
+    direction = Adam(a) Q[:, I]'.
+
+That is `_matrix_step`.
+"""
 
 import functools
 from typing import Any, Literal, NamedTuple
@@ -10,28 +20,26 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxopt_suite._core import checks
-from jaxopt_suite._numerics import dequantize_rows, quantize_rows, safe_norm
+from jaxopt_suite._numerics import safe_norm
 from jaxopt_suite.optimizers._common import (
     Mask,
+    adam_step,
     check_period,
     decayed_weights,
+    like_gradient,
+    map_leaves,
     scale_by_rate,
+    state_dtype,
+    zeros,
 )
-from jaxopt_suite.optimizers._dct_subspace import (
+from jaxopt_suite.optimizers._matrices import Layout, Matrix, check_layout, matrices
+from jaxopt_suite.optimizers._trion._subspace import (
     Method,
     Norm,
     Subspace,
     positions,
     take,
 )
-from jaxopt_suite.optimizers._leafwise import (
-    adam_step,
-    like_gradient,
-    map_leaves,
-    state_dtype,
-    zeros,
-)
-from jaxopt_suite.optimizers._matrices import Layout, Matrix, check_layout, matrices
 
 ErrorFeedback = Literal["full", "int8", "int4"] | None
 Residual = Literal["frugal", "fira"] | None
@@ -53,42 +61,6 @@ class ScaleByDCTAdamState(NamedTuple):
     columns: Any
     error: Any
     error_range: Any
-
-
-def _start(
-    leaf: Array, matrix: Matrix | None, subspace: Subspace, feedback: ErrorFeedback
-) -> tuple[Any, ...]:
-    if not matrix:
-        return zeros(leaf), zeros(leaf), None, None, None
-    *stack, rows, side = matrix.folded
-    rank, dtype = subspace.size(side), state_dtype(leaf)
-    mu, nu = (jnp.zeros((*stack, rows, rank), dtype) for _ in range(2))
-    columns = jnp.broadcast_to(jnp.arange(rank, dtype=jnp.int32), (*stack, rank))
-    if feedback is None or rank == side:
-        return mu, nu, columns, None, None
-    if feedback == "full":
-        return mu, nu, columns, jnp.zeros(matrix.folded, dtype), None
-    codes = jnp.zeros((*stack, rows, (side * _BITS[feedback] + 7) // 8), jnp.uint8)
-    return mu, nu, columns, codes, jnp.zeros((*stack, rows, 2), dtype)
-
-
-def _outside(spectrum: Array, columns: Array) -> Array:
-    """Zeroes the given columns."""
-    inside = positions(columns, spectrum.shape[-1]) < columns.shape[-1]
-    return jnp.where(inside[..., None, :], 0, spectrum)
-
-
-def _residual_step(
-    residual: Residual, gradient: Array, kept: Array, low: Array, direction: Array
-) -> Array:
-    """Returns the direction for the part of the gradient that the subspace misses."""
-    rest = gradient - kept
-    if residual == "frugal":
-        # The sign would turn the transforms' rounding errors into whole steps.
-        noise = 8 * jnp.finfo(rest.dtype).eps * abs(gradient).max(-1, keepdims=True)
-        return jnp.where(abs(rest) <= noise, 0, jnp.sign(rest))
-    before, after = (safe_norm(x, (-2, -1), keepdims=True) for x in (low, direction))
-    return rest / jnp.where(before == 0, 1, before) * after
 
 
 # Under its own jit, leaves of one shape are traced and lowered once.
@@ -134,6 +106,42 @@ def _matrix_step(
         kept = subspace.restore(low, columns, side)
         direction += _residual_step(residual, gradient, kept, low, step)
     return matrix.unfold(direction), mu, nu, columns, error, ends
+
+
+def _start(
+    leaf: Array, matrix: Matrix | None, subspace: Subspace, feedback: ErrorFeedback
+) -> tuple[Any, ...]:
+    if not matrix:
+        return zeros(leaf), zeros(leaf), None, None, None
+    *stack, rows, side = matrix.folded
+    rank, dtype = subspace.size(side), state_dtype(leaf)
+    mu, nu = (jnp.zeros((*stack, rows, rank), dtype) for _ in range(2))
+    columns = jnp.broadcast_to(jnp.arange(rank, dtype=jnp.int32), (*stack, rank))
+    if feedback is None or rank == side:
+        return mu, nu, columns, None, None
+    if feedback == "full":
+        return mu, nu, columns, jnp.zeros(matrix.folded, dtype), None
+    codes = jnp.zeros((*stack, rows, (side * _BITS[feedback] + 7) // 8), jnp.uint8)
+    return mu, nu, columns, codes, jnp.zeros((*stack, rows, 2), dtype)
+
+
+def _outside(spectrum: Array, columns: Array) -> Array:
+    """Zeroes the given columns."""
+    inside = positions(columns, spectrum.shape[-1]) < columns.shape[-1]
+    return jnp.where(inside[..., None, :], 0, spectrum)
+
+
+def _residual_step(
+    residual: Residual, gradient: Array, kept: Array, low: Array, direction: Array
+) -> Array:
+    """Returns the direction for the part of the gradient that the subspace misses."""
+    rest = gradient - kept
+    if residual == "frugal":
+        # The sign would turn the transforms' rounding errors into whole steps.
+        noise = 8 * jnp.finfo(rest.dtype).eps * abs(gradient).max(-1, keepdims=True)
+        return jnp.where(abs(rest) <= noise, 0, jnp.sign(rest))
+    before, after = (safe_norm(x, (-2, -1), keepdims=True) for x in (low, direction))
+    return rest / jnp.where(before == 0, 1, before) * after
 
 
 def scale_by_dct_adam(
@@ -233,11 +241,13 @@ def scale_by_dct_adam(
             if matrix:
                 direction, *new = matrix_step(grad, own, refresh, adam, matrix=matrix)
             else:
-                direction, *new = *adam_step(grad, own[0], own[1], *adam), *own[2:]
+                mu, nu, *unused = own
+                direction, *new = *adam_step(grad, mu, nu, *adam), *unused
             return like_gradient(direction, grad), *new
 
         plans = matrices(updates, layout, low_rank_mask)
-        updates, *fields = map_leaves(step, 6, updates, plans, *state[1:])
+        _, *trees = state
+        updates, *fields = map_leaves(step, 6, updates, plans, *trees)
         return updates, ScaleByDCTAdamState(count, *fields)
 
     return optax.GradientTransformationExtraArgs(init, update)
@@ -317,3 +327,29 @@ def dct_adamw(
     )
     decay = decayed_weights(weight_decay, mask)
     return optax.chain(core, decay, scale_by_rate(learning_rate))
+
+
+def quantize_rows(x: Array, bits: int) -> tuple[Array, Array]:
+    """Returns uint8 codes, and each row's minimum and maximum along the last axis.
+
+    The levels are evenly spaced between those. Stored states hold the codes, so their
+    layout is fixed. With 4 bits, a row of n entries takes h = ceil(n / 2) bytes: byte j
+    has entry j in its low half, and entry h + j in its high half.
+    """
+    levels = 2**bits - 1
+    low, high = x.min(-1, keepdims=True), x.max(-1, keepdims=True)
+    fraction = (x - low) / jnp.where(high > low, high - low, 1)
+    codes = jnp.clip(jnp.rint(levels * fraction), 0, levels).astype(jnp.uint8)
+    if bits == 4:
+        codes = jnp.pad(codes, [(0, 0)] * (x.ndim - 1) + [(0, x.shape[-1] % 2)])
+        first, second = jnp.split(codes, 2, -1)
+        codes = first | second << 4
+    return codes, jnp.concatenate([low, high], -1)
+
+
+def dequantize_rows(codes: Array, ends: Array, bits: int, length: int) -> Array:
+    """Returns the rows, of the given length, that `quantize_rows` encoded."""
+    if bits == 4:
+        codes = jnp.concatenate([codes & 15, codes >> 4], -1)[..., :length]
+    low, high = ends[..., :1], ends[..., 1:]
+    return low + codes.astype(ends.dtype) * ((high - low) / (2**bits - 1))

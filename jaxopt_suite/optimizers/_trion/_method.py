@@ -1,4 +1,17 @@
-"""Trion: Muon on a few DCT columns of the momentum."""
+"""Trion: Muon on a few DCT columns of the momentum.
+
+"Trion: FFT-based Dynamic Subspace Selection for Low-Rank Adaptive Optimization of
+LLMs", ICLR 2026, arXiv 2505.17967.
+
+For a tall gradient G, the momentum M and the DCT matrix Q, a step is
+
+    B = M + G,
+    I = the `rank` columns of B Q with the largest norm,    b = B Q[:, I],
+    M <- B - (1 - momentum) b Q[:, I]',
+    direction = scale * NewtonSchulz(b) Q[:, I]'.
+
+That is `_matrix_step`. The paper's second optimizer, DCT-AdamW, is in `_dct_adam`.
+"""
 
 import functools
 from typing import Any, NamedTuple
@@ -10,18 +23,14 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxopt_suite._core import checks
-from jaxopt_suite._numerics import newton_schulz
 from jaxopt_suite.optimizers._common import (
     Mask,
+    adam_step,
     check_period,
     decayed_weights,
-    scale_by_rate,
-)
-from jaxopt_suite.optimizers._dct_subspace import Method, Norm, Subspace, take
-from jaxopt_suite.optimizers._leafwise import (
-    adam_step,
     like_gradient,
     map_leaves,
+    scale_by_rate,
     zeros,
 )
 from jaxopt_suite.optimizers._matrices import (
@@ -31,7 +40,9 @@ from jaxopt_suite.optimizers._matrices import (
     Scaling,
     check_layout,
     matrices,
+    newton_schulz,
 )
+from jaxopt_suite.optimizers._trion._subspace import Method, Norm, Subspace, take
 
 
 class ScaleByTrionState(NamedTuple):

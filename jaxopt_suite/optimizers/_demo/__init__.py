@@ -1,0 +1,1 @@
+"""DeMo, decoupled momentum. `_method` has the rule."""

@@ -1,0 +1,1 @@
+"""DTO-KD, weights for several losses. `_method` has the rules."""
