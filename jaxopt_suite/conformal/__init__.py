@@ -1,10 +1,5 @@
 """Prediction intervals with a finite-sample guarantee, around any JAX model."""
 
-from jaxopt_suite.conformal._calibration import (
-    ConformalRegressor,
-    calibrate,
-    conformal_quantile,
-)
 from jaxopt_suite.conformal._efficiency import (
     DataSplit,
     EfficiencyBound,
@@ -12,8 +7,14 @@ from jaxopt_suite.conformal._efficiency import (
     efficiency_bound,
     recommend_split,
 )
-from jaxopt_suite.conformal._fit import fit_conformal
-from jaxopt_suite.conformal._quantiles import fit_quantiles, pinball_loss
+from jaxopt_suite.conformal._method import (
+    ConformalRegressor,
+    calibrate,
+    conformal_quantile,
+    fit_conformal,
+    fit_quantiles,
+    pinball_loss,
+)
 
 __all__ = [
     "ConformalRegressor",

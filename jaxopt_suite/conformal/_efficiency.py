@@ -11,7 +11,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxopt_suite._core import checks
-from jaxopt_suite.conformal._calibration import allowed_misses
+from jaxopt_suite.conformal._method import allowed_misses
 
 _MOST_CANDIDATES = 2**18
 
@@ -94,12 +94,9 @@ def efficiency_bound(
     checks.in_range("n", n, 1)
     checks.in_range("m", m, 1)
     checks.in_range("alpha", alpha, 0, 1, "()")
-    arrays = {
-        k: checks.real_array(k, x) for k, x in {"n": n, "m": m, "alpha": alpha}.items()
-    }
-    checks.broadcast_batch(**{name: x.shape for name, x in arrays.items()})
-    dtype = checks.float_dtype(*arrays.values())
-    return _bound(*(jnp.asarray(x, dtype) for x in arrays.values()), _weights(weights))
+    n, m, alpha = checks.floats(n=n, m=m, alpha=alpha)
+    checks.broadcast_batch(n=n.shape, m=m.shape, alpha=alpha.shape)
+    return _bound(n, m, alpha, _weights(weights))
 
 
 @jax.jit

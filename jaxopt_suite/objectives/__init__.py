@@ -1,38 +1,37 @@
 """Training objectives: contrastive, perceptual and score-matching losses."""
 
-from jaxopt_suite.objectives._audio_losses import (
-    jtfs_loss,
-    multiscale_stft_loss,
-    scrapl_loss,
-)
-from jaxopt_suite.objectives._contrastive import (
-    clip_loss,
-    exact_log_normalizers,
-    sogclr_loss,
-)
-from jaxopt_suite.objectives._contrastive_trainer import (
-    ContrastiveState,
-    ContrastiveTrainer,
-)
-from jaxopt_suite.objectives._mixture import GaussianMixtureScore, population_score_loss
-from jaxopt_suite.objectives._neuclip import (
+from jaxopt_suite.objectives._neuclip._method import (
     NeuCLIPState,
     NormalizerNetwork,
     neuclip_init,
     neuclip_loss,
     neuclip_objective,
 )
-from jaxopt_suite.objectives._path_importance import theta_importance
-from jaxopt_suite.objectives._scattering import JTFS
-from jaxopt_suite.objectives._score_descent import (
+from jaxopt_suite.objectives._neuclip._normalizers import (
+    clip_loss,
+    exact_log_normalizers,
+    sogclr_loss,
+)
+from jaxopt_suite.objectives._neuclip._trainer import (
+    ContrastiveState,
+    ContrastiveTrainer,
+)
+from jaxopt_suite.objectives._score_matching import (
+    GaussianMixtureScore,
     ScoreSolution,
-    fit_score,
-    large_noise_threshold,
-)
-from jaxopt_suite.objectives._score_losses import (
     denoising_score_loss,
+    fit_score,
     implicit_score_loss,
+    large_noise_threshold,
+    population_score_loss,
 )
+from jaxopt_suite.objectives._scrapl._method import (
+    jtfs_loss,
+    multiscale_stft_loss,
+    scrapl_loss,
+    theta_importance,
+)
+from jaxopt_suite.objectives._scrapl._scattering import JTFS
 
 __all__ = [
     "JTFS",

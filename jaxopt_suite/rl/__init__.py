@@ -1,23 +1,25 @@
 """Policy optimization: from preferences, from rewards, and with a privileged guide."""
 
-from jaxopt_suite.rl._active_training import train_active_dpo
-from jaxopt_suite.rl._advantages import gae, group_advantages
-from jaxopt_suite.rl._clipped import clipped_policy_loss
-from jaxopt_suite.rl._dar_training import train_dar
-from jaxopt_suite.rl._dual_kl import dar_loss, dual_kl_objective, dual_kl_optimal_policy
-from jaxopt_suite.rl._features import gradient_features
-from jaxopt_suite.rl._gpo import gpo_loss, update_kl_weight
-from jaxopt_suite.rl._gpo_training import train_gpo
-from jaxopt_suite.rl._guided_policy import GuidedPolicy
-from jaxopt_suite.rl._gvpo import grpo_loss, gvpo_advantages, gvpo_loss, steps_to_tokens
-from jaxopt_suite.rl._log_probs import sequence_log_probs, token_log_probs
-from jaxopt_suite.rl._preference import dpo_loss, simpo_loss, uni_dpo_loss
-from jaxopt_suite.rl._rollout import Environment, evaluate_learner
-from jaxopt_suite.rl._selection import (
+from jaxopt_suite.rl._active_dpo import (
     ActiveDPOState,
     active_dpo_init,
     active_dpo_select,
+    gradient_features,
+    train_active_dpo,
 )
+from jaxopt_suite.rl._dar import (
+    dar_loss,
+    dual_kl_objective,
+    dual_kl_optimal_policy,
+    train_dar,
+)
+from jaxopt_suite.rl._gpo._method import gpo_loss, train_gpo, update_kl_weight
+from jaxopt_suite.rl._gpo._policy import GuidedPolicy
+from jaxopt_suite.rl._gpo._rollout import Environment, evaluate_learner
+from jaxopt_suite.rl._gvpo import grpo_loss, gvpo_advantages, gvpo_loss, steps_to_tokens
+from jaxopt_suite.rl._log_probs import sequence_log_probs, token_log_probs
+from jaxopt_suite.rl._ppo import clipped_policy_loss, gae, group_advantages
+from jaxopt_suite.rl._uni_dpo import dpo_loss, simpo_loss, uni_dpo_loss
 
 __all__ = [
     "ActiveDPOState",

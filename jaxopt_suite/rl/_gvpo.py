@@ -1,4 +1,17 @@
-"""Group Verification-based Policy Optimization, and GRPO."""
+"""GVPO: advantages that punish the steps that failed. GRPO is its baseline.
+
+"Group Verification-based Policy Optimization for Interactive Coding Agents", OpenReview
+RY47Tq0VsV.
+
+Let a be a trajectory's reward less its group's mean, and b the penalty. A token gets
+
+    A = a            in a step that succeeded, and in a failed one
+    A = 0            if a > 0,
+    A = -b           if a = 0,
+    A = (1 + b) a    if a < 0.
+
+That is `_shaped_advantages`. The loss is PPO's on A.
+"""
 
 import functools
 from typing import Any
@@ -9,31 +22,27 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxopt_suite._core import checks
-from jaxopt_suite.rl._advantages import group_advantages
-from jaxopt_suite.rl._arguments import flags, floats, setting
-from jaxopt_suite.rl._arrays import masked_mean
-from jaxopt_suite.rl._clipped import clipped_policy_loss
+from jaxopt_suite.rl._common import flags, floats_alike, masked_mean, setting
+from jaxopt_suite.rl._ppo import clipped_policy_loss, group_advantages
 
 
-def steps_to_tokens(step_failed: ArrayLike, step_id: ArrayLike) -> Array:
-    """Returns for each token whether its step failed.
-
-    Args:
-        step_failed: Booleans of shape (..., S).
-        step_id: The step of each token, shape (..., T). One outside 0 to S - 1, such as
-            -1 at padding, gives false.
-
-    Examples:
-        >>> from jaxopt_suite import rl
-        >>> rl.steps_to_tokens([False, True], [0, 0, 1, -1]).tolist()
-        [False, False, True, False]
-    """
-    failed = checks.real_array("step_failed", step_failed)
-    ids = checks.integer_array("step_id", step_id)
-    checks.shape("step_failed", failed, ..., "S")
-    checks.shape("step_id", ids, *failed.shape[:-1], "T", because="like step_failed")
-    found = jnp.take_along_axis(failed != 0, ids, -1, mode="fill", fill_value=False)
-    return found & (ids >= 0)
+@functools.partial(jax.jit, static_argnums=5)
+def _shaped_advantages(
+    outcome: Array,
+    failed: Array,
+    mask: Array,
+    penalty: Array,
+    atol: Array,
+    shaping: str,
+) -> Array:
+    a = outcome[..., None]
+    zero = abs(a) <= atol
+    a = jnp.where(zero & (a != 0), 0, a)
+    if shaping == "gvpo":
+        shaped = jnp.where(zero, -penalty, (1 + penalty) * jnp.minimum(a, 0))
+    else:
+        shaped = a - penalty if shaping == "additive" else a
+    return jnp.where(mask, jnp.where(failed != 0, shaped, a), 0)
 
 
 def gvpo_advantages(
@@ -73,7 +82,7 @@ def gvpo_advantages(
     failed = checks.real_array("failed", failed)
     checks.shape("failed", failed, *outcome.shape, "T", because="to match rewards")
     checks.choice("shaping", shaping, ("gvpo", "additive", "none"))
-    return _shape(
+    return _shaped_advantages(
         outcome,
         failed,
         flags("mask", mask, failed.shape),
@@ -81,25 +90,6 @@ def gvpo_advantages(
         setting("atol", atol, outcome.dtype),
         shaping,
     )
-
-
-@functools.partial(jax.jit, static_argnums=5)
-def _shape(
-    outcome: Array,
-    failed: Array,
-    mask: Array,
-    penalty: Array,
-    atol: Array,
-    shaping: str,
-) -> Array:
-    a = outcome[..., None]
-    zero = abs(a) <= atol
-    a = jnp.where(zero & (a != 0), 0, a)
-    if shaping == "gvpo":
-        shaped = jnp.where(zero, -penalty, (1 + penalty) * jnp.minimum(a, 0))
-    else:
-        shaped = a - penalty if shaping == "additive" else a
-    return jnp.where(mask, jnp.where(failed != 0, shaped, a), 0)
 
 
 def gvpo_loss(
@@ -176,6 +166,27 @@ def gvpo_loss(
     return loss, aux | {"failed_share": masked_mean(failed.astype(loss.dtype), mask)}
 
 
+def steps_to_tokens(step_failed: ArrayLike, step_id: ArrayLike) -> Array:
+    """Returns for each token whether its step failed.
+
+    Args:
+        step_failed: Booleans of shape (..., S).
+        step_id: The step of each token, shape (..., T). One outside 0 to S - 1, such as
+            -1 at padding, gives false.
+
+    Examples:
+        >>> from jaxopt_suite import rl
+        >>> rl.steps_to_tokens([False, True], [0, 0, 1, -1]).tolist()
+        [False, False, True, False]
+    """
+    failed = checks.real_array("step_failed", step_failed)
+    ids = checks.integer_array("step_id", step_id)
+    checks.shape("step_failed", failed, ..., "S")
+    checks.shape("step_id", ids, *failed.shape[:-1], "T", because="like step_failed")
+    found = jnp.take_along_axis(failed != 0, ids, -1, mode="fill", fill_value=False)
+    return found & (ids >= 0)
+
+
 def grpo_loss(
     logp: ArrayLike,
     logp_old: ArrayLike,
@@ -226,7 +237,7 @@ def grpo_loss(
 
 
 def _tokens_and_rewards(logp: Any, rewards: Any) -> tuple[Array, Array]:
-    (logp,) = floats(logp=logp)
+    (logp,) = floats_alike(logp=logp)
     checks.shape("logp", logp, ..., "G", "T")
     rewards = checks.real_array("rewards", rewards)
     checks.shape("rewards", rewards, *logp.shape[:-1], because="to match logp")

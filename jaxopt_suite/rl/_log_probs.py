@@ -9,8 +9,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxopt_suite._core import checks
-from jaxopt_suite.rl._arguments import flags
-from jaxopt_suite.rl._arrays import map_chunks, masked_mean
+from jaxopt_suite.rl._common import flags, map_chunks, masked_mean
 
 _IGNORED = -100
 # Logits go through in at most this many chunks, of at least this many entries.

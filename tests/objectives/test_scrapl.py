@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from jaxopt_suite import objectives
-from jaxopt_suite.objectives._filter_banks import bank, response
+from jaxopt_suite.objectives._scrapl._filter_banks import bank, response
 from tests.support import assert_close, data_path
 
 SMALL = objectives.JTFS(64, J=4, Q=(1, 1), J_fr=1, Q_fr=1)

@@ -4,7 +4,7 @@ import numpy as np
 import optax
 
 from jaxopt_suite import objectives, optimizers
-from tests.contracts.cases import Function, Transformation
+from tests.contracts.cases import Function, Solver, Transformation
 
 EXEMPT = {
     "io.Audio": "a result type",
@@ -22,7 +22,7 @@ MIXTURE = {"means": (3, 2), "target_mean": 2}
 SAMPLES = {"means": (3, 2), "samples": (5, 2)}
 
 
-def case(name, shapes, numbers=(), fn=None, *, keyed=False, **changes):
+def case(name, shapes, numbers=(), fn=None, *, keyed=False, kind=Function, **changes):
     def data(rng):
         key = {"key": rng.integers(2**32, size=2, dtype=np.uint32)} if keyed else {}
         return {k: rng.normal(size=x) for k, x in shapes.items()} | dict(numbers) | key
@@ -36,7 +36,7 @@ def case(name, shapes, numbers=(), fn=None, *, keyed=False, **changes):
         "wrt": tuple(shapes),
         "exempt": {"E6": "it has no weights or masks"},
     }
-    return Function(name=f"objectives.{name}", **fields | changes)
+    return kind(name=f"objectives.{name}", **fields | changes)
 
 
 def on_mixture(loss_fn):
@@ -131,7 +131,19 @@ CASES = [
         keyed=True,
     ),
     case(
-        "fit_score", {"means": (3, 2), "target": 2}, {"t": 0.3}, static={"num_steps": 3}
+        "fit_score",
+        {"means": (3, 2), "target": 2},
+        {"t": 0.3},
+        lambda max_steps=3, **rest: objectives.fit_score(num_steps=max_steps, **rest),
+        kind=Solver,
+        tolerances=(),
+        settings={"t": -1.0},
+        exempt={
+            "E6": "it has no weights or masks",
+            "S1": "it takes a fixed number of steps, and has no optimality test",
+            "S2": "its loss has no scale to change",
+            "S7": "it starts from means, and its history is a trajectory",
+        },
     ),
     case("JTFS", {"x": 16}, fn=TINY),
     case("scrapl_loss", SOUNDS, static={"jtfs": TINY, "path": 3}),

@@ -106,9 +106,9 @@ class Banks:
         n = self.num_samples
         pulse = abs(np.fft.ifft(response(0, 0.1 / self.T, n)))[: n // 2]
         small = np.flatnonzero(np.cumsum(pulse[::-1])[::-1] <= 1e-3)
-        reach = small[0] + 1 if len(small) else n // 2
+        half_width = small[0] + 1 if len(small) else n // 2
         return 2 ** min(
-            math.ceil(math.log2(n + 6 * reach)), math.floor(math.log2(3 * n - 2))
+            math.ceil(math.log2(n + 6 * half_width)), math.floor(math.log2(3 * n - 2))
         )
 
     @property

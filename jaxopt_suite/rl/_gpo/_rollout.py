@@ -9,9 +9,14 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxopt_suite._core import checks, while_loop
-from jaxopt_suite._kernels import vary_like
-from jaxopt_suite.rl._distributions import Distribution, draw, squash
-from jaxopt_suite.rl._guided_policy import GuidedPolicy, blank_memory, float_type
+from jaxopt_suite.rl._gpo._policy import (
+    Distribution,
+    GuidedPolicy,
+    blank_memory,
+    draw,
+    float_type,
+    squash,
+)
 
 
 class Environment(NamedTuple):
@@ -39,11 +44,11 @@ class Actor(NamedTuple):
     state: Array
     obs: Array
     memory: Array | None
-    gained: Array
+    episode_return: Array
 
 
 class Transition(NamedTuple):
-    """One step. `gained` is the episode's return so far, this reward included."""
+    """One step. `episode_return` is the sum so far, this reward included."""
 
     state: Array
     obs: Array
@@ -54,7 +59,7 @@ class Transition(NamedTuple):
     truncated: Array
     next_state: Array
     next_obs: Array
-    gained: Array
+    episode_return: Array
 
 
 def check_setup(env: Any, policy: Any) -> None:
@@ -125,18 +130,20 @@ def advance(
     reward, terminated, truncated = (
         jnp.asarray(checks.objective(f"step_fn, {name},", x), kind)
         for name, x, kind in zip(
-            names, rest, (actor.gained.dtype, bool, bool), strict=True
+            names, rest, (actor.episode_return.dtype, bool, bool), strict=True
         )
     )
-    seen, gained = _observe(env, policy, keys[2], world, args), actor.gained + reward
+    seen, episode_return = (
+        _observe(env, policy, keys[2], world, args),
+        actor.episode_return + reward,
+    )
     following = jax.tree.map(
         lambda fresh, going: jnp.where(terminated | truncated, fresh, going),
         start(env, policy, keys[3], args),
-        Actor(world, *seen, memory, gained),
+        Actor(world, *seen, memory, episode_return),
     )
     taken = behavior, action, reward, terminated, truncated
-    following = vary_like(following, actor)  # an observation may be a constant
-    return following, Transition(actor.state, actor.obs, *taken, *seen, gained)
+    return following, Transition(actor.state, actor.obs, *taken, *seen, episode_return)
 
 
 def evaluate_learner(
@@ -184,6 +191,13 @@ def evaluate_learner(
     )
 
 
+class _Episode(NamedTuple):
+    steps: Array
+    actor: Actor
+    total: Array
+    ended: Array
+
+
 @eqx.filter_jit
 def _evaluate(
     env: Environment,
@@ -195,19 +209,19 @@ def _evaluate(
     args: Any,
 ) -> Array:
     def episode(key: Array) -> Array:
-        def step(carry: tuple[Any, ...]) -> tuple[Any, ...]:
-            i, actor = carry[:2]
-            subkey = jax.random.fold_in(key, i + 1)
+        def step(run: _Episode) -> _Episode:
+            subkey = jax.random.fold_in(key, run.steps + 1)
             actor, x = advance(
-                env, policy, actor, subkey, args, guided=False, greedy=greedy
+                env, policy, run.actor, subkey, args, guided=False, greedy=greedy
             )
             # A discrete action is a valid integer even where its logits are NaN.
-            lost = jnp.isnan(jax.tree.leaves(x.behavior)[0]).any()
-            gained = jnp.where(lost, jnp.nan, x.gained)
-            return i + 1, actor, gained, x.terminated | x.truncated | lost
+            failed = jnp.isnan(jax.tree.leaves(x.behavior)[0]).any()
+            total = jnp.where(failed, jnp.nan, x.episode_return)
+            ended = x.terminated | x.truncated | failed
+            return _Episode(run.steps + 1, actor, total, ended)
 
         actor = start(env, policy, jax.random.fold_in(key, 0), args)
-        first = jnp.int32(0), actor, actor.gained, jnp.bool_(False)
-        return while_loop(lambda c: (c[0] < max_steps) & ~c[3], step, first)[2]
+        first = _Episode(jnp.int32(0), actor, actor.episode_return, jnp.bool_(False))
+        return while_loop(lambda x: (x.steps < max_steps) & ~x.ended, step, first).total
 
     return jax.vmap(episode)(jax.random.split(key, num_episodes))

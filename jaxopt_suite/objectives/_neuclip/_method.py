@@ -1,4 +1,19 @@
-"""NeuCLIP: the global contrastive loss, with normalizers that a network predicts."""
+"""NeuCLIP: the global contrastive loss, with normalizers that a network predicts.
+
+"NeuCLIP: Efficient Large-Scale CLIP Training with Neural Normalizer Optimization",
+arXiv 2511.08417.
+
+Anchor i has the normalizer g_i = mean_j exp((a_i . b_j - a_i . b_i) / tau). The global
+loss, tau mean(log g), is the least value over alpha of
+
+    F = tau mean_i(exp(-alpha_i) g_i + alpha_i - 1),
+
+which a batch estimates without bias. Prototypes W predict alpha, as
+
+    alpha_i = log mean_k exp((cos(a_i, W_k) - a_i . b_i) / tau).
+
+On each batch, `_loss` takes AdaGrad steps on F in W, and returns F for the encoders.
+"""
 
 import functools
 from collections.abc import Hashable
@@ -11,10 +26,9 @@ import optax
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxopt_suite._core import checks
-from jaxopt_suite._kernels import vary_like
+from jaxopt_suite._core import checks, fori_loop, per_device
 from jaxopt_suite._numerics import matmul
-from jaxopt_suite.objectives._contrastive import (
+from jaxopt_suite.objectives._neuclip._normalizers import (
     LOG_FLOOR,
     checked_batch,
     checked_pairs,
@@ -26,9 +40,7 @@ from jaxopt_suite.objectives._contrastive import (
     unit,
 )
 
-
-def _present(prototypes: Array) -> Array:
-    return (prototypes != 0).any((0, 2))
+_ADAGRAD_EPS = 1e-10  # keeps the step of an empty slot at 0
 
 
 class NormalizerNetwork(eqx.Module):
@@ -65,12 +77,6 @@ class NormalizerNetwork(eqx.Module):
         return _predict(self.prototypes, pair, temperature.astype(pair.dtype))[:, 0]
 
 
-def _predict(prototypes: Array, pairs: Array, temperature: Array) -> Array:
-    return floored(
-        log_mean_exp(pairs, unit(prototypes), _present(prototypes), temperature)
-    )
-
-
 class NeuCLIPState(NamedTuple):
     """What `neuclip_loss` carries from step to step.
 
@@ -95,6 +101,87 @@ class NeuCLIPState(NamedTuple):
         """Adds embeddings `(k, d)` to the buffer, such as fresh ones for a restart."""
         pairs = checked_pairs(a, b, d=self.recent.shape[2])
         return _remember(self, unit(lax.stop_gradient(pairs)).astype(self.recent.dtype))
+
+
+@functools.partial(jax.jit, static_argnums=(5, 6, 7))
+def _loss(
+    old: NeuCLIPState,
+    pairs: Array,
+    temperature: Array,
+    rate: Array,
+    max_weight: Array,
+    inner_steps: int,
+    restart_every: int,
+    axis_name: Hashable,
+) -> tuple[Array, NeuCLIPState]:
+    def mean(x: Array) -> Array:
+        return x if axis_name is None else lax.pmean(x, axis_name)
+
+    pairs, cap, dtype = unit(pairs), jnp.log(max_weight), old.recent.dtype
+    logs = in_batch(pairs, temperature, axis_name)
+    old, fixed, targets, tau = lax.stop_gradient(
+        (old, pairs, floored(logs), temperature)
+    )
+    fixed, targets, tau, rate, cap = (
+        x.astype(dtype) for x in (fixed, targets, tau, rate, cap)
+    )
+    state = _remember(old, gathered(fixed, axis_name))
+
+    # The batch itself serves only at the very start: a pair is not its own negative.
+    source = jnp.where(_present(old.recent).any(), old.recent, state.recent)
+    restart = (old.count % restart_every == 0) | ~_present(old.network.prototypes).all()
+    start = (
+        jnp.where(restart, source, old.network.prototypes),
+        jnp.where(restart, 0, old.squares),
+    )
+
+    def adagrad(_: Any, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        prototypes, squares = carry
+        gradient = mean(_prototype_gradient(prototypes, fixed, targets, tau, cap))
+        squares += gradient**2
+        return prototypes - rate * gradient * lax.rsqrt(squares + _ADAGRAD_EPS), squares
+
+    prototypes, squares = fori_loop(0, inner_steps, adagrad, start)
+    alphas = lax.stop_gradient(_predict(prototypes, fixed, tau))
+    state = state._replace(
+        network=NormalizerNetwork(*prototypes),
+        squares=squares,
+        count=old.count + 1,
+        log_normalizer=mean(alphas.mean()),
+    )
+    state = optax.tree.where(jnp.isfinite(state.log_normalizer), state, old)
+    alphas = lax.stop_gradient(jnp.maximum(alphas, targets - cap)).astype(logs.dtype)
+    return dual_objective(logs, alphas, temperature), lax.stop_gradient(state)
+
+
+def _prototype_gradient(
+    prototypes: Array, pairs: Array, logs: Array, temperature: Array, cap: Array
+) -> Array:
+    """The objective's gradient in the prototypes, with the anchors' weights capped."""
+    present = _present(prototypes)
+    directions, pullback = jax.vjp(unit, per_device(lambda _: pairs, prototypes))
+    logits = matmul(pairs / temperature, directions[::-1].mT)
+    logits = jnp.where(present, logits, -jnp.inf)
+    top = logits.max(2)
+    terms = jnp.exp(logits - top[..., None])
+    total = terms.sum(2)
+    own = (pairs[0] * pairs[1]).sum(1) / temperature
+    raw = top + jnp.log(total / present.sum().astype(total.dtype)) - own
+    weights = jnp.exp(jnp.minimum(logs - floored(raw), cap))
+    coefficients = (
+        (1 - weights) * jax.nn.sigmoid(raw - LOG_FLOOR) / (total * pairs.shape[1])
+    )
+    return pullback(matmul(terms.mT, coefficients[..., None] * pairs)[::-1])[0]
+
+
+def _predict(prototypes: Array, pairs: Array, temperature: Array) -> Array:
+    return floored(
+        log_mean_exp(pairs, unit(prototypes), _present(prototypes), temperature)
+    )
+
+
+def _present(prototypes: Array) -> Array:
+    return (prototypes != 0).any((0, 2))
 
 
 def _remember(state: NeuCLIPState, pairs: Array) -> NeuCLIPState:
@@ -228,75 +315,3 @@ def neuclip_loss(
         checks.count("restart_every", restart_every, 1),
         axis_name,
     )
-
-
-def _slope(
-    prototypes: Array, pairs: Array, logs: Array, temperature: Array, cap: Array
-) -> Array:
-    """The objective's gradient in the prototypes, with the anchors' weights capped."""
-    present = _present(prototypes)
-    directions, pull_back = jax.vjp(unit, prototypes)
-    logits = matmul(pairs / temperature, directions[::-1].mT)
-    logits = jnp.where(present, logits, -jnp.inf)
-    top = logits.max(2)
-    terms = jnp.exp(logits - top[..., None])
-    total = terms.sum(2)
-    own = (pairs[0] * pairs[1]).sum(1) / temperature
-    raw = top + jnp.log(total / present.sum().astype(total.dtype)) - own
-    weights = jnp.exp(jnp.minimum(logs - floored(raw), cap))
-    pulls = (1 - weights) * jax.nn.sigmoid(raw - LOG_FLOOR) / (total * pairs.shape[1])
-    return pull_back(matmul(terms.mT, pulls[..., None] * pairs)[::-1])[0]
-
-
-@functools.partial(jax.jit, static_argnums=(5, 6, 7))
-def _loss(
-    old: NeuCLIPState,
-    pairs: Array,
-    temperature: Array,
-    rate: Array,
-    max_weight: Array,
-    inner_steps: int,
-    restart_every: int,
-    axis_name: Hashable,
-) -> tuple[Array, NeuCLIPState]:
-    def mean(x: Array) -> Array:
-        return x if axis_name is None else lax.pmean(x, axis_name)
-
-    pairs, cap, dtype = unit(pairs), jnp.log(max_weight), old.recent.dtype
-    logs = in_batch(pairs, temperature, axis_name)
-    old, fixed, targets, tau = lax.stop_gradient(
-        (old, pairs, floored(logs), temperature)
-    )
-    fixed, targets, tau, rate, cap = (
-        x.astype(dtype) for x in (fixed, targets, tau, rate, cap)
-    )
-    state = _remember(old, gathered(fixed, axis_name))
-
-    # The batch itself serves only at the very start: a pair is not its own negative.
-    source = jnp.where(_present(old.recent).any(), old.recent, state.recent)
-    restart = (old.count % restart_every == 0) | ~_present(old.network.prototypes).all()
-    start = (
-        jnp.where(restart, source, old.network.prototypes),
-        jnp.where(restart, 0, old.squares),
-    )
-
-    def adagrad(_: Any, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        prototypes, squares = carry
-        slope = mean(_slope(vary_like(prototypes, fixed), fixed, targets, tau, cap))
-        squares += slope**2
-        return prototypes - rate * slope * lax.rsqrt(squares + 1e-10), squares
-
-    settings = rate, cap, tau if axis_name is None else ()
-    prototypes, squares = lax.fori_loop(
-        0, inner_steps, adagrad, vary_like(start, start, *settings)
-    )
-    alphas = lax.stop_gradient(_predict(prototypes, fixed, tau))
-    state = state._replace(
-        network=NormalizerNetwork(*prototypes),
-        squares=squares,
-        count=old.count + 1,
-        log_normalizer=mean(alphas.mean()),
-    )
-    state = optax.tree.where(jnp.isfinite(state.log_normalizer), state, old)
-    alphas = lax.stop_gradient(jnp.maximum(alphas, targets - cap)).astype(logs.dtype)
-    return dual_objective(logs, alphas, temperature), lax.stop_gradient(state)

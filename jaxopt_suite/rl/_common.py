@@ -1,26 +1,25 @@
-"""Checks that the losses and the training loops share."""
+"""What the losses and the trainers share: checks, masked means and chunked maps."""
 
 import math
 import numbers
+from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jaxopt_suite._core import checks
 
 
-def floats(**named: Any) -> list[Array]:
+def floats_alike(**named: Any) -> list[Array]:
     """Accepts arrays of one shape, and returns them in float32 at least."""
-    arrays = {name: checks.real_array(name, x) for name, x in named.items()}
-    first_name, first = next(iter(arrays.items()))
-    for name, array in arrays.items():
-        checks.shape(name, array, *first.shape, because=f"like {first_name}")
-    dtype = checks.float_dtype(*arrays.values())
-    return [jnp.asarray(x, dtype) for x in arrays.values()]
+    arrays, first = checks.floats(**named), next(iter(named))
+    for name, array in zip(named, arrays, strict=True):
+        checks.shape(name, array, *arrays[0].shape, because=f"like {first}")
+    return arrays
 
 
 def flags(name: str, value: Any, shape: tuple[int, ...], default: bool = True) -> Array:
@@ -76,3 +75,35 @@ def split_trainable(params: Any, filter_spec: Any = None) -> tuple[Any, Any]:
     if not jax.tree.leaves(moving):
         raise ValueError("params must hold a float array to train, got none.")
     return jax.tree.map(jnp.asarray, moving), eqx.combine(fixed, rest)
+
+
+def masked_mean(x: Array, mask: Array, axis: int | None = None) -> Array:
+    """Returns the mean over the true entries, or 0 if there are none."""
+    count = jnp.maximum(mask.sum(axis), 1).astype(x.dtype)
+    return jnp.where(mask, x, 0).sum(axis) / count
+
+
+def map_chunks(fn: Callable[[Any], Any], tree: Any, size: int) -> Any:
+    """Applies a function of many rows to `size` rows at a time.
+
+    The last chunk overlaps the one before it. `lax.map(batch_size=...)` would instead
+    copy the input to cut off a remainder, and compile `fn` twice.
+    """
+    rows = len(jax.tree.leaves(tree)[0])
+    if rows <= size:
+        return fn(tree)
+    count = -(-rows // size)
+
+    def chunk(start: Array) -> Any:
+        # Else XLA's CPU backend widens all of a bfloat16 input before the loop.
+        whole, start = lax.optimization_barrier((tree, start))
+        return fn(
+            jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, start, size), whole)
+        )
+
+    def join(x: Array) -> Array:
+        whole = x[:-1].reshape((count - 1) * size, *x.shape[2:])
+        return jnp.concatenate([whole, x[-1, count * size - rows :]])
+
+    starts = jnp.minimum(jnp.arange(count) * size, rows - size)
+    return jax.tree.map(join, lax.map(chunk, starts))

@@ -1,4 +1,7 @@
-"""One network for guider and learner, and a critic."""
+"""One network for guider and learner, a critic, and the distributions of actions.
+
+A distribution is logits, or a Gaussian's (mean, scale) before its tanh.
+"""
 
 import equinox as eqx
 import jax
@@ -7,7 +10,57 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxopt_suite._core import checks
-from jaxopt_suite.rl._distributions import Distribution, draw, squash
+
+Distribution = Array | tuple[Array, Array]
+
+# As in the authors' code.
+_INPUT_CLIP, _MIN_SCALE = 5, 1e-3
+
+
+def draw(distribution: Distribution, key: Array | None) -> Array:
+    """Returns a sample, or the mode if there is no key."""
+    if not isinstance(distribution, tuple):
+        if key is None:
+            return distribution.argmax(-1).astype(jnp.int32)
+        return jax.random.categorical(key, distribution).astype(jnp.int32)
+    mean, scale = distribution
+    if key is None:
+        return mean
+    return mean + scale * jax.random.normal(key, mean.shape, mean.dtype)
+
+
+def squash(sample: Array) -> Array:
+    """Turns a sample into the action that the environment gets."""
+    return jnp.tanh(sample) if jnp.issubdtype(sample.dtype, jnp.floating) else sample
+
+
+def log_prob(distribution: Distribution, sample: Array) -> Array:
+    """Leaves out the terms that cancel in a ratio, the tanh's Jacobian among them."""
+    if isinstance(distribution, tuple):
+        mean, scale = distribution
+        return -(((sample - mean) / scale) ** 2 / 2 + jnp.log(scale)).sum(-1)
+    index = jnp.where(sample < 0, distribution.shape[-1], sample)[..., None]
+    logp = jax.nn.log_softmax(distribution)
+    return jnp.take_along_axis(logp, index, -1, mode="fill")[..., 0]
+
+
+def kl(p: Distribution, q: Distribution) -> Array:
+    """Returns KL(p || q); for Gaussians, the mean over the action's dimensions."""
+    if isinstance(p, tuple) or isinstance(q, tuple):
+        (p_mean, p_scale), (q_mean, q_scale) = p, q
+        ratio, gap = p_scale / q_scale, (p_mean - q_mean) / q_scale
+        return ((ratio**2 + gap**2 - 1) / 2 - jnp.log(ratio)).mean(-1)
+    logp, logq = jax.nn.log_softmax(p), jax.nn.log_softmax(q)
+    return (jnp.exp(logp) * jnp.where(logp == -jnp.inf, 0, logp - logq)).sum(-1)
+
+
+def entropy(p: Distribution) -> Array:
+    """Returns the entropy; for a Gaussian, up to a constant and before the tanh."""
+    if isinstance(p, tuple):
+        _, scale = p
+        return jnp.log(scale).sum(-1)
+    logp = jax.nn.log_softmax(p)
+    return -(jnp.exp(logp) * jnp.where(logp == -jnp.inf, 0, logp)).sum(-1)
 
 
 class GuidedPolicy(eqx.Module):
@@ -116,7 +169,9 @@ class GuidedPolicy(eqx.Module):
     def _standardized(self, x: Array) -> Array:
         _, mean, deviation = lax.bitcast_convert_type(self._statistics, jnp.float32)
         varies = deviation > 4 * jnp.finfo(jnp.float32).eps * abs(mean)
-        return jnp.clip((x - mean) / jnp.where(varies, deviation, 1), -5, 5)
+        return jnp.clip(
+            (x - mean) / jnp.where(varies, deviation, 1), -_INPUT_CLIP, _INPUT_CLIP
+        )
 
     def _act(self, x: Array, memory: Array | None) -> tuple[Distribution, Array | None]:
         x = self._standardized(x)
@@ -132,7 +187,7 @@ class GuidedPolicy(eqx.Module):
         if not self.continuous:
             return out, memory
         mean, raw = jnp.split(out, 2)
-        return (mean, jax.nn.softplus(raw) + 1e-3), memory
+        return (mean, jax.nn.softplus(raw) + _MIN_SCALE), memory
 
 
 def float_type(policy: GuidedPolicy) -> jnp.dtype:
@@ -153,11 +208,11 @@ def with_statistics(policy: GuidedPolicy, states: Array, obs: Array) -> GuidedPo
     x = jnp.concatenate(both, dtype=jnp.float32)
     old = lax.bitcast_convert_type(policy._statistics, jnp.float32)
     count, mean, deviation = old
-    share = len(x) / (count + len(x))
+    weight = len(x) / (count + len(x))
     shifted = x - x[0]  # so that a constant feature has a deviation of exactly 0
     gap = x[0] + shifted.mean(0) - mean
-    variance = (1 - share) * (deviation**2 + share * gap**2) + share * shifted.var(0)
-    new = jnp.stack([count + len(x), mean + share * gap, jnp.sqrt(variance)])
+    variance = (1 - weight) * (deviation**2 + weight * gap**2) + weight * shifted.var(0)
+    new = jnp.stack([count + len(x), mean + weight * gap, jnp.sqrt(variance)])
     new = jnp.where(jnp.isfinite(new).all(), new, old)
     return eqx.tree_at(
         lambda p: p._statistics, policy, lax.bitcast_convert_type(new, jnp.int32)

@@ -13,11 +13,11 @@ from jax.typing import ArrayLike
 from jaxopt_suite._core import checkpoint, checks
 from jaxopt_suite._numerics import matmul
 
-LOG_FLOOR = math.log(1e-14)  # is added to every normalizer
+LOG_FLOOR = math.log(1e-14)  # the paper's epsilon, added to every normalizer
 
 
 def unit(x: Array) -> Array:
-    """Normalizes along the last axis. A zero vector stays, with a bounded gradient."""
+    """As `_numerics.unit`, with a reciprocal root in place of a second division."""
     peak = lax.stop_gradient(abs(x).max(-1, keepdims=True))
     x = x / jnp.where(peak == 0, 1, peak)
     return x * lax.rsqrt(jnp.where(peak == 0, 1, (x * x).sum(-1, keepdims=True)))
@@ -25,13 +25,12 @@ def unit(x: Array) -> Array:
 
 def checked_pairs(a: Any, b: Any, least: int = 1, d: int | str = "d") -> Array:
     """Accepts two sides' embeddings, and stacks them as `(2, batch, d)`."""
-    a, b = checks.real_array("a", a), checks.real_array("b", b)
+    a, b = checks.floats(a=a, b=b)
     checks.shape("a", a, "batch", d)
     checks.shape("b", b, *a.shape, because="to match a")
     if len(a) < least:
         raise ValueError(f"a must hold at least {least} embeddings, got {len(a)}.")
-    dtype = checks.float_dtype(a, b)
-    return jnp.stack([jnp.asarray(a, dtype), jnp.asarray(b, dtype)])
+    return jnp.stack([a, b])
 
 
 def checked_batch(

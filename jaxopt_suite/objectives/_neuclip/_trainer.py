@@ -10,11 +10,10 @@ import optax
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxopt_suite._core import checks
-from jaxopt_suite._kernels import vary_like
+from jaxopt_suite._core import checks, value_and_grad
 from jaxopt_suite._numerics import all_finite, apply_gradients
-from jaxopt_suite.objectives._contrastive import clip_loss, sogclr_loss
-from jaxopt_suite.objectives._neuclip import neuclip_init, neuclip_loss
+from jaxopt_suite.objectives._neuclip._method import neuclip_init, neuclip_loss
+from jaxopt_suite.objectives._neuclip._normalizers import clip_loss, sogclr_loss
 
 # The settings of each estimator, and their defaults.
 _SETTINGS: dict[str, dict[str, Any]] = {
@@ -263,24 +262,25 @@ class ContrastiveTrainer(eqx.Module):
             rho = jnp.asarray(self._numbers.get("rho", 0), loss.dtype)
             return loss + 2 * temperature * rho, estimator
 
-        moving = vary_like((params, state.temperature), x, y)
-        (loss, estimator), grads = jax.value_and_grad(objective, has_aux=True)(moving)
+        (loss, estimator), grads = value_and_grad(objective, has_aux=True)(
+            (params, state.temperature)
+        )
         if axis is not None:
             loss, grads = lax.pmean((loss, grads), axis)
+        encoder_grads, temperature_grad = grads
         moved, optimizer_state = apply_gradients(
-            self._optimizer, params, state.optimizer_state, grads[0]
+            self._optimizer, params, state.optimizer_state, encoder_grads
         )
         temperature, tuner_state = state.temperature, None
         if tuner and state.temperature_state is not None:
-            slope, log = temperature * grads[1], jnp.log(temperature)
+            slope, log = temperature * temperature_grad, jnp.log(temperature)
             change, tuner_state = tuner.update(slope, state.temperature_state, log)
             least = self._numbers["min_temperature"].astype(log.dtype)
             temperature = jnp.maximum(temperature * jnp.exp(jnp.asarray(change)), least)
         finite = all_finite(loss, grads)
-        params, *kept = optax.tree.where(
-            finite,
-            (moved, temperature, estimator, optimizer_state, tuner_state),
-            (params, *state[1:]),
+        new = ContrastiveState(
+            moved, temperature, estimator, optimizer_state, tuner_state
         )
-        state = ContrastiveState(eqx.combine(params, rest), *kept)
+        state = optax.tree.where(finite, new, state._replace(encoders=params))
+        state = state._replace(encoders=eqx.combine(state.encoders, rest))
         return state, jnp.where(finite, loss, jnp.nan)

@@ -12,10 +12,9 @@ from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 from jax.typing import ArrayLike
 
-from jaxopt_suite._core import checkpoint, checks
-from jaxopt_suite._kernels import vary_like
+from jaxopt_suite._core import checkpoint, checks, cond, scan
 from jaxopt_suite._numerics import matmul
-from jaxopt_suite.objectives._filter_banks import Banks, banks
+from jaxopt_suite.objectives._scrapl._filter_banks import Banks, banks
 
 _recomputed: Callable[..., Any] = functools.partial(checkpoint, prevent_cse=False)
 
@@ -84,10 +83,12 @@ def _pooled(filters: Banks, waves: Array, along: _Filter) -> Array:
 
     @_recomputed
     def step(total: Array, piece: _Filter) -> tuple[Array, None]:
-        return lax.cond(piece[2], add, lambda x, *_: x, total, *piece[:2]), None
+        block, smoother, used = piece
+        return cond(used, add, lambda x, *_: x, total, block, smoother), None
 
-    total = jnp.zeros((len(waves), along[1].shape[1], waves.shape[2]), waves.dtype)
-    total, _ = lax.scan(step, vary_like(total, waves, along), along)
+    _, smoothers, _ = along
+    total = jnp.zeros((len(waves), smoothers.shape[1], waves.shape[2]), waves.dtype)
+    total, _ = scan(step, total, along)
     return jnp.fft.rfft(total, norm="forward")[..., : len(filters.low_pass)]
 
 
@@ -118,10 +119,10 @@ def _one_path(filters: Banks, x: Array, path: Array) -> Array:
     # The first layer stands before the switch, or each branch would compile its own.
     def if_needed(j: int, bands: np.ndarray) -> Array:
         shape = len(spectrum), len(bands), bands.shape[1] // 2 + 1
-        return lax.cond(
+        return cond(
             j < jnp.array(scales, jnp.int32)[scale],
             functools.partial(_envelope, bands),
-            lambda spectrum: vary_like(jnp.zeros(shape, spectrum.dtype), spectrum),
+            lambda spectrum: jnp.zeros(shape, spectrum.dtype),
             spectrum,
         )
 

@@ -1,0 +1,1 @@
+"""NeuCLIP, contrastive training with learnt normalizers. `_method` has the rule."""

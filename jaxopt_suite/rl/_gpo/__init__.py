@@ -1,0 +1,1 @@
+"""Guided Policy Optimization. `_method` has the loss."""
