@@ -1,16 +1,10 @@
-"""The TSPLIB syntax: header lines, then sections of numbers.
-
-The vrplib package parses a clean copy of the text. Given the file itself, it would
-depend on letter case, stop at any line that holds "EOF", drop the node numbers unread,
-and fill matrices before their size is checked.
-"""
+"""The TSPLIB syntax: header lines, then sections of numbers."""
 
 import dataclasses
 import re
 from typing import Any
 
 import numpy as np
-from vrplib.parse import parse_vrplib
 
 from jaxopt_suite.io._text import NUMBER
 
@@ -75,12 +69,12 @@ class Document:
 
 
 def _parse_rows(name: str, lines: list[str]) -> np.ndarray:
-    # vrplib drops each line's first number, so it is given one to drop.
-    text = "\n0 ".join(["ROWS_SECTION", *lines])
-    rows = np.asarray(parse_vrplib(text, compute_edge_weights=False)["rows"])
-    if rows.dtype.kind not in "if" or not np.isfinite(rows).all():
+    """Returns lines of numbers as a matrix: of integers, if all are written so."""
+    whole = not any(set(".eE") & set(line) for line in lines)
+    rows = np.array([line.split() for line in lines], float)
+    if not (abs(rows) < (2**53 if whole else np.inf)).all():
         raise ValueError(f"{name}_SECTION holds a number that is too large.")
-    return rows
+    return rows.astype(int) if whole else rows
 
 
 def parse(text: str) -> Document:
@@ -118,4 +112,4 @@ def parse(text: str) -> Document:
 def _parse_value(text: str) -> Any:
     if not re.fullmatch(NUMBER, text, re.IGNORECASE):
         return text.upper()
-    return parse_vrplib(f"VALUE : {text}", compute_edge_weights=False)["value"]
+    return int(text) if text.lstrip("+-").isdigit() else float(text)
