@@ -19,6 +19,7 @@ from jaxopt_suite._numerics._krylov import (
 from jaxopt_suite._numerics._linalg import (
     cholesky,
     cholesky_solve,
+    cosines,
     eigh,
     inverse_cholesky,
     matmul,
@@ -50,6 +51,7 @@ from jaxopt_suite._numerics._riccati import (
 )
 from jaxopt_suite._numerics._sampling import draw, minibatch
 from jaxopt_suite._numerics._training import (
+    Descent,
     apply_finite_gradients,
     apply_gradients,
     descend,
@@ -58,6 +60,7 @@ from jaxopt_suite._numerics._training import (
 __all__ = [
     "Budget",
     "Clusters",
+    "Descent",
     "GaussNewton",
     "RegretRule",
     "actual_reduction",
@@ -72,6 +75,7 @@ __all__ = [
     "clusters_of",
     "conjugate_gradients",
     "conjugate_residuals",
+    "cosines",
     "dct_makhoul",
     "dct_matrix",
     "descend",

@@ -6,6 +6,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxopt_suite._core import lapack
+from jaxopt_suite._numerics._norms import unit
 
 
 def matmul(a: Array, b: Array) -> Array:
@@ -86,3 +87,8 @@ def singular_values(matrix: Array) -> Array:
     finite = jnp.isfinite(matrix).all()
     values = lapack(lambda x: jnp.linalg.svdvals(x), jnp.where(finite, matrix, 0))
     return jnp.where(finite, values, jnp.nan)
+
+
+def cosines(a: Array, b: Array) -> Array:
+    """Returns the cosine of each row of `a` with each of `b`."""
+    return matmul(unit(a), unit(b).T)

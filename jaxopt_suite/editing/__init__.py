@@ -1,34 +1,34 @@
 """Changing trained models: merging them, writing facts, and guiding diffusion."""
 
-from jaxopt_suite.editing._adapter import Adapter
-from jaxopt_suite.editing._eamet import EditResult, edit_facts
-from jaxopt_suite.editing._facts import Fact, FactScores, score_facts
-from jaxopt_suite.editing._guidance import (
-    Reference,
-    coarse_pivot,
-    feature_match_score,
-    pivotal_sample,
-)
-from jaxopt_suite.editing._landscape import (
-    MergeCurve,
-    branch_and_merge,
-    linear_cka,
-    merge_curve,
-)
-from jaxopt_suite.editing._matching import match_weights
-from jaxopt_suite.editing._memit import key_covariances, memit_update
-from jaxopt_suite.editing._merge import (
+from jaxopt_suite.editing._eamet._adapter import Adapter
+from jaxopt_suite.editing._eamet._facts import Fact, FactScores, score_facts
+from jaxopt_suite.editing._eamet._memit import key_covariances, memit_update
+from jaxopt_suite.editing._eamet._method import EditResult, edit_facts
+from jaxopt_suite.editing._merging._merge import (
     average,
     interpolate,
+    match_weights,
     task_arithmetic,
     ties_merge,
 )
-from jaxopt_suite.editing._noise import (
+from jaxopt_suite.editing._merging._method import (
+    MergeCurve,
+    branch_and_merge,
     effective_noise_scale,
     gradient_noise_trace,
     learning_rate_for_noise_scale,
+    linear_cka,
+    merge_curve,
 )
-from jaxopt_suite.editing._pivot import PivotEncoder, pivot_loss, region_masks
+from jaxopt_suite.editing._omniportrait import (
+    PivotEncoder,
+    Reference,
+    coarse_pivot,
+    feature_match_score,
+    pivot_loss,
+    pivotal_sample,
+    region_masks,
+)
 
 __all__ = [
     "Adapter",

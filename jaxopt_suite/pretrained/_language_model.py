@@ -7,11 +7,10 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike
 
-from jaxopt_suite._core import checks
-from jaxopt_suite._kernels import vary_like
+from jaxopt_suite._core import checks, scan
 from jaxopt_suite.pretrained._blocks import Block, KeysValues, Norm
 
 
@@ -122,15 +121,18 @@ class LanguageModel(eqx.Module):
         """
         self._check_layer(layer)
         if cache is not None:
-            cache = Cache(cache[0], cache[1], jnp.arange(cache[0].shape[2]) < start)
+            keys, values = cache
+            cache = Cache(keys, values, jnp.arange(keys.shape[2]) < start)
         mask = jnp.ones(len(hidden), bool)
-        return self.norm(self._run(hidden, mask, cache, slice(layer + 1, None))[0])
+        hidden, _, _ = self._run(hidden, mask, cache, slice(layer + 1, None))
+        return self.norm(hidden)
 
     def remember(self, hidden: Array, layer: int) -> Any:
         """Returns the cache that a block's output [T, width] leaves in the rest."""
         self._check_layer(layer)
         mask = jnp.ones(len(hidden), bool)
-        return self._run(hidden, mask, None, slice(layer + 1, None))[2]
+        _, _, cache = self._run(hidden, mask, None, slice(layer + 1, None))
+        return cache
 
     def add_to_projection(self, layer: int, change: Array) -> "LanguageModel":
         """Returns the model with a matrix (inputs, width) added to a block's `down`."""
@@ -173,12 +175,13 @@ class LanguageModel(eqx.Module):
             visible = jnp.hstack([jnp.tile(cache.mask, (len(x), 1)), visible])
 
         def run_block(x: Array, layer: tuple[Block, Any]) -> tuple[Array, Any]:
-            x, inner, new = layer[0](x, positions, visible, layer[1])
+            block, cached = layer
+            x, inner, new = block(x, positions, visible, cached)
             return x, (inner, new)
 
         blocks = jax.tree.map(lambda weight: weight[layers], self.blocks)
-        stacked = blocks, None if cache is None else cache[:2]
-        x, (inner, new) = lax.scan(run_block, vary_like(x, (stacked, mask)), stacked)
+        stacked = blocks, None if cache is None else (cache.keys, cache.values)
+        x, (inner, new) = scan(run_block, x, stacked)
         return x, inner, new
 
 

@@ -9,8 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxopt_suite._core import checks
-from jaxopt_suite._kernels import vary_like
+from jaxopt_suite._core import checks, while_loop
 from jaxopt_suite.pretrained._language_model import (
     Cache,
     LanguageModel,
@@ -131,16 +130,18 @@ def generate(
     tokens, mask = padded_tokens(tokens, mask)
     max_tokens = checks.count("max_tokens", max_tokens, 1)
     model._check_length(tokens.shape[-1] + max_tokens)
-    heat = checks.scalar("temperature", temperature)
+    temperature = checks.scalar("temperature", temperature)
     if top_k is not None:
         top_k = min(checks.count("top_k", top_k, 1), len(model.embedding))
     stop = checks.integer_array("stop_token", -1 if stop_token is None else stop_token)
-    if key is not None or checks.concrete(heat) != 0:
+    if key is not None or checks.concrete(temperature) != 0:
         key = checks.key(key)
-    return _generate(model, tokens, mask, heat, stop, key, max_tokens, top_k)
+    return _generate(model, tokens, mask, temperature, stop, key, max_tokens, top_k)
 
 
-def _draw(logits: Array, heat: Array, top_k: int | None, key: Array | None) -> Array:
+def _draw(
+    logits: Array, temperature: Array, top_k: int | None, key: Array | None
+) -> Array:
     if key is None:
         return logits.argmax(-1)
     names = None
@@ -148,8 +149,14 @@ def _draw(logits: Array, heat: Array, top_k: int | None, key: Array | None) -> A
         logits, names = lax.top_k(logits, top_k)
     # The Gumbel trick with the noise scaled, not the logits, also holds at 0.
     noise = jax.random.gumbel(key, logits.shape, logits.dtype)
-    best = (logits + heat.astype(logits.dtype) * noise).argmax(-1)
+    best = (logits + temperature.astype(logits.dtype) * noise).argmax(-1)
     return best if names is None else jnp.take_along_axis(names, best[:, None], 1)[:, 0]
+
+
+class _Decoding(NamedTuple):
+    last: Array  # the index of the newest token
+    cache: Cache
+    out: Completion
 
 
 @functools.partial(jax.jit, static_argnums=(6, 7))
@@ -157,7 +164,7 @@ def _generate(
     model: LanguageModel,
     tokens: Array,
     mask: Array,
-    heat: Array,
+    temperature: Array,
     stop: Array,
     key: Array | None,
     max_tokens: int,
@@ -169,15 +176,15 @@ def _generate(
     step = over_rows(model._step, tokens)
     hidden, new = step(tokens, mask, None)
     hidden = hidden[jnp.arange(rows), _latest_real(mask)[:, -1]]
-    hidden = jnp.where(mask.any(1, keepdims=True) & (heat >= 0), hidden, jnp.nan)
-    room = [(0, 0)] * 3 + [(0, max_tokens - 1), (0, 0)]
-    seen = jnp.pad(mask, [(0, 0), room[3]])
-    cache = Cache(jnp.pad(new[0], room), jnp.pad(new[1], room), seen)
+    hidden = jnp.where(mask.any(1, keepdims=True) & (temperature >= 0), hidden, jnp.nan)
+    new_slots = 0, max_tokens - 1
+    keys, values = (jnp.pad(x, [(0, 0)] * 3 + [new_slots, (0, 0)]) for x in new)
+    cache = Cache(keys, values, jnp.pad(mask, [(0, 0), new_slots]))
 
     def add(i: Array, hidden: Array, live: Array, out: Completion) -> Completion:
         logits = model.logits(hidden)
         subkey = None if key is None else jax.random.fold_in(key, i)
-        token = _draw(logits, heat, top_k, subkey).astype(jnp.int32)
+        token = _draw(logits, temperature, top_k, subkey).astype(jnp.int32)
         column = token * live, live, jnp.where(live, _log_prob(logits, token), 0)
         return Completion(
             *(x.at[:, i].set(y) for x, y in zip(out, column, strict=True))
@@ -186,23 +193,25 @@ def _generate(
     def running(i: Array, out: Completion) -> Array:
         return out.mask[:, i] & ~(out.tokens[:, i, None] == stop.ravel()).any(1)
 
-    def advance(carry: tuple[Array, Cache, Completion]) -> tuple:
-        i, cache, out = carry
-        hidden, new = step(out.tokens[:, i, None], out.mask[:, i, None], cache)
+    def advance(decoding: _Decoding) -> _Decoding:
+        i, cache, out = decoding
+        hidden, (keys, values) = step(
+            out.tokens[:, i, None], out.mask[:, i, None], cache
+        )
         cache = Cache(
-            lax.dynamic_update_slice_in_dim(cache.keys, new[0], length + i, 3),
-            lax.dynamic_update_slice_in_dim(cache.values, new[1], length + i, 3),
+            lax.dynamic_update_slice_in_dim(cache.keys, keys, length + i, 3),
+            lax.dynamic_update_slice_in_dim(cache.values, values, length + i, 3),
             cache.mask.at[:, length + i].set(True),
         )
-        return i + 1, cache, add(i + 1, hidden[:, 0], running(i, out), out)
+        return _Decoding(i + 1, cache, add(i + 1, hidden[:, 0], running(i, out), out))
 
     kinds = jnp.int32, bool, hidden.dtype
     out = Completion(*(jnp.zeros((rows, max_tokens), kind) for kind in kinds))
     out = add(jnp.int32(0), hidden, jnp.ones(rows, bool), out)
     if max_tokens > 1:
-        out = lax.while_loop(
-            lambda c: (c[0] < max_tokens - 1) & running(c[0], c[2]).any(),
+        out = while_loop(
+            lambda x: (x.last < max_tokens - 1) & running(x.last, x.out).any(),
             advance,
-            vary_like((jnp.int32(0), cache, out), (out, stop)),
-        )[2]
+            _Decoding(jnp.int32(0), cache, out),
+        ).out
     return Completion(*(x.reshape(*batch, max_tokens) for x in out))

@@ -1,23 +1,21 @@
-"""Search where each evaluation is dear, and benchmarks that need fewer of them."""
+"""Search where each evaluation is costly, and benchmarks that need fewer of them."""
 
-from jaxopt_suite.search._anchor_model import AnchorModel
-from jaxopt_suite.search._archive import Archive
-from jaxopt_suite.search._autoqd import AutoQD
-from jaxopt_suite.search._cma_mae import CMAMAE
-from jaxopt_suite.search._components import prompt_components
-from jaxopt_suite.search._genbo import GenBO
-from jaxopt_suite.search._kendall import kendall_tau
-from jaxopt_suite.search._maximize import maximize
-from jaxopt_suite.search._prompts import PromptResult, optimize_prompt
-from jaxopt_suite.search._proposal_fit import fit_prior
-from jaxopt_suite.search._proposals import (
+from jaxopt_suite.search._autoqd._archive import Archive
+from jaxopt_suite.search._autoqd._cma_mae import CMAMAE
+from jaxopt_suite.search._autoqd._method import AutoQD
+from jaxopt_suite.search._genbo._method import GenBO
+from jaxopt_suite.search._genbo._proposals import (
     AutoregressiveCategorical,
     GaussianMixture,
     MeanFieldCategorical,
+    fit_prior,
 )
-from jaxopt_suite.search._searcher import Searcher, SearchSolution
-from jaxopt_suite.search._sparse_eval import sparse_eval
-from jaxopt_suite.search._sprig import Sprig
+from jaxopt_suite.search._searcher import Searcher, SearchSolution, maximize
+from jaxopt_suite.search._sparse_eval._method import sparse_eval
+from jaxopt_suite.search._sparse_eval._predictors import AnchorModel, kendall_tau
+from jaxopt_suite.search._sprig._components import prompt_components
+from jaxopt_suite.search._sprig._method import Sprig
+from jaxopt_suite.search._sprig._prompts import PromptResult, optimize_prompt
 
 __all__ = [
     "CMAMAE",

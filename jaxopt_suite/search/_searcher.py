@@ -1,15 +1,40 @@
-"""The form that the black-box searches share, and their result."""
+"""The form of a black-box search, its result, and the loop around it."""
 
 import abc
-from typing import Any, ClassVar, NamedTuple
+import dataclasses
+import inspect
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import optax
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxopt_suite._core import Solution, Status, checks, refuse_derivative
+from jaxopt_suite._core import (
+    History,
+    Progress,
+    Solution,
+    Status,
+    checks,
+    first_status,
+    refuse_derivative,
+    scan,
+    settings,
+)
+
+State = TypeVar("State")
+
+_SCORE_STREAM = 2**31 - 1  # folded into a round's key, to set the scores' keys apart
+
+_NOT_TRACEABLE = (
+    jax.errors.ConcretizationTypeError,
+    jax.errors.NonConcreteBooleanIndexError,
+    jax.errors.TracerArrayConversionError,
+    jax.errors.TracerIntegerConversionError,
+)
 
 
 class SearchSolution(Solution):
@@ -17,7 +42,8 @@ class SearchSolution(Solution):
 
     `x` is the best candidate and `value` its score. `steps` counts the calls of `tell`,
     and `residual` is 0, as there is no optimality test. The status is `FINISHED`, or
-    `NON_FINITE` while every trial has failed.
+    `NON_FINITE` while every trial has failed, or `INVALID_INPUT` if a traced setting is
+    out of its range.
 
     Attributes:
         evaluations: How many scores were told.
@@ -30,6 +56,12 @@ class SearchSolution(Solution):
     failures: Array
     state: Any
     archive: Any
+
+
+class _Keys(NamedTuple):
+    following: Array
+    ask: Array
+    tell: Array
 
 
 class Tally(NamedTuple):
@@ -45,13 +77,13 @@ class Tally(NamedTuple):
         counts = (jnp.zeros((), jnp.int32) for _ in range(3))
         return cls(jax.random.key_data(key), *counts)
 
-    def keys(self) -> Array:
-        """Returns this round's keys: for the next round, for `ask` and for `tell`."""
-        return jax.random.split(jax.random.wrap_key_data(self.key), 3)
+    def keys(self) -> _Keys:
+        """Returns this round's keys."""
+        return _Keys(*jax.random.split(jax.random.wrap_key_data(self.key), 3))
 
     def after(self, succeeded: Array) -> "Tally":
         return Tally(
-            jax.random.key_data(self.keys()[0]),
+            jax.random.key_data(self.keys().following),
             self.steps + 1,
             self.evaluations + len(succeeded),
             self.failures + (~succeeded).sum(dtype=jnp.int32),
@@ -66,6 +98,23 @@ class Searcher(eqx.Module):
     """
 
     _scored_by: ClassVar[str] = "a score alone"  # what `maximize` needs from f
+    _state_type: ClassVar[type] = object
+
+    def _set(self, dtype: DTypeLike, **numbers: Any) -> None:
+        """Checks numbers against their fields' ranges, and stores them in one dtype."""
+        fields = {field.name: field for field in dataclasses.fields(self)}
+        for name, value in numbers.items():
+            value = fields[name].metadata["converter"](value)
+            setattr(self, name, None if value is None else value.astype(dtype))
+
+    def _invalid(self) -> Array:
+        """Whether a traced setting is NaN or out of its range."""
+        return settings.invalid(self)
+
+    def _checked(self, state: State) -> State:
+        expected = f"a state from {type(self).__name__}.init"
+        checks.instance("state", state, self._state_type, expected)
+        return state
 
     @abc.abstractmethod
     def init(self, *, key: Array) -> Any:
@@ -84,13 +133,19 @@ class Searcher(eqx.Module):
         """Returns the best so far."""
 
 
-def solution(state: Any, x: Any, value: Array, archive: Any = None) -> SearchSolution:
+def solution(
+    searcher: Searcher, state: Any, x: Any, value: Array, archive: Any = None
+) -> SearchSolution:
     """Wraps a state's best candidate, whose value is -inf if there is none."""
     found, tally = jnp.isfinite(value), state.tally
     return SearchSolution(
         x=x,
         value=jnp.where(found, value, jnp.nan),
-        status=jnp.where(found, Status.FINISHED, Status.NON_FINITE).astype(jnp.int32),
+        status=first_status(
+            (searcher._invalid(), Status.INVALID_INPUT),
+            (~found, Status.NON_FINITE),
+            (True, Status.FINISHED),
+        ),
         steps=tally.steps,
         residual=jnp.zeros_like(value),
         history=None,
@@ -120,3 +175,119 @@ def told_scores(scores: Any, count: int, dtype: DTypeLike) -> Array:
 def no_derivative(tree: Any) -> Any:
     """Makes a derivative through a search an error."""
     return refuse_derivative(tree, "A black-box search has no derivative.")
+
+
+def maximize(
+    f: Callable[..., Any],
+    searcher: Searcher,
+    *,
+    num_steps: int,
+    key: Array | None = None,
+    init: Any = None,
+    args: tuple[Any, ...] = (),
+    stochastic: bool = False,
+    history: bool = False,
+    progress: bool = False,
+) -> SearchSolution:
+    """Runs `ask`, a traceable score and `tell` in one `scan`.
+
+    The search is not differentiable.
+
+    Args:
+        f: Scores one candidate as `f(x, *args)`. For `CMAMAE` it returns
+            `(score, descriptor)`, and for `AutoQD` `(score, trajectory)` or
+            `(score, trajectory, mask)`. A score that is not finite is a failed trial.
+        searcher: A `GenBO`, `CMAMAE`, `AutoQD` or `Sprig`.
+        num_steps: How many batches to score.
+        key: Starts a new search.
+        init: In place of `key`, an earlier result or a state to go on from.
+        args: More arguments for `f`.
+        stochastic: Whether to call `f(x, key, *args)`, with a new key each time.
+        history: Whether to record the best score after each step.
+        progress: Whether to show a bar.
+
+    Examples:
+        >>> import jax, jax.numpy as jnp
+        >>> from jaxopt_suite import search
+        >>> genbo = search.GenBO(search.MeanFieldCategorical(3, 4), max_evaluations=256)
+        >>> found = search.maximize(
+        ...     lambda x: (x == jnp.array([3, 0, 2])).sum(), genbo, num_steps=4,
+        ...     key=jax.random.key(0))
+        >>> found.x.tolist(), int(found.evaluations)
+        ([3, 0, 2], 256)
+    """
+    checks.function("f", f)
+    checks.instance("searcher", searcher, Searcher, "a searcher, such as GenBO(...)")
+    if (key is None) == (init is None):
+        raise ValueError(
+            "Give either key, to start, or init, to go on; got "
+            f"{'neither' if key is None else 'both'}."
+        )
+    return _run(
+        f,
+        searcher,
+        None if key is None else checks.key(key),
+        init.state if isinstance(init, SearchSolution) else init,
+        checks.arguments(args),
+        checks.count("num_steps", num_steps),
+        checks.flag("stochastic", stochastic),
+        checks.flag("history", history),
+        checks.flag("progress", progress),
+    )
+
+
+@eqx.filter_jit
+def _run(
+    f: Callable[..., Any],
+    searcher: Searcher,
+    key: Array | None,
+    state: Any,
+    args: tuple[Any, ...],
+    num_steps: int,
+    stochastic: bool,
+    history: bool,
+    progress: bool,
+) -> SearchSolution:
+    if key is not None:
+        state = searcher.init(key=key)
+    bar = Progress(type(searcher).__name__, num_steps) if progress else None
+
+    def score(x: Any, *key: Array) -> tuple[Any, ...]:
+        try:
+            found = f(x, *key, *args)
+        except _NOT_TRACEABLE as error:
+            raise TypeError(
+                "f must be traceable by JAX, got one that needs concrete values. For a "
+                "score in NumPy or plain Python, loop over searcher.ask and "
+                "searcher.tell in place of maximize."
+            ) from error
+        first, *more = found if isinstance(found, tuple) else (found,)
+        try:
+            inspect.signature(searcher.tell).bind(state, x, first, *more)
+        except TypeError:
+            raise TypeError(
+                f"f must return {searcher._scored_by} for {type(searcher).__name__}, "
+                f"got {f'a tuple of {len(more) + 1}' if more else 'one value'}."
+            ) from None
+        return checks.objective("f", first), *more
+
+    def step(state: Any, index: Array) -> tuple[Any, Array | None]:
+        x, keys = searcher.ask(state), ()
+        if stochastic:
+            count = len(jax.tree.leaves(eqx.filter(x, eqx.is_array))[0])
+            root = jax.random.fold_in(state.tally.keys().tell, _SCORE_STREAM)
+            keys = (jax.random.split(root, count),)
+        state = searcher.tell(state, x, *eqx.filter_vmap(score)(x, *keys))
+        best = searcher.result(state).value if history or bar else None
+        if bar and best is not None:
+            bar.update(index + 1, best)
+        return state, best
+
+    last, values = scan(step, state, jnp.arange(num_steps))
+    found = searcher.result(optax.tree.where(searcher._invalid(), state, last))
+    if bar:
+        bar.close(jnp.asarray(num_steps), found.value)
+    if history and values is not None:
+        trace = History(values, jnp.zeros_like(values))
+        found = dataclasses.replace(found, history=trace)
+    return found

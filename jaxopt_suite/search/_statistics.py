@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array
 
-_FENCE = 5.0
+_FENCE = 5.0  # an outlier lies this many of `score_floor`'s steps below the median
 
 
 def below_top(values: Array, live: Array) -> Array:
@@ -29,20 +29,20 @@ def standardized(values: Array, live: Array) -> tuple[Array, Array]:
     return gaps / spread, 8 * (size * spread)
 
 
-def live_quantile(values: Array, live: Array, share: Array) -> Array:
+def live_quantile(values: Array, live: Array, level: Array) -> Array:
     """Returns quantiles of the live entries of a vector, and 0 if there are none."""
     last = jnp.maximum(live.sum() - 1, 0)
     ranked = jnp.sort(jnp.where(live, values, jnp.inf))
-    position = share * last.astype(values.dtype)
+    position = level * last.astype(values.dtype)
     below = position.astype(jnp.int32)
     low, high = ranked[below], ranked[jnp.minimum(below + 1, last)]
     return jnp.where(live.any(), low + (position % 1) * (high - low), 0)
 
 
-def live_entry(values: Array, live: Array, share: float) -> Array:
+def live_entry(values: Array, live: Array, level: float) -> Array:
     """Returns the live entry at a quantile or just below, and inf if none is live."""
     last = jnp.maximum(live.sum() - 1, 0).astype(values.dtype)
-    return jnp.sort(jnp.where(live, values, jnp.inf))[(share * last).astype(jnp.int32)]
+    return jnp.sort(jnp.where(live, values, jnp.inf))[(level * last).astype(jnp.int32)]
 
 
 def score_floor(scores: Array, live: Array) -> Array:

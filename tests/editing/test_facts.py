@@ -6,7 +6,8 @@ import pytest
 from scipy.special import rel_entr, softmax
 
 from jaxopt_suite import editing, pretrained
-from jaxopt_suite.editing import Fact, _alignment, _descent, _facts
+from jaxopt_suite.editing import Fact
+from jaxopt_suite.editing._eamet import _facts, _residuals
 from tests.pretrained.hub import fetch
 from tests.support import assert_close, load_example
 
@@ -32,7 +33,7 @@ def test_the_update_solves_the_stacked_least_squares_problem(count):
 def test_the_alignment_terms_match_their_formulas():
     s, c = np.random.default_rng(0).uniform(0, 0.2, (2, 2, 70))
     mask = np.arange(70) < [[0], [60]]
-    kl, error = jax.jit(_alignment.alignment_terms)(s, c, mask)
+    kl, error = jax.jit(_residuals.alignment_terms)(s, c, mask)
     s, c = s[1, :60], c[1, :60]
     top = np.argsort(-s)[:50]
     assert_close(kl, [0, rel_entr(softmax(s / 0.07), softmax(c / 0.07)).sum()])
@@ -224,7 +225,7 @@ def test_a_row_stops_once_it_holds_in_every_context_or_ends_on_its_ball():
         return -normal * jnp.ones_like(points), points @ normal > 1
 
     settings = {"scale": jnp.ones(2), "radius": jnp.array([9.0, 0.5]), "cycle": 2}
-    found = _descent.descend_until(
+    found = _residuals.descend_until(
         judge, jnp.float32(0.1), jnp.zeros((2, 2)), max_steps=99, **settings
     )
     assert 1 < found[0].min() <= found[0].max() < 1.3

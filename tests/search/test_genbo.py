@@ -9,7 +9,7 @@ import pytest
 from scipy import optimize, special, stats
 
 from jaxopt_suite import Status, search
-from jaxopt_suite.search import _genbo_losses as losses
+from jaxopt_suite.search._genbo import _method as losses
 
 KEY = jax.random.key(0)
 PRIOR, SAMPLER = np.random.default_rng(0).dirichlet(np.full(8, 5), 2)

@@ -7,7 +7,8 @@ import pytest
 from scipy.spatial.distance import cdist
 
 from jaxopt_suite import plot, search
-from jaxopt_suite.search import _cma_mae, _occupancy, _statistics
+from jaxopt_suite.search import _statistics
+from jaxopt_suite.search._autoqd import _cma_mae, _method
 
 KEY = jax.random.key(0)
 
@@ -92,8 +93,8 @@ def test_spikes_do_not_set_the_scale_of_steps_and_brief_events_do():
     steps[1:, ..., 2] = 0
     spiked = steps.copy()
     spiked[0, 0, 7, :2], spiked[1, 0, 9, 0] = 1e6, -1e30
-    blank, mask = _occupancy.Features(*[0] * 4), np.ones((8, 1, 50), bool)
-    found = jax.jit(_occupancy.fitted_to)(blank, spiked, mask)
+    blank, mask = _method.Features(*[0] * 4), np.ones((8, 1, 50), bool)
+    found = jax.jit(_method.fitted_to)(blank, spiked, mask)
     np.testing.assert_allclose(found.scale, steps.std((0, 1, 2)), 0.02)
     np.testing.assert_allclose(found.center, steps.mean((0, 1, 2)), atol=0.02)
 
@@ -123,8 +124,8 @@ def test_embeddings_are_as_far_apart_as_the_kernel_mmd():
 
     @jax.jit
     def embed(steps):
-        features = _occupancy.random_features(KEY, 4, 1600, jnp.array(2.0))
-        return _occupancy.embed(features, steps, np.ones((2, 1, 200), bool), 1.0)
+        features = _method.random_features(KEY, 4, 1600, jnp.array(2.0))
+        return _method.embed(features, steps, np.ones((2, 1, 200), bool), 1.0)
 
     found = np.linalg.norm(
         np.subtract(*jax.device_get(embed(np.stack([a, b])[:, None])))
@@ -141,7 +142,7 @@ def test_weighted_pca_is_pca_of_repeated_rows():
     x, counts = rng.normal(size=(40, 5)) * [3, 2, 1, 1, 1], rng.integers(4, size=40)
     z = PCA(2).fit(x.repeat(counts, 0)).transform(x)
     low, high = np.quantile(z[counts > 0], [0.05, 0.95], 0)
-    found = jax.jit(lambda: _occupancy.calibrated_pca(x, jnp.float32(counts), 2)(x))()
+    found = jax.jit(lambda: _method.calibrated_pca(x, jnp.float32(counts), 2)(x))()
     np.testing.assert_allclose(found, 2 * (z - low) / (high - low) - 1, atol=1e-4)
 
 

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from jaxopt_suite import search
-from jaxopt_suite.search import _prompt_edits as edits
-from jaxopt_suite.search import _prompt_surrogates as surrogates
+from jaxopt_suite.search._sprig import _edits as edits
+from jaxopt_suite.search._sprig import _surrogates as surrogates
 
 KEY = jax.random.key(0)
 POOL = list("abcdef")

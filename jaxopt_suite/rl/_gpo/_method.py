@@ -155,8 +155,8 @@ def gpo_loss(
     """Returns the policy loss of a privileged guider and of its learner.
 
     From "Guided Policy Optimization under Partial Observability". With `imitate` the KL
-    from guider to learner as it trains the learner, `backtrack` the same KL as it trains
-    the guider, and k the `kl_weight`, the methods are::
+    from guider to learner as it trains the learner, `backtrack` the same KL as it
+    trains the guider, and k the `kl_weight`, the methods are::
 
         clip        PPO'(guider) + outside * backtrack + imitate + alpha * PPO(learner)
         penalty     PPO(guider) + k * backtrack + imitate + k * PPO(learner)

@@ -38,7 +38,7 @@ def test_autoqd_covers_a_grid_that_it_never_sees():
 def test_the_archive_improves_as_pyribs_does():
     from ribs.archives import GridArchive
 
-    from jaxopt_suite.search._cma_mae import insert
+    from jaxopt_suite.search._autoqd._cma_mae import insert
 
     bounds, rng = [(-1, 1)] * 2, np.random.default_rng(0)
     peer = GridArchive(

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxopt_suite import search
-from tests.contracts.cases import Function
+from tests.contracts.cases import Function, Solver
 
 PROPOSAL = "runs in GenBO's case, or is held to enumeration in tests/search"
 EXEMPT = {
@@ -38,7 +38,7 @@ def look_up(x, table):
 
 
 def rollout(x, table):
-    return table[-1] - (x**2).sum(), x[:, None]
+    return table[-1] * (1 - (x**2).sum()), x[:, None]
 
 
 def one_round(f, searcher, table, key):
@@ -78,31 +78,50 @@ def fit_prior(examples, **settings):
     return search.fit_prior(proposal, examples, **settings)
 
 
-SHARED = {
-    "data": data,
-    "integers": ("table",),
-    "loss": lambda found: found.value,
-    "wrt": (),
-    "exempt": {"E6": "a black-box search has no derivative"},
-}
+def case(name, fn, good, bad, wrong):
+    no_derivative = "a black-box search has no derivative"
+    return Solver(
+        name=f"search.{name}",
+        fn=fn,
+        data=lambda rng: data(rng) | good,
+        integers=("table",),
+        wrong=wrong,
+        loss=lambda found: found.value,
+        wrt=(),
+        sensitive=("table",),
+        rescaled=lambda data, factor: data | {"table": factor * data["table"]},
+        tolerances=(),
+        settings=bad,
+        exempt=dict.fromkeys(("E6", "S4", "S6"), no_derivative)
+        | {
+            "S1": "a black-box search has no optimality test",
+            "S3": "a score that is not finite is a failed trial, and it goes on",
+            "S7": "with no optimality test, a warm start takes its whole budget too",
+        },
+    )
+
+
 CASES = [
-    Function(
-        name="search.GenBO",
-        fn=genbo,
-        wrong={"loss": "kl", "beta": 0.0, "prior": 1},
-        **SHARED,
+    case(
+        "GenBO",
+        genbo,
+        {"beta": 1.0},
+        {"beta": 0.0},
+        {"loss": "kl", "beta": 0.0, "prior": 1},
     ),
-    Function(
-        name="search.Sprig",
-        fn=sprig,
-        wrong={"method": "dfs", "merges": [[0, 1, 7]], "max_length": 0},
-        **SHARED,
+    case(
+        "Sprig",
+        sprig,
+        {"learning_rate": 0.01},
+        {"learning_rate": 0.0},
+        {"method": "dfs", "merges": [[0, 1, 7]], "max_length": 0},
     ),
-    Function(
-        name="search.AutoQD",
-        fn=autoqd,
-        wrong={"cells": (2, 2, 2), "spread": 0.0, "step_size": -1.0},
-        **SHARED,
+    case(
+        "AutoQD",
+        autoqd,
+        {"spread": 1.0, "learning_rate": 0.1},
+        {"spread": 0.0, "learning_rate": 2.0},
+        {"cells": (2, 2, 2), "spread": 0.0, "step_size": -1.0},
     ),
     Function(
         name="search.fit_prior",

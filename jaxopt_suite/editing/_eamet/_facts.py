@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 
 from jaxopt_suite._core import checks
-from jaxopt_suite.editing._adapter import adapter_for, at_row_ends
+from jaxopt_suite.editing._eamet._adapter import adapter_for, at_row_ends
 
 
 @dataclasses.dataclass(frozen=True)

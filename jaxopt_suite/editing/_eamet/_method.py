@@ -1,4 +1,21 @@
-"""Writing many facts into a language model at once."""
+"""EAMET: writing many facts into a language model at once.
+
+"EAMET: Robust Massive Model Editing via Embedding Alignment Optimization", arXiv
+2505.11876.
+
+Let s_j be the cosine of a fact's key with that of an earlier fact j, and c_j the cosine
+of their residuals. With p = softmax(s / T) and q = softmax(c / T), its residual r
+minimises
+
+    -log P(target | r) + a KL(p || q) + b sum_j w_j (s_j - c_j)^2,
+
+where w is p on the nearest keys alone. That is `_residuals._optimize`. Then each layer
+gets a part R of the residuals, by `_memit.memit_update` with the keys K:
+
+    W <- W + (weight C + K' K)^-1 K' R.
+
+`edit_facts` runs the two stages.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -6,11 +23,11 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax import Array
 
 from jaxopt_suite._core import checks
-from jaxopt_suite.editing._adapter import adapter_for
-from jaxopt_suite.editing._alignment import misalignment
-from jaxopt_suite.editing._facts import (
+from jaxopt_suite.editing._eamet._adapter import adapter_for
+from jaxopt_suite.editing._eamet._facts import (
     Fact,
     FactScores,
     check_facts,
@@ -19,9 +36,20 @@ from jaxopt_suite.editing._facts import (
     score_facts,
     strings,
 )
-from jaxopt_suite.editing._memit import check_layers, key_covariances
-from jaxopt_suite.editing._residuals import Search, Subjects, optimize_residuals
-from jaxopt_suite.editing._writer import Writer, at_subjects
+from jaxopt_suite.editing._eamet._memit import (
+    Writer,
+    at_subjects,
+    check_layers,
+    key_covariances,
+)
+from jaxopt_suite.editing._eamet._residuals import (
+    Search,
+    Subjects,
+    misalignment,
+    optimize_residuals,
+)
+
+_ALIGNMENT = 2.0, 8.0  # the paper's weights of the divergence and the squared error
 
 
 class EditResult(NamedTuple):
@@ -55,6 +83,18 @@ def _refuse_conflicts(facts: Sequence[Fact]) -> None:
                 f"facts[{j}] and facts[{i}] must agree on {fact.prompt!r}, got "
                 f"{facts[j].target!r} and {fact.target!r}."
             )
+
+
+def _alignment_weights(given: Any, method: str) -> Array:
+    if given is None:
+        given = _ALIGNMENT if method == "eamet" else (0.0, 0.0)
+    elif method == "memit" or np.shape(given) != (2,):
+        raise ValueError(
+            f"alignment_weights must be two numbers, or None for memit, got {given}."
+        )
+    for weight in given:
+        checks.scalar("alignment_weights", weight)
+    return jnp.asarray(given, jnp.float32)
 
 
 def edit_facts(
@@ -117,7 +157,7 @@ def edit_facts(
             many nats. More gives sturdier edits and less locality. At infinity all
             steps are taken.
         num_corrections: How often the facts that do not hold in the edited model are
-            written again, with the others held in place and no alignment.
+            written again, with the others fixed and no alignment.
         optimizer: An optax optimizer, or the length of a step along the gradient, as a
             share of the hidden state's.
         block_size: How many facts are optimised together.
@@ -143,15 +183,6 @@ def edit_facts(
     checks.choice("radius_unit", radius_unit, ("hidden", "key"))
     checks.scalar("covariance_weight", covariance_weight)
     checks.scalar("radius", radius, ends="()")
-    if alignment_weights is None:
-        alignment_weights = (2.0, 8.0) if method == "eamet" else (0.0, 0.0)
-    elif method == "memit" or np.shape(alignment_weights) != (2,):
-        raise ValueError(
-            "alignment_weights must be two numbers, or None for memit, got "
-            f"{alignment_weights}."
-        )
-    for weight in alignment_weights:
-        checks.scalar("alignment_weights", weight)
     per_step = checks.count("contexts_per_step", contexts_per_step, 1)
     checks.in_range("contexts_per_step", per_step, 1, len(prefixes) + 1, "[]")
     block_size, last = checks.count("block_size", block_size, 1), layers[-1]
@@ -167,12 +198,12 @@ def edit_facts(
         jnp.asarray(checks.count("max_steps", max_steps, 1)),
         jnp.float32(checks.scalar("margin", margin, ends="[]")),
         checks.scalar("keep_weight", keep_weight) if keep_weight else None,
-        jnp.asarray(alignment_weights, jnp.float32),
+        _alignment_weights(alignment_weights, method),
     )
 
     contexts = [[context(tokenizer, x, p) for p in ("", *prefixes)] for x in facts]
     bare = [encode(tokenizer, fact.subject.strip()) for fact in facts]
-    keys, hidden = at_subjects(adapter, model, last, contexts)
+    keys, hidden = before = at_subjects(adapter, model, last, contexts)
     if not isinstance(keep, Mapping):
         strings("keep", keep)
         options = {"adapter": adapter, "progress": progress}
@@ -194,8 +225,8 @@ def edit_facts(
         checks.shape("init.residuals", init.residuals, *hidden.shape)
         residuals = init.residuals
     writer = Writer(adapter, contexts, layers, keep, covariance_weight)
-    edited, now = writer.write(model, (keys, hidden), residuals)
-    missed = np.linalg.norm(now[1] - hidden - residuals, axis=1).sum()
+    edited, now = writer.write(model, before, residuals)
+    missed = np.linalg.norm(now.hidden - hidden - residuals, axis=1).sum()
     error = missed / (np.linalg.norm(residuals, axis=1).sum() or 1)
     unaligned = search._replace(alignment=0 * search.alignment)
     for _ in range(num_corrections):

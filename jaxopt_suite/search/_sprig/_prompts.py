@@ -11,9 +11,9 @@ import numpy as np
 from jax import Array
 
 from jaxopt_suite._core import checks
-from jaxopt_suite.search._components import paraphrases as own_paraphrases
-from jaxopt_suite.search._components import prompt_components
-from jaxopt_suite.search._sprig import Sprig
+from jaxopt_suite.search._sprig._components import paraphrases as own_paraphrases
+from jaxopt_suite.search._sprig._components import prompt_components
+from jaxopt_suite.search._sprig._method import Sprig
 
 # Batches in a row without a new prompt, after which the pool counts as exhausted.
 _PATIENCE = 20
@@ -81,11 +81,11 @@ def _rewritten(
     pool: _Pool,
     rewrite_fn: Callable[..., str],
     rng: np.random.Generator,
-    room: int,
+    max_length: int,
 ) -> list[int]:
     """Lets the user's function write one component of a prompt."""
     n = len(genome)
-    kinds = ["add"] * (n < room) + ["rephrase"] * (n > 0) + ["merge"] * (n > 1)
+    kinds = ["add"] * (n < max_length) + ["rephrase"] * (n > 0) + ["merge"] * (n > 1)
     kind = kinds[rng.integers(len(kinds))]
     count = rng.integers(2, min(n, 5) + 1) if kind == "merge" else int(kind != "add")
     start = rng.integers(n - count + 1)
@@ -166,8 +166,7 @@ def optimize_prompt(
     checks.function("score_fn", score_fn)
     checks.instance("separator", separator, str, "a string")
     checks.scalar("rewrite_rate", rewrite_rate, 0, 1, "[]")
-    if rewrite_fn is not None:
-        checks.function("rewrite_fn", rewrite_fn)
+    checks.optional_function("rewrite_fn", rewrite_fn)
     cache = {} if cache is None else cache
     checks.instance("cache", cache, MutableMapping, "a dictionary of scores by text")
     budget = checks.count("max_evaluations", max_evaluations, 1)
@@ -203,25 +202,29 @@ def optimize_prompt(
     rng = np.random.default_rng(np.asarray(jax.random.key_data(checks.key(key))))
     scores: dict[str, float] = {}
     parts: dict[str, tuple[str, ...]] = {}
-    calls = idle = 0
+    calls = num_repeats = 0
     bar = tqdm(
         total=budget, unit="prompt", disable=not checks.flag("progress", progress)
     )
     try:
-        while len(scores) < budget and idle < _PATIENCE:
-            genomes, told, idle = [], [], idle + 1
+        while len(scores) < budget and num_repeats < _PATIENCE:
+            genomes, told, num_repeats = [], [], num_repeats + 1
             for row in np.asarray(sprig.ask(state)).tolist():
                 if len(scores) == budget:
                     break
                 genome = [i for i in row if i >= 0]
-                room = len(pool.texts) < size + spare
-                if rewrite_fn and scores and room and rng.uniform() < rewrite_rate:
+                has_slot = len(pool.texts) < size + spare
+                if rewrite_fn and scores and has_slot and rng.uniform() < rewrite_rate:
                     genome = _rewritten(genome, pool, rewrite_fn, rng, max_length)
                 sentences = tuple(pool.texts[i] for i in genome)
                 if (text := separator.join(sentences)) not in scores:
                     if text not in cache:
                         cache[text], calls = _number(score_fn(text)), calls + 1
-                    scores[text], parts[text], idle = _number(cache[text]), sentences, 0
+                    scores[text], parts[text], num_repeats = (
+                        _number(cache[text]),
+                        sentences,
+                        0,
+                    )
                     bar.update()
                 genomes.append(genome)
                 told.append(scores[text])

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax import Array
 
-_BATCH = 32
+_BATCH = 32  # rows in one call of the model
 
 
 class Adapter(Protocol):

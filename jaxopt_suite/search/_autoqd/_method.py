@@ -1,5 +1,19 @@
-"""AutoQD: CMA-MAE on descriptors that are learned from trajectories."""
+"""AutoQD: CMA-MAE on descriptors that are learned from trajectories.
 
+"AutoQD: Automatic Discovery of Diverse Behaviors with Quality-Diversity Optimization",
+arXiv 2506.05634.
+
+With D random Fourier features of a step s, a policy's embedding and descriptor are
+
+    phi(s) = sqrt(2 / D) cos(W s + b),
+    psi = sum_t discount^t phi(s_t) / sum_t discount^t,
+    descriptor = A psi + c.
+
+`embed` gives psi. `calibrated_pca` fits A and c: the leading axes of the elites' psi,
+weighted by their scores. `_tell` is one round, and `_cma_mae` fills the grid.
+"""
+
+import math
 from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple
 
@@ -7,22 +21,134 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike
 
-from jaxopt_suite._core import checks
-from jaxopt_suite._kernels import vary_like
-from jaxopt_suite.search import _cma_mae as mae
-from jaxopt_suite.search import _occupancy as occupancy
+from jaxopt_suite._core import checks, cond, settings
+from jaxopt_suite._numerics import eigh, matmul, unit
+from jaxopt_suite.search._autoqd import _cma_mae as mae
 from jaxopt_suite.search._searcher import (
     Searcher,
     SearchSolution,
     Tally,
     no_derivative,
-    solution,
+)
+from jaxopt_suite.search._statistics import (
+    live_entry,
+    live_quantile,
+    standardized,
+    standardized_scores,
 )
 
-_EDGE = 1.2
+_SPIKE = 5.0  # how far beyond the usual range a step is left out, in its widths
+
+_EDGE = 1.2  # the paper's grid runs from -1.2 to 1.2 along each descriptor
+
+
+class Features(NamedTuple):
+    """Random Fourier features of steps, less `center` and over `scale`."""
+
+    frequencies: Array
+    phases: Array
+    center: Array
+    scale: Array
+
+
+class Projection(NamedTuple):
+    """An affine map from embeddings to descriptors."""
+
+    matrix: Array
+    offset: Array
+
+    def __call__(self, embeddings: Array) -> Array:
+        return matmul(embeddings, self.matrix) + self.offset
+
+
+def embed(features: Features, steps: Array, mask: Array, discount: Array) -> Array:
+    """Returns the discounted mean feature of each policy's `(rollouts, T, dim)` steps.
+
+    The weights sum to 1 over the whole horizon, so a rollout that ends early is
+    shorter.
+    """
+    weights = discount ** jnp.arange(steps.shape[2], dtype=steps.dtype)
+    weights = mask * weights / (weights.sum() * steps.shape[1])
+    steps = jnp.where(mask[..., None], (steps - features.center) / features.scale, 0)
+    waves = jnp.cos(matmul(steps, features.frequencies) + features.phases)
+    total = jnp.einsum("nrt,nrtd->nd", weights, waves, precision="highest")
+    return math.sqrt(2 / len(features.phases)) * total
+
+
+def calibrated_pca(embeddings: Array, weights: Array, k: int) -> Projection:
+    """Maps the 5% and 95% quantiles along `k` weighted principal axes to -1 and 1."""
+    live = weights > 0
+    weights = weights / jnp.where(live.any(), weights.sum(), 1)
+    embeddings = jnp.where(live[:, None], embeddings, 0)
+    center = matmul(weights, embeddings)
+    rows = embeddings - center
+    axes = eigh(matmul(rows.T * weights, rows))[1][:, :k]
+    axes *= jnp.sign(axes[jnp.argmax(abs(axes), 0), jnp.arange(k)])
+    ends = jnp.array([0.05, 0.95], rows.dtype)
+    low, high = jax.vmap(live_quantile, (1, None, None), 1)(
+        matmul(rows, axes), live, ends
+    )
+    # Embeddings are about 1 long, so a smaller spread than this is rounding.
+    half = jnp.where(high - low > 100 * jnp.finfo(rows.dtype).eps, (high - low) / 2, 1)
+    return Projection(axes / half, -(matmul(center, axes) + (low + high) / 2) / half)
+
+
+def random_features(key: Array, dim: int, count: int, bandwidth: Array) -> Features:
+    """Draws the features of a Gaussian kernel."""
+    first, second = jax.random.split(key)
+    dtype = bandwidth.dtype
+    return Features(
+        jax.random.normal(first, (dim, count), dtype) / bandwidth,
+        jax.random.uniform(second, (count,), dtype, maxval=2 * math.pi),
+        jnp.zeros(dim, dtype),
+        jnp.ones(dim, dtype),
+    )
+
+
+def fitted_to(features: Features, steps: Array, mask: Array) -> Features:
+    """Takes the centre and the scale from the steps `(n, ..., dim)` that count."""
+    steps = steps.reshape(len(steps), -1, steps.shape[-1])
+    live = mask.reshape(steps.shape[:2]) & jnp.isfinite(steps).all(2)
+    center, scale = jax.vmap(_center_and_scale, (2, None))(steps, live)
+    return features._replace(center=center, scale=scale)
+
+
+def _center_and_scale(values: Array, live: Array) -> tuple[Array, Array]:
+    """Takes one coordinate, a row for each policy, and leaves its spikes out.
+
+    The usual range is what nine policies in ten stay within, so a brief event that
+    many of them show is no spike.
+    """
+
+    def usual_peak(values: Array) -> Array:
+        peaks = jnp.max(values, 1, where=live, initial=-jnp.inf)
+        return live_entry(peaks, live.any(1), 0.9)
+
+    high, low = usual_peak(values), -usual_peak(-values)
+    margin = jnp.where(high > low, _SPIKE * (high - low), jnp.inf)
+    live &= ~((values < low - margin) | (values > high + margin))
+    count = jnp.maximum(live.sum(), 1).astype(values.dtype)
+    scale = standardized(values.ravel(), live.ravel())[1]
+    return jnp.where(live, values / count, 0).sum(), scale
+
+
+def score_weights(scores: Array, live: Array) -> Array:
+    """Maps the live scores onto 0 to 1, but to no less than one over their number."""
+    z = standardized_scores(scores, live)[0]
+    width = z.max() - z.min()
+    fractions = (z - z.min()) / jnp.where(width > 0, width, 1)
+    return live * jnp.maximum(fractions, 1 / jnp.maximum(live.sum(), 1).astype(z.dtype))
+
+
+def vendi_score(embeddings: Array, live: Array) -> Array:
+    """Returns the effective number of distinct live rows, under the cosine kernel."""
+    rows = jnp.where(live[:, None], unit(embeddings), 0)
+    count = jnp.maximum(live.sum(), 1).astype(rows.dtype)
+    fractions, _ = eigh(matmul(rows.T, rows) / count)
+    return live.any() * jnp.exp(jax.scipy.special.entr(jnp.maximum(fractions, 0)).sum())
 
 
 class AutoQDState(NamedTuple):
@@ -30,8 +156,8 @@ class AutoQDState(NamedTuple):
 
     inner: mae.CMAMAEState
     embeddings: Array
-    features: occupancy.Features
-    projection: occupancy.Projection
+    features: Features
+    projection: Projection
 
     @property
     def tally(self) -> Tally:
@@ -71,12 +197,13 @@ class AutoQD(Searcher):
     """
 
     _inner: mae.CMAMAE
-    spread: Array
-    bandwidth: Array
-    discount: Array
+    spread: Array = settings.positive()
+    bandwidth: Array = settings.positive()
+    discount: Array = settings.real(0, 1, "(]")
     step_dim: int = eqx.field(static=True)
     num_features: int = eqx.field(static=True)
     refit_at: tuple[int, ...] = eqx.field(static=True)
+    _state_type: ClassVar[type] = AutoQDState
     _scored_by: ClassVar[str] = "(score, trajectory) or (score, trajectory, mask)"
 
     def __init__(
@@ -118,15 +245,13 @@ class AutoQD(Searcher):
             min_score=min_score,
             covariance=covariance,
         )
-        dtype = self._inner.bounds.dtype
         width = (2 * self.step_dim) ** 0.5 if bandwidth is None else bandwidth
-        self.spread = jnp.asarray(spread, dtype)
-        self.bandwidth = jnp.asarray(
-            checks.scalar("bandwidth", width, ends="()"), dtype
+        self._set(
+            self._inner.bounds.dtype, spread=spread, bandwidth=width, discount=discount
         )
-        self.discount = jnp.asarray(
-            checks.scalar("discount", discount, 0, 1, "(]"), dtype
-        )
+
+    def _invalid(self) -> Array:
+        return settings.invalid(self) | self._inner._invalid()
 
     @property
     def batch_size(self) -> int:
@@ -139,7 +264,7 @@ class AutoQD(Searcher):
 
     def ask(self, state: AutoQDState) -> Any:
         """Returns candidates like `x0`, with a leading axis of `batch_size`."""
-        return _ask(self, _checked(state))
+        return _ask(self, self._checked(state))
 
     def tell(
         self,
@@ -157,25 +282,25 @@ class AutoQD(Searcher):
         """
         steps, mask = self._steps(trajectories, mask, self.batch_size)
         return _tell(
-            self, _checked(state), *mae.told(self._inner, x, scores), steps, mask
+            self, self._checked(state), *mae.told(self._inner, x, scores), steps, mask
         )
 
     def result(self, state: AutoQDState) -> SearchSolution:
         """Returns the best elite, and all of them as `archive`."""
-        return solution(state, *mae.elites(self._inner, _checked(state).inner.archive))
+        return mae.result(self, self._checked(state), state.inner.archive)
 
     def describe(
         self, state: AutoQDState, trajectories: Any, mask: Any = None
     ) -> Array:
         """Returns the descriptors `(n, k)` of trajectories shaped as for `tell`."""
         steps, mask = self._steps(trajectories, mask, "n")
-        found = occupancy.embed(_checked(state).features, steps, mask, self.discount)
+        found = embed(self._checked(state).features, steps, mask, self.discount)
         return state.projection(found)
 
     def vendi_score(self, state: AutoQDState) -> Array:
         """Returns the effective number of distinct behaviours among the elites."""
-        occupied = _checked(state).inner.archive.occupied
-        return jax.jit(occupancy.vendi_score)(state.embeddings, occupied)
+        occupied = self._checked(state).inner.archive.occupied
+        return jax.jit(vendi_score)(state.embeddings, occupied)
 
     def _steps(
         self, trajectories: Any, mask: Any, count: int | str
@@ -193,11 +318,6 @@ class AutoQD(Searcher):
         return steps, jnp.asarray(mask.reshape(shape) != 0)
 
 
-def _checked(state: AutoQDState) -> AutoQDState:
-    checks.instance("state", state, AutoQDState, "a state from AutoQD.init")
-    return state
-
-
 @eqx.filter_jit
 def _init(qd: AutoQD, key: Array) -> AutoQDState:
     key, draws = jax.random.split(key)
@@ -206,8 +326,8 @@ def _init(qd: AutoQD, key: Array) -> AutoQDState:
     embeddings, *projection = (
         jnp.zeros(x, qd.spread.dtype) for x in ((cells, size), (size, k), k)
     )
-    features = occupancy.random_features(draws, qd.step_dim, size, qd.bandwidth)
-    return AutoQDState(inner, embeddings, features, occupancy.Projection(*projection))
+    features = random_features(draws, qd.step_dim, size, qd.bandwidth)
+    return AutoQDState(inner, embeddings, features, Projection(*projection))
 
 
 @eqx.filter_jit
@@ -225,8 +345,8 @@ def _insert(
     descriptors = state.projection(embeddings)
     inner, gains = mae.insert(qd._inner, state.inner, x, scores, descriptors)
     live = jnp.where(gains > -jnp.inf, scores, jnp.nan)
-    twin = eqx.tree_at(lambda a: a.x, state.inner.archive, state.embeddings)
-    stored = twin.add(embeddings, live, descriptors).x
+    of_embeddings = eqx.tree_at(lambda a: a.x, state.inner.archive, state.embeddings)
+    stored = of_embeddings.add(embeddings, live, descriptors).x
     return state._replace(inner=inner, embeddings=stored), gains
 
 
@@ -240,8 +360,8 @@ def _refit(
         (x, scores, embeddings),
         (archive.x, archive.scores, state.embeddings),
     )
-    weights = occupancy.score_weights(scores, jnp.isfinite(scores))
-    projection = occupancy.calibrated_pca(embeddings, weights, len(archive.shape))
+    weights = score_weights(scores, jnp.isfinite(scores))
+    projection = calibrated_pca(embeddings, weights, len(archive.shape))
     empty = jnp.full_like(archive.scores, -jnp.inf)
     inner = state.inner._replace(
         archive=eqx.tree_at(lambda a: a.scores, archive, empty), thresholds=empty
@@ -257,26 +377,17 @@ def _tell(
     qd: AutoQD, state: AutoQDState, x: Any, scores: Array, steps: Array, mask: Array
 ) -> AutoQDState:
     rows, scores, steps = no_derivative((mae.as_rows(x), scores, steps))
-    state, rows, scores, steps = vary_like(
-        (state, rows, scores, steps),
-        state,
-        rows,
-        scores,
-        steps,
-        mask,
-        eqx.filter(qd, eqx.is_array),
-    )
-    sound = (jnp.isfinite(steps).all(3) | ~mask).all((1, 2)) & jnp.isfinite(scores)
+    valid = (jnp.isfinite(steps).all(3) | ~mask).all((1, 2)) & jnp.isfinite(scores)
     started = state.inner.archive.occupied.any()
     # The scales are frozen once there is an elite: stored embeddings would go stale.
-    features = lax.cond(
+    features = cond(
         started,
         lambda: state.features,
-        lambda: occupancy.fitted_to(state.features, steps, mask & sound[:, None, None]),
+        lambda: fitted_to(state.features, steps, mask & valid[:, None, None]),
     )
-    embeddings = occupancy.embed(features, steps, mask, qd.discount)
-    scores = jnp.where(sound & jnp.isfinite(embeddings).all(1), scores, jnp.nan)
+    embeddings = embed(features, steps, mask, qd.discount)
+    scores = jnp.where(valid & jnp.isfinite(embeddings).all(1), scores, jnp.nan)
     due = ~started | (state.tally.steps + 1 == np.array(qd.refit_at, np.int32)).any()
     batch = qd, state._replace(features=features), rows, scores, embeddings
-    state, gains = lax.cond(due, lambda: _refit(*batch), lambda: _insert(*batch))
+    state, gains = cond(due, lambda: _refit(*batch), lambda: _insert(*batch))
     return state._replace(inner=mae.adapt(qd._inner, state.inner, rows, gains, due))

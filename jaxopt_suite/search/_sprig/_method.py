@@ -1,7 +1,19 @@
-"""SPRIG: genetic and beam search over lists of components."""
+"""SPRIG: genetic and beam search over lists of components.
+
+"SPRIG: Improving Large Language Model Performance by System Prompt Optimization", arXiv
+2410.14826.
+
+A generation, `_genetic_step`, fits a surrogate to the scores so far, keeps the half of
+the population that it ranks higher, and fills up with edits of that half's top tenth.
+`_beam_step` edits the best prompts so far, and adds the components c of the highest
+
+    mean gain of c + sqrt(2 log(sum of all counts) / count of c).
+
+The operators are in `_edits`.
+"""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import equinox as eqx
 import jax
@@ -10,12 +22,8 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxopt_suite._core import checks
-from jaxopt_suite._kernels import vary_like
+from jaxopt_suite._core import checks, scan, settings
 from jaxopt_suite._numerics import draw
-from jaxopt_suite.search import _prompt_edits as edits
-from jaxopt_suite.search import _prompt_surrogates as surrogates
-from jaxopt_suite.search._prompt_record import Record, credit, favored
 from jaxopt_suite.search._searcher import (
     Searcher,
     SearchSolution,
@@ -25,8 +33,19 @@ from jaxopt_suite.search._searcher import (
     solution,
     told_scores,
 )
+from jaxopt_suite.search._sprig import _edits as edits
+from jaxopt_suite.search._sprig._surrogates import (
+    Record,
+    credit,
+    favored,
+    model_scores,
+    ridge,
+    ridge_scores,
+    train_on_pairs,
+)
 from jaxopt_suite.search._statistics import standardized_scores
 
+# The weights of `edits.OPERATORS`. The genetic search has the paper's.
 _PROBS = {
     "genetic": (0.815, 0.05, 0.05, 0.035, 0.025, 0.025),
     "beam": (0.0, 0.1, 0.15, 0.6, 0.1, 0.05),
@@ -41,6 +60,81 @@ class SprigState(NamedTuple):
     population: Array
     available: Array
     model: Any
+
+
+def _genetic_step(
+    sprig: "Sprig", state: SprigState, x: Array, fit_key: Array, edit_key: Array
+) -> tuple[Any, Array]:
+    """Returns the refitted surrogate, and the next generation with the best first."""
+    record, live = state.record, state.record.counts > 0
+    targets, _ = standardized_scores(record.scores, live)
+    if sprig.surrogate is None:
+        model = ridge(record.x, targets, record.counts, sprig._size)
+    else:
+        model = train_on_pairs(
+            eqx.combine(state.model, sprig.surrogate),
+            record.x,
+            targets,
+            live,
+            fit_key,
+            sprig.surrogate_steps,
+            sprig.learning_rate,
+        )
+    _, best = lax.top_k(jnp.where(live, targets, -jnp.inf), sprig.batch_size)
+    pool = jnp.concatenate([state.population, record.x[best], x])
+    kept = sprig.population_size // 2
+    ranked = _ranked(sprig, model, record, pool)[:kept]
+    parents, partners = max(kept // 10, 1), max(kept // 2, 1)
+    count = sprig.population_size - kept
+    children = _breed(
+        sprig, ranked, parents, partners, state.available, count, edit_key
+    )
+    return model, _ranked(sprig, model, record, jnp.concatenate([ranked, children]))
+
+
+def _beam_step(
+    sprig: "Sprig",
+    state: SprigState,
+    x: Array,
+    scores: Array,
+    bandit_key: Array,
+    edit_key: Array,
+) -> tuple[Array, Array]:
+    """Returns the bandit's new statistics, and edits of the best prompts so far."""
+    record, live = state.record, state.record.counts > 0
+    _, spread = standardized_scores(record.scores, live)
+    bandit = credit(state.model, record, x, scores)
+    _, best = lax.top_k(sprig._merit(state), min(sprig.beam_width, len(live)))
+    width = jnp.minimum(live.sum(dtype=jnp.int32), len(best))
+    arms = favored(bandit, spread, state.available, bandit_key)
+    count = sprig.population_size
+    return bandit, _breed(sprig, record.x[best], width, width, arms, count, edit_key)
+
+
+def _breed(
+    sprig: "Sprig",
+    ranked: Array,
+    parents: Array | int,
+    partners: Array | int,
+    addable: Array,
+    count: int,
+    key: Array,
+) -> Array:
+    """Edits one of the first `parents`, with one of the first `partners`."""
+    u = jax.random.uniform(key, (count, 8 + 2 * sprig.max_length))
+    parent, partner, first, second, coin = u[:, :5].T
+    only_one = (sprig.method == "beam") | (coin < 0.5)
+    additions = draw(addable, first), jnp.where(only_one, -1, draw(addable, second))
+    children, _ = edits.edit_all(
+        ranked[edits.below(parents, parent)],
+        ranked[edits.below(partners, partner)],
+        jnp.stack(additions, 1),
+        u[:, 5:],
+        sprig._probs,
+        _padded(sprig.alternatives, sprig.num_spare_components),
+        sprig.merges,
+    )
+    return children
 
 
 def _table(name: str, value: Any, size: int, *shape: Any) -> Array:
@@ -102,7 +196,7 @@ class Sprig(Searcher):
             length.
         surrogate_steps: The module's Adam steps in each `tell`.
         learning_rate: Adam's.
-        num_spare_components: Room for more, numbered from `num_components`. Each
+        num_spare_components: Slots for more, numbered from `num_components`. Each
             joins the pool once a told prompt holds it.
         dtype: The scores'. By default, JAX's default float.
     """
@@ -111,7 +205,7 @@ class Sprig(Searcher):
     alternatives: Array | None
     merges: Array | None
     surrogate: Any
-    learning_rate: Array
+    learning_rate: Array = settings.positive()
     num_components: int = eqx.field(static=True)
     num_spare_components: int = eqx.field(static=True)
     max_evaluations: int = eqx.field(static=True)
@@ -123,6 +217,7 @@ class Sprig(Searcher):
     num_random: int = eqx.field(static=True)
     beam_width: int = eqx.field(static=True)
     surrogate_steps: int = eqx.field(static=True)
+    _state_type: ClassVar[type] = SprigState
 
     def __init__(
         self,
@@ -175,8 +270,7 @@ class Sprig(Searcher):
         self.surrogate_steps = checks.count("surrogate_steps", surrogate_steps)
         dtype = chosen_dtype(dtype)
         self._probs = jnp.asarray(_probabilities(operator_probs, method), dtype)
-        rate = checks.scalar("learning_rate", learning_rate, ends="()")
-        self.learning_rate = jnp.asarray(rate, dtype)
+        self._set(dtype, learning_rate=learning_rate)
         self.alternatives = self.merges = None
         if alternatives is not None:
             self.alternatives = _table("alternatives", alternatives, size, size, "any")
@@ -197,36 +291,33 @@ class Sprig(Searcher):
 
     def ask(self, state: SprigState) -> Array:
         """Returns the prompts to score next, `(batch_size, max_length)`."""
-        checks.instance("state", state, SprigState, "a state from Sprig.init")
-        return _ask(self, state)
+        return _ask(self, self._checked(state))
 
     def tell(self, state: SprigState, x: Any, scores: Any) -> SprigState:
         """Records any prompts `(n, max_length)` and their scores, and breeds anew."""
-        checks.instance("state", state, SprigState, "a state from Sprig.init")
+        self._checked(state)
         x = _table("x", x, self._size, "n", self.max_length)
         return _tell(self, state, x, told_scores(scores, len(x), self._probs.dtype))
 
     def result(self, state: SprigState) -> SearchSolution:
         """Returns the best prompt, and the mean of its scores."""
-        checks.instance("state", state, SprigState, "a state from Sprig.init")
-        return _result(self, state)
+        return _result(self, self._checked(state))
 
     def _predict(self, model: Any, genomes: Array) -> Array:
         if self.surrogate is None:
-            return surrogates.ridge_scores(model, genomes)
-        return surrogates.model_scores(eqx.combine(model, self.surrogate), genomes)
+            return ridge_scores(model, genomes)
+        return model_scores(eqx.combine(model, self.surrogate), genomes)
 
     def _merit(self, state: SprigState) -> Array:
         """Ranks the record. A noisy mean is pulled towards what was expected."""
         record = state.record
         merit, live = record.scores, record.counts > 0
         if self.noisy:
-            ridge = self.method == "genetic" and self.surrogate is None
-            expected = self._predict(state.model, record.x) if ridge else 0
+            linear = self.method == "genetic" and self.surrogate is None
+            expected = self._predict(state.model, record.x) if linear else 0
             counts = record.counts.astype(merit.dtype)
-            merit = (counts * standardized_scores(merit, live)[0] + expected) / (
-                counts + 1
-            )
+            z, _ = standardized_scores(merit, live)
+            merit = (counts * z + expected) / (counts + 1)
         return jnp.where(live, merit, -jnp.inf)
 
     def _random(self, u: Array) -> Array:
@@ -266,19 +357,19 @@ def _init(sprig: Sprig, key: Array) -> SprigState:
 def _ask(sprig: Sprig, state: SprigState) -> Array:
     size, tally = sprig.batch_size, state.tally
     u = jax.random.uniform(
-        tally.keys()[1], (sprig.population_size, sprig.max_length + 2)
+        tally.keys().ask, (sprig.population_size, sprig.max_length + 2)
     )
     # With nothing but failures to learn from, the search stays random.
     lost = (tally.steps > 0) & (tally.failures == tally.evaluations)
     early = (tally.evaluations < sprig.num_random) | lost
     pool = jnp.where(early, sprig._random(u[:, 1:]), state.population)
     pool = pool.at[0].set(jnp.where(tally.steps == 0, -1, pool[0]))
-    stale = _repeats(pool) | state.record.rows_of(pool).any(-1)
+    seen = _repeats(pool) | state.record.rows_of(pool).any(-1)
     order = jnp.arange(len(pool))
     if sprig.method == "genetic":  # its population is sorted, the best first
-        leads = jnp.cumsum(~stale) <= (size + 1) // 2
+        leads = jnp.cumsum(~seen) <= (size + 1) // 2
         order = jnp.where(leads, -1, u[:, 0])
-    batch = pool[jnp.argsort(order + 2 * len(pool) * stale)[:size]]
+    batch = pool[jnp.argsort(order + 2 * len(pool) * seen)[:size]]
     if sprig.noisy:
         merit, rows = lax.top_k(sprig._merit(state), size)
         left = sprig.max_evaluations - tally.evaluations
@@ -292,60 +383,19 @@ def _tell(sprig: Sprig, state: SprigState, x: Array, scores: Array) -> SprigStat
     valid = ((x >= -1) & (x < sprig._size)).all(1)
     scores = jnp.where(valid, no_derivative(scores), jnp.nan)
     x = jax.vmap(edits.packed)(jnp.where(valid[:, None], x, -1))
-    start = vary_like(state.record, x, scores)
-    record = lax.scan(Record.add, start, (x, scores))[0]
-    live = record.counts > 0
-    targets, spread = standardized_scores(record.scores, live)
+    record, _ = scan(Record.add, state.record, (x, scores))
     available = state.available | (x.reshape(-1, 1) == jnp.arange(sprig._size)).any(0)
-    fit_key, edit_key = jax.random.split(state.tally.keys()[2])
-    beam = sprig.method == "beam"
-    kept = 0 if beam else sprig.population_size // 2
-    u = jax.random.uniform(
-        edit_key, (sprig.population_size - kept, 8 + 2 * sprig.max_length)
-    )
-
-    if beam:
-        model = credit(state.model, record, x, scores)
-        merit = sprig._merit(state._replace(record=record))
-        ranked = record.x[lax.top_k(merit, min(sprig.beam_width, len(merit)))[1]]
-        parents = partners = jnp.minimum(live.sum(dtype=jnp.int32), len(ranked))
-        arms = favored(model, spread, available, fit_key)
-    else:
-        if sprig.surrogate is None:
-            model = surrogates.ridge(record.x, targets, record.counts, sprig._size)
-        else:
-            model = surrogates.train_on_pairs(
-                eqx.combine(state.model, sprig.surrogate),
-                record.x,
-                targets,
-                live,
-                fit_key,
-                sprig.surrogate_steps,
-                sprig.learning_rate,
-            )
-        best = lax.top_k(jnp.where(live, targets, -jnp.inf), sprig.batch_size)[1]
-        pool = jnp.concatenate([state.population, record.x[best], x])
-        ranked = _ranked(sprig, model, record, pool)[:kept]
-        parents, partners, arms = max(kept // 10, 1), max(kept // 2, 1), available
-
-    second = jnp.where(beam | (u[:, 4] < 0.5), -1, draw(arms, u[:, 3]))
-    children, _ = edits.edit_all(
-        ranked[edits.below(parents, u[:, 0])],
-        ranked[edits.below(partners, u[:, 1])],
-        jnp.stack([draw(arms, u[:, 2]), second], 1),
-        u[:, 5:],
-        sprig._probs,
-        _padded(sprig.alternatives, sprig.num_spare_components),
-        sprig.merges,
-    )
+    state = state._replace(record=record, available=available)
+    keys = jax.random.split(state.tally.keys().tell)
     tally = state.tally.after(jnp.isfinite(scores))
-    if not beam:
-        bred = _ranked(sprig, model, record, jnp.concatenate([ranked, children]))
+    if sprig.method == "beam":
+        model, population = _beam_step(sprig, state, x, scores, *keys)
+    else:
+        model, bred = _genetic_step(sprig, state, x, *keys)
         # Until the surrogate has its data, selection would only lose components.
-        children = jnp.where(
-            tally.evaluations < sprig.num_random, state.population, bred
-        )
-    return SprigState(tally, record, children, available, model)
+        early = tally.evaluations < sprig.num_random
+        population = jnp.where(early, state.population, bred)
+    return SprigState(tally, record, population, available, model)
 
 
 def _ranked(sprig: Sprig, model: Any, record: Record, genomes: Array) -> Array:
@@ -366,4 +416,4 @@ def _padded(table: Array | None, rows: int) -> Array | None:
 def _result(sprig: Sprig, state: SprigState) -> SearchSolution:
     record, best = state.record, jnp.argmax(sprig._merit(state))
     value = jnp.where(record.counts[best] > 0, record.scores[best], -jnp.inf)
-    return solution(state, record.x[best], value)
+    return solution(sprig, state, record.x[best], value)

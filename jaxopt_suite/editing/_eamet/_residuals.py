@@ -1,6 +1,6 @@
 """Finds the vector that, added to a subject's hidden state, gives its target."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -11,11 +11,39 @@ import optax
 from jax import Array, lax
 from tqdm import tqdm
 
-from jaxopt_suite._numerics import safe_norm
-from jaxopt_suite.editing._adapter import padded, rounded
-from jaxopt_suite.editing._alignment import alignment_terms, cosines
-from jaxopt_suite.editing._descent import descend_until
-from jaxopt_suite.editing._facts import Context
+from jaxopt_suite._numerics import cosines, safe_norm, unit
+from jaxopt_suite.editing._eamet._adapter import padded, rounded
+from jaxopt_suite.editing._eamet._facts import Context
+
+# The paper's temperature, and its number of neighbours in the squared error.
+_TEMPERATURE, _NEAREST = 0.07, 50
+_HUGE = 1e9  # for masked logits, where an infinity would make a gradient NaN
+
+_MOMENTUM = 0.6  # of the default optimizer
+_NORMALIZE = optax.stateless(lambda updates, _: unit(jnp.asarray(updates)))
+# Steps of one length along the gradient reach a target by a shorter way than Adam's.
+_STEEPEST = optax.chain(_NORMALIZE, optax.trace(_MOMENTUM), _NORMALIZE, optax.scale(-1))
+
+
+def alignment_terms(s: Array, c: Array, mask: Array) -> tuple[Array, Array]:
+    """Returns each row's divergence and squared error, over the columns in the mask.
+
+    `s` holds the cosines of the keys and `c` those of the residuals.
+    """
+    logits = jnp.where(mask, s / _TEMPERATURE, -_HUGE)
+    p = jax.nn.log_softmax(logits)
+    q = jax.nn.log_softmax(jnp.where(mask, c / _TEMPERATURE, -_HUGE))
+    least = lax.top_k(logits, min(_NEAREST, s.shape[-1]))[0][..., -1:]
+    weights = jax.nn.softmax(jnp.where(logits >= least, logits, -_HUGE))
+    terms = jnp.exp(p) * (p - q), weights * (s - c) ** 2
+    return jnp.where(mask, terms[0], 0).sum(-1), jnp.where(mask, terms[1], 0).sum(-1)
+
+
+@jax.jit
+def misalignment(keys: Array, residuals: Array) -> Array:
+    """Returns the mean divergence of each fact from all the others."""
+    s, c = cosines(keys, keys), cosines(residuals, residuals)
+    return alignment_terms(s, c, ~jnp.eye(len(keys), dtype=bool))[0].mean()
 
 
 class Search(NamedTuple):
@@ -53,23 +81,6 @@ class _Block(NamedTuple):
     window: int
 
 
-def _prepare(adapter: Any, model: Any, tokens: Array, layer: int) -> tuple[Array, Any]:
-    hidden = adapter.activations(model, tokens, layer)[1]
-    cached = hasattr(adapter, "remember")
-    return hidden, adapter.remember(model, hidden, layer) if cached else None
-
-
-def _finish(
-    adapter: Any, model: Any, layer: int, window: int, state: Any, at: Array, r: Array
-) -> Array:
-    """Adds r at one position, and returns the last states from there on."""
-    hidden, cache = state
-    places = jnp.minimum(at + jnp.arange(window), len(hidden) - 1)
-    if cache is None:
-        return adapter.resume(model, hidden.at[at].add(r), layer)[places]
-    return adapter.resume(model, hidden[places].at[0].add(r), layer, cache, at)
-
-
 @eqx.filter_jit
 def _optimize(
     adapter: Any,
@@ -95,7 +106,7 @@ def _optimize(
 
     start = residuals[block.index]
     # Without a weight the subjects alone are never used, and the compiler drops them.
-    bare, watched = prepare(block.bare), 0 if search.keep_weight is None else size
+    bare, num_bare = prepare(block.bare), 0 if search.keep_weight is None else size
     before = predictions(finish(1, bare, block.bare_end, 0 * start)[:, 0])
 
     def target_states(c: Array, r: Array) -> Array:
@@ -105,15 +116,14 @@ def _optimize(
         return jnp.take_along_axis(last, places[..., None], 1, mode="clip")
 
     def loss(r: Array, step: Array) -> tuple[Array, Array]:
-        """Also returns each target's least lead, in nats, over any other token."""
         r, count = r[block.owner], search.contexts_per_step
         chosen = (step * count + jnp.arange(count)) % contexts
         hidden = jax.vmap(target_states, (0, None), 1)(chosen, r)
         hidden = hidden.reshape(-1, hidden.shape[-1])
-        if watched:  # one product with the vocabulary serves both terms
+        if num_bare:  # one product with the vocabulary serves both terms
             hidden = jnp.vstack([finish(1, bare, block.bare_end, r)[:, 0], hidden])
         table, target = predictions(hidden), block.target[:, chosen]
-        found = jnp.take_along_axis(table[watched:], target.reshape(-1, 1), 1)
+        found = jnp.take_along_axis(table[num_bare:], target.reshape(-1, 1), 1)
         found, real = found.reshape(target.shape), target >= 0
         nll = -found.mean((1, 2), where=real)
         if search.keep_weight is not None:
@@ -123,22 +133,18 @@ def _optimize(
         # At 0 a residual has no direction, and its cosines' slopes mean nothing.
         aligned = block.earlier & r.any(1, keepdims=True)
         kl, error = alignment_terms(similarity, cosines(r, others), aligned)
-        misfit = search.alignment[0] * kl + search.alignment[1] * error
-        wrong = jnp.arange(table.shape[1]) != target.reshape(-1, 1)
-        rival = lax.stop_gradient(table[watched:]).max(1, where=wrong, initial=-1e9)
-        lead = (found - rival.reshape(target.shape)).min(
-            (1, 2), where=real, initial=1e9
-        )
-        return (nll + misfit).sum(), lead
+        a, b = search.alignment
+        margin = _least_margin(table[num_bare:], target, found)
+        return (nll + a * kl + b * error).sum(), margin
 
-    def judge(r: Array, step: Array) -> tuple[Array, Array]:
-        grads, lead = jax.grad(loss, has_aux=True)(r, step)
-        # A subject's residual holds if all its facts do, and a spare row always.
-        least = lead.at[block.owner].min(lead)[block.owner]
+    def gradient_fn(r: Array, step: Array) -> tuple[Array, Array]:
+        grads, margin = jax.grad(loss, has_aux=True)(r, step)
+        # A subject's residual passes if all its facts do, and a spare row always.
+        least = margin.at[block.owner].min(margin)[block.owner]
         return grads, (least > search.margin) | (block.index >= len(residuals))
 
     found = descend_until(
-        judge,
+        gradient_fn,
         search.optimizer,
         start,
         scale=safe_norm(hidden, 1),
@@ -147,6 +153,31 @@ def _optimize(
         max_steps=search.max_steps,
     )
     return residuals.at[block.index].set(found[block.owner])
+
+
+def _prepare(adapter: Any, model: Any, tokens: Array, layer: int) -> tuple[Array, Any]:
+    _, hidden = adapter.activations(model, tokens, layer)
+    cached = hasattr(adapter, "remember")
+    return hidden, adapter.remember(model, hidden, layer) if cached else None
+
+
+def _finish(
+    adapter: Any, model: Any, layer: int, window: int, state: Any, at: Array, r: Array
+) -> Array:
+    """Adds r at one position, and returns the last states from there on."""
+    hidden, cache = state
+    places = jnp.minimum(at + jnp.arange(window), len(hidden) - 1)
+    if cache is None:
+        return adapter.resume(model, hidden.at[at].add(r), layer)[places]
+    return adapter.resume(model, hidden[places].at[0].add(r), layer, cache, at)
+
+
+def _least_margin(table: Array, target: Array, found: Array) -> Array:
+    """Returns by how many nats, at least, each fact's targets lead all other tokens."""
+    wrong = jnp.arange(table.shape[1]) != target.reshape(-1, 1)
+    runner_up = lax.stop_gradient(table).max(1, where=wrong, initial=-_HUGE)
+    margins = found - runner_up.reshape(target.shape)
+    return margins.min((1, 2), where=target >= 0, initial=_HUGE)
 
 
 def _blocks(
@@ -177,7 +208,7 @@ def _blocks(
     rank = np.argsort(np.concatenate(packs))
     short = rounded(max(map(len, bare)))
     # Each shape is a compilation, so blocks with one window get one length.
-    lengths = {x[:2]: x[2] for x in sorted(map(shape, packs))}
+    lengths = {(most, window): n for most, window, n in sorted(map(shape, packs))}
     for pack in packs:
         # Spare rows repeat a fact. Their index is out of bounds, so they are dropped.
         facts = pack + [pack[0]] * (size - len(pack))
@@ -218,3 +249,52 @@ def optimize_residuals(
         residuals = _optimize(adapter, model, block, residuals, subjects, search)
         residuals.block_until_ready()
     return np.asarray(residuals)
+
+
+class _Rows(NamedTuple):
+    step: Array
+    point: Array
+    state: Any
+    streak: Array  # the steps in a row at which the point passed its test
+
+
+def descend_until(
+    gradient_fn: Callable[[Array, Array], tuple[Array, Array]],
+    optimizer: optax.GradientTransformation | Array,
+    start: Array,
+    *,
+    scale: Array,
+    radius: Array,
+    cycle: int,
+    max_steps: Array,
+) -> Array:
+    """Returns for each row the first point that passed, or else its last one.
+
+    Args:
+        gradient_fn: From the rows and the step, gives gradients and which rows pass.
+        optimizer: For one row, or the length of a step in units of `scale`.
+        start: Shape (rows, size).
+        scale: Each row's unit of length.
+        radius: Each row's greatest length.
+        cycle: A point must pass at this many steps in a row, and rests meanwhile.
+        max_steps: The limit.
+    """
+    if isinstance(optimizer, optax.GradientTransformation):
+        rule, rate = optimizer, jnp.ones_like(scale)
+    else:
+        rule, rate = _STEEPEST, optimizer * scale
+
+    def advance(rows: _Rows) -> _Rows:
+        grads, passes = gradient_fn(rows.point, rows.step)
+        updates, state = jax.vmap(rule.update)(grads, rows.state, rows.point)
+        point = rows.point + rate[:, None] * jnp.asarray(updates)
+        point *= jnp.minimum(1, radius / safe_norm(point, 1))[:, None]
+        point = jnp.where(passes[:, None], rows.point, point)
+        return _Rows(rows.step + 1, point, state, jnp.where(passes, rows.streak + 1, 0))
+
+    def running(rows: _Rows) -> Array:
+        return (rows.streak < cycle).any() & (rows.step < max_steps)
+
+    state, streak = jax.vmap(rule.init)(start), jnp.zeros(len(start), jnp.int32)
+    first = _Rows(jnp.int32(0), start, state, streak)
+    return lax.while_loop(running, advance, first).point

@@ -1,7 +1,8 @@
-"""The closed-form change of a linear map, and the covariance that it respects."""
+"""MEMIT: the closed-form change of a linear map, and its spread over several layers."""
 
-from collections.abc import Sequence
-from typing import Any
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -13,8 +14,15 @@ from tqdm import tqdm
 
 from jaxopt_suite._core import checks, refuse_derivative
 from jaxopt_suite._numerics import matmul, shifted_solve
-from jaxopt_suite.editing._adapter import adapter_for, batches, rounded
-from jaxopt_suite.editing._facts import encode, strings
+from jaxopt_suite.editing._eamet._adapter import (
+    adapter_for,
+    at_row_ends,
+    batches,
+    rounded,
+)
+from jaxopt_suite.editing._eamet._facts import Context, encode, strings
+
+_PIECE = 64  # the most tokens of a text that are read at once
 
 
 def memit_update(
@@ -37,14 +45,11 @@ def memit_update(
         >>> editing.memit_update([[2.0]], [[5.0]], [[1.0]], 1.0).round(3)
         Array([[2.]], dtype=float32)
     """
-    given = {"keys": keys, "residuals": residuals, "covariance": covariance}
-    k, r, c = (checks.real_array(name, x) for name, x in given.items())
+    k, r, c = checks.floats(keys=keys, residuals=residuals, covariance=covariance)
     checks.shape("keys", k, "facts", "key size")
     checks.shape("residuals", r, len(k), "width", because="like keys")
     checks.shape("covariance", c, k.shape[1], k.shape[1], because="like keys")
-    dtype = checks.float_dtype(k, r, c)
-    arrays = k, r, c, checks.scalar("weight", weight)
-    return _memit_update(*(jnp.asarray(x, dtype) for x in arrays))
+    return _memit_update(k, r, c, jnp.asarray(checks.scalar("weight", weight), k.dtype))
 
 
 @jax.jit
@@ -68,7 +73,7 @@ def _keys(adapter: Any, model: Any, tokens: Any, layer: int) -> Array:
     return jax.vmap(lambda row: adapter.activations(model, row, layer)[0])(tokens)
 
 
-def _tamed(keys: np.ndarray) -> np.ndarray:
+def _rescaled_first(keys: np.ndarray) -> np.ndarray:
     """Gives the first of a text's keys the mean length of the others."""
     lengths = np.linalg.norm(keys, axis=1)
     return np.vstack([keys[0] * lengths[1:].mean() / (lengths[0] or 1), keys[1:]])
@@ -110,8 +115,8 @@ def key_covariances(
     strings("texts", texts)
     checks.scalar("ridge", ridge)
     rows = [encode(tokenizer, text) for text in texts]
-    limit = getattr(model, "max_length", 64)
-    step = max((n for n in range(64) if rounded(n + 1) <= limit), default=1)
+    limit = getattr(model, "max_length", _PIECE)
+    step = max((n for n in range(_PIECE) if rounded(n + 1) <= limit), default=1)
     rows = [[x[0], *x[i : i + step]] for x in rows for i in range(1, len(x), step)]
     if not rows:
         raise ValueError(
@@ -123,7 +128,7 @@ def key_covariances(
         for layer in layers:
             keys = np.asarray(_keys(adapter, model, tokens, layer), np.float32)
             real = np.vstack(
-                [_tamed(keys[j, : len(rows[i])]) for j, i in enumerate(chosen)]
+                [_rescaled_first(keys[j, : len(rows[i])]) for j, i in enumerate(chosen)]
             )
             if layer not in sums:
                 sums[layer] = np.zeros((real.shape[1],) * 2)
@@ -133,3 +138,61 @@ def key_covariances(
         layer: ((x + ridge * x.diagonal().mean() * np.eye(len(x))) / count).astype("f4")
         for layer, x in sums.items()
     }
+
+
+class Reading(NamedTuple):
+    """One layer at the subjects, with a row for each fact."""
+
+    keys: np.ndarray
+    hidden: np.ndarray
+
+
+@eqx.filter_jit
+def _read(adapter: Any, model: Any, layer: int, tokens: Array, ends: Array) -> Any:
+    def read(tokens: Array, end: Array) -> list[Array]:
+        return [x[end] for x in adapter.activations(model, tokens, layer)]
+
+    return jax.vmap(read)(tokens, ends)
+
+
+def at_subjects(
+    adapter: Any, model: Any, layer: int, contexts: Sequence[Sequence[Context]]
+) -> Reading:
+    """Returns the keys, half of them from the bare prompt, and its hidden states."""
+    rows = [x.tokens[: x.subject + 1] for fact in contexts for x in fact]
+    found = at_row_ends(functools.partial(_read, adapter, model, layer), rows)
+    keys, hidden = (x.reshape(len(contexts), -1, x.shape[1]) for x in found)
+    prefixed = keys[:, 1:] if keys.shape[1] > 1 else keys
+    return Reading((keys[:, 0] + prefixed.mean(1)) / 2, hidden[:, 0])
+
+
+class Writer(NamedTuple):
+    """MEMIT's update of several layers, from the lowest up."""
+
+    adapter: Any
+    contexts: Sequence[Sequence[Context]]
+    layers: tuple[int, ...]
+    covariances: Mapping[int, Any]
+    weight: float
+
+    def write(
+        self, model: Any, top: Reading, residuals: np.ndarray
+    ) -> tuple[Any, Reading]:
+        """Takes and returns a model with the reading of the last of the layers."""
+        wanted, last = top.hidden + residuals, self.layers[-1]
+        for done, layer in enumerate(self.layers):
+            keys, _ = top if layer == last else self._read(model, layer)
+            part = (wanted - top.hidden) / (len(self.layers) - done)
+            change = memit_update(keys, part, self.covariances[layer], self.weight)
+            if not np.isfinite(change).all():
+                raise FloatingPointError(
+                    f"The change of layer {layer} is not finite. Check the weights, "
+                    "that the tokenizer is the model's, and that keep is positive "
+                    "definite."
+                )
+            model = self.adapter.add_to_projection(model, layer, change)
+            top = self._read(model, last)
+        return model, top
+
+    def _read(self, model: Any, layer: int) -> Reading:
+        return at_subjects(self.adapter, model, layer, self.contexts)

@@ -9,14 +9,13 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike
 
-from jaxopt_suite._core import checks, flatten
-from jaxopt_suite._kernels import vary_like
+from jaxopt_suite._core import checks, cond, flatten, settings
 from jaxopt_suite._numerics import cholesky
-from jaxopt_suite.search import _cma_es as cma
-from jaxopt_suite.search._archive import Archive, grid
+from jaxopt_suite.search._autoqd import _cma_es as cma
+from jaxopt_suite.search._autoqd._archive import Archive, grid
 from jaxopt_suite.search._searcher import (
     Searcher,
     SearchSolution,
@@ -27,7 +26,7 @@ from jaxopt_suite.search._searcher import (
 )
 from jaxopt_suite.search._statistics import score_floor
 
-_LARGEST_FULL = 300
+_LARGEST_FULL = 300  # parameters, up to which "auto" keeps a full covariance
 
 
 class CMAMAEState(NamedTuple):
@@ -66,13 +65,14 @@ class CMAMAE(Searcher):
     x0: Any
     bounds: Array
     step_size: Array
-    learning_rate: Array
-    min_score: Array | None
+    learning_rate: Array = settings.real(0, 1, "[]")
+    min_score: Array | None = settings.real(-np.inf, ends="()", optional=True)
     _rest: Any
     cells: tuple[int, ...] = eqx.field(static=True)
     num_emitters: int = eqx.field(static=True)
     emitter_size: int = eqx.field(static=True)
     _diagonal: bool = eqx.field(static=True)
+    _state_type: ClassVar[type] = CMAMAEState
     _scored_by: ClassVar[str] = "(score, descriptor)"
 
     def __init__(
@@ -107,14 +107,14 @@ class CMAMAE(Searcher):
         if known is not None and not 0 < known.min() <= known.max() < np.inf:
             raise ValueError(f"step_size must be positive and finite, got {known}.")
         self.step_size = jnp.asarray(steps, dtype)
-        rate = checks.scalar("learning_rate", learning_rate, 0, 1, "[]")
-        self.learning_rate = jnp.asarray(rate, dtype)
-        if min_score is not None:
-            checks.scalar("min_score", min_score, -np.inf, ends="()")
-        self.min_score = None if min_score is None else jnp.asarray(min_score, dtype)
+        self._set(dtype, learning_rate=learning_rate, min_score=min_score)
         checks.choice("covariance", covariance, ("auto", "full", "diagonal"))
         large = sum(x.size for x in leaves) > _LARGEST_FULL
         self._diagonal = large if covariance == "auto" else covariance == "diagonal"
+
+    def _invalid(self) -> Array:
+        usable = (self.step_size > 0) & jnp.isfinite(self.step_size)
+        return settings.invalid(self) | ~usable.all()
 
     @property
     def batch_size(self) -> int:
@@ -127,14 +127,13 @@ class CMAMAE(Searcher):
 
     def ask(self, state: CMAMAEState) -> Any:
         """Returns candidates like `x0`, with a leading axis of `batch_size`."""
-        checks.instance("state", state, CMAMAEState, "a state from CMAMAE.init")
-        return _ask(self, state)
+        return _ask(self, self._checked(state))
 
     def tell(
         self, state: CMAMAEState, x: Any, scores: Any, descriptors: Any
     ) -> CMAMAEState:
         """Takes the batch in the order asked, its scores and descriptors `(n, k)`."""
-        checks.instance("state", state, CMAMAEState, "a state from CMAMAE.init")
+        self._checked(state)
         x, scores = told(self, x, scores)
         descriptors = checks.real_array("descriptors", descriptors)
         checks.shape("descriptors", descriptors, self.batch_size, len(self.cells))
@@ -142,8 +141,7 @@ class CMAMAE(Searcher):
 
     def result(self, state: CMAMAEState) -> SearchSolution:
         """Returns the best elite, and all of them as `archive`."""
-        checks.instance("state", state, CMAMAEState, "a state from CMAMAE.init")
-        return solution(state, *elites(self, state.archive))
+        return result(self, self._checked(state), state.archive)
 
 
 def _joined(name: str, tree: Any) -> Any:
@@ -169,7 +167,8 @@ def _flat(mae: CMAMAE) -> tuple[Array, Callable[[Array], Any]]:
 
 def as_trees(mae: CMAMAE, rows: Array) -> Any:
     """Turns rows into a batch of candidates like `x0`."""
-    return eqx.combine(jax.vmap(_flat(mae)[1])(rows), mae._rest)
+    _, unflatten = _flat(mae)
+    return eqx.combine(jax.vmap(unflatten)(rows), mae._rest)
 
 
 def as_rows(x: Any) -> Array:
@@ -189,12 +188,14 @@ def told(mae: CMAMAE, x: Any, scores: Any) -> tuple[Any, Array]:
 
 
 @eqx.filter_jit
-def elites(mae: CMAMAE, archive: Archive) -> tuple[Any, Array, Archive]:
-    """Returns the best candidate, its score and the archive, all shaped like `x0`."""
+def result(searcher: Any, state: Any, archive: Archive) -> SearchSolution:
+    """Returns the best elite and the archive, shaped like `x0`, also for AutoQD."""
+    mae = searcher if isinstance(searcher, CMAMAE) else searcher._inner
     (start, unflatten), best = _flat(mae), jnp.argmax(archive.scores)
     x = unflatten(jnp.where(archive.occupied[best], archive.x[best], start))
     shaped = eqx.tree_at(lambda a: a.x, archive, as_trees(mae, archive.x))
-    return eqx.combine(x, mae._rest), archive.scores[best], shaped
+    x = eqx.combine(x, mae._rest)
+    return solution(searcher, state, x, archive.scores[best], shaped)
 
 
 def _fresh(mae: CMAMAE, means: Array) -> cma.Emitter:
@@ -204,7 +205,7 @@ def _fresh(mae: CMAMAE, means: Array) -> cma.Emitter:
 
 @eqx.filter_jit
 def _init(mae: CMAMAE, key: Array) -> CMAMAEState:
-    start = _flat(mae)[0]
+    start, _ = _flat(mae)
     archive = Archive.empty(start, bounds=mae.bounds, cells=mae.cells)
     emitters = _fresh(mae, jnp.tile(start, (mae.num_emitters, 1)))
     return CMAMAEState(
@@ -221,7 +222,7 @@ def _init(mae: CMAMAE, key: Array) -> CMAMAEState:
 def _ask(mae: CMAMAE, state: CMAMAEState) -> Any:
     mean = state.emitters.mean
     shape = mae.num_emitters, mae.emitter_size, mean.shape[1]
-    normal = jax.random.normal(state.tally.keys()[1], shape, mean.dtype)
+    normal = jax.random.normal(state.tally.keys().ask, shape, mean.dtype)
     rows = jax.vmap(cma.sample)(state.emitters, normal).reshape(mae.batch_size, -1)
     return as_trees(mae, rows)
 
@@ -259,17 +260,16 @@ def restart(mae: CMAMAE, state: CMAMAEState, which: Array) -> CMAMAEState:
 
     def renew() -> cma.Emitter:
         rank = jnp.cumsum(state.archive.occupied)
-        u = jax.random.uniform(state.tally.keys()[2], which.shape)
+        u = jax.random.uniform(state.tally.keys().tell, which.shape)
         cells = jnp.argmax(rank > jnp.floor(u * rank[-1])[:, None], 1)
-        means = jnp.where(rank[-1] > 0, state.archive.x[cells], _flat(mae)[0])
+        start, _ = _flat(mae)
+        means = jnp.where(rank[-1] > 0, state.archive.x[cells], start)
         choose = jax.vmap(jnp.where)
         return jax.tree.map(
             lambda a, b: choose(which, a, b), _fresh(mae, means), state.emitters
         )
 
-    emitters = lax.cond(
-        which.any(), renew, lambda: vary_like(state.emitters, state, which)
-    )
+    emitters = cond(which.any(), renew, lambda: state.emitters)
     return state._replace(
         emitters=emitters, restarts=state.restarts + which.sum(dtype=jnp.int32)
     )
@@ -278,7 +278,7 @@ def restart(mae: CMAMAE, state: CMAMAEState, which: Array) -> CMAMAEState:
 def adapt(
     mae: CMAMAE, state: CMAMAEState, x: Array, gains: Array, force: ArrayLike = False
 ) -> CMAMAEState:
-    """Updates the emitters, and restarts the spent, or by force all."""
+    """Updates the emitters, and restarts those that converged, or with `force` all."""
     rates = cma.rates(x.shape[1], mae.emitter_size, mae._diagonal)
     merit = gains.reshape(mae.num_emitters, -1)
     update = jax.vmap(functools.partial(cma.update, c=rates))
@@ -286,15 +286,15 @@ def adapt(
     if mae._diagonal:
         factor = jnp.sqrt(emitters.covariance)
     else:
-        factor = lax.cond(
+        factor = cond(
             state.tally.steps % rates.period == 0,
             lambda: jax.vmap(cholesky)(emitters.covariance),
-            lambda: vary_like(emitters.factor, emitters),
+            lambda: emitters.factor,
         )
     emitters = emitters._replace(factor=factor)
     steps = jnp.broadcast_to(mae.step_size, mae.num_emitters)
-    spent = jax.vmap(cma.spent)(emitters, merit, steps) | force
-    state = restart(mae, state._replace(emitters=emitters), spent)
+    converged = jax.vmap(cma.should_restart)(emitters, merit, steps) | force
+    state = restart(mae, state._replace(emitters=emitters), converged)
     return state._replace(tally=state.tally.after(gains > -jnp.inf))
 
 

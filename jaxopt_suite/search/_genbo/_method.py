@@ -1,6 +1,19 @@
-"""GenBO: a generative model, trained on utilities, proposes the next batch."""
+"""GenBO: a generative model, trained on utilities, proposes the next batch.
 
-from typing import Any, NamedTuple
+"Generative Bayesian Optimization: Generative Models as Acquisition Functions", arXiv
+2510.25240.
+
+After each batch, the scores become utilities u against a rising quantile. With the
+prior p0, and r = beta log(q / p0), the proposal q then takes some steps on one of
+
+    forward KL    -sum_i p0(x_i) u_i log q(x_i),
+    balanced      the same, plus mean_i q(x_i),
+    preference    -log sigmoid(r(better) - r(worse)),    over random pairs,
+
+plus a penalty on the distance from its first weights. That is `_fit`.
+"""
+
+from typing import Any, ClassVar, NamedTuple
 
 import equinox as eqx
 import jax
@@ -10,9 +23,8 @@ import optax
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxopt_suite._core import checks
-from jaxopt_suite.search import _genbo_losses as losses
-from jaxopt_suite.search._proposal_fit import (
+from jaxopt_suite._core import checks, settings
+from jaxopt_suite.search._genbo._proposals import (
     check_methods,
     checked_candidates,
     checked_rate,
@@ -30,6 +42,17 @@ from jaxopt_suite.search._searcher import (
     solution,
     told_scores,
 )
+from jaxopt_suite.search._statistics import (
+    below_top,
+    live_quantile,
+    score_floor,
+    standardized,
+)
+
+UTILITIES = ("soft_ei", "ei", "pi", "mean")
+LOSSES = ("forward_kl", "balanced_forward_kl", "preference", "robust_preference")
+_SOFTNESS = 0.25  # of soft EI, in standard deviations of the scores
+_LARGEST_LOG_RATIO = 20.0  # keeps the balancing term finite
 
 
 class GenBOState(NamedTuple):
@@ -46,6 +69,104 @@ class GenBOState(NamedTuple):
     used: Array
     first_batch_size: Array
     num_distinct: Array
+
+
+def _fit(genbo: "GenBO", state: GenBOState, evaluations: Array) -> Any:
+    """Returns the proposal's weights after training on all the data."""
+    dtype, live = state.scores.dtype, state.scores > -jnp.inf
+    # An empty row may hold what the proposal cannot give, so it borrows the first.
+    x = state.x[jnp.where(state.used, jnp.arange(len(live)), 0)]
+    span = jnp.maximum(
+        genbo.max_evaluations - genbo.batch_size - state.first_batch_size, 1
+    )
+    done = jnp.minimum((evaluations - state.first_batch_size) / span, 1).astype(dtype)
+    low, high = jnp.log(genbo.quantiles)
+    quantile = jnp.exp(low * (high / low) ** done)
+    utility = utilities(genbo.utility, state.scores, live, quantile)
+    log_prior = jnp.zeros_like(utility)
+    if genbo.prior is not None:
+        log_prior = log_probs(genbo.prior, x).astype(dtype)
+    used = state.used & jnp.isfinite(log_prior)
+    log_sampler = state.log_sampler * genbo.importance_weights
+    data_weights = kl_weights(used * utility, log_prior - log_sampler)
+    count = jnp.maximum(state.used.sum(), 1).astype(dtype)
+    flip = genbo.flip_probability if genbo.loss == "robust_preference" else 0.0
+
+    def loss(weights: Any, key: Array) -> Array:
+        log_q = log_probs(eqx.combine(weights, genbo.proposal), x).astype(dtype)
+        if "preference" in genbo.loss:
+            other = (count * jax.random.uniform(key, used.shape)).astype(jnp.int32)
+            signs = jnp.sign(utility - utility[other]) * (used & used[other])
+            reward = genbo.beta * jnp.where(used, log_q - log_prior, 0)
+            value = preference(reward - reward[other], signs, flip)
+        else:
+            value = forward_kl(log_q, data_weights)
+        if genbo.loss == "balanced_forward_kl":
+            value += balance(log_q, log_sampler, used)
+        moved = optax.tree.sub(weights, weights_of(genbo.proposal))
+        distance = optax.tree.norm(moved, squared=True)
+        return value + genbo.regularization / count * distance
+
+    keys = jax.random.split(state.tally.keys().tell, genbo.fit_steps)
+    optimizer = genbo.optimizer or optax.adam(genbo.learning_rate)
+    return train(loss, state.weights, optimizer, keys)
+
+
+def utilities(kind: str, scores: Array, live: Array, quantile: Array) -> Array:
+    """Returns utilities that are not negative, and 0 for failed trials."""
+    # Ties are judged before any division, which rounds differently in each fusion.
+    gaps = below_top(scores, live)
+    floor = jnp.minimum(score_floor(gaps, live), 0)
+    excess = gaps - jnp.maximum(live_quantile(gaps, live, quantile), floor)
+    above = live & (excess > 0)
+    # Tying with the worst is no success, unless there is nothing better.
+    attained = (live & (excess >= 0) & ((gaps > floor) | (floor == 0))).astype(
+        gaps.dtype
+    )
+    gaps = jnp.maximum(gaps, floor)
+    spread = jnp.where(floor < 0, standardized(gaps, live)[1], 1)
+    excess /= spread
+    # Scores crowd under a maximum, where a width set by the rest would blur them all.
+    usual = jnp.where(above.any(), jnp.mean(excess, where=above), jnp.inf)
+    found = {
+        "soft_ei": lambda: jax.nn.softplus(excess / jnp.minimum(_SOFTNESS, usual)),
+        "ei": lambda: jnp.maximum(excess, 0),
+        "pi": lambda: attained,
+        "mean": lambda: (gaps - floor) / spread,
+    }[kind]()
+    found = jnp.where(live, found, 0)
+    return jnp.where(found.any(), found, attained)  # ties can leave every one at 0
+
+
+def kl_weights(utility: Array, log_ratio: Array) -> Array:
+    """Returns utility times exp(log_ratio), scaled to sum to 1, or else zeros."""
+    logs = jnp.where(utility > 0, jnp.log(utility) + log_ratio, -jnp.inf)
+    return jnp.where((logs > -jnp.inf).any(), jax.nn.softmax(logs), 0)
+
+
+def forward_kl(log_q: Array, weights: Array) -> Array:
+    """The cross-entropy from the weighted data."""
+    return -(weights * jnp.where(weights > 0, log_q, 0)).sum()
+
+
+def balance(log_q: Array, log_sampler: Array, used: Array) -> Array:
+    """The mean of q over the sampler's density: it moves mass off useless points."""
+    ratios = jnp.exp(jnp.minimum(log_q - log_sampler, _LARGEST_LOG_RATIO))
+    return jnp.where(used, ratios, 0).sum() / jnp.maximum(used.sum(), 1).astype(
+        log_q.dtype
+    )
+
+
+def preference(gaps: Array, signs: Array, flip: Array | float) -> Array:
+    """The mean loss of pairs, unbiased if a share `flip` of them is mislabelled.
+
+    `gaps` is beta times the difference in log(q / prior). A sign of 0 skips its pair.
+    """
+    h = signs * jnp.where(signs != 0, gaps, 0)
+    terms = ((1 - flip) * jax.nn.softplus(-h) - flip * jax.nn.softplus(h)) / (
+        1 - 2 * flip
+    )
+    return (abs(signs) * terms).sum() / jnp.maximum(abs(signs).sum(), 1)
 
 
 class GenBO(Searcher):
@@ -85,10 +206,10 @@ class GenBO(Searcher):
     proposal: Any
     prior: Any
     quantiles: Array
-    beta: Array
-    flip_probability: Array
-    regularization: Array
-    learning_rate: Array
+    beta: Array = settings.positive()
+    flip_probability: Array = settings.real(0, 0.5)
+    regularization: Array = settings.real()
+    learning_rate: Array = settings.positive()
     optimizer: Any = eqx.field(static=True)
     max_evaluations: int = eqx.field(static=True)
     batch_size: int = eqx.field(static=True)
@@ -96,6 +217,7 @@ class GenBO(Searcher):
     utility: str = eqx.field(static=True)
     importance_weights: bool = eqx.field(static=True)
     fit_steps: int = eqx.field(static=True)
+    _state_type: ClassVar[type] = GenBOState
 
     def __init__(
         self,
@@ -118,8 +240,8 @@ class GenBO(Searcher):
         dtype = proposal_dtype(proposal)
         if prior is not None:
             check_methods("prior", prior, "log_prob")
-        checks.choice("loss", loss, losses.LOSSES)
-        checks.choice("utility", utility, losses.UTILITIES)
+        checks.choice("loss", loss, LOSSES)
+        checks.choice("utility", utility, UTILITIES)
         self.importance_weights = checks.flag("importance_weights", importance_weights)
         if importance_weights and "preference" in loss:
             raise ValueError(f"importance_weights is for the KL losses, got {loss!r}.")
@@ -135,18 +257,22 @@ class GenBO(Searcher):
         )
         self.fit_steps = checks.count("fit_steps", fit_steps)
         checks.shape("quantiles", checks.real_array("quantiles", quantiles), 2)
-        for share in quantiles:
-            checks.in_range("quantiles", share, 0, 1, "()")
+        for level in quantiles:
+            checks.in_range("quantiles", level, 0, 1, "()")
         self.quantiles = jnp.asarray(quantiles, dtype)
-        self.beta = jnp.asarray(checks.scalar("beta", beta, ends="()"), dtype)
-        flip = checks.scalar("flip_probability", flip_probability, 0, 0.5)
-        self.flip_probability = jnp.asarray(flip, dtype)
         if regularization is None:
             regularization = 0.1 if "preference" in loss else 1.0
-        self.regularization = jnp.asarray(
-            checks.scalar("regularization", regularization), dtype
+        self._set(
+            dtype,
+            beta=beta,
+            flip_probability=flip_probability,
+            regularization=regularization,
         )
         self.learning_rate = checked_rate(proposal, learning_rate)
+
+    def _invalid(self) -> Array:
+        inside = (self.quantiles > 0) & (self.quantiles < 1)
+        return settings.invalid(self) | ~inside.all()
 
     def init(self, *, key: Array) -> GenBOState:
         """Returns the state before any evaluation. `tell` it the data that you have."""
@@ -154,7 +280,7 @@ class GenBO(Searcher):
 
     def ask(self, state: GenBOState) -> Array:
         """Returns `batch_size` samples of the current proposal."""
-        return _ask(self, _checked(state))
+        return _ask(self, self._checked(state))
 
     def tell(self, state: GenBOState, x: Any, scores: Any) -> GenBOState:
         """Records any candidates and their scores, and trains the proposal.
@@ -163,7 +289,7 @@ class GenBO(Searcher):
             ValueError: Outside `jit`, if a scored candidate is one that the proposal
                 cannot give. Inside, that is a failed trial.
         """
-        rows = _checked(state).x
+        rows = self._checked(state).x
         x = checked_candidates("x", x, jax.ShapeDtypeStruct(rows.shape[1:], rows.dtype))
         scores = told_scores(scores, len(x), state.scores.dtype)
         if len(x) > self.max_evaluations:
@@ -181,16 +307,11 @@ class GenBO(Searcher):
 
     def result(self, state: GenBOState) -> SearchSolution:
         """Returns the candidate with the best single score."""
-        return _result(_checked(state))
+        return _result(self, self._checked(state))
 
     def distribution(self, state: GenBOState) -> Any:
         """Returns the proposal as it has been trained so far."""
-        return eqx.combine(_checked(state).weights, self.proposal)
-
-
-def _checked(state: GenBOState) -> GenBOState:
-    checks.instance("state", state, GenBOState, "a state from GenBO.init")
-    return state
+        return eqx.combine(self._checked(state).weights, self.proposal)
 
 
 @eqx.filter_jit
@@ -212,14 +333,14 @@ def _init(genbo: GenBO, key: Array) -> GenBOState:
 
 @eqx.filter_jit
 def _ask(genbo: GenBO, state: GenBOState) -> Array:
-    keys = jax.random.split(state.tally.keys()[1], genbo.batch_size)
+    keys = jax.random.split(state.tally.keys().ask, genbo.batch_size)
     return jax.vmap(lambda key: genbo.distribution(state).sample(key))(keys)
 
 
-@jax.jit
-def _result(state: GenBOState) -> SearchSolution:
+@eqx.filter_jit
+def _result(genbo: GenBO, state: GenBOState) -> SearchSolution:
     best = jnp.argmax(state.scores)
-    return solution(state, state.x[best], state.scores[best])
+    return solution(genbo, state, state.x[best], state.scores[best])
 
 
 def _distinct(x: Array) -> Array:
@@ -238,7 +359,7 @@ def _tell(
     x, scores = no_derivative((x, scores))
     log_sampler = log_probs(genbo.distribution(state), x).astype(scores.dtype)
     possible, finite = jnp.isfinite(log_sampler), jnp.isfinite(scores)
-    # Empty rows fill first, from the top, and then the worst give way.
+    # Empty rows fill first, from the top, and then the worst are replaced.
     rows = jnp.lexsort((state.scores, state.used))[: len(x)]
     slots = jnp.where(possible, rows[jnp.cumsum(possible) - 1], len(state.used))
     # The best so far stays even when one batch fills the whole table.
@@ -260,45 +381,3 @@ def _tell(
     tally = state.tally.after(possible & finite)
     weights = _fit(genbo, state, tally.evaluations)
     return state._replace(tally=tally, weights=weights), finite & ~possible
-
-
-def _fit(genbo: GenBO, state: GenBOState, evaluations: Array) -> Any:
-    dtype, live = state.scores.dtype, state.scores > -jnp.inf
-    # An empty row may hold what the proposal cannot give, so it borrows the first.
-    x = state.x[jnp.where(state.used, jnp.arange(len(live)), 0)]
-    span = jnp.maximum(
-        genbo.max_evaluations - genbo.batch_size - state.first_batch_size, 1
-    )
-    done = jnp.minimum((evaluations - state.first_batch_size) / span, 1).astype(dtype)
-    low, high = jnp.log(genbo.quantiles)
-    quantile = jnp.exp(low * (high / low) ** done)
-    utility = losses.utilities(genbo.utility, state.scores, live, quantile)
-    log_prior = jnp.zeros_like(utility)
-    if genbo.prior is not None:
-        log_prior = log_probs(genbo.prior, x).astype(dtype)
-    used = state.used & jnp.isfinite(log_prior)
-    log_sampler = state.log_sampler * genbo.importance_weights
-    shares = losses.kl_weights(used * utility, log_prior - log_sampler)
-    count = jnp.maximum(state.used.sum(), 1).astype(dtype)
-    flip = genbo.flip_probability if genbo.loss == "robust_preference" else 0.0
-
-    def loss(weights: Any, key: Array) -> Array:
-        log_q = log_probs(eqx.combine(weights, genbo.proposal), x).astype(dtype)
-        if "preference" in genbo.loss:
-            other = (count * jax.random.uniform(key, used.shape)).astype(jnp.int32)
-            signs = jnp.sign(utility - utility[other]) * (used & used[other])
-            reward = genbo.beta * jnp.where(used, log_q - log_prior, 0)
-            value = losses.preference(reward - reward[other], signs, flip)
-        else:
-            value = losses.forward_kl(log_q, shares)
-        if genbo.loss == "balanced_forward_kl":
-            value += losses.balance(log_q, log_sampler, used)
-        moved = optax.tree.sub(weights, weights_of(genbo.proposal))
-        distance = optax.tree.norm(moved, squared=True)
-        return value + genbo.regularization / count * distance
-
-    keys = jax.random.split(state.tally.keys()[2], genbo.fit_steps)
-    optimizer = genbo.optimizer or optax.adam(genbo.learning_rate)
-    return train(
-        loss, state.weights, optimizer, keys, state, eqx.filter(genbo, eqx.is_array)
-    )

@@ -1,0 +1,1 @@
+"""Model merging and the optimizer's noise. `_method` has the noise scale."""

@@ -1,0 +1,1 @@
+"""AutoQD, and the CMA-MAE that it runs on. `_method` has the descriptors."""

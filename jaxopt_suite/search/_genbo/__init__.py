@@ -1,0 +1,1 @@
+"""GenBO, generative Bayesian optimization. `_method` has the losses."""

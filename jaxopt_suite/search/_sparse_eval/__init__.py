@@ -1,0 +1,1 @@
+"""SparseEval, a benchmark of a few items. `_method` has the choice of items."""

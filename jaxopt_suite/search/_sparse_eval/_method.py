@@ -1,0 +1,314 @@
+"""SparseEval: from a table of past results to a benchmark of a few items.
+
+"SparseEval: Efficient Evaluation of Large Language Models by Sparse Optimization",
+arXiv 2602.07909.
+
+Y holds the models' scores on the items, and y their full scores. The anchors A start
+from k-means. A refinement fits a predictor f, with the errors e = f(Y[:, A]) - y, and
+
+    drops the anchor j of the least    mean_i |d sum(e^2) / d Y_ij|,
+    adds the item j of the largest     |sum_i (e_i - mean(e)) (Y_ij - 1/2)|.
+
+Those are `importances`, and `refine` makes the swaps.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jaxopt_suite._core import checks, grad, refuse_derivative, scan
+from jaxopt_suite._numerics import kmeans, matmul
+from jaxopt_suite.search._sparse_eval._predictors import (
+    HIDDEN,
+    AnchorModel,
+    Layers,
+    Rows,
+    predict,
+    ridge,
+    train_layers,
+)
+
+_FOLD = 5  # one complete row in so many validates
+_LEAST_MODELS = _FOLD
+
+
+def importances(layers: Layers, rows: Rows, anchors: Array) -> tuple[Array, Array]:
+    """The loss's mean slope in each anchor, and each item's product with the errors."""
+    kept = rows.at(anchors)
+    slopes = grad(lambda x: ((predict(layers, x) - rows.y) ** 2).sum())(kept.x)
+    errors = kept.errors(layers)
+    # Without its mean, a biased error does not favour items that all models get right.
+    errors = rows.live * (errors - rows.mean(errors))
+    return rows.mean(abs(slopes)), abs(matmul(errors, rows.x - 0.5))
+
+
+def refine(
+    fit_fn: Callable[[Array, Array], tuple[Layers, Array]],
+    rows: Rows,
+    anchors: Array,
+    count: int,
+    key: Array,
+) -> tuple[Array, Array]:
+    """Swaps `count` anchors. Returns the set that validates best, and its swaps.
+
+    `fit_fn(anchors, key)` gives a fresh predictor and its validation error.
+    """
+    if not count:
+        return anchors, jnp.zeros((0, 2), jnp.int32)
+
+    def swap(anchors: Array, key: Array) -> tuple[Array, Any]:
+        layers, error = fit_fn(anchors, key)
+        own, others = importances(layers, rows, anchors)
+        leaving = own.argmin()
+        entering = others.at[anchors].set(-1).argmax().astype(jnp.int32)
+        entering = jnp.where(len(anchors) < len(others), entering, anchors[leaving])
+        pair = jnp.stack([anchors[leaving], entering])
+        return anchors.at[leaving].set(entering), (anchors, error, pair)
+
+    _, (sets, errors, swaps) = scan(swap, anchors, jax.random.split(key, count + 1))
+    best = errors.argmin()
+    return sets[best], jnp.where(jnp.arange(count)[:, None] < best, swaps[:-1], -1)
+
+
+def _profiles(rows: Rows) -> Array:
+    """Each item as a unit vector over the models."""
+    signs = (rows.live[:, None] * (2 * rows.x - 1)).T
+    return signs / jnp.maximum(jnp.linalg.norm(signs, axis=1, keepdims=True), 1e-6)
+
+
+def _distances(centers: Array, points: Array) -> Array:
+    """Squared, for each centre and point, less the centre's own square."""
+    return (points**2).sum(1) - 2 * matmul(centers, points.T)
+
+
+def starting_anchors(rows: Rows, k: int, start: str, key: Array) -> Array:
+    """Returns k different items."""
+    drawn = jax.random.permutation(key, rows.x.shape[1])[:k].astype(jnp.int32)
+    if start == "random":
+        return drawn
+    points = _profiles(rows)
+
+    def nearest(taken: Array, distances: Array) -> tuple[Array, Array]:
+        item = jnp.where(taken, jnp.inf, distances).argmin().astype(jnp.int32)
+        return taken.at[item].set(True), item
+
+    distances = _distances(
+        kmeans(points, k, key, num_starts=2, max_steps=30).centers, points
+    )
+    _, central = scan(nearest, jnp.zeros(len(points), bool), distances)
+    if start == "kmeans":
+        return central
+    both = jnp.stack([central, drawn])
+    _, errors = lax.map(lambda anchors: ridge(rows.at(anchors)), both)
+    return both[errors.argmin()]
+
+
+def cluster_weights(rows: Rows, anchors: Array, item_weights: Array) -> Layers:
+    """Weighs each anchor by the items that are nearest to it."""
+    points = _profiles(rows)
+    owners = _distances(points, points[anchors]).argmin(1)
+    weights = jax.ops.segment_sum(item_weights, owners, len(anchors))
+    return ((weights[:, None], jnp.zeros(1, weights.dtype)),)
+
+
+def _check_values(scores: Array, weights: Array | None) -> None:
+    if (known := checks.concrete(scores)) is not None:
+        finite = np.isfinite(known)
+        if len(wrong := np.argwhere(finite & ((known < 0) | (known > 1)))):
+            row, column = wrong[0]
+            raise ValueError(
+                f"scores must lie between 0 and 1, got {known[row, column]} in "
+                f"row {row}, column {column}."
+            )
+        if (complete := finite.all(1).sum()) < _LEAST_MODELS:
+            raise ValueError(
+                f"scores must have {_LEAST_MODELS} complete rows, got {complete}. "
+                f"Column {finite.sum(0).argmin()} lacks the most: drop or fill it."
+            )
+    known = None if weights is None else checks.concrete(weights)
+    if known is not None and not (known.min() >= 0 and 0 < known.max() < np.inf):
+        raise ValueError(
+            "weights must be finite, not negative and not all 0, got some from "
+            f"{known.min()} to {known.max()}."
+        )
+
+
+def sparse_eval(
+    scores: ArrayLike,
+    num_anchors: int,
+    *,
+    key: Array,
+    weights: ArrayLike | None = None,
+    start: str = "auto",
+    predictor: str = "auto",
+    num_refinements: int | None = None,
+    proxy_steps: int = 300,
+    num_steps: int = 2000,
+    learning_rate: ArrayLike = 2e-3,
+) -> AnchorModel:
+    """Chooses a few items of a benchmark, and learns to estimate its score from them.
+
+    Each refinement fits a predictor, drops the anchor that its loss depends on least,
+    and adds the item that follows its errors most ("SparseEval: Efficient Evaluation of
+    Large Language Models by Sparse Optimization"). Estimates shrink to the range of
+    the table, so they underrate a model that beats all before it. The fit is not
+    differentiable.
+
+    Args:
+        scores: Past models' results, `(models, items)`, between 0 and 1. A row with a
+            NaN or an infinity counts as a failed run, and is left out.
+        num_anchors: How many items to keep.
+        key: For the start, the validation rows and the training.
+        weights: The items' weights in the full score; equal by default.
+        start: "kmeans" takes the item at the centre of each cluster, and "random" any.
+            "auto" takes the set with the smaller leave-one-out error under ridge.
+        predictor: "ridge", the paper's "mlp", a "linear" one trained as the MLP is, or
+            "cluster_weights". "auto" takes the MLP only if it beats ridge by a standard
+            error on a held-out fifth of the models.
+        num_refinements: The number of swaps: 10 by default, and none for
+            "cluster_weights".
+        proxy_steps: Adam steps of the MLP or linear predictor before each swap.
+        num_steps: Those of the final one.
+        learning_rate: Adam's.
+
+    Examples:
+        >>> import jax, numpy as np
+        >>> from jaxopt_suite import search
+        >>> three = np.random.default_rng(0).integers(2, size=(40, 3))
+        >>> scores, key = np.tile(three, 10), jax.random.key(0)
+        >>> model = search.sparse_eval(scores, 3, key=key, predictor="ridge")
+        >>> sorted((model.anchors % 3).tolist()), round(float(model([1, 1, 0])), 2)
+        ([0, 1, 2], 0.67)
+    """
+    scores = checks.real_array("scores", scores)
+    checks.shape("scores", scores, "models", "items")
+    models, items = scores.shape
+    if models < _LEAST_MODELS:
+        raise ValueError(
+            f"scores must have {_LEAST_MODELS} rows or more, got {models}."
+        )
+    if (k := checks.count("num_anchors", num_anchors, 1)) > items:
+        raise ValueError(f"num_anchors must be at most the {items} items, got {k}.")
+    if weights is not None:
+        weights = checks.real_array("weights", weights)
+        checks.shape("weights", weights, items, because="to match scores")
+    _check_values(scores, weights)
+    checks.choice("start", start, ("auto", "kmeans", "random"))
+    checks.choice(
+        "predictor", predictor, ("auto", "ridge", "mlp", "linear", "cluster_weights")
+    )
+    if num_refinements is None:
+        num_refinements = 0 if predictor == "cluster_weights" else 10
+    dtype = checks.float_dtype(scores)
+    return _fit(
+        jnp.asarray(scores, dtype),
+        jnp.asarray(np.ones(items) if weights is None else weights, dtype),
+        checks.key(key),
+        jnp.asarray(checks.scalar("learning_rate", learning_rate, ends="()"), dtype),
+        k,
+        start,
+        predictor,
+        checks.count("num_refinements", num_refinements),
+        checks.count("proxy_steps", proxy_steps, 1),
+        checks.count("num_steps", num_steps, 1),
+    )
+
+
+class _Fitted(NamedTuple):
+    layers: Layers
+    error: Array
+    anchors: Array
+    swaps: Array
+
+    def squared_errors(self, rows: Rows) -> Array:
+        return rows.at(self.anchors).errors(self.layers) ** 2
+
+
+def _split(every: Rows) -> tuple[Rows, Rows]:
+    """Returns the rows to train on, and those to validate on."""
+    live = every.live > 0
+    chosen = jnp.cumsum(live) % _FOLD == 0
+    order = jnp.argsort(~(live & chosen))
+
+    def take(rows: Array, counted: Array) -> Rows:
+        return Rows(every.x[rows], every.y[rows], (every.live * counted)[rows])
+
+    return take(order, ~chosen), take(order[: len(live) // _FOLD], chosen)
+
+
+def _beats(network: _Fitted, rival: _Fitted, valid: Rows) -> Array:
+    """Whether the first has the smaller squared errors, by a standard error."""
+    gains = rival.squared_errors(valid) - network.squared_errors(valid)
+    gain, count = valid.mean(gains), valid.live.sum()
+    variance = valid.mean((gains - gain) ** 2)
+    return (count > 1) & (gain > jnp.sqrt(variance / (count - 1)))
+
+
+@eqx.filter_jit
+def _fit(
+    scores: Array,
+    weights: Array,
+    key: Array,
+    rate: Array,
+    k: int,
+    start: str,
+    predictor: str,
+    num_refinements: int,
+    proxy_steps: int,
+    num_steps: int,
+) -> AnchorModel:
+    scores, weights, rate = refuse_derivative(
+        (scores, weights, rate), "sparse_eval has no derivative."
+    )
+    split_key, start_key, swap_key, final_key = jax.random.split(key, 4)
+    scores = jax.random.permutation(split_key, scores)
+    live = jnp.isfinite(scores).all(1)
+    scores, item_weights = jnp.where(live[:, None], scores, 0), weights / weights.sum()
+    every = Rows(scores, matmul(scores, item_weights), live.astype(scores.dtype))
+    train, valid = _split(every)
+
+    def fit(kind: str, rows: Rows, steps: int, anchors: Array, key: Array) -> Any:
+        if kind == "ridge":
+            return ridge(rows.at(anchors))
+        if kind == "cluster_weights":
+            layers = cluster_weights(rows, anchors, item_weights)
+            return layers, valid.mean(valid.at(anchors).errors(layers) ** 2)
+        hidden = HIDDEN if kind == "mlp" else ()
+        return train_layers(
+            rows.at(anchors), valid.at(anchors), key, hidden, steps, rate
+        )
+
+    def refined(kind: str, rows: Rows, first: Array) -> _Fitted:
+        proxy_fn = functools.partial(fit, kind, rows, proxy_steps)
+        anchors, swaps = refine(proxy_fn, rows, first, num_refinements, swap_key)
+        layers, error = fit(kind, rows, num_steps, anchors, final_key)
+        return _Fitted(layers, error, anchors, swaps)
+
+    rows = every if predictor == "ridge" else train
+    first = starting_anchors(rows, k, start, start_key)
+    found = refined("mlp" if predictor == "auto" else predictor, rows, first)
+    linear, network, uses_network = found.layers, (), jnp.array(predictor == "mlp")
+    if predictor == "mlp":
+        dtype, network = found.error.dtype, found.layers
+        linear = ((jnp.zeros((k, 1), dtype), jnp.zeros(1, dtype)),)
+    if predictor == "auto":
+        uses_network = _beats(found, refined("ridge", train, first), valid)
+        other = refined("ridge", every, starting_anchors(every, k, start, start_key))
+        linear, network = other.layers, found.layers
+        both = (x._replace(layers=()) for x in (found, other))
+        found = optax.tree.where(uses_network, *both)
+    count = live.sum(dtype=jnp.int32)
+    usable = ((scores >= 0) & (scores <= 1)).all() & (count >= _LEAST_MODELS)
+    usable &= (weights >= 0).all() & jnp.isfinite(item_weights).all()
+    error = jnp.where(usable, jnp.sqrt(found.error), jnp.nan)
+    return AnchorModel(
+        found.anchors, uses_network, error, count, found.swaps, linear, network
+    )

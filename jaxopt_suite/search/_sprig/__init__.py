@@ -1,0 +1,1 @@
+"""SPRIG, a search for a system prompt. `_method` has its two searches."""
