@@ -1,25 +1,29 @@
 """Optimization over several devices, machines, or nodes of a network."""
 
-from jaxopt_suite.distributed._consensus import ConsensusSolution
 from jaxopt_suite.distributed._data_parallel import DataParallel, demo_data_parallel
-from jaxopt_suite.distributed._ds_admm import ds_admm
-from jaxopt_suite.distributed._estimators import (
+from jaxopt_suite.distributed._ds_admm._baselines import decentralized_gradient
+from jaxopt_suite.distributed._ds_admm._consensus import ConsensusSolution
+from jaxopt_suite.distributed._ds_admm._losses import Hinge, LeastSquares, Logistic
+from jaxopt_suite.distributed._ds_admm._method import ds_admm
+from jaxopt_suite.distributed._ds_admm._network import Network
+from jaxopt_suite.distributed._ds_admm._terms import ElasticNet, Proximal
+from jaxopt_suite.distributed._icgm._baselines import federated_baseline
+from jaxopt_suite.distributed._icgm._clients import Ledger
+from jaxopt_suite.distributed._icgm._estimators import (
     SAGA,
     SVRG,
     GradientEstimator,
     RecursiveGradient,
     Round,
 )
-from jaxopt_suite.distributed._federated import FederatedSolution, FederatedState
-from jaxopt_suite.distributed._federated_baselines import federated_baseline
-from jaxopt_suite.distributed._icgm import ICGM, icgm
-from jaxopt_suite.distributed._ledger import Ledger
-from jaxopt_suite.distributed._losses import Hinge, LeastSquares, Logistic
-from jaxopt_suite.distributed._network import Network
-from jaxopt_suite.distributed._proximal_gradient import decentralized_gradient
-from jaxopt_suite.distributed._similarity import Similarity, estimate_similarity
-from jaxopt_suite.distributed._stacking import stack_nodes
-from jaxopt_suite.distributed._terms import ElasticNet, Proximal
+from jaxopt_suite.distributed._icgm._federated import FederatedSolution, FederatedState
+from jaxopt_suite.distributed._icgm._method import (
+    ICGM,
+    Similarity,
+    estimate_similarity,
+    icgm,
+)
+from jaxopt_suite.distributed._nodes import stack_nodes
 
 __all__ = [
     "ICGM",

@@ -148,7 +148,7 @@ def demo_data_parallel(
 ) -> DataParallel:
     """Builds DeMo's training step and its state, with every sharding in place.
 
-    Each worker differentiates the loss on its share of the batch, and gives that
+    Each worker differentiates the loss on its part of the batch, and gives that
     gradient to its own copy of the optimizer. Only the optimizer's payload and the
     scalar loss travel. After `jax.distributed.initialize`, the same code spans
     processes.

@@ -9,7 +9,7 @@ import pytest
 import scipy.optimize
 
 from jaxopt_suite import Status, distributed
-from jaxopt_suite.distributed._clients import Clients
+from jaxopt_suite.distributed._icgm._clients import Clients
 from tests.distributed.problems import FEATURES, TARGETS, misfit
 
 pytestmark = pytest.mark.usefixtures("x64")

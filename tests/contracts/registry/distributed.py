@@ -63,7 +63,8 @@ def is_the_lasso(data, solution):
 
 def scaled_lasso(data, c):
     root = np.float32(c**0.5)
-    return {k: v * (c if k == "l1" else root) for k, v in data.items()}
+    factors = {"features": root, "targets": root, "l1": c}
+    return data | {name: data[name] * factor for name, factor in factors.items()}
 
 
 def with_an_empty_row(data):
@@ -103,21 +104,21 @@ def solution_loss(solution):
 
 
 LASSO = {
-    "data": lambda rng: rows(rng) | {"l1": 0.05},
+    "is_optimal": is_the_lasso,
+    "rescaled": scaled_lasso,
     "integers": ("targets",),
     "loss": solution_loss,
     "wrt": ("features", "targets", "l1"),
     "padded": with_an_empty_row,
 }
 FEDERATED = {
-    "data": federation,
+    "is_optimal": is_stationary,
     "integers": ("x0",),
     "loss": solution_loss,
     "wrt": ("data",),
     "padded": with_a_row_of_zeros,
     "tolerance": 3e-5,
 }
-# The baselines share the loop, the test and the derivatives that the S rows examine.
 CASES = [
     Solver(
         name="distributed.ds_admm",
@@ -132,12 +133,13 @@ CASES = [
             "devices": 2,
             "init": 1,
         },
-        is_optimal=is_the_lasso,
-        rescaled=scaled_lasso,
+        data=lambda rng: rows(rng) | {"l1": 0.05, "tau": 0.01},
+        settings={"tau": 0.0},
         **LASSO,
     ),
-    Function(
+    Solver(
         name="distributed.decentralized_gradient",
+        data=lambda rng: rows(rng) | {"l1": 0.05},
         fn=on_a_ring(distributed.decentralized_gradient),
         wrong={"method": "extra", "learning_rate": -1.0},
         **LASSO,
@@ -155,14 +157,18 @@ CASES = [
             "prices": 1.0,
             "f": lambda x, *args: x,
         },
-        is_optimal=is_stationary,
+        data=lambda rng: federation(rng) | {"max_cost": 1e6},
+        settings={"max_cost": -1.0},
         rescaled=lambda data, c: data | {"args": (0.1 * c,)},
         **FEDERATED,
     ),
-    Function(
+    Solver(
         name="distributed.federated_baseline",
         fn=distributed.federated_baseline,
-        static={"f": misfit, "method": "scaffold", "learning_rate": 0.02},
+        static={"f": misfit, "method": "scaffold"},
+        data=lambda rng: federation(rng) | {"learning_rate": 0.02},
+        settings={"learning_rate": 0.0},
+        rescaled=lambda data, c: data | {"args": (0.1 * c,), "learning_rate": 0.02 / c},
         wrong={"method": "fedprox", "learning_rate": 0.0, "clients_per_round": 0},
         **FEDERATED,
     ),

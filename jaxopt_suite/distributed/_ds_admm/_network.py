@@ -1,21 +1,29 @@
-"""A communication graph with its mixing weights, on the host."""
+"""A communication graph with its mixing weights, and the product with them."""
 
 import functools
-from typing import Any, Self
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.core
+import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
 import scipy.sparse.csgraph
 import scipy.sparse.linalg
+from jax import Array, lax
+from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
 from jaxopt_suite._core import checks
+from jaxopt_suite._numerics import matmul
+from jaxopt_suite.distributed._nodes import AXIS
 
 _ROUNDING = 1e-6  # a matrix may have been made in float32
-_DENSE_NODES = 1500
-_DRAWS = 100
+_DENSE_NODES = 1500  # up to which the spectrum comes from a dense matrix
+_DRAWS = 100  # of a random graph
+# A dense product does about this many multiplications in the time of one edge.
+_DENSE_ADVANTAGE = 20
 
 
 def _square(name: str, value: Any) -> Any:
@@ -201,7 +209,7 @@ class Network:
 
     @property
     def spectral_gap(self) -> float:
-        """The least share of a disagreement that one round of mixing removes."""
+        """The least fraction of a disagreement that one round of mixing removes."""
         return 1 - max(map(abs, self._extremes))
 
     def __eq__(self, other: object) -> bool:
@@ -216,3 +224,69 @@ class Network:
             f"Network({self.num_nodes} nodes, {edges} edges, "
             f"spectral gap {self.spectral_gap:.3g})"
         )
+
+
+class _Exchange(NamedTuple):
+    """Each device sends some of its nodes' vectors to the one a fixed offset ahead."""
+
+    pairs: list[tuple[int, int]]
+    sent: np.ndarray  # (devices, rows)
+
+
+def _padded(rows: list[np.ndarray], fill: Any = 0) -> np.ndarray:
+    width = max(map(len, rows))
+    return np.stack(
+        [np.pad(x, (0, width - len(x)), constant_values=fill) for x in rows]
+    )
+
+
+def _plan(network: Network, devices: int) -> tuple[list[_Exchange], list[np.ndarray]]:
+    """Returns the exchanges, and each device's edges: source, target and weight.
+
+    A source indexes the device's own vectors, followed by those that it received.
+    """
+    edges, each = network.weights.tocoo(), network.num_nodes // devices
+    (receiver, target), (sender, source) = (
+        np.divmod(edges.row, each),
+        np.divmod(edges.col, each),
+    )
+    offsets, exchanges, filled = (receiver - sender) % devices, [], each
+    for offset in np.unique(offsets[offsets > 0]).tolist():
+        sent = []
+        for device in range(devices):
+            leaving = (offsets == offset) & (sender == device)
+            nodes, places = np.unique(source[leaving], return_inverse=True)
+            source[leaving] = filled + places
+            sent.append(nodes)
+        pairs = [(i, (i + offset) % devices) for i in range(devices) if len(sent[i])]
+        exchanges.append(_Exchange(pairs, _padded(sent)))
+        filled += exchanges[-1].sent.shape[1]
+    columns = (source, 0), (target, each - 1), (edges.data, 0)
+    return exchanges, [
+        _padded([column[receiver == i] for i in range(devices)], fill)
+        for column, fill in columns
+    ]
+
+
+def mixer(network: Network, mixing: str, mesh: Mesh | None) -> Callable[[Array], Array]:
+    """Returns the product with W, for a device's nodes' vectors, (nodes, length)."""
+    is_dense = _DENSE_ADVANTAGE * network.weights.nnz >= network.num_nodes**2
+    if mixing == "dense" or (mixing == "auto" and mesh is None and is_dense):
+        matrix = network.weights.toarray()
+        return lambda x: matmul(jnp.asarray(matrix, x.dtype), x)
+    exchanges, (sources, targets, weights) = _plan(
+        network, 1 if mesh is None else mesh.size
+    )
+
+    def own(table: np.ndarray, dtype: Any = jnp.int32) -> Array:
+        return jnp.asarray(table, dtype)[0 if mesh is None else lax.axis_index(AXIS)]
+
+    def mix(x: Array) -> Array:
+        received = [
+            lax.ppermute(x[own(sent)], AXIS, pairs) for pairs, sent in exchanges
+        ]
+        incoming = jnp.concatenate([x, *received])[own(sources)]
+        terms = own(weights, x.dtype)[:, None] * incoming
+        return jax.ops.segment_sum(terms, own(targets), len(x), indices_are_sorted=True)
+
+    return mix

@@ -1,23 +1,38 @@
-"""Decentralized symmetric ADMM, with two rounds of talk in a step."""
+"""DS-ADMM: decentralized symmetric ADMM, with two rounds of communication in a step.
+
+"Communication-Efficient Decentralized Optimization via Double-Communication Symmetric
+ADMM", OpenReview HZYuyNkBdD. For the mixing matrix W, it solves
+
+    minimize  f(u) + g(v)   with W u = v and u = W v,
+
+whose multipliers are a and b. With T = (1 + tau) I - W^2 and k = beta (2 + tau):
+
+    u      <- prox_f((2 W v + T u + (W a + b) / beta) / (2 + tau), k)
+    (a, b) <- (a, b) - r beta (W u - v, u - W v)
+    v      <- prox_g((2 W u + T v - (a + W b) / beta) / (2 + tau), k)
+    (a, b) <- (a, b) - beta (W u - v, u - W v)
+
+That is `DSADMM.step`. It folds W^2 and the multipliers into one message a round.
+"""
 
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
-import equinox as eqx
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array, PyTree
 
-from jaxopt_suite._core import checks
-from jaxopt_suite.distributed._consensus import (
+from jaxopt_suite._core import settings, solve
+from jaxopt_suite.distributed._ds_admm._consensus import (
+    Consensus,
     ConsensusSolution,
-    Method,
+    Decentralized,
+    Iterate,
     Nodes,
-    Seen,
-    solve,
+    Setup,
 )
-from jaxopt_suite.distributed._network import Network
-from jaxopt_suite.distributed._terms import Term
+from jaxopt_suite.distributed._ds_admm._network import Network
+from jaxopt_suite.distributed._ds_admm._terms import Term
 
 # The default beta is this times the curvature over the spectral gap.
 _BETA = 0.24
@@ -28,83 +43,88 @@ class ADMMState(NamedTuple):
 
     v: Array
     u: Array
-    first: Array  # the multipliers of the two constraints
-    second: Array
-    mixed_v: Array  # what the last round brought
-    mixed_message: Array
+    first: Array  # a
+    second: Array  # b
+    mixed_v: Array  # W v
+    mixed_message: Array  # W (a - beta (W u - v))
     memories: tuple[Any, Any]
 
 
-class DSADMM(Method):
-    """The iteration."""
+class DSADMM(Decentralized):
+    """The method. Its settings are the arguments of `ds_admm`."""
 
-    beta: Array | None
-    relaxation: Array
-    tau: Array
-    gossip_steps: int = eqx.field(static=True)
+    name = "ds_admm"
 
-    def step_size(self, nodes: Nodes, x: Array, curvature: Array) -> Array:
-        if self.beta is not None:
-            return self.beta
-        gap = 1 - (1 - nodes.run.network.spectral_gap) ** self.gossip_steps
+    beta: settings.Real = settings.positive(optional=True)
+    relaxation: settings.Real = settings.real(0, 1, "[]")
+    tau: settings.Real = settings.positive()
+    gossip_steps: int = settings.count(1)
+
+    def step(self, problem: Setup, state: Iterate) -> Iterate:
+        v, u, a, b, wv, message, (f_memory, g_memory) = state.variables
+        nodes, beta, r, tau = (
+            problem.nodes,
+            problem.step_size,
+            self.relaxation,
+            self.tau,
+        )
+        k = self.prox_weight(beta)
+
+        z = (wv + (1 + tau) * u + (message + b) / beta) / (2 + tau)
+        f = nodes.loss.prox(z, k, f_memory)
+        u = f.x
+        b -= r * beta * (u - wv)
+        wu, message = self._mixed(nodes, u, b - beta * (u - wv))
+        a -= r * beta * (wu - v)
+
+        z = (wu + (1 + tau) * v - (a + message) / beta) / (2 + tau)
+        g = nodes.regularizer.prox(z, k, g_memory)
+        v = g.x
+        a -= beta * (wu - v)
+        wv, message = self._mixed(nodes, v, a - beta * (wu - v))
+        b -= beta * (u - wv)
+        return Iterate.of(
+            ADMMState(v, u, a, b, wv, message, (f.memory, g.memory)), f, g
+        )
+
+    def _mixed(self, nodes: Nodes, *vectors: Array) -> list[Array]:
+        """Multiplies two vectors by W, in one round for each gossip step."""
+        both = jnp.concatenate(vectors, 1)
+        for _ in range(self.gossip_steps):
+            both = nodes.mix(both)
+        return jnp.split(both, 2, 1)
+
+    def first_variables(self, nodes: Nodes) -> ADMMState:
+        x, zero = nodes.x0, jnp.zeros_like(nodes.x0)
+        memories = nodes.loss.first_memory(x), nodes.regularizer.first_memory(x)
+        return ADMMState(x, x, zero, zero, x, zero, memories)
+
+    def given_step_size(self) -> Array | None:
+        return self.beta
+
+    def default_step_size(self, nodes: Nodes, curvature: Array) -> Array:
+        gap = 1 - (1 - nodes.network.spectral_gap) ** self.gossip_steps
         return _BETA * curvature / gap
 
-    def has_step_size(self) -> bool:
-        return self.beta is not None
+    def prox_weight(self, step_size: Array) -> Array:
+        return step_size * (2 + self.tau)
 
-    def rescaled(self, nodes: Nodes, state: ADMMState, factor: Array) -> ADMMState:
-        memories = zip(nodes.terms, state.memories, strict=True)
+    def rescaled(self, nodes: Nodes, variables: ADMMState, factor: Array) -> ADMMState:
+        memories = zip(
+            (nodes.loss.term, nodes.regularizer.term), variables.memories, strict=True
+        )
         return ADMMState(
-            v=state.v * factor,
-            u=state.u * factor,
-            first=state.first / factor,
-            second=state.second / factor,
-            mixed_v=state.mixed_v * factor,
-            mixed_message=state.mixed_message / factor,
+            v=variables.v * factor,
+            u=variables.u * factor,
+            first=variables.first / factor,
+            second=variables.second / factor,
+            mixed_v=variables.mixed_v * factor,
+            mixed_message=variables.mixed_message / factor,
             memories=tuple(t._rescaled_memory(m, factor) for t, m in memories),
         )
 
-    def stiffness(self, step_size: Array) -> Array:
-        return step_size * (2 + self.tau.astype(step_size.dtype))
-
-    def invalid(self) -> Array:
-        return (self.relaxation < 0) | (self.relaxation > 1) | (self.tau <= 0)
-
     def traffic(self) -> tuple[int, int]:
         return 2 * self.gossip_steps, 4 * self.gossip_steps
-
-    def start(self, nodes: Nodes, x: Array, step_size: Array) -> ADMMState:
-        zero = jnp.zeros_like(x)
-        memories = nodes.each(0, "_memory", x), nodes.each(1, "_memory", x)
-        return ADMMState(x, x, zero, zero, x, zero, memories)
-
-    def step(
-        self, nodes: Nodes, state: ADMMState, step_size: Array
-    ) -> tuple[ADMMState, Seen]:
-        v, u, first, second, mixed_v, mixed_message, memories = state
-        beta, k = step_size, self.stiffness(step_size)
-        r, tau = self.relaxation.astype(k.dtype), self.tau.astype(k.dtype)
-
-        def talk(*vectors: Array) -> list[Array]:
-            message = jnp.concatenate(vectors, 1)
-            for _ in range(self.gossip_steps):
-                message = nodes.mix(message)
-            return jnp.split(message, 2, 1)
-
-        z = (mixed_v + (1 + tau) * u + (mixed_message + second) / beta) / (2 + tau)
-        f = nodes.prox(0, z, k, memories[0])
-        second -= r * beta * (f.x - mixed_v)
-        mixed_u, mixed_message = talk(f.x, second - beta * (f.x - mixed_v))
-        first -= r * beta * (mixed_u - v)
-
-        z = (mixed_u + (1 + tau) * v - (first + mixed_message) / beta) / (2 + tau)
-        g = nodes.prox(1, z, k, memories[1])
-        first -= beta * (mixed_u - g.x)
-        mixed_v, mixed_message = talk(g.x, first - beta * (mixed_u - g.x))
-        second -= beta * (f.x - mixed_v)
-        memories = f.memory, g.memory
-        state = ADMMState(g.x, f.x, first, second, mixed_v, mixed_message, memories)
-        return state, Seen(f, g)
 
 
 def ds_admm(
@@ -191,25 +211,8 @@ def ds_admm(
         "Communication-Efficient Decentralized Optimization via Double-Communication
         Symmetric ADMM", OpenReview HZYuyNkBdD.
     """
-    method = DSADMM(
-        None if beta is None else jnp.asarray(checks.scalar("beta", beta, ends="()")),
-        jnp.asarray(checks.scalar("relaxation", relaxation, 0, 1, "[]")),
-        jnp.asarray(checks.scalar("tau", tau, ends="()")),
-        checks.count("gossip_steps", gossip_steps, 1),
-    )
+    admm = DSADMM(rtol, atol, beta, relaxation, tau, gossip_steps)
+    problem = Consensus(loss, regularizer, network, x0, mixing, devices)
     return solve(
-        method,
-        loss,
-        regularizer,
-        network,
-        x0,
-        mixing=mixing,
-        devices=devices,
-        init=init,
-        rtol=rtol,
-        atol=atol,
-        max_steps=max_steps,
-        check_every=check_every,
-        history=history,
-        progress=progress,
+        admm, problem, init, max_steps, history, progress, check_every=check_every
     )

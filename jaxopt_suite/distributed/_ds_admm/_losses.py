@@ -7,14 +7,14 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike
 
-from jaxopt_suite._core import checks, while_loop
-from jaxopt_suite._numerics import conjugate_gradients, eigh, matmul, safe_norm
-from jaxopt_suite.distributed._terms import Prox, Term
+from jaxopt_suite._core import checks, scan, while_loop
+from jaxopt_suite._numerics import conjugate_gradients, eigh, matmul, ratio, safe_norm
+from jaxopt_suite.distributed._ds_admm._terms import Prox, Term
 
-# An iterative prox ends within this share of how far its argument last moved.
+# An iterative prox ends within this fraction of how far its argument last moved.
 _INNER_RTOL = 0.03
 _NEWTON_STEPS, _CG_STEPS, _SWEEPS = 30, 50, 10
 
@@ -64,9 +64,7 @@ class RowLoss(Term):
         """Each feature's mean square where it is not 0: a rare one is not small."""
         features, _, weights = self._rows(nodes, x)
         present = (weights[..., None] * (features != 0)).sum((0, 1))
-        return (weights[..., None] * features**2).sum((0, 1)) / jnp.where(
-            present > 0, present, 1
-        )
+        return ratio((weights[..., None] * features**2).sum((0, 1)), present)
 
     def _rescaled(self, unit: Array) -> Term:
         """Returns the term for the unknowns `x / unit`."""
@@ -132,15 +130,15 @@ class LeastSquares(RowLoss):
         return curved - matmul(data.slope, x) + data.constant
 
     def _prox(self, data: _Spectrum, z: Array, k: Array, memory: Any) -> Prox:
-        pulled = k * z + data.slope
-        shares = data.values / (data.values + k)
-        slope = matmul(shares * matmul(data.basis, pulled), data.basis) - data.slope
+        rhs = k * z + data.slope
+        fractions = data.values / (data.values + k)
+        slope = matmul(fractions * matmul(data.basis, rhs), data.basis) - data.slope
         return Prox(z - slope / k, slope)
 
     def _curvature(self, data: _Spectrum, x: Array) -> Array:
         return matmul(data.values, data.basis**2)
 
-    def _bend(self, data: _Spectrum, x: Array, v: Array) -> Array:
+    def _hessian_product(self, data: _Spectrum, x: Array, v: Array) -> Array:
         return matmul(data.values * matmul(data.basis, v), data.basis)
 
 
@@ -173,15 +171,15 @@ class _MarginLoss(RowLoss):
         return (data.weights * self._losses(margins, jnp.ones_like(margins))).sum()
 
     def _curvature(self, data: _Margins, x: Array) -> Array:
-        # Most rows end where the logistic loss is flat. A kink acts as a stiffer bend.
+        # Most rows end where the logistic loss is flat. A kink acts as more curvature.
         return (0.1 if self._smooth else 1.0) * matmul(data.weights, data.rows**2)
 
-    def _bend(self, data: _Margins, x: Array, v: Array) -> Array:
-        bends = data.weights
+    def _hessian_product(self, data: _Margins, x: Array, v: Array) -> Array:
+        curvatures = data.weights
         if self._smooth:
             wrong = jax.nn.sigmoid(-matmul(data.rows, x))
-            bends *= wrong * (1 - wrong)
-        return matmul(bends * matmul(data.rows, v), data.rows)
+            curvatures *= wrong * (1 - wrong)
+        return matmul(curvatures * matmul(data.rows, v), data.rows)
 
     def _invalid(self) -> Array:
         known = (abs(self.targets) == 1) | (self.targets == 0)
@@ -217,38 +215,39 @@ class Logistic(_MarginLoss):
         return jax.nn.softplus(-_signs(targets) * outputs)
 
     def _memory(self, data: _Margins, x: Array) -> tuple[Array, Array]:
+        """The last result, and the last argument."""
         return x, x
 
     def _rescaled_memory(self, memory: Any, factor: Array) -> Any:
-        return memory[0] * factor, memory[1] * factor
+        return tuple(factor * point for point in memory)
 
     def _prox(self, data: _Margins, z: Array, k: Array, memory: Any) -> Prox:
-        rows, weights = data
+        (rows, weights), (last_x, last_z) = data, memory
 
         def at(x: Array) -> tuple[Array, Array, Array]:
             wrong = jax.nn.sigmoid(-matmul(rows, x))
             return x, -matmul(weights * wrong, rows), weights * wrong * (1 - wrong)
 
         def newton(carry: tuple[Array, ...]) -> tuple[Array, ...]:
-            x, slope, bends = carry
+            x, slope, curvatures = carry
             step = conjugate_gradients(
-                lambda v: matmul(bends * matmul(rows, v), rows) + k * v,
+                lambda v: matmul(curvatures * matmul(rows, v), rows) + k * v,
                 -slope - k * (x - z),
                 rtol=_INNER_RTOL / 2,
                 max_steps=_CG_STEPS,
             ).x
             # The third derivative is at most the second, so this length descends.
-            reach = jnp.maximum(abs(matmul(rows, step)).max(), 1e-6)
-            return at(x + jnp.log1p(reach) / reach * step)
+            change = jnp.maximum(abs(matmul(rows, step)).max(), 1e-6)
+            return at(x + jnp.log1p(change) / change * step)
 
-        rounding = 4 * jnp.finfo(z.dtype).eps * (safe_norm(z) + safe_norm(memory[0]))
-        allowed = k * (_INNER_RTOL * safe_norm(z - memory[1]) + rounding)
+        rounding = 4 * jnp.finfo(z.dtype).eps * (safe_norm(z) + safe_norm(last_x))
+        allowed = k * (_INNER_RTOL * safe_norm(z - last_z) + rounding)
 
         def far(carry: tuple[Array, ...]) -> Array:
             x, slope, _ = carry
             return safe_norm(slope + k * (x - z)) > allowed
 
-        x, slope, _ = while_loop(far, newton, at(memory[0]), max_steps=_NEWTON_STEPS)
+        x, slope, _ = while_loop(far, newton, at(last_x), max_steps=_NEWTON_STEPS)
         return Prox(x, slope, (x, z))
 
 
@@ -274,34 +273,37 @@ class Hinge(_MarginLoss):
         return jnp.maximum(1 - _signs(targets) * outputs, 0)
 
     def _memory(self, data: _Margins, x: Array) -> tuple[Array, Array]:
+        """The last dual variables, and the last argument."""
         return jnp.zeros_like(data.weights), x
 
     def _rescaled_memory(self, memory: Any, factor: Array) -> Any:
-        return memory[0], memory[1] * factor
+        duals, z = memory
+        return duals, z * factor
 
     def _prox(self, data: _Margins, z: Array, k: Array, memory: Any) -> Prox:
-        rows, weights = data
+        (rows, weights), (last_duals, last_z) = data, memory
         squares = (rows**2).sum(1)
-        inverse = jnp.where(squares > 0, 1 / squares, 0)
+        inverse = ratio(1, squares)
 
         def visit(x: Array, own: tuple[Array, ...]) -> tuple[Array, Array]:
             row, limit, inverse, dual = own
             moved = jnp.clip(dual + k * inverse * (1 - (row * x).sum()), 0, limit)
             return x + (moved - dual) / k * row, moved
 
-        def sweep(carry: tuple[Array, ...]) -> tuple[Array, ...]:
-            duals = carry[0]
-            x = z + matmul(duals, rows) / k
-            x, duals = lax.scan(visit, x, (rows, weights, inverse, duals))
+        def sweep(last: Prox) -> Prox:
+            x = z + matmul(last.memory, rows) / k
+            x, duals = scan(visit, x, (rows, weights, inverse, last.memory))
             # How far x is from the side of each kink that the row's dual stands for.
             short = (1 - matmul(rows, x)) * jnp.sqrt(inverse)
             wrong = jnp.where(short > 0, duals < weights, duals > 0)
-            return duals, x, abs(short).max(where=wrong, initial=0)
+            return Prox(
+                x, last.subgradient, duals, abs(short).max(where=wrong, initial=0)
+            )
 
         rounding = 4 * jnp.finfo(z.dtype).eps * safe_norm(z)
-        allowed = _INNER_RTOL * safe_norm(z - memory[1]) + rounding
-        first = memory[0], z, jnp.asarray(jnp.inf, z.dtype)
-        duals, x, distance = while_loop(
-            lambda carry: carry[2] > allowed, sweep, first, max_steps=_SWEEPS
+        allowed = _INNER_RTOL * safe_norm(z - last_z) + rounding
+        first = Prox(z, jnp.zeros_like(z), last_duals, jnp.asarray(jnp.inf, z.dtype))
+        x, _, duals, distance = while_loop(
+            lambda last: last.distance > allowed, sweep, first, max_steps=_SWEEPS
         )
         return Prox(x, -matmul(duals, rows), (duals, z), distance)

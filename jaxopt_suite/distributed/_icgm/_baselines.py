@@ -3,36 +3,35 @@
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
-import equinox as eqx
 import jax.numpy as jnp
-from jax import lax
 from jax.typing import ArrayLike
 from jaxtyping import Array, PyTree
 
-from jaxopt_suite._core import checks
-from jaxopt_suite.distributed._clients import Clients, Federation, check_data
-from jaxopt_suite.distributed._devices import mesh_of
-from jaxopt_suite.distributed._federated import (
+from jaxopt_suite._core import checks, fori_loop, settings, solve
+from jaxopt_suite.distributed._icgm._clients import (
+    Clients,
+    Federation,
+    Ledger,
+    optional_count,
+)
+from jaxopt_suite.distributed._icgm._federated import (
+    Federated,
     FederatedSolution,
     FederatedState,
-    Method,
-    solve,
+    UpdateRule,
 )
-from jaxopt_suite.distributed._ledger import Ledger
+from jaxopt_suite.distributed._nodes import mesh_of
 
 if TYPE_CHECKING:
     import lineax as lx
 
 
-class Baseline(Method):
-    """The iteration. It keeps no estimate of the gradient, so each point is tested."""
+class Baseline(UpdateRule):
+    """The methods. They keep no estimate of the gradient, so each point is tested."""
 
-    learning_rate: Array
-    method: str = eqx.field(static=True)
-    local_steps: int = eqx.field(static=True)
-
-    def _invalid(self) -> Array:
-        return self.learning_rate <= 0
+    method: str = settings.choice("fedavg", "scaffold", "gradient_descent")
+    learning_rate: settings.Real = settings.positive()
+    local_steps: int = settings.count(1)
 
     def _start(self, clients: Clients, x: Array, key: Array) -> FederatedState:
         scaffold = self.method == "scaffold"
@@ -51,24 +50,25 @@ class Baseline(Method):
         def work(data: Any, correction: Array) -> Array:
             """Returns the mean of the client's own gradients along its path."""
 
-            def descend(_: Array, sums: tuple[Array, Array]) -> tuple[Array, Array]:
-                gradient = clients.gradient(sums[0], data)
-                return sums[0] - rate * (gradient + correction), sums[1] + gradient
+            def descend(_: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+                y, summed = carry
+                gradient = clients.gradient(y, data)
+                return y - rate * (gradient + correction), summed + gradient
 
-            _, total = lax.fori_loop(0, self.local_steps, descend, (x, 0 * x))
-            return total / self.local_steps
+            _, summed = fori_loop(0, self.local_steps, descend, (x, 0 * x))
+            return summed / self.local_steps
 
         chosen = clients.draw(key)
         corrections = jnp.zeros((len(chosen), len(x)), x.dtype)
         if controls is not None:
             corrections = controls.mean(0) - controls[chosen]
-        slopes = clients.some(chosen, work, corrections)
+        gradients = clients.some(chosen, work, corrections)
         return state._replace(
-            x=x - rate * self.local_steps * (slopes + corrections).mean(0),
+            x=x - rate * self.local_steps * (gradients + corrections).mean(0),
             ledger=state.ledger.plus(
                 Ledger(random_rounds=1, local_calls=self.local_steps)
             ),
-            memory=None if controls is None else controls.at[chosen].set(slopes),
+            memory=None if controls is None else controls.at[chosen].set(gradients),
         )
 
 
@@ -140,30 +140,15 @@ def federated_baseline(
         Decentralized Data", 2017. Karimireddy et al., "SCAFFOLD: Stochastic Controlled
         Averaging for Federated Learning", 2020.
     """
-    checks.function("f", f)
-    checks.choice("method", method, ("fedavg", "scaffold", "gradient_descent"))
+    rule = Baseline(method, learning_rate, 20 if local_steps is None else local_steps)
     if method == "gradient_descent" and local_steps is not None:
         raise ValueError(
             f"local_steps must be None for gradient descent, got {local_steps}."
         )
-    if clients_per_round is not None:
-        clients_per_round = checks.count("clients_per_round", clients_per_round, 1)
-    rate = jnp.asarray(checks.scalar("learning_rate", learning_rate, ends="()"))
-    steps = checks.count("local_steps", 20 if local_steps is None else local_steps, 1)
-    like, args = checks.parameters("x0", x0), checks.arguments(args)
-    return solve(
-        Baseline(rate, method, steps),
-        Federation(
-            f, like, check_data(data), args, clients_per_round, mesh_of(devices)
-        ),
-        key=key,
-        init=init,
-        rtol=rtol,
-        atol=atol,
-        max_cost=max_cost,
-        prices=prices,
-        linear_solver=linear_solver,
-        max_steps=max_steps,
-        history=history,
-        progress=progress,
+    per_round = optional_count("clients_per_round", clients_per_round)
+    problem = Federation(f, x0, data, args, per_round, mesh_of(devices))
+    shows_value = checks.flag("history", history) | checks.flag("progress", progress)
+    federated = Federated(
+        rule, shows_value, key, rtol, atol, max_cost, prices, linear_solver
     )
+    return solve(federated, problem, init, max_steps, history, progress)

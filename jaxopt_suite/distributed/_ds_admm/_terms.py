@@ -10,15 +10,16 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxopt_suite._core import checks, flatten
-from jaxopt_suite.distributed._stacking import leading_size
+from jaxopt_suite._core import checks, flatten, grad, jvp, value_and_grad
+from jaxopt_suite._numerics import irregular
+from jaxopt_suite.distributed._nodes import leading_size
 
 
 class Prox(NamedTuple):
     """A node's minimiser of `term(x) + k |x - z|^2 / 2`, perhaps an inexact one."""
 
     x: Array
-    slope: Array  # a subgradient of the term at x, or within `distance` of it
+    subgradient: Array  # of the term at x, or within `distance` of it
     memory: Any = None  # from which the next call starts
     distance: ArrayLike = 0.0
 
@@ -49,7 +50,7 @@ class Term(eqx.Module):
     def _curvature(self, data: Any, x: Array) -> Array:
         """A typical second derivative for each unknown."""
 
-    def _bend(self, data: Any, x: Array, v: Array) -> Array:
+    def _hessian_product(self, data: Any, x: Array, v: Array) -> Array:
         """The Hessian times v, with a typical one in its place at kinks."""
         return self._curvature(data, x) * v
 
@@ -110,19 +111,23 @@ class ElasticNet(Term):
         return jnp.broadcast_to(self._weights(x) / nodes, (nodes, 2, len(x)))
 
     def _value(self, data: Array, x: Array) -> Array:
-        return (data[0] * abs(x) + data[1] * x**2 / 2).sum()
+        l1, l2 = data
+        return (l1 * abs(x) + l2 * x**2 / 2).sum()
 
     def _prox(self, data: Array, z: Array, k: Array, memory: Any) -> Prox:
+        l1, l2 = data
         # Unlike a clip, this has the right derivative where z and l1 are both 0.
-        pull = jnp.where(abs(k * z) < data[0], k * z, jnp.sign(z) * data[0])
-        x = (k * z - pull) / (k + data[1])
-        return Prox(x, pull + data[1] * x)
+        clipped = jnp.where(abs(k * z) < l1, k * z, jnp.sign(z) * l1)
+        x = (k * z - clipped) / (k + l2)
+        return Prox(x, clipped + l2 * x)
 
     def _curvature(self, data: Array, x: Array) -> Array:
-        return data[1]
+        _, l2 = data
+        return l2
 
     def _kinks(self, data: Array, x: Array) -> Array:
-        return (x == 0) & (data[0] > 0)
+        l1, _ = data
+        return (x == 0) & (l1 > 0)
 
     def _rescaled(self, unit: Array) -> Term:
         """Returns the term for the unknowns `x / unit`."""
@@ -178,9 +183,8 @@ class Proximal(Term):
         data: Any = None,
     ) -> None:
         checks.function("value_fn", value_fn)
-        if prox_fn is not None:
-            checks.function("prox_fn", prox_fn)
-        self.value_fn, self.prox_fn = value_fn, prox_fn
+        self.value_fn = value_fn
+        self.prox_fn = checks.optional_function("prox_fn", prox_fn)
         self.data = jax.tree.map(lambda x: checks.real_array("data", x), data)
 
     def _for(self, as_tree: Callable[[Array], Any]) -> Term:
@@ -220,15 +224,15 @@ class Proximal(Term):
         x = self.prox_fn(z, 1 / k, data)
         return Prox(x, k * (z - x))
 
-    def _bend(self, data: Any, x: Array, v: Array) -> Array:
-        found = jax.jvp(jax.grad(lambda x: self._value(data, x)), (x,), (v,))[1]
+    def _hessian_product(self, data: Any, x: Array, v: Array) -> Array:
+        found = jvp(grad(lambda x: self._value(data, x)), x, v)[1]
         return jnp.where(jnp.isfinite(found), found, 0)
 
     def _curvature(self, data: Any, x: Array) -> Array:
-        signs = jnp.sign(jnp.sin(jnp.arange(1, len(x) + 1, dtype=x.dtype) ** 1.5))
-        both_fn = jax.value_and_grad(lambda x: self._value(data, x))
-        (value, slope), (_, bend) = jax.jvp(both_fn, (x,), (signs,))
-        smooth = (signs * bend).mean()
+        signs = jnp.sign(irregular(x))
+        both_fn = value_and_grad(lambda x: self._value(data, x))
+        (value, slope), (_, product) = jvp(both_fn, x, signs)
+        smooth = (signs * product).mean()
         # At a kink: that of a parabola which falls by the whole value from this slope.
         found = jnp.where(smooth > 0, smooth, (slope**2).sum() / abs(value))
         return jnp.full_like(x, jnp.where(jnp.isfinite(found), found, 0))

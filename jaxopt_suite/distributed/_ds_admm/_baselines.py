@@ -3,25 +3,27 @@
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
-import equinox as eqx
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 from jaxtyping import Array, PyTree
 
-from jaxopt_suite._core import checks
+from jaxopt_suite._core import grad, linearize, settings, solve
 from jaxopt_suite._numerics import largest_eigenvalue
-from jaxopt_suite.distributed._consensus import (
+from jaxopt_suite.distributed._ds_admm._consensus import (
+    Consensus,
     ConsensusSolution,
-    Method,
+    Decentralized,
+    Iterate,
     Nodes,
-    Seen,
-    solve,
+    Setup,
 )
-from jaxopt_suite.distributed._devices import AXIS
-from jaxopt_suite.distributed._network import Network
-from jaxopt_suite.distributed._terms import Prox, Term
+from jaxopt_suite.distributed._ds_admm._network import Network
+from jaxopt_suite.distributed._ds_admm._terms import Prox, Term
+from jaxopt_suite.distributed._nodes import AXIS
+
+# The default step size is this fraction of the largest that converges.
+_SAFETY = 0.95
 
 
 class GradientState(NamedTuple):
@@ -35,67 +37,64 @@ class GradientState(NamedTuple):
     memory: Any
 
 
-def _gradients(nodes: Nodes, x: Array) -> Array:
-    return jax.vmap(jax.grad(nodes.terms[0]._value, 1))(nodes.data[0], x)
+class ProximalGradient(Decentralized):
+    """The methods. The settings are the arguments of `decentralized_gradient`."""
 
+    name = "decentralized_gradient"
 
-class ProximalGradient(Method):
-    """The iteration."""
+    method: str = settings.choice("nids", "pg_extra")
+    learning_rate: settings.Real = settings.positive(optional=True)
 
-    learning_rate: Array | None
-    nids: bool = eqx.field(static=True)
-
-    def step_size(self, nodes: Nodes, x: Array, curvature: Array) -> Array:
-        if self.learning_rate is not None:
-            return self.learning_rate
-
-        def smoothness(data: Any, x: Array) -> Array:
-            gradient_fn = jax.grad(lambda x: nodes.terms[0]._value(data, x))
-            return largest_eigenvalue(jax.linearize(gradient_fn, x)[1], x)[0]
-
-        # The logistic loss bends most at 0.
-        most = jax.vmap(smoothness)(nodes.data[0], 0 * x).max()
-        most = most if nodes.run.mesh is None else lax.pmax(most, AXIS)
-        limit = 2 if self.nids else 1 + nodes.run.network._extremes[0]
-        return 0.95 * limit / jnp.where(most == 0, curvature, most)
-
-    def has_step_size(self) -> bool:
-        return self.learning_rate is not None
-
-    def rescaled(
-        self, nodes: Nodes, state: GradientState, factor: Array
-    ) -> GradientState:
-        return state._replace(
-            x=state.x * factor,
-            z=state.z * factor,
-            gradient=state.gradient / factor,
-            last_x=state.last_x * factor,
-            last_gradient=state.last_gradient / factor,
-        )
-
-    def stiffness(self, step_size: Array) -> Array:
-        return 1 / step_size
-
-    def traffic(self) -> tuple[int, int]:
-        return 1, 1
-
-    def start(self, nodes: Nodes, x: Array, step_size: Array) -> GradientState:
-        memory = nodes.each(1, "_memory", x)
-        return GradientState(x, x, _gradients(nodes, x), x, jnp.zeros_like(x), memory)
-
-    def step(
-        self, nodes: Nodes, state: GradientState, step_size: Array
-    ) -> tuple[GradientState, Seen]:
-        x, z, gradient, last_x, last_gradient, memory = state
-        change = step_size * (gradient - last_gradient)
-        if self.nids:
+    def step(self, problem: Setup, state: Iterate) -> Iterate:
+        x, z, gradient, last_x, last_gradient, memory = state.variables
+        nodes, change = problem.nodes, problem.step_size * (gradient - last_gradient)
+        if self.method == "nids":
             message = 2 * x - last_x - change
             z += (message + nodes.mix(message)) / 2 - x
         else:
             z += nodes.mix(x - last_x / 2) - last_x / 2 - change
-        g = nodes.prox(1, z, 1 / step_size, memory)
-        f = Prox(g.x, _gradients(nodes, g.x), None, jnp.zeros_like(g.distance))
-        return GradientState(g.x, z, f.slope, x, gradient, g.memory), Seen(f, g)
+        g = nodes.regularizer.prox(z, self.prox_weight(problem.step_size), memory)
+        f = Prox(g.x, nodes.loss.gradient(g.x), None, jnp.zeros_like(g.distance))
+        return Iterate.of(
+            GradientState(g.x, z, f.subgradient, x, gradient, g.memory), f, g
+        )
+
+    def first_variables(self, nodes: Nodes) -> GradientState:
+        x, memory = nodes.x0, nodes.regularizer.first_memory(nodes.x0)
+        return GradientState(x, x, nodes.loss.gradient(x), x, jnp.zeros_like(x), memory)
+
+    def given_step_size(self) -> Array | None:
+        return self.learning_rate
+
+    def default_step_size(self, nodes: Nodes, curvature: Array) -> Array:
+        def smoothness(data: Any, x: Array) -> Array:
+            _, hessian_fn = linearize(
+                grad(lambda x: nodes.loss.term._value(data, x)), x
+            )
+            return largest_eigenvalue(hessian_fn, x)[0]
+
+        # The logistic loss has its largest curvature at 0.
+        most = nodes.loss.each(smoothness, 0 * nodes.x0).max()
+        most = most if nodes.mesh is None else lax.pmax(most, AXIS)
+        limit = 2 if self.method == "nids" else 1 + nodes.network._extremes[0]
+        return _SAFETY * limit / jnp.where(most == 0, curvature, most)
+
+    def prox_weight(self, step_size: Array) -> Array:
+        return 1 / step_size
+
+    def rescaled(
+        self, nodes: Nodes, variables: GradientState, factor: Array
+    ) -> GradientState:
+        return variables._replace(
+            x=variables.x * factor,
+            z=variables.z * factor,
+            gradient=variables.gradient / factor,
+            last_x=variables.last_x * factor,
+            last_gradient=variables.last_gradient / factor,
+        )
+
+    def traffic(self) -> tuple[int, int]:
+        return 1, 1
 
 
 def decentralized_gradient(
@@ -162,27 +161,12 @@ def decentralized_gradient(
         Yin, "A Proximal Gradient Algorithm for Decentralized Composite Optimization",
         2015.
     """
-    checks.choice("method", method, ("nids", "pg_extra"))
     if isinstance(loss, Term) and not loss._smooth:
         raise TypeError(
             f"loss must be smooth, got a {type(loss).__name__}: use ds_admm."
         )
-    rate = None
-    if learning_rate is not None:
-        rate = jnp.asarray(checks.scalar("learning_rate", learning_rate, ends="()"))
+    descent = ProximalGradient(rtol, atol, method, learning_rate)
+    problem = Consensus(loss, regularizer, network, x0, mixing, devices)
     return solve(
-        ProximalGradient(rate, method == "nids"),
-        loss,
-        regularizer,
-        network,
-        x0,
-        mixing=mixing,
-        devices=devices,
-        init=init,
-        rtol=rtol,
-        atol=atol,
-        max_steps=max_steps,
-        check_every=check_every,
-        history=history,
-        progress=progress,
+        descent, problem, init, max_steps, history, progress, check_every=check_every
     )

@@ -7,13 +7,11 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike
 
-from jaxopt_suite._core import checks
-from jaxopt_suite._kernels import vary_like
-from jaxopt_suite.distributed._clients import Clients
-from jaxopt_suite.distributed._ledger import Ledger
+from jaxopt_suite._core import checks, cond, settings
+from jaxopt_suite.distributed._icgm._clients import Clients, Ledger
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,16 +82,11 @@ class GradientEstimator(eqx.Module):
         """Gets `round.gradients(round.x)`, which is charged already with the round."""
 
 
-def _share(name: str, value: Any, ends: str) -> Array | None:
-    return (
-        None if value is None else jnp.asarray(checks.scalar(name, value, 0, 1, ends))
-    )
-
-
-def _or_sampled_share(share: Array | None, round: Round) -> Array:
+def _or_sampled_fraction(fraction: Array | None, round: Round) -> Array:
+    """Fills in the default. A traced number out of range becomes NaN."""
     default = len(round.chosen) / round.num_clients
-    share = jnp.asarray(default if share is None else share, round.x.dtype)
-    return jnp.where((share >= 0) & (share <= 1), share, jnp.nan)
+    fraction = jnp.asarray(default if fraction is None else fraction, round.x.dtype)
+    return jnp.where((fraction >= 0) & (fraction <= 1), fraction, jnp.nan)
 
 
 def _times(condition: Array, ledger: Ledger) -> Ledger:
@@ -141,7 +134,7 @@ class SAGA(GradientEstimator):
         else:
             gradients = round.gradients(round.x)
             table = jnp.zeros((round.num_clients, len(round.x)), round.x.dtype)
-            table = vary_like(table, gradients).at[round.chosen].set(gradients)
+            table = table.at[round.chosen].set(gradients)
             estimate, ledger = gradients.mean(0), Ledger(random_rounds=1, local_calls=1)
         return estimate, SAGAState(jnp.int32(0), table, table.mean(0)), ledger
 
@@ -152,12 +145,10 @@ class SAGA(GradientEstimator):
         count, table, mean = state
         again = (count == 1) & (self.num_full_passes == 2)
         if self.num_full_passes == 2:
-            table = lax.cond(again, lambda: round.all_gradients(round.x), lambda: table)
+            table = cond(again, lambda: round.all_gradients(round.x), lambda: table)
         # Rounding makes a running mean drift.
         period = -(-round.num_clients // len(gradients))
-        mean = lax.cond(
-            again | (count % period == 0), lambda: table.mean(0), lambda: mean
-        )
+        mean = cond(again | (count % period == 0), lambda: table.mean(0), lambda: mean)
         change = gradients - table[round.chosen]
         state = SAGAState(
             count + 1,
@@ -180,8 +171,8 @@ class SVRG(GradientEstimator):
     Clients store nothing, but all are asked whenever w moves.
 
     Args:
-        probability: That with which w moves to x in a round. None is the share of the
-            clients that are sampled.
+        probability: That with which w moves to x in a round. None is the fraction of
+            the clients that are sampled.
 
     Examples:
         >>> from jaxopt_suite import distributed
@@ -189,27 +180,23 @@ class SVRG(GradientEstimator):
         >>> estimator = distributed.RecursiveGradient(base, beta=0.05)
     """
 
-    probability: Array | None
+    probability: settings.Real = settings.real(0, 1, "(]", optional=True)
 
     def __init__(self, *, probability: ArrayLike | None = None) -> None:
-        self.probability = _share("probability", probability, "(]")
+        self.probability = probability
 
     def init(self, round: Round) -> tuple[Array, SVRGState, Ledger]:
         """Takes the first point as w."""
         gradient = round.mean_gradient(round.x)
-        return (
-            gradient,
-            vary_like(SVRGState(round.x, gradient), gradient),
-            round.full_pass,
-        )
+        return gradient, SVRGState(round.x, gradient), round.full_pass
 
     def update(
         self, state: SVRGState, round: Round, gradients: Array
     ) -> tuple[Array, SVRGState, Ledger]:
         """Perhaps moves w, and corrects the sample."""
-        probability = _or_sampled_share(self.probability, round)
+        probability = _or_sampled_fraction(self.probability, round)
         moves = jax.random.uniform(round.key, dtype=jnp.float32) < probability
-        state = lax.cond(moves, lambda: self.init(round)[1], lambda: state)
+        state = cond(moves, lambda: self.init(round)[1], lambda: state)
         change = (gradients - round.gradients(state.anchor)).mean(0) + 0 * probability
         ledger = _times(moves, round.full_pass).plus(Ledger(local_calls=1))
         return change + state.gradient, state, ledger
@@ -224,8 +211,8 @@ class RecursiveGradient(GradientEstimator):
 
     Args:
         base: A `SAGA`, an `SVRG` or your own `GradientEstimator`.
-        beta: The base's weight. None is the share of the clients that are sampled. With
-            0 this is SARAH, whose error never fades.
+        beta: The base's weight. None is the fraction of the clients that are sampled.
+            With 0 this is SARAH, whose error never fades.
 
     Examples:
         >>> from jaxopt_suite import distributed
@@ -233,13 +220,13 @@ class RecursiveGradient(GradientEstimator):
     """
 
     base: GradientEstimator
-    beta: Array | None
+    beta: settings.Real = settings.real(0, 1, "[]", optional=True)
 
     def __init__(
         self, base: GradientEstimator, *, beta: ArrayLike | None = None
     ) -> None:
         checks.instance("base", base, GradientEstimator, "a GradientEstimator")
-        self.base, self.beta = base, _share("beta", beta, "[]")
+        self.base, self.beta = base, beta
 
     def init(self, round: Round) -> tuple[Array, Any, Ledger]:
         """Starts from the base's estimate."""
@@ -250,11 +237,9 @@ class RecursiveGradient(GradientEstimator):
         self, state: Any, round: Round, gradients: Array
     ) -> tuple[Array, Any, Ledger]:
         """Moves the last estimate to the new point."""
-        beta = _or_sampled_share(self.beta, round)
+        (last, base_state), beta = state, _or_sampled_fraction(self.beta, round)
         before = round.gradients(round.last_x)
         earlier = dataclasses.replace(round, x=round.last_x)
-        unbiased, base_state, ledger = self.base.update(state[1], earlier, before)
-        estimate = (
-            state[0] + beta * (unbiased - state[0]) + (gradients - before).mean(0)
-        )
+        unbiased, base_state, ledger = self.base.update(base_state, earlier, before)
+        estimate = last + beta * (unbiased - last) + (gradients - before).mean(0)
         return estimate, (estimate, base_state), ledger.plus(Ledger(local_calls=1))

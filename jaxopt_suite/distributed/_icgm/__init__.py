@@ -1,0 +1,1 @@
+"""Federated optimization with a price on each round. `_method` has I-CGM."""
