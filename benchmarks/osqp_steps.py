@@ -17,8 +17,8 @@ import scipy.sparse
 from jax import Array, lax
 
 from jaxopt_suite import control
-from jaxopt_suite._numerics import factor_riccati, times, transposed_times
 from jaxopt_suite.control import _stage_qp
+from jaxopt_suite.control._riccati import factor_riccati, times, transposed_times
 
 
 def _pattern(rows: np.ndarray, columns: np.ndarray, shape: Any) -> tuple[Any, Any]:

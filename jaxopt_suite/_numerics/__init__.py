@@ -1,6 +1,6 @@
 """Mathematics that several packages need.
 
-`host_linalg` and `projections` are imported by name, as their own names are short.
+The modules without an underscore are imported by name.
 """
 
 from jaxopt_suite._numerics._assignment import assignment
@@ -43,12 +43,6 @@ from jaxopt_suite._numerics._norms import (
 from jaxopt_suite._numerics._poisson import solve_poisson
 from jaxopt_suite._numerics._probes import irregular, probes
 from jaxopt_suite._numerics._regret import RegretRule, advantages, proportional
-from jaxopt_suite._numerics._riccati import (
-    factor_riccati,
-    solve_riccati,
-    times,
-    transposed_times,
-)
 from jaxopt_suite._numerics._sampling import draw, minibatch
 from jaxopt_suite._numerics._training import (
     Descent,
@@ -81,7 +75,6 @@ __all__ = [
     "descend",
     "draw",
     "eigh",
-    "factor_riccati",
     "finite_or_zero",
     "idct_makhoul",
     "inverse_cholesky",
@@ -105,10 +98,7 @@ __all__ = [
     "singular_values",
     "solve_lower",
     "solve_poisson",
-    "solve_riccati",
     "summarize",
-    "times",
-    "transposed_times",
     "unit",
     "unit_images",
 ]

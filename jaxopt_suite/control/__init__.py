@@ -2,8 +2,7 @@
 
 from jaxopt_suite.control._filter import FilterSolution, safety_filter
 from jaxopt_suite.control._nlp import NLPSolution, nlp_subproblem, solve_nlp
-from jaxopt_suite.control._ocp import OCPSolution, shift_plan, solve_ocp
-from jaxopt_suite.control._plans import Plan
+from jaxopt_suite.control._ocp import OCPSolution, Plan, shift_plan, solve_ocp
 
 __all__ = [
     "FilterSolution",

@@ -11,13 +11,6 @@ from jax import Array
 from jaxopt_suite._core import checks
 
 
-def functions(required: dict[str, Any], optional: dict[str, Any]) -> None:
-    """Accepts callables, and None for the optional ones."""
-    for name, fn in (required | optional).items():
-        if name in required or fn is not None:
-            checks.function(name, fn)
-
-
 def _called(name: str, fn: Any, own: tuple[Any, ...], args: tuple[Any, ...]) -> Any:
     """Calls a function, and names it if it cannot take these arguments."""
     try:
@@ -93,15 +86,3 @@ def vector(name: str, value: Any) -> Array:
             "a batch, use jax.vmap."
         )
     return array
-
-
-def input_bounds(
-    lb: Any, ub: Any, shape: tuple[int, ...]
-) -> tuple[Array, Array] | None:
-    """Checks the bounds on the inputs. Returns None if there are none."""
-    if lb is None and ub is None:
-        return None
-    return (
-        bound("lb", lb, shape, -jnp.inf),
-        bound("ub", ub, shape, jnp.inf),
-    )

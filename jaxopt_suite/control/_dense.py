@@ -10,8 +10,13 @@ from jax import Array
 from jax.scipy.linalg import cho_solve
 
 from jaxopt_suite import qp
-from jaxopt_suite._numerics import matmul
-from jaxopt_suite.control._model import Model, Quadratic, Subproblem, slope_fn
+from jaxopt_suite._numerics import cholesky, matmul
+from jaxopt_suite.control._sqp._model import (
+    Model,
+    Quadratic,
+    Subproblem,
+    lagrangian_grad,
+)
 
 
 class Dense(Quadratic):
@@ -19,16 +24,16 @@ class Dense(Quadratic):
 
     jacobian: Array
 
-    def curve(self, d: Array) -> Array:
+    def hvp(self, d: Array) -> Array:
         return matmul(self.hessian, d)
 
-    def rows(self, d: Array) -> Array:
+    def jvp(self, d: Array) -> Array:
         return matmul(self.jacobian, d)
 
-    def columns(self, y: Array) -> Array:
+    def vjp(self, y: Array) -> Array:
         return matmul(y, self.jacobian)
 
-    def stiffened(self, shift: Array, weights: Array) -> Self:
+    def regularized(self, shift: Array, weights: Array) -> Self:
         added = matmul(self.jacobian.T * weights, self.jacobian)
         added += jnp.diag(shift)
         return dataclasses.replace(self, hessian=self.hessian + added)
@@ -37,49 +42,48 @@ class Dense(Quadratic):
         return abs(jnp.diag(self.hessian))
 
     def factor(self) -> tuple[Array, Array]:
-        lower = jnp.linalg.cholesky(self.hessian)
+        lower = cholesky((self.hessian + self.hessian.T) / 2)
         return lower, jnp.isfinite(lower[-1, -1])
 
-    def solve(
-        self, factors: Array, slope: Array, offsets: Array
-    ) -> tuple[Array, Array]:
-        return -cho_solve((factors, True), slope), jnp.zeros_like(offsets)
+    def solve(self, factors: Array, g: Array, offsets: Array) -> tuple[Array, Array]:
+        return -cho_solve((factors, True), g), jnp.zeros_like(offsets)
 
     def pooled_matrices(self, used: Array) -> tuple[Array, Array]:
         return abs(self.hessian), used[:, None] * abs(self.jacobian)
 
 
-def qp_arguments(
-    quadratic: Any, vectors: tuple[Array, Array, Array], ends: list[int]
-) -> dict[str, Any]:
-    """Returns the arguments of `solve_qp` for the rows' bounds and penalties."""
-    A, G, box = jnp.split(quadratic.jacobian, ends)
-    lower, upper, penalty = (jnp.split(x, ends) for x in vectors)
+def qp_arguments(quadratic: Any, task: Subproblem, by_kind: Any) -> dict[str, Any]:
+    """Returns a step's QP as the arguments of `solve_qp`."""
+    jacobian, lower, upper, penalty = map(
+        by_kind, (quadratic.jacobian, task.lower, task.upper, task.penalty)
+    )
+    bounded = len(task.lower) > len(lower.eq) + len(lower.ineq)
     return {
         "P": quadratic.hessian,
         "q": quadratic.gradient,
-        "A": A,
-        "b": upper[0],
-        "G": G,
-        "h": upper[1],
-        "penalty": {"eq": penalty[0], "ineq": penalty[1]},
-    } | ({"lb": lower[2], "ub": upper[2]} if len(box) else {})
+        "A": jacobian.eq,
+        "b": upper.eq,
+        "G": jacobian.ineq,
+        "h": upper.ineq,
+        "penalty": {"eq": penalty.eq, "ineq": penalty.ineq},
+    } | ({"lb": lower.box, "ub": upper.box} if bounded else {})
 
 
-def _price_flat_rows(
+def _without_flat_rows(
     quadratic: Dense, task: Subproblem
 ) -> tuple[Dense, Subproblem, Array]:
-    """Moves into the gradient the broken soft rows that a step can hardly change.
+    """Moves into the gradient the violated soft rows that a step can hardly change.
 
     Their penalty is linear, and their multipliers, also returned, are known. Left in,
     a row near the minimum of its violation would put its bound, and so the QP's scale,
     arbitrarily far away.
     """
-    excess = jnp.maximum(task.lower, -task.upper)
-    reach = quadratic.map_entries(abs).rows(task.length)
-    flat = (reach < jnp.finfo(reach.dtype).eps * excess) & jnp.isfinite(task.penalty)
+    violation = jnp.maximum(task.lower, -task.upper)
+    change = quadratic.absolute.jvp(task.length)
+    flat = change < jnp.finfo(change.dtype).eps * violation
+    flat &= jnp.isfinite(task.penalty)
     y = jnp.where(flat, jnp.where(task.upper < 0, task.penalty, -task.penalty), 0)
-    gradient = quadratic.gradient + quadratic.columns(y)
+    gradient = quadratic.gradient + quadratic.vjp(y)
     jacobian = jnp.where(flat[:, None], 0, quadratic.jacobian)
     lower, upper, guess = (
         jnp.where(flat, 0, x) for x in (task.lower, task.upper, task.y)
@@ -92,38 +96,46 @@ def dense_model(
     problem_fn: Callable[[Array], tuple[Array, ...]],
     x: Array,
     bounds: tuple[Array, Array] | None,
+    as_tree: Callable[[Array], Any] = lambda x: x,
     **qp_options: Any,
-) -> tuple[Model, list[int]]:
-    """Returns the model of `x -> f, equalities, inequalities`, and where those end."""
-    _, eq, ineq = jax.eval_shape(problem_fn, x)
-    ends = [eq.size, eq.size + ineq.size]
-    infinite = jnp.full_like(x, jnp.inf)
-    lb, ub = bounds or (-infinite, infinite)
+) -> Model:
+    """Returns the model of `x -> f, equalities, inequalities`."""
+    _, equalities, inequalities = (a.size for a in jax.eval_shape(problem_fn, x))
+    lb, ub = bounds or (jnp.full_like(x, -jnp.inf), jnp.full_like(x, jnp.inf))
 
     def joined(eq: Any, ineq: Any, box: Array) -> Array:
-        blocks = (
-            jnp.broadcast_to(eq, ends[0]),
-            jnp.broadcast_to(ineq, ends[1] - ends[0]),
-        )
-        return jnp.concatenate([*blocks, box][: 3 if bounds else 2], dtype=box.dtype)
+        blocks = [
+            jnp.broadcast_to(eq, equalities),
+            jnp.broadcast_to(ineq, inequalities),
+        ]
+        return jnp.concatenate([*blocks, box] if bounds else blocks, dtype=box.dtype)
+
+    def by_kind(rows: Array) -> qp.Violation:
+        eq, ineq, box = jnp.split(rows, [equalities, equalities + inequalities])
+        return qp.Violation(eq, ineq, box if bounds else jnp.zeros(x.shape, x.dtype))
+
+    def multiplier_fields(rows: Array) -> dict[str, Any]:
+        y, z, z_box = by_kind(rows)
+        return {"y": y, "z": z, "z_box": as_tree(z_box)}
 
     def evaluate(x: Array) -> tuple[Array, Array]:
         value, eq, ineq = problem_fn(x)
         return value, joined(eq, ineq, x)
 
     def expand(x: Array, y: Array, weight: Array) -> Dense:
-        hessian, (gradient, jacobian) = jax.jacfwd(slope_fn(evaluate, weight, y))(x)
+        gradient_fn = lagrangian_grad(evaluate, weight, y)
+        hessian, (gradient, jacobian) = jax.jacfwd(gradient_fn)(x)
         return Dense(gradient, (hessian + hessian.T) / 2, jacobian)
 
     def solve(quadratic: Dense, task: Subproblem) -> tuple[Array, Array, Array]:
-        quadratic, task, of_flat = _price_flat_rows(quadratic, task)
-        y, z, z_box = jnp.split(task.y, ends)
-        zero, unknown = jnp.zeros_like(quadratic.gradient), (None,) * 5
-        guess: Any = (zero, *unknown, y, z, z_box if bounds else zero, None)
-        floor = 10 * jnp.finfo(zero.dtype).eps
+        quadratic, task, of_flat = _without_flat_rows(quadratic, task)
+        # A warm start is read for x and its multipliers alone.
+        guess: Any = dict.fromkeys(a.name for a in dataclasses.fields(qp.QPSolution))
+        guess["y"], guess["z"], guess["z_box"] = by_kind(task.y)
+        guess["x"], floor = jnp.zeros(x.shape, x.dtype), 10 * jnp.finfo(x.dtype).eps
         found = qp.solve_qp(
-            **qp_arguments(quadratic, task[:3], ends),
-            init=qp.QPSolution(*guess),
+            **qp_arguments(quadratic, task, by_kind),
+            init=qp.QPSolution(**guess),
             rtol=jnp.maximum(jnp.minimum(task.accuracy, task.error / 1e4), floor),
             **qp_options,
         )
@@ -131,12 +143,14 @@ def dense_model(
         return found.x, y, found.steps
 
     none = jnp.zeros(x.shape, bool)
-    model = Model(
+    return Model(
         evaluate,
         expand,
         solve,
-        joined(0, -jnp.inf, lb),
-        joined(0, 0, ub),
+        by_kind,
+        multiplier_fields,
+        lower=joined(0, -jnp.inf, lb),
+        upper=joined(0, 0, ub),
         soft=joined(True, True, none),
         exact=joined(False, False, none),
         lb=lb,
@@ -144,4 +158,3 @@ def dense_model(
         unused=none,
         budget=qp_options.get("max_steps"),
     )
-    return model, ends

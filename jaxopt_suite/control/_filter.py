@@ -1,6 +1,8 @@
-"""`safety_filter`: the least change of an input that keeps a safe plan in reach."""
+"""`safety_filter`: the least change of an input that leaves a safe plan possible."""
 
-from typing import Any
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
 
 import equinox as eqx
 import jax
@@ -13,15 +15,18 @@ from jaxopt_suite._core import (
     Solution,
     Status,
     checks,
-    detached,
+    do_while,
+    is_among,
+    is_valid,
+    solve,
     stop_gradient,
-    while_loop,
 )
-from jaxopt_suite._numerics import largest
-from jaxopt_suite.control import _arguments, _plans, _solve, _sqp, _stage_qp, _stages
-from jaxopt_suite.control._model import violation
-from jaxopt_suite.control._plans import Function, Plan
-from jaxopt_suite.control._stages import Rows
+from jaxopt_suite._numerics import finite_or_zero, largest
+from jaxopt_suite.control import _arguments, _ocp
+from jaxopt_suite.control._ocp import ControlProblem, Function, Plan
+from jaxopt_suite.control._sqp._model import Model
+from jaxopt_suite.control._sqp._solver import SQP, Outcome
+from jaxopt_suite.control._stages import Functions, Rows, pack
 
 _LATER_WEIGHT = 1e-4  # of the inputs after the first: it makes the plan unique
 
@@ -124,142 +129,167 @@ def safety_filter(
         -0.50 True 0.0
     """
     fns = {
+        "dynamics_fn": dynamics_fn,
         "ineq_fn": ineq_fn,
         "state_ineq_fn": state_ineq_fn,
         "terminal_ineq_fn": terminal_ineq_fn,
         "terminal_eq_fn": terminal_eq_fn,
         "backup_fn": backup_fn,
     }
-    _arguments.functions({"dynamics_fn": dynamics_fn}, fns)
     x0, wanted = _arguments.vector("x0", x0), _arguments.vector("wanted", wanted)
-    shape = checks.count("horizon", horizon, 1), len(wanted)
-    if previous is not None:
-        expected = "an earlier result of safety_filter"
-        checks.instance("previous", previous, FilterSolution, expected)
-        because = "to match this problem"
-        checks.shape(
-            "previous.plan.inputs", previous.plan.inputs, *shape, because=because
-        )
-    return _filter(
-        fns | {"dynamics_fn": dynamics_fn},
-        checks.arguments(args),
-        x0,
-        wanted,
-        _arguments.input_bounds(lb, ub, shape),
-        previous and (previous.plan.inputs, previous.multipliers, previous.status),
-        *_solve.tolerances(rtol, atol, checks.float_dtype(x0, wanted)),
-        horizon=shape[0],
-        max_steps=checks.count("max_steps", max_steps),
-    )
+    horizon = checks.count("horizon", horizon, 1)
+    problem = _Filtering(fns, args, x0, wanted, horizon, lb, ub, previous=previous)
+    return solve(_FilterSQP(rtol, atol), problem, None, max_steps, False, False)
 
 
-@eqx.filter_jit
-def _filter(
-    given: dict[str, Any],
-    args: tuple[Any, ...],
-    x0: Array,
-    wanted: Array,
-    bounds: tuple[Array, Array] | None,
-    previous: Any,
-    rtol: Array,
-    atol: Array,
-    *,
-    horizon: int,
-    max_steps: int,
-) -> FilterSolution:
-    dtype, shape = rtol.dtype, (horizon, len(wanted))
-    x0, wanted = x0.astype(dtype), wanted.astype(dtype)
-    fns = _plans.bind(given, args, x0)
-    backup_fn = _arguments.shaped_fn(
-        "backup_fn", given["backup_fn"], args, dtype, shape[1]
-    )
-    lb, ub = _plans.full_bounds(bounds, shape, dtype)
+class _Search(NamedTuple):
+    """One run of the SQP. Its steps include those of the run before."""
 
-    kept = jnp.zeros(shape, dtype) if previous is None else _plans.shifted(previous[0])
-    count = 0 if previous is None else horizon - 1
+    found: Solution
+    outcome: Outcome
+    multipliers: Rows
+    pinned: Array
 
-    def follow(x: Array, t: Array) -> Array:
-        u = jnp.where(t < count, kept[t].astype(dtype), backup_fn(x))
-        return jnp.clip(jnp.where(jnp.isfinite(u), u, 0), lb[t], ub[t])
+    @property
+    def safe(self) -> Array:
+        ended = Status.SOLVED, Status.MAX_STEPS, Status.STALLED
+        return is_among(self.found.status, *ended) & ~self.outcome.point.violation.any()
 
-    backup = _plans.rollout(fns, x0, follow, horizon)
-    init = previous and (backup, _plans.shifted_rows(previous[1]), previous[2])
 
-    def prepare(pinned: Any) -> tuple[Any, _stages.Layout, Array]:
-        """While the first input is pinned, the system gets the wanted one instead."""
+class _Filtering(ControlProblem):
+    """The problem of `safety_filter`, whose `u` is the wanted input.
+
+    Attributes:
+        pinned: Whether the system gets that input first, whatever the plan says. Any
+            safe plan will then do.
+    """
+
+    previous: FilterSolution | None
+    pinned: Any
+
+    def __init__(self, *given: Any, previous: Any) -> None:
+        super().__init__(*given)
+        if previous is not None:
+            expected = "an earlier result of safety_filter"
+            checks.instance("previous", previous, FilterSolution, expected)
+            inputs = previous.plan.inputs
+            checks.shape(
+                "previous.plan.inputs", inputs, *self.shape, because=_ocp.MATCH
+            )
+        self.previous, self.pinned = previous, False
+
+    def pin(self, pinned: Array) -> Self:
+        return eqx.tree_at(lambda problem: problem.pinned, self, pinned)
+
+    def functions(self) -> Functions:
+        fns = super().functions()
 
         def applied(u: Array, t: Array) -> Array:
-            return jnp.where(pinned & (t == 0), wanted, u)
+            return jnp.where(self.pinned & (t == 0), self.u, u)
 
         def cost(x: Array, u: Array, t: Array) -> Array:
-            return jnp.where(t == 0, (u - wanted) ** 2, _LATER_WEIGHT * u**2).sum()
+            return jnp.where(t == 0, (u - self.u) ** 2, _LATER_WEIGHT * u**2).sum()
 
-        changed = fns._replace(
+        return fns._replace(
             dynamics=lambda x, u, t: fns.dynamics(x, applied(u, t), t),
             ineq=lambda x, u, t: fns.ineq(x, applied(u, t), t),
             cost=cost,
         )
-        problem = changed, x0, backup.inputs, bounds, init, _stage_qp.solve
-        return _plans.prepare(*problem, init_name="previous")
 
-    def feasible(found: Solution, result: _sqp.Result) -> Array:
-        return (found.status < Status.INFEASIBLE) & (result.violation == 0).all()
+    def model(self) -> Model:
+        return super().model()._replace(any_point=self.pinned)
 
-    def search() -> tuple[Any, ...]:
-        def attempt(carry: tuple[Any, ...]) -> tuple[Any, ...]:
-            _, pinned, steps, _ = carry
-            model, _, y = prepare(pinned)
-            first = jnp.where(pinned, wanted, backup.inputs[0])
-            x = _stages.pack(backup.states, backup.inputs.at[0].set(first))
-            found = _sqp.minimize(
-                model, x, y, rtol, atol, any_point=pinned, max_steps=max_steps, name=""
-            )
-            safe = pinned & feasible(*found)
-            return pinned & ~safe, safe, steps + found[0].steps, found
+    def backup(self) -> Plan:
+        """Follows the rest of the previous plan, and then `backup_fn`."""
+        backup_fn, (lb, ub) = (
+            self.shaped_fn("backup_fn", len(self.u)),
+            self.input_bounds(),
+        )
 
-        allowed = ((lb[0] <= wanted) & (wanted <= ub[0])).all()
-        first = jnp.bool_(True), allowed, jnp.int32(0)
-        # One trace serves for the shapes and for the loop.
-        attempt = jax.jit(attempt)
-        blank = attempt.eval_shape((*first, None))[3]
-        blank = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), blank)
-        return while_loop(
-            lambda carry: carry[0],
-            lambda carry: attempt((*carry[:3], None)),
-            (*first, blank),
-        )[1:]
+        def follow(x: Array, t: Array) -> Array:
+            u = backup_fn(x)
+            if self.previous is not None:
+                planned = _ocp.shifted(self.previous.plan.inputs)[t].astype(u.dtype)
+                u = jnp.where(t < self.horizon - 1, planned, u)
+            return jnp.clip(finite_or_zero(u), lb[t], ub[t])
 
-    pinned, steps, outcome = detached(search, looped=True)
-    model, layout, _ = prepare(pinned)
-    found, result = _solve.differentiable(model, *outcome)
-    plan = Plan(*_stages.unpack(layout, x0, found.x))
-    plan = plan._replace(
-        inputs=plan.inputs.at[0].set(jnp.where(pinned, wanted, plan.inputs[0]))
-    )
+        return self.rollout(follow)
 
-    # An unfinished plan may break the dynamics: judge it by what its inputs really do.
-    tried = _plans.rollout(fns, x0, lambda x, t: stop_gradient(plan.inputs)[t], horizon)
-    both = stop_gradient(jnp.stack([_stages.pack(*tried), _stages.pack(*backup)]))
-    rows = jax.vmap(prepare(jnp.bool_(False))[0].evaluate)(both)[1]
-    excess = stop_gradient(violation(model, rows))
-    within = (excess <= result.row_tolerance).all(1)
-    broken = jnp.where(within, 0, jax.vmap(largest)(excess))
-    safe = feasible(found, result)
-    better = (broken[0] < broken[1]) & (found.status < Status.NON_FINITE)
-    unsafe = Plan(tried.states, plan.inputs), broken[0]
-    plan, broken = optax.tree.where(
-        safe, (plan, 0 * rtol), optax.tree.where(better, unsafe, (backup, broken[1]))
-    )
-    u = plan.inputs[0]
-    return FilterSolution(
-        u,
-        ((u - wanted) ** 2).sum(),
-        jnp.where(pinned, jnp.int32(Status.SOLVED), found.status),
-        steps,
-        found.residual,
-        None,
-        broken,
-        (u != wanted).any(),
-        plan,
-        layout.unflatten(result.y),
-    )
+    def as_applied(self, plan: Plan) -> Plan:
+        first = jnp.where(self.pinned, self.u, plan.inputs[0])
+        return plan._replace(inputs=plan.inputs.at[0].set(first))
+
+    def plan(self, x: Array) -> Plan:
+        return self.as_applied(super().whole(x))
+
+    def whole(self, x: Array) -> Any:
+        return x
+
+    def start(self, init: Any) -> tuple[Self, Any]:
+        y = None
+        if self.previous is not None:
+            rows = _ocp.shifted_rows(self.previous.multipliers)
+            y = self.multipliers("previous", rows, self.previous.status)
+        return self, (pack(*self.as_applied(init)), y)
+
+    def _search(self, loop_fn: Callable[..., Any], method: SQP, guess: Plan) -> _Search:
+        """Looks for a safe plan with the wanted input, and else for the nearest."""
+
+        @jax.jit  # one trace serves for the shapes and for the loop
+        def search(pinned: Array, steps: Array) -> _Search:
+            found, outcome, fields = loop_fn(method, self.pin(pinned), guess)
+            found = dataclasses.replace(found, steps=steps + found.steps)
+            return _Search(found, outcome, fields["multipliers"], pinned)
+
+        def attempt(last: _Search) -> tuple[_Search, Array]:
+            found = search(last.pinned, last.found.steps)
+            again = found.pinned & ~found.safe
+            return found._replace(pinned=found.pinned & found.safe), again
+
+        lb, ub = self.input_bounds()
+        allowed = ((lb[0] <= self.u) & (self.u <= ub[0])).all()
+        shapes = search.eval_shape(allowed, jnp.int32(0))
+        blank = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
+        return do_while(attempt, blank._replace(pinned=allowed))
+
+    def run(self, loop_fn: Callable[..., Any], method: Any, init: None) -> Any:
+        backup = self.backup()
+        search = self._search(loop_fn, method, backup)
+        found, plan = search.found, self.pin(search.pinned).plan(search.outcome.point.x)
+        # An unfinished plan may violate the dynamics: judge what its inputs really do.
+        tried, model = self.rollout(lambda x, t: plan.inputs[t]), self.model()
+        _, c = jax.vmap(model.evaluate)(jnp.stack([pack(*tried), pack(*backup)]))
+        within = (model.violation(c) <= search.outcome.row_tolerance).all(1)
+        own, of_backup = jnp.where(within, 0, largest(model.violation(c), 1))
+        backs_up = ~search.safe & ~((own < of_backup) & is_valid(found.status))
+        fields = self.fields(tried) | {
+            "status": jnp.where(search.pinned, jnp.int32(Status.SOLVED), found.status),
+            "residual": search.outcome.point.residual,
+            "violation": jnp.where(search.safe, 0, jnp.where(backs_up, of_backup, own)),
+            "multipliers": search.multipliers,
+        }
+        return found, (search, backs_up), fields
+
+    def fields(self, plan: Plan) -> dict[str, Any]:
+        """Those of the solution that follow from its plan."""
+        u = plan.inputs[0]
+        value, modified = ((u - self.u) ** 2).sum(), (u != self.u).any()
+        return {"x": u, "value": value, "modified": modified, "plan": plan}
+
+
+class _FilterSQP(SQP):
+    solution = FilterSolution
+
+    def differentiate(self, problem: Any, found: Any, state: Any) -> dict[str, Any]:
+        """Chooses the plan. The backup plan has the derivative of its rollout."""
+        (search, backs_up), valid = state, is_valid(found.status)
+        given = problem.x0, problem.u
+        given = optax.tree.where(valid, given, stop_gradient(given))
+        problem = eqx.tree_at(lambda p: (p.x0, p.u), problem.pin(search.pinned), given)
+        solved = super().differentiate(problem, search.found, search.outcome)
+        plan = problem.plan(solved["x"])
+        plan = plan._replace(
+            states=jnp.where(search.safe, plan.states, found.plan.states)
+        )
+        plan = optax.tree.where(backs_up, problem.backup(), plan)
+        return problem.fields(plan) | {"multipliers": solved["multipliers"]}

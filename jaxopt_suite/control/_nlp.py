@@ -6,29 +6,29 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jax.flatten_util import ravel_pytree
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int, PyTree
 
 from jaxopt_suite import qp
-from jaxopt_suite._core import Solution, checks, detached, refuse_derivative
-from jaxopt_suite.control import _arguments, _dense, _solve, _sqp
-from jaxopt_suite.control._model import Model
-from jaxopt_suite.control._step import convexify
+from jaxopt_suite._core import Objective, Solution, checks, detached, settings, solve
+from jaxopt_suite.control import _arguments, _dense
+from jaxopt_suite.control._sqp._method import convexify, subproblem
+from jaxopt_suite.control._sqp._model import Model
+from jaxopt_suite.control._sqp._solver import SQP, warm_multipliers
 
 
 class NLPSolution(Solution):
-    """A `Solution` with multipliers, for which `f + y'eq + z'ineq + z_box'x` is flat.
+    """A `Solution` with multipliers, at which the Lagrangian is stationary.
 
-    `residual` is the largest of the violation, the Lagrangian's gradient, and each
-    multiplier times its slack.
+    That is `f + y'eq + z'ineq + z_box'x`. `residual` is the largest of the violation,
+    the Lagrangian's gradient, and each multiplier times its slack.
 
     Attributes:
         y: The multipliers of the equalities, flattened in the order of their leaves.
         z: Those of the inequalities, likewise.
         z_box: Those of the bounds, shaped like x: positive at `ub`, negative at `lb`.
-        violation: How far each constraint is broken, or 0 within the tolerance, as a
-            `qp.Violation` of flat vectors. It has no derivative.
+        violation: How far each constraint is violated, or 0 within the tolerance, as
+            a `qp.Violation` of flat vectors. It has no derivative.
         qp_steps: The steps of all the QPs together.
     """
 
@@ -61,9 +61,9 @@ def solve_nlp(
 
     Minimizes `f(x)` subject to `eq_fn(x) = 0`, `ineq_fn(x) <= 0` and `lb <= x <= ub` by
     sequential quadratic programming, with exact Hessians, a line search on the l1 merit
-    function and a second-order correction. Each QP may break its constraints at a
-    price, as in "Deep FlexQP: Accelerated Nonlinear Programming via Deep Unfolding", so
-    an infeasible linearization never stops it.
+    function and a second-order correction. Each QP may violate its constraints at a
+    penalty, as in "Deep FlexQP: Accelerated Nonlinear Programming via Deep Unfolding",
+    so an infeasible linearization never stops it.
 
     The variables and the rows may have any units. `SOLVED` means that the first-order
     conditions hold entry by entry, a Newton step is within the tolerance, and no
@@ -75,7 +75,7 @@ def solve_nlp(
 
     Args:
         f: The objective, called as `f(x, *args)`.
-        x0: The start, a pytree of arrays. It need not be feasible.
+        x0: The start, a pytree or an Equinox model. It need not be feasible.
         eq_fn: Returns a pytree of arrays that must be 0. Called like `f`.
         ineq_fn: Returns a pytree of arrays that must not be positive.
         lb: Lower bounds: one number for all, or a pytree like `x0` whose leaves
@@ -110,16 +110,8 @@ def solve_nlp(
         >>> print(found.success, f"{found.x['a']:.2f} {found.x['b']:.2f}")
         True -1.00 -1.00
     """
-    problem, dtype = _checked(f, x0, eq_fn, ineq_fn, lb, ub, args, init)
-    if policy is not None:
-        checks.instance("policy", policy, qp.DeepFlexQP, "a qp.DeepFlexQP")
-    return _solve_nlp(
-        problem,
-        policy,
-        *_solve.tolerances(rtol, atol, dtype),
-        max_qp_steps=checks.count("max_qp_steps", max_qp_steps, 1),
-        **checks.loop_options(max_steps, history, progress),
-    )
+    problem = _Program(f, x0, args, eq_fn, ineq_fn, lb, ub, policy, max_qp_steps)
+    return solve(_DenseSQP(rtol, atol), problem, init, max_steps, history, progress)
 
 
 def nlp_subproblem(
@@ -161,28 +153,71 @@ def nlp_subproblem(
         >>> print(problem["A"], problem["b"], qp.solve_qp(**problem).success)
         [[1. 1.]] [1.] True
     """
-    problem, dtype = _checked(f, x0, eq_fn, ineq_fn, lb, ub, args, init)
-    return _subproblem(problem, *_solve.tolerances(None, None, dtype))
+    if init is not None:
+        checks.instance("init", init, NLPSolution, "an earlier NLPSolution")
+    return _first_qp(_Program(f, x0, args, eq_fn, ineq_fn, lb, ub), init)
 
 
-class _Problem(eqx.Module):
-    fns: tuple[Any, Any, Any]
-    x0: Any
-    bounds: tuple[Any, Any] | None
-    args: tuple[Any, ...]
-    init: Any
+@eqx.filter_jit
+def _first_qp(problem: "_Program", init: NLPSolution | None) -> dict[str, Any]:
+    def build() -> dict[str, Any]:
+        method = settings.in_dtype(SQP(None, None), problem.dtype)
+        setup = method.prepare(*problem.start(init))
+        model, state = setup.model, method.init(setup, None, None)
+        at = model, state.scales, state.point
+        quadratic, _, _ = convexify(*at, state.search.damping)
+        task = subproblem(*at, state.search, method.rtol)
+        return _dense.qp_arguments(quadratic, task, model.by_kind)
+
+    return detached(build, looped=True, refusal="nlp_subproblem has no derivative.")
 
 
-def _checked(
-    f: Any, x0: Any, eq_fn: Any, ineq_fn: Any, lb: Any, ub: Any, args: Any, init: Any
-) -> tuple[_Problem, Any]:
-    _arguments.functions({"f": f}, {"eq_fn": eq_fn, "ineq_fn": ineq_fn})
-    x0 = jax.tree.map(lambda x: checks.real_array("x0", x), x0)
-    leaves, structure = jax.tree.flatten(x0)
-    if not sum(x.size for x in leaves):
-        raise ValueError(f"x0 must hold a number, got {structure} with none.")
+class _DenseSQP(SQP):
+    name, solution, resumes = "solve_nlp", NLPSolution, NLPSolution
 
-    def bound(name: str, value: Any, fill: float) -> list[Array]:
+
+class _Program(Objective):
+    """The arguments of `solve_nlp`. A bound is a list with an array for each leaf."""
+
+    eq_fn: Any
+    ineq_fn: Any
+    bounds: tuple[list[Array], list[Array]] | None
+    policy: qp.DeepFlexQP | None
+    max_qp_steps: int
+
+    def __init__(
+        self,
+        f: Any,
+        x0: Any,
+        args: Any,
+        eq_fn: Any,
+        ineq_fn: Any,
+        lb: Any,
+        ub: Any,
+        policy: Any = None,
+        max_qp_steps: Any = 1,
+    ) -> None:
+        super().__init__(f, x0, args)
+        # Python numbers and integers follow the dtype of `args`.
+        floats = filter(eqx.is_inexact_array, jax.tree.leaves(x0))
+        if all(getattr(leaf, "weak_type", False) for leaf in floats):
+            data = filter(eqx.is_array, jax.tree.leaves(self.args))
+            self.unknowns, _ = checks.parameters("x0", x0, checks.float_dtype(*data))
+        self.eq_fn = checks.optional_function("eq_fn", eq_fn)
+        self.ineq_fn = checks.optional_function("ineq_fn", ineq_fn)
+        self.bounds = None
+        if lb is not None or ub is not None:
+            self.bounds = (
+                self._bound("lb", lb, -jnp.inf),
+                self._bound("ub", ub, jnp.inf),
+            )
+        if policy is not None:
+            checks.instance("policy", policy, qp.DeepFlexQP, "a qp.DeepFlexQP")
+        self.policy = policy
+        self.max_qp_steps = checks.count("max_qp_steps", max_qp_steps, 1)
+
+    def _bound(self, name: str, value: Any, fill: float) -> list[Array]:
+        leaves, structure = jax.tree.flatten(self.unknowns, is_leaf=lambda x: x is None)
         given = [value] * len(leaves)
         if structure.num_nodes > 1 and jax.tree.structure(value).num_nodes > 1:
             try:
@@ -192,104 +227,39 @@ def _checked(
                     f"{name} must be a number or have the structure {structure} of x0, "
                     f"got {jax.tree.structure(value)}."
                 ) from None
-        pairs = zip(given, leaves, strict=True)
-        return [_arguments.bound(name, x, like.shape, fill) for x, like in pairs]
+        return [
+            _arguments.bound(name, x, leaf.shape, fill)
+            for x, leaf in zip(given, leaves, strict=True)
+            if leaf is not None
+        ]
 
-    bounds = None
-    if lb is not None or ub is not None:
-        bounds = bound("lb", lb, -jnp.inf), bound("ub", ub, jnp.inf)
-    if init is not None:
-        checks.instance("init", init, NLPSolution, "an earlier result of solve_nlp")
-        wanted, found = (jax.tree.map(jnp.shape, x) for x in (x0, init.x))
-        if jax.tree.flatten(wanted) != jax.tree.flatten(found):
-            raise ValueError(f"init.x must have x0's shapes {wanted}, got {found}.")
-        init = init.x, init.y, init.z, init.z_box, init.status
-    args = checks.arguments(args)
-    data = filter(eqx.is_array, jax.tree.leaves(args))
-    floats = [x for x in leaves if jnp.issubdtype(x.dtype, jnp.floating)]
-    typed = [x for x in floats if not getattr(x, "weak_type", False)]
-    dtype = checks.float_dtype(*(typed or data))
-    return _Problem((f, eq_fn, ineq_fn), x0, bounds, args, init), dtype
+    def _flat(self, tree: Any) -> Array:
+        pairs = zip(jax.tree.leaves(tree), jax.tree.leaves(self.unknowns), strict=True)
+        parts = [jnp.broadcast_to(x, leaf.shape).ravel() for x, leaf in pairs]
+        return jnp.concatenate(parts, dtype=self.dtype)
 
+    def _evaluate(self, x: Array) -> tuple[Array, Array, Array]:
+        point, given = self.whole(x), (self.args, self.dtype)
+        return (
+            _arguments.shaped_fn("f", self.f, *given)(point),
+            _arguments.rows_fn("eq_fn", self.eq_fn, *given)(point),
+            _arguments.rows_fn("ineq_fn", self.ineq_fn, *given)(point),
+        )
 
-def _prepare(
-    problem: _Problem, dtype: Any, **qp_options: Any
-) -> tuple[Model, Array, Array, list[int], Callable[[Array], Any]]:
-    """Returns the model, the start, where the blocks of rows end, and x's shape."""
+    def model(self) -> Model:
+        bounds: Any = self.bounds and tuple(map(self._flat, self.bounds))
+        options = {"max_steps": self.max_qp_steps, "policy": self.policy}
+        return _dense.dense_model(
+            self._evaluate, self.x0, bounds, self.as_tree, **options
+        )
 
-    def flat(tree: Any) -> Array:
-        pairs = zip(jax.tree.leaves(tree), jax.tree.leaves(problem.x0), strict=True)
-        parts = [jnp.broadcast_to(x, like.shape).ravel() for x, like in pairs]
-        return jnp.concatenate(parts, dtype=dtype)
-
-    x, unravel = ravel_pytree(jax.tree.map(lambda x: jnp.asarray(x, dtype), problem.x0))
-    f, eq_fn, ineq_fn = problem.fns
-    fns = (
-        _arguments.shaped_fn("f", f, problem.args, dtype),
-        _arguments.rows_fn("eq_fn", eq_fn, problem.args, dtype),
-        _arguments.rows_fn("ineq_fn", ineq_fn, problem.args, dtype),
-    )
-    model, ends = _dense.dense_model(
-        lambda x: tuple(fn(unravel(x)) for fn in fns),
-        x,
-        problem.bounds and (flat(problem.bounds[0]), flat(problem.bounds[1])),
-        **qp_options,
-    )
-    if problem.init is None:
-        return model, x, jnp.zeros_like(model.lower), ends, unravel
-    x, y, z, z_box, status = problem.init
-    checks.shape("init.y", y, ends[0], because="to match eq_fn")
-    checks.shape("init.z", z, ends[1] - ends[0], because="to match ineq_fn")
-    y = jnp.concatenate([y, z, flat(z_box)], dtype=dtype)[: len(model.lower)]
-    return model, flat(x), _sqp.warm_multipliers(model, y, status), ends, unravel
-
-
-@eqx.filter_jit
-def _solve_nlp(
-    problem: _Problem,
-    policy: qp.DeepFlexQP | None,
-    rtol: Array,
-    atol: Array,
-    *,
-    max_qp_steps: int,
-    **options: Any,
-) -> NLPSolution:
-    model, x, y, ends, unravel = _prepare(
-        problem, rtol.dtype, max_steps=max_qp_steps, policy=policy
-    )
-    found, result = _solve.solve(model, x, y, rtol, atol, name="solve_nlp", **options)
-
-    def by_block(rows: Array) -> tuple[Array, Array, Array]:
-        eq, ineq, box = jnp.split(rows, ends)
-        return eq, ineq, box if len(box) else jnp.zeros_like(x)
-
-    y, z, z_box = by_block(result.y)
-    return NLPSolution(
-        unravel(found.x),
-        found.value,
-        found.status,
-        found.steps,
-        found.residual,
-        found.history,
-        y,
-        z,
-        unravel(z_box),
-        qp.Violation(*by_block(result.violation)),
-        result.qp_steps,
-    )
-
-
-@eqx.filter_jit
-def _subproblem(problem: _Problem, rtol: Array, atol: Array) -> dict[str, Any]:
-    model, x, y, ends, _ = _prepare(problem, rtol.dtype)
-
-    def build() -> dict[str, Any]:
-        state, _ = _sqp.start(model, x, y, rtol, atol)
-        point, search = state.point, state.search
-        quadratic, *_ = convexify(model, state.scales, point, search.damping)
-        vectors = model.lower - point.rows, model.upper - point.rows, search.penalty
-        return _dense.qp_arguments(quadratic, vectors, ends)
-
-    data = model.evaluate(x), model.lower, model.upper
-    found = detached(build, looped=True), data
-    return refuse_derivative(found, "nlp_subproblem has no derivative.")[0]
+    def start(self, init: Any) -> tuple["_Program", Any]:
+        if init is None:
+            return self, (self.x0, None)
+        x = self.vector("init.x", init.x)
+        _, eq, ineq = jax.eval_shape(self._evaluate, x)
+        checks.shape("init.y", init.y, eq.size, because="to match eq_fn")
+        checks.shape("init.z", init.z, ineq.size, because="to match ineq_fn")
+        box = [self._flat(init.z_box)] if self.bounds else []
+        y = jnp.concatenate([init.y, init.z, *box], dtype=self.dtype)
+        return self, (x, warm_multipliers(y, init.status))

@@ -1,18 +1,34 @@
 """`solve_ocp` and `shift_plan`."""
 
 import dataclasses
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
-from jaxtyping import Array, Int
+from jaxtyping import Array, Float, Int
 
-from jaxopt_suite._core import Solution, checks
-from jaxopt_suite.control import _arguments, _plans, _solve, _stage_qp, _stages
-from jaxopt_suite.control._plans import Function, Plan
-from jaxopt_suite.control._stages import Rows
+from jaxopt_suite._core import Problem, Solution, checks, scan, solve
+from jaxopt_suite.control import _arguments, _stage_qp, _stages
+from jaxopt_suite.control._sqp._model import Model
+from jaxopt_suite.control._sqp._solver import SQP, warm_multipliers
+from jaxopt_suite.control._stages import Functions, Layout, Rows
+
+Function = Callable[..., Any]
+MATCH = "to match this problem"
+
+
+class Plan(NamedTuple):
+    """A trajectory over T steps.
+
+    Attributes:
+        states: (T + 1, states), from the initial state on.
+        inputs: (T, inputs).
+    """
+
+    states: Float[Array, "*batch stages states"]
+    inputs: Float[Array, "*batch steps inputs"]
 
 
 class OCPSolution(Solution):
@@ -22,8 +38,8 @@ class OCPSolution(Solution):
         multipliers: A named tuple with those of each kind of constraint: `dynamics`
             (T, states), which are the costates, `ineq` and `state_ineq` (T, rows),
             `terminal_ineq`, `terminal_eq`, and `box` (T, inputs).
-        violation: How far each constraint is broken, or 0 within the tolerance, in the
-            same form. It has no derivative.
+        violation: How far each constraint is violated, or 0 within the tolerance, in
+            the same form. It has no derivative.
         qp_steps: The steps of all the QPs together.
     """
 
@@ -110,15 +126,16 @@ def solve_ocp(
         >>> print(found.success, *(f"{x:.2f}" for x in found.x.states[:, 0]))
         True 0.00 0.50 1.00 1.50 2.00
     """
+    checks.function("cost_fn", cost_fn)
     fns = {
+        "dynamics_fn": dynamics_fn,
+        "cost_fn": cost_fn,
         "terminal_cost_fn": terminal_cost_fn,
         "ineq_fn": ineq_fn,
         "state_ineq_fn": state_ineq_fn,
         "terminal_ineq_fn": terminal_ineq_fn,
         "terminal_eq_fn": terminal_eq_fn,
     }
-    required = {"dynamics_fn": dynamics_fn, "cost_fn": cost_fn}
-    _arguments.functions(required, fns)
     x0, inputs = _arguments.vector("x0", x0), checks.real_array("inputs", inputs)
     checks.shape("inputs", inputs, "T", "inputs")
     if inputs.size == 0:
@@ -127,58 +144,8 @@ def solve_ocp(
         states = checks.real_array("states", states)
         because = "to match inputs and x0"
         checks.shape("states", states, len(inputs) + 1, len(x0), because=because)
-    if init is not None:
-        checks.instance("init", init, OCPSolution, "an earlier result of solve_ocp")
-    return _solve_ocp(
-        _stage_qp.solve,
-        required | fns,
-        checks.arguments(args),
-        x0,
-        states,
-        inputs,
-        _arguments.input_bounds(lb, ub, inputs.shape),
-        init and (init.x, init.multipliers, init.status),
-        *_solve.tolerances(rtol, atol, checks.float_dtype(x0, inputs)),
-        **checks.loop_options(max_steps, history, progress),
-    )
-
-
-@eqx.filter_jit
-def _solve_ocp(
-    solve_fn: Function,
-    given: dict[str, Any],
-    args: tuple[Any, ...],
-    x0: Array,
-    states: Array | None,
-    inputs: Array,
-    bounds: tuple[Array, Array] | None,
-    init: Any,
-    rtol: Array,
-    atol: Array,
-    **options: Any,
-) -> OCPSolution:
-    x0, inputs = x0.astype(rtol.dtype), inputs.astype(rtol.dtype)
-    fns = _plans.bind(given, args, x0)
-    model, layout, y = _plans.prepare(fns, x0, inputs, bounds, init, solve_fn)
-    guess = inputs
-    if init is not None:
-        states, guess = init[0]
-    if states is None:
-        inside = jnp.clip(inputs, *_plans.full_bounds(bounds, inputs.shape, x0.dtype))
-        states = _plans.rollout(fns, x0, lambda x, t: inside[t], len(inputs)).states
-    x = _stages.pack(states, guess).astype(x0.dtype)
-    found, result = _solve.solve(model, x, y, rtol, atol, name="solve_ocp", **options)
-    return OCPSolution(
-        Plan(*_stages.unpack(layout, x0, found.x)),
-        found.value,
-        found.status,
-        found.steps,
-        found.residual,
-        found.history,
-        layout.unflatten(result.y),
-        layout.unflatten(result.violation),
-        result.qp_steps,
-    )
+    problem = ControlProblem(fns, args, x0, inputs, len(inputs), lb, ub, states)
+    return solve(_StageSQP(rtol, atol), problem, init, max_steps, history, progress)
 
 
 def shift_plan(solution: OCPSolution) -> OCPSolution:
@@ -206,7 +173,149 @@ def shift_plan(solution: OCPSolution) -> OCPSolution:
     checks.shape("solution.x.inputs", solution.x.inputs, "T", "inputs", because=because)
     return dataclasses.replace(
         solution,
-        x=jax.tree.map(_plans.shifted, solution.x),
-        multipliers=_plans.shifted_rows(solution.multipliers),
-        violation=_plans.shifted_rows(solution.violation),
+        x=jax.tree.map(shifted, solution.x),
+        multipliers=shifted_rows(solution.multipliers),
+        violation=shifted_rows(solution.violation),
     )
+
+
+def shifted(x: Array) -> Array:
+    """Drops the first stage and repeats the last."""
+    return jnp.concatenate([x[1:], x[-1:]])
+
+
+def shifted_rows(rows: Rows) -> Rows:
+    """Shifts all but the terminal rows."""
+    return Rows(*(shifted(x) if x.ndim == 2 else x for x in rows))
+
+
+class _StageSQP(SQP):
+    name, solution, resumes = "solve_ocp", OCPSolution, OCPSolution
+
+
+class ControlProblem(Problem):
+    """The arguments of `solve_ocp`, on which `safety_filter` builds.
+
+    Attributes:
+        fns: The user's functions, by the names of their arguments.
+        u: The guess of the inputs, or the one that a filter is asked for.
+        states: The guess of the states, if any.
+        solve_fn: Solves a step's QP.
+    """
+
+    fns: dict[str, Any]
+    args: tuple[Any, ...]
+    x0: Array
+    u: Array
+    states: Array | None
+    horizon: int
+    bounds: tuple[Array, Array] | None
+    solve_fn: Function
+
+    def __init__(
+        self,
+        fns: Any,
+        args: Any,
+        x0: Array,
+        u: Array,
+        horizon: int,
+        lb: Any,
+        ub: Any,
+        states: Array | None = None,
+    ) -> None:
+        checks.function("dynamics_fn", fns["dynamics_fn"])
+        self.fns = {
+            name: checks.optional_function(name, fn) for name, fn in fns.items()
+        }
+        self.args, self.horizon, self.states = checks.arguments(args), horizon, states
+        self.x0, self.u = (jnp.asarray(a, checks.float_dtype(x0, u)) for a in (x0, u))
+        self.bounds, self.solve_fn = None, _stage_qp.solve
+        if lb is not None or ub is not None:
+            self.bounds = (
+                _arguments.bound("lb", lb, self.shape, -jnp.inf),
+                _arguments.bound("ub", ub, self.shape, jnp.inf),
+            )
+
+    @property
+    def dtype(self) -> Any:
+        return self.x0.dtype
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """That of a plan's inputs."""
+        return self.horizon, self.u.shape[-1]
+
+    def input_bounds(self) -> tuple[Array, Array]:
+        """Returns the bounds of every input."""
+        lb, ub = (
+            jnp.asarray(x, self.dtype) for x in self.bounds or (-jnp.inf, jnp.inf)
+        )
+        return jnp.broadcast_to(lb, self.shape), jnp.broadcast_to(ub, self.shape)
+
+    def shaped_fn(self, name: str, *shape: int) -> Function:
+        """Binds `args` to a function that returns one array."""
+        fn = self.fns.get(name)
+        return _arguments.shaped_fn(name, fn, self.args, self.dtype, *shape)
+
+    def functions(self) -> Functions:
+        """Binds `args` to all the functions."""
+
+        def rows(name: str) -> Function:
+            return _arguments.rows_fn(name, self.fns[name], self.args, self.dtype)
+
+        return Functions(
+            dynamics=self.shaped_fn("dynamics_fn", len(self.x0)),
+            cost=self.shaped_fn("cost_fn"),
+            ineq=rows("ineq_fn"),
+            state_ineq=rows("state_ineq_fn"),
+            terminal_cost=self.shaped_fn("terminal_cost_fn"),
+            terminal_ineq=rows("terminal_ineq_fn"),
+            terminal_eq=rows("terminal_eq_fn"),
+        )
+
+    def layout(self) -> Layout:
+        """Counts the rows."""
+        box = self.bounds is not None
+        return _stages.layout_of(self.functions(), self.x0, self.shape, box=box)
+
+    def model(self) -> Model:
+        """Returns the problem as the SQP sees it."""
+        given = self.functions(), self.layout(), self.x0, self.input_bounds()
+        return _stages.stage_model(*given, self.solve_fn)
+
+    def rollout(self, input_fn: Function) -> Plan:
+        """Returns the plan that `input_fn(x, t)` leads to."""
+        dynamics_fn = self.shaped_fn("dynamics_fn", len(self.x0))
+
+        def step(x: Array, t: Array) -> tuple[Array, Plan]:
+            u = input_fn(x, t)
+            following = dynamics_fn(x, u, t)
+            return following, Plan(following, u)
+
+        _, plan = scan(step, self.x0, jnp.arange(self.horizon, dtype=jnp.int32))
+        return Plan(jnp.concatenate([self.x0[None], plan.states]), plan.inputs)
+
+    def multipliers(self, name: str, rows: Rows, status: Array) -> Array:
+        """Checks an earlier solve's multipliers, and returns those to start from."""
+        layout = self.layout()
+        for kind, y, shape in zip(Rows._fields, rows, layout.shapes, strict=True):
+            checks.shape(f"{name}.multipliers.{kind}", y, *shape, because=MATCH)
+        return warm_multipliers(layout.flatten(rows, 0, self.dtype), status)
+
+    def start(self, init: Any) -> tuple[Self, Any]:
+        if init is not None:
+            checks.shape("init.x.inputs", init.x.inputs, *self.shape, because=MATCH)
+            checks.shape(
+                "init.x.states", init.x.states, "T + 1", len(self.x0), because=MATCH
+            )
+            y = self.multipliers("init", init.multipliers, init.status)
+            return self, (_stages.pack(*init.x), y)
+        states = self.states
+        if states is None:
+            inside = jnp.clip(self.u, *self.input_bounds())
+            states = self.rollout(lambda x, t: inside[t]).states
+        return self, (_stages.pack(states.astype(self.dtype), self.u), None)
+
+    def whole(self, x: Array) -> Any:
+        states, inputs = jnp.split(x.reshape(self.horizon + 1, -1), [len(self.x0)], 1)
+        return Plan(states.at[0].set(self.x0), inputs[:-1])

@@ -17,14 +17,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxopt_suite._numerics import (
+from jaxopt_suite._numerics import matmul
+from jaxopt_suite.control._riccati import (
     factor_riccati,
-    matmul,
     solve_riccati,
     times,
     transposed_times,
 )
-from jaxopt_suite.control._model import Model, Quadratic, slope_fn
+from jaxopt_suite.control._sqp._model import Model, Quadratic, lagrangian_grad
 
 
 class Stages(Quadratic):
@@ -44,37 +44,36 @@ class Stages(Quadratic):
         """Returns the rows of the dynamics and of the stages."""
         count, states, _ = self.dynamics.shape
         of_dynamics, of_stages = jnp.split(y, [count * states])
-        return of_dynamics.reshape(count, states), of_stages.reshape(
-            self.local.shape[:2]
-        )
+        of_stages = of_stages.reshape(self.local.shape[:2])
+        return of_dynamics.reshape(count, states), of_stages
 
     def defects(self, z: Array) -> Array:
         """The linear part of the defects."""
         following = z[1:, : self.dynamics.shape[1]]
         return times(self.dynamics, z[:-1]) + self.link * following
 
-    def forces(self, costates: Array, y: Array) -> Array:
+    def stage_vjp(self, costates: Array, y: Array) -> Array:
         """J' y, by stage."""
         _, states, size = self.dynamics.shape
-        pushed = jnp.pad(transposed_times(self.dynamics, costates), ((0, 1), (0, 0)))
+        own = jnp.pad(transposed_times(self.dynamics, costates), ((0, 1), (0, 0)))
         linked = jnp.pad(self.link * costates, ((1, 0), (0, size - states)))
-        return pushed + linked + transposed_times(self.local, y)
+        return own + linked + transposed_times(self.local, y)
 
     def weighted(self, weights: Array) -> Array:
         """The Hessians with the stages' rows added."""
         return self.hessian + matmul(self.local.mT * weights[:, None], self.local)
 
-    def curve(self, d: Array) -> Array:
+    def hvp(self, d: Array) -> Array:
         return times(self.hessian, self.by_stage(d)).ravel()
 
-    def rows(self, d: Array) -> Array:
+    def jvp(self, d: Array) -> Array:
         z = self.by_stage(d)
         return jnp.concatenate([self.defects(z).ravel(), times(self.local, z).ravel()])
 
-    def columns(self, y: Array) -> Array:
-        return self.forces(*self.split(y)).ravel()
+    def vjp(self, y: Array) -> Array:
+        return self.stage_vjp(*self.split(y)).ravel()
 
-    def stiffened(self, shift: Array, weights: Array) -> Self:
+    def regularized(self, shift: Array, weights: Array) -> Self:
         added = jax.vmap(jnp.diag)(self.by_stage(shift))
         hessian = self.weighted(self.split(weights)[1]) + added
         return dataclasses.replace(self, hessian=hessian)
@@ -86,9 +85,9 @@ class Stages(Quadratic):
         factors = factor_riccati(self.hessian, self.dynamics)
         return factors, factors.definite
 
-    def solve(self, factors: Any, slope: Array, offsets: Array) -> tuple[Array, Array]:
+    def solve(self, factors: Any, g: Array, offsets: Array) -> tuple[Array, Array]:
         defects, others = self.split(offsets)
-        d, costates = solve_riccati(factors, self.by_stage(slope), defects)
+        d, costates = solve_riccati(factors, self.by_stage(g), defects)
         return d.ravel(), jnp.pad(costates.ravel(), (0, others.size))
 
     def pooled_matrices(self, used: Array) -> tuple[Array, Array]:
@@ -161,19 +160,14 @@ class Layout(NamedTuple):
 
     @property
     def own(self) -> int:
-        """The room for a stage's own rows."""
+        """The most rows of its own that a stage has."""
         return max(self.ineq, self.terminal_ineq + self.terminal_eq)
 
     @property
-    def shapes(self) -> tuple[tuple[int, ...], ...]:
+    def shapes(self) -> list[tuple[int, ...]]:
         """Those of the fields of `Rows`."""
-        T = self.horizon
-        return (
-            *((T, x) for x in (self.states, self.ineq, self.state_ineq)),
-            (self.terminal_ineq,),
-            (self.terminal_eq,),
-            (T, self.inputs),
-        )
+        *places, _ = self._indices()[0]
+        return [*(at.shape for at in places), (self.horizon, self.inputs)]
 
     def _indices(self) -> tuple[list[np.ndarray], int]:
         """For each field of `Rows`, where its entries lie; and the number of rows."""
@@ -209,19 +203,22 @@ class Layout(NamedTuple):
         rows = Rows(*(flat[at] for at in self._indices()[0]))
         if self.box:
             return rows
-        return rows._replace(box=jnp.zeros(self.shapes[-1], flat.dtype))
+        return rows._replace(box=jnp.zeros((self.horizon, self.inputs), flat.dtype))
 
 
-def layout_of(fns: Functions, x0: Array, inputs: Array, *, box: bool) -> Layout:
-    """Counts the rows."""
+def layout_of(
+    fns: Functions, x0: Array, shape: tuple[int, int], *, box: bool
+) -> Layout:
+    """Counts the rows, for inputs of a shape."""
 
     def rows(x: Array, u: Array) -> tuple[Array, ...]:
         t = jnp.int32(0)
         terminal = fns.terminal_ineq(x), fns.terminal_eq(x)
         return fns.ineq(x, u, t), fns.state_ineq(x, t), *terminal
 
-    horizon, size = inputs.shape
-    path, state, last, equal = (x.size for x in jax.eval_shape(rows, x0, inputs[0]))
+    horizon, size = shape
+    u = jax.ShapeDtypeStruct((size,), x0.dtype)
+    path, state, last, equal = (x.size for x in jax.eval_shape(rows, x0, u))
     return Layout(horizon, len(x0), size, path, state, last, equal, size * box)
 
 
@@ -230,11 +227,14 @@ def pack(states: Array, inputs: Array) -> Array:
     return jnp.hstack([states, jnp.pad(inputs, ((0, 1), (0, 0)))]).ravel()
 
 
-def unpack(layout: Layout, x0: Array, flat: Array) -> tuple[Array, Array]:
-    """Returns the states, from x0 on, and the inputs."""
-    z = flat.reshape(layout.horizon + 1, -1)
-    states = jnp.concatenate([x0[None], z[1:, : layout.states]])
-    return states, z[:-1, layout.states :]
+def _by_kind(dynamics: Any, ineq: Any, eq: Any, box: Any) -> Rows:
+    return Rows(dynamics, ineq, ineq, ineq, eq, box)
+
+
+def _derivatives(fn: Any, z: Array, *weights: Array) -> tuple[Array, ...]:
+    """Returns the Lagrangian's Hessian, and the Jacobian of each output."""
+    hessian, jacobians = jax.jacfwd(lagrangian_grad(fn, *weights))(z)
+    return hessian, *jacobians
 
 
 def stage_model(
@@ -254,7 +254,7 @@ def stage_model(
 
     def stage(z: Array, t: Array) -> tuple[Array, Array, Array]:
         x, u = jnp.where(t == 0, x0, z[:states]), z[states:]
-        # No input can mend the first state, and its rows need not even be finite.
+        # No input can change the first state, and its rows need not even be finite.
         other = jnp.where(t == 0, jax.lax.stop_gradient(z[:states]), x)
         of_state = jnp.where(t == 0, 0, fns.state_ineq(other, jnp.maximum(t, 1)))
         rows = padded(fns.ineq(x, u, t), of_state, u)
@@ -278,24 +278,16 @@ def stage_model(
         rows = jnp.concatenate([defects.ravel(), rows.ravel(), last])
         return costs.sum() + cost, rows
 
-    def derivatives(fn: Any, z: Array, *multipliers: Array) -> tuple[Array, ...]:
-        """Returns the Lagrangian's Hessian, and the Jacobian of each output."""
-        hessian, jacobians = jax.jacfwd(slope_fn(fn, *multipliers))(z)
-        return hessian, *jacobians
-
     def expand(flat: Array, y: Array, weight: Array) -> Stages:
         z, costates = by_stage(flat), y[: T * states].reshape(T, states)
         local = y[T * states :].reshape(T + 1, (len(y) - T * states) // (T + 1))
         hessian, gradient, dynamics, rows = jax.vmap(
-            lambda z, t, *y: derivatives(lambda z: stage(z, t), z, weight, *y)
+            lambda z, t, *y: _derivatives(lambda z: stage(z, t), z, weight, *y)
         )(z[:-1], clock, costates, local[:-1])
-        hessian, gradient, rows = (
-            jnp.concatenate([a, b[None]])
-            for a, b in zip(
-                (hessian, gradient, rows),
-                derivatives(terminal, z[-1], weight, local[-1]),
-                strict=True,
-            )
+        hessian, gradient, rows = jax.tree.map(
+            lambda stages, last: jnp.concatenate([stages, last[None]]),
+            (hessian, gradient, rows),
+            _derivatives(terminal, z[-1], weight, local[-1]),
         )
         hessian = (hessian + hessian.mT) / 2
         return Stages(gradient.ravel(), hessian, dynamics, rows, -jnp.ones((), dtype))
@@ -308,10 +300,12 @@ def stage_model(
         evaluate,
         expand,
         solve_fn,
-        layout.flatten((0, -inf, -inf, -inf, 0, lb), -inf, dtype),
-        layout.flatten((0, 0, 0, 0, 0, ub), inf, dtype),
-        soft=layout.flatten((0, 1, 1, 1, 1, 0), 0, bool),
-        exact=layout.flatten((1, 0, 0, 0, 0, 0), 0, bool),
+        layout.unflatten,
+        lambda y: {"multipliers": layout.unflatten(y)},
+        lower=layout.flatten(_by_kind(0, -inf, 0, lb), -inf, dtype),
+        upper=layout.flatten(_by_kind(0, 0, 0, ub), inf, dtype),
+        soft=layout.flatten(_by_kind(False, True, True, False), False, bool),
+        exact=layout.flatten(_by_kind(True, False, False, False), False, bool),
         lb=pack(-free, lb),
         ub=pack(free, ub),
         unused=jnp.asarray(unused.ravel()),

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -253,3 +254,19 @@ def test_a_concave_cost_along_stiff_active_rows_does_not_creep_in_float32():
             best = np.r_[radius, lb[1:]]
             found = run(rng.uniform(lb, ub), -lack(best, 0))
             np.testing.assert_allclose(found.check().x, best, 1e-3)
+
+
+def test_an_unfiltered_model_may_be_the_start_and_a_bound():
+    model = eqx.nn.MLP(1, 1, 1, 0, key=jax.random.key(0))
+    ub = eqx.tree_at(lambda m: m.layers[0].bias, model, jnp.array([0.5]))
+    ub = eqx.tree_at(lambda m: m.layers[0].weight, ub, jnp.inf)
+
+    def loss(model):
+        t = jnp.array([[-1.0], [1.0]])
+        return ((jax.vmap(model)(t) - (2 * t + 1)) ** 2).sum()
+
+    found = control.solve_nlp(loss, model, ub=ub).check()
+    np.testing.assert_allclose(found.x(jnp.ones(1)), 2.5, 1e-4)
+    np.testing.assert_allclose(found.z_box.layers[0].bias, 2, 1e-3)
+    again = eqx.filter_eval_shape(control.solve_nlp, loss, model, ub=ub, init=found)
+    assert again.x.activation is model.activation

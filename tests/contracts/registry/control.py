@@ -23,8 +23,8 @@ def ball(x, centre, radius, scale):
 
 
 def on_ball(fn):
-    def call(x0, centre, radius, scale, f=distance, **settings):
-        return fn(f, x0, ineq_fn=ball, args=(centre, radius, scale), **settings)
+    def call(centre, radius, scale, **arguments):
+        return fn(args=(centre, radius, scale), **arguments)
 
     return call
 
@@ -43,12 +43,26 @@ def is_projection(data, found):
     return abs(found.x - data["radius"] * centre / np.linalg.norm(centre)).max() < 1e-3
 
 
-def drift(x, u, t):
+def drift(x, u, t, *_):
     return x + u + 0.1 * x**2
 
 
-def effort(x, u, t):
-    return x @ x + u @ u
+def effort(x, u, t, scale):
+    return scale * (x @ x + u @ u)
+
+
+def regulate(scale, **arguments):
+    return control.solve_ocp(args=(scale,), **arguments)
+
+
+def is_regulated(data, found):
+    """The last input is 0, and the first halves where the state would drift to."""
+    (x,), (u, last) = data["x0"], found.x.inputs[:, 0]
+    return max(abs(u + (x + 0.1 * x**2) / 2), abs(last)) < 1e-3
+
+
+def stops_at_wall(data, found):
+    return abs(drift(data["x0"], found.x, 0) - 1).max() < 1e-3
 
 
 def wall(x, t):
@@ -67,7 +81,7 @@ CASES = [
         name="control.solve_nlp",
         fn=on_ball(control.solve_nlp),
         data=ball_data,
-        static={"max_steps": 40},
+        static={"f": distance, "ineq_fn": ball, "max_steps": 40},
         wrong={
             "f": lambda x, *_: x,
             "eq_fn": 3,
@@ -87,18 +101,20 @@ CASES = [
         name="control.nlp_subproblem",
         fn=on_ball(control.nlp_subproblem),
         data=ball_data,
+        static={"f": distance, "ineq_fn": ball},
         integers=("centre",),
         wrong={"f": None, "ub": np.ones(2)},
         loss=lambda problem: problem["q"].sum(),
         wrt=(),
         exempt=NO_PADDING,
     ),
-    Function(
+    Solver(
         name="control.solve_ocp",
-        fn=control.solve_ocp,
+        fn=regulate,
         data=lambda rng: {
             "x0": rng.uniform(1, 2, 1),
             "inputs": rng.normal(size=(2, 1)),
+            "scale": np.array(1.0),
         },
         static={"dynamics_fn": drift, "cost_fn": effort},
         wrong={
@@ -106,17 +122,19 @@ CASES = [
             "inputs": np.ones(2),
             "states": np.ones((2, 1)),
             "ub": np.ones(3),
-            "dynamics_fn": lambda x, u, t: jnp.append(x, u),
-            "cost_fn": lambda x, u, t: x,
-            "state_ineq_fn": lambda x, t: x > 0,
+            "dynamics_fn": lambda x, u, t, _: jnp.append(x, u),
+            "cost_fn": lambda x, u, t, _: x,
+            "state_ineq_fn": lambda x, t, _: x > 0,
             "init": np.zeros(2),
         },
-        loss=lambda solution: solution.value,
+        loss=lambda solution: solution.value + (solution.x.inputs**3).sum(),
         wrt=("x0",),
+        is_optimal=is_regulated,
+        rescaled=lambda data, factor: data | {"scale": np.float32(factor)[...]},
         tolerance=1e-4,
         exempt=NO_PADDING,
     ),
-    Function(
+    Solver(
         name="control.safety_filter",
         fn=control.safety_filter,
         data=lambda rng: {"x0": rng.uniform(0, 1, 1), "wanted": rng.uniform(2, 3, 1)},
@@ -128,9 +146,15 @@ CASES = [
             "previous": np.zeros(2),
         },
         loss=lambda solution: solution.value,
-        wrt=("x0",),
+        wrt=("x0", "wanted"),
+        is_optimal=stops_at_wall,
         tolerance=1e-4,
-        exempt=NO_PADDING,
+        exempt=NO_PADDING
+        | {
+            "S2": "its objective is a distance between inputs, and has no scale",
+            "S7": "it starts from the plan of the time step before, and its two "
+            "searches have different objectives, so no one trace describes them",
+        },
     ),
     Function(
         name="control.shift_plan",

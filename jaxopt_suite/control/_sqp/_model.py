@@ -2,7 +2,7 @@
 
     minimize f(x)  subject to  lower <= c(x) <= upper
 
-x and c are flat. Bounds on x are rows of c too.
+x and c are flat. An entry of c is a row, and bounds on x are rows too.
 """
 
 import abc
@@ -46,19 +46,19 @@ class Quadratic(eqx.Module):
     staged: ClassVar[bool] = False  # whether it is a control problem's
 
     @abc.abstractmethod
-    def curve(self, d: Array) -> Array:
+    def hvp(self, d: Array) -> Array:
         """Returns H d."""
 
     @abc.abstractmethod
-    def rows(self, d: Array) -> Array:
+    def jvp(self, d: Array) -> Array:
         """Returns J d."""
 
     @abc.abstractmethod
-    def columns(self, y: Array) -> Array:
+    def vjp(self, y: Array) -> Array:
         """Returns J' y."""
 
     @abc.abstractmethod
-    def stiffened(self, shift: Array, weights: Array) -> Self:
+    def regularized(self, shift: Array, weights: Array) -> Self:
         """Adds `diag(shift) + J' diag(weights) J` to H."""
 
     @abc.abstractmethod
@@ -70,8 +70,8 @@ class Quadratic(eqx.Module):
         """Factors H where the `exact` rows allow a step, and says if it is definite."""
 
     @abc.abstractmethod
-    def solve(self, factors: Any, slope: Array, offsets: Array) -> tuple[Array, Array]:
-        """Solves `H d + J' y = -slope`, with `J d = -offsets` on the `exact` rows.
+    def solve(self, factors: Any, g: Array, offsets: Array) -> tuple[Array, Array]:
+        """Solves `H d + J' y = -g`, with `J d = -offsets` on the `exact` rows.
 
         Returns d and y, which is 0 on the other rows.
         """
@@ -85,7 +85,7 @@ class Quadratic(eqx.Module):
         return values
 
     def unpool(self, values: Array) -> Array:
-        """Gives each variable the value of its group."""
+        """Returns for each variable the value of its group."""
         return values
 
     def pool_rows(self, values: Array) -> Array:
@@ -93,7 +93,7 @@ class Quadratic(eqx.Module):
         return values
 
     def variation(self, x: Array) -> Array:
-        """Gives each variable the range of x within its group."""
+        """Returns for each variable the range of x within its group."""
         return jnp.zeros_like(x)
 
     def without_gradient(self) -> Self:
@@ -109,34 +109,90 @@ class Quadratic(eqx.Module):
         """Applies a function, which must keep 0, to the entries."""
         return jax.tree.map(fn, self)
 
+    @property
+    def absolute(self) -> Self:
+        """The magnitudes of the entries, whose products add up terms."""
+        return self.map_entries(abs)
+
+    @property
+    def squared(self) -> Self:
+        """The squares of the entries."""
+        return self.map_entries(jnp.square)
+
+
+class Trial(NamedTuple):
+    """A point with f and c."""
+
+    x: Array
+    value: Array
+    c: Array
+
+
+class Iterate(NamedTuple):
+    """A point with multipliers and derivatives too."""
+
+    x: Array
+    y: Array
+    value: Array
+    c: Array
+    quadratic: Quadratic
+
 
 class Model(NamedTuple):
     """A problem. Its functions close over the user's data."""
 
     evaluate: Callable[[Array], tuple[Array, Array]]  # x -> f, c
     expand: Callable[[Array, Array, Array], Quadratic]  # x, y, the weight of f in H
-    solve: Callable[..., tuple[Array, Array, Array]]  # a Quadratic and a Subproblem
-    lower: Array  # -> the step, the multipliers and the number of inner steps
+    solve: Callable[[Any, Subproblem], tuple[Array, Array, Array]]  # -> d, y, steps
+    by_kind: Callable[[Array], Any]  # a number for each row -> the user's form
+    multiplier_fields: Callable[[Array], dict[str, Any]]  # y -> those of the solution
+    lower: Array
     upper: Array
-    soft: Array  # the rows that a step may break at a price
+    soft: Array  # the rows that a step may violate at a penalty
     exact: Array  # the equalities that `solve` eliminates
     lb: Array  # of x, which is never evaluated outside its bounds
     ub: Array
     unused: Array  # the entries of x that nothing depends on
-    budget: int | None = None  # the steps after which `solve` may give up with no step
+    budget: int | None = None  # the steps after which `solve` may end with no step
+    any_point: Array | bool = False  # whether the first feasible iterate will do
+
+    @property
+    def equality(self) -> Array:
+        """Which rows are equalities."""
+        return self.lower == self.upper
+
+    def trial(self, x: Array) -> Trial:
+        """Evaluates the nearest point within the bounds."""
+        x = jnp.clip(x, self.lb, self.ub)
+        return Trial(x, *self.evaluate(x))
+
+    def gradient_fn(self, y: Array) -> Callable[[Array], Array]:
+        """Returns the Lagrangian's gradient as a function of x."""
+        return lambda x: lagrangian_grad(self.evaluate, 1, y)(x)[0]
+
+    def bound(self, y: Array) -> Array:
+        """The bound that each multiplier belongs to, by its sign."""
+        return jnp.where(y > 0, self.upper, self.lower)
+
+    def slacks(self, c: Array) -> tuple[Array, Array]:
+        """The distances to the upper bounds and to the lower ones."""
+        return self.upper - c, c - self.lower
+
+    def slack(self, c: Array, y: Array) -> Array:
+        """The slack that is complementary to each multiplier."""
+        return jnp.where(y == 0, 0, jnp.maximum(jnp.where(y > 0, *self.slacks(c)), 0))
+
+    def violation(self, c: Array) -> Array:
+        """How far each row lies outside its interval."""
+        return abs(c - jnp.clip(c, self.lower, self.upper))
 
 
-def slope_fn(fn: Callable[[Array], tuple[Array, ...]], *multipliers: Any) -> Any:
+def lagrangian_grad(fn: Callable[[Array], tuple[Array, ...]], *weights: Any) -> Any:
     """Returns `x -> (the Lagrangian's gradient, fn(x))`. Each output has a weight."""
 
     def lagrangian(x: Array) -> tuple[Array, tuple[Array, ...]]:
         outputs = fn(x)
-        pairs = zip(multipliers, outputs, strict=True)
-        return jnp.asarray(sum((y * rows).sum() for y, rows in pairs)), outputs
+        pairs = zip(weights, outputs, strict=True)
+        return jnp.asarray(sum((y * c).sum() for y, c in pairs)), outputs
 
     return jax.grad(lagrangian, has_aux=True)
-
-
-def violation(model: Model, rows: Array) -> Array:
-    """How far each row lies outside its interval."""
-    return abs(rows - jnp.clip(rows, model.lower, model.upper))

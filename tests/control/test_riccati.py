@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 import scipy.linalg
 
-from jaxopt_suite._numerics import factor_riccati, solve_riccati
+from jaxopt_suite.control._riccati import factor_riccati, solve_riccati
 
 
 @jax.jit

@@ -8,14 +8,15 @@ linear in T, and needs H to be definite only along the dynamics. It makes no LAP
 call, which would cost more than a stage's arithmetic.
 """
 
+import functools
 import math
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxopt_suite._kernels import vary_like
-from jaxopt_suite._numerics._linalg import matmul
+from jaxopt_suite._core import scan
+from jaxopt_suite._numerics import matmul
 
 # Up to this size of a stage, a fused sum of products beats a call to multiply matrices.
 _SMALL = 16
@@ -74,8 +75,8 @@ def factor_riccati(hessians: Array, dynamics: Array) -> Riccati:
         cost = matrix[:states, :states]
         return (cost + cost.T) / 2, matrix
 
-    last = vary_like(hessians[-1, :states, :states], dynamics)
-    _, swept = lax.scan(stage, last, (hessians[:-1], dynamics), reverse=True)
+    last = hessians[-1, :states, :states]
+    _, swept = scan(stage, last, (hessians[:-1], dynamics), reverse=True)
     gain, actuation = -swept[:, states:, :states], dynamics[..., states:]
     return Riccati(
         jnp.concatenate([swept[1:, :states, :states], last[None]]),
@@ -93,22 +94,20 @@ def solve_riccati(
     cost_to_go, gain, inverse, closed_loop, actuation = factors
     states = offsets.shape[1]
     of_x, of_u = gradients[:, :states], gradients[:-1, states:]
-    pushed = times(cost_to_go, offsets)
+    of_offsets = times(cost_to_go, offsets)
     source = of_x[:-1] + transposed_times(gain, of_u)
-    source += transposed_times(closed_loop, pushed)
-    _, slopes = lax.scan(
-        lambda slope, data: (data[1] + (data[0] * slope[:, None]).sum(0), slope),
-        vary_like(of_x[-1], source),
-        (closed_loop, source),
-        reverse=True,
-    )
-    feedforward = -times(inverse, of_u + transposed_times(actuation, pushed + slopes))
+    source += transposed_times(closed_loop, of_offsets)
+
+    def advance(v: Array, stage: tuple[Array, Array], axis: int) -> tuple[Array, Array]:
+        matrix, offset = stage
+        return (matrix * jnp.expand_dims(v, 1 - axis)).sum(axis) + offset, v
+
+    backward, forward = (functools.partial(advance, axis=axis) for axis in (0, 1))
+    _, slopes = scan(backward, of_x[-1], (closed_loop, source), reverse=True)
+    of_u += transposed_times(actuation, of_offsets + slopes)
+    feedforward = -times(inverse, of_u)
     drift = times(actuation, feedforward) + offsets
-    last, x = lax.scan(
-        lambda x, data: ((data[0] * x).sum(1) + data[1], x),
-        jnp.zeros_like(drift[0]),
-        (closed_loop, drift),
-    )
+    last, x = scan(forward, jnp.zeros_like(drift[0]), (closed_loop, drift))
     u = jnp.pad(times(gain, x) + feedforward, ((0, 1), (0, 0)))
     x = jnp.concatenate([x, last[None]])
     return jnp.hstack([x, u]), times(cost_to_go, x[1:]) + slopes

@@ -1,0 +1,401 @@
+"""The SQP as a `Method`: its scales, penalties, statuses and derivative.
+
+The penalties rise while the iterates settle at a point that is not feasible. A point
+that looks stationary gets the second-order test, which may name the next iterate.
+"""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from jaxopt_suite._core import (
+    FALSE,
+    ZERO,
+    Method,
+    Report,
+    Solution,
+    Status,
+    cond,
+    do_while,
+    envelope,
+    first_status,
+    implicit_root,
+    is_among,
+    is_valid,
+    per_device,
+    settings,
+    with_derivative_of,
+)
+from jaxopt_suite._numerics import finite_or_zero, largest
+from jaxopt_suite.control._sqp import _certificates
+from jaxopt_suite.control._sqp._certificates import Verdict, no_verdict
+from jaxopt_suite.control._sqp._local_model import local_model
+from jaxopt_suite.control._sqp._method import Move, Search, overshoot, sqp_step
+from jaxopt_suite.control._sqp._model import Iterate, Model, Quadratic, lagrangian_grad
+from jaxopt_suite.control._sqp._optimality import Point, Setup, has_multiplier, measure
+from jaxopt_suite.control._sqp._scaling import (
+    Scales,
+    block_max,
+    estimate_scales,
+    first_scales,
+    positive_or,
+    row_mean,
+    row_norms,
+)
+
+_PATIENCE = 6  # failed line searches in a row
+_MOST_NON_FINITE = 25  # steps in a row that lead to a NaN
+_RESCALE_EVERY = 4  # steps, after the first two
+_PENALTY_GROWTH = 10  # also the first penalty, over the multiplier that is expected
+_ALIKE = 100  # penalties within this factor of the largest are made equal to it
+_RAISES_BEFORE_PROOF = 2  # of the penalties, before a conflict is looked for
+# Fractions of the violation that a QP leaves. Above the first the iterates may be
+# settling. Above the others the penalty rises at once: before those raises, and after.
+_SETTLING, _EARLY_RAISE, _LATE_RAISE = 0.5, 0.95, 1.1
+
+
+class _Summary(NamedTuple):
+    """What a result needs of a point."""
+
+    x: Array
+    y: Array
+    value: Array
+    residual: Array
+    violation: Array
+    total: Array  # of the violation
+
+    @staticmethod
+    def of(p: Point) -> "_Summary":
+        return _Summary(p.x, p.y, p.value, p.residual, p.violation, p.violation.sum())
+
+
+class _State(NamedTuple):
+    point: Point
+    scales: Scales
+    search: Search
+    verdict: Verdict
+    least: _Summary  # the least-violating point
+    unbounded: Array = FALSE
+    raises: Array = ZERO  # of the penalties
+    count: Array = ZERO
+
+
+class Outcome(NamedTuple):
+    """The point that a solve returns, and what its derivative needs."""
+
+    point: _Summary
+    qp_steps: Array
+    active: Array
+    singular: Array  # whether rounding leaves the derivative of x open
+    row_tolerance: Array
+    dual_scale: Array  # the typical size of each entry of the Lagrangian's gradient
+    row_scale: Array
+    multiplier_scale: Array
+
+
+class SQP(Method):
+    """The method. A problem has a `model()`, and starts from an x and a y or None."""
+
+    looped = True
+
+    rtol: settings.Real = settings.rtol(lambda eps: 1e-8 if eps < 1e-10 else 1e-4)
+    atol: settings.Real = settings.atol()
+
+    def step(self, problem: Setup, state: _State) -> _State:
+        model, point, rtol, count = (
+            problem.model,
+            state.point,
+            self.rtol,
+            state.count + 1,
+        )
+        move = _move(problem, state)
+        remaining = _remaining_fraction(model, point, move)
+        conflict = (remaining > _SETTLING) & (state.raises >= _RAISES_BEFORE_PROOF)
+        iterate, of_rows = _expand(model, move, point.quadratic, conflict)
+        scales, penalty = cond(
+            (count <= 2) | (count % _RESCALE_EVERY == 0),
+            lambda: _rescale(model, state, iterate),
+            lambda: (state.scales, move.search.penalty),
+        )
+        moved = measure(problem, scales, iterate, penalty)
+        usable, relaxed = jnp.isfinite(moved.residual), moved.relaxed.any()
+        still = (abs(moved.x - point.x) <= 10 * moved.x_tolerance).all()
+
+        def tested() -> Verdict:
+            used = optax.tree.where(
+                relaxed, of_rows.without_gradient(), moved.quadratic
+            )
+            local = local_model(model, moved, used, scales.length)
+            return _certificates.second_order_test(local, state.verdict, penalty, rtol)
+
+        conflict &= relaxed & _settles_infeasible(point, moved)
+        due = conflict | _needs_second_order(problem, state, move, moved, still)
+        verdict = cond(usable & due, tested, lambda: no_verdict(moved))
+        verdict, dominated = _unless_dominated(verdict, moved, state.least)
+        raised = dominated | _needs_higher_penalty(
+            state, scales, moved, remaining, rtol
+        )
+
+        search, eps = move.search, jnp.finfo(rtol.dtype).eps
+        # Where a point seems solved and is not, the QP's tolerance hides its error.
+        hidden = (moved.passed | (moved.error <= rtol)) & ~verdict.jump
+        tighter = jnp.maximum(search.tightening / 100, eps)
+        streak = search.non_finite
+        search = search._replace(
+            penalty=jnp.where(raised, _PENALTY_GROWTH * penalty, penalty),
+            tightening=jnp.where(hidden, tighter, search.tightening),
+            failures=jnp.where(usable, search.failures, state.search.failures + 1),
+            non_finite=jnp.where(move.finite & usable, still * streak, streak + 1),
+            rejected=~usable,
+        )
+        summary = _Summary.of(moved)
+        better = summary.total <= state.least.total * (1 + jnp.sqrt(eps))
+        least = optax.tree.where(better, summary, state.least)
+        unbounded = _certificates.is_unbounded(problem, moved, moved.x - point.x)
+        raises = state.raises + raised
+        taken = _State(moved, scales, search, verdict, least, unbounded, raises, count)
+
+        damping = overshoot(state.scales, point, moved, move, rtol)
+        search = search._replace(
+            penalty=state.search.penalty, damping=jnp.maximum(search.damping, damping)
+        )
+        kept = state._replace(search=search, verdict=no_verdict(point), count=count)
+        return optax.tree.where(usable & ((damping == 0) | moved.passed), taken, kept)
+
+    def prepare(self, problem: Any, x: tuple[Array, Array | None]) -> Setup:
+        model, (x0, y) = problem.model(), x
+        y = jnp.zeros_like(model.lower) if y is None else y
+        y = jnp.where(jnp.isinf(model.bound(y)), 0, y)
+        x0 = jnp.where(jnp.isfinite(x0), jnp.clip(x0, model.lb, model.ub), jnp.nan)
+        x0 = per_device(lambda x: (model.evaluate(x), y), x0)
+        value, c = model.evaluate(x0)
+        start = Iterate(x0, y, value, c, model.expand(x0, y, jnp.ones_like(value)))
+        return Setup(model, self.rtol, self.atol, start, first_scales(model, start))
+
+    def init(self, problem: Setup, x: Any, warm: Any) -> _State:
+        model, start, scales = problem.model, problem.start, problem.first_scales
+        penalty = _penalties(model, start, scales.length, scales.cost)
+        penalty = jnp.maximum(penalty, 2 * model.soft * abs(start.y))
+        # Rows in similar units get one penalty, so that their total violation counts.
+        top = largest(penalty)
+        penalty = jnp.where(_ALIKE * penalty > top, top, penalty)
+        penalty = jnp.where(model.soft, penalty, jnp.inf)
+        point = measure(problem, scales, start, penalty)
+        eps = jnp.finfo(start.x.dtype).eps
+        damping = jnp.clip(point.stationarity + point.infeasibility, 20 * eps, 1) / 5
+        weights, one = jnp.zeros_like(start.y), jnp.ones_like(damping)
+        search = Search(penalty, weights, damping, one, jnp.zeros_like(start.x))
+        # The second-order test is compiled once, in the step. A start that passes the
+        # first-order one jumps to itself.
+        verdict = no_verdict(point)._replace(jump=point.passed)
+        return _State(point, scales, search, verdict, _Summary.of(point))
+
+    def report(self, problem: Setup, state: _State) -> Report:
+        model, point, search = problem.model, state.point, state.search
+        verdict, bounds = state.verdict, jnp.concatenate([model.lower, model.upper])
+        empty = (model.lb > model.ub) | (model.lb == jnp.inf) | (model.ub == -jnp.inf)
+        failing = (search.failures >= _PATIENCE) & ~verdict.jump
+        lost = search.non_finite >= jnp.where(failing, 1, _MOST_NON_FINITE)
+        flat = _certificates.is_flat(problem, point, state.scales, verdict.singular)
+        flat &= verdict.solved
+        overpriced = state.raises > 2 * jnp.finfo(point.x.dtype).precision
+        status = first_status(
+            (jnp.isnan(bounds).any(), Status.NON_FINITE),
+            (empty.any(), Status.INFEASIBLE),
+            (lost, Status.NON_FINITE),
+            (state.unbounded, Status.UNBOUNDED),
+            (verdict.infeasible & (state.least.total > 0), Status.INFEASIBLE),
+            (failing | flat | verdict.infeasible | overpriced, Status.STALLED),
+        )
+        solved = verdict.solved & ~flat | model.any_point & ~point.violation.any()
+        return Report((), point.value, point.residual, solved, status)
+
+    def finish(self, problem: Setup, found: Solution, state: _State) -> Outcome:
+        point, rows, last = (
+            state.point,
+            state.point.row_scales,
+            _Summary.of(state.point),
+        )
+        ended = is_among(found.status, Status.INFEASIBLE, Status.STALLED)
+        best = optax.tree.where(
+            ended & (state.least.total < last.total), state.least, last
+        )
+        scales = (
+            (point.cost + point.curvature) / state.scales.length,
+            jnp.minimum(rows.norm, 10 * point.quadratic.absolute.jvp(point.size)),
+            (rows.cost + rows.curvature) / rows.norm,
+        )
+        return Outcome(
+            best._replace(x=finite_or_zero(best.x), y=finite_or_zero(best.y)),
+            state.search.qp_steps,
+            state.verdict.active & has_multiplier(problem.model, point),
+            state.verdict.singular,
+            point.row_tolerance,
+            *(positive_or(scale, 1) for scale in scales),
+        )
+
+    def fields(self, problem: Setup, found: Solution, state: Outcome) -> dict[str, Any]:
+        model, point = problem.model, state.point
+        return model.multiplier_fields(point.y) | {
+            "x": point.x,
+            "value": point.value,
+            "residual": point.residual,
+            "violation": model.by_kind(point.violation),
+            "qp_steps": state.qp_steps,
+        }
+
+    def differentiate(
+        self, problem: Any, found: Solution, state: Outcome
+    ) -> dict[str, Any]:
+        model, valid = problem.model(), is_valid(found.status)
+        active, (x0, y0) = state.active & valid, (state.point.x, state.point.y)
+
+        def offsets(x: Array) -> tuple[Array, Array]:
+            value, c = model.evaluate(x)
+            return value, c - finite_or_zero(model.bound(y0))
+
+        def conditions(point: tuple[Array, Array]) -> tuple[Array, Array]:
+            """A row that is not active keeps its multiplier: 0, or its penalty."""
+            x, y = point
+            dual, (_, c) = lagrangian_grad(offsets, 1, y)(x)
+            dual += jnp.where(state.singular, jnp.nan, 0) * (x - x0)
+            # The factors leave the root as it is, and let the pivoting compare rows.
+            return (
+                jnp.where(model.unused, x, dual / state.dual_scale),
+                jnp.where(active, c / state.row_scale, y / state.multiplier_scale),
+            )
+
+        def lagrangian(point: tuple[Array, Array]) -> Array:
+            x, y = point
+            value, c = offsets(x)
+            return value + jnp.where(active, y * c, 0).sum()
+
+        # This makes dependent active rows solvable.
+        regularization = 10 * jnp.finfo(x0.dtype).eps * active / state.multiplier_scale
+        shift = jnp.zeros_like(x0), -regularization
+        x, y = implicit_root(conditions, (x0, y0), valid=valid, shift=shift)
+        value = with_derivative_of(
+            found.value, envelope(lagrangian, (x, y), valid=valid)
+        )
+        return {"x": x, "value": value} | model.multiplier_fields(y)
+
+
+def warm_multipliers(y: Array, status: Array) -> Array:
+    """Returns an earlier solve's multipliers, unless it failed."""
+    kept = is_among(status, Status.SOLVED, Status.FINISHED, Status.MAX_STEPS)
+    return jnp.where(kept, y, 0)
+
+
+def _move(problem: Setup, state: _State) -> Move:
+    """Takes a step, or goes to the point that the second-order test named."""
+    model, verdict, search = problem.model, state.verdict, state.search
+
+    def jump() -> Move:
+        to = model.trial(verdict.x)
+        one = jnp.ones_like(to.value)
+        return Move(to, verdict.y, one, 0 * to.c, ~FALSE, 0 * one, search)
+
+    def step() -> Move:
+        return sqp_step(model, state.scales, state.point, search, problem.rtol)
+
+    return cond(verdict.jump, jump, step)
+
+
+class _Expansions(NamedTuple):
+    weight: Array  # of f in the next Hessian
+    lagrangian: Quadratic
+    last: Quadratic
+
+
+def _expand(
+    model: Model, move: Move, like: Quadratic, twice: Array
+) -> tuple[Iterate, Quadratic]:
+    """Differentiates at the new point and, if `twice`, again without the objective."""
+    x, value, c = move.to
+
+    # A loop, so that the user's Hessian is compiled once.
+    def expand(last: _Expansions) -> tuple[_Expansions, Array]:
+        found, first = model.expand(x, move.y, last.weight), last.weight == 1
+        lagrangian = optax.tree.where(first, found, last.lagrangian)
+        return _Expansions(last.weight - 1, lagrangian, found), first & twice
+
+    found = do_while(expand, _Expansions(jnp.ones_like(value), like, like))
+    return Iterate(x, move.y, value, c, found.lagrangian), found.last
+
+
+def _penalties(model: Model, at: Iterate, length: Array, cost: Array) -> Array:
+    """A multiple of the multipliers that these costs of the variables suggest."""
+    norms = row_norms(at.quadratic, length)
+    distance = jnp.minimum(abs(at.c - model.lower), abs(at.c - model.upper))
+    # Where a row is nearly flat, its distance from the bound tells its size.
+    norms = jnp.maximum(norms, finite_or_zero(distance) / _ALIKE)
+    row_cost = _PENALTY_GROWTH * row_mean(at.quadratic, length, cost)
+    return jnp.where(model.soft, row_cost / jnp.where(norms > 0, norms, 1), 0)
+
+
+def _rescale(model: Model, state: _State, at: Iterate) -> tuple[Scales, Array]:
+    """Returns new scales, and the penalties with any raised that were far too low."""
+    scales, penalty = estimate_scales(model, at, state.scales), state.search.penalty
+    wanted = _penalties(
+        model, at, scales.length, _objective_terms(at.quadratic, scales)
+    )
+    return scales, jnp.where(wanted > _ALIKE * penalty, wanted, penalty)
+
+
+def _objective_terms(quadratic: Quadratic, scales: Scales) -> Array:
+    """The most that f changes by over one variable's length, in each block."""
+    return block_max(quadratic, scales.block, scales.length * abs(quadratic.gradient))
+
+
+def _remaining_fraction(model: Model, point: Point, move: Move) -> Array:
+    """The fraction of the violation for which the QP paid, and did not remove."""
+    remaining = jnp.where(move.remaining > point.row_tolerance, move.remaining, 0)
+    penalty = jnp.where(model.soft, move.search.penalty, 0)
+    before, after = (penalty * point.violation).sum(), (penalty * remaining).sum()
+    # A new violation counts as settling, and causes no raise by itself.
+    return jnp.where(before > 0, after / before, jnp.sign(after) * 0.9)
+
+
+def _settles_infeasible(point: Point, moved: Point) -> Array:
+    unchanged = abs(moved.violation - point.violation) <= point.violation / 1000
+    return moved.violation.any() & ((moved.stationarity < 0.1) | unchanged.all())
+
+
+def _needs_higher_penalty(
+    state: _State, scales: Scales, moved: Point, remaining: Array, rtol: Array
+) -> Array:
+    """After the first raises, only if it is the objective that prevents feasibility."""
+    allowed = _objective_terms(moved.quadratic, scales)
+    allowed += jnp.sqrt(rtol) * moved.cost / 10
+    balanced = (abs(moved.dual) * scales.length <= allowed).all(where=moved.involved)
+    early = state.raises < _RAISES_BEFORE_PROOF
+    settles = _settles_infeasible(state.point, moved) & (remaining > _SETTLING)
+    at_once = remaining > jnp.where(early, _EARLY_RAISE, _LATE_RAISE)
+    return settles & (early | balanced) | at_once
+
+
+def _needs_second_order(
+    problem: Setup, state: _State, move: Move, moved: Point, still: Array
+) -> Array:
+    """Whether the first-order test passes, or the QP's steps no longer get it there."""
+    point, concave = state.point, move.search.concave
+    near = moved.stationarity <= jnp.sqrt(problem.rtol)
+    slow = (move.alpha < 1) | (moved.stationarity > point.stationarity / 2)
+    # Variables on a saddle never move, and the shift that they need slows the others.
+    unmoved = ((moved.x == point.x) & ~problem.model.unused & (moved.terms == 0)).any()
+    trapped = (concave > 1) & (concave % jnp.where(unmoved, 2, 2 * _PATIENCE) == 1)
+    polishing = near & state.verdict.jump & ~moved.relaxed.any()
+    stuck = ~moved.violation.any() & (trapped | still | near & slow)
+    return moved.passed | polishing | stuck
+
+
+def _unless_dominated(
+    verdict: Verdict, point: Point, least: _Summary
+) -> tuple[Verdict, Array]:
+    """Goes back to an earlier point that is better in every row than a "conflict"."""
+    dominated = verdict.infeasible & (least.violation <= point.violation).all()
+    dominated &= (2 * least.violation < point.violation).any()
+    back = verdict._replace(infeasible=~dominated, jump=dominated, x=least.x, y=least.y)
+    return optax.tree.where(dominated, back, verdict), dominated
