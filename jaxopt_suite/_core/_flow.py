@@ -134,6 +134,14 @@ def cond(
     )
 
 
+def pure_callback(fn: Callable[[Any], Any], shapes: Any, data: Any) -> Any:
+    """As `jax.pure_callback`, with a result that varies as the data does."""
+    data = vary_like(data, data)
+    return vary_like(
+        jax.pure_callback(fn, shapes, data, vmap_method="sequential"), data
+    )
+
+
 @jax.custom_batching.custom_vmap
 def anywhere(flag: Array) -> Array:
     """Under `vmap`, whether the flag is set for any sample, not batched.
