@@ -3,13 +3,18 @@
 Quaternions are (x, y, z, w), as in SciPy and `jax.scipy.spatial.transform`.
 """
 
-from jaxopt_suite.rotations._closed_forms import align_one, wahba_constraints
 from jaxopt_suite.rotations._conversions import (
     geodesic_angle,
     matrix_to_quaternion,
     quaternion_to_matrix,
     quaternion_to_su2,
     su2_to_quaternion,
+)
+from jaxopt_suite.rotations._method import (
+    Alignment,
+    align_one,
+    wahba,
+    wahba_constraints,
 )
 from jaxopt_suite.rotations._representations import (
     RotationHead,
@@ -20,7 +25,6 @@ from jaxopt_suite.rotations._representations import (
     two_vec,
 )
 from jaxopt_suite.rotations._robust import RobustAlignment, robust_wahba
-from jaxopt_suite.rotations._wahba import Alignment, wahba
 
 __all__ = [
     "Alignment",

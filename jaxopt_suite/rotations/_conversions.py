@@ -7,7 +7,14 @@ from jax.typing import ArrayLike
 from jaxopt_suite._core import checks
 from jaxopt_suite._numerics import safe_norm
 from jaxopt_suite.rotations import _quaternions as quaternions
-from jaxopt_suite.rotations._vectors import batched, by_peak, floats, product, unit
+from jaxopt_suite.rotations._vectors import (
+    batched,
+    by_peak,
+    float_pair,
+    floats,
+    product,
+    unit,
+)
 
 
 def _read(quaternion: ArrayLike, scalar_first: bool) -> Array:
@@ -132,13 +139,7 @@ def geodesic_angle(first: ArrayLike, second: ArrayLike) -> Array:
         >>> round(float(rotations.geodesic_angle(np.eye(3), half_turn)), 4)
         3.1416
     """
-    first = checks.real_array("first", first)
-    second = checks.real_array("second", second)
-    dtype = checks.float_dtype(first, second)
-    first = floats("first", first.astype(dtype), 3, 3)
-    second = floats("second", second.astype(dtype), 3, 3)
-    checks.broadcast_batch(first=first.shape[:-2], second=second.shape[:-2])
-    return _angle(first, second)
+    return _angle(*float_pair(3, 3, first=first, second=second))
 
 
 @batched("(3,3),(3,3)->()")

@@ -11,8 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxopt_suite._core import keep_rule
-from jaxopt_suite._kernels import vary_like
+from jaxopt_suite._core import fori_loop, keep_rule
 from jaxopt_suite.rotations._vectors import leading_column, product
 
 _Entries = dict[tuple[int, int], Array]
@@ -26,10 +25,10 @@ class Lowest(NamedTuple):
 
     @property
     def unique(self) -> Array:
-        return self.gap > tie(self.gap)
+        return self.gap > rounding_gap(self.gap)
 
 
-def tie(like: Array) -> float:
+def rounding_gap(like: Array) -> float:
     """The gap that rounding alone can open, among eigenvalues of order 1."""
     return 32 * float(jnp.finfo(like.dtype).eps)
 
@@ -50,7 +49,7 @@ def _inverse(matrix: Array) -> Array:
 
 
 def _rotate(a: _Entries, v: _Entries, p: int, q: int) -> None:
-    """Zeroes a[p, q] by a plane rotation, which also turns the columns of v."""
+    """Zeroes a[p, q] by a plane rotation, which also rotates the columns of v."""
     off, half = a[p, q], (a[q, q] - a[p, p]).real / 2
     radius = jnp.sqrt(half**2 + (off * off.conj()).real)
     tan = off * jnp.where(radius == 0, 0, 1 / (half + jnp.copysign(radius, half)))
@@ -66,10 +65,12 @@ def _rotate(a: _Entries, v: _Entries, p: int, q: int) -> None:
 
 
 def _by_jacobi(matrix: Array) -> Lowest:
-    order = 0, 2, 3, 1  # after three such shuffles, every pair has met
+    order = 0, 2, 3, 1  # after three such permutations, every pair has been rotated
 
-    def turn(_: Any, carry: tuple[_Entries, _Entries]) -> tuple[_Entries, _Entries]:
-        upper, v = carry[0], dict(carry[1])
+    def two_rotations(
+        _: Any, carry: tuple[_Entries, _Entries]
+    ) -> tuple[_Entries, _Entries]:
+        upper, v = map(dict, carry)
         a = {(j, i): x.conj() for (i, j), x in upper.items()} | upper
         _rotate(a, v, 0, 1)
         _rotate(a, v, 2, 3)
@@ -84,13 +85,13 @@ def _by_jacobi(matrix: Array) -> Lowest:
     )
     # On 10,000 random and clustered spectra, 4 sweeps left 1e-12 and 5 only rounding.
     sweeps = 4 if jnp.finfo(matrix.dtype).bits == 32 else 6
-    a, v = lax.fori_loop(0, 3 * sweeps, turn, vary_like(start, matrix), unroll=2)
+    a, v = fori_loop(0, 3 * sweeps, two_rotations, start, unroll=2)
     values = jnp.stack([a[i, i].real for i in range(4)])
     vectors = jnp.stack([v[pair] for pair in _PAIRS]).reshape(4, 4)
     # Among equals the last is taken, which for a quaternion is the identity.
     first = jnp.arange(4) == 3 - jnp.argmin(values[::-1])
     gaps = jnp.where(first, jnp.inf, values - values.min())
-    free = product(jnp.where(gaps <= tie(gaps), vectors, 0), vectors.conj().T)
+    free = product(jnp.where(gaps <= rounding_gap(gaps), vectors, 0), vectors.conj().T)
     vector = jnp.where(first, vectors, 0).sum(1)
     return Lowest(vector / jnp.linalg.norm(vector), gaps.min(), free)
 
@@ -104,7 +105,7 @@ def _deflated(matrix: Array, vector: Array, known: Array) -> Array:
 def _by_adjugate(matrix: Array) -> Lowest:
     # The adjugate's fourth power, taken after the inversion so that no digits are lost.
     identity = jnp.eye(4, dtype=matrix.dtype)
-    power = _inverse(matrix + tie(matrix) * identity)
+    power = _inverse(matrix + rounding_gap(matrix) * identity)
     for _ in range(2):
         power = power / power.trace()
         power = product(power, power)
@@ -112,7 +113,9 @@ def _by_adjugate(matrix: Array) -> Lowest:
     inverse = _inverse(_deflated(matrix, vector, _outer(vector)))
     gap = 1 / jnp.linalg.norm(inverse)  # at least half the true one
     gap = jnp.where((inverse.trace().real > 0) & (gap > 0), gap, 0)
-    return Lowest(vector, gap, jnp.where(gap > tie(gap), 0, identity - _outer(vector)))
+    return Lowest(
+        vector, gap, jnp.where(gap > rounding_gap(gap), 0, identity - _outer(vector))
+    )
 
 
 @jax.custom_jvp

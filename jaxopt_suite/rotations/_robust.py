@@ -1,27 +1,32 @@
-"""Wahba's problem with outliers, by reweighting."""
+"""Wahba's problem with outliers, by iteratively reweighted least squares.
 
-import functools
-from typing import NamedTuple
+A step solves Wahba's problem with the weights w rho'(|b - R a|^2 / width^2), and
+shrinks the width towards the user's scale. That is `Reweighting.step`.
+"""
 
-import jax
+from typing import Any, NamedTuple
+
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike
 
 from jaxopt_suite._core import (
+    Method,
+    Optimality,
+    Problem,
     Report,
     Solution,
     Status,
     checks,
-    envelope,
     first_status,
-    implicit_root,
-    iterate,
+    is_valid,
+    jvp,
+    settings,
+    solve,
 )
 from jaxopt_suite.rotations import _quaternions as quaternions
 from jaxopt_suite.rotations._eigen import Lowest
-from jaxopt_suite.rotations._forms import best_rotation
-from jaxopt_suite.rotations._pairs import Pairs
+from jaxopt_suite.rotations._method import Pairs, best_rotation
 from jaxopt_suite.rotations._vectors import by_peak, unit
 
 # Each is a function of (error / scale)^2, with slope 1 at 0.
@@ -30,6 +35,7 @@ _LOSSES = {
     "cauchy": jnp.log1p,
     "huber": lambda u: jnp.where(u <= 1, u, 2 * jnp.sqrt(jnp.maximum(u, 1)) - 1),
 }
+# What a step divides the width by. Too fast a fall loses the best minimum.
 _SHRINK = 1.3
 
 
@@ -55,6 +61,103 @@ class _State(NamedTuple):
     q: Array
     width: Array  # the scale in force, which shrinks to the user's
     target: Lowest  # the solution under the weights at q
+
+
+class _Matches(Problem):
+    pairs: Pairs
+
+
+class Reweighting(Method):
+    """The method. Its settings are the arguments of `robust_wahba`."""
+
+    name, best_by = "robust_wahba", "value"
+    solution = RobustAlignment
+
+    scale: settings.Real = settings.positive()
+    loss: str = settings.choice(*_LOSSES)
+    rtol: settings.Real = settings.rtol(lambda eps: eps**0.75)
+    atol: settings.Real = settings.atol()
+
+    def step(self, problem: Pairs, state: _State) -> _State:
+        q, width = state.target.vector, jnp.maximum(self.scale, state.width / _SHRINK)
+        return _State(q, width, self._reweighted(problem, q, width))
+
+    def _reweighted(self, pairs: Pairs, q: Array, width: Array) -> Lowest:
+        weights = by_peak(pairs.weights) * by_peak(self._trust(pairs, q, width))
+        return best_rotation(pairs._replace(weights=weights))[0]
+
+    def _trust(self, pairs: Pairs, q: Array, width: Array) -> Array:
+        errors = _relative_errors(pairs, q, width)
+        return jvp(_LOSSES[self.loss], errors, jnp.ones_like(errors))[1]
+
+    def _value(self, pairs: Pairs, q: Array) -> Array:
+        losses = _LOSSES[self.loss](_relative_errors(pairs, q, self.scale))
+        return self.scale**2 * (pairs.weights * losses).sum()
+
+    def prepare(self, problem: _Matches, x: None) -> Pairs:
+        # The signs stay, as `report` tells a negative weight from a NaN.
+        return problem.pairs.cleaned()._replace(weights=problem.pairs.weights)
+
+    def init(self, problem: Pairs, x: None, warm: Solution | None) -> _State:
+        if warm is None:
+            a, b, weights = problem
+            errors = jnp.linalg.norm(a, axis=1) + jnp.linalg.norm(b, axis=1)  # at most
+            widest = 2 * jnp.where(weights > 0, errors, 0).max(initial=0)
+            q, width = jnp.eye(4, dtype=a.dtype)[3], jnp.maximum(self.scale, widest)
+        else:
+            checks.shape("init.x", warm.x, 3, 3)
+            q, width = (
+                quaternions.from_matrix(jnp.asarray(warm.x, self.scale.dtype)),
+                self.scale,
+            )
+        return _State(q, width, self._reweighted(problem, q, width))
+
+    def report(self, problem: Pairs, state: _State) -> Report:
+        q, width, target = state
+        along = target.vector * (target.vector * q).sum() + (target.free * q).sum(1)
+        angle = 2 * jnp.linalg.norm(q - along)
+        rounding = jnp.where(target.unique, 8 * jnp.finfo(q.dtype).eps / target.gap, 0)
+        solved = (width <= self.scale) & (angle <= self.rtol + self.atol + rounding)
+        negative = (problem.weights < 0).any()
+        value = jnp.where(negative, jnp.nan, self._value(problem, q))
+        return Report(
+            q, value, angle, solved, first_status((negative, Status.INVALID_INPUT))
+        )
+
+    def fields(self, problem: Pairs, found: Solution, state: _State) -> dict[str, Any]:
+        unique = self._reweighted(problem, found.x, self.scale).unique
+        trust = self._trust(problem, found.x, self.scale)
+        return {"trust": trust, "unique": is_valid(found.status) & unique}
+
+    def optimality(self, problem: _Matches, found: Any, state: _State) -> Optimality:
+        """The solution is a fixed point of the step, in a chart of small rotations."""
+        pairs = problem.pairs.cleaned()
+
+        def rotated(u: Array) -> Array:
+            small = unit(jnp.pad(u, (0, 1), constant_values=1))
+            return quaternions.multiply(small, found.x)
+
+        def next_step(u: Array) -> Array:
+            # Unlike the gradient, a step is as well scaled for any lengths and weights.
+            q = rotated(u)
+            target = self._reweighted(pairs, q, self.scale).vector
+            rest = quaternions.multiply(target, quaternions.inverse(q))
+            return jnp.where(found.unique, rest[:3], u)  # a free rotation stays fixed
+
+        # Batched and sharded as the root is.
+        zero = jnp.where(is_valid(found.status), 0 * found.x[:3], 0)
+        return Optimality(
+            zero,
+            lambda u: self._value(pairs, rotated(u)),
+            next_step,
+            lambda u: {"x": quaternions.to_matrix(rotated(u))},
+            unique=found.unique,
+        )
+
+
+def _relative_errors(pairs: Pairs, q: Array, scale: Array) -> Array:
+    scaled = Pairs(pairs.a / scale, pairs.b / scale, pairs.weights)
+    return scaled.squared_errors(quaternions.to_matrix(q))
 
 
 def robust_wahba(
@@ -86,7 +189,7 @@ def robust_wahba(
         scale: The error `|b - R a|` above which a pair starts to count as wrong. About
             three deviations of the noise is a good choice.
         loss: rho: "geman_mcclure" ignores far outliers, "cauchy" nearly does, and
-            "huber" only bounds their pull.
+            "huber" only bounds their influence.
         init: An earlier solution to start from, at your scale.
         rtol: The angle by which one more step may still turn R, in radians.
         atol: Is added to `rtol`, as an angle has no other unit.
@@ -103,120 +206,12 @@ def robust_wahba(
         >>> found.trust.round().tolist()
         [1.0, 1.0, 1.0, 1.0, 1.0, 0.0]
     """
-    pairs = Pairs.checked(a, b, weights)
-    dtype = pairs.a.dtype
-    checks.choice("loss", loss, tuple(_LOSSES))
-    start = None
-    if init is not None:
-        checks.instance("init", init, Solution, "an earlier solution")
-        checks.shape("init.x", init.x, 3, 3)
-        start = jnp.asarray(init.x, dtype)
-    rtol = float(jnp.finfo(dtype).eps) ** 0.75 if rtol is None else rtol
-    return _solve(
-        pairs,
-        jnp.asarray(checks.scalar("scale", scale, ends="()"), dtype),
-        start,
-        checks.tolerances(rtol, atol, dtype),
-        loss=loss,
-        **checks.loop_options(max_steps, history, progress),
-    )
-
-
-def _relative_errors(pairs: Pairs, matrix: Array, scale: Array) -> Array:
-    return Pairs(pairs.a / scale, pairs.b / scale, pairs.weights).squared_errors(matrix)
-
-
-@functools.partial(
-    jax.jit, static_argnames=("loss", "max_steps", "history", "progress")
-)
-def _solve(
-    given: Pairs,
-    given_scale: Array,
-    start: Array | None,
-    tolerances: tuple[Array, Array],
-    *,
-    loss: str,
-    max_steps: int,
-    history: bool,
-    progress: bool,
-) -> RobustAlignment:
-    rho, eps = _LOSSES[loss], jnp.finfo(given_scale.dtype).eps
-    negative = (given.weights < 0).any() | (given_scale <= 0)
-    given = given.cleaned()
-    pairs, scale, start = lax.stop_gradient((given, given_scale, start))
-
-    def value(pairs: Pairs, matrix: Array, scale: Array) -> Array:
-        errors = _relative_errors(pairs, matrix, scale)
-        return scale**2 * (pairs.weights * rho(errors)).sum()
-
-    def trust(pairs: Pairs, q: Array, width: Array) -> Array:
-        errors = _relative_errors(pairs, quaternions.to_matrix(q), width)
-        return jax.jvp(rho, (errors,), (jnp.ones_like(errors),))[1]
-
-    def reweighted(pairs: Pairs, q: Array, width: Array) -> Lowest:
-        weights = by_peak(pairs.weights) * by_peak(trust(pairs, q, width))
-        return best_rotation(pairs._replace(weights=weights))[0]
-
-    def at(q: Array, width: Array) -> _State:
-        return _State(q, width, reweighted(pairs, q, width))
-
-    def step(state: _State) -> _State:
-        return at(state.target.vector, jnp.maximum(scale, state.width / _SHRINK))
-
-    def report(state: _State) -> Report:
-        q, width, target = state
-        along = target.vector * (target.vector * q).sum() + (target.free * q).sum(1)
-        rounding = jnp.where(target.unique, 8 * eps / target.gap, 0)
-        return Report(
-            q,
-            value(pairs, quaternions.to_matrix(q), scale),
-            2 * jnp.linalg.norm(q - along),
-            jnp.where(width > scale, -1, sum(tolerances) + rounding),
-            first_status((negative, Status.INVALID_INPUT)),
-        )
-
-    if start is None:
-        reach = jnp.linalg.norm(pairs.a, axis=1) + jnp.linalg.norm(pairs.b, axis=1)
-        widest = 2 * jnp.where(pairs.weights > 0, reach, 0).max(initial=0)
-        first = at(jnp.eye(4, dtype=scale.dtype)[3], jnp.maximum(scale, widest))
-    else:
-        first = at(quaternions.from_matrix(start), scale)
-    found, _ = iterate(
-        step,
-        report,
-        first,
-        max_steps=max_steps,
-        name="robust_wahba",
-        best_by="value",
-        history=history,
-        progress=progress,
-    )
-    valid = (found.status != Status.NON_FINITE) & ~negative
-    unique = valid & at(found.x, scale).target.unique
-
-    def turned(turn: Array) -> Array:
-        small = unit(jnp.pad(turn, (0, 1), constant_values=1))
-        return quaternions.multiply(small, found.x)
-
-    def objective(turn: Array) -> Array:
-        return value(given, quaternions.to_matrix(turned(turn)), given_scale)
-
-    def next_turn(turn: Array) -> Array:
-        # Unlike the gradient, a step is as well scaled for any lengths and weights.
-        q = turned(turn)
-        target = reweighted(given, q, given_scale).vector
-        rest = quaternions.multiply(target, quaternions.inverse(q))
-        return jnp.where(unique, rest[:3], turn)  # a free rotation is held still
-
-    turn = jnp.where(valid, 0 * found.x[:3], 0)  # batched and sharded as the root is
-    turn = implicit_root(next_turn, turn, valid=unique)
-    return RobustAlignment(
-        quaternions.to_matrix(turned(turn)),
-        envelope(objective, turn, valid=valid),
-        found.status,
-        found.steps,
-        found.residual,
-        found.history,
-        trust(pairs, found.x, scale),
-        unique,
+    problem = _Matches(Pairs.checked(a, b, weights))
+    return solve(
+        Reweighting(scale, loss, rtol, atol),
+        problem,
+        init,
+        max_steps,
+        history,
+        progress,
     )

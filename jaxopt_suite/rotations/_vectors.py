@@ -23,6 +23,15 @@ def floats(name: str, value: Any, *shape: int | str) -> Array:
     return jnp.asarray(array, checks.float_dtype(array))
 
 
+def float_pair(*shape: int, **named: Any) -> list[Array]:
+    """As `floats`, for arrays in one dtype whose leading axes broadcast."""
+    arrays = dict(zip(named, checks.floats(**named), strict=True))
+    for name, array in arrays.items():
+        checks.shape(name, array, ..., *shape)
+    checks.broadcast_batch(**{k: x.shape[: -len(shape)] for k, x in arrays.items()})
+    return list(arrays.values())
+
+
 def product(*matrices: Array) -> Array:
     """Multiplies small matrices entry by entry, which fuses and keeps all digits."""
 

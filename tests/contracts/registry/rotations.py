@@ -74,6 +74,7 @@ CASES = [
         wrt=("a", "b", "weights"),
         padded=padded,
         is_optimal=is_stationary,
+        settings={"scale": 0.0},
         rescaled=lambda data, factor: (
             data | {"weights": np.float32(factor) * data["weights"]}
         ),
