@@ -9,7 +9,7 @@ from scipy.sparse.csgraph import shortest_path
 from scipy.spatial.distance import cdist
 
 from jaxopt_suite import Status, transport
-from jaxopt_suite.transport import _cheapest, _clusters, _flow
+from jaxopt_suite.transport._wp import _clusters, _flow
 from tests.support import assert_close
 from tests.transport.oracles import dense, matching_cost, ot, plan_cost
 
@@ -63,8 +63,8 @@ def test_scales_offsets_and_outliers_keep_the_certificate(graph, p):
 @pytest.mark.parametrize("graph", ["hub", "exact"])
 def test_taking_in_arcs_by_their_price_ends_at_the_same_optimum(graph, monkeypatch):
     expected = [solve(graph, y=Y + 0.3, p=p).lower_bound.item() for p in (1, 20)]
-    monkeypatch.setattr(_cheapest, "_FEW_ARCS", 0)
-    monkeypatch.setattr(_cheapest, "_ARCS_PER_NODE", 2)
+    monkeypatch.setattr(_flow, "_FEW_ARCS", 0)
+    monkeypatch.setattr(_flow, "_ARCS_PER_NODE", 2)
     found = [solve(graph, y=Y + 0.3, p=p).check().lower_bound for p in (1, 20)]
     assert_close(found, expected)
 

@@ -3,6 +3,7 @@ import optax
 
 from jaxopt_suite import optimizers, transport
 from tests.contracts.cases import Function, Solver, Transformation
+from tests.transport import oracles
 
 EXEMPT = {
     "transport.GridSolution": "a result",
@@ -15,6 +16,7 @@ NO_MASK = "a grid has no weights or masks"
 NO_SLOPE = "averaged subgradient steps end at no root, so the derivative is refused"
 NO_TEST = "it has no optimality test"
 NO_POINT = "it says FINISHED, which `make fuzz` holds to the linear program"
+DIRECT = "a flow is solved whole: it has no iterates to resume or to show"
 WARM = "a warm start runs until the dual is flat again; tests/transport has the rest"
 
 
@@ -50,11 +52,24 @@ def with_weightless_points(data):
     return data | more | {k: np.pad(data[k], (0, 1)) for k in "ab"}
 
 
+def direct(fn):
+    """A flow is solved whole, so the rows' step limit has nothing to cut short."""
+    return lambda max_steps=None, **arguments: fn(**arguments)
+
+
+def is_cheapest(data, solution):
+    costs = ((data["x"][:, None] - data["y"]).astype(float) ** 2).sum(2)
+    least = oracles.ot.emd2(data["a"].astype(float), data["b"].astype(float), costs)
+    return np.isclose((oracles.dense(solution.x, 4, 3) * costs).sum(), least)
+
+
 POINTS = {
     "integers": ("x", "y", "a", "b"),
     "loss": lambda solution: solution.value,
     "wrt": ("x", "y"),
     "padded": with_weightless_points,
+    "rescaled": lambda data, factor: data | {k: data[k] * factor for k in "xy"},
+    "tolerances": (),
 }
 WRONG_POINTS = {"y": np.ones((3, 5)), "a": np.ones(2), "p": 0.5, "metric_fn": 1}
 
@@ -123,19 +138,25 @@ CASES = [
         exempt=dict.fromkeys(("E6", "S4", "S6"), NO_SLOPE)
         | {"S1": NO_TEST, "S8": NO_POINT, "S2": "its data is normalized", "S7": WARM},
     ),
-    Function(
+    Solver(
         name="transport.grid_wasserstein",
         fn=transport.grid_wasserstein,
         data=lambda rng: {
             "source": 9 * rng.uniform(size=6) ** 3,
             "target": 9 * rng.uniform(size=6) ** 3,
         },
-        static={"max_steps": 6},
+        static={"max_steps": 6, "atol": 1.0},  # so that it finishes
         integers=("source", "target"),
         wrong={"target": np.ones(5), "source": np.zeros(6), "max_steps": 1.5},
         loss=lambda solution: solution.value,
         wrt=("source", "target"),
-        exempt={"E6": NO_MASK},
+        exempt={
+            "E6": NO_MASK,
+            "S1": NO_TEST,
+            "S2": "its data is normalized",
+            "S6": "the dual is inexact; tests/transport has the linear program's slope",
+            "S7": WARM,
+        },
     ),
     Function(
         name="transport.proxy_distance",
@@ -151,16 +172,25 @@ CASES = [
         wrt=(),
         exempt={"E6": "an index has no weights, and is a constant"},
     ),
-    Function(
+    Solver(
         name="transport.wp_transport",
-        fn=transport.wp_transport,
-        data=lambda rng: clouds(rng) | {"key": key(rng)},
+        fn=direct(transport.wp_transport),
+        data=lambda rng: clouds(rng) | {"key": key(rng), "eps": 0.5},
+        settings={"p": 0.5, "eps": 0.0},
+        exempt={
+            "S1": "it approximates, within a factor that its own lower bound proves",
+            "S7": DIRECT,
+            "S8": "it says FINISHED, and promises a factor and no point",
+        },
         wrong=WRONG_POINTS | {"graph": "all", "num_levels": 1, "key": 0, "index": 1},
         **POINTS,
     ),
-    Function(
+    Solver(
         name="transport.exact_wp",
-        fn=transport.exact_wp,
+        fn=direct(transport.exact_wp),
+        is_optimal=is_cheapest,
+        settings={"p": 0.5},
+        exempt={"S7": DIRECT},
         data=clouds,
         wrong=WRONG_POINTS | {"distances": np.ones((4, 3))},
         **POINTS,

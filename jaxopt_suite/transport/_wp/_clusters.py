@@ -14,12 +14,15 @@ from jax.typing import ArrayLike
 from jaxopt_suite._core import (
     Status,
     checks,
+    do_while,
     first_status,
+    fori_loop,
     refuse_derivative,
+    scan,
     stop_gradient,
+    while_loop,
 )
-from jaxopt_suite._kernels import vary_like
-from jaxopt_suite.transport._metric import Metric, check_points
+from jaxopt_suite.transport._wp._metric import Metric, check_points
 
 # The coordinates that one block of distances may touch.
 _BLOCK = 2**21
@@ -53,10 +56,12 @@ class ClusterIndex(eqx.Module):
 
 def _draw_levels(key: Array, names: Array, live: Array, num_levels: int) -> Array:
     """Returns each point's top level, -1 unless it is live. The samples are nested."""
-    luck = jax.vmap(
+    bits_of = jax.vmap(
         lambda x: jax.random.bits(jax.random.fold_in(key, x), (), jnp.uint32)
     )
-    rank = jnp.argsort(jnp.argsort(jnp.where(live, luck(names) >> 1, np.uint32(2**31))))
+    rank = jnp.argsort(
+        jnp.argsort(jnp.where(live, bits_of(names) >> 1, np.uint32(2**31)))
+    )
     powers = (1 - np.arange(num_levels) / num_levels).astype(np.float32)
     sizes = live.sum(dtype=jnp.float32) ** powers
     return jnp.where(live, (rank[:, None] < sizes[1:]).sum(1, dtype=jnp.int32), -1)
@@ -94,51 +99,49 @@ def _collect(
     centers, tops = padded(width)
 
     def add_block(carry: Any, block: tuple[Array, Array]) -> tuple[Any, Any]:
-        filled, lists = carry
-        found = lax.optimization_barrier(metric.all_pairs(block[0], centers))
-        held = live = (block[1] >= 0)[:, None] & (tops >= 0)
+        (filled, lists), (own_points, own_levels) = carry, block
+        found = lax.optimization_barrier(metric.all_pairs(own_points, centers))
+        member = live = (own_levels >= 0)[:, None] & (tops >= 0)
         for i in range(1, num_levels):
             nearest = jnp.where(tops >= i, found, jnp.inf).min(1, keepdims=True)
-            held &= (tops >= i) | (found < nearest)
+            member &= (tops >= i) | (found < nearest)
         faults = jnp.where(abs(found) < jnp.inf, (found < 0).astype(jnp.int32), 2)
         # Counting by words spares a running sum over all the pairs.
-        bits = held.reshape(-1, 32).astype(jnp.uint32) << np.arange(32, dtype=np.uint32)
+        bits = member.reshape(-1, 32).astype(jnp.uint32) << np.arange(
+            32, dtype=np.uint32
+        )
         words = bits.sum(1, dtype=jnp.uint32)
         ends = jnp.cumsum(lax.population_count(words), dtype=jnp.int32)
 
-        def add_chunk(state: Any) -> Any:
-            done, lists = state
+        def add_chunk(i: Array, lists: Any) -> Any:
+            done = (i * chunk).astype(jnp.int32)
             places = _set_bits(words, ends, done + jnp.arange(chunk, dtype=jnp.int32))
             new = places % width, found.ravel()[places]
-            return done + chunk, tuple(
+            return tuple(
                 lax.dynamic_update_slice(x, part, (filled + done,))
                 for x, part in zip(lists, new, strict=True)
             )
 
-        start = vary_like((jnp.int32(0), lists), ends)
-        lists = lax.while_loop(lambda state: state[0] < ends[-1], add_chunk, start)[1]
+        lists = fori_loop(0, -(-ends[-1] // chunk), add_chunk, lists)
         offsets = jnp.minimum(filled + ends.reshape(rows, -1)[:, -1], capacity + 1)
         return (offsets[-1], lists), (offsets, jnp.where(live, faults, 0).max())
 
     lists = tuple(jnp.zeros(capacity + chunk, x) for x in (jnp.int32, metric.dtype))
-    start = vary_like(
-        (jnp.int32(0), lists), centers, tops, metric(points[0], points[0])
-    )
     split: Any = tuple(
         x.reshape(blocks, rows, *x.shape[1:]) for x in padded(blocks * rows)
     )
-    (filled, lists), (offsets, faults) = lax.scan(add_block, start, split)
+    (filled, lists), (offsets, faults) = scan(add_block, (jnp.int32(0), lists), split)
     status = first_status(
         (faults.max() == 2, Status.NON_FINITE),
         (faults.max() == 1, Status.INVALID_INPUT),
         (filled > capacity, Status.STALLED),
         (True, Status.FINISHED),
     )
-    held, reach = (
+    own_centers, radii = (
         lax.dynamic_update_slice(x, jnp.zeros(chunk, x.dtype), (filled,)) for x in lists
     )
     offsets = jnp.pad(offsets.ravel()[:n], (1, 0))
-    return ClusterIndex(offsets, held, reach, status, num_levels)
+    return ClusterIndex(offsets, own_centers, radii, status, num_levels)
 
 
 def build_index(
@@ -149,7 +152,7 @@ def build_index(
     key: Array,
     num_levels: int,
 ) -> ClusterIndex:
-    """Clusters the live points. A point's luck depends on its name alone."""
+    """Clusters the live points. A point's draw depends on its name alone."""
 
     def draw(attempt: Array) -> ClusterIndex:
         level = _draw_levels(jax.random.fold_in(key, attempt), names, live, num_levels)
@@ -157,14 +160,13 @@ def build_index(
 
     like = jax.eval_shape(draw, jnp.int32(0))
     empty = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), like)
-    empty = eqx.tree_at(lambda x: x.status, empty, jnp.int32(Status.STALLED))
-    return lax.while_loop(
-        lambda state: (state[1].status == Status.STALLED) & (state[0] < _MOST_DRAWS),
-        lambda state: (state[0] + 1, draw(state[0])),
-        vary_like(
-            (jnp.int32(0), empty), points, live, key, metric(points[0], points[0])
-        ),
-    )[1]
+
+    def redraw(last: tuple[Array, ClusterIndex]) -> tuple[Any, Array]:
+        attempt, _ = last
+        index = draw(attempt)
+        return (attempt + 1, index), index.status == Status.STALLED
+
+    return do_while(redraw, (jnp.int32(0), empty), max_steps=_MOST_DRAWS)[1]
 
 
 @eqx.filter_jit
@@ -223,8 +225,8 @@ def cluster_index(
 def to_radius(distance: Array, index: ClusterIndex, eps: Array) -> Array:
     """Rounds up to 0, or to the index's least distance times a power of 1 + eps / 4."""
     least = jnp.where(index._distances > 0, index._distances, jnp.inf).min()
-    origin, ratio = jnp.log(least), jnp.log1p(eps / 4)
-    radius = jnp.exp(origin + ratio * jnp.ceil((jnp.log(distance) - origin) / ratio))
+    origin, step = jnp.log(least), jnp.log1p(eps / 4)
+    radius = jnp.exp(origin + step * jnp.ceil((jnp.log(distance) - origin) / step))
     return jnp.where(distance > 0, jnp.maximum(radius, distance), distance)
 
 
@@ -235,20 +237,19 @@ def _proxy_distance(index: ClusterIndex, i: Array, j: Array, eps: Array) -> Arra
     def tightest(pair: Array) -> Array:
         def merge(state: tuple[Array, Array]) -> tuple[Array, Array]:
             at, best = state
-            centers, reach = index._centers[at], index._distances[at].max()
-            best = jnp.where(centers[0] == centers[1], jnp.minimum(best, reach), best)
+            centers, radius = index._centers[at], index._distances[at].max()
+            best = jnp.where(centers[0] == centers[1], jnp.minimum(best, radius), best)
             return at + (centers <= centers[::-1]), best
 
         start = index._offsets[pair], jnp.array(jnp.inf, eps.dtype)
         ends = index._offsets[pair + 1]
-        start = vary_like(start, index, pair)
-        return lax.while_loop(lambda state: (state[0] < ends).all(), merge, start)[1]
+        return while_loop(lambda state: (state[0] < ends).all(), merge, start)[1]
 
     pairs = jnp.stack(jnp.broadcast_arrays(i, j), -1)
-    reach = jax.vmap(tightest)(pairs.reshape(-1, 2)).reshape(pairs.shape[:-1])
+    radius = jax.vmap(tightest)(pairs.reshape(-1, 2)).reshape(pairs.shape[:-1])
     valid = ((pairs >= 0) & (pairs < len(index._offsets) - 1)).all(-1)
     valid &= (index.status == Status.FINISHED) & (eps > 0)
-    return jnp.where(valid, 2 * to_radius(reach, index, eps), jnp.nan)
+    return jnp.where(valid, 2 * to_radius(radius, index, eps), jnp.nan)
 
 
 def proxy_distance(

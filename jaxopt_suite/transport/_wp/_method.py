@@ -1,4 +1,17 @@
-"""W_p transport between weighted points, for every p from 1 to infinity."""
+"""W_p transport between weighted points, for every p from 1 to infinity.
+
+"A Scalable Constant-Factor Approximation Algorithm for W_p Optimal Transport",
+OpenReview RPQKJxrEPs. For N points and a random sample S of sqrt(N) of them:
+
+1. Each point q is a centre. Its members are the x with d(x, q) < d(x, S), or all points
+   if q is in S. Its cluster i holds those within r_i = d_min (1 + eps / 4)^i of q.
+2. A cluster is an arc of cost (2 r_i)^p, from its sources to its targets. The shortest
+   path from x to y then costs between d(x, y)^p and ((4 + eps) d(x, y))^p.
+3. The plan is the paths of a min-cost flow, or for p = inf of a bottleneck flow.
+
+That is `_approximate`. The three parts are `build_index` in `_clusters`, and
+`spanner_network` and `_best_plan` in `_networks`.
+"""
 
 import math
 from collections.abc import Callable
@@ -12,6 +25,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxopt_suite._core import (
+    RUNNING,
     Solution,
     Status,
     checks,
@@ -20,12 +34,12 @@ from jaxopt_suite._core import (
     stop_gradient,
 )
 from jaxopt_suite._numerics import all_finite, maximum
-from jaxopt_suite.transport._clusters import ClusterIndex, build_index, to_radius
-from jaxopt_suite.transport._grid import check_mass
-from jaxopt_suite.transport._host import Costs, TransportPlan, solve_on_host
-from jaxopt_suite.transport._metric import Metric, check_points
+from jaxopt_suite.transport._masses import check_mass
+from jaxopt_suite.transport._wp._clusters import ClusterIndex, build_index, to_radius
+from jaxopt_suite.transport._wp._metric import Metric, check_points
+from jaxopt_suite.transport._wp._networks import Costs, TransportPlan, solve_on_host
 
-# By what share rounding may make a cost differ from its certificate.
+# The relative amount by which rounding may make a cost differ from its certificate.
 _SLACK = 1e-5
 
 
@@ -53,58 +67,94 @@ class _Problem(NamedTuple):
     mass_eps: float  # the precision in which the masses came
 
 
-def _differ(first: Any, second: Any, eps: float) -> Any:
-    return abs(first - second) > (1e-5 + 4 * eps) * (first + second)
-
-
-def _check_problem(
-    points: list[Array], metric: Metric, a: Any, b: Any, p: Any
-) -> _Problem:
-    masses, eps = [], float(jnp.finfo(metric.dtype).eps)
-    for name, value, x in zip("ab", (a, b), points, strict=True):
-        value = np.full(len(x), 1 / len(x)) if value is None else value
-        masses.append(mass := checks.real_array(name, value))
-        checks.shape(name, mass, len(x), because="with one mass for each point")
-        check_mass(name, mass)
-        if eqx.is_inexact_array(mass):
-            eps = max(eps, float(jnp.finfo(mass.dtype).eps))
-    known = [checks.concrete(x) for x in masses]
-    totals = [float(x.astype(float).sum()) for x in known if x is not None]
-    if len(totals) == 2 and _differ(totals[0], totals[1], eps):
-        raise ValueError(
-            f"a and b must have equal totals, got {totals[0]:.7g} and {totals[1]:.7g}. "
-            "Divide each by its sum."
-        )
-    p = checks.scalar("p", p, 1, math.inf, "[]")
-    a, b, p = (jnp.asarray(x, metric.dtype) for x in (*masses, p))
-    return _Problem(points[0], points[1], a, b, p, metric, eps)
-
-
-def _fill_padding(problem: _Problem) -> _Problem:
-    """Puts a point that has mass in the place of each that has none."""
-
-    def filled(x: Array, mass: Array) -> Array:
-        padding = (mass == 0).reshape(-1, *[1] * (x.ndim - 1))
-        return jnp.where(padding, lax.stop_gradient(x[(mass != 0).argmax()]), x)
-
-    x, y, a, b = problem[:4]
-    return problem._replace(x=filled(x, a), y=filled(y, b))
-
-
-def _fixed(problem: _Problem) -> tuple[_Problem, Array]:
-    """Returns the problem as a constant, and its status if it is refused."""
-    reason = "W_p has no derivative in a, b or p: apply stop_gradient to them."
-    a, b, p = refuse_derivative((problem.a, problem.b, problem.p), reason)
-    fixed = stop_gradient(problem)._replace(a=a, b=b, p=p)
-    finite = all_finite(fixed[:4]) & ~jnp.isnan(p)
-    totals = a.sum(), b.sum()
-    valid = (
-        (a >= 0).all() & (b >= 0).all() & (p >= 1) & ~_differ(*totals, fixed.mass_eps)
+@eqx.filter_jit
+def _approximate(
+    problem: _Problem,
+    clusters: ClusterIndex | Array,
+    eps: Array,
+    graph: str,
+    num_levels: int,
+) -> TransportSolution:
+    problem = _fill_padding(problem)
+    (x, y, a, b, p, metric, mass_eps), status = _fixed(problem)
+    index, eps = clusters, lax.stop_gradient(eps)
+    if not isinstance(index, ClusterIndex):
+        # Odd and even names, so that padding on either side changes no point's draw.
+        names = jnp.concatenate([2 * jnp.arange(len(x)), 2 * jnp.arange(len(y)) + 1])
+        points, live = jnp.concatenate([x, y]), jnp.concatenate([a, b]) > 0
+        index = build_index(points, names, live, metric, index, num_levels)
+    index = stop_gradient(index)
+    status = first_status(
+        (status != RUNNING, status),
+        (index.status != Status.FINISHED, index.status),
+        (~((eps > 0) & (eps < jnp.inf)), Status.INVALID_INPUT),
     )
-    valid &= (totals[0] > 0) & jnp.isfinite(totals[0] + totals[1])
-    return fixed, first_status(
-        (~finite, Status.NON_FINITE), (~valid, Status.INVALID_INPUT)
+    distances = index._distances.astype(metric.dtype)
+    promised = 2 * num_levels * (1 + eps / 4)
+    if graph == "spanner":
+        distances, factor = to_radius(distances, index, eps), promised
+    else:
+        factor = 2 * num_levels * ((1 + (1 - 1 / num_levels) ** p) / 2) ** (1 / p)
+    distances = distances.astype(metric.dtype)
+    indices = index._offsets, index._centers
+    found = solve_on_host(
+        graph, status == RUNNING, indices, distances, a, b, p, mass_eps
     )
+    return _solution(problem, status, found, (factor, (1 + _SLACK) * promised))
+
+
+@eqx.filter_jit
+def _exact(problem: _Problem) -> TransportSolution:
+    problem = _fill_padding(problem)
+    (x, y, a, b, p, metric, mass_eps), status = _fixed(problem)
+    rows = max(2**21 // max(y.size, 1), 1)
+    table = lax.map(lambda x: metric.all_pairs(x[None], y)[0], x, batch_size=rows)
+    table = jnp.where((a > 0)[:, None] & (b > 0), table, 0)
+    status = first_status(
+        (status != RUNNING, status),
+        (~jnp.isfinite(table).all(), Status.NON_FINITE),
+        ((table < 0).any(), Status.INVALID_INPUT),
+    )
+    found = solve_on_host("complete", status == RUNNING, (), table, a, b, p, mass_eps)
+    return _solution(problem, status, found, None)
+
+
+def _solution(
+    problem: _Problem,
+    status: Array,
+    found: tuple[TransportPlan, Costs],
+    factors: tuple[Array, Array] | None,
+) -> TransportSolution:
+    """Compares the plan's true cost with the network's optimum, and its bound.
+
+    `factors` are the network's distortion and the one promised, or None if it is exact.
+    """
+    plan, (low, high, omitted) = found
+    value = jnp.where(jnp.isnan(low), jnp.nan, _cost(problem, plan))
+    cost = lax.stop_gradient(value)
+    steps = (status == RUNNING).astype(jnp.int32)
+    # With the omitted mass, cost^p would grow by a fraction (omitted / cost)^p.
+    p = lax.stop_gradient(problem.p)
+    incomplete = omitted > (1 + _SLACK) * cost * _SLACK ** (1 / p)
+    if factors is None:
+        passed = abs(cost - low) <= _SLACK * low, Status.SOLVED
+    else:
+        distortion, promised = factors
+        low /= distortion
+        between = (cost >= (1 - _SLACK) * low) & (cost <= promised * low)
+        passed = between, Status.FINISHED
+    status = first_status(
+        (status != RUNNING, status),
+        (~jnp.isfinite(cost), Status.NON_FINITE),
+        # A path that is shorter than its ends' distance breaks the triangle inequality.
+        (cost > (1 + 100 * _SLACK) * high, Status.INVALID_INPUT),
+        (incomplete, Status.STALLED),
+        passed,
+        (True, Status.STALLED),
+    )
+    bound = jnp.where(status == Status.INVALID_INPUT, jnp.nan, low)
+    bound = jnp.minimum(bound, cost)
+    return TransportSolution(plan, value, status, steps, cost - bound, None, bound)
 
 
 def _cost(problem: _Problem, plan: TransportPlan) -> Array:
@@ -132,75 +182,57 @@ def _cost(problem: _Problem, plan: TransportPlan) -> Array:
     return jnp.where(finite, peak * powers.sum() ** (1 / p), maximum(lengths))
 
 
-def _solution(
-    problem: _Problem,
-    status: Array,
-    found: tuple[TransportPlan, Costs],
-    factors: tuple[Array, Array] | None,
-) -> TransportSolution:
-    """Holds the plan's true cost against the network's optimum, and its bound.
-
-    `factors` are the network's distortion and the one promised, or None if it is exact.
-    """
-    plan, (low, high, omitted) = found
-    value = jnp.where(jnp.isnan(low), jnp.nan, _cost(problem, plan))
-    cost = lax.stop_gradient(value)
-    steps = (status < 0).astype(jnp.int32)
-    # With the omitted mass, cost^p would grow by a share of (omitted / cost)^p.
-    p = lax.stop_gradient(problem.p)
-    incomplete = omitted > (1 + _SLACK) * cost * _SLACK ** (1 / p)
-    if factors is None:
-        passed = abs(cost - low) <= _SLACK * low, Status.SOLVED
-    else:
-        low /= factors[0]
-        between = (cost >= (1 - _SLACK) * low) & (cost <= factors[1] * low)
-        passed = between, Status.FINISHED
-    status = first_status(
-        (status >= 0, status),
-        (~jnp.isfinite(cost), Status.NON_FINITE),
-        # A path that is shorter than its ends' distance breaks the triangle inequality.
-        (cost > (1 + 100 * _SLACK) * high, Status.INVALID_INPUT),
-        (incomplete, Status.STALLED),
-        passed,
-        (True, Status.STALLED),
+def _fixed(problem: _Problem) -> tuple[_Problem, Array]:
+    """Returns the problem as a constant, and its status if it is refused."""
+    reason = "W_p has no derivative in a, b or p: apply stop_gradient to them."
+    a, b, p = refuse_derivative((problem.a, problem.b, problem.p), reason)
+    fixed = stop_gradient(problem)._replace(a=a, b=b, p=p)
+    finite = all_finite(fixed.x, fixed.y, a, b)
+    supply, demand = a.sum(), b.sum()
+    valid = (a >= 0).all() & (b >= 0).all() & (p >= 1) & (supply > 0)
+    valid &= jnp.isfinite(supply + demand) & ~_differ(supply, demand, fixed.mass_eps)
+    return fixed, first_status(
+        (~finite, Status.NON_FINITE), (~valid, Status.INVALID_INPUT)
     )
-    bound = jnp.where(status == Status.INVALID_INPUT, jnp.nan, low)
-    bound = jnp.minimum(bound, cost)
-    return TransportSolution(plan, value, status, steps, cost - bound, None, bound)
 
 
-@eqx.filter_jit
-def _approximate(
-    problem: _Problem,
-    clusters: ClusterIndex | Array,
-    eps: Array,
-    graph: str,
-    num_levels: int,
-) -> TransportSolution:
-    problem = _fill_padding(problem)
-    (x, y, a, b, p, metric, mass_eps), status = _fixed(problem)
-    index, eps = clusters, lax.stop_gradient(eps)
-    if not isinstance(index, ClusterIndex):
-        # Odd and even names, so that padding on either side changes no point's luck.
-        names = jnp.concatenate([2 * jnp.arange(len(x)), 2 * jnp.arange(len(y)) + 1])
-        points, live = jnp.concatenate([x, y]), jnp.concatenate([a, b]) > 0
-        index = build_index(points, names, live, metric, index, num_levels)
-    index = stop_gradient(index)
-    status = first_status(
-        (status >= 0, status),
-        (index.status != Status.FINISHED, index.status),
-        (~((eps > 0) & (eps < jnp.inf)), Status.INVALID_INPUT),
+def _fill_padding(problem: _Problem) -> _Problem:
+    """Puts a point that has mass in the place of each that has none."""
+
+    def filled(x: Array, mass: Array) -> Array:
+        padding = (mass == 0).reshape(-1, *[1] * (x.ndim - 1))
+        return jnp.where(padding, lax.stop_gradient(x[(mass != 0).argmax()]), x)
+
+    return problem._replace(
+        x=filled(problem.x, problem.a), y=filled(problem.y, problem.b)
     )
-    distances = index._distances.astype(metric.dtype)
-    promised = 2 * num_levels * (1 + eps / 4)
-    if graph == "spanner":
-        distances, factor = to_radius(distances, index, eps), promised
-    else:
-        factor = 2 * num_levels * ((1 + (1 - 1 / num_levels) ** p) / 2) ** (1 / p)
-    distances = distances.astype(metric.dtype)
-    indices = index._offsets, index._centers
-    found = solve_on_host(graph, status < 0, indices, distances, a, b, p, mass_eps)
-    return _solution(problem, status, found, (factor, (1 + _SLACK) * promised))
+
+
+def _differ(first: Any, second: Any, eps: float) -> Any:
+    return abs(first - second) > (1e-5 + 4 * eps) * (first + second)
+
+
+def _check_problem(
+    points: list[Array], metric: Metric, a: Any, b: Any, p: Any
+) -> _Problem:
+    masses, eps = [], float(jnp.finfo(metric.dtype).eps)
+    for name, value, x in zip("ab", (a, b), points, strict=True):
+        value = np.full(len(x), 1 / len(x)) if value is None else value
+        masses.append(mass := checks.real_array(name, value))
+        checks.shape(name, mass, len(x), because="with one mass for each point")
+        check_mass(name, mass)
+        if eqx.is_inexact_array(mass):
+            eps = max(eps, float(jnp.finfo(mass.dtype).eps))
+    known = [checks.concrete(x) for x in masses]
+    totals = [float(x.astype(float).sum()) for x in known if x is not None]
+    if len(totals) == 2 and _differ(totals[0], totals[1], eps):
+        raise ValueError(
+            f"a and b must have equal totals, got {totals[0]:.7g} and {totals[1]:.7g}. "
+            "Divide each by its sum."
+        )
+    p = checks.scalar("p", p, 1, math.inf, "[]")
+    a, b, p = (jnp.asarray(x, metric.dtype) for x in (*masses, p))
+    return _Problem(points[0], points[1], a, b, p, metric, eps)
 
 
 def wp_transport(
@@ -294,22 +326,6 @@ def wp_transport(
     return _approximate(problem, index, eps, graph, index.num_levels)
 
 
-@eqx.filter_jit
-def _exact(problem: _Problem) -> TransportSolution:
-    problem = _fill_padding(problem)
-    (x, y, a, b, p, metric, mass_eps), status = _fixed(problem)
-    rows = max(2**21 // max(y.size, 1), 1)
-    table = lax.map(lambda x: metric.all_pairs(x[None], y)[0], x, batch_size=rows)
-    table = jnp.where((a > 0)[:, None] & (b > 0), table, 0)
-    status = first_status(
-        (status >= 0, status),
-        (~jnp.isfinite(table).all(), Status.NON_FINITE),
-        ((table < 0).any(), Status.INVALID_INPUT),
-    )
-    found = solve_on_host("complete", status < 0, (), table, a, b, p, mass_eps)
-    return _solution(problem, status, found, None)
-
-
 def exact_wp(
     x: ArrayLike,
     y: ArrayLike,
@@ -341,7 +357,7 @@ def exact_wp(
             distance such as 1e30, which shows in `value` if no plan avoids it.
 
     Returns:
-        A `TransportSolution`. It is `SOLVED` if the plan's cost is within a share of
+        A `TransportSolution`. It is `SOLVED` if the plan's cost is within a relative
         1e-5 of the dual's bound, and `STALLED` if rounding has prevented that.
 
     Examples:

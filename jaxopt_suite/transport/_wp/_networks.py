@@ -1,23 +1,36 @@
 """The networks between two sets of points, and the plan that one gives, on the host."""
 
+import functools
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import Array, lax
 
-from jaxopt_suite.transport import _flow
-from jaxopt_suite.transport._cheapest import cheapest_flow
-from jaxopt_suite.transport._flow import Flow, Network
-from jaxopt_suite.transport._masses import whole_masses
+from jaxopt_suite._core import pure_callback
+from jaxopt_suite.transport._wp._flow import (
+    MOST_UNITS,
+    Flow,
+    Network,
+    bottleneck_flow,
+    cheapest_flow,
+    network_simplex,
+    paths,
+    whole_masses,
+)
 
 # From this p on, the least bottleneck is within 1e-5 of the least cost.
 _AS_INFINITE = 1e7
-# A move is solved for again if it has under these shares of the longest one's cost and
-# length. The simplex resolves about 1e-13 of the largest cost.
+# A move is solved for again if it has under these fractions of the longest one's cost
+# and length. The simplex resolves about 1e-13 of the largest cost.
 _FAINT, _SHORT = 1e-4, 1e-2
-# The share of its mass that a point may gain or lose when it is counted in whole units.
+# The fraction of its mass that a point may gain or lose when it is counted in units.
 _UNNOTICED = 1e-3
+# For finite p the bottleneck only sets a scale, so its cost may be off by this factor.
+_ROUGH = 30
 
 
 class Memberships(NamedTuple):
@@ -47,10 +60,12 @@ def memberships(
     role = np.full(len(a) + len(b), sources, np.int32)
     role[np.r_[a, b] > 0] = np.r_[:sources, -1 - np.arange(targets)]
     member = np.repeat(role, np.diff(offsets))
-    found = centers[: len(member)], member, distances[: len(member)]
+    center, distance = centers[: len(member)], distances[: len(member)]
     if sources + targets < len(role):
-        found = tuple(x[found[1] < sources] for x in found)
-    return Memberships(found[0], found[1], found[2], role, sources, targets)
+        center, member, distance = (
+            x[member < sources] for x in (center, member, distance)
+        )
+    return Memberships(center, member, distance, role, sources, targets)
 
 
 def complete_network(distances: np.ndarray) -> Network:
@@ -63,7 +78,10 @@ def complete_network(distances: np.ndarray) -> Network:
 
 def _pieces(found: Memberships) -> Iterator[tuple[np.ndarray, ...]]:
     for start in range(0, len(found.center), 2**18):
-        yield tuple(x[start : start + 2**18] for x in found[:3])
+        yield tuple(
+            x[start : start + 2**18]
+            for x in (found.center, found.member, found.distance)
+        )
 
 
 def hub_network(found: Memberships) -> Network:
@@ -71,7 +89,7 @@ def hub_network(found: Memberships) -> Network:
 
     A source and a target of which one is a member of the other are joined directly too.
     """
-    role, n, m = found[3:]
+    role, n, m = found.role, found.sources, found.targets
     sides = np.zeros((2, len(role)), bool)
     for center, member, _ in _pieces(found):
         sides[(member < 0).astype(int), center] = True
@@ -109,9 +127,8 @@ def hub_network(found: Memberships) -> Network:
     keys.sort()
     once = order[np.r_[True, keys[1:] != keys[:-1]][: len(keys)]]
     add(tail[once], head[once], length[once])
-    return Network(
-        n, hubs, m, arcs[0][:size], arcs[1][:size], arcs[2][:size], halved=True
-    )
+    tail, head, length = (x[:size] for x in arcs)
+    return Network(n, hubs, m, tail, head, length, halved=True)
 
 
 def spanner_network(found: Memberships) -> Network:
@@ -121,7 +138,9 @@ def spanner_network(found: Memberships) -> Network:
     a centre's clusters that holds it; free arcs lead up the entries and down the exits.
     """
     order = np.lexsort((found.distance, found.center))
-    center, member, radius = (x[order] for x in found[:3])
+    center, member, radius = (
+        x[order] for x in (found.center, found.member, found.distance)
+    )
     opens = np.r_[True, (center[1:] != center[:-1]) | (radius[1:] != radius[:-1])]
     n, count = found.sources, int(opens.sum())
     entry = np.arange(n, n + count, dtype=np.int32)
@@ -147,14 +166,16 @@ def _refined(distances: np.ndarray, plan: Flow, p: float) -> Flow:
     if short.sum() < 2 or not lengths[short].any():
         return plan
     (rows, tail), (columns, head) = (
-        np.unique(x[short], return_inverse=True) for x in plan[:2]
+        np.unique(x[short], return_inverse=True) for x in (plan.tail, plan.head)
     )
     own = distances[np.ix_(rows, columns)]
     supply, demand = (
         np.bincount(x, plan.amount[short]).astype(np.int64) for x in (tail, head)
     )
-    net, shares = complete_network(own), np.r_[supply, demand] / supply.sum()
-    flow = cheapest_flow(net, supply, demand, shares, p, float(lengths[short].max()))[0]
+    net, fractions = complete_network(own), np.r_[supply, demand] / supply.sum()
+    flow = cheapest_flow(
+        net, supply, demand, fractions, p, float(lengths[short].max())
+    )[0]
     found = _refined(own, flow._replace(head=flow.head - len(rows)), p)
     found = rows[found.tail], columns[found.head], found.amount
     return Flow(*(np.r_[x[~short], y] for x, y in zip(plan, found, strict=True)))
@@ -173,18 +194,18 @@ def _omitted_cost(
         rest = masses[own] - np.bincount(plan[own], plan.amount)
         short = rest > _UNNOTICED * masses[own]
         if short.any():
-            reach, before = np.full(net.nodes, np.inf, net.length.dtype), np.empty(0)
-            reach[sides[other]][_UNNOTICED * masses[other] >= rest[short].max()] = 0
-            while not np.array_equal(reach, before):
-                before = reach.copy()
-                longest = np.maximum(reach[arcs[other]], net.length)
-                np.minimum.at(reach, arcs[own], longest)
-            terms = np.r_[terms, rest[short] ** (1 / p) * reach[sides[own]][short]]
+            nearest, before = np.full(net.nodes, np.inf, net.length.dtype), np.empty(0)
+            nearest[sides[other]][_UNNOTICED * masses[other] >= rest[short].max()] = 0
+            while not np.array_equal(nearest, before):
+                before = nearest.copy()
+                longest = np.maximum(nearest[arcs[other]], net.length)
+                np.minimum.at(nearest, arcs[own], longest)
+            terms = np.r_[terms, rest[short] ** (1 / p) * nearest[sides[own]][short]]
     peak = terms.max()
     return peak * np.linalg.norm(terms / peak, p) if 0 < peak < np.inf else peak
 
 
-def best_plan(
+def _best_plan(
     net: Network, a: np.ndarray, b: np.ndarray, p: float, eps: float
 ) -> tuple[Flow, np.ndarray]:
     """Returns an optimal plan, and the three numbers of `Costs`.
@@ -195,21 +216,21 @@ def best_plan(
     a, b = a[rows].astype(float), b[columns].astype(float)
     total = math.fsum(a)
     a, b = a / total, b / math.fsum(b)
-    supply, demand = whole_masses(a, b, _flow.MOST_UNITS, eps)
-    flow, high = _flow.bottleneck_flow(net, supply, demand, 30 ** (1 / p))
-    low = high / (30 * float(supply.sum())) ** (1 / p)
+    supply, demand = whole_masses(a, b, MOST_UNITS, eps)
+    flow, high = bottleneck_flow(net, supply, demand, _ROUGH ** (1 / p))
+    low = high / (_ROUGH * float(supply.sum())) ** (1 / p)
     if p < _AS_INFINITE:
         # All the supplies, the inner nodes' too, must add up exactly in a float64.
         supply, demand = whole_masses(a, b, 2**52 // (net.inner + 2), eps)
-        shares = np.r_[supply, demand] / supply.sum()
-        if not np.allclose(shares, np.r_[a, b], 8 * eps, 0):
-            shares = np.r_[a, b]
-        flow, low, high = cheapest_flow(net, supply, demand, shares, p, high)
+        fractions = np.r_[supply, demand] / supply.sum()
+        if not np.allclose(fractions, np.r_[a, b], 8 * eps, 0):
+            fractions = np.r_[a, b]
+        flow, low, high = cheapest_flow(net, supply, demand, fractions, p, high)
         if not (net.inner or net.halved):  # it is the complete network
             plan = flow._replace(head=flow.head - len(a))
             plan = _refined(net.length.reshape(len(a), len(b)), plan, p)
             flow = plan._replace(head=plan.head + len(a))
-    plan = _flow.paths(net, flow, supply, demand)
+    plan = paths(net, flow, supply, demand)
     # What was rounded up to one unit is scaled back.
     mass = plan.amount * np.minimum((a / supply)[plan.tail], (b / demand)[plan.head])
     costs = np.array(
@@ -217,3 +238,87 @@ def best_plan(
     )
     plan = Flow(rows[plan.tail], columns[plan.head], total * mass)
     return plan, total ** (1 / p) * costs
+
+
+class TransportPlan(NamedTuple):
+    """A sparse transport plan between n and m points, padded with zeros to n + m - 1.
+
+    Attributes:
+        rows: The index of each entry's source.
+        columns: The index of its target.
+        mass: What it moves.
+    """
+
+    rows: Array
+    columns: Array
+    mass: Array
+
+
+class Costs(NamedTuple):
+    """Bounds on the network's optimum, and the cost of the mass that the plan omits."""
+
+    low: Array
+    high: Array
+    omitted: Array
+
+
+def _plan_on_host(
+    graph: str, dtype: np.dtype, eps: float, data: Any
+) -> tuple[np.ndarray, ...]:
+    valid, indices, floats = jax.tree.map(np.asarray, data)
+    a, b, p, distances = (x.reshape(-1).view(dtype) for x in floats)
+    # A network's lengths are up to twice the distances.
+    if valid and graph != "complete":
+        valid = distances.max() <= np.finfo(dtype).max / 2
+    size = len(a) + len(b) - 1
+    ends, numbers = np.zeros((2, size), np.int32), np.zeros(size + 3, dtype)
+    numbers[size:] = np.nan
+    if valid:
+        if graph == "complete":
+            distances = distances.reshape(len(a), len(b))
+            net = complete_network(distances[a > 0][:, b > 0])
+        else:
+            build = hub_network if graph == "hub" else spanner_network
+            offsets, centers = indices
+            net = build(memberships(offsets, centers, distances, a, b))
+        try:
+            with np.errstate(over="ignore", under="ignore"):
+                plan, costs = _best_plan(net, a, b, float(p[0]), eps)
+                numbers[: len(plan.tail)], numbers[size:] = plan.amount, costs
+            ends[:, : len(plan.tail)] = plan.tail, plan.head
+        except ArithmeticError:
+            pass  # the costs stay NaN
+    return ends, numbers.view(np.uint32)
+
+
+def solve_on_host(
+    graph: str,
+    valid: Array,
+    indices: tuple[Array, ...],
+    distances: Array,
+    a: Array,
+    b: Array,
+    p: Array,
+    eps: float,
+) -> tuple[TransportPlan, Costs]:
+    """Returns a plan of least cost in the network.
+
+    The costs are NaN if the data is not valid or the solver failed. `eps` is the
+    precision in which the masses were given.
+    """
+    network_simplex()  # so that a missing extra is told while tracing
+    dtype, size = distances.dtype, len(a) + len(b) - 1
+    # Floats cross as bits. A callback's thread does not see `jax.enable_x64`, and would
+    # round them to float32.
+    floats = [lax.bitcast_convert_type(x, jnp.uint32) for x in (a, b, p, distances)]
+    data = valid, indices, floats
+    shapes = (
+        jax.ShapeDtypeStruct((2, size), jnp.int32),
+        jax.ShapeDtypeStruct(((size + 3) * dtype.itemsize // 4,), jnp.uint32),
+    )
+    ends, bits = pure_callback(
+        functools.partial(_plan_on_host, graph, dtype, eps), shapes, data
+    )
+    bits = bits.reshape(-1, 2) if dtype.itemsize == 8 else bits
+    numbers = lax.bitcast_convert_type(bits, dtype)
+    return TransportPlan(ends[0], ends[1], numbers[:size]), Costs(*numbers[size:])

@@ -1,7 +1,6 @@
 """What acts on grids: the c-transform, pushforwards, and the Poisson solve."""
 
 import itertools
-import math
 from typing import Any, Literal
 
 import equinox as eqx
@@ -11,15 +10,10 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxopt_suite._core import checks
-from jaxopt_suite._kernels import (
-    Backend,
-    Engine,
-    choose_engine,
-    lower_envelope,
-    vary_like,
-)
+from jaxopt_suite._core import checks, scan
+from jaxopt_suite._kernels import Backend, Engine, choose_engine, lower_envelope
 from jaxopt_suite._numerics import solve_poisson
+from jaxopt_suite.transport._masses import check_mass
 
 Pushforward = Literal["argmin", "splat"]
 PUSHFORWARDS = ("argmin", "splat")
@@ -31,17 +25,6 @@ def check_grid(name: str, value: Any) -> Array:
     if not (array.ndim and array.size):
         raise ValueError(f"{name} must be a grid of cells, got shape {array.shape}.")
     return array
-
-
-def check_mass(name: str, array: Array, *, may_be_empty: bool = False) -> None:
-    """Refuses concrete masses that are negative or all zero. NaN gets a status."""
-    known = checks.concrete(array)
-    if known is None or not np.isfinite(known).all():
-        return
-    if (known < 0).any():
-        raise ValueError(f"{name} must not be negative, got an entry {known.min()}.")
-    if not (may_be_empty or known.any()):
-        raise ValueError(f"{name} must have some mass, got all zeros.")
 
 
 def check_spacing(spacing: Any, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
@@ -77,10 +60,10 @@ def scatter(density: Array, cells: Array) -> Array:
     return moved.add(density.ravel(), mode="promise_in_bounds").reshape(density.shape)
 
 
-def _between(x: Array, axis: int, share: Any) -> Array:
+def _between(x: Array, axis: int, fraction: Any) -> Array:
     """Interpolates between neighbours along an axis."""
     low, high = (lax.slice_in_dim(x, *ends, axis=axis) for ends in ((0, -1), (1, None)))
-    return low + share * (high - low)
+    return low + fraction * (high - low)
 
 
 def splat(density: Array, transformed: Array, spacing: Array) -> Array:
@@ -100,7 +83,7 @@ def splat(density: Array, transformed: Array, spacing: Array) -> Array:
 
     def add_sample(moved: Array, offset: Array) -> tuple[Array, None]:
         cells = jnp.zeros(shape, jnp.int32)[None]
-        shares = density[None] / 2 ** len(axes)
+        masses = density[None] / 2 ** len(axes)
         for axis, slope in enumerate(slopes):
             for other in axes:
                 slope = _between(slope, other, offset[other])
@@ -110,12 +93,12 @@ def splat(density: Array, transformed: Array, spacing: Array) -> Array:
             upper, low = place - low, low.astype(jnp.int32)
             high = jnp.minimum(low + 1, shape[axis] - 1)
             cells = jnp.concatenate([cells * shape[axis] + x for x in (low, high)])
-            shares = jnp.concatenate([shares * (1 - upper), shares * upper])
-        return moved.at[cells.ravel()].add(shares.ravel()), None
+            masses = jnp.concatenate([masses * (1 - upper), masses * upper])
+        return moved.at[cells.ravel()].add(masses.ravel()), None
 
     offsets: Any = np.array([*itertools.product((0.25, 0.75), repeat=len(shape))])
-    moved = vary_like(jnp.zeros(math.prod(shape), density.dtype), density, slopes)
-    return lax.scan(add_sample, moved, offsets.astype(density.dtype))[0].reshape(shape)
+    empty = jnp.zeros(density.size, density.dtype)
+    return scan(add_sample, empty, offsets.astype(density.dtype))[0].reshape(shape)
 
 
 @eqx.filter_jit

@@ -1,0 +1,1 @@
+"""Sobolev gradient ascent on grids. `_method` has the step."""

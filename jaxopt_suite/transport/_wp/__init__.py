@@ -1,0 +1,1 @@
+"""W_p transport between weighted points. `_method` has the algorithm."""
