@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxopt_suite._core import checks, flatten, refuse_derivative
+from jaxopt_suite._core import checks, flatten, per_device, refuse_derivative
 from jaxopt_suite._numerics import GaussNewton, eigh, matmul, safe_norm
 
 
@@ -50,7 +50,7 @@ def _kernel(model_fn: Callable[..., Any], params: Any, args: tuple[Any, ...]) ->
     def outputs(x: Array) -> Array:
         return flatten("model_fn's result", model_fn(as_params(x), *args), x.dtype)[0]
 
-    jacobian = GaussNewton(outputs, x).jacobian()
+    jacobian = GaussNewton(outputs, per_device(outputs, x)).jacobian()
     return matmul(jacobian, jacobian.T)
 
 

@@ -5,7 +5,7 @@ import optax
 import pytest
 
 from jaxopt_suite import optimizers
-from tests.support import assert_close
+from tests.support import assert_close, two_devices
 
 TALL, WIDE = (9, 4), (4, 9)
 
@@ -201,3 +201,15 @@ def test_a_wrong_description_of_the_loss_is_refused(message, functions):
 def test_a_factorization_needs_damping():
     with pytest.raises(ValueError, match=r"damping.*got 0"):
         optimizers.levenberg_marquardt(damping=0.0)
+
+
+def test_each_device_has_the_kernel_of_its_own_inputs():
+    inputs = np.arange(12, dtype=np.float32).reshape(4, 3)
+
+    @jax.shard_map(
+        mesh=two_devices(), out_specs=jax.P("devices"), in_specs=jax.P("devices")
+    )
+    def kernel(x):
+        return optimizers.empirical_ntk(lambda w: x @ w, jnp.zeros(3))
+
+    assert_close(kernel(inputs), np.vstack([x @ x.T for x in np.split(inputs, 2)]))

@@ -159,7 +159,8 @@ def _prototype_gradient(
 ) -> Array:
     """The objective's gradient in the prototypes, with the anchors' weights capped."""
     present = _present(prototypes)
-    directions, pullback = jax.vjp(unit, per_device(lambda _: pairs, prototypes))
+    prototypes = per_device(lambda _: (pairs, logs, temperature, cap), prototypes)
+    directions, pullback = jax.vjp(unit, prototypes)
     logits = matmul(pairs / temperature, directions[::-1].mT)
     logits = jnp.where(present, logits, -jnp.inf)
     top = logits.max(2)

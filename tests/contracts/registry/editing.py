@@ -133,6 +133,7 @@ CASES = [
         {"keys": (2, 2), "residuals": (2, 1)},
         {"residuals": np.ones((3, 1)), "weight": -1},
         numbers={"covariance": np.eye(2), "weight": 0.5},
+        wrt=(),
         exempt={"E6": "it refuses a derivative"},
     ),
     case(
@@ -141,6 +142,7 @@ CASES = [
         {"self_attention": np.ones((2, 2)), "threshold": 2},
         static={"num_steps": 1},
         sensitive=(),
+        wrt=(),
         exempt={"E3": "a mask is boolean", "E6": "a mask has no derivative"},
     ),
     case(

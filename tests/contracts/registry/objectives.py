@@ -143,6 +143,7 @@ CASES = [
             "S1": "it takes a fixed number of steps, and has no optimality test",
             "S2": "its loss has no scale to change",
             "S7": "it starts from means, and its history is a trajectory",
+            "S8": "its components have unit variance, which fixes the units",
         },
     ),
     case("JTFS", {"x": 16}, fn=TINY),
@@ -157,6 +158,7 @@ CASES = [
         keyed=True,
         static={"num_paths": 2},
         integers=("batch",),
+        wrt=(),
         wrong={"num_paths": 0, "uniform_share": 2.0, "key": 1},
     ),
     Transformation(

@@ -56,6 +56,7 @@ CASES = [
         fn=pretrained.generate,
         static={"max_tokens": 2, "temperature": 0},
         wrong={"max_tokens": 0, "top_k": 0, "temperature": -1.0, "stop_token": "."},
+        wrt=(),
         exempt={"E6": "a choice of tokens has no derivative"},
     ),
 ]

@@ -97,6 +97,7 @@ def case(name, fn, good, bad, wrong):
             "S1": "a black-box search has no optimality test",
             "S3": "a score that is not finite is a failed trial, and it goes on",
             "S7": "with no optimality test, a warm start takes its whole budget too",
+            "S8": "it promises no optimum to map back to other units",
         },
     )
 
