@@ -32,7 +32,9 @@ def _from_csv(path: str) -> np.ndarray:
     if summaries := sorted(filter(_SUMMARY.fullmatch, map(str, [*names, *items]))):
         print(f"{path}: left out the summaries {summaries}")
     scores = scores[~np.isin(names, summaries)][:, ~np.isin(items, summaries)]
-    return np.array([[float(_WORDS.get(x.lower(), x)) for x in row] for row in scores])
+    return np.array(
+        [[float(_WORDS.get(x.lower(), str(x))) for x in row] for row in scores]
+    )
 
 
 def read(path: str) -> np.ndarray:

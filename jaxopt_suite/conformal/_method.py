@@ -137,14 +137,14 @@ def conformal_quantile(
         >>> [float(conformal.conformal_quantile([3, 1, 2], x)) for x in (0.5, 0.2)]
         [2.0, inf]
     """
-    scores = checks.real_array("scores", scores)
+    (scores,) = checks.floats(scores=scores)
     checks.shape("scores", scores, "m")
     if mask is None:
         mask = jnp.ones(len(scores), bool)
     mask = checks.boolean_array("mask", mask)
     checks.shape("mask", mask, len(scores), because="to match scores")
     alpha = checks.scalar("alpha", alpha, 0, 1, "()")
-    return _quantile(jnp.asarray(scores, checks.float_dtype(scores)), alpha, mask)
+    return _quantile(scores, alpha, mask)
 
 
 @jax.jit
@@ -469,8 +469,8 @@ def _projected_and_averaged(
 ) -> optax.GradientTransformation:
     """Projects the weights on a ball, and keeps their mean from `burn_in` on."""
 
-    def update(grads: Any, state: Any, params: Any = None) -> tuple[Any, _Averaged]:
-        updates, inner = optimizer.update(grads, state.inner, params)
+    def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, _Averaged]:
+        updates, inner = optimizer.update(updates, state.inner, params)
         new = optax.apply_updates(params, updates)
         if radius is not None:
             new = optax.projections.projection_l2_ball(new, radius)
@@ -504,5 +504,5 @@ def _labeled(X: Any, y: Any, least: int = 0) -> tuple[Array, Array]:
                 f"{name} must be finite, got {known[first]} in row {first[0]}. "
                 "Dropping such rows can void the coverage, so that is left to you."
             )
-    dtype = checks.float_dtype(X, y)
-    return jnp.asarray(X, dtype), jnp.asarray(y, dtype)
+    X, y = checks.floats(X=X, y=y)
+    return X, y

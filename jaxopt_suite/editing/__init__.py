@@ -1,7 +1,6 @@
 """Changing trained models: merging them, writing facts, and guiding diffusion."""
 
-from jaxopt_suite.editing._eamet._adapter import Adapter
-from jaxopt_suite.editing._eamet._facts import Fact, FactScores, score_facts
+from jaxopt_suite.editing._eamet._facts import Adapter, Fact, FactScores, score_facts
 from jaxopt_suite.editing._eamet._memit import key_covariances, memit_update
 from jaxopt_suite.editing._eamet._method import EditResult, edit_facts
 from jaxopt_suite.editing._merging._merge import (

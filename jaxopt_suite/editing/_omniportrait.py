@@ -72,8 +72,12 @@ def _guide(
         masks = reference.region, reference.mask
         return settings.energy_fn(_score(features, wanted, *masks, settings.window))
 
+    def features_fn(z: Array) -> tuple[Array, Array]:
+        eps, features = predict_fn(z)
+        return features, eps
+
     z = per_device(lambda z: (predict_fn(z), references, known, settings.window), z)
-    features, pullback, eps = jax.vjp(lambda z: predict_fn(z)[::-1], z, has_aux=True)
+    features, pullback, eps = jax.vjp(features_fn, z, has_aux=True)
     correction, free = jnp.zeros_like(z), jnp.ones_like(z[..., :1])
     for x, wanted in zip(references, known, strict=True):
         region = free * on_grid(x.region, z.shape)[..., None].astype(z.dtype)

@@ -103,11 +103,11 @@ def read_irp(
             raise ValueError(
                 f"its header says {nodes} nodes, but {len(lines) - 1} lines follow."
             )
-        supplier = _numbers(lines[1], _SUPPLIER)
+        *place, level, production, supplier_cost = _numbers(lines[1], _SUPPLIER)
         rows = [_numbers(line, _CUSTOMER) for line in lines[2:]]
         if not text[-1].isspace():
             _check_last_number(lines)
-        table = np.array([[*supplier[:3], 0, 0, 0, 0, 0], *rows])
+        table = np.array([[*place, 0, 0, 0, 0, 0], *rows])
         table = table[_node_order(table[:, 0])]
         _, _, _, stock, most, least, demands, holding_cost = table.T
         if (stock > most).any():
@@ -128,9 +128,9 @@ def read_irp(
         max_level=most,
         initial_level=stock,
         holding_cost=holding_cost,
-        supplier_level=supplier[3],
-        production=supplier[4],
-        supplier_holding_cost=supplier[5],
+        supplier_level=level,
+        production=production,
+        supplier_holding_cost=supplier_cost,
     )
 
 

@@ -3,13 +3,11 @@
 from jaxopt_suite.objectives._neuclip._method import (
     NeuCLIPState,
     NormalizerNetwork,
+    clip_loss,
+    exact_log_normalizers,
     neuclip_init,
     neuclip_loss,
     neuclip_objective,
-)
-from jaxopt_suite.objectives._neuclip._normalizers import (
-    clip_loss,
-    exact_log_normalizers,
     sogclr_loss,
 )
 from jaxopt_suite.objectives._neuclip._trainer import (

@@ -9,12 +9,14 @@ from jaxopt_suite.optimizers._cautious_decay import (
     sgd_cwd,
     with_cautious_weight_decay,
 )
-from jaxopt_suite.optimizers._demo._method import demo, scale_by_demo
-from jaxopt_suite.optimizers._demo._payload import (
+from jaxopt_suite.optimizers._common import state_bytes
+from jaxopt_suite.optimizers._demo import (
     DemoPayload,
+    demo,
     demo_compress,
     demo_decompress,
     demo_payload_bytes,
+    scale_by_demo,
 )
 from jaxopt_suite.optimizers._dto._losses import distillation_loss, multi_value_and_grad
 from jaxopt_suite.optimizers._dto._method import (
@@ -25,8 +27,11 @@ from jaxopt_suite.optimizers._dto._method import (
 )
 from jaxopt_suite.optimizers._frank_wolfe import frank_wolfe, scale_by_frank_wolfe
 from jaxopt_suite.optimizers._gauss_newton import (
+    empirical_ntk,
+    frequency_errors,
     gauss_newton,
     levenberg_marquardt,
+    mode_errors,
     scale_by_gauss_newton,
 )
 from jaxopt_suite.optimizers._o2nc import (
@@ -41,15 +46,13 @@ from jaxopt_suite.optimizers._regret_matching import (
 from jaxopt_suite.optimizers._riemannian import riemannian_sgd, scale_by_retraction
 from jaxopt_suite.optimizers._scrapl import scale_by_p_adam, scale_by_p_saga, scrapl
 from jaxopt_suite.optimizers._sobolev import scale_by_sobolev
-from jaxopt_suite.optimizers._spectral import (
-    empirical_ntk,
-    frequency_errors,
-    mode_errors,
-)
-from jaxopt_suite.optimizers._state_bytes import state_bytes
 from jaxopt_suite.optimizers._switch import switch_optimizer
-from jaxopt_suite.optimizers._trion._dct_adam import dct_adamw, scale_by_dct_adam
-from jaxopt_suite.optimizers._trion._method import scale_by_trion, trion
+from jaxopt_suite.optimizers._trion import (
+    dct_adamw,
+    scale_by_dct_adam,
+    scale_by_trion,
+    trion,
+)
 
 __all__ = [
     "DemoPayload",

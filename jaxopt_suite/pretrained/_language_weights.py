@@ -10,9 +10,8 @@ import numpy as np
 from jax import Array
 
 from jaxopt_suite._core import checks
-from jaxopt_suite.pretrained._blocks import Block, Linear, Norm
-from jaxopt_suite.pretrained._files import Files, Name, Settings, Weights
-from jaxopt_suite.pretrained._language_model import LanguageModel
+from jaxopt_suite.pretrained._files import Files, Name, Settings
+from jaxopt_suite.pretrained._language_model import Block, LanguageModel, Linear, Norm
 
 
 def _stacked(block_fn: Callable[[int], Block], count: int) -> Block:
@@ -119,11 +118,8 @@ def _llama(config: Settings, weight: Callable[..., Any]) -> LanguageModel:
     )
 
 
+# Each architecture's builder, and the prefix that its weights' names may have.
 _PORTS = {"gpt2": (_gpt2, "transformer."), "llama": (_llama, "model.")}
-
-
-def _build(architecture: str, config: Settings, weight: Weights) -> LanguageModel:
-    return jax.device_put(_PORTS[architecture][0](config, weight))
 
 
 def load_language_model(name: Name, *, revision: str | None = None) -> LanguageModel:
@@ -149,9 +145,9 @@ def load_language_model(name: Name, *, revision: str | None = None) -> LanguageM
     files = Files(name, revision)
     config = files.settings("config.json")
     config.only(model_type=tuple(_PORTS), quantization_config=(None,))
-    kind = config["model_type"]
-    with files.weights("model.safetensors", _PORTS[kind][1]) as weight:
-        return _build(kind, config, weight)
+    build_fn, prefix = _PORTS[config["model_type"]]
+    with files.weights("model.safetensors", prefix) as weight:
+        return jax.device_put(build_fn(config, weight))
 
 
 def random_language_model(
@@ -205,4 +201,5 @@ def random_language_model(
         own_key = jax.random.fold_in(key, zlib.crc32(name.encode()) >> 1)
         return width**-0.5 * jax.random.normal(own_key, shape, jnp.float32)
 
-    return _build(architecture, config, weight)
+    build_fn, _ = _PORTS[architecture]
+    return jax.device_put(build_fn(config, weight))

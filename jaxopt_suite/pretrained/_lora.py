@@ -10,8 +10,7 @@ from jax import Array
 
 from jaxopt_suite._core import checks
 from jaxopt_suite._numerics import matmul
-from jaxopt_suite.pretrained._blocks import Linear
-from jaxopt_suite.pretrained._language_model import LanguageModel
+from jaxopt_suite.pretrained._language_model import LanguageModel, Linear
 
 _MAPS = ("query", "key", "value", "output", "gate", "up", "down")
 

@@ -11,8 +11,8 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxopt_suite._core import checks
-from jaxopt_suite.pretrained._blocks import Linear
 from jaxopt_suite.pretrained._files import Files, Name, Settings
+from jaxopt_suite.pretrained._language_model import Linear
 
 
 class _Conv(eqx.Module):

@@ -14,8 +14,7 @@ from jaxopt_suite.rl._dar import (
     train_dar,
 )
 from jaxopt_suite.rl._gpo._method import gpo_loss, train_gpo, update_kl_weight
-from jaxopt_suite.rl._gpo._policy import GuidedPolicy
-from jaxopt_suite.rl._gpo._rollout import Environment, evaluate_learner
+from jaxopt_suite.rl._gpo._policy import Environment, GuidedPolicy, evaluate_learner
 from jaxopt_suite.rl._gvpo import grpo_loss, gvpo_advantages, gvpo_loss, steps_to_tokens
 from jaxopt_suite.rl._log_probs import sequence_log_probs, token_log_probs
 from jaxopt_suite.rl._ppo import clipped_policy_loss, gae, group_advantages

@@ -11,8 +11,7 @@ from jaxopt_suite.search._genbo._proposals import (
     fit_prior,
 )
 from jaxopt_suite.search._searcher import Searcher, SearchSolution, maximize
-from jaxopt_suite.search._sparse_eval._method import sparse_eval
-from jaxopt_suite.search._sparse_eval._predictors import AnchorModel, kendall_tau
+from jaxopt_suite.search._sparse_eval import AnchorModel, kendall_tau, sparse_eval
 from jaxopt_suite.search._sprig._components import prompt_components
 from jaxopt_suite.search._sprig._method import Sprig
 from jaxopt_suite.search._sprig._prompts import PromptResult, optimize_prompt

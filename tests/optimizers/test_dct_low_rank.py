@@ -9,7 +9,7 @@ import pytest
 from optax.contrib import MuonDimensionNumbers
 
 from jaxopt_suite import optimizers
-from jaxopt_suite.optimizers._trion._dct_adam import dequantize_rows, quantize_rows
+from jaxopt_suite.optimizers._trion import dequantize_rows, quantize_rows
 from tests.optimizers import oracles
 from tests.optimizers.oracles import descend, gradients, noise
 from tests.support import assert_close

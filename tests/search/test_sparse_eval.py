@@ -6,8 +6,7 @@ import scipy.stats
 from sklearn.linear_model import RidgeCV
 
 from jaxopt_suite import search
-from jaxopt_suite.search._sparse_eval._method import importances
-from jaxopt_suite.search._sparse_eval._predictors import Rows, ridge
+from jaxopt_suite.search._sparse_eval import Rows, importances, ridge
 from tests.support import assert_close
 
 KEY, RNG = jax.random.key(0), np.random.default_rng(0)

@@ -14,13 +14,15 @@ from tqdm import tqdm
 
 from jaxopt_suite._core import checks, refuse_derivative
 from jaxopt_suite._numerics import matmul, shifted_solve
-from jaxopt_suite.editing._eamet._adapter import (
+from jaxopt_suite.editing._eamet._facts import (
+    Context,
     adapter_for,
     at_row_ends,
     batches,
+    encode,
     rounded,
+    strings,
 )
-from jaxopt_suite.editing._eamet._facts import Context, encode, strings
 
 _PIECE = 64  # the most tokens of a text that are read at once
 

@@ -26,10 +26,10 @@ import optax
 from jax import Array
 
 from jaxopt_suite._core import checks
-from jaxopt_suite.editing._eamet._adapter import adapter_for
 from jaxopt_suite.editing._eamet._facts import (
     Fact,
     FactScores,
+    adapter_for,
     check_facts,
     context,
     encode,

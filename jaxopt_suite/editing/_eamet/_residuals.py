@@ -12,8 +12,7 @@ from jax import Array, lax
 from tqdm import tqdm
 
 from jaxopt_suite._numerics import cosines, safe_norm, unit
-from jaxopt_suite.editing._eamet._adapter import padded, rounded
-from jaxopt_suite.editing._eamet._facts import Context
+from jaxopt_suite.editing._eamet._facts import Context, padded, rounded
 
 # The paper's temperature, and its number of neighbours in the squared error.
 _TEMPERATURE, _NEAREST = 0.07, 50

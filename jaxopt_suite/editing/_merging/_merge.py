@@ -349,7 +349,11 @@ class _Sweep(NamedTuple):
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
 def _match(
-    wanted: list[Array], leaves: list[Array], axes: Axes, sizes: tuple, max_steps: int
+    wanted: list[Array],
+    leaves: list[Array],
+    axes: Axes,
+    sizes: tuple[tuple[str, int], ...],
+    max_steps: int,
 ) -> list[Array]:
     def reordered(x: Array, names: tuple, orders: dict[str, Array]) -> Array:
         for axis, name in enumerate(names):

@@ -12,8 +12,12 @@ from jax.typing import ArrayLike
 
 from jaxopt_suite._core import checks, value_and_grad
 from jaxopt_suite._numerics import all_finite, apply_gradients
-from jaxopt_suite.objectives._neuclip._method import neuclip_init, neuclip_loss
-from jaxopt_suite.objectives._neuclip._normalizers import clip_loss, sogclr_loss
+from jaxopt_suite.objectives._neuclip._method import (
+    clip_loss,
+    neuclip_init,
+    neuclip_loss,
+    sogclr_loss,
+)
 
 # The settings of each estimator, and their defaults.
 _SETTINGS: dict[str, dict[str, Any]] = {

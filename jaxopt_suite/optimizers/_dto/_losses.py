@@ -124,16 +124,17 @@ def distillation_loss(
         >>> print(f"{loss:.4f}")
         0.6931
     """
-    student = checks.real_array("student_logits", student_logits)
-    teacher = checks.real_array("teacher_logits", teacher_logits)
+    student, teacher = checks.floats(
+        student_logits=student_logits, teacher_logits=teacher_logits
+    )
     checks.shape("student_logits", student, ..., "classes")
     checks.shape(
         "teacher_logits", teacher, *student.shape, because="like the student's"
     )
-    dtype = checks.float_dtype(student, teacher)
-    scale = jnp.asarray(checks.scalar("temperature", temperature, ends="()"), dtype)
-    teacher = lax.stop_gradient(jnp.asarray(teacher, dtype))
-    return _divergence(jnp.asarray(student, dtype), teacher, scale)
+    scale = jnp.asarray(
+        checks.scalar("temperature", temperature, ends="()"), student.dtype
+    )
+    return _divergence(student, lax.stop_gradient(teacher), scale)
 
 
 @jax.jit

@@ -94,8 +94,8 @@ def _learn_weights(
     step, mu, nu = adam_step(gradient, state.mu, state.nu, count, *_LOGIT_ADAM)
     logits = state.logits - jnp.asarray(rate, d.dtype) * step
     weights = least + (1 - len(d) * least) * jax.nn.softmax(logits)
-    new = DTOAmortizedState(weights, logits, count, mu, nu, None)
-    old = state._replace(inner_state=None)
+    new = DTOAmortizedState(weights, logits, count, mu, nu, ())
+    old = state._replace(inner_state=())
     return optax.tree.where(jnp.isfinite(d).all(), new, old)
 
 

@@ -27,20 +27,18 @@ from jaxopt_suite._numerics import descend
 from jaxopt_suite.rl._common import flags, floats_alike, masked_mean, setting
 from jaxopt_suite.rl._gpo._policy import (
     Distribution,
-    GuidedPolicy,
-    entropy,
-    float_type,
-    kl,
-    log_prob,
-    with_statistics,
-)
-from jaxopt_suite.rl._gpo._rollout import (
     Environment,
+    GuidedPolicy,
     Transition,
     advance,
     both_roles,
     check_setup,
+    entropy,
+    float_type,
+    kl,
+    log_prob,
     start,
+    with_statistics,
 )
 from jaxopt_suite.rl._ppo import gae, group_advantages, surrogate
 

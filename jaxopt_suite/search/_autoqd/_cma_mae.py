@@ -3,6 +3,7 @@
 import functools
 import numbers
 from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY
 from typing import Any, ClassVar, NamedTuple
 
 import equinox as eqx
@@ -62,6 +63,7 @@ class CMAMAE(Searcher):
         covariance: "full", "diagonal", or "auto", which is full up to 300 parameters.
     """
 
+    _: KW_ONLY
     x0: Any
     bounds: Array
     step_size: Array

@@ -15,6 +15,7 @@ weighted by their scores. `_tell` is one round, and `_cma_mae` fills the grid.
 
 import math
 from collections.abc import Sequence
+from dataclasses import KW_ONLY
 from typing import Any, ClassVar, NamedTuple
 
 import equinox as eqx
@@ -196,6 +197,7 @@ class AutoQD(Searcher):
         covariance: As for `CMAMAE`.
     """
 
+    _: KW_ONLY
     _inner: mae.CMAMAE
     spread: Array = settings.positive()
     bandwidth: Array = settings.positive()

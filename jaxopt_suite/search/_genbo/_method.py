@@ -13,6 +13,7 @@ prior p0, and r = beta log(q / p0), the proposal q then takes some steps on one 
 plus a penalty on the distance from its first weights. That is `_fit`.
 """
 
+from dataclasses import KW_ONLY
 from typing import Any, ClassVar, NamedTuple
 
 import equinox as eqx
@@ -203,6 +204,7 @@ class GenBO(Searcher):
         optimizer: An optax transformation in place of Adam. Each `tell` starts it anew.
     """
 
+    _: KW_ONLY
     proposal: Any
     prior: Any
     quantiles: Array

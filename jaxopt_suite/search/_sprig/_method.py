@@ -13,6 +13,7 @@ The operators are in `_edits`.
 """
 
 from collections.abc import Mapping
+from dataclasses import KW_ONLY
 from typing import Any, ClassVar, NamedTuple
 
 import equinox as eqx
@@ -201,6 +202,7 @@ class Sprig(Searcher):
         dtype: The scores'. By default, JAX's default float.
     """
 
+    _: KW_ONLY
     _probs: Array
     alternatives: Array | None
     merges: Array | None
@@ -245,8 +247,7 @@ class Sprig(Searcher):
             raise ValueError('surrogate is for method="genetic", got "beam".')
         if method == "genetic" and beam_width is not None:
             raise ValueError('beam_width is for method="beam", got "genetic".')
-        if surrogate is not None:
-            checks.function("surrogate", surrogate)
+        checks.optional_function("surrogate", surrogate)
         self.method, self.surrogate = method, surrogate
         self.num_components = size = checks.count("num_components", num_components, 1)
         self.num_spare_components = checks.count(

@@ -1,20 +1,52 @@
-"""What DeMo's workers send: each tile's largest coefficients, in two flat buffers."""
+"""DeMo: workers keep their own momentum, and share its largest coefficients.
+
+"DeMo: Decoupled Momentum Optimization", ICLR 2026, arXiv 2411.19870.
+
+A worker with its own gradient g and momentum m takes the step
+
+    m <- beta m + g,
+    q = the `top_k` largest DCT coefficients of each tile of m,
+    m <- m - alpha inverse(q),
+    x <- x - learning_rate sign(inverse(the mean of all workers' q)).
+
+That is the `update` of `scale_by_demo`, up to the sign and the rate, which `demo` adds.
+`encode` and `decode` transform one leaf, and `Codec` packs a tree into two buffers.
+"""
 
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax import Array, lax
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jaxopt_suite._core import checks, scan
 from jaxopt_suite._numerics import dct_matrix, safe_norm
-from jaxopt_suite.optimizers._common import real_leaves, state_dtype
+from jaxopt_suite.optimizers._common import (
+    Mask,
+    decayed_weights,
+    like_gradient,
+    map_leaves,
+    real_leaves,
+    scale_by_rate,
+    state_dtype,
+    zeros,
+)
+from jaxopt_suite.optimizers._matrices import (
+    Layout,
+    Matrix,
+    check_layout,
+    matrices,
+    newton_schulz,
+)
+
+_NS_STEPS = 5  # Muon's number of Newton-Schulz steps
 
 # The orthogonal matrices for a tile's two axes, or None for no transform.
 Bases = tuple[Any, Any] | None
@@ -24,6 +56,234 @@ Aggregate = Literal["senders", "workers"]
 
 # The longest side of a square tile whose indices fit 16 bits.
 _MAX_CHUNK = 256
+
+
+class ScaleByDemoState(NamedTuple):
+    """The step count, this worker's momentum, and a random basis's key data or None."""
+
+    count: Array
+    mu: optax.Updates
+    key: Any
+
+
+def scale_by_demo(
+    top_k: int = 32,
+    chunk_size: int = 64,
+    beta: ArrayLike = 0.999,
+    alpha: ArrayLike = 1.0,
+    *,
+    axis_name: Hashable | None = None,
+    aggregate: Aggregate = "senders",
+    basis: Basis = "dct",
+    pad: bool = False,
+    key: Array | None = None,
+) -> optax.GradientTransformationExtraArgs:
+    """Shares the largest coefficients of each worker's momentum, and returns the mean.
+
+    With this worker's **own** gradient g, not one averaged over workers::
+
+        m <- beta * m + g
+        q = the `top_k` largest DCT coefficients of each tile of m
+        m <- m - alpha * inverse(q)
+        direction = inverse(the mean of all workers' q)
+
+    The direction is equal on all workers, and the momentum is not. It is float32, or
+    float64 if the parameters are. A vector is cut into segments, a leaf with more than
+    two axes is folded into a matrix, and a leaf is sent whole where that takes no more
+    bytes. For `inject_hyperparams`, `top_k`, `chunk_size` and `key` are static.
+
+    Args:
+        top_k: The number of coefficients that a tile sends.
+        chunk_size: The longest side of a tile, at most 256. Along each axis the side is
+            the largest divisor of the length that does not exceed it.
+        beta: The decay rate of the momentum.
+        alpha: The share of what was sent that leaves the momentum. The paper finds 0.2
+            best.
+        axis_name: The workers' axis in `shard_map`, `pmap` or `vmap`. None means one
+            worker and no collective.
+        aggregate: Divides each coefficient's sum by the number of its "senders", or by
+            the number of "workers".
+        basis: "dct", "identity", or "random" for a new orthogonal one at each step.
+        pad: Whether to fill up a side with zeros, not to look for a divisor. Use it for
+            lengths with no large divisor, such as a prime.
+        key: Draws the random basis. It must be the same on all workers.
+
+    Returns:
+        The transformation.
+
+    Examples:
+        >>> import jax
+        >>> import jax.numpy as jnp
+        >>> from jaxopt_suite import optimizers
+        >>> core = optimizers.scale_by_demo(top_k=1, axis_name="workers")
+        >>> grads = jnp.stack([jnp.full(4, 1.0), jnp.full(4, 3.0)])  # of two workers
+        >>> update = jax.vmap(core.update, axis_name="workers")
+        >>> print(update(grads, jax.vmap(core.init)(grads))[0].round(3))
+        [[2. 2. 2. 2.]
+         [2. 2. 2. 2.]]
+
+    References:
+        "DeMo: Decoupled Momentum Optimization", ICLR 2026.
+    """
+    form = Format.checked(top_k, chunk_size, basis, pad, key)
+    checks.scalar("beta", beta, 0, 1, "[]")
+    checks.scalar("alpha", alpha, 0, 1, "[]")
+    checks.choice("aggregate", aggregate, ("senders", "workers"))
+    key = key if key is None else checks.key(key)
+
+    def init(params: optax.Params) -> ScaleByDemoState:
+        leaves, structure = real_leaves("params", params)
+        mu = structure.unflatten(map(zeros, leaves))
+        data = key if key is None else jax.random.key_data(key).copy()
+        return ScaleByDemoState(jnp.zeros((), jnp.int32), mu, data)
+
+    def update(
+        updates: optax.Updates, state: Any, params: Any = None, **extra_args: Any
+    ) -> tuple[optax.Updates, ScaleByDemoState]:
+        del params, extra_args
+        grads, structure = real_leaves("updates", updates)
+        mu = [
+            jnp.asarray(beta, m.dtype) * m + jnp.asarray(g, m.dtype)
+            for m, g in zip(structure.flatten_up_to(state.mu), grads, strict=True)
+        ]
+        step_key = None
+        if key is not None:
+            stored = jax.random.wrap_key_data(state.key, impl=jax.random.key_impl(key))
+            step_key = jax.random.fold_in(stored, state.count)
+        codec = Codec(form, mu, step_key)
+        payload = codec.compress(mu)
+        shared = sent = codec.decompress(payload, aggregate)
+        if axis_name is not None:
+            shared = codec.decompress(_gather(payload, grads, axis_name), aggregate)
+        mu = map(lambda m, q: m - jnp.asarray(alpha, m.dtype) * q, mu, sent)
+        count = jnp.asarray(optax.safe_increment(state.count))
+        state = ScaleByDemoState(count, structure.unflatten(mu), state.key)
+        return structure.unflatten(map(like_gradient, shared, grads)), state
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _varying(x: Any) -> frozenset[Hashable]:
+    return jax.typeof(x).manual_axis_type.varying
+
+
+def _gather(payload: "DemoPayload", grads: list[Any], axis_name: Any) -> "DemoPayload":
+    """Stacks the payloads of all workers."""
+    # This is empty except in a `shard_map` that tracks what differs between devices.
+    tracked = _varying(lax.axis_index(axis_name))
+    if tracked and grads and not any(tracked <= _varying(x) for x in grads):
+        raise ValueError(
+            f"DeMo needs each worker's own gradient, got one that is equal along "
+            f"{axis_name!r}: in shard_map, jax.grad has already summed it densely. "
+            f"Differentiate at lax.pcast(params, {axis_name!r}, to='varying'), or use "
+            "jaxopt_suite.distributed.demo_data_parallel."
+        )
+
+    def gather(x: Array) -> Array:
+        if x.size == 0:
+            return jnp.zeros((lax.axis_size(axis_name), 0), x.dtype)
+        return lax.all_gather(x, axis_name, to="invarying" if tracked else "varying")
+
+    return DemoPayload(*map(gather, payload))
+
+
+def _orthogonalize(layout: Layout) -> optax.GradientTransformation:
+    """Takes Muon's direction of each matrix, and the sign of any other leaf."""
+
+    def step(leaf: Array, matrix: Matrix | None) -> tuple[Array]:
+        if not matrix:
+            return (jnp.sign(leaf),)
+        direction = newton_schulz(
+            matrix.fold(leaf.astype(state_dtype(leaf))), _NS_STEPS
+        )
+        return (like_gradient(matrix.unfold(matrix.scale("muon") * direction), leaf),)
+
+    return optax.stateless(
+        lambda updates, _: map_leaves(step, 1, updates, matrices(updates, layout))[0]
+    )
+
+
+def demo(
+    learning_rate: optax.ScalarOrSchedule,
+    *,
+    top_k: int = 32,
+    chunk_size: int = 64,
+    beta: ArrayLike = 0.999,
+    alpha: ArrayLike = 1.0,
+    post: Literal["sign", "identity", "muon"] = "sign",
+    weight_decay: optax.ScalarOrSchedule = 0.0,
+    mask: Mask = None,
+    axis_name: Hashable | None = None,
+    aggregate: Aggregate = "senders",
+    basis: Basis = "dct",
+    pad: bool = False,
+    key: Array | None = None,
+    layout: Layout = None,
+) -> optax.GradientTransformationExtraArgs:
+    """DeMo: data-parallel training in which workers never average their gradients.
+
+    With the shared direction M of `scale_by_demo`::
+
+        x <- x - learning_rate * (post(M) + weight_decay * x)
+
+    `distributed.demo_data_parallel` builds the training step around it. For
+    `inject_hyperparams`, `top_k`, `chunk_size` and `key` are static, and so is a
+    `layout` or a `mask` that is callable.
+
+    Args:
+        learning_rate: The step size, or a schedule of it.
+        top_k: The number of coefficients that a tile sends.
+        chunk_size: The longest side of a tile, at most 256.
+        beta: The decay rate of the momentum.
+        alpha: The share of what was sent that leaves the momentum. The paper finds 0.2
+            best.
+        post: "sign", "identity", or "muon", which orthogonalises the matrices and takes
+            the sign of the other leaves.
+        weight_decay: The strength of decoupled decay, or a schedule of it.
+        mask: The leaves to decay, as for `optax.adamw`.
+        axis_name: The workers' axis, or None for one worker.
+        aggregate: Whether the mean is over a coefficient's "senders" or all "workers".
+        basis: "dct", "identity" or "random".
+        pad: Whether to fill up a side with zeros, not to look for a divisor.
+        key: Draws the random basis. It must be the same on all workers.
+        layout: For "muon", how leaves fold into matrices; see `scale_by_trion`.
+
+    Returns:
+        The optimizer. Its `update` takes each worker's own gradient.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from jaxopt_suite import optimizers
+        >>> optimizer = optimizers.demo(0.5, top_k=1, alpha=0.2)
+        >>> grads = jnp.array([3.0, 2.0, -1.0, -4.0])
+        >>> print(optimizer.update(grads, optimizer.init(grads))[0])
+        [-0.5 -0.5  0.5  0.5]
+
+    References:
+        "DeMo: Decoupled Momentum Optimization", ICLR 2026.
+    """
+    core = scale_by_demo(
+        top_k,
+        chunk_size,
+        beta,
+        alpha,
+        axis_name=axis_name,
+        aggregate=aggregate,
+        basis=basis,
+        pad=pad,
+        key=key,
+    )
+    checks.choice("post", post, ("sign", "identity", "muon"))
+    check_layout(layout)
+    if layout is not None and post != "muon":
+        raise ValueError(f"layout is only for post='muon', got post={post!r}.")
+    finish = {
+        "sign": optax.scale_by_sign(),
+        "identity": optax.identity(),
+        "muon": _orthogonalize(layout),
+    }[post]
+    decay = decayed_weights(weight_decay, mask)
+    return optax.chain(core, finish, decay, scale_by_rate(learning_rate))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,1 +1,0 @@
-"""DeMo, decoupled momentum. `_method` has the rule."""

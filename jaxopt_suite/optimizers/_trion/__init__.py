@@ -1,1 +1,0 @@
-"""Trion and DCT-AdamW, which work on a few DCT columns. `_method` has the rules."""

@@ -1,1 +1,0 @@
-"""SparseEval, a benchmark of a few items. `_method` has the choice of items."""
