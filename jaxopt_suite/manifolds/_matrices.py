@@ -17,11 +17,10 @@ from jaxopt_suite._numerics import eigh, matmul
 
 def matrices(shape: tuple[int, int], **named: Any) -> list[Array]:
     """Accepts matrices of a manifold's shape, and returns them in one float dtype."""
-    arrays = [checks.real_array(name, value) for name, value in named.items()]
+    arrays = checks.floats(**named)
     for name, array in zip(named, arrays, strict=True):
         checks.shape(name, array, *shape, because="to match the manifold")
-    dtype = checks.float_dtype(*arrays)
-    return [jnp.asarray(array, dtype) for array in arrays]
+    return arrays
 
 
 def symmetric(matrix: Array) -> Array:

@@ -70,7 +70,8 @@ def _by_jacobi(matrix: Array) -> Lowest:
     def two_rotations(
         _: Any, carry: tuple[_Entries, _Entries]
     ) -> tuple[_Entries, _Entries]:
-        upper, v = map(dict, carry)
+        upper, v = carry
+        v = dict(v)  # `_rotate` writes to it
         a = {(j, i): x.conj() for (i, j), x in upper.items()} | upper
         _rotate(a, v, 0, 1)
         _rotate(a, v, 2, 3)

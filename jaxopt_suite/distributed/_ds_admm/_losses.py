@@ -11,7 +11,13 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxopt_suite._core import checks, scan, while_loop
-from jaxopt_suite._numerics import conjugate_gradients, eigh, matmul, ratio, safe_norm
+from jaxopt_suite._numerics import (
+    conjugate_gradients,
+    eigh,
+    matmul,
+    ratio,
+    safe_norm,
+)
 from jaxopt_suite.distributed._ds_admm._terms import Prox, Term
 
 # An iterative prox ends within this fraction of how far its argument last moved.

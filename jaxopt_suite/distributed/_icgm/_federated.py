@@ -87,7 +87,7 @@ class UpdateRule(eqx.Module):
         return warm
 
     def _invalid(self) -> Array:
-        """Whether a traced setting that is no scalar is out of its range."""
+        """Whether a traced setting that `settings` does not declare is invalid."""
         return jnp.array(False)
 
     def _first(self, clients: Clients, x: Array, key: Array) -> FederatedState:

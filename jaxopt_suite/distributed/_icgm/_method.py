@@ -26,10 +26,13 @@ from jaxopt_suite._core import (
     fori_loop,
     per_device,
     refuse_derivative,
-    settings,
     solve,
 )
-from jaxopt_suite._numerics import largest_eigenvalue, safe_norm
+from jaxopt_suite._numerics import (
+    all_finite,
+    largest_eigenvalue,
+    safe_norm,
+)
 from jaxopt_suite.distributed._icgm._clients import (
     Clients,
     Federation,
@@ -110,7 +113,7 @@ class ICGM(UpdateRule):
     _f: Callable[..., Any]
     _estimator: GradientEstimator | None
     _similarity: Similarity | None
-    _weight: settings.Real = settings.positive(optional=True)
+    _weight: Array | None
     _per_round: int | None = eqx.field(static=True)
     _local_steps: int | None = eqx.field(static=True)
     _delegate: int = eqx.field(static=True)
@@ -199,9 +202,10 @@ class ICGM(UpdateRule):
                 jnp.asarray(checks.scalar("similarity", x)) for x in similarity
             )
             similarity = Similarity(*constants)
+        self._similarity, self._weight = similarity, None
         if proximal_weight is not None:
-            checks.scalar("proximal_weight", proximal_weight, ends="()")
-        self._similarity, self._weight = similarity, proximal_weight
+            weight = checks.scalar("proximal_weight", proximal_weight, ends="()")
+            self._weight = jnp.asarray(weight)
         self._per_round = optional_count("clients_per_round", clients_per_round)
         self._local_steps = optional_count("local_steps", local_steps)
         self._delegate = checks.count("delegate", delegate)
@@ -250,7 +254,8 @@ class ICGM(UpdateRule):
 
     def _invalid(self) -> Array:
         given = jnp.array([0.0, *(self._similarity or ())])
-        return ~((given >= 0) & (given < jnp.inf)).all()
+        weight = 1.0 if self._weight is None else self._weight
+        return ~(all_finite(given, weight) & (given >= 0).all() & (weight > 0))
 
     def _chooses_steps(self) -> bool:
         return self._similarity is None and self._weight is None
