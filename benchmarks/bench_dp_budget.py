@@ -58,7 +58,7 @@ def _evaluator(name: str) -> Iterator[None]:
         yield
         return
     jax.clear_caches()
-    with mock.patch("jaxopt_suite.dp._tour_annealing.tour_costs", _scalar_costs):
+    with mock.patch("jaxopt_suite.dp._tour_search.tour_costs", _scalar_costs):
         yield
     jax.clear_caches()
 

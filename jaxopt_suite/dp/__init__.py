@@ -6,10 +6,9 @@ from jaxopt_suite.dp._inventory_routing import (
     optimize_inventory_routing,
 )
 from jaxopt_suite.dp._layered import LayeredResult, layered_dp
-from jaxopt_suite.dp._minplus import minplus_matmul
+from jaxopt_suite.dp._method import TransitionTable, minplus_matmul
 from jaxopt_suite.dp._saa import SAAEstimate, saa_estimate, saa_evaluate, saa_simulate
 from jaxopt_suite.dp._split import SplitResult, split
-from jaxopt_suite.dp._stages import TransitionTable
 from jaxopt_suite.dp._tour_search import TourSolution, optimize_tour
 
 __all__ = [

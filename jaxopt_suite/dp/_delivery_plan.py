@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxopt_suite.dp._reinserter import follow_visits
+from jaxopt_suite.dp._inventory import follow_visits
 
 
 class InventoryProblem(eqx.Module):
@@ -194,7 +194,7 @@ def reversed_best(plan: Plan, distances: Array) -> Plan:
     positions = jnp.arange(len(node), dtype=jnp.int32)
     after = jnp.roll(node, -1)
     onward = distances[node, after]
-    # Reversing i+1..j turns round the legs between them, which may change their length.
+    # Reversing i+1..j reverses the legs between them, which may change their length.
     turned = distances[after, node] - onward
     through = turned.cumsum()
     change = (

@@ -1,10 +1,11 @@
 """One customer's cheapest deliveries over some days, in each demand scenario."""
 
+import dataclasses
 import functools
 import math
 import numbers
 from collections.abc import Hashable
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import equinox as eqx
 import jax
@@ -12,17 +13,18 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxopt_suite import _kernels
-from jaxopt_suite._core import checks
-from jaxopt_suite._kernels import ANY_OPTION, Backend, Customer
-from jaxopt_suite.dp._axes import checked_axis
-from jaxopt_suite.dp._reinserter import (
-    Reinserter,
-    Scenario,
-    follow_visits,
-    map_scenarios,
-    where_solved,
+from jaxopt_suite._core import checks, keep_rule, scan, stop_gradient
+from jaxopt_suite._kernels import (
+    ANY_OPTION,
+    NO_VISIT,
+    Backend,
+    Customer,
+    Engine,
+    choose_engine,
+    solve_inventory,
 )
+from jaxopt_suite.dp._method import broadcast_map
+from jaxopt_suite.dp._saa import checked_axis, sum_over
 from jaxopt_suite.dp._whole_numbers import is_rounded
 
 _MOST_LEVELS = 1_000_000
@@ -47,6 +49,121 @@ class InventoryResult(eqx.Module):
     quantity: Float[Array, "*batch days"] | None
     option: Int[Array, "*batch days"] | None
     stock: Float[Array, "*batch days"] | None
+
+
+class Scenario(NamedTuple):
+    """What one customer faces. Each array may have batch axes, which broadcast."""
+
+    demands: Float[Array, "*batch days"]
+    detours: Float[Array, "*batch days options"]
+    slacks: Float[Array, "*batch days options"]
+
+
+def follow_visits(
+    max_level: Array, initial_level: Array, demands: Array, visit: Array
+) -> tuple[Array, Array]:
+    """Returns the deliveries, and the closing stock less the lost demand.
+
+    The days are the first axis of `demands`, `visit` and the results.
+    """
+
+    def day(stock: Array, today: tuple[Array, Array]) -> tuple[Array, tuple]:
+        demand, visit = today
+        left = jnp.where(visit, max_level, stock) - demand
+        quantity = jnp.where(visit, max_level - stock, 0)
+        return jnp.where(left > 0, left, 0), (quantity, left)
+
+    start = jnp.broadcast_to(initial_level, visit.shape[1:])
+    return scan(day, start, (demands, visit))[1]
+
+
+def _plan_cost(option: Array, customer: Customer, scenario: Scenario) -> Array:
+    """One scenario's cost under given options, in operations that differentiate."""
+    visit = option >= 0
+    quantity, left = follow_visits(
+        customer.max_level, customer.initial_level, scenario.demands, visit
+    )
+    used = option[:, None] == jnp.arange(scenario.detours.shape[1])
+    over = used & (quantity[:, None] > scenario.slacks)
+    excess = jnp.where(over, quantity[:, None] - scenario.slacks, 0).sum()
+    days_left = jnp.arange(len(option), 0, -1).astype(quantity.dtype)
+    return (
+        jnp.where(used, scenario.detours, 0).sum()
+        + jnp.where(over.any(), customer.penalty, 0) * excess
+        + customer.stock_cost(left).sum()
+        - customer.supplier_holding_cost * (days_left * quantity).sum()
+    )
+
+
+def _where_solved(cost: Array, tree: Any) -> Any:
+    """Zeroes a failed scenario's numbers, so that none reaches a derivative."""
+    return jax.tree.map(lambda x: jnp.where(jnp.isfinite(cost), x, 0), tree)
+
+
+@dataclasses.dataclass(frozen=True)
+class Reinserter:
+    """The dynamic program with its static settings, on floats of one dtype."""
+
+    engine: Engine
+    levels: int | None = None
+
+    def solve(
+        self, customer: Customer, scenario: Scenario, *, track: bool
+    ) -> tuple[Array, Array]:
+        """Returns one scenario's differentiable cost and, if `track`, its options."""
+        rule = functools.partial(_run_kernel, self, track)
+        return keep_rule(rule)(customer, scenario)
+
+    def best_first_option(
+        self, customer: Customer, scenarios: Scenario, axis_name: Hashable | None = None
+    ) -> Array:
+        """Returns the `first_option` with the least mean cost over some scenarios.
+
+        Each of their arrays has a leading axis, or none if all scenarios share it.
+        """
+        customer, scenarios = stop_gradient((customer, scenarios))
+        dtype, (days, options) = scenarios.demands.dtype, scenarios.detours.shape[-2:]
+        if days == 0 or options == 0:
+            return jnp.asarray(NO_VISIT, dtype)
+
+        def costs(first: ArrayLike) -> Array:
+            fixed = customer._replace(first_option=jnp.asarray(first, dtype))
+            solve = functools.partial(self.solve, fixed, track=False)
+            return jnp.atleast_1d(map_scenarios(solve, scenarios)[0])
+
+        idle = costs(NO_VISIT)
+        counts = ~jnp.isnan(idle)
+        # What follows a visit does not depend on the option that made it.
+        quantity = customer.max_level - customer.initial_level
+        first_day = scenarios.detours[..., 0, :], scenarios.slacks[..., 0, :]
+        prices = jnp.where(counts[:, None], customer.price(quantity, *first_day), 0)
+        option = sum_over(prices.T, axis_name).argmin()
+        gain = sum_over(jnp.where(counts, idle - costs(option), 0), axis_name)
+        return jnp.where(gain > 0, option, NO_VISIT).astype(dtype)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _run_kernel(
+    solver: Reinserter, track: bool, customer: Customer, scenario: Scenario
+) -> tuple[Array, Array]:
+    return solve_inventory(
+        customer, *scenario, track=track, levels=solver.levels, engine=solver.engine
+    )
+
+
+@_run_kernel.defjvp
+def _(solver: Reinserter, track: bool, primals: tuple, tangents: tuple) -> tuple:
+    cost, option = solver.solve(*primals, track=True)
+    _, change = jax.jvp(
+        lambda *data: _plan_cost(option, *_where_solved(cost, data)), primals, tangents
+    )
+    option = option if track else option[:0]
+    return (cost, option), (change, jax.custom_derivatives.zero_from_primal(option))
+
+
+def map_scenarios(fn: Any, scenarios: Scenario, keep: int = 0) -> Any:
+    """Maps over all batch axes but the last `keep`."""
+    return broadcast_map(lambda *x: fn(Scenario(*x)), scenarios, (1, 2, 2), keep)
 
 
 def inventory_reinsertion(
@@ -89,8 +206,8 @@ def inventory_reinsertion(
             scenario.
         detours: Shape (..., T, R): what each route option adds to the distance. +inf is
             no option, and a day with none has no visit. NaN or -inf gives NaN.
-        slacks: Shape (..., T, R): the room left in each option's vehicle. A negative
-            one gives NaN, unless there is no such option.
+        slacks: Shape (..., T, R): the spare capacity of each option's vehicle. A
+            negative one gives NaN, unless there is no such option.
         max_level: The stock after a visit. Like all settings, a scalar; `vmap` over
             customers still makes one call of the kernel. Without a penalty, an integer
             of 2^24 or more in float32 is refused, or gives NaN if it is traced.
@@ -154,7 +271,7 @@ def inventory_reinsertion(
     if method == "grid":
         levels = _grid_levels(top, backend)
         backend = "jax" if backend == "auto" else backend
-    solver = Reinserter(_kernels.choose_engine(backend, has_cuda=True), levels)
+    solver = Reinserter(choose_engine(backend, has_cuda=True), levels)
     plan = checks.flag("return_plan", return_plan)
     return _reinsert(settings, scenario, solver, shared, axis_name, plan, rounded)
 
@@ -201,7 +318,8 @@ def _reinsert(
     dtype = checks.float_dtype(*scenarios, *settings)
     scenarios = Scenario(*(x.astype(dtype) for x in scenarios))
     customer = Customer(*(jnp.asarray(x, dtype) for x in (*settings, ANY_OPTION)))
-    amounts = jnp.stack(customer[:5])
+    *amounts, _ = (jnp.asarray(x, dtype) for x in settings)  # all but the penalty
+    amounts = jnp.stack(amounts)
     valid = ((amounts >= 0) & (amounts < jnp.inf)).all() & (customer.penalty >= 0)
     valid &= (customer.initial_level <= customer.max_level) & ~rounded
     start = jnp.where(valid, customer.initial_level, jnp.nan)
@@ -211,8 +329,9 @@ def _reinsert(
         cost, option = solver.solve(customer, scenario, track=return_plan)
         if not return_plan:
             return InventoryResult(cost, None, None, None, None)
-        levels, demands = where_solved(cost, (customer[:2], scenario.demands))
-        quantity, left = follow_visits(levels[0], levels[1], demands, option >= 0)
+        data = customer.max_level, customer.initial_level, scenario.demands
+        max_level, initial_level, demands = _where_solved(cost, data)
+        quantity, left = follow_visits(max_level, initial_level, demands, option >= 0)
         quantity, stock = (
             jnp.where(jnp.isfinite(cost), x, jnp.nan)
             for x in (quantity, jnp.where(left > 0, left, 0))

@@ -4,32 +4,54 @@ import dataclasses
 import functools
 import itertools
 import math
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
+from jax import lax
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxopt_suite import _kernels
 from jaxopt_suite._core import (
     RUNNING,
+    Method,
+    Problem,
     Report,
     Solution,
     Status,
     checks,
     first_status,
-    iterate,
-    stop_gradient,
+    fori_loop,
+    is_valid,
+    scan,
+    settings,
+    solve,
 )
-from jaxopt_suite._kernels import Backend
+from jaxopt_suite._kernels import NO_VISIT, Backend, Customer, choose_engine
 from jaxopt_suite.dp import _delivery_plan as plans
-from jaxopt_suite.dp._delivery_plan import InventoryProblem
-from jaxopt_suite.dp._delivery_search import Searcher, SearchState
-from jaxopt_suite.dp._reinserter import Reinserter
-from jaxopt_suite.dp._routing_problem import checked_distances
+from jaxopt_suite.dp._delivery_plan import InventoryProblem, Outcome, Plan
+from jaxopt_suite.dp._inventory import (
+    Reinserter,
+    Scenario,
+    follow_visits,
+    map_scenarios,
+)
+from jaxopt_suite.dp._split import checked_distances
+from jaxopt_suite.dp._tour_search import idle_steps
 from jaxopt_suite.dp._whole_numbers import rounded_loads
+
+# A step is one sweep at distorted prices, then this many at the true ones.
+_REPAIRS = 2
+# The factors by which a perturbation makes a day attract customers or repel them, and
+# the fraction of the days that get each.
+_CHEAP, _DEAR, _PERTURBED = 0.3, 2.0, 0.2
+# It removes up to this fraction of the customers, but small problems may lose all.
+_RUINED, _FEW = 0.5, 8
+# A step that gains less than this fraction of the total counts as idle.
+_LEAST_GAIN = 1e-4
 
 _BY_NODE = "max_level", "initial_level", "holding_cost", "stockout_cost"
 _SUPPLIER = "supplier_holding_cost", "supplier_level", "production"
@@ -84,6 +106,216 @@ class InventoryRoutingSolution(Solution):
         because = "for day_routes(); index a batch first"
         checks.shape("routes", routes, "S", "T", "vehicles", "n", because=because)
         return [x[x > 0].tolist() for x in routes[scenario, day] if x.any()]
+
+
+class _State(NamedTuple):
+    plan: Plan
+    costs: Array
+    steps: Array
+    idle: Array
+
+
+class Searcher(eqx.Module):
+    """What stays the same from step to step."""
+
+    problem: InventoryProblem
+    key: Array
+    solver: Reinserter = eqx.field(static=True)
+    fixed_first_day: Array  # traced, so that planning and testing share a program
+
+    def reinsert(self, plan: Plan, node: Array, factors: Array, frozen: Array) -> Plan:
+        """Takes a customer out of all tours, and puts it back at the least cost.
+
+        Its old visits are among the choices: with factors of 1, the total cannot rise.
+
+        Args:
+            plan: Tours for each scenario and day.
+            node: The customer.
+            factors: What each day's detours are multiplied by.
+            frozen: Whether the first day stays as it is.
+        """
+        problem, fleet = self.problem, self.problem.max_vehicles
+        rest = plans.without(plan, node)
+        added = plans.detours(rest, node, problem.distances)
+        detours, added = plans.cheapest(rest, added, fleet)
+        slacks = jnp.maximum(problem.capacity - plans.loads(rest, fleet), 0)
+        kept = frozen & (jnp.arange(slacks.shape[1]) == 0)[:, None]
+        demands = problem.demands[:, :, node]
+        scenarios = Scenario(
+            demands, factors * detours, jnp.where(kept, jnp.inf, slacks)
+        )
+
+        current = jnp.where(plan.node[0, 0] == node, plan.vehicle[0, 0], NO_VISIT).max()
+        customer = Customer(
+            problem.max_level[node],
+            problem.initial_level[node],
+            problem.holding_cost[node],
+            problem.stockout_cost[node],
+            problem.supplier_holding_cost,
+            problem.penalty,
+            current.astype(demands.dtype),
+        )
+        best = self.solver.best_first_option(customer, scenarios)
+        first = jnp.where(frozen, customer.first_option, best)
+        customer = customer._replace(first_option=first)
+        solve_fn = functools.partial(self.solver.solve, customer, track=True)
+        vehicle = map_scenarios(solve_fn, scenarios)[1]
+        quantity = follow_visits(
+            customer.max_level, customer.initial_level, demands.T, vehicle.T >= 0
+        )[0].T
+        changed = plans.with_stops(rest, Plan(node, vehicle, quantity), added)
+        return optax.tree.where(kept, plan, changed)
+
+    def _sweep(self, plan: Plan, order: Array, factors: Array, frozen: Array) -> Plan:
+        swept, _ = scan(
+            lambda x, node: (self.reinsert(x, node, factors, frozen), None), plan, order
+        )
+        shorten = functools.partial(
+            plans.reversed_best, distances=self.problem.distances
+        )
+        swept = lax.map(jax.vmap(shorten), swept)
+        return jax.tree.map(
+            lambda old, new: new.at[:, 0].set(jnp.where(frozen, old[0, 0], new[0, 0])),
+            plan,
+            swept,
+        )
+
+    def _perturbed(self, plan: Plan, draws: Array, frozen: Array) -> tuple[Plan, Array]:
+        """Takes out a neighbourhood, and returns factors for each day's detours.
+
+        That moves customers together, where none would gain by moving alone. With the
+        first day frozen, each scenario has its own draws.
+        """
+        problem, n = self.problem, len(self.problem.distances) - 1
+        draws = jnp.where(frozen, draws, draws[:1])
+        most = max(int(_RUINED * n), min(n, _FEW))
+        center, count = (draws[:, :2] * jnp.array([n, most + 1])).astype(jnp.int32).T
+        arcs = problem.distances[1:, 1:]
+        rank = jnp.pad((arcs + arcs.T).argsort(1).argsort(1), ((0, 0), (1, 0)))
+        gone = rank[center[:, None, None], plan.node] < count[:, None, None]
+        gone = gone.at[:, 0].set(gone[:, 0] & ~frozen)
+        by_day = draws[:, 2:, None]
+        dear = jnp.where(by_day >= 1 - _PERTURBED, _DEAR, 1)
+        factors = jnp.where(by_day < _PERTURBED, _CHEAP, dear).astype(arcs.dtype)
+        return plans.without_stops(plan, gone, problem.max_vehicles), factors
+
+    def step(self, state: _State) -> _State:
+        scenarios, days, nodes = self.problem.demands.shape
+        # All randomness comes from one draw, as each further one is slow to compile.
+        sweeps = 1 + _REPAIRS
+        count = sweeps * (nodes - 1)
+        key = jax.random.fold_in(self.key, state.steps)
+        draws = jax.random.uniform(key, (count + scenarios * (days + 2),), jnp.float32)
+        orders = 1 + draws[:count].reshape(sweeps, -1).argsort(1).astype(jnp.int32)
+        frozen = self.fixed_first_day | (state.steps % 2 == 1)
+        ruined, first_factors = self._perturbed(
+            state.plan, draws[count:].reshape(scenarios, -1), frozen
+        )
+
+        def sweep(index: Array, plan: Plan) -> Plan:
+            factors = jnp.where(index == 0, first_factors, 1)
+            return self._sweep(plan, orders[index], factors, frozen)
+
+        tried = fori_loop(0, sweeps, sweep, ruined)
+        found = plans.follow(self.problem, tried.node)
+        # Under the same first day the scenarios are independent.
+        same = (tried.node[0, 0] == state.plan.node[0, 0]).all()
+        before = state.costs.mean()
+        better = jnp.where(same, found.cost < state.costs, found.cost.mean() < before)
+        plan = optax.tree.where(better[:, None, None], found.plan, state.plan)
+        costs = jnp.where(better, found.cost, state.costs)
+        gained = before - costs.mean() > _LEAST_GAIN * abs(before)
+        idle = jnp.where(gained, 0, state.idle + 1)
+        return _State(plan, costs, state.steps + 1, idle)
+
+
+class _Planning(Problem):
+    data: InventoryProblem
+    rounded: dict[str, Array]  # whether the floats would round an integer argument
+    first_day: Array
+    fixed: Array  # whether `first_day` was given
+    routes: Array | None  # to start from
+
+
+class _Setup(NamedTuple):
+    searcher: Searcher
+    first: Outcome
+    status: Array  # of the input
+    broken: Array  # which of the `_RULES`
+
+
+class DeliverySearch(Method):
+    """Ruin and recreate. The settings are the arguments of the public function."""
+
+    name, best_by = "optimize_inventory_routing", "value"
+    solution = resumes = InventoryRoutingSolution
+
+    key: Array
+    solver: Reinserter
+    patience: int = settings.count(1)
+
+    def step(self, problem: _Setup, state: _State) -> _State:
+        return problem.searcher.step(state)
+
+    def prepare(self, problem: _Planning, x: None) -> _Setup:
+        data, status, broken = _prepared(problem.data, problem.rounded)
+        first, invalid = _first_plan(
+            data, problem.first_day, problem.fixed, problem.routes
+        )
+        status = first_status(
+            (status != RUNNING, status),
+            (invalid.any(), Status.INVALID_INPUT),
+            ((first.excess > 0).any() & (data.penalty == jnp.inf), Status.INFEASIBLE),
+        )
+        searcher = Searcher(data, self.key, self.solver, problem.fixed)
+        return _Setup(searcher, first, status, jnp.concatenate([broken, invalid]))
+
+    def init(self, problem: _Setup, x: None, warm: Any) -> _State:
+        plan, costs = problem.first.plan, problem.first.cost
+        return _State(plan, costs, jnp.int32(0), idle_steps(warm, costs.mean()))
+
+    def report(self, problem: _Setup, state: _State) -> Report:
+        status = first_status(
+            (problem.status != RUNNING, problem.status),
+            (state.idle >= self.patience, Status.FINISHED),
+        )
+        data = problem.searcher.problem
+        load = plans.loads(state.plan, data.max_vehicles)
+        excess = jnp.maximum(load - data.capacity, 0).sum((1, 2)).mean()
+        return Report((), state.costs.mean(), excess, None, status)
+
+    def fields(self, problem: _Setup, found: Solution, state: _State) -> dict[str, Any]:
+        routes = plans.routes_of(state.plan.node, problem.searcher.problem.max_vehicles)
+        later = dict.fromkeys(("costs", "quantity", "stock"))  # by `differentiate`
+        return later | {
+            "x": routes[0, 0],
+            "routes": routes,
+            "_idle_steps": state.idle,
+            "_broken": problem.broken,
+        }
+
+    def differentiate(
+        self, problem: _Planning, found: Solution, state: _State
+    ) -> dict[str, Any]:
+        data, _, _ = _prepared(problem.data, problem.rounded)
+        overloaded = found.status == Status.INFEASIBLE
+        # An infinite price must not reach the derivative.
+        data = dataclasses.replace(data, penalty=jnp.where(overloaded, 0, data.penalty))
+        outcome = plans.follow(data, state.plan.node)
+        costs = jnp.where(overloaded, jnp.inf, outcome.cost)
+        supplier = data.supplier_level + (
+            data.production - outcome.quantity.sum(-1)
+        ).cumsum(1)
+        fields = {
+            "value": costs.mean(),
+            "residual": outcome.excess.sum(1).mean(),
+            "costs": costs,
+            "quantity": outcome.quantity,
+            "stock": outcome.stock.at[..., 0].set(supplier),
+        }
+        return jax.tree.map(
+            lambda x: jnp.where(is_valid(found.status), x, jnp.nan), fields
+        )
 
 
 def optimize_inventory_routing(
@@ -144,7 +376,7 @@ def optimize_inventory_routing(
         production: What the supplier gains each day.
         penalty: The price of each unit of load above the capacity. None or +inf makes
             the capacity hard.
-        first_day: Routes to hold fixed while the later days are planned: a solution's
+        first_day: Routes to keep fixed while the later days are planned: a solution's
             `x`, or an array like it, and not the lists of `day_routes()`.
         init: An earlier solution to go on from. If its numbers of scenarios or days
             differ, only its first day is used.
@@ -217,29 +449,23 @@ def optimize_inventory_routing(
     )
     dtype = checks.float_dtype(*jax.tree.leaves(problem))
     rounded = rounded_loads(capacity, max_level, penalty, nodes, dtype)
-    start = earlier = None
+    start = None
     if init is not None:
         expected = "a result of optimize_inventory_routing"
         checks.instance("init", init, InventoryRoutingSolution, expected)
         start = _checked_routes("init.x", init.x, fleet, nodes - 1)[None, None]
         if init.routes.shape[:2] == demands.shape[:2]:
-            start, earlier = init.routes, (init.value, init._idle_steps)
+            start = init.routes
+        else:
+            init = None
     fixed = first_day is not None
     first_day = first_day if fixed else np.zeros((fleet, nodes - 1), np.int32)
-    return _optimize(
-        problem,
-        _checked_routes("first_day", first_day, fleet, nodes - 1),
-        fixed,
-        start,
-        earlier,
-        checks.key(key),
-        Reinserter(_kernels.choose_engine(backend, has_cuda=True)),
-        checks.count("max_steps", max_steps),
-        checks.count("patience", patience, least=1),
-        checks.flag("history", history),
-        checks.flag("progress", progress),
-        rounded,
-    )
+    first_day = _checked_routes("first_day", first_day, fleet, nodes - 1)
+    rounded = {name: jnp.asarray(x) for name, x in rounded.items()}
+    planning = _Planning(problem, rounded, first_day, jnp.asarray(fixed), start)
+    solver = Reinserter(choose_engine(backend, has_cuda=True))
+    search = DeliverySearch(checks.key(key), solver, patience)
+    return solve(search, planning, init, max_steps, history, progress)
 
 
 def _checked_routes(name: str, routes: Any, fleet: int, n: int) -> Array:
@@ -254,7 +480,7 @@ def _checked_routes(name: str, routes: Any, fleet: int, n: int) -> Array:
     return routes
 
 
-def _sound_routes(routes: Array) -> Array:
+def _valid_routes(routes: Array) -> Array:
     """Whether all entries are nodes, and no day has a customer twice."""
     n = routes.shape[-1]
     stops = jnp.sort(routes.reshape(*routes.shape[:-2], -1))
@@ -293,102 +519,19 @@ def _prepared(
 
 def _first_plan(
     problem: InventoryProblem, first_day: Array, fixed: Array, start: Array | None
-) -> tuple[plans.Outcome, Array]:
-    """Returns where the search starts, and whether each given plan is unsound."""
+) -> tuple[Outcome, Array]:
+    """Returns where the search starts, and whether each given plan is invalid."""
     scenarios, days, nodes = problem.demands.shape
     node = jnp.zeros((scenarios, days, nodes + problem.max_vehicles), jnp.int32)
-    sound = jnp.stack([_sound_routes(first_day), start is None or _sound_routes(start)])
+    valid = jnp.stack([_valid_routes(first_day), start is None or _valid_routes(start)])
     if start is not None:
         node = node.at[:, : start.shape[1]].set(plans.tours_of(start.astype(jnp.int32)))
     given = plans.tours_of(first_day.astype(jnp.int32))
     node = node.at[:, 0].set(jnp.where(fixed, given, node[0, 0]))
-    node = jnp.where(sound.all(), node, 0)
+    node = jnp.where(valid.all(), node, 0)
     if start is not None:
         # Under other demands a load may not fit: from that day on, start empty.
         unfit = (plans.follow(problem, node).excess > 0) & (problem.penalty == jnp.inf)
         dropped = (unfit.cumsum(1) > 0) & ((jnp.arange(days) > 0) | ~fixed)
         node = jnp.where(dropped[..., None], 0, node)
-    return plans.follow(problem, node), ~sound
-
-
-@functools.partial(jax.jit, static_argnums=(6, 7, 8, 9, 10))
-def _optimize(
-    problem: InventoryProblem,
-    first_day: Array,
-    fixed: Array,
-    start: Array | None,
-    earlier: tuple[Array, Array] | None,
-    key: Array,
-    solver: Reinserter,
-    max_steps: int,
-    patience: int,
-    history: bool,
-    progress: bool,
-    rounded: dict[str, Array],
-) -> InventoryRoutingSolution:
-    differentiable, refusal, broken = _prepared(problem, rounded)
-    problem = stop_gradient(differentiable)
-    first, unsound = _first_plan(problem, first_day, fixed, start)
-    overloaded = (first.excess > 0).any() & (problem.penalty == jnp.inf)
-    refusal = first_status(
-        (refusal != RUNNING, refusal), (unsound.any(), Status.INVALID_INPUT)
-    )
-    idle = jnp.int32(0)
-    if earlier is not None:
-        unchanged = jnp.isclose(earlier[0], first.cost.mean(), rtol=1e-6, atol=0)
-        idle = jnp.where(unchanged, earlier[1], idle).astype(jnp.int32)
-
-    def report(state: SearchState) -> Report:
-        status = first_status(
-            (refusal != RUNNING, refusal),
-            (overloaded, Status.INFEASIBLE),
-            (state.idle >= patience, Status.FINISHED),
-        )
-        load = plans.loads(state.plan, problem.max_vehicles)
-        excess = jnp.maximum(load - problem.capacity, 0).sum((1, 2)).mean()
-        return Report((), state.costs.mean(), excess, None, status)
-
-    searcher = Searcher(problem, key, solver, fixed)
-    state = SearchState(first.plan, first.cost, jnp.int32(0), idle)
-    found, state = iterate(
-        searcher.step,
-        report,
-        _kernels.vary_like(state, searcher, state, refusal),
-        max_steps=max_steps,
-        name="optimize_inventory_routing",
-        best_by="value",
-        history=history,
-        progress=progress,
-    )
-    # An infinite price must not reach the derivative.
-    price = jnp.where(overloaded, 0, differentiable.penalty)
-    differentiable = dataclasses.replace(differentiable, penalty=price)
-    outcome = plans.follow(differentiable, state.plan.node)
-    costs = jnp.where(overloaded, jnp.inf, outcome.cost)
-    shipped = outcome.quantity.sum(-1)
-    gained = (differentiable.production - shipped).cumsum(1)
-    held = differentiable.supplier_level + gained
-    costs, excess, quantity, stock = (
-        jnp.where(refusal == RUNNING, x, jnp.nan)
-        for x in (
-            costs,
-            outcome.excess.sum(1).mean(),
-            outcome.quantity,
-            outcome.stock.at[..., 0].set(held),
-        )
-    )
-    routes = plans.routes_of(state.plan.node, problem.max_vehicles)
-    return InventoryRoutingSolution(
-        routes[0, 0],
-        costs.mean(),
-        found.status,
-        found.steps,
-        excess,
-        found.history,
-        costs,
-        routes,
-        quantity,
-        stock,
-        state.idle,
-        jnp.concatenate([broken, unsound]),
-    )
+    return plans.follow(problem, node), ~valid

@@ -8,21 +8,14 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int, PyTree
 
-from jaxopt_suite import _kernels
 from jaxopt_suite._core import checkpoint, checks
-from jaxopt_suite._kernels import Backend, Engine
-from jaxopt_suite.dp._stage_checks import (
-    arc_shape,
-    checked_layers,
-    checked_stage,
-    padded,
-    stacked,
-)
-from jaxopt_suite.dp._stages import Stage, TransitionTable, shortest_path
+from jaxopt_suite._kernels import Backend, Engine, choose_engine
+from jaxopt_suite.dp._method import Stage, TransitionTable, broadcast_map, shortest_path
 
 # Arcs that exist at one time where a function makes them: about a core's cache, and
 # enough to fill a GPU.
@@ -124,7 +117,7 @@ def layered_dp(
         raise ValueError(f"initial must hold a state, got shape {initial.shape}.")
     options = (
         checks.flag("return_path", return_path),
-        _kernels.choose_engine(backend, has_cuda=True),
+        choose_engine(backend, has_cuda=True),
     )
 
     if callable(transitions):
@@ -144,9 +137,9 @@ def layered_dp(
         )
     if type(transitions) in (list, tuple):
         layers: Any = transitions
-        stages, last_states = checked_layers(layers, mask, states)
+        stages, last_states = _checked_layers(layers, mask, states)
     else:
-        stages = checked_stage("transitions", transitions, mask, states, ..., "stages")
+        stages = _checked_stage("transitions", transitions, mask, states, ..., "stages")
     terminal = _checked_terminal(terminal, last_states)
     return _solve_stored(initial, terminal, stages, *options)
 
@@ -179,12 +172,14 @@ def _solve_stored(
     if not isinstance(stages, Stage):
         dtype = checks.float_dtype(initial, terminal, *(stage.cost for stage in stages))
         size = max([initial.shape[-1], *(stage.cost.shape[-1] for stage in stages)])
-        initial, terminal = (padded(x.astype(dtype), size) for x in (initial, terminal))
+        initial, terminal = (
+            _padded(x.astype(dtype), size) for x in (initial, terminal)
+        )
         none = Stage(jnp.zeros((0, size, size), dtype), None, None)
-        stages = stacked(stages, size, dtype) if stages else none
+        stages = _stacked(stages, size, dtype) if stages else none
     dtype = checks.float_dtype(initial, terminal, stages.cost)
-    *batch, num_stages, _, width = arc_shape(stages)
-    batch = checks.broadcast_batch(
+    *batch, num_stages, _, width = _arc_shape(stages)
+    checks.broadcast_batch(
         initial=initial.shape[:-1],
         transitions=tuple(batch),
         terminal=terminal.shape[:-1],
@@ -206,31 +201,8 @@ def _solve_stored(
         )
         return LayeredResult(*found)
 
-    operands = (
-        _with_rank(initial, len(batch) + 1),
-        _with_rank(terminal, len(batch) + 1),
-        _with_rank(stages, len(batch) + 3),
-    )
-    return _broadcast_map(solve, batch, operands)
-
-
-def _with_rank(tree: Any, rank: int) -> Any:
-    return jax.tree.map(lambda x: x.reshape((1,) * (rank - x.ndim) + x.shape), tree)
-
-
-def _broadcast_map(
-    fn: Callable[..., Any], batch: tuple[int, ...], operands: Any
-) -> Any:
-    """Maps over the batch axes, and leaves an operand that lacks one uncopied."""
-    if not batch:
-        return fn(*operands)
-    own, shared = eqx.partition(
-        operands, jax.tree.map(lambda x: len(x) == batch[0], operands)
-    )
-    shared = jax.tree.map(lambda x: x[0], shared)
-    return jax.vmap(
-        lambda own: _broadcast_map(fn, batch[1:], eqx.combine(own, shared))
-    )(own)
+    stages = jax.tree.map(lambda x: x.reshape((1,) * (3 - x.ndim) + x.shape), stages)
+    return broadcast_map(solve, (initial, terminal, stages), (1, 1, 3))
 
 
 class _StageFunction(eqx.Module):
@@ -244,7 +216,7 @@ class _StageFunction(eqx.Module):
     def __call__(self, scenario: Any, t: Array) -> Stage:
         arcs = self.transitions_fn(t, scenario, *self.args)
         mask = self.mask(t, scenario, *self.args) if callable(self.mask) else self.mask
-        stage = checked_stage("transitions(t, scenario)", arcs, mask, self.states)
+        stage = _checked_stage("transitions(t, scenario)", arcs, mask, self.states)
         return jax.tree.map(jnp.asarray, stage)
 
 
@@ -261,7 +233,7 @@ def _solve_generated(
     one = jax.tree.map(lambda x: jnp.zeros_like(x, shape=x.shape[1:]), scenarios)
     sample = eqx.filter_eval_shape(stage_fn, one, jnp.int32(0))
     dtype = checks.float_dtype(initial, terminal, sample.cost)
-    shape = arc_shape(sample)
+    shape = _arc_shape(sample)
 
     def solve(initial: Array, terminal: Array, scenario: Any) -> LayeredResult:
         found = shortest_path(
@@ -277,9 +249,8 @@ def _solve_generated(
 
     ends = {"initial": initial, "terminal": terminal}
     if scenarios is None:
-        batch = checks.broadcast_batch(**{k: x.shape[:-1] for k, x in ends.items()})
-        operands = (*_with_rank((initial, terminal), len(batch) + 1), None)
-        return _broadcast_map(solve, batch, operands)
+        checks.broadcast_batch(**{k: x.shape[:-1] for k, x in ends.items()})
+        return broadcast_map(solve, (initial, terminal, None), (1, 1, 0))
 
     count = len(jax.tree.leaves(scenarios)[0])
     for name, end in ends.items():
@@ -290,11 +261,126 @@ def _solve_generated(
 
     @checkpoint
     def solve_entry(entry: Any) -> LayeredResult:
-        initial, terminal = eqx.combine(entry[0], shared)
-        return solve(initial, terminal, entry[1])
+        own, scenario = entry
+        initial, terminal = eqx.combine(own, shared)
+        return solve(initial, terminal, scenario)
 
     arcs = _ARCS_IN_A_CHUNK if jax.default_backend() == "cpu" else _ARCS_IN_A_WIDE_CHUNK
     chunk = max(arcs // math.prod(shape), 8)
     if count <= chunk:
         return jax.vmap(solve_entry)((own, scenarios))
     return lax.map(solve_entry, (own, scenarios), batch_size=chunk)
+
+
+def _arc_shape(stage: Stage) -> tuple[int, ...]:
+    """Returns the shape that the arrays of a stage broadcast to."""
+    return np.broadcast_shapes(*(x.shape for x in stage if x is not None))
+
+
+def _checked_stage(
+    name: str, transitions: Any, mask: Any, states: int, *leading: Any
+) -> Stage:
+    """Checks matrices or a table, whose shape starts with the `leading` axes."""
+    because = f"to match the {states} states of initial"
+    if isinstance(transitions, TransitionTable):
+        cost = checks.real_array(f"{name}.cost", transitions.cost)
+        target = checks.integer_array(f"{name}.next_state", transitions.next_state)
+        shape = _broadcast(f"{name}.cost", cost, f"{name}.next_state", target.shape)
+        whole: Any = np.broadcast_to(False, shape)
+        checks.shape(name, whole, *leading, states, "actions", because=because)
+        if shape[-1] == 0:
+            raise ValueError(f"{name} must have an action, got shape {shape}.")
+    else:
+        cost, target = checks.real_array(name, transitions), None
+        checks.shape(name, cost, *leading, states, states, because=because)
+        shape = cost.shape
+    stage = Stage(
+        cost, target, _checked_mask("mask", mask, name, shape, 3 if leading else None)
+    )
+    _check_targets(name, stage, states)
+    return stage
+
+
+def _checked_mask(
+    name: str, mask: Any, of: str, shape: tuple[int, ...], rank: int | None
+) -> Array | None:
+    """Accepts a mask. With a `rank`, it may add batch axes before that many."""
+    if mask is None:
+        return None
+    mask, own = checks.boolean_array(name, mask), slice(rank and -rank, None)
+    if _broadcast(name, mask, of, shape)[own] != shape[own]:
+        raise ValueError(
+            f"{name} must broadcast to the shape {shape} of {of}, got {mask.shape}."
+        )
+    return mask
+
+
+def _broadcast(name: str, array: Array, other: str, shape: tuple[int, ...]) -> Any:
+    try:
+        return np.broadcast_shapes(array.shape, shape)
+    except ValueError:
+        raise ValueError(
+            f"{name} must broadcast with the shape {shape} of {other}, got "
+            f"{array.shape}."
+        ) from None
+
+
+def _check_targets(name: str, stage: Stage, states: int) -> None:
+    target = None if stage.next_state is None else checks.concrete(stage.next_state)
+    if target is None or not (outside := (target < 0) | (target >= states)).any():
+        return
+    cost = checks.concrete(stage.cost)
+    mask = checks.concrete(True if stage.mask is None else stage.mask)
+    if cost is not None and mask is not None:
+        outside = outside & mask & (cost != np.inf)
+        if outside.any():
+            raise ValueError(
+                f"{name}.next_state must be in 0..{states - 1}, got "
+                f"{np.broadcast_to(target, outside.shape)[outside][0]}. Mask that "
+                "action, or give it the cost +inf."
+            )
+
+
+def _checked_layers(
+    matrices: Sequence[Any], masks: Any, states: int
+) -> tuple[list[Stage], int]:
+    """Checks one matrix for each stage. Returns them, and the last layer's size."""
+    if masks is None:
+        masks = [None] * len(matrices)
+    checks.instance("mask", masks, list | tuple, "a list, as transitions is one")
+    if len(masks) != len(matrices):
+        raise ValueError(
+            f"mask must have an entry for each of the {len(matrices)} stages, got "
+            f"{len(masks)}."
+        )
+    stages = []
+    for t, (matrix, mask) in enumerate(zip(matrices, masks, strict=True)):
+        name = f"transitions[{t}]"
+        matrix = checks.real_array(name, matrix)
+        because = f"to follow a layer of {states} states"
+        checks.shape(name, matrix, ..., states, "next states", because=because)
+        mask = _checked_mask(f"mask[{t}]", mask, name, matrix.shape, 2)
+        stages.append(Stage(matrix, None, mask))
+        states = matrix.shape[-1]
+    checks.broadcast_batch(
+        **{f"transitions[{t}]": _arc_shape(s)[:-2] for t, s in enumerate(stages)}
+    )
+    return stages, states
+
+
+def _padded(array: Array, size: int, axes: int = 1) -> Array:
+    """Pads the last axes of a float array to `size` states that cannot be reached."""
+    widths = [(0, 0)] * (array.ndim - axes) + [
+        (0, size - n) for n in array.shape[-axes:]
+    ]
+    return jnp.pad(array, widths, constant_values=jnp.inf)
+
+
+def _stacked(stages: list[Stage], size: int, dtype: np.dtype) -> Stage:
+    """Joins matrices of unequal sizes into one array."""
+    matrices = (
+        jnp.where(True if mask is None else mask, cost.astype(dtype), jnp.inf)
+        for cost, _, mask in stages
+    )
+    matrices = jnp.broadcast_arrays(*(_padded(x, size, axes=2) for x in matrices))
+    return Stage(jnp.stack(matrices, -3), None, None)

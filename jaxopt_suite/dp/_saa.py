@@ -1,4 +1,4 @@
-"""Sample averages of scenario costs, with their standard errors."""
+"""Sample averages of scenario costs with their standard errors, on any devices."""
 
 import functools
 from collections.abc import Callable, Hashable, Sequence
@@ -6,18 +6,19 @@ from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
+import jax.core
 import jax.numpy as jnp
 import jax.scipy.special
 from jax import lax
-from jax.sharding import Mesh
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int, PyTree
 
 from jaxopt_suite._core import Progress, checkpoint, checks
-from jaxopt_suite.dp._axes import checked_axis, checked_mesh, placed, spread, sum_over
 
 # Scenarios drawn at a time: what a CPU's cache holds, and what fills a GPU.
 _CHUNK, _WIDE_CHUNK = 4096, 2**18
+_AXIS = "scenarios"
 
 
 class SAAEstimate(eqx.Module):
@@ -158,8 +159,7 @@ class _Cost(eqx.Module):
 
     def __check_init__(self) -> None:
         checks.function("cost_fn", self.cost_fn)
-        if self.baseline_fn is not None:
-            checks.function("baseline_fn", self.baseline_fn)
+        checks.optional_function("baseline_fn", self.baseline_fn)
 
     def __call__(self, scenario: Any) -> Array:
         cost = checks.real_array("cost_fn's result", self.cost_fn(scenario, *self.args))
@@ -214,13 +214,13 @@ def saa_evaluate(
             f"got shapes {shapes[:5]}."
         )
     cost = _Cost(cost_fn, baseline_fn, checks.arguments(args))
-    mesh = checked_mesh(devices)
-    return _evaluate(cost, placed(scenarios, mesh), mesh)
+    mesh = checks.mesh("devices", devices, _AXIS)
+    return _evaluate(cost, _placed(scenarios, mesh), mesh)
 
 
 @eqx.filter_jit
 def _evaluate(cost: _Cost, scenarios: Any, mesh: Mesh | None) -> SAAEstimate:
-    costs = jnp.moveaxis(spread(jax.vmap(cost), scenarios, mesh), 0, -1)
+    costs = jnp.moveaxis(_spread(jax.vmap(cost), scenarios, mesh), 0, -1)
     return _estimate(_moments(costs, jnp.array(True)))
 
 
@@ -280,7 +280,7 @@ def saa_simulate(
         checks.key(key),
         num_scenarios,
         checks.count("chunk_size", chunk_size, least=1),
-        checked_mesh(devices),
+        checks.mesh("devices", devices, _AXIS),
         checks.flag("progress", progress),
     )
 
@@ -325,10 +325,65 @@ def _simulate(
         return moments
 
     firsts = size * jnp.arange(chunks, dtype=jnp.uint32)
-    groups = spread(functools.partial(lax.map, step), firsts, mesh)
+    groups = _spread(functools.partial(lax.map, step), firsts, mesh)
     estimate = _estimate(
         _pooled(jax.tree.map(lambda x: jnp.moveaxis(x, 0, -1), groups))
     )
     if bar:
         bar.close(estimate.num_scenarios.max(), shown(estimate.mean))
     return estimate
+
+
+def checked_axis(axis_name: Any) -> Hashable | None:
+    """Accepts None, or the name of an axis that is mapped where the call is made."""
+    if axis_name is not None:
+        try:
+            hash(axis_name)
+            lax.axis_size(axis_name)
+        except (NameError, TypeError):
+            raise ValueError(
+                "axis_name must name an axis of an enclosing shard_map, pmap or vmap, "
+                f"got {axis_name!r}."
+            ) from None
+    return axis_name
+
+
+def sum_over(x: Array, axis_name: Hashable | None) -> Array:
+    """Sums over the last axis, and over the mapped one if there is one."""
+    total = x.sum(-1, dtype=x.dtype)
+    return total if axis_name is None else lax.psum(total, axis_name)
+
+
+def _placed(rows: Any, mesh: Mesh | None) -> Any:
+    """Moves arrays that lie on another mesh, which `shard_map` would refuse."""
+
+    def place(x: Any) -> Any:
+        if mesh is None or not isinstance(x, Array) or isinstance(x, jax.core.Tracer):
+            return x
+        if not isinstance(x.sharding, NamedSharding):
+            return x
+        spec = PartitionSpec() if len(x) % mesh.size else PartitionSpec(_AXIS)
+        return jax.device_put(x, NamedSharding(mesh, spec))
+
+    return jax.tree.map(place, rows)
+
+
+def _spread(fn: Callable[[Any], Any], rows: Any, mesh: Mesh | None) -> Any:
+    """Returns `fn(rows)`, for a function that treats each leading index by itself.
+
+    Each device takes a run of the rows, and all get the whole result.
+    """
+    if mesh is None:
+        return fn(rows)
+    count = len(jax.tree.leaves(rows)[0])
+
+    def padded(x: Array) -> Array:
+        spare = -count % mesh.size
+        return jnp.concatenate([x, x[-1:].repeat(spare, 0)]) if spare else x
+
+    spec = PartitionSpec(_AXIS)
+    found = jax.shard_map(fn, mesh=mesh, in_specs=spec, out_specs=spec)(
+        jax.tree.map(padded, rows)
+    )
+    found = lax.with_sharding_constraint(found, NamedSharding(mesh, PartitionSpec()))
+    return jax.tree.map(lambda x: x[:count], found)

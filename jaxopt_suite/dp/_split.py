@@ -1,7 +1,10 @@
 """The best way to cut a giant tour into vehicle routes, in each demand scenario."""
 
+import dataclasses
 import functools
 import math
+import warnings
+from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
@@ -10,18 +13,79 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int, Real
 
-from jaxopt_suite import _kernels
-from jaxopt_suite._core import checks, keep_rule, only_if
-from jaxopt_suite._kernels import OVERLOADED, ROUTE_START, Backend
-from jaxopt_suite.dp._routing_problem import (
-    RoutingProblem,
-    checked_problem,
-    checked_tour,
-    safe_tour,
+from jaxopt_suite._core import Problem, checks, keep_rule, only_if
+from jaxopt_suite._kernels import (
+    OVERLOADED,
+    ROUTE_START,
+    Backend,
+    Engine,
+    SplitPlan,
+    choose_engine,
+    plan_split,
+    solve_split,
+    tour_legs,
 )
-from jaxopt_suite.dp._whole_numbers import exact_plan, total_excess
+from jaxopt_suite.dp._whole_numbers import (
+    WholeNumbers,
+    exact_plan,
+    total_excess,
+    whole_numbers,
+)
+
+
+class RoutingProblem(Problem):
+    """Everything that a split needs except the tour."""
+
+    demands: Real[Array, "*batch n+1"]
+    distances: Float[Array, "n+1 n+1"]
+    capacity: Float[Array, ""]
+    penalty: Float[Array, ""] | None
+    max_duration: Float[Array, ""] | None
+    service_time: Float[Array, "#n+1"]
+    in_digits: WholeNumbers | None
+    max_vehicles: int | None = eqx.field(static=True)
+    engine: Engine = eqx.field(static=True)
+
+    @property
+    def num_customers(self) -> int:
+        return len(self.distances) - 1
+
+    def _numbers(self) -> tuple[Any, ...]:
+        return (
+            self.distances,
+            self.capacity,
+            self.penalty,
+            self.max_duration,
+            self.service_time,
+        )
+
+    @property
+    def dtype(self) -> np.dtype:
+        return checks.float_dtype(self.demands, *self._numbers())
+
+    def with_scenarios(self, fn: Callable[[Array], Array]) -> "RoutingProblem":
+        """Selects or reshapes the scenarios, in each form that the demands have."""
+        whole = self.in_digits
+        if whole is not None and whole.demands is not None:
+            whole = dataclasses.replace(whole, demands=fn(whole.demands))
+        return dataclasses.replace(self, demands=fn(self.demands), in_digits=whole)
+
+    def in_one_dtype(self) -> "RoutingProblem":
+        """Casts all to floats, but for int32 demands, which the kernels read as is."""
+        numbers, dtype = self._numbers(), self.dtype
+        demands = self.demands
+        if (demands.dtype, dtype) != (jnp.int32, jnp.float32):
+            demands = demands.astype(dtype)
+        cast: Any = (None if x is None else jnp.asarray(x, dtype) for x in numbers)
+        return RoutingProblem(
+            demands,
+            *cast,
+            in_digits=self.in_digits,
+            max_vehicles=self.max_vehicles,
+            engine=self.engine,
+        )
 
 
 class SplitResult(eqx.Module):
@@ -167,10 +231,10 @@ def _solve(marks: bool, *operands: Any) -> tuple[Array, Array]:
 def _run_kernel(
     marks: bool, tour: Array, valid: Array, problem: RoutingProblem
 ) -> tuple[Array, Array]:
-    penalty, limit, whole = problem.penalty, problem.max_duration, problem.whole
+    penalty, limit, whole = problem.penalty, problem.max_duration, problem.in_digits
 
-    def planned(limit: Array | None) -> tuple[_kernels.SplitPlan, Array]:
-        return _kernels.plan_split(
+    def planned(limit: Array | None) -> tuple[SplitPlan, Array]:
+        return plan_split(
             tour,
             problem.distances,
             problem.capacity,
@@ -181,7 +245,7 @@ def _run_kernel(
         )
 
     solve = functools.partial(
-        _kernels.solve_split,
+        solve_split,
         hard=penalty is None,
         max_vehicles=problem.max_vehicles,
         marks=marks,
@@ -194,34 +258,34 @@ def _run_kernel(
             # What this plan rules out is then too long in whole numbers, too.
             own = planned(limit * (1 + 4 * jnp.finfo(limit.dtype).eps))[0]
         demands = problem.demands if exact.demands is None else exact.demands
-        engine = _kernels.choose_engine("jax")
+        engine = choose_engine("jax")
         return solve(exact_plan(own, exact), demands, engine=engine)
 
-    plan, sound = planned(limit)
+    plan, valid_data = planned(limit)
     if whole is not None and whole.needed is None:
         cost, found = exactly()
     else:
         cost, found = solve(plan, problem.demands, engine=problem.engine)
     if whole is not None and whole.needed is not None:
         cost, found = only_if(whole.needed, exactly, (cost, found))
-    valid &= sound
+    valid &= valid_data
     return jnp.where(valid, cost, jnp.nan), jnp.where(valid, found, 0)
 
 
 @_run_kernel.defjvp
 def _(marks: bool, primals: tuple, tangents: tuple) -> tuple:
     tour, _, problem = primals
-    moved: RoutingProblem = tangents[2]
+    _, _, tangent = tangents
     cost, found = _solve(True, *primals)
     starts = found & ROUTE_START > 0
 
     # Each cut swaps an arc of the tour for two arcs to the depot.
-    out, onward, home = _kernels.tour_legs(tour, moved.distances)
+    out, onward, home = tour_legs(tour, tangent.distances)
     cuts = starts[:, 1:].astype(cost.dtype)
     dot = functools.partial(jnp.dot, precision=lax.Precision.HIGHEST)
     change = out[0] + home[-1] + dot(cuts, home[:-1] + out[1:]) + dot(1 - cuts, onward)
 
-    if problem.penalty is not None and moved.penalty is not None:
+    if problem.penalty is not None and tangent.penalty is not None:
         overloaded = found & OVERLOADED > 0
         num_overloaded = (overloaded & starts).sum(1, dtype=cost.dtype)
         position = jnp.argsort(tour)
@@ -234,14 +298,103 @@ def _(marks: bool, primals: tuple, tangents: tuple) -> tuple:
             return load - num_overloaded * jnp.where(num_overloaded > 0, capacity, 0)
 
         rate = jnp.where(num_overloaded > 0, problem.penalty, 0)
-        change += rate * excess(moved.demands, moved.capacity)
-        if problem.whole is None or problem.whole.demands is None:
+        change += rate * excess(tangent.demands, tangent.capacity)
+        if problem.in_digits is None or problem.in_digits.demands is None:
             total = excess(problem.demands, problem.capacity)
         else:
-            exact = problem.whole.converted(cost.dtype)
+            exact = problem.in_digits.converted(cost.dtype)
             total = total_excess(exact, tour, overloaded, overloaded & starts)
-        change += moved.penalty * total
+        change += tangent.penalty * total
 
     change = jnp.where(jnp.isfinite(cost), change, 0)
     found = found if marks else found[:, :0]
     return (cost, found), (change, jax.custom_derivatives.zero_from_primal(found))
+
+
+def checked_distances(distances: Any) -> Array:
+    """Accepts a square matrix with at least the depot."""
+    distances = checks.real_array("distances", distances)
+    checks.shape("distances", distances, "n + 1", "n + 1")
+    nodes = len(distances)
+    if distances.shape[1] != nodes or nodes == 0:
+        raise ValueError(
+            "distances must be square, with a row for the depot and for each customer, "
+            f"got shape {distances.shape}."
+        )
+    return distances
+
+
+def checked_problem(
+    demands: Any,
+    distances: Any,
+    capacity: Any,
+    penalty: Any,
+    max_vehicles: Any,
+    max_duration: Any,
+    service_time: Any,
+    backend: Backend,
+) -> RoutingProblem:
+    """Checks a user's arguments. Call `in_one_dtype` on the result, inside `jit`."""
+    given = demands, distances, capacity, max_duration, service_time
+    distances = checked_distances(distances)
+    nodes = len(distances)
+    matching = f"to match distances {distances.shape}, with the depot first"
+    demands = checks.real_array("demands", demands)
+    checks.shape("demands", demands, ..., nodes, because=matching)
+
+    def amount(name: str, value: Any) -> Array:
+        return checks.scalar(name, value, 0, math.inf, "[]")
+
+    checks.in_range("service_time", service_time)
+    service_time = checks.real_array("service_time", service_time)
+    if service_time.ndim:
+        checks.shape("service_time", service_time, nodes, because=matching)
+    if max_duration is None and np.any(checks.concrete(service_time)):
+        warnings.warn(
+            "service_time has no effect without max_duration: a route's cost is its "
+            "length alone.",
+            stacklevel=3,
+        )
+    if max_vehicles is not None:
+        max_vehicles = checks.count("max_vehicles", max_vehicles, least=1)
+        if max_vehicles >= nodes - 1:  # a vehicle for each customer is no limit
+            max_vehicles = None
+    problem = RoutingProblem(
+        demands,
+        distances,
+        amount("capacity", capacity),
+        None if penalty is None else amount("penalty", penalty),
+        None if max_duration is None else amount("max_duration", max_duration),
+        service_time,
+        None,
+        max_vehicles,
+        choose_engine(backend, has_cuda=True),
+    )
+    return dataclasses.replace(problem, in_digits=whole_numbers(*given, problem.dtype))
+
+
+def checked_tour(name: str, tour: Any, n: int) -> Int[Array, " n"]:
+    """Checks a tour's shape and, where it is concrete, that it is a permutation."""
+    tour = checks.integer_array(name, tour)
+    because = f"to hold the customers of distances {n + 1, n + 1}, without the depot"
+    checks.shape(name, tour, n, because=because)
+    known = checks.concrete(tour)
+    if known is not None and not np.array_equal(np.sort(known), np.arange(1, n + 1)):
+        outside = known[(known < 1) | (known > n)]
+        values, counts = np.unique(known, return_counts=True)
+        fault = f"{outside[0]}" if outside.size else f"{values[counts > 1][0]} twice"
+        raise ValueError(
+            f"{name} must be a permutation of 1..{n} (node 0 is the depot), but it "
+            f"holds {fault}."
+        )
+    return tour
+
+
+def safe_tour(tour: Int[Array, " n"]) -> tuple[Int[Array, " n"], Bool[Array, ""]]:
+    """Returns the tour if it is a permutation, else 1..n; and whether it is one."""
+    n = len(tour)
+    if tour.dtype.itemsize < 4:
+        tour = tour.astype(jnp.int32)
+    tour = jnp.where((tour < 1) | (tour > n), 0, tour).astype(jnp.int32)
+    valid = jnp.zeros(n + 1, bool).at[tour].set(True)[1:].all()
+    return jnp.where(valid, tour, jnp.arange(1, n + 1, dtype=jnp.int32)), valid

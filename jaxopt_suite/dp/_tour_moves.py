@@ -1,4 +1,4 @@
-"""Random neighbours of a tour.
+"""First tours, by Clarke and Wright's savings, and random neighbours of a tour.
 
 Every move cuts out three adjacent blocks A, M and B, and puts them back as B, M, A,
 each possibly reversed. With some of them empty, that reverses a stretch, moves a block,
@@ -14,17 +14,31 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from jaxopt_suite._core import scan
+
 DRAWS_FOR_A_MOVE = 7
 _NEAREST = 20
-# The shares of reversals, moved blocks and exchanges. The rest are rotations.
+# The fractions of reversals, moved blocks and exchanges. The rest are rotations.
 _REVERSE, _MOVE, _EXCHANGE = 0.25, 0.40, 0.33
 # Most blocks are up to this long; the others may be a whole route or more.
-_SHORT, _SHARE_SHORT = 3, 0.7
+_SHORT, _SHORT_FRACTION = 3, 0.7
+# (How full a route may get, the weight of the arc that joins two routes.) With 0
+# the result is the nearest-neighbour tour, and with no limit a greedy path.
+_VARIANTS = (
+    (0.0, 1.0),
+    (float("inf"), 2.0),
+    (0.9, 1.0),
+    (0.9, 1.5),
+    (1.0, 0.7),
+    (1.0, 1.3),
+    (2.0, 1.0),
+    (2.0, 2.0),
+)
 
 
 class _Move(NamedTuple):
     cuts: Array  # the four positions that bound A, M and B
-    turns: Array  # whether each of A, M and B is reversed
+    reversed: Array  # whether each of A, M and B is reversed
     mirrored: Array  # whether positions count from the tour's end
 
 
@@ -57,9 +71,9 @@ def _below(draw: Array, limit: int) -> Array:
 
 
 def _block_length(draw: Array, n: int) -> Array:
-    share = (draw - _SHARE_SHORT) / (1 - _SHARE_SHORT)
-    long = (_SHORT * (max(n / 2, _SHORT) / _SHORT) ** share).astype(jnp.int32)
-    return 1 + jnp.where(share < 0, _below(draw / _SHARE_SHORT, _SHORT), long)
+    fraction = (draw - _SHORT_FRACTION) / (1 - _SHORT_FRACTION)
+    long = (_SHORT * (max(n / 2, _SHORT) / _SHORT) ** fraction).astype(jnp.int32)
+    return 1 + jnp.where(fraction < 0, _below(draw / _SHORT_FRACTION, _SHORT), long)
 
 
 def _move(i: Array, j: Array, lengths: Array, draws: Array, n: int) -> _Move:
@@ -67,10 +81,10 @@ def _move(i: Array, j: Array, lengths: Array, draws: Array, n: int) -> _Move:
     kind, side, flip = draws
     mirrored = i > j
     i, j = jnp.where(mirrored, n - 1 - i, i), jnp.where(mirrored, n - 1 - j, j)
-    after, turned = side < 0.5, flip < 0.5
+    after, flipped = side < 0.5, flip < 0.5
 
     # A block with i at one end goes before or after j, with i facing j.
-    starts_at_i = after ^ turned
+    starts_at_i = after ^ flipped
     a0 = jnp.where(starts_at_i, i, jnp.maximum(i + 1 - lengths[0], 0))
     a1 = jnp.where(starts_at_i, jnp.minimum(i + lengths[0], j), i + 1)
     # An exchange sends back the block that was in that place.
@@ -82,8 +96,8 @@ def _move(i: Array, j: Array, lengths: Array, draws: Array, n: int) -> _Move:
     cuts = jnp.stack([a0, a1, b0, b1])
     cuts = jnp.where(reverse, jnp.stack([i, i, j, j]) + after.astype(jnp.int32), cuts)
     cuts = jnp.where(rotate, jnp.stack([0, i + 1, n, n]), cuts)
-    turn_b = turned ^ (_below(flip, 8) % 4 == 0)
-    return _Move(cuts, jnp.stack([turned, reverse, turn_b]), mirrored)
+    flip_b = flipped ^ (_below(flip, 8) % 4 == 0)
+    return _Move(cuts, jnp.stack([flipped, reverse, flip_b]), mirrored)
 
 
 def _sources(move: _Move, n: int) -> Array:
@@ -93,7 +107,74 @@ def _sources(move: _Move, n: int) -> Array:
     source, start = index, move.cuts[0]
     for block in (2, 1, 0):
         low, high, offset = move.cuts[block], move.cuts[block + 1], index - start
-        old = jnp.where(move.turns[block], high - 1 - offset, low + offset)
+        old = jnp.where(move.reversed[block], high - 1 - offset, low + offset)
         source = jnp.where((offset >= 0) & (offset < high - low), old, source)
         start += high - low
     return jnp.where(move.mirrored, n - 1 - source, source)
+
+
+def first_tours(
+    distances: Float[Array, "n+1 n+1"],
+    demands: Float[Array, " n+1"],
+    capacity: Float[Array, ""],
+    nearest: Int[Array, "n k"],
+) -> Int[Array, "variants n"]:
+    """Returns several tours for typical demands, each also reversed.
+
+    They are permutations whatever the numbers are.
+    """
+    depot = distances[0] + distances[:, 0]
+    customer = jnp.arange(1, len(distances), dtype=jnp.int32)[:, None]
+    pairs = jnp.stack(jnp.broadcast_arrays(customer, nearest), -1).reshape(-1, 2)
+    u, v = pairs.T
+    joint = distances[u, v] + distances[v, u]
+
+    def build(variant: Array) -> Array:
+        fill, weight = variant
+        order = jnp.argsort(weight * joint - depot[u] - depot[v])
+        links = _link_routes(pairs[order], demands, fill * capacity)
+        return _walk(links, distances)
+
+    tours = lax.map(build, jnp.array(_VARIANTS, distances.dtype))
+    return jnp.concatenate([tours, tours[:, ::-1]])
+
+
+def _link_routes(pairs: Array, demands: Array, capacity: Array) -> Array:
+    """Joins routes end to end, pair by pair. Returns each node's two links, or 0."""
+    nodes = len(demands)
+
+    def join(carry: tuple, pair: Array) -> tuple[tuple, None]:
+        links, far_end, load = carry  # the last two hold at a route's ends only
+        ends, total = far_end[pair], load[pair].sum()
+        fits = (links[pair, 1] == 0).all() & (ends[0] != pair[1]) & (total <= capacity)
+        slot = (links[pair, 0] != 0).astype(jnp.int32)
+        # Writes past the end are dropped.
+        at, ends_at = jnp.where(fits, pair, nodes), jnp.where(fits, ends, nodes)
+        return (
+            links.at[at, slot].set(pair[::-1], mode="drop"),
+            far_end.at[ends_at].set(ends[::-1], mode="drop"),
+            load.at[ends_at].set(total, mode="drop"),
+        ), None
+
+    links, far_end = (
+        jnp.zeros((nodes, 2), jnp.int32),
+        jnp.arange(nodes, dtype=jnp.int32),
+    )
+    (links, _, _), _ = scan(join, (links, far_end, demands), pairs)
+    return links
+
+
+def _walk(links: Array, distances: Array) -> Array:
+    """Follows each route to its end, then goes to the nearest end of another."""
+    longest = jnp.finfo(distances.dtype).max
+
+    def visit(carry: tuple, _: None) -> tuple[tuple, Array]:
+        node, seen = carry
+        length = jnp.where(distances[node] < longest, distances[node], longest)
+        nearest = jnp.where(seen | (links[:, 1] != 0), jnp.inf, length).argmin()
+        linked = jnp.where(seen[links[node]], 0, links[node]).max()
+        node = jnp.where(linked > 0, linked, nearest.astype(jnp.int32))
+        return (node, seen.at[node].set(True)), node
+
+    carry = jnp.int32(0), jax.nn.one_hot(0, len(links), dtype=bool)
+    return scan(visit, carry, length=len(links) - 1)[1]

@@ -1,53 +1,336 @@
-"""The tour with the least expected cost over demand scenarios."""
+"""The tour with the least expected cost over demand scenarios, by local search."""
 
+import dataclasses
 import functools
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
+from jax import lax
 from jax.typing import ArrayLike
 from jaxtyping import Array, Int
 
 from jaxopt_suite._core import (
     RUNNING,
+    Method,
     Report,
     Solution,
     Status,
     checks,
     first_status,
-    iterate,
+    is_valid,
     keep_rule,
-    stop_gradient,
+    only_if,
+    settings,
+    solve,
 )
-from jaxopt_suite._kernels import Backend, vary_like
-from jaxopt_suite.dp._routing_problem import (
+from jaxopt_suite._kernels import Backend
+from jaxopt_suite.dp._split import (
     RoutingProblem,
     checked_problem,
     checked_tour,
     safe_tour,
+    tour_costs,
 )
-from jaxopt_suite.dp._split import tour_costs
-from jaxopt_suite.dp._tour_annealing import (
-    Annealer,
-    Score,
-    SearchState,
-    guiding_score,
-    ranked,
-    round_trips,
-    score,
+from jaxopt_suite.dp._tour_moves import (
+    DRAWS_FOR_A_MOVE,
+    first_tours,
+    nearest_customers,
+    neighbors,
 )
-from jaxopt_suite.dp._tour_moves import nearest_customers
-from jaxopt_suite.dp._tour_start import first_tours
 
-_TEMPERATURE = 0.3
+_NEIGHBORS = 63  # with the current tour, a batch of 64
+# With more scenarios than _SCREEN, all neighbours are scored on that many, and only the
+# best few on up to _CONFIRM.
+_SCREEN, _CONFIRM, _FINALISTS = 256, 4096, 3
+# The fraction of the steps that anneal, and that of the temperature left after them.
+_ANNEALING, _COOLING = 0.85, 0.03
+_TEMPERATURE = 0.3  # the first, over the start's cost for each customer
 
 
 class TourSolution(Solution):
     """What `optimize_tour` returns: a `Solution` whose `x` is the tour.
 
-    Its `residual` is the share of the scenarios that the tour cannot serve.
+    Its `residual` is the fraction of the scenarios that the tour cannot serve.
     """
 
     _idle_steps: Int[Array, "*batch"]  # since the last gain, for a warm start
+
+
+class _Score(NamedTuple):
+    """How good a tour is: first by the fraction of unserved scenarios, then by cost."""
+
+    unserved: Array
+    cost: Array  # the mean, with 0 for each unserved scenario
+
+    def beats(self, other: "_Score") -> Array:
+        tied = self.unserved == other.unserved
+        return jnp.where(tied, self.cost < other.cost, self.unserved < other.unserved)
+
+
+class _State(NamedTuple):
+    tour: Array
+    best_tour: Array
+    best: _Score
+    steps: Array
+    idle: Array  # steps since the best tour last changed, or annealing ended
+
+
+class _Annealer(NamedTuple):
+    """What stays the same from step to step."""
+
+    problem: RoutingProblem
+    nearest: Array
+    key: Array
+    temperature: Array  # the first, in units of cost
+    max_steps: int
+    first_tour: Array
+    first_score: _Score
+    status: Array  # of the input
+
+    @property
+    def full_score_period(self) -> int:
+        """Steps between scores on all scenarios, which then take little of the time."""
+        scenarios = len(self.problem.demands)
+        return 1 if scenarios <= _CONFIRM else -(-scenarios // _CONFIRM) + 1
+
+    def is_annealing(self, steps: Array) -> Array:
+        return (self.temperature > 0) & (steps < int(_ANNEALING * self.max_steps))
+
+    def step(self, state: _State) -> _State:
+        annealing = self.is_annealing(state.steps)
+        age = state.steps.astype(self.temperature.dtype) / (_ANNEALING * self.max_steps)
+        temperature = jnp.where(annealing, self.temperature * _COOLING**age, 0)
+        tour, found = self._move(state, temperature)
+
+        steps = state.steps + 1
+        if self.full_score_period > 1 or self._moves_are_inexact:
+            due = (steps % self.full_score_period == 0) | (steps == self.max_steps)
+            found = only_if(due, lambda: _score(tour, self.problem), state.best)
+        better = found.beats(state.best)
+        best_tour, best = optax.tree.where(
+            better, (tour, found), (state.best_tour, state.best)
+        )
+        # The descent starts from the best tour that annealing met, if that serves any.
+        cooled = annealing & ~self.is_annealing(steps) & (best.unserved < 1)
+        tour = jnp.where(cooled, best_tour, tour)
+        idle = jnp.where(better | annealing, 0, state.idle + 1)
+        return _State(tour, best_tour, best, steps, idle)
+
+    def _move(self, state: _State, temperature: Array) -> tuple[Array, _Score]:
+        """Picks among a tour and its neighbours, with the odds exp(-cost / T)."""
+        # All randomness comes from one draw, as each further one is slow to compile.
+        key = jax.random.fold_in(self.key, state.steps)
+        shape = _NEIGHBORS + 1, DRAWS_FOR_A_MOVE + 1
+        draws = jax.random.uniform(key, shape, jnp.float32, minval=2.0**-30)
+        drawn = neighbors(draws[1:, 1:], state.tour, self.nearest)
+        tours = jnp.concatenate([state.tour[None], drawn])
+        gumbel = -temperature * jnp.log(-jnp.log(draws[:, 0])).astype(temperature.dtype)
+        # A move that changes nothing would only add to the odds of staying.
+        gumbel = gumbel.at[1:].add(jnp.where((drawn == state.tour).all(1), -jnp.inf, 0))
+
+        # Moves are screened by the kernel, also where that rounds whole numbers.
+        rounded = dataclasses.replace(self.problem, in_digits=None)
+        whole = self.problem.in_digits
+        large = whole is not None and whole.needed is None
+        scores = _scores(tours, rounded, draws[0, 1], _SCREEN)
+        if large or len(self.problem.demands) > _SCREEN:
+            best = lax.top_k((gumbel - _ranked(scores))[1:], _FINALISTS)[1]
+            kept = jnp.append(0, best + 1)
+            tours, gumbel = tours[kept], gumbel[kept]
+            problem = self.problem if large else rounded
+            scores = _scores(tours, problem, draws[0, 2], _CONFIRM)
+        chosen = jnp.argmax(gumbel - _ranked(scores))
+        return tours[chosen], jax.tree.map(lambda x: x[chosen], scores)
+
+    @property
+    def _moves_are_inexact(self) -> bool:
+        whole = self.problem.in_digits
+        may_round = whole is not None and whole.needed is not None
+        return may_round or self.problem.max_vehicles is not None
+
+
+def _scores(tours: Array, problem: RoutingProblem, draw: Array, count: int) -> _Score:
+    """Scores tours on the same random run of at most `count` scenarios."""
+    spare = len(problem.demands) - count
+    if spare > 0:
+        first = (draw * (spare + 1)).astype(jnp.int32)
+        problem = problem.with_scenarios(
+            lambda x: lax.dynamic_slice_in_dim(x, first, count)
+        )
+    return jax.vmap(_guiding_score, (0, None))(tours, problem)
+
+
+class TourSearch(Method):
+    """Annealing, then descent. The settings are the arguments of `optimize_tour`."""
+
+    name = "optimize_tour"
+    solution = resumes = TourSolution
+
+    tour: Array | None
+    key: Array
+    temperature: settings.Real = settings.real()
+    max_steps: int = settings.count()
+    patience: int = settings.count(1)
+
+    def step(self, problem: _Annealer, state: _State) -> _State:
+        return problem.step(state)
+
+    def prepare(self, problem: RoutingProblem, x: None) -> _Annealer:
+        problem = problem.in_one_dtype()
+        nearest = nearest_customers(problem.distances)
+        if self.tour is None:
+            (tour, start), valid = _best_first_tour(problem, nearest), jnp.array(True)
+        else:
+            tour, valid = safe_tour(self.tour)
+            start = _score(tour, problem)
+        scale = abs(_typical_cost(tour, start, problem))
+        temperature = self.temperature * scale / problem.num_customers
+        status = _input_status(problem, valid)
+        return _Annealer(
+            problem, nearest, self.key, temperature, self.max_steps, tour, start, status
+        )
+
+    def init(self, problem: _Annealer, x: None, warm: TourSolution | None) -> _State:
+        tour, start = problem.first_tour, problem.first_score
+        return _State(tour, tour, start, jnp.int32(0), idle_steps(warm, start.cost))
+
+    def report(self, problem: _Annealer, state: _State) -> Report:
+        done = (state.idle >= self.patience) & ~problem.is_annealing(state.steps)
+        status = first_status(
+            (problem.status != RUNNING, problem.status), (done, Status.FINISHED)
+        )
+        return Report(
+            state.best_tour, state.best.cost, state.best.unserved, None, status
+        )
+
+    def fields(
+        self, problem: _Annealer, found: Solution, state: _State
+    ) -> dict[str, Any]:
+        infeasible = (found.status == Status.FINISHED) & (found.residual > 0)
+        if (trace := found.history) is not None:
+            trace = trace._replace(
+                value=jnp.where(trace.residual > 0, jnp.inf, trace.value)
+            )
+        return {
+            "value": jnp.where(found.residual > 0, jnp.inf, found.value),
+            "status": first_status(
+                (infeasible, Status.INFEASIBLE), (True, found.status)
+            ),
+            "residual": jnp.where(is_valid(found.status), found.residual, jnp.nan),
+            "history": trace,
+            "_idle_steps": state.idle,
+        }
+
+    def differentiate(
+        self, problem: RoutingProblem, found: Solution, state: _State
+    ) -> dict[str, Any]:
+        value = keep_rule(_with_derivative)(
+            found.value, found.x, problem.in_one_dtype()
+        )
+        return {"value": jnp.where(is_valid(found.status), value, jnp.nan)}
+
+
+def idle_steps(warm: Any, value: Array) -> Array:
+    """Returns a warm start's steps without a gain, or 0 if its value has changed."""
+    if warm is None:
+        return jnp.int32(0)
+    unchanged = jnp.isclose(warm.value, value, rtol=1e-6, atol=0)
+    return jnp.where(unchanged, warm._idle_steps, 0).astype(jnp.int32)
+
+
+def _score(tour: Array, problem: RoutingProblem) -> _Score:
+    """Scores a tour on all of a problem's scenarios."""
+    costs = tour_costs(tour, problem)
+    served = costs != jnp.inf
+    return _Score((~served).mean(dtype=costs.dtype), jnp.where(served, costs, 0).mean())
+
+
+def _guiding_score(tour: Array, problem: RoutingProblem) -> _Score:
+    """Like `_score`, but it also tells apart tours that break a limit on the fleet.
+
+    Under a tight fleet most tours are infeasible, and +inf shows no way out.
+    """
+    if problem.max_vehicles is None:
+        return _score(tour, problem)
+    # A steep price for a hard capacity: an excess of 1% costs a trip to everyone.
+    price = 100 * _round_trips(problem).sum() / problem.capacity
+    if problem.penalty is not None:
+        price = jnp.where(problem.penalty < jnp.inf, problem.penalty, price)
+    problem = dataclasses.replace(problem, penalty=price)
+    found = _score(tour, problem)
+    if problem.max_duration is None:
+        return found
+    # Durations have no price, but shorter routes need fewer vehicles.
+    free = _score(tour, dataclasses.replace(problem, max_vehicles=None))
+    return found._replace(cost=jnp.where(found.unserved > 0, free.cost, found.cost))
+
+
+def _round_trips(problem: RoutingProblem) -> Array:
+    """Returns each customer's way from the depot and back, or 0 if it is forbidden."""
+    trips = problem.distances[0, 1:] + problem.distances[1:, 0]
+    return abs(jnp.where(trips < jnp.inf, trips, 0))
+
+
+def _ranked(scores: _Score) -> Array:
+    """Returns the costs, with +inf for the tours that serve fewer than another."""
+    return jnp.where(scores.unserved == scores.unserved.min(), scores.cost, jnp.inf)
+
+
+def _input_status(problem: RoutingProblem, valid_tour: Array) -> Array:
+    demands = problem.demands[:, 1:]
+    arcs = jnp.where(jnp.eye(len(problem.distances), dtype=bool), 0, problem.distances)
+    limits = [problem.capacity, problem.penalty, problem.max_duration]
+    limits = jnp.stack([x for x in limits if x is not None])
+    amounts = [demands]
+    if problem.max_duration is not None:
+        service = jnp.broadcast_to(problem.service_time, len(arcs))[1:]
+        amounts += [service, jnp.minimum(arcs, 0)]
+    finite = (arcs > -jnp.inf).all() & ~jnp.isnan(limits).any()
+    valid = valid_tour & (limits >= 0).all()
+    for amount in amounts:
+        finite &= jnp.isfinite(amount).all()
+        valid &= (amount >= 0).all()
+    return first_status((~finite, Status.NON_FINITE), (~valid, Status.INVALID_INPUT))
+
+
+def _best_first_tour(problem: RoutingProblem, nearest: Array) -> tuple[Array, _Score]:
+    demands = problem.demands.mean(0, dtype=problem.distances.dtype)
+    tours = first_tours(problem.distances, demands, problem.capacity, nearest)
+    scores = jax.vmap(_score, (0, None))(tours, problem)
+    best = _ranked(scores).argmin()
+    if problem.max_vehicles is not None:
+        guided = _ranked(jax.vmap(_guiding_score, (0, None))(tours, problem)).argmin()
+        best = jnp.where(scores.unserved[best] < 1, best, guided)
+    return jax.tree.map(lambda x: x[best], (tours, scores))
+
+
+def _typical_cost(tour: Array, start: _Score, problem: RoutingProblem) -> Array:
+    """The start's cost in the scenarios that it serves, or an estimate if none.
+
+    The estimate is the tour's length, and each customer's part of a full vehicle's
+    trip (Haimovich and Rinnooy Kan, 1985).
+    """
+    onward = problem.distances[tour[:-1], tour[1:]]
+    demands = problem.demands[:, 1:].mean(0, dtype=onward.dtype)
+    loads = jnp.where(demands < problem.capacity, demands / problem.capacity, 1)
+    estimate = jnp.where(onward < jnp.inf, onward, 0).sum()
+    estimate += (loads * _round_trips(problem)).sum()
+    return jnp.where(start.unserved < 1, start.cost / (1 - start.unserved), estimate)
+
+
+@jax.custom_jvp
+def _with_derivative(value: Array, tour: Array, problem: RoutingProblem) -> Array:
+    """Returns a tour's known mean cost, and splits it again only for a derivative."""
+    return value
+
+
+@_with_derivative.defjvp
+def _(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    (_, tour, problem), (_, _, tangent) = primals, tangents
+    _, change = jax.jvp(functools.partial(tour_costs, tour), (problem,), (tangent,))
+    return keep_rule(_with_derivative)(*primals), change.mean()
 
 
 def optimize_tour(
@@ -91,8 +374,8 @@ def optimize_tour(
         service_time: As for `split`.
         max_steps: The budget, a static integer. The default suits about 100 customers;
             give larger instances 25 steps a customer.
-        temperature: The first T, as a share of the start's cost for each customer. The
-            default is 0.3, or 0 with `init`. 0 is plain descent.
+        temperature: The first T, as a fraction of the start's cost for each customer.
+            The default is 0.3, or 0 with `init`. 0 is plain descent.
         patience: The descent ends after this many steps without a gain.
         history: Whether to record the best value after each step.
         progress: Whether to show a bar.
@@ -148,139 +431,6 @@ def optimize_tour(
         tour = checked_tour("tour", tour, n)
     if temperature is None:
         temperature = _TEMPERATURE if init is None else 0.0
-    return _optimize(
-        problem,
-        tour,
-        None if init is None else (init.value, init._idle_steps),
-        checks.key(key),
-        checks.scalar("temperature", temperature),
-        checks.count("max_steps", max_steps),
-        checks.count("patience", patience, least=1),
-        checks.flag("history", history),
-        checks.flag("progress", progress),
-    )
-
-
-def _input_status(
-    problem: RoutingProblem, temperature: Array, valid_tour: Array
-) -> Array:
-    demands = problem.demands[:, 1:]
-    arcs = jnp.where(jnp.eye(len(problem.distances), dtype=bool), 0, problem.distances)
-    limits = [problem.capacity, problem.penalty, problem.max_duration]
-    limits = jnp.stack([x for x in limits if x is not None])
-    amounts = [demands, temperature]
-    if problem.max_duration is not None:
-        service = jnp.broadcast_to(problem.service_time, len(arcs))[1:]
-        amounts += [service, jnp.minimum(arcs, 0)]
-    finite = (arcs > -jnp.inf).all() & ~jnp.isnan(limits).any()
-    valid = valid_tour & (limits >= 0).all()
-    for amount in amounts:
-        finite &= jnp.isfinite(amount).all()
-        valid &= (amount >= 0).all()
-    return first_status((~finite, Status.NON_FINITE), (~valid, Status.INVALID_INPUT))
-
-
-def _best_first_tour(problem: RoutingProblem, nearest: Array) -> tuple[Array, Score]:
-    demands = problem.demands.mean(0, dtype=problem.distances.dtype)
-    tours = first_tours(problem.distances, demands, problem.capacity, nearest)
-    scores = jax.vmap(score, (0, None))(tours, problem)
-    best = ranked(scores).argmin()
-    if problem.max_vehicles is not None:
-        guided = ranked(jax.vmap(guiding_score, (0, None))(tours, problem)).argmin()
-        best = jnp.where(scores.unserved[best] < 1, best, guided)
-    return jax.tree.map(lambda x: x[best], (tours, scores))
-
-
-def _typical_cost(tour: Array, start: Score, problem: RoutingProblem) -> Array:
-    """The start's cost in the scenarios that it serves, or an estimate if none.
-
-    The estimate is the tour's length, and each customer's share of a full vehicle's
-    trip (Haimovich and Rinnooy Kan, 1985).
-    """
-    onward = problem.distances[tour[:-1], tour[1:]]
-    demands = problem.demands[:, 1:].mean(0, dtype=onward.dtype)
-    shares = jnp.where(demands < problem.capacity, demands / problem.capacity, 1)
-    estimate = jnp.where(onward < jnp.inf, onward, 0).sum()
-    estimate += (shares * round_trips(problem)).sum()
-    return jnp.where(start.unserved < 1, start.cost / (1 - start.unserved), estimate)
-
-
-@jax.custom_jvp
-def _with_derivative(value: Array, tour: Array, problem: RoutingProblem) -> Array:
-    """Returns a tour's known mean cost, and splits it again only for a derivative."""
-    return value
-
-
-@_with_derivative.defjvp
-def _(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
-    tour, problem = primals[1:]
-    _, change = jax.jvp(functools.partial(tour_costs, tour), (problem,), tangents[2:])
-    return keep_rule(_with_derivative)(*primals), change.mean()
-
-
-@functools.partial(jax.jit, static_argnums=(5, 6, 7, 8))
-def _optimize(
-    problem: RoutingProblem,
-    tour: Array | None,
-    earlier: tuple[Array, Array] | None,
-    key: Array,
-    temperature: Array,
-    max_steps: int,
-    patience: int,
-    history: bool,
-    progress: bool,
-) -> TourSolution:
-    differentiable = problem.in_one_dtype()
-    problem, temperature = stop_gradient((differentiable, temperature))
-    n = problem.num_customers
-    nearest = nearest_customers(problem.distances)
-    if tour is None:
-        (tour, start), valid_tour = _best_first_tour(problem, nearest), jnp.array(True)
-    else:
-        tour, valid_tour = safe_tour(tour)
-        start = score(tour, problem)
-    refusal = _input_status(problem, temperature, valid_tour)
-
-    idle = jnp.int32(0)
-    if earlier is not None:
-        unchanged = jnp.isclose(earlier[0], start.cost, rtol=1e-6, atol=0)
-        idle = jnp.where(unchanged, earlier[1], idle).astype(jnp.int32)
-    scale = _typical_cost(tour, start, problem)
-    temperature = temperature.astype(scale.dtype) * abs(scale) / n
-    annealer = Annealer(problem, nearest, key, temperature, max_steps)
-
-    def report(state: SearchState) -> Report:
-        done = (state.idle >= patience) & ~annealer.is_annealing(state.steps)
-        status = first_status((refusal != RUNNING, refusal), (done, Status.FINISHED))
-        return Report(
-            state.best_tour, state.best.cost, state.best.unserved, None, status
-        )
-
-    state = SearchState(tour, tour, start, jnp.int32(0), idle)
-    found, state = iterate(
-        annealer.step,
-        report,
-        vary_like(state, annealer, refusal),
-        max_steps=max_steps if n > 1 else 0,
-        name="optimize_tour",
-        history=history,
-        progress=progress,
-    )
-    refused = refusal != RUNNING
-    infeasible = (found.status == Status.FINISHED) & (found.residual > 0)
-    value = jnp.where(found.residual > 0, jnp.inf, found.value)
-    value = keep_rule(_with_derivative)(value, found.x, differentiable)
-    trace = found.history
-    if trace is not None:
-        trace = trace._replace(
-            value=jnp.where(trace.residual > 0, jnp.inf, trace.value)
-        )
-    return TourSolution(
-        found.x,
-        jnp.where(refused, jnp.nan, value),
-        first_status((infeasible, Status.INFEASIBLE), (True, found.status)),
-        found.steps,
-        jnp.where(refused, jnp.nan, found.residual),
-        trace,
-        state.idle,
-    )
+    search = TourSearch(tour, checks.key(key), temperature, max_steps, patience)
+    steps = max_steps if n > 1 else 0  # one customer has no neighbouring tour
+    return solve(search, problem, init, steps, history, progress)

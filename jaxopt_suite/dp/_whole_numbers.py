@@ -15,7 +15,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxopt_suite._core import checks, only_if
-from jaxopt_suite._kernels import SplitPlan, digits, tour_legs, vary_like
+from jaxopt_suite._kernels import SplitPlan, digits, tour_legs
 
 
 class WholeNumbers(eqx.Module):
@@ -84,12 +84,12 @@ def _large_loads(demands: Any, capacity: Any, dtype: np.dtype) -> Any:
         totals = demands[..., 1:].sum(-1, dtype=float)
         return _large(totals[np.isfinite(totals)].max(initial=0), "demands", dtype)
 
-    def scan() -> Array:
+    def any_large() -> Array:
         totals = demands[..., 1:].sum(-1, dtype=dtype)
         return _large(totals.max(initial=0), "demands", dtype)
 
     due = n * jnp.asarray(capacity, dtype) >= _exact_below(dtype)
-    return only_if(due, scan, vary_like(jnp.array(False), demands))
+    return only_if(due, any_large, jnp.array(False))
 
 
 def _large_durations(distances: Any, service: Any, dtype: np.dtype) -> Any:
@@ -188,10 +188,10 @@ def rounded_loads(
     capacity: Any, max_level: Any, penalty: Any, nodes: int, dtype: np.dtype
 ) -> dict[str, Any]:
     """As `is_rounded` for both, unless one vehicle can fill all customers."""
-    room, levels = _unrounded(capacity), _unrounded(max_level)
+    capacity, levels = _unrounded(capacity), _unrounded(max_level)
     levels = (levels + np.zeros(nodes, levels.dtype))[1:]
     # The margin covers the rounding of the sum.
-    hard = room <= levels.sum(dtype=dtype) * (1 + nodes * np.finfo(dtype).eps)
+    hard = capacity <= levels.sum(dtype=dtype) * (1 + nodes * np.finfo(dtype).eps)
     hard &= _unrounded(penalty) == np.inf
-    amounts = {"capacity": room, "max_level": levels}
+    amounts = {"capacity": capacity, "max_level": levels}
     return {name: is_rounded(name, x, hard, dtype) for name, x in amounts.items()}

@@ -6,8 +6,8 @@ import pytest
 
 from jaxopt_suite import Status, _kernels, dp
 from jaxopt_suite.dp import _delivery_plan as plans
-from jaxopt_suite.dp._delivery_search import Searcher
-from jaxopt_suite.dp._reinserter import Reinserter
+from jaxopt_suite.dp._inventory import Reinserter
+from jaxopt_suite.dp._inventory_routing import Searcher
 from tests.dp.oracles import delivery_total
 
 SCENARIOS, DAYS, CUSTOMERS, FLEET = 5, 3, 6, 2

@@ -6,8 +6,12 @@ import pytest
 from scipy.optimize import linear_sum_assignment
 
 from jaxopt_suite import Status, dp
-from jaxopt_suite.dp._tour_moves import DRAWS_FOR_A_MOVE, nearest_customers, neighbors
-from jaxopt_suite.dp._tour_start import first_tours
+from jaxopt_suite.dp._tour_moves import (
+    DRAWS_FOR_A_MOVE,
+    first_tours,
+    nearest_customers,
+    neighbors,
+)
 
 KEY = jax.random.key(0)
 TOURS = np.array(list(itertools.permutations(range(1, 7))))

@@ -117,6 +117,12 @@ def newsvendor(key, orders):
     return abs(jax.random.uniform(key, dtype=jnp.float32) - orders).sum()
 
 
+def anneal_unless_warm(temperature, init=None, **arguments):
+    """Does with a traced temperature what the default does."""
+    temperature = temperature if init is None else None
+    return dp.optimize_tour(temperature=temperature, init=init, **arguments)
+
+
 CASES = [
     *on_backend("auto"),
     *on_backend("jax"),
@@ -181,8 +187,12 @@ CASES = [
     ),
     Solver(
         name="dp.optimize_tour",
-        fn=dp.optimize_tour,
-        data=lambda rng: routing(rng) | {"key": raw_key(rng), "tour": None},
+        fn=anneal_unless_warm,
+        data=lambda rng: (
+            routing(rng) | {"key": raw_key(rng), "tour": None, "temperature": 0.3}
+        ),
+        tolerances=(),
+        settings={"temperature": -1.0},
         static={"max_steps": 200, "patience": 10},
         wrong={"demands": np.ones(7), "init": 1, "temperature": -1.0, "patience": 0},
         sensitive=("demands", "capacity", "penalty"),

@@ -99,6 +99,7 @@ CASES = [
             "E6": "another customer changes the random path of a heuristic",
             "S1": "a heuristic has no optimality test",
             "S8": "it says FINISHED: the problem is NP-hard, and no plan is certified",
+            "S9": "its settings are static, and its prices and limits are data",
         },
     ),
 ]
