@@ -1,4 +1,4 @@
-"""Awkward inputs on which a kernel must give the very bits of its pure-JAX twin.
+"""Awkward inputs on which a kernel must give the very bits of its JAX fallback.
 
 The sizes straddle the warps, the blocks, and the tiles of shared memory. The numbers
 are small multiples of a power of two, so that no order of the sums changes a result.
@@ -34,8 +34,8 @@ class Case:
 
 
 def assert_same(found: list[Any], expected: list[Any]) -> None:
-    for ours, twin in zip(found, expected, strict=True):
-        np.testing.assert_array_equal(ours, twin, strict=True)
+    for ours, fallback in zip(found, expected, strict=True):
+        np.testing.assert_array_equal(ours, fallback, strict=True)
 
 
 def sprinkled(rng: np.random.Generator, array: Any, values: Any, share: float) -> Any:

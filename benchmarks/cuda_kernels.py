@@ -1,4 +1,4 @@
-"""Compares the CUDA kernels with their pure-JAX twins on a GPU, and times both.
+"""Compares the CUDA kernels with their JAX fallbacks on a GPU, and times both.
 
 `make test-gpu` runs it. It needs the package's run-time dependencies alone.
 """
@@ -17,7 +17,7 @@ import jaxopt_suite
 from benchmarks import cuda_cases
 from benchmarks.harness import compare
 from jaxopt_suite import _kernels, dp
-from jaxopt_suite._kernels._loader import replaying_cuda
+from tests.kernels.replay import replaying_cuda
 
 
 def _workloads(scenarios: int) -> Iterator[tuple[str, Callable[..., Any], tuple]]:
@@ -95,7 +95,7 @@ def main() -> int:
             }
             compare(title, contenders, check_fn=_agree, rounds=1 if replay else 15)
     where = "in a replay on the CPU" if replay else f"on {jax.devices()[0].device_kind}"
-    print(f"\nThe CUDA kernels equal their twins {where}.")
+    print(f"\nThe CUDA kernels equal their fallbacks {where}.")
     return 0
 
 

@@ -1,13 +1,23 @@
-"""Native kernels, their loader, and the pure-JAX twin of each."""
+"""Native kernels, their loader, and the JAX fallback of each."""
 
 from jaxopt_suite._kernels import _digits as digits
 from jaxopt_suite._kernels._batch import batch_size, map_batch, run_batched, run_looped
-from jaxopt_suite._kernels._inventory import solve_inventory
-from jaxopt_suite._kernels._inventory_twin import ANY_OPTION, NO_VISIT, Customer
-from jaxopt_suite._kernels._loader import Backend, Engine, choose_engine, describe
+from jaxopt_suite._kernels._call import native_call
+from jaxopt_suite._kernels._inventory import (
+    ANY_OPTION,
+    NO_VISIT,
+    Customer,
+    solve_inventory,
+)
+from jaxopt_suite._kernels._loader import (
+    Backend,
+    Engine,
+    QPMethod,
+    choose_engine,
+    describe,
+)
 from jaxopt_suite._kernels._minplus import minplus
 from jaxopt_suite._kernels._parabolas import lower_envelope
-from jaxopt_suite._kernels._qp import QPMethod, solve_kkts, solve_qps
 from jaxopt_suite._kernels._simplices import simplex_thresholds
 from jaxopt_suite._kernels._split import solve_split
 from jaxopt_suite._kernels._split_plan import (
@@ -37,13 +47,12 @@ __all__ = [
     "lower_envelope",
     "map_batch",
     "minplus",
+    "native_call",
     "plan_split",
     "run_batched",
     "run_looped",
     "simplex_thresholds",
     "solve_inventory",
-    "solve_kkts",
-    "solve_qps",
     "solve_split",
     "tour_legs",
     "vary_like",

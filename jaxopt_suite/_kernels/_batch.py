@@ -68,15 +68,15 @@ def map_chunks(fn: Callable[..., Any], most: int, *operands: Array) -> Any:
 def run_batched(
     engine: Engine,
     native: Callable[..., Any],
-    twin: Callable[..., Any],
+    fallback: Callable[..., Any],
     *operands: Any,
-    wide: Callable[..., Any] | None = None,
+    parallel: Callable[..., Any] | None = None,
 ) -> Any:
     """Applies a kernel to one problem, so that `vmap` still makes one call."""
 
     @jax.custom_batching.custom_vmap
     def kernel(*operands: Any) -> Any:
-        return dispatch(engine, native, twin, wide, *operands)
+        return dispatch(engine, native, fallback, parallel, *operands)
 
     @kernel.def_vmap
     def _(size: int, batched: Any, *operands: Any) -> tuple[Any, Any]:
@@ -101,5 +101,5 @@ def run_batched(
 
 def run_looped(fn: Callable[..., Any], *operands: Any) -> Any:
     """Calls pure JAX on one problem, so that `vmap` becomes `map_batch`."""
-    twin = functools.partial(map_batch, fn)
-    return run_batched(Engine(), twin, twin, *operands)
+    fallback = functools.partial(map_batch, fn)
+    return run_batched(Engine(), fallback, fallback, *operands)

@@ -1,7 +1,7 @@
 """How kernels are called: the native call, and the choice of implementation."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -10,38 +10,74 @@ from jax import Array, lax
 from jaxopt_suite._kernels._loader import Engine
 from jaxopt_suite._kernels._varying import vary_like
 
+# The scenarios of a CUDA block; csrc/cuda/block.h has the same.
+_LANES = 128
+# Blocks take one tile after another, so scratch need not grow with the scenarios. This
+# many fill the 132 multiprocessors of an H100.
+_MOST_BLOCKS = 2048
+_MOST_SCRATCH_BYTES = 2**29
+
+
+class Scratch(NamedTuple):
+    """The memory of a CUDA kernel with a thread for each scenario of each problem."""
+
+    problems: int
+    scenarios: int
+    entries: int  # that one thread needs
+
+    def shape(self, dtype: np.dtype) -> tuple[int, ...]:
+        """Returns the blocks, the entries and the lanes."""
+        tiles = self.problems * -(-self.scenarios // _LANES)
+        fitting = _MOST_SCRATCH_BYTES // (self.entries * _LANES * dtype.itemsize)
+        return min(tiles, _MOST_BLOCKS, max(fitting, 1)), self.entries, _LANES
+
 
 def native_call(
-    target: str,
+    kernel: str,
     results: Sequence[jax.ShapeDtypeStruct],
-    *operands: Array,
-    simd: int | None,
+    operands: Sequence[Array],
+    engine: Engine,
+    scratch: Scratch | None = None,
     **attributes: Any,
 ) -> tuple[Array, ...]:
-    """Calls a handler of the native library."""
-    assert simd is not None
-    operands = vary_like(operands, operands)
-    call = jax.ffi.ffi_call(target, results)
-    outputs = call(*operands, simd=np.int32(simd), **attributes)
+    """Calls a kernel. XLA allocates a CUDA kernel's scratch, as one more result."""
+    if engine.cuda_target is None:
+        assert engine.simd is not None
+        call = jax.ffi.ffi_call(f"jaxopt_suite_{kernel}", results)
+        outputs = call(*operands, simd=np.int32(engine.simd), **attributes)
+    else:
+        dtype = results[0].dtype
+        memory = jax.ShapeDtypeStruct(scratch.shape(dtype) if scratch else (0,), dtype)
+        call = jax.ffi.ffi_call(engine.cuda_target, (*results, memory))
+        attributes = {"kernel": kernel, "max_vehicles": np.int64(0)} | attributes
+        *outputs, _ = call(*operands, **attributes)
     return vary_like(tuple(outputs), operands)
 
 
 def dispatch(
     engine: Engine,
     native: Callable[..., Any],
-    twin: Callable[..., Any],
-    wide: Callable[..., Any] | None,
+    fallback: Callable[..., Any],
+    parallel: Callable[..., Any] | None,
     *operands: Any,
 ) -> Any:
     """Calls what the engine and the platform ask for.
 
-    `wide`, if given, is the twin's form for every device but a CPU.
+    `parallel`, if given, is the fallback for every device but a CPU. Under
+    `shard_map`, all operands and results vary over the same axes.
     """
+    operands = vary_like(operands, operands)
+
+    def varying(fn: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *operands: vary_like(fn(*operands), operands)
+
     if engine.cpu_only or engine.cuda_target:
         return native(*operands)
-    on_cpu = twin if engine.simd is None else native
-    elsewhere = wide or twin
+    on_cpu = fallback if engine.simd is None else native
+    elsewhere = parallel or fallback
     # With no other device at hand, tracing its code would only cost time.
     if on_cpu is elsewhere or jax.default_backend() == "cpu":
-        return on_cpu(*operands)
-    return lax.platform_dependent(*operands, cpu=on_cpu, default=elsewhere)
+        return varying(on_cpu)(*operands)
+    return lax.platform_dependent(
+        *operands, cpu=varying(on_cpu), default=varying(elsewhere)
+    )

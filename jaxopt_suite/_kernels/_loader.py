@@ -1,6 +1,5 @@
 """Finds and registers the native library, and turns `backend=` into an `Engine`."""
 
-import contextlib
 import ctypes
 import dataclasses
 import functools
@@ -13,9 +12,10 @@ from typing import Literal, get_args
 import jax
 
 Backend = Literal["auto", "native", "cuda", "jax"]
+QPMethod = Literal["auto", "active_set", "interior_point", "admm"]
 
 # Must equal the one in csrc/kernels.h.
-ABI_VERSION = 1
+ABI_VERSION = 2
 SIMD_LEVELS = ("portable", "avx2", "avx512")
 _TARGETS = (
     "jaxopt_suite_inventory",
@@ -23,7 +23,6 @@ _TARGETS = (
     "jaxopt_suite_parabolas",
     "jaxopt_suite_qp",
     "jaxopt_suite_qp_kkt",
-    "jaxopt_suite_replay",
     "jaxopt_suite_simplices",
     "jaxopt_suite_split",
 )
@@ -118,15 +117,6 @@ def _load_cuda() -> str:
             f"backend='cuda' is not available: {error} backend='auto' runs anywhere."
         ) from error
     return "jaxopt_suite_cuda"
-
-
-def replaying_cuda() -> contextlib.AbstractContextManager[object]:
-    """For tests: inside, `backend="cuda"` replays the CUDA kernels on the CPU."""
-    from unittest import mock
-
-    if not available_simd():
-        raise RuntimeError(_missing_message())
-    return mock.patch(f"{__name__}._load_cuda", return_value="jaxopt_suite_replay")
 
 
 def available_simd() -> tuple[str, ...]:

@@ -1,4 +1,4 @@
-"""The min-plus product: the native call and its pure-JAX twin."""
+"""The min-plus product: the native call and its JAX fallback."""
 
 import functools
 
@@ -7,10 +7,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float, Int
 
-from jaxopt_suite._kernels import _call, _cuda
+from jaxopt_suite._kernels._call import native_call
 from jaxopt_suite._kernels._loader import Engine
 from jaxopt_suite._kernels._rows import run_on_rows
-from jaxopt_suite._kernels._varying import vary_like
 
 _UNROLL = 8
 
@@ -24,10 +23,11 @@ def minplus(
     not finite. Not differentiable.
     """
     native = functools.partial(_native, argmin=argmin, engine=engine)
-    twin, wide = (
-        functools.partial(_twin, argmin=argmin, wide=wide) for wide in (False, True)
+    fallback, parallel = (
+        functools.partial(_fallback, argmin=argmin, parallel=parallel)
+        for parallel in (False, True)
     )
-    return run_on_rows(engine, native, twin, wide, a, x)
+    return run_on_rows(engine, native, fallback, parallel, a, x)
 
 
 def _native(a: Array, x: Array, *, argmin: bool, engine: Engine) -> tuple[Array, ...]:
@@ -36,12 +36,12 @@ def _native(a: Array, x: Array, *, argmin: bool, engine: Engine) -> tuple[Array,
         jax.ShapeDtypeStruct((*leading, n), a.dtype),
         jax.ShapeDtypeStruct((*leading, n if argmin else 0), jnp.int32),
     )
-    if engine.cuda_target:
-        return _cuda.call("minplus", results, (a, x), engine)
-    return _call.native_call("jaxopt_suite_minplus", results, a, x, simd=engine.simd)
+    return native_call("minplus", results, (a, x), engine)
 
 
-def _twin(a: Array, x: Array, *, argmin: bool, wide: bool) -> tuple[Array, Array]:
+def _fallback(
+    a: Array, x: Array, *, argmin: bool, parallel: bool
+) -> tuple[Array, Array]:
     # XLA fuses the sums into the reduction, which is fastest over the last axis.
     sums = x[:, :, None, :] + a.mT[:, None, :, :]
     valid = (x > -jnp.inf).all(2)[:, :, None] & (a > -jnp.inf).all(1)[:, None, :]
@@ -49,7 +49,7 @@ def _twin(a: Array, x: Array, *, argmin: bool, wide: bool) -> tuple[Array, Array
     index = jnp.full_like(value, -1, jnp.int32)
     if not argmin:
         return value, index[..., :0]
-    if wide and x.shape[2] > 0:
+    if parallel and x.shape[2] > 0:
         return value, jnp.where(value < jnp.inf, lax.argmin(sums, 3, jnp.int32), -1)
 
     # XLA's CPU backend would store all the sums for an argmin, so a loop finds it.
@@ -62,7 +62,5 @@ def _twin(a: Array, x: Array, *, argmin: bool, wide: bool) -> tuple[Array, Array
         jnp.moveaxis(x, 2, 0),
         a.swapaxes(0, 1),
     )
-    index = lax.scan(
-        match, vary_like(index, value), steps, reverse=True, unroll=_UNROLL
-    )[0]
+    index, _ = lax.scan(match, index, steps, reverse=True, unroll=_UNROLL)
     return value, jnp.where(value < jnp.inf, index, -1)

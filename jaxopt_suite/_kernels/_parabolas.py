@@ -1,4 +1,4 @@
-"""The lower envelope of parabolas along an axis: the native call and its twin."""
+"""The lower envelope of parabolas along an axis: the native call and its fallback."""
 
 import functools
 import math
@@ -18,15 +18,20 @@ def lower_envelope(
 ) -> tuple[Array, Array]:
     """Returns `min_j curvature * (i - j)^2 + values[j]`, and the label at that j.
 
-    The kernel takes linear time, and the twin quadratic time in linear memory. A NaN or
-    -inf makes its line NaN. Where the minimum is not finite, the label is any of the
-    line's. Not differentiable.
+    The kernel takes linear time, and the fallback quadratic time in linear memory. A
+    NaN or -inf makes its line NaN. Where the minimum is not finite, the label is any of
+    the line's. Not differentiable.
     """
     shape = values.shape
     lines = math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
     native = functools.partial(_native, engine=engine)
     values, labels = run_batched(
-        engine, native, _twin, values.reshape(lines), labels.reshape(lines), curvature
+        engine,
+        native,
+        _fallback,
+        values.reshape(lines),
+        labels.reshape(lines),
+        curvature,
     )
     return values.reshape(shape), labels.reshape(shape)
 
@@ -34,10 +39,10 @@ def lower_envelope(
 def _native(*operands: Array, engine: Engine) -> tuple[Array, ...]:
     shape = batch_size(operands), *operands[0].shape[1:]
     results = [jax.ShapeDtypeStruct(shape, x.dtype) for x in operands[:2]]
-    return native_call("jaxopt_suite_parabolas", results, *operands, simd=engine.simd)
+    return native_call("parabolas", results, operands, engine)
 
 
-def _twin(values: Array, labels: Array, curvature: Array) -> tuple[Array, Array]:
+def _fallback(values: Array, labels: Array, curvature: Array) -> tuple[Array, Array]:
     shape = batch_size((values, labels, curvature)), *values.shape[1:]
     places = jnp.arange(shape[2], dtype=values.dtype)[:, None]
     curvature = curvature[:, None, None, None]
@@ -45,7 +50,8 @@ def _twin(values: Array, labels: Array, curvature: Array) -> tuple[Array, Array]
     def relax(j: Array, best: tuple[Array, Array]) -> tuple[Array, Array]:
         value, label = (lax.dynamic_index_in_dim(x, j, 2) for x in (values, labels))
         found = curvature * (places - places[j]) ** 2 + value
-        return jnp.minimum(found, best[0]), jnp.where(found < best[0], label, best[1])
+        least, chosen = best
+        return jnp.minimum(found, least), jnp.where(found < least, label, chosen)
 
     start = jnp.full(shape, jnp.inf, values.dtype), jnp.broadcast_to(labels, shape)
     start = vary_like(start, values, labels, curvature)

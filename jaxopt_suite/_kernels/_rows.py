@@ -44,8 +44,8 @@ def each_problem(solve_fn: Kernel) -> Kernel:
 def run_on_rows(
     engine: Engine,
     native: Kernel,
-    twin: Kernel,
-    wide: Kernel,
+    fallback: Kernel,
+    parallel: Kernel,
     problem: Any,
     rows: Array,
 ) -> Any:
@@ -53,7 +53,7 @@ def run_on_rows(
 
     @jax.custom_batching.custom_vmap
     def kernel(problems: Any, rows: Array) -> Any:
-        return dispatch(engine, native, twin, wide, problems, rows)
+        return dispatch(engine, native, fallback, parallel, problems, rows)
 
     @kernel.def_vmap
     def _(size: int, batched: Any, problems: Any, rows: Array) -> tuple[Any, Any]:

@@ -1,6 +1,7 @@
-"""Puts each row of a matrix on its simplex: the native call and its twin."""
+"""Puts each row of a matrix on its simplex: the native call and its fallback."""
 
 import functools
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +12,7 @@ from jaxopt_suite._kernels._call import native_call
 from jaxopt_suite._kernels._loader import Engine
 from jaxopt_suite._kernels._varying import vary_like
 
-_BLOCK = 2**18  # entries that the twin keeps in the cache for all its passes
+_BLOCK = 2**18  # entries that the fallback keeps in the cache for all its passes
 _TASK = 2**15  # entries of one thread's turn
 
 _Found = tuple[Array, Array, Array]
@@ -40,7 +41,7 @@ def simplex_thresholds(
         functools.partial(_native, engine=engine),
         functools.partial(map_batch, _in_blocks),
         *(z, floors, w, totals, guesses),
-        wide=functools.partial(map_batch, _whole),
+        parallel=functools.partial(map_batch, _whole),
     )
 
 
@@ -49,10 +50,15 @@ def _native(*operands: Array, engine: Engine) -> _Found:
     blocks = -(-n // max(_TASK // c, 256))
     shapes = (batch, n), (batch, n), (batch, blocks, c)
     results = [jax.ShapeDtypeStruct(shape, operands[0].dtype) for shape in shapes]
-    peaks, thresholds, sums = native_call(
-        "jaxopt_suite_simplices", results, *operands, simd=engine.simd
-    )
+    peaks, thresholds, sums = native_call("simplices", results, operands, engine)
     return peaks, thresholds, sums.sum(1)
+
+
+class _Newton(NamedTuple):
+    thresholds: Array
+    counts: Array  # of the entries above them
+    again: Array
+    steps: Array
 
 
 def _rows(z: Array, floors: Array, w: Array, totals: Array, guesses: Array) -> _Found:
@@ -64,24 +70,23 @@ def _rows(z: Array, floors: Array, w: Array, totals: Array, guesses: Array) -> _
         unclipped = z - w - peaks[:, None] - thresholds[:, None]
         return jnp.where(unclipped > floor, unclipped, 0), unclipped > floor
 
-    def newton(carry: tuple[Array, ...]) -> tuple[Array, ...]:
-        thresholds, before, _, steps = carry
-        x, kept = entries(thresholds)
+    def newton(last: _Newton) -> _Newton:
+        x, kept = entries(last.thresholds)
         counts = kept.astype(z.dtype).sum(1)
         change = jnp.where(counts > 0, (x.sum(1) - totals) / jnp.maximum(counts, 1), 0)
         # After one step they can only rise, and so rounding makes no cycle.
-        change = jnp.where(steps > 0, jnp.maximum(change, 0), change)
-        thresholds = jnp.maximum(thresholds + change, lowest)
-        return thresholds, counts, (counts != before).any(), steps + 1
+        change = jnp.where(last.steps > 0, jnp.maximum(change, 0), change)
+        thresholds = jnp.maximum(last.thresholds + change, lowest)
+        again = (counts != last.counts).any() & (last.steps <= c)
+        return _Newton(thresholds, counts, again, last.steps + 1)
 
     start = jnp.clip(guesses, lowest, -totals / c)
-    carry = start, jnp.full_like(totals, -1), jnp.array(True), jnp.int32(0)
+    first = _Newton(start, jnp.full_like(totals, -1), jnp.array(True), jnp.int32(0))
     thresholds = lax.while_loop(
-        lambda carry: carry[2] & (carry[3] < c + 2),
-        newton,
-        vary_like(carry, peaks, floors, start),
-    )[0]
-    return peaks, thresholds, entries(thresholds)[0]
+        lambda x: x.again, newton, vary_like(first, z)
+    ).thresholds
+    x, _ = entries(thresholds)
+    return peaks, thresholds, x
 
 
 def _whole(*operands: Array) -> _Found:
@@ -108,10 +113,8 @@ def _in_blocks(
 
         peaks, thresholds, x = _rows(cut(z), cut(floors), w, cut(totals), cut(guesses))
         new = first + jnp.arange(size) >= i * size
-        sums = found[2] + jnp.where(new[:, None], x, 0).sum(0)
-        return put(found[0], peaks), put(found[1], thresholds), sums
+        all_peaks, all_thresholds, sums = found
+        sums += jnp.where(new[:, None], x, 0).sum(0)
+        return put(all_peaks, peaks), put(all_thresholds, thresholds), sums
 
-    start = vary_like(
-        (totals, guesses, jnp.zeros_like(w)), z, floors, w, totals, guesses
-    )
-    return lax.fori_loop(0, count, block, start)
+    return lax.fori_loop(0, count, block, (totals, guesses, jnp.zeros_like(w)))

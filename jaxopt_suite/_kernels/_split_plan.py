@@ -100,9 +100,9 @@ def plan_split(
         valid &= (legs >= 0).all() & (service >= 0).all() & (max_duration >= 0)
         time_used, time_left = _times(out, onward, home, service, max_duration)
         # The first p whose route can still end at i or later.
-        reach = lax.cummax(time_left, reverse=True)
-        in_reach = jnp.searchsorted(-lax.cummin(time_used), -reach).astype(jnp.int32)
-        earliest = jnp.maximum(earliest, jnp.minimum(in_reach, positions))
+        latest = lax.cummax(time_left, reverse=True)
+        first = jnp.searchsorted(-lax.cummin(time_used), -latest).astype(jnp.int32)
+        earliest = jnp.maximum(earliest, jnp.minimum(first, positions))
 
     # Kernels only ever see sound values; the caller turns the result into NaN.
     return SplitPlan(

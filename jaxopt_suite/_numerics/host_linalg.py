@@ -32,7 +32,7 @@ def constant(x: Any) -> Any:
 
 
 def norm(x: Any) -> Any:
-    """The 2-norm along the last axis. It does not overflow, and has slope 0 at 0."""
+    """The 2-norm along the last axis. It cannot overflow, and its gradient at 0 is 0."""
     xp = namespace(x)
     size = constant(largest(x, -1))
     zero = size == 0
@@ -71,17 +71,19 @@ def pinv(matrix: Any, cutoff: float) -> Any:
 
     if namespace(matrix) is np:
         return invert(matrix)
-    ruled = jax.custom_jvp(invert)
+    inverse_fn = jax.custom_jvp(invert)
 
-    @ruled.defjvp
+    @inverse_fn.defjvp
     def _(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
         # Golub and Pereyra (1973), theorem 4.3.
         (a,), (change,) = primals, tangents
-        p = keep_rule(ruled)(a)
-        beside = change.T - dot(dot(change.T, a), p)
-        across = change.T - dot(p, dot(a, change.T))
+        p = keep_rule(inverse_fn)(a)
+        off_range = change.T - dot(dot(change.T, a), p)
+        in_null_space = change.T - dot(p, dot(a, change.T))
         return p, (
-            dot(dot(p, p.T), beside) + dot(across, dot(p.T, p)) - dot(dot(p, change), p)
+            dot(dot(p, p.T), off_range)
+            + dot(in_null_space, dot(p.T, p))
+            - dot(dot(p, change), p)
         )
 
-    return keep_rule(ruled)(matrix)
+    return keep_rule(inverse_fn)(matrix)

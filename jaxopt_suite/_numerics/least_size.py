@@ -3,7 +3,8 @@
 import jax.numpy as jnp
 from jax import Array
 
-from jaxopt_suite._numerics.host_linalg import inverse_or_one, largest
+from jaxopt_suite._numerics._norms import largest
+from jaxopt_suite._numerics.host_linalg import inverse_or_one
 
 # Of many normal numbers, the largest is at least this many times their typical size.
 _SPREAD = 4
@@ -25,5 +26,5 @@ def least_size(sizes: Array, *, even: bool = False) -> Array:
     counted = sizes > _ZERO * top
     ratios = jnp.where(counted, top / jnp.where(counted, sizes, 1), 0)
     total = (jnp.sqrt(ratios) if even else ratios).sum()
-    share = counted.sum(dtype=top.dtype) * inverse_or_one(total)
-    return top * (jnp.minimum(_SPREAD * share**2, 1) if even else share)
+    fraction = counted.sum(dtype=top.dtype) * inverse_or_one(total)
+    return top * (jnp.minimum(_SPREAD * fraction**2, 1) if even else fraction)

@@ -1,22 +1,22 @@
-"""A stationary point that the precision cannot tell from a slope."""
+"""Detects a point that is stationary only because rounding hides its slope."""
 
 from collections.abc import Callable
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-# A change of f counts as plain at this many times its rounding.
-_PLAIN = 100
-# This many sizes away, a curved valley has left its tangent.
+# A change of f counts as significant at this many times its rounding.
+_SIGNIFICANT = 100
+# This many times the size of x away, a curved valley has left its tangent.
 _FAR = 8
 
 
-def value_rounding(value: Array, stiffness: Array) -> Array:
+def value_rounding(value: Array, hessian_terms: Array) -> Array:
     """Estimates the rounding of f, given `abs(x) @ abs(H) @ abs(x)`.
 
     A sum of squares hides terms as large as the root of that in its residuals.
     """
-    eps, size, terms = jnp.finfo(value.dtype).eps, abs(value), jnp.sqrt(stiffness)
+    eps, size, terms = jnp.finfo(value.dtype).eps, abs(value), jnp.sqrt(hessian_terms)
     return eps * (10 * size + terms * (jnp.sqrt(size) / 2 + eps * terms))
 
 
@@ -24,7 +24,7 @@ def may_hide_a_slope(
     objective: Callable[[Array], Array],
     x: Array,
     value: Array,
-    stiffness: Array,
+    hessian_terms: Array,
     direction: Array,
     curvature: Array,
 ) -> Array:
@@ -37,15 +37,18 @@ def may_hide_a_slope(
         objective: f.
         x: A stationary point.
         value: f at x.
-        stiffness: As for `value_rounding`.
+        hessian_terms: As for `value_rounding`.
         direction: The flattest one, so long that it changes an unknown by its own size.
         curvature: `direction @ H @ direction`.
     """
-    eps, plain = jnp.finfo(x.dtype).eps, _PLAIN * value_rounding(value, stiffness)
-    residuals = jnp.sqrt(abs(value) / stiffness)
-    blurred = (2 * eps < residuals) & (residuals < eps ** (1 / 3))
+    eps, significant = (
+        jnp.finfo(x.dtype).eps,
+        _SIGNIFICANT * value_rounding(value, hessian_terms),
+    )
+    residuals = jnp.sqrt(abs(value) / hessian_terms)
+    few_digits = (2 * eps < residuals) & (residuals < eps ** (1 / 3))
     distances = jnp.array([_FAR / 2, _FAR], x.dtype)
     half, rise = lax.map(lambda t: objective(x + t * direction), distances) - value
-    # Twice as far, a kink gives twice the rise, a bowl 4 times, and a curved valley 16.
-    curved = ~(rise < jnp.maximum(6 * half, _FAR * plain))
-    return blurred & (abs(curvature) < 10 * plain) & curved
+    # Twice as far, a kink rises 2 times as much, a bowl 4 and a curved valley 16.
+    curved = ~(rise < jnp.maximum(6 * half, _FAR * significant))
+    return few_digits & (abs(curvature) < 10 * significant) & curved

@@ -1,15 +1,15 @@
 """Convex quadratic programs: batched, differentiable, and answered when infeasible."""
 
-from jaxopt_suite.qp._certificate import (
+from jaxopt_suite.qp._policy._certificate import (
     Certificate,
     StochasticPolicy,
     pac_bayes_bound,
+    train_certified_policy,
 )
-from jaxopt_suite.qp._certified_training import train_certified_policy
-from jaxopt_suite.qp._policy import DeepFlexQP
+from jaxopt_suite.qp._policy._network import DeepFlexQP
+from jaxopt_suite.qp._policy._training import train_policy
 from jaxopt_suite.qp._result import FactoredQP, QPSolution, Violation
 from jaxopt_suite.qp._solve import factor_qp, solve_qp
-from jaxopt_suite.qp._training import train_policy
 
 __all__ = [
     "Certificate",

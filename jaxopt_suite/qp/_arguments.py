@@ -12,7 +12,7 @@ import scipy.sparse
 from jax import Array
 from jax.experimental import sparse
 
-from jaxopt_suite._core import Status, checks
+from jaxopt_suite._core import Status, checks, is_among
 from jaxopt_suite.qp._forms import Block, Coo, is_triangular
 from jaxopt_suite.qp._problem import Data
 from jaxopt_suite.qp._result import QPSolution
@@ -36,6 +36,41 @@ class Vectors(NamedTuple):
     ub: Array | None
 
 
+class Sizes(NamedTuple):
+    """The number of rows in each of `BLOCKS`. The last is that of the variables."""
+
+    eq: int
+    ineq: int
+    n: int
+
+
+class Matrices(NamedTuple):
+    """The matrices of a problem, or None where one was left out."""
+
+    P: Block
+    A: Block | None
+    G: Block | None
+
+    @property
+    def sizes(self) -> Sizes:
+        """Those of the problem."""
+        return Sizes(
+            *(0 if x is None else x.shape[0] for x in (self.A, self.G, self.P))
+        )
+
+    @property
+    def entries(self) -> list[Array | None]:
+        """The arrays that hold the numbers."""
+        return [x.values if isinstance(x, Coo) else x for x in self]
+
+    @property
+    def stay_sparse(self) -> bool:
+        """Whether the problem is solved without forming a dense matrix."""
+        eq, ineq, n = self.sizes
+        large = n > _DENSE_VARIABLES or n * (eq + ineq) > _DENSE_ENTRIES
+        return large and any(isinstance(x, Coo) for x in self)
+
+
 def _matrix(name: str, value: Any) -> Any:
     if isinstance(value, sparse.BCSR):
         value = value.to_bcoo()
@@ -44,13 +79,9 @@ def _matrix(name: str, value: Any) -> Any:
             raise ValueError(
                 f"{name} must be a BCOO of just two sparse axes, got {value}."
             )
-        values = checks.real_array(name, value.data)
-        return Coo(
-            values,
-            value.indices[:, 0],
-            value.indices[:, 1],
-            (value.shape[0], value.shape[1]),
-        )
+        row, column = value.indices.T
+        shape: Any = value.shape
+        return Coo(checks.real_array(name, value.data), row, column, shape)
     if scipy.sparse.issparse(value):
         if value.ndim != 2:
             raise ValueError(f"{name} must be a matrix, got shape {value.shape}.")
@@ -65,7 +96,7 @@ def _shape_of(block: Block) -> Any:
 
 def _refuse_triangle(P: Block) -> None:
     if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(P)):
-        return  # the engines then give INVALID_INPUT
+        return  # the methods then give INVALID_INPUT
     if is_triangular(jax.tree.map(np.asarray, P), np):
         raise ValueError(
             "P must be given whole, got entries on one side of its diagonal only. For "
@@ -73,7 +104,7 @@ def _refuse_triangle(P: Block) -> None:
         )
 
 
-def matrices(P: Any, G: Any, A: Any) -> tuple[Block, Block | None, Block | None]:
+def matrices(P: Any, G: Any, A: Any) -> Matrices:
     """Returns P, A and G, checked."""
     if P is None:
         raise TypeError("P must be a matrix, of zeros for a linear program, got None.")
@@ -93,29 +124,12 @@ def matrices(P: Any, G: Any, A: Any) -> tuple[Block, Block | None, Block | None]
         checks.shape(name, _shape_of(block), "rows", P.shape[0], because=because)
         return block
 
-    return P, rows("A", A), rows("G", G)
+    return Matrices(P, rows("A", A), rows("G", G))
 
 
-def sizes(P: Block, A: Block | None, G: Block | None) -> tuple[int, int, int]:
-    """Returns the numbers of equalities, of inequalities and of variables."""
-    return 0 if A is None else A.shape[0], 0 if G is None else G.shape[0], P.shape[0]
-
-
-def stays_sparse(P: Block, A: Block | None, G: Block | None) -> bool:
-    """Whether the problem is solved without forming a dense matrix."""
-    equalities, inequalities, n = sizes(P, A, G)
-    large = n > _DENSE_VARIABLES or n * (equalities + inequalities) > _DENSE_ENTRIES
-    return large and any(isinstance(x, Coo) for x in (P, A, G))
-
-
-def entries(*blocks: Block | None) -> list[Array | None]:
-    """Returns the arrays that hold the blocks' numbers."""
-    return [x.values if isinstance(x, Coo) else x for x in blocks]
-
-
-def converted(blocks: tuple[Any, ...], dtype: Any) -> tuple[Block, Block, Block]:
+def converted(blocks: Matrices, dtype: Any) -> tuple[Block, Block, Block]:
     """Returns P, A and G in a dtype, and dense unless they stay sparse."""
-    keep, n = stays_sparse(*blocks), blocks[0].shape[0]
+    keep, n = blocks.stay_sparse, blocks.sizes.n
 
     def convert(block: Block | None) -> Block:
         if block is None or block.shape[0] == 0:
@@ -135,9 +149,9 @@ def converted(blocks: tuple[Any, ...], dtype: Any) -> tuple[Block, Block, Block]
     return P, A, G
 
 
-def vectors(blocks: tuple[Any, ...], **given: Any) -> Vectors:
+def vectors(blocks: Matrices, **given: Any) -> Vectors:
     """Checks the vectors against P, A and G."""
-    owners = dict(zip("PAG", blocks, strict=True))
+    owners = blocks._asdict()
 
     def check(name: str, owner: str) -> Any:
         if given[name] is None and name != "q":
@@ -152,7 +166,7 @@ def vectors(blocks: tuple[Any, ...], **given: Any) -> Vectors:
         return array
 
     found = Vectors(*map(check, Vectors._fields, "PGGAPP"))
-    equalities, inequalities, _ = sizes(*blocks)
+    equalities, inequalities, _ = blocks.sizes
     if equalities and found.b is None:
         raise ValueError("A needs the vector b, got b=None.")
     if inequalities and found.h is None and found.h_lower is None:
@@ -160,10 +174,12 @@ def vectors(blocks: tuple[Any, ...], **given: Any) -> Vectors:
     return found
 
 
-def check_priced(penalty: Any, blocks: tuple[Any, ...], given: Vectors) -> None:
+def check_soft_blocks(penalty: Any, blocks: Matrices, given: Vectors) -> None:
     """Refuses a penalty for a kind of constraint that the problem does not have."""
     bounds = given.ub if given.lb is None else given.lb
-    kinds = zip(BLOCKS, ("A", "G", "lb or ub"), (*blocks[1:], bounds), strict=True)
+    kinds = zip(
+        BLOCKS, ("A", "G", "lb or ub"), (blocks.A, blocks.G, bounds), strict=True
+    )
     for key, name, block in kinds if isinstance(penalty, Mapping) else ():
         if block is None and penalty.get(key) is not None:
             raise ValueError(
@@ -171,7 +187,7 @@ def check_priced(penalty: Any, blocks: tuple[Any, ...], given: Vectors) -> None:
             )
 
 
-def penalties(penalty: Any, counts: tuple[int, int, int]) -> tuple[Any, ...]:
+def penalties(penalty: Any, counts: Sizes) -> tuple[Any, ...]:
     """Returns a number or a vector for each block, or None where it is hard."""
     if penalty is None:
         return None, None, None
@@ -197,42 +213,35 @@ def penalties(penalty: Any, counts: tuple[int, int, int]) -> tuple[Any, ...]:
     return tuple(map(check, BLOCKS, counts))
 
 
-def start(init: Any, counts: tuple[int, int, int]) -> tuple[Array, ...] | None:
+def start(init: Any, counts: Sizes) -> tuple[Array, ...] | None:
     """Returns x and the three multipliers of a warm start."""
     if init is None:
         return None
     checks.instance("init", init, QPSolution, "an earlier result of solve_qp")
     found = init.x, init.y, init.z, init.z_box
     names = "x", "y", "z", "z_box"
-    for name, array, count in zip(names, found, (counts[2], *counts), strict=True):
+    for name, array, count in zip(names, found, (counts.n, *counts), strict=True):
         checks.shape(f"init.{name}", array, count, because="to match this problem")
     # Without a solution x may lie so far off that its terms would excuse a conflict.
-    lost = (init.status == Status.INFEASIBLE) | (init.status == Status.UNBOUNDED)
-    return jnp.where(lost, 0, init.x), *found[1:]
+    lost = is_among(init.status, Status.INFEASIBLE, Status.UNBOUNDED)
+    return jnp.where(lost, 0, init.x), init.y, init.z, init.z_box
 
 
 def stacked(
-    blocks: tuple[Any, ...], counts: tuple[int, ...], fill: float, dtype: Any
+    parts: tuple[Any, ...], counts: tuple[int, ...], fill: float, dtype: Any
 ) -> Array:
     """Joins a number, a vector or None for each block into one entry for each row."""
-    return jnp.concatenate(
-        [
-            jnp.broadcast_to(
-                jnp.asarray(np.float32(fill) if x is None else x, dtype), n
-            )
-            for x, n in zip(blocks, counts, strict=False)
-        ]
-    )
+    arrays = (jnp.asarray(np.float32(fill) if x is None else x, dtype) for x in parts)
+    return jnp.concatenate(list(map(jnp.broadcast_to, arrays, counts)))
 
 
 def as_data(
-    blocks: tuple[Any, ...], vectors: Vectors, penalties: tuple[Any, ...], dtype: Any
+    blocks: Matrices, vectors: Vectors, penalties: tuple[Any, ...], dtype: Any
 ) -> tuple[Data, tuple[Array, Array], Array]:
     """Returns the problem, its rows' bounds as given, and by how much those cross."""
     q, h, h_lower, b, lb, ub = vectors
-    counts = sizes(*blocks)
-    if lb is None and ub is None:
-        counts = counts[:2]
+    eq, ineq, n = blocks.sizes
+    counts = (eq, ineq) if lb is None and ub is None else (eq, ineq, n)
     joined = functools.partial(stacked, counts=counts, dtype=dtype)
 
     if b is not None:
@@ -249,15 +258,15 @@ def _intervals(lower: Array, upper: Array, penalty: Array) -> tuple[Array, ...]:
 
     The violation of crossed bounds is that overlap plus the distance from the interval
     between them, so they are swapped. A row that no number meets, or that costs
-    nothing to break, is freed.
+    nothing to violate, is freed.
     """
     equal = lower == upper
     lower = jnp.where(~equal & (lower <= -_NO_BOUND), -jnp.inf, lower)
     upper = jnp.where(~equal & (upper >= _NO_BOUND), jnp.inf, upper)
-    hopeless = (lower == jnp.inf) | (upper == -jnp.inf)
+    impossible = (lower == jnp.inf) | (upper == -jnp.inf)
     crossed = lower > upper
-    overlap = jnp.where(hopeless, jnp.inf, jnp.where(crossed, lower - upper, 0))
+    overlap = jnp.where(impossible, jnp.inf, jnp.where(crossed, lower - upper, 0))
     low, high = jnp.where(crossed, upper, lower), jnp.where(crossed, lower, upper)
-    free = (hopeless | (penalty == 0)) & (low <= high)  # a NaN must stay
+    free = (impossible | (penalty == 0)) & (low <= high)  # a NaN must stay
     overlap = jnp.where(penalty == 0, 0, overlap)
     return jnp.where(free, -jnp.inf, low), jnp.where(free, jnp.inf, high), overlap

@@ -1,102 +1,147 @@
-"""Sends a solve, or the linear system of its derivative, to the kernel or to JAX."""
+"""Sends a solve, or the linear system of its derivative, to the kernel or to JAX.
+
+The kernel's operands follow `_kernels/_batch.py`, and csrc/qp_handler.cc reads them.
+"""
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from jaxopt_suite import _kernels
-from jaxopt_suite.qp import _driver, _kkt
-from jaxopt_suite.qp._arrays import power_of_two
-from jaxopt_suite.qp._driver import Inputs, Outcome, Settings
+from jaxopt_suite._kernels import (
+    Engine,
+    batch_size,
+    map_batch,
+    native_call,
+    run_batched,
+)
+from jaxopt_suite.qp import _kkt
+from jaxopt_suite.qp._constants import for_kernel
 from jaxopt_suite.qp._forms import Block, make_form
+from jaxopt_suite.qp._jax_solver import (
+    Inputs,
+    Outcome,
+    Settings,
+    factors_for,
+    solve_in_jax,
+)
 from jaxopt_suite.qp._problem import Data
-from jaxopt_suite.qp._scaling import equilibrate_blocks
+from jaxopt_suite.qp._scaling import Scaling, equilibrate_blocks, power_of_two
 
 Matrices = tuple[Block, Block, Block]
+# In the order of `Method` in csrc/qp_solver.h.
+_METHODS = ("active_set", "interior_point", "admm")
 
 
-def solve(data: Data, inputs: Inputs, settings: Settings) -> Outcome:
+def on_backend(data: Data, inputs: Inputs, settings: Settings) -> Outcome:
     """Solves one problem, so that `vmap` still makes one call of the kernel."""
 
-    def native(data: Data, inputs: Inputs) -> Outcome:
-        factors: Any = inputs.factors
-        dense: Any = data
-        found = _kernels.solve_qps(
-            dense,
-            inputs[:3],
-            () if factors is None else (*factors.scaling[:3], *factors[3:5]),
-            method=settings.method,
-            max_steps=settings.max_steps,
+    def native(data: Any, inputs: Any) -> Outcome:
+        operands = [*data, inputs.x, inputs.y, inputs.tolerances]
+        if factors := inputs.factors:
+            scales = (
+                factors.scaling.cost,
+                factors.scaling.variables,
+                factors.scaling.rows,
+            )
+            operands += *scales, factors.cholesky, factors.whitened
+        size = batch_size(operands)
+
+        def result(like: Array | None = None, dtype: Any = data.q.dtype) -> Any:
+            return jax.ShapeDtypeStruct(
+                (size, *(() if like is None else like.shape[1:])), dtype
+            )
+
+        rows, real, integer = result(data.lower), result(), result(dtype=jnp.int32)
+        states = result(data.lower, jnp.int32)
+        found = native_call(
+            "qp",
+            (result(data.q), rows, rows, states, real, real, real, integer, integer),
+            operands,
+            settings.engine,
+            method=np.int32(_METHODS.index(settings.method)),
+            max_steps=np.int32(min(settings.max_steps, 2**30)),
             exact=settings.exact,
-            engine=settings.engine,
+            constants=for_kernel(data.q),
         )
-        return Outcome(*found, history=None)
+        return Outcome._make((*found, None))
 
-    def twin(data: Data, inputs: Inputs) -> Outcome:
-        many = _kernels.batch_size((data, inputs)) > 1
-        if many and inputs.factors is None and _kernels.batch_size(data[:3]) == 1:
-            factors = _driver.factors_for(jax.tree.map(lambda x: x[0], data), settings)
+    def fallback(data: Data, inputs: Inputs) -> Outcome:
+        many = batch_size((data, inputs)) > 1
+        if many and inputs.factors is None and batch_size(data.matrices) == 1:
+            factors = factors_for(jax.tree.map(lambda x: x[0], data), settings)
             inputs = inputs._replace(factors=jax.tree.map(lambda x: x[None], factors))
-        one = functools.partial(_driver.solve, settings=settings)
-        return _kernels.map_batch(one, data, inputs)
+        return map_batch(
+            functools.partial(solve_in_jax, settings=settings), data, inputs
+        )
 
-    return _kernels.run_batched(settings.engine, native, twin, data, inputs)
+    return run_batched(settings.engine, native, fallback, data, inputs)
+
+
+class _Factored(NamedTuple):
+    system: _kkt.System
+    factors: Any
+    scaling: Scaling
+    rows: Array  # the scales of all the rows
+    row_cost: Array
 
 
 @jax.jit
-def _factor(matrices: Matrices, compliance: Array) -> tuple[Any, ...]:
-    box = len(compliance) > matrices[1].shape[0] + matrices[2].shape[0]
+def _factor(matrices: Matrices, delta: Array) -> _Factored:
+    _, A, G = matrices
+    box = len(delta) > A.shape[0] + G.shape[0]
     form = make_form(*matrices, box=box)
     # An inactive row is no part of the system, and must not distort its scaling.
     ones = jnp.ones_like(form.diagonal())
-    touching = compliance[: len(compliance) - box * form.size] < jnp.inf
-    form = form.scaled(ones, ones, touching.astype(ones.dtype))
+    involved = delta[: len(delta) - box * form.size] < jnp.inf
+    form = form.scaled(ones, ones, involved.astype(ones.dtype))
     scaling, blocks = equilibrate_blocks(form)
-    form, rows = form.scaled(*scaling[:3]), scaling.of_all_rows(box)
+    form, rows = scaling.apply(form), scaling.of_all_rows(box)
     row_cost = jnp.append(scaling.cost, 1)[blocks.rows]
-    size = jnp.ones((), compliance.dtype)
-    system = _kkt.System(form, compliance * rows * (rows / row_cost), size, blocks)
-    return system, _kkt.factor(system, jnp.int32(0)), scaling, blocks, rows, row_cost
+    size = jnp.ones((), delta.dtype)
+    system = _kkt.System(form, delta * rows * (rows / row_cost), size, blocks)
+    return _Factored(system, _kkt.factor(system, jnp.int32(0)), scaling, rows, row_cost)
 
 
 @jax.jit
-def _solve_factored(
-    factored: tuple[Any, ...], f: Array, g: Array
-) -> tuple[Array, Array]:
-    system, factors, scaling, blocks, rows, row_cost = factored
+def _solve_factored(factored: _Factored, f: Array, g: Array) -> tuple[Array, Array]:
+    system, factors, scaling, rows, row_cost = factored
+    blocks: Any = system.blocks
     f = scaling.cost * scaling.variables * f
-    g = jnp.where(system.compliance < jnp.inf, rows * g, 0)
+    g = jnp.where(system.delta < jnp.inf, rows * g, 0)
     # Each block's right-hand side is brought near 1, so that none hides another.
     sizes = blocks.largest(abs(f), abs(g))
     sizes = power_of_two(jnp.where(sizes > 0, sizes, 1))
     of_x, of_rows = sizes[blocks.variables], sizes[blocks.rows]
-    rhs = _kernels.vary_like((f / of_x, g / of_rows), factored, f, g)
-    x, y = _kkt.solve_checked(system, factors, *rhs)
+    x, y = _kkt.solve_checked(system, factors, f / of_x, g / of_rows)
     return scaling.variables * (of_x * x), rows / row_cost * (of_rows * y)
 
 
 def solve_linearized(
-    matrices: Matrices, compliance: Array, f: Array, g: Array, engine: _kernels.Engine
+    matrices: Matrices, delta: Array, f: Array, g: Array, engine: Engine
 ) -> tuple[Array, Array]:
-    """Solves `P x + C'y = f` and `C x - compliance y = g`; y is 0 where that is inf.
+    """Solves `P x + C'y = f` and `C x - delta y = g`; y is 0 where that is inf.
 
     The result is NaN unless its residuals are small.
     """
 
-    def native(matrices: Any, *vectors: Array) -> tuple[Array, ...]:
-        return _kernels.solve_kkts(*matrices, *vectors, engine=engine)
+    def native(matrices: Any, delta: Array, f: Array, g: Array) -> tuple[Array, ...]:
+        operands = *matrices, delta, f, g
+        size = batch_size(operands)
+        results = [jax.ShapeDtypeStruct((size, x.shape[1]), x.dtype) for x in (f, g)]
+        return native_call("qp_kkt", results, operands, engine, constants=for_kernel(f))
 
-    def one(matrices: Matrices, compliance: Array, f: Array, g: Array) -> Any:
-        return _solve_factored(_factor(matrices, compliance), f, g)
+    def one(matrices: Matrices, delta: Array, f: Array, g: Array) -> Any:
+        return _solve_factored(_factor(matrices, delta), f, g)
 
-    def twin(matrices: Matrices, compliance: Array, f: Array, g: Array) -> Any:
-        if _kernels.batch_size((matrices, compliance)) != 1:
-            return _kernels.map_batch(one, matrices, compliance, f, g)
+    def fallback(matrices: Matrices, delta: Array, f: Array, g: Array) -> Any:
+        if batch_size((matrices, delta)) != 1:
+            return map_batch(one, matrices, delta, f, g)
         # A Jacobian: many right-hand sides for one system.
-        system = _factor(*jax.tree.map(lambda x: x[0], (matrices, compliance)))
-        return _kernels.map_batch(functools.partial(_solve_factored, system), f, g)
+        system = _factor(*jax.tree.map(lambda x: x[0], (matrices, delta)))
+        return map_batch(functools.partial(_solve_factored, system), f, g)
 
-    return _kernels.run_batched(engine, native, twin, matrices, compliance, f, g)
+    return run_batched(engine, native, fallback, matrices, delta, f, g)

@@ -1,27 +1,36 @@
-"""The matrices of a QP behind one interface: products, a factorization and its solve.
+"""The matrices of a QP: products, a factorization and its solve.
 
-C stacks the rows of A, of G and, if the variables have bounds, of the identity. Every
-engine solves only systems in `P + shift I + C' diag(weights) C`, or KKT systems that
-reduce to those, so a new structure needs a new `Form` and nothing else.
+C is the constraints' Jacobian. It stacks the rows of A, of G and, if the variables have
+bounds, of the identity. Every method solves only systems in
+`P + shift I + C' diag(weights) C`, or KKT systems that reduce to those.
 """
 
-import abc
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxopt_suite._core import only_if, while_loop
-from jaxopt_suite._kernels import vary_like
-from jaxopt_suite._numerics import matmul
-from jaxopt_suite.qp._precision import precision_of
+from jaxopt_suite._core import lapack, only_if
+from jaxopt_suite._numerics import (
+    backtrack,
+    cholesky,
+    cholesky_solve,
+    conjugate_gradients,
+    irregular,
+    matmul,
+    solve_lower,
+)
+from jaxopt_suite.qp._constants import precision_of
 
+_SHIFT_GROWTH = 30  # from one failed factorization to the next
 _CG_STEPS = 500
+_KKT_RTOL = 1e-4  # of CG, whose result is then refined
 # By Chebyshev's bound, these resolve eigenvalues down to 1e-6 of the largest.
 _CONVEXITY_STEPS = 10_000
 # OpenBLAS wakes its own threads for a larger triangular solve. On a small problem that
@@ -54,7 +63,7 @@ def _times(block: Block, x: Array, *, transposed: bool = False) -> Array:
     if 0 in block.shape:
         return total
     terms = block.values * x.at[source].get(mode="clip", wrap_negative_indices=False)
-    return vary_like(total, terms).at[target].add(terms, wrap_negative_indices=False)
+    return total.at[target].add(terms, wrap_negative_indices=False)
 
 
 def _least(
@@ -69,7 +78,7 @@ def _least(
     if 0 in block.shape:
         return least
     offered = jnp.where(block.values != 0, labels[source], limit)
-    return vary_like(least, offered).at[target].min(offered)
+    return least.at[target].min(offered)
 
 
 def _scaled(block: Block, left: Array, right: Array) -> Block:
@@ -81,121 +90,158 @@ def _scaled(block: Block, left: Array, right: Array) -> Block:
     return dataclasses.replace(block, values=values)
 
 
+class Pair(NamedTuple):
+    """A vector for the variables and one for the rows: unknowns, or their equations."""
+
+    x: Array
+    y: Array
+
+
+class Terms(NamedTuple):
+    """The sums of the magnitudes of the terms in the optimality conditions."""
+
+    rows: Array  # |C| |x|
+    gradient: Array  # |P| |x| + |C'| |y|
+
+
 class Form(eqx.Module):
-    """P and C. With `box`, C ends with the identity, which is not stored."""
+    """P and C as they were given, dense or sparse, with Jacobi-preconditioned CG.
+
+    Attributes:
+        box: Whether C ends with the identity, which is not stored.
+        blocks: The stored rows of C.
+        direct: Whether P is symmetric, and `solve` exact however large the weights.
+    """
 
     box: bool = eqx.field(static=True)
-
-    @abc.abstractmethod
-    def hessian(self, x: Array) -> Array:
-        """Returns P x."""
-
-    @abc.abstractmethod
-    def stored_rows(self, x: Array) -> Array:
-        """Returns A x and G x."""
-
-    @abc.abstractmethod
-    def stored_columns(self, y: Array) -> Array:
-        """The transpose of `stored_rows`."""
-
-    @abc.abstractmethod
-    def diagonal(self) -> Array:
-        """Returns that of P, where a convex P has its largest entry."""
-
-    @abc.abstractmethod
-    def least_neighbours(self, labels: Array) -> tuple[Array, Array]:
-        """Returns the least label in each stored row, and beside each variable."""
-
-    @abc.abstractmethod
-    def scaled(self, cost: Array, variables: Array, rows: Array) -> Self:
-        """Returns the form of `cost D P D` and of `E C D`, for the stored rows."""
-
-    @abc.abstractmethod
-    def is_convex(self) -> Array:
-        """Returns whether P is semidefinite up to the rounding of its entries."""
-
-    @abc.abstractmethod
-    def factor(self, shift: Array, weights: Array) -> Any:
-        """Prepares to solve with `P + shift I + C' diag(weights) C`."""
-
-    @abc.abstractmethod
-    def solve(self, factor: Any, rhs: Array, rtol: float) -> Array:
-        """Solves with a factor. An iterative form may stop at `rtol`."""
-
-    def factor_kkt(self, shift: Array, weights: Array) -> Any:
-        """Prepares to solve `(P + shift I) x + C'y = f` and `y = weights (C x - g)`."""
-        return self.factor(shift, weights), weights
-
-    def solve_kkt(self, factor: Any, f: Array, g: Array) -> tuple[Array, Array]:
-        """Returns that x and y."""
-        factor, weights = factor
-        x = self.solve(factor, f + self.columns(weights * g), 1e-4)
-        return x, weights * (self.rows(x) - g)
-
-    def magnitudes(self, x: Array, y: Array) -> tuple[Array, Array]:
-        """Returns `|C| |x|` and `|P| |x| + |C'| |y|`."""
-        form = self.map_entries(abs)
-        return form.rows(abs(x)), form.hessian(abs(x)) + form.columns(abs(y))
-
-    def rounding_curvature(self, diagonal: Array) -> Array:
-        """A diagonal that outweighs any rounding of P's entries, by Gershgorin."""
-        scales = jnp.where(diagonal > 0, lax.rsqrt(diagonal), 1)
-        sums = self.map_entries(abs).hessian(scales) / scales
-        extra = jnp.where(diagonal > 0, 2 * precision_of(sums).rounding * sums, jnp.nan)
-        return jnp.where(sums > 0, extra, 1)
+    P: Any
+    blocks: tuple[Any, ...]
+    direct: ClassVar[bool] = False
 
     @property
-    def direct(self) -> bool:
-        """Whether `solve` is exact, however large the weights."""
-        return True
-
-    def rows(self, x: Array) -> Array:
-        """Returns C x."""
-        stored = self.stored_rows(x)
-        return jnp.concatenate([stored, x]) if self.box else stored
-
-    def columns(self, y: Array) -> Array:
-        """Returns C' y."""
-        if not self.box:
-            return self.stored_columns(y)
-        stored = len(y) - self.size
-        return self.stored_columns(y[:stored]) + y[stored:]
-
-    @property
-    @abc.abstractmethod
     def size(self) -> int:
         """The number of variables."""
+        return self.P.shape[0]
+
+    def _by_block(self, y: Array) -> list[tuple[Block, Array]]:
+        ends = itertools.accumulate(block.shape[0] for block in self.blocks[:-1])
+        return list(zip(self.blocks, jnp.split(y, list(ends)), strict=True))
+
+    def hvp(self, x: Array) -> Array:
+        """Returns P x, for the symmetric part of P."""
+        if self.direct:
+            return _times(self.P, x)
+        return (_times(self.P, x) + _times(self.P, x, transposed=True)) / 2
+
+    def stored_jvp(self, x: Array) -> Array:
+        """Returns A x and G x."""
+        return jnp.concatenate([_times(block, x) for block in self.blocks])
+
+    def stored_vjp(self, y: Array) -> Array:
+        """The transpose of `stored_jvp`."""
+        parts = (_times(*pair, transposed=True) for pair in self._by_block(y))
+        return functools.reduce(jnp.add, parts)
+
+    def jvp(self, x: Array) -> Array:
+        """Returns C x."""
+        stored = self.stored_jvp(x)
+        return jnp.concatenate([stored, x]) if self.box else stored
+
+    def vjp(self, y: Array) -> Array:
+        """Returns C' y."""
+        if not self.box:
+            return self.stored_vjp(y)
+        return self.stored_vjp(y[: -self.size]) + y[-self.size :]
+
+    def magnitudes(self, x: Array, y: Array) -> Terms:
+        """Returns the terms at a point."""
+        form = self.map_entries(abs)
+        return Terms(form.jvp(abs(x)), form.hvp(abs(x)) + form.vjp(abs(y)))
+
+    def diagonal(self) -> Array:
+        """Returns that of P, where a convex P has its largest entry."""
+        if not isinstance(self.P, Coo):
+            return self.P.diagonal()
+        values = jnp.where(self.P.row == self.P.column, self.P.values, 0)
+        return jax.ops.segment_sum(values, self.P.row, self.size)
+
+    def least_neighbours(self, labels: Array) -> Pair:
+        """Returns the least label beside each variable, and in each stored row."""
+        rows = jnp.concatenate([_least(x, labels, self.size) for x in self.blocks])
+        found = jnp.minimum(labels, _least(self.P, labels, self.size))
+        for pair in self._by_block(rows) + [(self.P, labels)] * (not self.direct):
+            found = jnp.minimum(found, _least(*pair, self.size, transposed=True))
+        return Pair(found, rows)
 
     def map_entries(self, fn: Callable[[Array], Array]) -> Self:
         """Applies a function, which must keep 0, to the stored entries."""
         return jax.tree.map(lambda x: fn(x) if eqx.is_inexact_array(x) else x, self)
 
+    def scaled(self, cost: Array, variables: Array, rows: Array) -> Self:
+        """Returns the form of `cost D P D` and of `E C D`, for the stored rows."""
+        blocks = tuple(_scaled(*pair, variables) for pair in self._by_block(rows))
+        P = _scaled(self.P, cost * variables, variables)
+        return dataclasses.replace(self, P=P, blocks=blocks)
 
-def cholesky(matrix: Array) -> Array:
-    """Returns the lower factor of a symmetric matrix, or NaN if it is not definite."""
-    # The transpose has the same entries, in the layout that LAPACK wants.
-    return vary_like(lax.linalg.cholesky(matrix.T, symmetrize_input=False), matrix)
+    def rounding_curvature(self, diagonal: Array) -> Array:
+        """A diagonal that outweighs any rounding of P's entries, by Gershgorin."""
+        scales = jnp.where(diagonal > 0, lax.rsqrt(diagonal), 1)
+        sums = self.map_entries(abs).hvp(scales) / scales
+        extra = jnp.where(diagonal > 0, 2 * precision_of(sums).rounding * sums, jnp.nan)
+        return jnp.where(sums > 0, extra, 1)
+
+    def is_convex(self) -> Array:
+        """Returns whether P is semidefinite up to the rounding of its entries."""
+        diagonal = self.diagonal()
+        extra, ones = self.rounding_curvature(diagonal), jnp.ones_like(diagonal)
+        dominant = (self.map_entries(abs).hvp(ones) <= 2 * diagonal + extra).all()
+
+        def search() -> Array:
+            # No step of CG shrinks the residual along a negative eigenvector. So from a
+            # generic vector it meets negative curvature before it converges.
+            found = conjugate_gradients(
+                lambda x: self.hvp(x) + extra * x,
+                irregular(diagonal) * jnp.sqrt(diagonal + extra),
+                rtol=1e-6,
+                max_steps=min(4 * self.size, _CONVEXITY_STEPS),
+                diagonal=diagonal + extra,
+            )
+            return found.definite & jnp.isfinite(found.x).all()
+
+        return only_if(~dominant, search, dominant) & (diagonal + extra > 0).all()
+
+    def multiply(self, shift: Array, weights: Array, x: Array) -> Array:
+        """Multiplies by `P + shift I + C' diag(weights) C`."""
+        return self.hvp(x) + shift * x + self.vjp(weights * self.jvp(x))
+
+    def factor(self, shift: Array, weights: Array) -> Any:
+        """Prepares to solve with that matrix."""
+        from_rows = self.map_entries(jnp.square).vjp(weights)
+        return shift, weights, self.diagonal() + shift + from_rows
+
+    def solve(self, factor: Any, rhs: Array, rtol: float) -> Array:
+        """Solves with a factor. An iterative form may stop at `rtol`."""
+        shift, weights, diagonal = factor
+        matvec_fn = functools.partial(self.multiply, shift, weights)
+        return conjugate_gradients(
+            matvec_fn, rhs, rtol=rtol, max_steps=_CG_STEPS, diagonal=diagonal
+        ).x
+
+    def factor_kkt(self, shift: Array, weights: Array) -> Any:
+        """Prepares to solve `(P + shift I) x + C'y = f` and `y = weights (C x - g)`."""
+        return self.factor(shift, weights), weights
+
+    def solve_kkt(self, factor: Any, f: Array, g: Array) -> Pair:
+        """Returns that x and y."""
+        factor, weights = factor
+        x = self.solve(factor, f + self.vjp(weights * g), _KKT_RTOL)
+        return Pair(x, weights * (self.jvp(x) - g))
 
 
-def lower_solve(factor: Array, rhs: Array, *, transposed: bool = False) -> Array:
-    """Solves with a lower triangular matrix or its transpose."""
-    if rhs.size == 0:
-        return rhs
-    columns = rhs.reshape(len(rhs), -1)
-    return lax.linalg.triangular_solve(
-        factor, columns, left_side=True, lower=True, transpose_a=transposed
-    ).reshape(rhs.shape)
-
-
-def cholesky_solve(factor: Array, rhs: Array) -> Array:
-    """Solves with the matrix that `cholesky` factored."""
-    return lower_solve(factor, lower_solve(factor, rhs), transposed=True)
-
-
-def add_diagonal(matrix: Array, extra: Array, share: Any = 0.0) -> Array:
-    """Adds `extra`, and a share of the diagonal itself, to the diagonal."""
+def _add_diagonal(matrix: Array, extra: Array, fraction: Any = 0.0) -> Array:
+    """Adds `extra`, and a fraction of the diagonal itself, to the diagonal."""
     diagonal = jnp.eye(len(matrix), dtype=bool)
-    return jnp.where(diagonal, matrix * (1 + share) + extra, matrix)
+    return jnp.where(diagonal, matrix * (1 + fraction) + extra, matrix)
 
 
 class _Augmented(NamedTuple):
@@ -209,39 +255,17 @@ class _Augmented(NamedTuple):
 
 
 class Dense(Form):
-    """Dense matrices with direct factors. P is symmetric."""
+    """A symmetric P and one block C, with direct factors."""
 
-    P: Array
-    C: Array
+    direct = True
 
     @property
-    def size(self) -> int:
-        return len(self.P)
-
-    def hessian(self, x: Array) -> Array:
-        return matmul(self.P, x)
-
-    def stored_rows(self, x: Array) -> Array:
-        return matmul(self.C, x)
-
-    def stored_columns(self, y: Array) -> Array:
-        return matmul(y, self.C)
-
-    def diagonal(self) -> Array:
-        return self.P.diagonal()
-
-    def least_neighbours(self, labels: Array) -> tuple[Array, Array]:
-        rows = _least(self.C, labels, self.size)
-        through_rows = _least(self.C, rows, self.size, transposed=True)
-        through_p = _least(self.P, labels, self.size)
-        return rows, jnp.minimum(labels, jnp.minimum(through_rows, through_p))
-
-    def scaled(self, cost: Array, variables: Array, rows: Array) -> Self:
-        P = (cost * variables)[:, None] * self.P * variables
-        return dataclasses.replace(self, P=P, C=rows[:, None] * self.C * variables)
+    def C(self) -> Array:
+        """The stored rows."""
+        return self.blocks[0]
 
     def is_convex(self) -> Array:
-        shifted = add_diagonal(self.P, self.rounding_curvature(self.P.diagonal()))
+        shifted = _add_diagonal(self.P, self.rounding_curvature(self.P.diagonal()))
         return jnp.isfinite(cholesky(shifted).diagonal()).all()
 
     def factor(self, shift: Array, weights: Array) -> Array:
@@ -249,23 +273,20 @@ class Dense(Form):
         matrix = self.P + matmul(self.C.T * weights[:stored], self.C)
         extra = shift + weights[stored:] if self.box else shift
 
-        # Rounding can make the sum indefinite. Callers refine, which undoes the share.
-        def attempt(carry: tuple[Array, Array]) -> tuple[Array, Array]:
-            return cholesky(add_diagonal(matrix, extra, carry[1])), 30 * carry[1]
+        # Rounding can make the sum indefinite. Callers refine, which undoes the shift.
+        def attempt(fraction: Array) -> tuple[Array, Array]:
+            lower = cholesky(_add_diagonal(matrix, extra, fraction))
+            return lower, ~jnp.isnan(lower[-1, -1]) | (_SHIFT_GROWTH * fraction >= 0.1)
 
-        share = jnp.asarray(2 * jnp.finfo(matrix.dtype).eps, matrix.dtype)
-        return while_loop(
-            lambda carry: jnp.isnan(carry[0][-1, -1]) & (carry[1] < 0.1),
-            attempt,
-            (vary_like(jnp.full_like(matrix, jnp.nan), matrix), share),
-        )[0]
+        least = jnp.asarray(2 * jnp.finfo(matrix.dtype).eps, matrix.dtype)
+        return backtrack(attempt, least, _SHIFT_GROWTH, 20, otherwise=matrix).trial
 
     def solve(self, factor: Array, rhs: Array, rtol: float) -> Array:
         return cholesky_solve(factor, rhs)
 
     def factor_kkt(self, shift: Array, weights: Array) -> "_Augmented":
-        # Eliminating a stiff row would square the condition, and drown P. So the
-        # stiffest stay, as many as could be active; the bounds touch only the diagonal.
+        # Eliminating a row of large weight would square the condition number. So the
+        # heaviest stay, as many as could be active; the bounds touch only the diagonal.
         n, stored = self.size, len(self.C)
         matrix, kept, folded = self.P, jnp.arange(stored), weights.at[:stored].set(0)
         if stored > 2 * n:
@@ -273,21 +294,21 @@ class Dense(Form):
             folded = weights.at[kept].set(0)
             matrix += matmul(self.C.T * folded[:stored], self.C)
         extra = shift + folded[stored:] if self.box else shift
-        matrix = add_diagonal(matrix, extra, 2 * jnp.finfo(matrix.dtype).eps)
+        matrix = _add_diagonal(matrix, extra, 2 * jnp.finfo(matrix.dtype).eps)
         scales = jnp.sqrt(jnp.minimum(weights[kept], 1))
         rows = scales[:, None] * self.C[kept]
-        compliance = jnp.diag(jnp.minimum(1 / weights[kept], 1))
-        system = jnp.block([[matrix, rows.T], [rows, -compliance]])
-        lu, _, order = vary_like(lax.linalg.lu(system), system)
+        delta = jnp.diag(jnp.minimum(1 / weights[kept], 1))
+        system = jnp.block([[matrix, rows.T], [rows, -delta]])
+        lu, _, order = lapack(lambda x: lax.linalg.lu(x), system)
         return _Augmented(lu, order, kept, scales, folded)
 
-    def solve_kkt(self, factor: Any, f: Array, g: Array) -> tuple[Array, Array]:
+    def solve_kkt(self, factor: Any, f: Array, g: Array) -> Pair:
         lu, order, kept, scales, folded = factor
-        rhs = jnp.concatenate([f + self.columns(folded * g), scales * g[kept]])
+        rhs = jnp.concatenate([f + self.vjp(folded * g), scales * g[kept]])
         solve = functools.partial(lax.linalg.triangular_solve, lu, left_side=True)
         half = solve(rhs[order, None], lower=True, unit_diagonal=True)
         x, y = jnp.split(solve(half, lower=False)[:, 0], [self.size])
-        return x, (folded * (self.rows(x) - g)).at[kept].set(scales * y)
+        return Pair(x, (folded * (self.jvp(x) - g)).at[kept].set(scales * y))
 
     def whiten(self, factor: Array) -> Array:
         """Returns `inverse(factor) C'`."""
@@ -295,137 +316,15 @@ class Dense(Form):
         rows, n = jnp.concatenate([self.C, *identity]), self.size
         width = _UNTHREADED_ENTRIES // n
         if width < 10 or len(rows) <= width or jax.default_backend() != "cpu":
-            return lower_solve(factor, rows.T)
+            return solve_lower(factor, rows.T)
         count = -(-len(rows) // width)
         width = -(-len(rows) // count)
         pieces = jnp.pad(rows, ((0, count * width - len(rows)), (0, 0)))
         solved = lax.map(
-            lambda piece: lower_solve(factor, piece.T).T,
+            lambda piece: solve_lower(factor, piece.T).T,
             pieces.reshape(count, width, n),
         )
         return solved.reshape(-1, n)[: len(rows)].T
-
-
-class MatrixFree(Form):
-    """Blocks as they were given, dense or sparse, with Jacobi-preconditioned CG."""
-
-    P: Block
-    A: Block
-    G: Block
-
-    @property
-    def size(self) -> int:
-        return self.P.shape[0]
-
-    @property
-    def direct(self) -> bool:
-        return False
-
-    def hessian(self, x: Array) -> Array:
-        return (_times(self.P, x) + _times(self.P, x, transposed=True)) / 2
-
-    def stored_rows(self, x: Array) -> Array:
-        return jnp.concatenate([_times(self.A, x), _times(self.G, x)])
-
-    def stored_columns(self, y: Array) -> Array:
-        of_a, of_g = jnp.split(y, [self.A.shape[0]])
-        return _times(self.A, of_a, transposed=True) + _times(
-            self.G, of_g, transposed=True
-        )
-
-    def diagonal(self) -> Array:
-        if not isinstance(self.P, Coo):
-            return self.P.diagonal()
-        values = jnp.where(self.P.row == self.P.column, self.P.values, 0)
-        return jax.ops.segment_sum(values, self.P.row, self.size)
-
-    def least_neighbours(self, labels: Array) -> tuple[Array, Array]:
-        n, found = self.size, labels
-        of_a, of_g = _least(self.A, labels, n), _least(self.G, labels, n)
-        for block, given in (self.P, labels), (self.A, of_a), (self.G, of_g):
-            found = jnp.minimum(found, _least(block, given, n, transposed=True))
-        return jnp.concatenate([of_a, of_g]), jnp.minimum(
-            found, _least(self.P, labels, n)
-        )
-
-    def scaled(self, cost: Array, variables: Array, rows: Array) -> Self:
-        of_a, of_g = jnp.split(rows, [self.A.shape[0]])
-        return dataclasses.replace(
-            self,
-            P=_scaled(self.P, cost * variables, variables),
-            A=_scaled(self.A, of_a, variables),
-            G=_scaled(self.G, of_g, variables),
-        )
-
-    def is_convex(self) -> Array:
-        diagonal = self.diagonal()
-        extra, ones = self.rounding_curvature(diagonal), jnp.ones_like(diagonal)
-        sums = self.map_entries(abs).hessian(ones)
-        dominant = (sums <= 2 * diagonal + extra).all()
-
-        def search() -> Array:
-            # No step of CG shrinks the residual along a negative eigenvector. So from a
-            # generic vector it meets negative curvature before it converges.
-            probe = jnp.sin(1.0 + jnp.arange(self.size, dtype=diagonal.dtype) ** 1.5)
-            return _conjugate_gradients(
-                lambda x: self.hessian(x) + extra * x,
-                diagonal + extra,
-                probe * jnp.sqrt(diagonal + extra),
-                1e-6,
-                min(4 * self.size, _CONVEXITY_STEPS),
-            )[1]
-
-        return only_if(~dominant, search, dominant) & (diagonal + extra > 0).all()
-
-    def factor(self, shift: Array, weights: Array) -> tuple[Array, Array, Array]:
-        from_rows = self.map_entries(jnp.square).columns(weights)
-        return shift, weights, self.diagonal() + shift + from_rows
-
-    def solve(self, factor: Any, rhs: Array, rtol: float) -> Array:
-        shift, weights, diagonal = factor
-
-        def matvec(x: Array) -> Array:
-            return self.hessian(x) + shift * x + self.columns(weights * self.rows(x))
-
-        return _conjugate_gradients(matvec, diagonal, rhs, rtol)[0]
-
-
-class _Krylov(NamedTuple):
-    x: Array
-    residual: Array
-    direction: Array
-    size: Array  # of the residual, squared, in the preconditioner's norm
-    curvature: Array  # along the last direction
-
-
-def _conjugate_gradients(
-    matvec: Callable[[Array], Array],
-    diagonal: Array,
-    rhs: Array,
-    rtol: float,
-    max_steps: int = _CG_STEPS,
-) -> tuple[Array, Array]:
-    """Returns the solution, and whether all the curvature met was positive."""
-    first = matmul(rhs, rhs / diagonal)
-
-    def step(now: _Krylov) -> _Krylov:
-        image = matvec(now.direction)
-        curvature = matmul(now.direction, image)
-        length = jnp.where(curvature > 0, now.size / curvature, 0)
-        residual = now.residual - length * image
-        size = matmul(residual, residual / diagonal)
-        turned = residual / diagonal + size / now.size * now.direction
-        return _Krylov(
-            now.x + length * now.direction, residual, turned, size, curvature
-        )
-
-    last = while_loop(
-        lambda now: (now.size > rtol**2 * first) & (now.curvature > 0),
-        step,
-        _Krylov(0 * rhs, rhs, rhs / diagonal, first, jnp.ones_like(first)),
-        max_steps=max_steps,
-    )
-    return last.x, last.curvature > 0
 
 
 def is_triangular(P: Block, xp: Any = jnp) -> Array:
@@ -439,5 +338,5 @@ def is_triangular(P: Block, xp: Any = jnp) -> Array:
 def make_form(P: Block, A: Block, G: Block, *, box: bool) -> Form:
     """Returns the form to solve in: dense unless a block is sparse."""
     if isinstance(P, Coo) or isinstance(A, Coo) or isinstance(G, Coo):
-        return MatrixFree(box, P, A, G)
-    return Dense(box, (P + P.T) / 2, jnp.concatenate([A, G]))
+        return Form(box, P, (A, G))
+    return Dense(box, (P + P.T) / 2, (jnp.concatenate([A, G]),))

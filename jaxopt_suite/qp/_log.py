@@ -1,8 +1,8 @@
-"""The count of steps, the history and the progress bar, kept across all engines."""
+"""The count of steps, the history and the progress bar, kept across all methods."""
 
 import dataclasses
-from typing import NamedTuple
 
+import equinox as eqx
 import jax.numpy as jnp
 from jax import Array
 
@@ -10,36 +10,34 @@ from jaxopt_suite._core import History, Progress
 from jaxopt_suite.qp._optimality import Point
 
 
-class Log(NamedTuple):
-    """What the loops carry."""
+class Log(eqx.Module):
+    """What the loops carry beside their iterates."""
 
     steps: Array
     history: History | None
+    max_steps: int = eqx.field(static=True)
+    bar: Progress | None = eqx.field(static=True)
 
+    @property
+    def watched(self) -> bool:
+        """Whether anyone sees more than the count."""
+        return self.history is not None or self.bar is not None
 
-@dataclasses.dataclass(frozen=True)
-class Recorder:
-    """Advances a `Log`. `watched` says whether anyone sees more than its count."""
-
-    max_steps: int
-    watched: bool
-    bar: Progress | None
-
-    def has_steps(self, log: Log) -> Array:
+    @property
+    def has_steps(self) -> Array:
         """Whether another step is allowed."""
-        return log.steps < self.max_steps
+        return self.steps < self.max_steps
 
-    def record(self, log: Log, point: Point, count: Array | int = 1) -> Log:
-        """Notes that `count` more steps have led to a point."""
-        steps, history = log.steps + count, log.history
-        value = point.objective
-        if history is not None:
+    def record(self, point: Point | None, count: Array | int = 1) -> "Log":
+        """Notes that `count` more steps have led to a point, which may be unwatched."""
+        steps, history = self.steps + count, self.history
+        if point and history:
             index = jnp.arange(self.max_steps)
-            new = (index >= log.steps) & (index < steps)
+            new = (index >= self.steps) & (index < steps)
             history = History(
-                jnp.where(new, value, history.value),
+                jnp.where(new, point.objective, history.value),
                 jnp.where(new, point.residuals.max(), history.residual),
             )
-        if self.bar:
-            self.bar.update(steps, value)
-        return Log(steps, history)
+        if point and self.bar:
+            self.bar.update(steps, point.objective)
+        return dataclasses.replace(self, steps=steps, history=history)

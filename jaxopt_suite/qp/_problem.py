@@ -1,4 +1,4 @@
-"""The one problem that all engines solve, and its scaling.
+"""The one problem that all methods solve, and its scaling.
 
     minimize  x'Px / 2 + q'x + sum_i penalty_i distance(C_i x, [lower_i, upper_i])
 
@@ -14,25 +14,24 @@ import numpy as np
 from jax import Array
 
 from jaxopt_suite._core import only_if
-from jaxopt_suite._kernels import vary_like
-from jaxopt_suite._numerics import largest, matmul
-from jaxopt_suite.qp._arrays import finite_or_zero, power_of_two
-from jaxopt_suite.qp._forms import Block, Dense, Form, cholesky, cholesky_solve
-from jaxopt_suite.qp._precision import precision_of
+from jaxopt_suite._numerics import (
+    cholesky,
+    cholesky_solve,
+    finite_or_zero,
+    largest,
+    matmul,
+)
+from jaxopt_suite.qp._constants import TUNING, precision_of
+from jaxopt_suite.qp._forms import Block, Dense, Form, make_form
 from jaxopt_suite.qp._scaling import (
     Scaling,
     equilibrate,
     equilibrate_blocks,
     is_one_even_block,
+    power_of_two,
 )
 
 _GOLDEN_RATIO = 0.6180339887498949
-# A singular P leaves a pivot of about eps / v**2 of its diagonal entry, where v is the
-# last entry of a null vector. This multiple of eps rules that out, unless v < 1e-6.
-_SAFE_PIVOT = 1e12
-# Data in double precision often holds 1e-17 for 0, and no row of such terms can be met
-# to a share of them. Beside the largest unknown of a scaled block, this much is noise.
-_FLOOR = 1e-14
 
 
 class Data(NamedTuple):
@@ -50,6 +49,19 @@ class Data(NamedTuple):
     def box(self) -> bool:
         """Whether the rows end with bounds on the variables."""
         return self.lower.shape[-1] > self.A.shape[-2] + self.G.shape[-2]
+
+    @property
+    def matrices(self) -> tuple[Block, Block, Block]:
+        """P, A and G."""
+        return self.P, self.A, self.G
+
+    def form(self) -> Form:
+        """Returns the matrices to solve with."""
+        return make_form(*self.matrices, box=self.box)
+
+    def operator(self) -> Form:
+        """Returns the matrices to multiply by, without a copy."""
+        return Form(self.box, self.P, (self.A, self.G))
 
 
 class Factors(NamedTuple):
@@ -77,16 +89,20 @@ class Problem(NamedTuple):
     row_unit: Array
     x_cost: Array  # the objective's unit: one number, or that of each variable's block
     row_cost: Array  # the same for the rows
-    price: Array  # a hard row's share of the penalty that relaxes them all
+    relative_penalty: Array  # of each hard row, once they are relaxed
     rtol: Array
     atol: Array
-    floor: Array  # the share of the largest unknown under which terms count as 0
+    floor: Array  # the fraction of the largest unknown under which terms count as 0
     exact: Array  # whether those are the default ones, so that a solution is polished
 
     @property
     def y_unit(self) -> Array:
         """The unit of the multipliers."""
         return self.row_cost / self.row_unit
+
+    def gradient(self, x: Array, y: Array) -> Array:
+        """Returns that of the Lagrangian, which is the dual residual."""
+        return self.form.hvp(x) + self.q + self.form.vjp(y)
 
 
 def _is_regular(diagonal: Array, factor: Array) -> Array:
@@ -102,7 +118,7 @@ def _is_regular(diagonal: Array, factor: Array) -> Array:
 def factorize(form: Form, *, gram: bool) -> Factors:
     """Scales and tests the matrices; with `gram`, also for the active-set method."""
     scaling = equilibrate(form)
-    form = form.scaled(*scaling[:3])
+    form = scaling.apply(form)
     if not isinstance(form, Dense):
         convex = form.is_convex()
         return Factors(scaling, convex, jnp.zeros_like(convex))
@@ -115,7 +131,7 @@ def factorize(form: Form, *, gram: bool) -> Factors:
         definite = (least > precision_of(lower).pivot) & _is_regular(diagonal, lower)
         return definite, only_if(~definite, lambda: form.is_convex(), definite)
 
-    safe = least > _SAFE_PIVOT * jnp.finfo(lower.dtype).eps
+    safe = least > TUNING.safe_pivot * jnp.finfo(lower.dtype).eps
     definite, convex = only_if(~safe, inspect, (safe, safe))
     if not gram:
         return Factors(scaling, convex, definite)
@@ -148,7 +164,7 @@ def _scaled(
         return jnp.where(size > 0, size, 1)
 
     # x is at least as large as the bounds demand. Beyond that it follows q, as far as
-    # the bounds allow; but bounds may be idle, so only the nearest raises the guess.
+    # the bounds allow; but bounds may be inactive, so only the nearest raises it.
     demanded = blocks.largest(0.0, abs(jnp.clip(0, lower, upper)))
     bounds = abs(finite_or_zero(jnp.stack([lower, upper])))
     farthest = blocks.largest(0.0, bounds.max(0))
@@ -161,10 +177,10 @@ def _scaled(
     curved = blocks.largest(scaling.curved.astype(q.dtype), 0.0)
     guess = jnp.where(curved > 0, jnp.minimum(slope, limit), limit)
     length = power_of_two(or_one(jnp.maximum(demanded, guess)))
-    force = power_of_two(or_one(jnp.maximum(slope, curved * length)))
-    curvature, cost_unit = curved * length / force, length * (force / cost)
+    gradient = power_of_two(or_one(jnp.maximum(slope, curved * length)))
+    curvature, cost_unit = curved * length / gradient, length * (gradient / cost)
 
-    # The hard rows of a block are all priced alike in the user's units.
+    # The hard rows of a block all get one penalty in the user's units.
     row_unit = length[of_rows] / rows
     hard = jnp.isinf(data.penalty) & (jnp.isfinite(lower) | jnp.isfinite(upper))
     most, least = (
@@ -172,8 +188,10 @@ def _scaled(
         for a in (row_unit, 1 / row_unit)
     )
     return Problem(
-        form=form.scaled(scaling.cost * curvature[of_x], *scaling[1:3]),
-        q=q / force[of_x],
+        form=form.scaled(
+            scaling.cost * curvature[of_x], scaling.variables, scaling.rows
+        ),
+        q=q / gradient[of_x],
         lower=lower / length[of_rows],
         upper=upper / length[of_rows],
         penalty=data.penalty * (row_unit / cost_unit[of_rows]),
@@ -182,7 +200,7 @@ def _scaled(
         row_unit=row_unit,
         x_cost=cost_unit[of_x],
         row_cost=cost_unit[of_rows],
-        price=row_unit / power_of_two(or_one(most) / or_one(least))[of_rows],
+        relative_penalty=row_unit / power_of_two(or_one(most) / or_one(least))[of_rows],
         **fields,
     )
 
@@ -204,7 +222,7 @@ def scale(
 def scale_blocks(data: Data, form: Form, factors: Factors, plain: Problem) -> Problem:
     """Returns the same problem with each of its independent blocks at unit size."""
     fields = {k: getattr(plain, k) for k in ("definite", "exact", "rtol", "atol")}
-    fields["floor"] = jnp.minimum(plain.rtol, _FLOOR)
+    fields["floor"] = jnp.minimum(plain.rtol, TUNING.floor)
     if not form.direct:  # a sparse P is never one dense block
         return _scaled(data, form, *equilibrate_blocks(form), **fields)
     plain = plain._replace(
@@ -215,7 +233,7 @@ def scale_blocks(data: Data, form: Form, factors: Factors, plain: Problem) -> Pr
     return only_if(
         ~is_one_even_block(plain.form, factors.scaling),
         lambda: _scaled(data, form, *equilibrate_blocks(form), **fields),
-        vary_like(plain, plain),
+        plain,
     )
 
 
@@ -223,5 +241,5 @@ def relaxed(problem: Problem, weight: Array) -> Problem:
     """Gives the hard rows a penalty, unless the weight is inf."""
     hard = jnp.isinf(problem.penalty)
     return problem._replace(
-        penalty=jnp.where(hard, weight * problem.price, problem.penalty)
+        penalty=jnp.where(hard, weight * problem.relative_penalty, problem.penalty)
     )

@@ -11,7 +11,7 @@ from jaxopt_suite.qp._problem import Factors
 
 
 class Violation(NamedTuple):
-    """How far each constraint is broken, or exactly 0 if it holds within the tolerance.
+    """How far each constraint is violated, or 0 if it holds within the tolerance.
 
     Attributes:
         eq: For each row of `A x = b`.
@@ -35,8 +35,7 @@ class QPSolution(Solution):
         y: The multipliers of the equalities.
         z: Those of the rows of G: positive at `h`, negative at `h_lower`.
         z_box: Those of the bounds: positive at `ub`, negative at `lb`.
-        violation: Which constraints gave way, and how far. It is 0 for one that holds
-            to the tolerance.
+        violation: How far each constraint is violated, or 0 within the tolerance.
     """
 
     y: Float[Array, "*batch equalities"]

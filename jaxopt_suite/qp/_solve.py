@@ -1,4 +1,9 @@
-"""`solve_qp` and `factor_qp`."""
+"""`solve_qp` and `factor_qp`.
+
+A solve goes through `solve_qp`, which checks the arguments; `_in_standard_form`, which
+stacks all constraints as rows; `_derivative.with_derivative`; `_backend.on_backend`;
+and then the kernel, or `_jax_solver.solve_in_jax`.
+"""
 
 import functools
 from collections.abc import Mapping
@@ -10,14 +15,14 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxopt_suite import _kernels
-from jaxopt_suite._core import Status, checks
+from jaxopt_suite._core import Status, checks, is_valid
+from jaxopt_suite._numerics import finite_or_zero
 from jaxopt_suite.qp import _arguments, _derivative
-from jaxopt_suite.qp._arguments import Vectors
-from jaxopt_suite.qp._arrays import finite_or_zero
-from jaxopt_suite.qp._driver import Inputs, Settings
-from jaxopt_suite.qp._forms import MatrixFree, make_form
-from jaxopt_suite.qp._policy import DeepFlexQP
-from jaxopt_suite.qp._precision import precision_of
+from jaxopt_suite.qp._arguments import Matrices, Sizes, Vectors
+from jaxopt_suite.qp._constants import precision_of
+from jaxopt_suite.qp._forms import make_form
+from jaxopt_suite.qp._jax_solver import Inputs, Settings
+from jaxopt_suite.qp._policy._network import DeepFlexQP
 from jaxopt_suite.qp._problem import Factors, factorize
 from jaxopt_suite.qp._result import FactoredQP, QPSolution, Violation
 
@@ -54,7 +59,7 @@ def solve_qp(
     Minimizes `x'Px / 2 + q'x` subject to `h_lower <= G x <= h`, `A x = b` and
     `lb <= x <= ub`. If the constraints conflict, the status is `INFEASIBLE`, x
     minimizes the objective plus a large multiple of the total violation, and
-    `violation` shows the rows that gave way. This is the exact l1 relaxation of "Deep
+    `violation` shows the violated rows. This is the exact l1 relaxation of "Deep
     FlexQP: Accelerated Nonlinear Programming via Deep Unfolding".
 
     Batch it with `jax.vmap`. The point, the multipliers, the value and the violation
@@ -134,23 +139,23 @@ def solve_qp(
                 "G and A must be None when P comes from factor_qp, which holds them, "
                 "got a matrix. Pass h and b by name."
             )
-        blocks, factors = P._matrices, P._factors
+        blocks, factors = Matrices(*P._matrices), P._factors
     else:
         blocks = _arguments.matrices(P, G, A)
     vectors = _arguments.vectors(blocks, q=q, h=h, h_lower=h_lower, b=b, lb=lb, ub=ub)
-    counts = _arguments.sizes(*blocks)
-    _arguments.check_priced(penalty, blocks, vectors)
+    counts = blocks.sizes
+    _arguments.check_soft_blocks(penalty, blocks, vectors)
     # A list is no reason to leave the dtype of the arrays.
     typed = [
         array
         for array, given in zip(vectors, (q, h, h_lower, b, lb, ub), strict=True)
         if not isinstance(given, list | tuple)
     ]
-    dtype = checks.float_dtype(*_arguments.entries(*blocks), *typed)
+    dtype = checks.float_dtype(*blocks.entries, *typed)
     if factors is not None:
-        dtype = blocks[0].dtype
+        dtype = blocks.P.dtype
 
-    sparse = _arguments.stays_sparse(*blocks)
+    sparse = blocks.stay_sparse
     watched = checks.flag("history", history) | checks.flag("progress", progress)
     settings = Settings(
         _choose_method(method, counts, sparse, policy),
@@ -169,7 +174,7 @@ def solve_qp(
             )
     if rtol is None:
         rtol = precision_of(jax.ShapeDtypeStruct((), dtype)).rtol
-    return _solve(
+    return _in_standard_form(
         blocks,
         vectors,
         _arguments.penalties(penalty, counts),
@@ -182,9 +187,7 @@ def solve_qp(
     )
 
 
-def _choose_method(
-    method: str, counts: tuple[int, int, int], sparse: bool, policy: Any
-) -> str:
+def _choose_method(method: str, counts: Sizes, sparse: bool, policy: Any) -> str:
     checks.choice("method", method, get_args(_kernels.QPMethod))
     if policy is not None:
         checks.instance("policy", policy, DeepFlexQP, "a DeepFlexQP")
@@ -202,7 +205,10 @@ def _choose_method(
         return method
     if sparse:
         return "admm"
-    small = counts[2] <= _ACTIVE_SET_VARIABLES and sum(counts[:2]) <= _ACTIVE_SET_ROWS
+    small = (
+        counts.n <= _ACTIVE_SET_VARIABLES
+        and counts.eq + counts.ineq <= _ACTIVE_SET_ROWS
+    )
     return "active_set" if small else "interior_point"
 
 
@@ -215,8 +221,8 @@ def _choose_engine(backend: Any, sparse: bool, watched: bool) -> _kernels.Engine
 
 
 @functools.partial(jax.jit, static_argnames="settings")
-def _solve(
-    blocks: tuple[Any, ...],
+def _in_standard_form(
+    blocks: Matrices,
     vectors: Vectors,
     penalties: tuple[Any, ...],
     start: tuple[Array, ...] | None,
@@ -227,45 +233,39 @@ def _solve(
     settings: Settings,
 ) -> QPSolution:
     (rtol, atol), dtype = tolerances, tolerances[0].dtype
-    data, given, overlap = _arguments.as_data(blocks, vectors, penalties, dtype)
-    upper, penalty, counts = data.upper, data.penalty, _arguments.sizes(*blocks)
-    n, ends = counts[2], [counts[0], counts[0] + counts[1]]
-    counts = counts if data.box else counts[:2]
-    stacked = functools.partial(_arguments.stacked, counts=counts, dtype=dtype)
-    x, *y = start or (jnp.zeros(n, dtype), None, None, None)
-    inputs = Inputs(
-        x.astype(dtype),
-        stacked(tuple(y), fill=0),
-        jnp.stack(tolerances),
-        factors,
-        policy,
+    data, (lower, upper), overlap = _arguments.as_data(
+        blocks, vectors, penalties, dtype
     )
+    penalty, (eq, ineq, n) = data.penalty, blocks.sizes
+    x, *y = start or (jnp.zeros(n, dtype), None, None, None)
+    y = _arguments.stacked(tuple(y), (eq, ineq, n)[: 2 + data.box], 0, dtype)
+    # Compiled code cannot raise. A negative tolerance stands for any bad setting.
+    pair = jnp.stack(tolerances)
+    in_range = (pair >= 0) & (pair < jnp.inf)
     if smoothing is not None:
         smoothing = lax.stop_gradient(jnp.asarray(smoothing, dtype))
-        # Compiled code cannot raise; a negative tolerance gives INVALID_INPUT.
-        checked = jnp.where(smoothing > 0, inputs.tolerances, -1)
-        inputs = inputs._replace(tolerances=checked)
-    arguments = data, lax.stop_gradient(inputs), smoothing
-    found = _derivative.solve(*_kernels.vary_like(arguments, arguments), settings)
-
-    # Bounds that cross by a rounding error have met.
-    crossed = overlap > atol + rtol * abs(finite_or_zero(upper))
-    overlap = jnp.where(crossed, overlap, 0)
-    impossible = (crossed & jnp.isinf(penalty) | jnp.isinf(overlap)).any()
-    status = jnp.where(
-        impossible & (found.status <= Status.UNBOUNDED), Status.INFEASIBLE, found.status
+        in_range &= (smoothing > 0) & (smoothing < jnp.inf)
+    inputs = Inputs(x.astype(dtype), y, jnp.where(in_range, pair, -1), factors, policy)
+    found = _derivative.with_derivative(
+        data, lax.stop_gradient(inputs), smoothing, settings
     )
 
+    # Bounds that cross by a rounding error have met.
+    crossed = overlap > atol + rtol * abs(finite_or_zero(data.upper))
+    overlap = jnp.where(crossed, overlap, 0)
+    impossible = (crossed & jnp.isinf(penalty) | jnp.isinf(overlap)).any()
+    impossible &= is_valid(found.status) & (found.status != Status.NON_CONVEX)
+    status = jnp.where(impossible, Status.INFEASIBLE, found.status)
+
     if any(x is not None for x in penalties):
-        # The engines never saw the rows that cost nothing.
-        form = MatrixFree(data.box, *data[:3]).map_entries(finite_or_zero)
-        rows = form.rows(found.x)
-        broken = jnp.maximum(rows - given[1], 0) + jnp.maximum(given[0] - rows, 0)
-        overlap = jnp.where(penalty == 0, broken, overlap)
+        # The methods never saw the rows that cost nothing.
+        Cx = data.operator().map_entries(finite_or_zero).jvp(found.x)
+        violated = jnp.maximum(Cx - upper, 0) + jnp.maximum(lower - Cx, 0)
+        overlap = jnp.where(penalty == 0, violated, overlap)
 
     def by_block(rows: Array) -> tuple[Array, Array, Array]:
-        eq, ineq, box = jnp.split(rows, ends)
-        return eq, ineq, box if data.box else jnp.zeros_like(found.x)
+        of_eq, of_ineq, box = jnp.split(rows, [eq, eq + ineq])
+        return of_eq, of_ineq, box if data.box else jnp.zeros_like(found.x)
 
     y, z, z_box = by_block(found.y)
     return QPSolution(
@@ -306,13 +306,12 @@ def factor_qp(P: Any, G: Any = None, A: Any = None) -> FactoredQP:
         1.50
     """
     blocks = _arguments.matrices(P, G, A)
-    return _factor(blocks, checks.float_dtype(*_arguments.entries(*blocks)))
+    return _factor(blocks, checks.float_dtype(*blocks.entries))
 
 
 @functools.partial(jax.jit, static_argnames="dtype")
-def _factor(blocks: tuple[Any, ...], dtype: Any) -> FactoredQP:
+def _factor(blocks: Matrices, dtype: Any) -> FactoredQP:
     def one(*matrices: Any) -> Factors:
-        matrices = _kernels.vary_like(matrices, matrices)
         return factorize(make_form(*matrices, box=True), gram=True)
 
     matrices = _arguments.converted(blocks, dtype)

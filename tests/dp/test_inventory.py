@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from jaxopt_suite import dp
-from jaxopt_suite._kernels import _inventory_twin
+from jaxopt_suite._kernels import _inventory
 from tests.dp import oracles
 from tests.support import assert_close, take
 
@@ -146,8 +146,8 @@ def test_there_may_be_no_scenario_day_or_option(form, shape):
     assert found.stock.shape == shape[:2]
 
 
-def test_the_twin_joins_its_chunks(monkeypatch):
-    monkeypatch.setattr(_inventory_twin, "_NARROW", 1)
+def test_the_fallback_joins_its_chunks(monkeypatch):
+    monkeypatch.setattr(_inventory, "_CPU_CHUNK", 1)
     arrays, customer = random_case(3)
     arrays = arrays[0][:11], arrays[1][:11], arrays[2][0]
     assert_close(solve("jax", arrays, customer), solve("native", arrays, customer), 0)

@@ -9,6 +9,7 @@ import pytest
 from benchmarks import cuda_cases
 from jaxopt_suite import dp
 from jaxopt_suite._kernels import _loader, _rows
+from tests.kernels.replay import replaying_cuda
 
 ONES = np.ones((5, 4), np.float32)
 CALLS = {
@@ -34,18 +35,18 @@ def lowered(fn, x, platform, backend):
 
 @pytest.mark.parametrize("case", cuda_cases.CASES, ids=lambda case: case.name)
 def test_a_replayed_kernel_gives_the_bits_of_the_cpu_kernel(case):
-    with _loader.replaying_cuda():
+    with replaying_cuda():
         cuda_cases.assert_same(case.run("cuda"), case.run("native"))
 
 
 @pytest.mark.parametrize(
     "case", [*cuda_cases.SPLIT, cuda_cases.MINPLUS[0]], ids=lambda case: case.name
 )
-def test_the_wide_twin_gives_the_bits_of_the_cpu_kernel(case, monkeypatch):
+def test_the_parallel_fallback_gives_the_bits_of_the_cpu_kernel(case, monkeypatch):
     expected = case.run("native")
-    monkeypatch.setattr(_rows, "dispatch", lambda _, native, twin, wide, *x: wide(*x))
+    monkeypatch.setattr(_rows, "dispatch", lambda _, native, cpu, gpu, *x: gpu(*x))
     # No other test uses this engine, so nothing that was traced before is reused.
-    monkeypatch.setattr(_loader, "_load_cuda", lambda: "the wide twin")
+    monkeypatch.setattr(_loader, "_load_cuda", lambda: "the parallel fallback")
     cuda_cases.assert_same(case.run("cuda"), expected)
 
 
@@ -72,7 +73,7 @@ def test_the_replay_serves_gradients_and_empty_batches():
     def gradient(backend):
         return jax.grad(lambda x: CALLS["inventory"](x, backend=backend).cost.sum())
 
-    with _loader.replaying_cuda():
+    with replaying_cuda():
         found = jax.jit(gradient("cuda"))(0.7 * ONES)
         for call in CALLS.values():
             assert len(jax.tree.leaves(call(ONES[:0], backend="cuda"))[0]) == 0

@@ -7,7 +7,7 @@ from jaxopt_suite._kernels import choose_engine, lower_envelope
 
 @pytest.mark.usefixtures("x64")
 @pytest.mark.parametrize(("axis", "dtype"), [(0, np.float32), (1, np.float64)])
-def test_the_kernel_equals_its_twin_on_ties_and_bad_values(axis, dtype):
+def test_the_kernel_equals_its_fallback_on_ties_and_bad_values(axis, dtype):
     # Whole numbers round nowhere, and there are enough of them to start the threads.
     values = np.random.default_rng(0).integers(0, 99, (131, 77)).astype(dtype)
     values[values > 80] = values[5] = values[:, 5] = np.inf

@@ -26,7 +26,7 @@ def by_bisection(z, free, w, totals):
         (3, 1, np.float32, True),
     ],
 )
-def test_every_kernel_and_the_twin_find_the_nearest_rows(n, c, dtype, some_free):
+def test_every_kernel_and_the_fallback_find_the_nearest_rows(n, c, dtype, some_free):
     rng = np.random.default_rng(0)
     z, shifts = rng.integers(-9, 9, (n, c)).astype(dtype), rng.random((2, c), dtype)
     shifts[0] = 0  # which leaves ties

@@ -10,10 +10,11 @@ import scipy.optimize
 import scipy.sparse
 from jax.experimental import sparse
 from jax.flatten_util import ravel_pytree
+from jax.sharding import PartitionSpec
 
 from benchmarks.qp_problems import dense_batch, portfolio, residuals
 from jaxopt_suite import Status, qp
-from tests.support import assert_close, take
+from tests.support import assert_close, take, two_devices
 
 solve = functools.partial(qp.solve_qp, backend="native")
 BACKENDS = pytest.mark.parametrize("backend", ["native", "jax"])
@@ -247,3 +248,42 @@ def test_an_unstable_plant_is_solved_and_its_rows_fix_x():
     x, dx = jax.jvp(solve, (0 * eye[0],), (eye.sum(0),))
     np.testing.assert_allclose(x, 0.1 + 0.9 * 2.0 ** np.arange(12), 1e-5)
     np.testing.assert_allclose(dx, 0, atol=1e-5)
+
+
+def test_the_default_on_a_cpu_does_not_trace_the_jax_solver():
+    def equations(**settings):
+        traced = jax.make_jaxpr(lambda q: qp.solve_qp(P, q, ub=2, **settings).x)(Q)
+        return str(traced).count(" = ")
+
+    assert equations() == equations(backend="native") < 300
+    assert equations(backend="jax") > 1000
+
+
+@pytest.mark.parametrize("name", ["rtol", "atol", "smoothing"])
+def test_s9_a_bad_traced_setting_is_invalid_input(name):
+    values = jnp.array([1e-4, np.nan, np.inf, -1])
+    found = jax.vmap(lambda value: solve(P, Q, ub=2, **{name: value}))(values)
+    assert found.status.tolist() == [Status.SOLVED] + 3 * [Status.INVALID_INPUT]
+    assert not found.steps[1:].any()
+
+
+@pytest.mark.parametrize(
+    ("size", "settings"),
+    [
+        (3, {"backend": "jax", "smoothing": 0.1}),
+        (3, {"policy": qp.DeepFlexQP.pretrained()}),
+        (2000, {}),
+    ],
+    ids=["jax", "policy", "sparse"],
+)
+def test_a_gradient_is_traced_in_shard_map_with_shared_matrices(size, settings):
+    eye = scipy.sparse.eye(size)
+
+    def loss(h):
+        return qp.solve_qp(eye, np.ones(size), eye, h, **settings).x.sum()
+
+    spec = PartitionSpec("devices")
+    sharded = jax.shard_map(
+        jax.grad(loss), mesh=two_devices(), in_specs=spec, out_specs=spec
+    )
+    assert jax.eval_shape(sharded, jnp.ones(2 * size)).shape == (2 * size,)

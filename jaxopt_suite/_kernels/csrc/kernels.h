@@ -8,7 +8,7 @@
 namespace jaxopt_suite {
 
 // Must equal ABI_VERSION in _loader.py. Raise both when a handler's operands change.
-constexpr int32_t kAbiVersion = 1;
+constexpr int32_t kAbiVersion = 2;
 
 // Bits of a split's marks, one byte for each position of the tour.
 constexpr uint8_t kRouteStart = 1;
@@ -51,7 +51,7 @@ struct Rows {
   int64_t stride;
 };
 
-// The columns of an inventory's settings; `Customer` in _inventory_twin.py describes them.
+// The columns of an inventory's settings; `Customer` in _inventory.py describes them.
 enum InventorySetting {
   kMaxLevel, kInitialLevel, kHolding, kStockout, kSupplierHolding, kPenalty, kFirstOption,
   kSettings

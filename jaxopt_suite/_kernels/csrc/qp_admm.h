@@ -1,4 +1,4 @@
-// The FlexQP ADMM: the twin of qp/_admm.py.
+// The FlexQP ADMM: the counterpart of qp/_flexqp.py.
 #pragma once
 
 #include "qp_conclusion.h"
@@ -10,7 +10,7 @@ class Admm {
   Admm(Arena& arena, Problem& problem, Conclusion& conclusion)
       : p_(problem), form_(problem.form), conclusion_(conclusion), n_(p_.n), m_(p_.m),
         x_(arena.take(n_)), dx_(arena.take(n_)), slope_(arena.take(n_)), y_(arena.take(m_)),
-        dy_(arena.take(m_)), z_(arena.take(m_)), rows_(arena.take(m_)), steps_(arena.take(m_)),
+        dy_(arena.take(m_)), z_(arena.take(m_)), rows_(arena.take(m_)), rho_(arena.take(m_)),
         work_(arena.take(m_)), states_(arena.take<int32_t>(m_)), trial_(arena, n_, m_) {}
 
   // Starts from `best`.
@@ -21,14 +21,15 @@ class Admm {
       z_[i] = saturated ? rows_[i] : clip(rows_[i], p_.lower[i], p_.upper[i]);
     }
     const int32_t first = budget.steps;
-    double rho = 1, radius = Conclusion::kFirstRadius;
-    for (int32_t review = 50;; review += std::clamp(review / 2, 50, 500)) {
+    double rho = 1, radius = c_.first_radius;
+    const int32_t wait = c_.first_review;
+    for (int32_t review = wait;; review += std::clamp(review / 2, wait, 10 * wait)) {
       factor(rho);
       bool passed = false;
       while (!passed && budget.steps - first < review) {
         if (budget.spent()) return kMaxSteps;
         copy(dx_, x_, n_), copy(dy_, y_, m_);
-        for (int k = 0; k < 10 && !budget.spent(); ++k, ++budget.steps) step();
+        for (int k = 0; k < c_.check_every && !budget.spent(); ++k, ++budget.steps) step();
         for (int64_t j = 0; j < n_; ++j) dx_[j] = x_[j] - dx_[j];
         for (int64_t i = 0; i < m_; ++i) dy_[i] = y_[i] - dy_[i];
         copy(trial_.x, x_, n_), copy(trial_.y, y_, m_);
@@ -40,54 +41,54 @@ class Admm {
         if (status != kRunning) return status;
       }
       if (best.passes() && !p_.exact) return kSolved;
-      const int rounds = Polisher::kFewRounds + review / 25;
+      const int rounds = c_.few_rounds + review / c_.steps_for_a_round;
       const Status status = conclusion_.from_point(x_, y_, states_, rounds, best);
       if (status != kRunning) return status;
 
-      form_.hessian(x_, slope_), zero(dx_, n_), form_.add_columns(y_, dx_);
+      form_.hvp(x_, slope_), zero(dx_, n_), form_.add_vjp(y_, dx_);
       const double terms = std::max({largest(slope_, n_), largest(dx_, n_), largest(p_.q, n_)});
       for (int64_t j = 0; j < n_; ++j) slope_[j] += dx_[j] + p_.q[j];
       for (int64_t i = 0; i < m_; ++i) work_[i] = rows_[i] - z_[i];
-      const double primal = largest(work_, m_) / (largest(rows_, m_) + kNoise);
-      const double dual = largest(slope_, n_) / (terms + kNoise);
-      const double ratio = std::sqrt((primal + kNoise) / (dual + kNoise));
-      rho = clip(rho * clip(ratio, 1.0 / 30, 30), 1e-6, 1e6);
+      const double primal = largest(work_, m_) / (largest(rows_, m_) + c_.negligible);
+      const double dual = largest(slope_, n_) / (terms + c_.negligible);
+      const double ratio = std::sqrt((primal + c_.negligible) / (dual + c_.negligible));
+      const double limit = std::pow(c_.step_range, 0.75);
+      rho = clip(rho * clip(ratio, 1 / c_.rho_change, c_.rho_change), 1 / limit, limit);
     }
   }
 
  private:
-  static constexpr double kNoise = 1e-13;
-
   void factor(double rho) {
     for (int64_t i = 0; i < m_; ++i) {
       const bool free = p_.lower[i] == -kInf && p_.upper[i] == kInf;
-      steps_[i] = rho * (p_.lower[i] == p_.upper[i] ? 100 : free ? 1e-6 : 1);
+      rho_[i] = rho * (p_.lower[i] == p_.upper[i] ? c_.equality_rho : free ? c_.free_rho : 1);
     }
-    form_.factor(1e-6, steps_);
+    form_.factor(c_.proximal, rho_);
   }
 
   void step() {
-    for (int64_t i = 0; i < m_; ++i) work_[i] = y_[i] + steps_[i] * (rows_[i] - z_[i]);
-    form_.hessian(x_, slope_);
+    for (int64_t i = 0; i < m_; ++i) work_[i] = y_[i] + rho_[i] * (rows_[i] - z_[i]);
+    form_.hvp(x_, slope_);
     for (int64_t j = 0; j < n_; ++j) slope_[j] += p_.q[j];
-    form_.add_columns(work_, slope_);
+    form_.add_vjp(work_, slope_);
     form_.solve(slope_);
     for (int64_t j = 0; j < n_; ++j) x_[j] -= slope_[j];
-    form_.rows(x_, rows_);
+    form_.jvp(x_, rows_);
     for (int64_t i = 0; i < m_; ++i) {
-      const double relaxed = z_[i] + 1.6 * (rows_[i] - z_[i]);
-      const double pushed =
-          clip(p_.force(i, relaxed, y_[i], steps_[i]), -p_.penalty[i], p_.penalty[i]);
-      z_[i] = relaxed + (y_[i] - pushed) / steps_[i];
-      y_[i] = pushed;
+      const double relaxed = z_[i] + c_.relaxation * (rows_[i] - z_[i]);
+      const double updated =
+          clip(p_.multiplier_update(i, relaxed, y_[i], rho_[i]), -p_.penalty[i], p_.penalty[i]);
+      z_[i] = relaxed + (y_[i] - updated) / rho_[i];
+      y_[i] = updated;
     }
   }
 
   Problem& p_;
   Matrices& form_;
+  const Constants& c_ = form_.constants;
   Conclusion& conclusion_;
   const int64_t n_, m_;
-  double *x_, *dx_, *slope_, *y_, *dy_, *z_, *rows_, *steps_, *work_;
+  double *x_, *dx_, *slope_, *y_, *dy_, *z_, *rows_, *rho_, *work_;
   int32_t* states_;
   Point trial_;
 };

@@ -114,8 +114,8 @@ class System {
   }
 
  private:
-  // A pivot belongs to the head if it touches at most this share of the unknowns left.
-  static constexpr int kDenseShare = 5;
+  // A pivot belongs to the head if it touches at most one in this many of the unknowns left.
+  static constexpr int kDenseRatio = 5;
 
   int64_t tail_stride() const { return padded(n_ - head_); }
 
@@ -167,7 +167,7 @@ class System {
     constexpr int32_t gone = std::numeric_limits<int32_t>::max();
     for (int64_t count = 0; head_ < n_ - kPad; starts_[++head_] = count) {
       const int64_t j = std::min_element(degrees_, degrees_ + n_) - degrees_;
-      if (degrees_[j] * kDenseShare > n_ - head_ || count + degrees_[j] > capacity_) break;
+      if (degrees_[j] * kDenseRatio > n_ - head_ || count + degrees_[j] > capacity_) break;
       places_[j] = head_, degrees_[j] = gone;
       clear(links(j), j);
       for (int64_t w = 0; w < words_; ++w) {

@@ -1,4 +1,4 @@
-// From an engine's iterate to a status with proof: the twin of qp/_conclusion.py.
+// From a method's iterate to a status with proof: the counterpart of qp/_conclusion.py.
 #pragma once
 
 #include "qp_polish.h"
@@ -7,9 +7,6 @@ namespace jaxopt_suite::qp {
 
 class Conclusion {
  public:
-  // A step that rules out all solutions within this distance is worth a proof.
-  static constexpr double kFirstRadius = 1e3;
-
   Conclusion(Arena& arena, Problem& problem)
       : p_(problem), form_(problem.form), n_(p_.n), m_(p_.m), polisher_(arena, form_),
         cone_(arena, form_), found_(arena, n_, m_), x_(arena.take(n_)), y_(arena.take(m_)),
@@ -22,8 +19,8 @@ class Conclusion {
     polisher_.run(p_, x, y, states, std::min(rounds, polisher_.many_rounds()), best);
     if (best.passes()) {
       // A far solution may lie on a ray that rounding has curved.
-      doubt_ = form_.precision.slope * kCancellation;
-      const bool far = p_.exact && largest(best.x, n_) > form_.precision.oversize;
+      doubt_ = c_.slope * c_.cancellation;
+      const bool far = p_.exact && largest(best.x, n_) > c_.oversize;
       return far && suggests_ray(best.x, 0) && proves_ray() ? kUnbounded : kSolved;
     }
     copy(dx_, polisher_.dx, n_), copy(dy_, polisher_.dy, m_);
@@ -35,25 +32,16 @@ class Conclusion {
   // if there is none. kUnbounded stands for a descent ray, and promises no feasible point.
   Status from_step(const double* dx, const double* dy, double& radius, const Point& best,
                    bool slopes = false) {
-    doubt_ = form_.precision.slope * (slopes ? 0.25 : kCancellation);
+    doubt_ = c_.slope * (slopes ? 0.25 : c_.cancellation);
     const bool conflict = suggests_conflict(dy, radius);
     if (conflict && proves_conflict(best)) return kInfeasible;
     const bool ray = suggests_ray(dx, radius);
     if (ray && proves_ray()) return kUnbounded;
-    if (conflict || ray) radius *= 4;
+    if (conflict || ray) radius *= c_.radius_growth;
     return kRunning;
   }
 
  private:
-  // Entries under this share of a direction's largest are first taken for 0.
-  static constexpr double kSmall = 1e-6;
-  // A direction that has shrunk to this passes any test, and proves nothing.
-  static constexpr double kVanished = 1e-15;
-  // A ray pays for a soft row that it leaves at this rate, and keeps the others.
-  static constexpr double kPaid = 1e-3;
-  // How much larger than q the terms of P x and C'y may be, where no polish has shown them.
-  static constexpr double kCancellation = 200;
-
   double margin(const double* y) const {
     double total = 0;
     for (int64_t i = 0; i < m_; ++i) total -= p_.support(i, y[i]);
@@ -75,16 +63,16 @@ class Conclusion {
     for (int64_t i = 0; i < m_; ++i) y_[i] = p_.admissible(i, dy[i], p_.hard(i) ? kInf : 0);
     const double gain = margin(y_);
     if (!(gain > 0)) return false;
-    zero(x_, n_), zero(columns_, n_), form_.add_columns(y_, columns_);
+    zero(x_, n_), zero(columns_, n_), form_.add_vjp(y_, columns_);
     return gain > radius * largest(columns_, n_);
   }
 
   bool suggests_ray(const double* dx, double radius) {
     if (form_.definite) return false;
-    form_.rows(dx, rows_);
+    form_.jvp(dx, rows_);
     const double gain = fall(dx);
     if (!(gain > 0)) return false;
-    copy(x_, dx, n_), zero(y_, m_), form_.hessian(dx, columns_);
+    copy(x_, dx, n_), zero(y_, m_), form_.hvp(dx, columns_);
     double resistance = largest(columns_, n_);
     for (int64_t i = 0; i < m_; ++i) {
       if (p_.hard(i)) resistance = std::max(resistance, std::abs(p_.admissible(i, rows_[i], kInf)));
@@ -94,32 +82,34 @@ class Conclusion {
 
   // Polishes (x_, y_) on the problem without q and right-hand sides.
   bool solves_cone() {
-    const double length = largest(x_, n_), force = largest(y_, m_), size = std::max(length, force);
-    cone_.rtol = form_.precision.certificate;
+    const double length = largest(x_, n_), y_size = largest(y_, m_), size = std::max(length, y_size);
+    // Entries under this fraction of a direction's largest first count as 0.
+    const double small = std::cbrt(c_.regularization * c_.regularization);
+    cone_.rtol = c_.certificate;
     for (int64_t j = 0; j < n_; ++j) x_[j] /= size, cone_.x_unit[j] = cone_.x_cost[j] = 1;
-    form_.rows(x_, rows_);
+    form_.jvp(x_, rows_);
     for (int64_t i = 0; i < m_; ++i) {
-      const bool paid = force > 0 || std::abs(p_.admissible(i, rows_[i], kInf)) > kPaid;
+      const bool paid = y_size > 0 || std::abs(p_.admissible(i, rows_[i], kInf)) > c_.paid_rate;
       const bool kept = p_.hard(i) || !paid;
       cone_.lower[i] = kept && p_.lower[i] > -kInf ? 0 : -kInf;
       cone_.upper[i] = kept && p_.upper[i] < kInf ? 0 : kInf;
       cone_.penalty[i] = kInf, cone_.row_unit[i] = cone_.row_cost[i] = 1, y_[i] /= size;
-      const double shown = force > 0 ? y_[i] : cone_.force(i, rows_[i], 0, 1);
+      const double shown = y_size > 0 ? y_[i] : cone_.multiplier_update(i, rows_[i], 0, 1);
       const int32_t side = cone_.upper[i] == 0 && !(shown < 0) ? 1 : -1;
       const double slack = side * (cone_.bound(i, side) - rows_[i]);
-      const bool active = force > 0 ? std::abs(y_[i]) > kSmall : slack < kSmall;
+      const bool active = y_size > 0 ? std::abs(y_[i]) > small : slack < small;
       states_[i] = active || cone_.equality(i) ? side : 0;
     }
     found_.forget();
-    polisher_.run(cone_, x_, y_, states_, Polisher::kFewRounds, found_, force > 0 ? kFarkas : kRay);
-    return found_.error() <= 1 && std::max(largest(found_.x, n_), largest(found_.y, m_)) > kVanished;
+    polisher_.run(cone_, x_, y_, states_, c_.few_rounds, found_, y_size > 0 ? kFarkas : kRay);
+    return found_.error() <= 1 && std::max(largest(found_.x, n_), largest(found_.y, m_)) > c_.vanished;
   }
 
   // Farkas: where C'y = 0, a feasible x would have 0 = y'C x <= support(y).
   bool proves_conflict(const Point& best) {
     if (!solves_cone()) return false;
     form_.magnitudes(best.x, found_.y, rows_, columns_);
-    const double rtol = std::max(p_.rtol / 2, form_.precision.rounding / 2);
+    const double rtol = std::max(p_.rtol / 2, c_.rounding / 2);
     double allowed = 0;
     for (int64_t i = 0; i < m_; ++i) {
       const double y = std::abs(found_.y[i]);
@@ -138,13 +128,14 @@ class Conclusion {
 
   Problem& p_;
   Matrices& form_;
+  const Constants& c_ = form_.constants;
   const int64_t n_, m_;
   Polisher polisher_;
   Problem cone_;
   Point found_;
   double *x_, *y_, *dx_, *dy_, *columns_, *rows_;
   int32_t* states_;
-  double doubt_ = 0;  // the share of its terms that a fall must exceed
+  double doubt_ = 0;  // the fraction of its terms that a fall must exceed
 };
 
 }  // namespace jaxopt_suite::qp

@@ -1,4 +1,4 @@
-// The XLA custom calls of the QP solver. _qp.py describes the operands.
+// The XLA custom calls of the QP solver. qp/_backend.py describes the operands.
 #include <optional>
 #include <vector>
 
@@ -8,7 +8,7 @@
 namespace jaxopt_suite::qp {
 namespace {
 
-// A buffer whose leading axis is the batch, or 1 if all problems share it.
+// A buffer whose leading axis is the batch, or 1 if all problems fraction it.
 struct Batched {
   template <class T>
   T* at(int64_t problem) const {
@@ -76,7 +76,8 @@ ffi::Future over_batch(ffi::ThreadPool& pool, int64_t batch, Shape shape, size_t
 }
 
 template <class T>
-ffi::Future solve_all(ffi::ThreadPool& pool, const Linalg* linalg, Buffers& b, Settings settings) {
+ffi::Future solve_all(ffi::ThreadPool& pool, const Linalg* linalg, Buffers& b,
+                      const Settings& settings) {
   const Shape shape = b.shape(4);
   const int64_t n = shape.n, m = shape.rows(), stored = shape.stored();
   const bool factored = b.operands() > 10;
@@ -121,21 +122,21 @@ ffi::Future solve_all(ffi::ThreadPool& pool, const Linalg* linalg, Buffers& b, S
 template <class T>
 class Linearized {
  public:
-  Linearized(Arena& arena, const Linalg& linalg, Shape shape)
-      : form_(arena, linalg, shape, precision_of<T>()), s_(arena, form_), kkt_(arena, form_),
+  Linearized(Arena& arena, const Linalg& linalg, Shape shape, const Constants& constants)
+      : form_(arena, linalg, shape, constants), s_(arena, form_), kkt_(arena, form_),
         x_(arena.take(form_.n)), y_(arena.take(form_.m)), trial_x_(arena.take(form_.n)),
         trial_y_(arena.take(form_.m)), sizes_(arena.take(form_.n + 1)) {}
 
-  void factor(const T* P, const T* A, const T* G, const T* compliance) {
+  void factor(const T* P, const T* A, const T* G, const T* delta) {
     form_.load(P, A, G);
     // An inactive row is no part of the system, and must not distort its scaling.
     for (int64_t i = 0; i < form_.stored; ++i) {
-      if (!(compliance[i] < kInf)) zero(form_.C.row(i), form_.n);
+      if (!(delta[i] < kInf)) zero(form_.C.row(i), form_.n);
     }
     form_.C.list();
     s_.equilibrate_blocks();
     for (int64_t i = 0; i < form_.m; ++i) {
-      kkt_.compliance[i] = compliance[i] * s_.rows[i] * s_.rows[i] / s_.cost[s_.row_block[i]];
+      kkt_.delta[i] = delta[i] * s_.rows[i] * s_.rows[i] / s_.cost[s_.row_block[i]];
     }
     level_ = -1;
   }
@@ -151,14 +152,14 @@ class Linearized {
       of_variable(j) = std::max(of_variable(j), std::abs(kkt_.f[j]));
     }
     for (int64_t i = 0; i < form_.m; ++i) {
-      kkt_.g[i] = kkt_.compliance[i] < kInf ? s_.rows[i] * g[i] : 0;
+      kkt_.g[i] = kkt_.delta[i] < kInf ? s_.rows[i] * g[i] : 0;
       of_row(i) = std::max(of_row(i), std::abs(kkt_.g[i]));
     }
     for (int32_t k = 0; k < s_.blocks; ++k) sizes_[k] = power_of_two(sizes_[k] > 0 ? sizes_[k] : 1);
     for (int64_t j = 0; j < form_.n; ++j) kkt_.f[j] /= of_variable(j);
     for (int64_t i = 0; i < form_.m; ++i) kkt_.g[i] /= of_row(i);
 
-    const double tolerance = form_.precision.derivative;
+    const double tolerance = form_.constants.derivative;
     // Large multipliers that cancel can hide an error in x under the tolerance. So the levels
     // go on until one converges to rounding, and otherwise the least backward error counts.
     double least = kInf;
@@ -193,50 +194,66 @@ class Linearized {
 };
 
 template <class T>
-ffi::Future solve_all_kkt(ffi::ThreadPool& pool, const Linalg* linalg, Buffers& b) {
+ffi::Future solve_all_kkt(ffi::ThreadPool& pool, const Linalg* linalg, Buffers& b,
+                          const Constants& constants) {
   const Shape shape = b.shape(3);
   const int64_t n = shape.n, m = shape.rows();
   const Batched P = b.next({n, n}), A = b.next({shape.equalities, n});
-  const Batched G = b.next({shape.inequalities, n}), compliance = b.next({m});
+  const Batched G = b.next({shape.inequalities, n}), delta = b.next({m});
   const Batched f = b.next({n}), g = b.next({m}), x = b.next({n}), y = b.next({m});
   if (!b.all_fit() || n == 0 || b.operands() != 6) {
     return refuse("qp_kkt: the operands' shapes or types do not agree");
   }
 
-  const bool shared = P.stride + A.stride + G.stride + compliance.stride == 0;
+  const bool shared = P.stride + A.stride + G.stride + delta.stride == 0;
   Arena counter;
-  Linearized<T>(counter, *linalg, shape);
+  Linearized<T>(counter, *linalg, shape, constants);
   return over_batch(pool, b.batch(), shape, counter.used(), [=](int64_t i, int64_t end, void* scratch) {
     std::optional<Linearized<T>> system;
     for (; i < end; ++i) {
       const bool fresh = !system;
       Arena arena(scratch);
-      if (fresh) system.emplace(arena, *linalg, shape);
-      if (fresh || !shared) system->factor(P.at<T>(i), A.at<T>(i), G.at<T>(i), compliance.at<T>(i));
+      if (fresh) system.emplace(arena, *linalg, shape, constants);
+      if (fresh || !shared) system->factor(P.at<T>(i), A.at<T>(i), G.at<T>(i), delta.at<T>(i));
       if (!system->solve(f.at<T>(i), g.at<T>(i), x.at<T>(i), y.at<T>(i))) system.reset();
     }
   });
 }
 
+std::optional<Constants> read_constants(const ffi::Dictionary& given) {
+  Constants constants;
+#define QP_READ(name)                                                              \
+  if (auto value = given.get<double>(#name); value.has_value()) constants.name = *value; \
+  else return std::nullopt;
+  QP_CONSTANTS(QP_READ)
+#undef QP_READ
+  return constants;
+}
+
 ffi::Future handle(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRets rets,
-                   int32_t simd, int32_t method, int32_t max_steps, bool exact) {
+                   int32_t simd, int32_t method, int32_t max_steps, bool exact,
+                   ffi::Dictionary given) {
   const KernelTable* table = kernel_table(simd);
   if (!table) return refuse("qp: this CPU lacks the requested instruction set");
   if (method < kActiveSet || method > kAdmm) return refuse("qp: the method is out of range");
+  const auto constants = read_constants(given);
+  if (!constants) return refuse("qp: a constant is missing");
   Buffers buffers(args, rets);
-  const Settings settings = {Method(method), max_steps, exact};
+  const Settings settings = {Method(method), max_steps, exact, *constants};
   if (buffers.real() == ffi::F32) return solve_all<float>(pool, &table->linalg, buffers, settings);
   if (buffers.real() == ffi::F64) return solve_all<double>(pool, &table->linalg, buffers, settings);
   return refuse("qp: only float32 and float64 are supported");
 }
 
 ffi::Future handle_kkt(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRets rets,
-                       int32_t simd) {
+                       int32_t simd, ffi::Dictionary given) {
   const KernelTable* table = kernel_table(simd);
   if (!table) return refuse("qp_kkt: this CPU lacks the requested instruction set");
-  Buffers buffers(args, rets);
-  if (buffers.real() == ffi::F32) return solve_all_kkt<float>(pool, &table->linalg, buffers);
-  if (buffers.real() == ffi::F64) return solve_all_kkt<double>(pool, &table->linalg, buffers);
+  const auto constants = read_constants(given);
+  if (!constants) return refuse("qp_kkt: a constant is missing");
+  Buffers b(args, rets);
+  if (b.real() == ffi::F32) return solve_all_kkt<float>(pool, &table->linalg, b, *constants);
+  if (b.real() == ffi::F64) return solve_all_kkt<double>(pool, &table->linalg, b, *constants);
   return refuse("qp_kkt: only float32 and float64 are supported");
 }
 
@@ -250,10 +267,15 @@ EXPORT_HANDLER(jaxopt_suite_qp, handle,
                    .Attr<int32_t>("simd")
                    .Attr<int32_t>("method")
                    .Attr<int32_t>("max_steps")
-                   .Attr<bool>("exact"));
+                   .Attr<bool>("exact")
+                   .Attr<ffi::Dictionary>("constants"));
 
-EXPORT_HANDLER(
-    jaxopt_suite_qp_kkt, handle_kkt,
-    ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().RemainingArgs().RemainingRets().Attr<int32_t>("simd"));
+EXPORT_HANDLER(jaxopt_suite_qp_kkt, handle_kkt,
+               ffi::Ffi::Bind()
+                   .Ctx<ffi::ThreadPool>()
+                   .RemainingArgs()
+                   .RemainingRets()
+                   .Attr<int32_t>("simd")
+                   .Attr<ffi::Dictionary>("constants"));
 
 }  // namespace jaxopt_suite::qp

@@ -1,4 +1,4 @@
-// Mehrotra's method with elastic rows: the twin of qp/_interior_point.py.
+// Mehrotra's method with elastic rows: the counterpart of qp/_interior_point.py.
 #pragma once
 
 #include "qp_conclusion.h"
@@ -18,18 +18,16 @@ class InteriorPoint {
   // A start that is too small for the solution jams, so a stall far from it tries a larger one.
   Status run(Point& best, Budget& budget) {
     const Status status = run_from(1, best, budget);
-    if (status != kStalled || best.merit() <= kNear) return status;
-    return run_from(kLargeStart, best, budget);
+    if (status != kStalled || best.merit() <= c_.polish_merit) return status;
+    return run_from(c_.large_start, best, budget);
   }
 
  private:
-  static constexpr int kSteps = 150, kPatience = 25, kSolves = 3;
-  static constexpr double kNear = 1e-4;  // the merit from which a polish is worth a try
-  static constexpr double kLargeStart = 1e6;
+  static constexpr int kSolves = 3;  // for each direction: one, and its refinements
 
   Status run_from(double least_slack, Point& best, Budget& budget) {
     begin(least_slack);
-    double records[3] = {kInf, kInf, kInf}, least_merit = kInf, radius = Conclusion::kFirstRadius;
+    double records[3] = {kInf, kInf, kInf}, least_merit = kInf, radius = c_.first_radius;
     bool tried = false;  // whether the guessed states have been polished
     for (int step = 1, waited = 0;; ++step) {
       if (budget.spent()) return kMaxSteps;
@@ -38,29 +36,29 @@ class InteriorPoint {
       copy(trial_.x, x_, n_), copy(trial_.y, y_, m_);
       p_.measure(trial_);
       const double merit = trial_.merit();
-      if (trial_.errors[0] > 1 && trial_.relative[0] > 1e3 * kEps && too_yielding()) {
+      if (trial_.errors[kPrimal] > 1 && trial_.relative[kPrimal] > 1e3 * kEps && delta_limits_progress()) {
         dual_regularization_ = std::max(dual_regularization_ / 10, 100 * kEps);
       }
       // Progress is a new low in a residual that still fails.
       for (int k = 0; k < 3; ++k) {
-        if (trial_.errors[k] > 1 && trial_.relative[k] < 0.9 * records[k]) {
+        if (trial_.errors[k] > 1 && trial_.relative[k] < c_.progress * records[k]) {
           records[k] = trial_.relative[k], waited = 0;
         }
       }
       const bool passed = trial_.error() <= 1, steady = std::equal(states_, states_ + m_, guess_);
-      if (passed || merit <= std::max(least_merit, kNear)) {
+      if (passed || merit <= std::max(least_merit, c_.polish_merit)) {
         copy(guess_x_, trial_.x, n_), copy(guess_y_, trial_.y, m_);
         std::copy_n(passed ? trial_.states : states_, m_, guess_);
         least_merit = std::min(merit, least_merit), tried &= steady;
       }
       if (trial_.beats(best)) std::swap(best, trial_);
 
-      const bool stalled = merit == kInf || waited >= kPatience || step >= kSteps;
+      const bool stalled = merit == kInf || waited >= c_.patience || step >= c_.interior_steps;
       // Without atol an interior point passes late, as every inactive row has a multiplier.
-      const bool ripe = p_.atol == 0 && merit <= kNear && steady && !tried;
+      const bool early = p_.atol == 0 && merit <= c_.polish_merit && steady && !tried;
       Status status = passed || merit == kInf ? kRunning : conclusion_.from_step(dx_, dy_, radius, best);
-      if (status == kRunning && (passed || stalled || ripe) && least_merit < kInf) {
-        const int rounds = stalled ? std::numeric_limits<int>::max() : Polisher::kFewRounds;
+      if (status == kRunning && (passed || stalled || early) && least_merit < kInf) {
+        const int rounds = stalled ? c_.most_rounds : c_.few_rounds;
         status = stalled && best.error() <= 1
                      ? conclusion_.from_point(best.x, best.y, best.states, rounds, best)
                      : conclusion_.from_point(guess_x_, guess_y_, guess_, rounds, best);
@@ -70,12 +68,13 @@ class InteriorPoint {
     }
   }
 
-  // sign * row + slack - excess = limit. A hard equality has only z, which is free.
+  // sign * row + slack - excess = limit, and w = penalty - z pairs with the excess.
+  // A hard equality has only z, which is free.
   struct Side {
     int64_t row;
     double sign, limit;
     bool paired, soft;
-    double slack, z, excess, room, weight, primal;
+    double slack, z, excess, w, weight, primal;
     double d_slack, dz, d_excess, slack_change, excess_change;
   };
 
@@ -97,11 +96,11 @@ class InteriorPoint {
       weights_[i] = count_ > before;
       rows_[i] = clip(0, p_.lower[i], p_.upper[i]);
     }
-    form_.factor(1e-3, weights_);
+    form_.factor(c_.start_shift, weights_);
     for (int64_t j = 0; j < n_; ++j) x_[j] = -p_.q[j];
-    form_.add_columns(rows_, x_);
+    form_.add_vjp(rows_, x_);
     form_.solve(x_);
-    form_.rows(x_, rows_);
+    form_.jvp(x_, rows_);
     for (Side* s = sides_; s != end(); ++s) {
       least = std::max(least, 1 + s->sign * rows_[s->row] - s->limit);
     }
@@ -112,7 +111,7 @@ class InteriorPoint {
       const double slack = std::max(s->limit - s->sign * rows_[s->row], least);
       s->z = std::min(product / slack, p_.penalty[s->row] / 2);
       s->slack = product / s->z;
-      if (s->soft) s->room = p_.penalty[s->row] - s->z, s->excess = product / s->room;
+      if (s->soft) s->w = p_.penalty[s->row] - s->z, s->excess = product / s->w;
       y_[s->row] += s->sign * s->z;
     }
   }
@@ -121,32 +120,33 @@ class InteriorPoint {
   void direction(int solves) {
     zero(dx_, n_);
     for (Side* s = sides_; s != end(); ++s) {
-      const double shift = s->paired ? s->slack_change / s->z - s->excess_change / s->room : 0;
+      const double shift = s->paired ? s->slack_change / s->z - s->excess_change / s->w : 0;
       s->dz = s->weight * (s->primal + shift);
     }
     for (int pass = 0;; ++pass) {
       zero(dy_, m_);
       for (Side* s = sides_; s != end(); ++s) dy_[s->row] += s->sign * s->dz;
       if (pass == solves) break;
-      if (pass) form_.hessian(dx_, work_);
+      if (pass) form_.hvp(dx_, work_);
       for (int64_t j = 0; j < n_; ++j) work_[j] = dual_[j] + (pass ? work_[j] : 0);
-      form_.add_columns(dy_, work_);
+      form_.add_vjp(dy_, work_);
       if (pass && largest(work_, n_) <= 1e-3 * largest(dual_, n_)) break;
       form_.solve(work_);
-      form_.rows(work_, rows_);
+      form_.jvp(work_, rows_);
       for (int64_t j = 0; j < n_; ++j) dx_[j] -= work_[j];
       for (Side* s = sides_; s != end(); ++s) s->dz -= s->weight * s->sign * rows_[s->row];
     }
-    double primal = 0.99, dual = 0.99;
+    const double fraction = c_.fraction_to_boundary;
+    double primal = fraction, dual = fraction;
     for (Side* s = sides_; s != end(); ++s) {
       if (!s->paired) continue;
       s->d_slack = (s->slack_change - s->slack * s->dz) / s->z;
       primal = std::max(primal, -s->d_slack / s->slack), dual = std::max(dual, -s->dz / s->z);
       if (!s->soft) continue;
-      s->d_excess = (s->excess_change + s->excess * s->dz) / s->room;
-      primal = std::max(primal, -s->d_excess / s->excess), dual = std::max(dual, s->dz / s->room);
+      s->d_excess = (s->excess_change + s->excess * s->dz) / s->w;
+      primal = std::max(primal, -s->d_excess / s->excess), dual = std::max(dual, s->dz / s->w);
     }
-    primal_length_ = 0.99 / primal, dual_length_ = 0.99 / dual;
+    primal_length_ = fraction / primal, dual_length_ = fraction / dual;
   }
 
   // Tapia's indicator: the predictor step takes whichever of a pair will vanish to about 0.
@@ -155,33 +155,33 @@ class InteriorPoint {
     for (Side* s = sides_; s != end(); ++s) {
       const int32_t side = s->sign;
       if (s->paired && side * y_[s->row] < 0) continue;
-      if (s->soft && s->dz > s->room / 2) states_[s->row] = side * kSaturated;
+      if (s->soft && s->dz > s->w / 2) states_[s->row] = side * kSaturated;
       else if (p_.equality(s->row)) states_[s->row] = kActive;
       else if (s->dz > -s->z / 2) states_[s->row] = side * kActive;
     }
   }
 
   void advance() {
-    form_.rows(x_, rows_);
-    form_.hessian(x_, dual_);
+    form_.jvp(x_, rows_);
+    form_.hvp(x_, dual_);
     for (int64_t j = 0; j < n_; ++j) dual_[j] += p_.q[j];
-    form_.add_columns(y_, dual_);
+    form_.add_vjp(y_, dual_);
     zero(weights_, m_);
     double total = 0, reached = 0;
     for (Side* s = sides_; s != end(); ++s) {
-      const double compliance = s->paired ? s->slack / s->z + s->excess / s->room : 0;
-      weights_[s->row] += s->weight = 1 / (compliance + dual_regularization_);
+      const double delta = s->paired ? s->slack / s->z + s->excess / s->w : 0;
+      weights_[s->row] += s->weight = 1 / (delta + dual_regularization_);
       s->primal = s->sign * rows_[s->row] + s->slack - s->excess - s->limit;
-      s->slack_change = -s->slack * s->z, s->excess_change = -s->excess * s->room;
+      s->slack_change = -s->slack * s->z, s->excess_change = -s->excess * s->w;
       total -= s->slack_change + s->excess_change;
     }
-    form_.factor(kPrimalRegularization / (1 + largest(x_, n_)), weights_);
+    form_.factor(c_.regularization / 100 / (1 + largest(x_, n_)), weights_);
 
     direction(kSolves);
     guess_states();
     for (Side* s = sides_; s != end(); ++s) {
       reached += (s->slack + primal_length_ * s->d_slack) * (s->z + dual_length_ * s->dz) +
-                 (s->excess + primal_length_ * s->d_excess) * (s->room - dual_length_ * s->dz);
+                 (s->excess + primal_length_ * s->d_excess) * (s->w - dual_length_ * s->dz);
     }
     const double ratio = std::fmin(reached / total, 1);
     const double centre = total / std::max<int64_t>(pairs_, 1) * ratio * ratio * ratio;
@@ -196,23 +196,24 @@ class InteriorPoint {
     for (Side* s = sides_; s != end(); ++s) {
       s->slack += primal_length_ * s->d_slack, s->excess += primal_length_ * s->d_excess;
       s->z += dual_length_ * s->dz;
-      if (s->soft) s->room -= dual_length_ * s->dz;
+      if (s->soft) s->w -= dual_length_ * s->dz;
       y_[s->row] += s->sign * s->z;
     }
   }
 
-  // Whether the hard rows gave way by about as much as the last step should have mended.
-  bool too_yielding() const {
-    double yielded = 0, primal = 0;
+  // Whether the dual regularization times |dz| exceeds half the primal residual.
+  bool delta_limits_progress() const {
+    double perturbation = 0, primal = 0;
     for (Side* s = sides_; s != end(); ++s) {
-      yielded = std::max(yielded, dual_regularization_ * std::abs(s->dz));
+      perturbation = std::max(perturbation, dual_regularization_ * std::abs(s->dz));
       primal = std::max(primal, std::abs(s->primal));
     }
-    return yielded > 0.5 * primal;
+    return perturbation > 0.5 * primal;
   }
 
   Problem& p_;
   Matrices& form_;
+  const Constants& c_ = form_.constants;
   Conclusion& conclusion_;
   const int64_t n_, m_;
   Side* sides_;

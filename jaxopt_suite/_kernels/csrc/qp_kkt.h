@@ -1,11 +1,11 @@
-// The optimality conditions for a known set of active rows: the twin of qp/_kkt.py.
+// The optimality conditions for a known set of active rows: the counterpart of qp/_kkt.py.
 #pragma once
 
 #include "qp_problem.h"
 
 namespace jaxopt_suite::qp {
 
-// Solves P x + C'y = f and C x - compliance y = g. A row of infinite compliance keeps its y.
+// Solves P x + C'y = f and C x - delta y = g. A row of infinite delta keeps its y.
 class Kkt {
  public:
   // The normal equations bear only a narrow ratio of the two regularizations, so each level
@@ -14,27 +14,27 @@ class Kkt {
   static constexpr double kRatios[kLevels] = {1, 1e4, 1e-4, 1e8, 1e-8};
 
   Kkt(Arena& arena, Matrices& form)
-      : compliance(arena.take(form.m)), f(arena.take(form.n)), g(arena.take(form.m)), form_(form),
+      : delta(arena.take(form.m)), f(arena.take(form.n)), g(arena.take(form.m)), form_(form),
         n_(form.n), m_(form.m), weights_(arena.take(m_)), dual_(arena.take(n_)),
         primal_(arena.take(m_)), work_(arena.take(m_)), row_terms_(arena.take(m_)),
         gradient_terms_(arena.take(n_)), flushed_(arena.take(n_)) {}
 
   void factor(int level) {
     const double ratio = kRatios[level] * size();
-    for (int64_t i = 0; i < m_; ++i) weights_[i] = 1 / (compliance[i] + kDualRegularization / ratio);
-    shift_ = kPrimalRegularization * std::min(ratio, size());
+    for (int64_t i = 0; i < m_; ++i) weights_[i] = 1 / (delta[i] + kDualRegularization / ratio);
+    shift_ = c_.regularization / 100 * std::min(ratio, size());
     form_.factor(shift_, weights_);
   }
 
   // Iterative refinement of x and y, for as long as that helps. Returns what is `unresolved`.
-  double solve(double* x, double* y, double tolerance = kDouble.rounding) {
+  double solve(double* x, double* y, double tolerance = kRounding) {
     double last = kInf;
     for (int count = 0;; ++count) {
       find_residuals(x, y);
       if (count > 0 || largest(x, n_) > 0) {
         form_.magnitudes(x, y, row_terms_, gradient_terms_);
         const double left = unresolved(x, y, tolerance, tolerance);
-        if (left == 0 || count == kRefinements || (count > 2 && !(left < 0.9 * last))) return left;
+        if (left == 0 || count == c_.refinements || (count > 2 && !(left < c_.progress * last))) return left;
         last = left;
       }
       correct(x, y);
@@ -46,19 +46,19 @@ class Kkt {
     while (count--) find_residuals(x, y), correct(x, y);
   }
 
-  // After `solve`: whether every equation holds to a share of its own terms.
+  // After `solve`: whether every equation holds to a fraction of its own terms.
   bool holds(const double* x, const double* y, double tolerance) const {
     const double given = std::max(largest(f, n_), size() * largest(g, m_));
     const double total = std::accumulate(dual_, dual_ + n_, 0.0);
-    return std::isfinite(total) && unresolved(x, y, tolerance, kDouble.rounding) == 0 &&
+    return std::isfinite(total) && unresolved(x, y, tolerance, kRounding) == 0 &&
            largest(dual_, n_) <= 0.01 * given;
   }
 
   // Whether g or the curvature accounts for the size of x, and not a drift along a flat direction.
   bool explains(const double* x) {
-    form_.hessian(x, flushed_);
+    form_.hvp(x, flushed_);
     const double energy = std::inner_product(x, x + n_, flushed_, 0.0), length = largest(x, n_);
-    const double least = 100 * form_.precision.rounding * length;
+    const double least = 100 * c_.rounding * length;
     return length <= 1 || largest(g, m_) >= least || energy >= least;
   }
 
@@ -66,7 +66,7 @@ class Kkt {
   bool curvature_is_lost(const double* x) {
     for (int64_t j = 0; j < n_; ++j) {
       const double own = form_.P.row(j)[j] * std::abs(x[j]);
-      const bool hidden = own > 0 && own < 10 * kDouble.rounding * gradient_terms_[j];
+      const bool hidden = own > 0 && own < 10 * kRounding * gradient_terms_[j];
       dual_[j] = flushed_[j] = hidden ? std::sin(std::pow(j + 1.0, 1.5)) : 0;
     }
     if (largest(dual_, n_) == 0) return false;
@@ -74,14 +74,14 @@ class Kkt {
     return shift_ * std::inner_product(dual_, dual_ + n_, flushed_, 0.0) > 1e-3;
   }
 
-  // After `solve`: the regularization leaves noise in an x that the rows fix. A bound gives
-  // its variable exactly, and with g = 0 that noise is all there is of other such entries.
+  // After `solve`: the regularization leaves noise in an x that the rows fix. A bound
+  // determines its variable, and with g = 0 that noise is all there is of other such entries.
   void flush(double* x, const double* y, double tolerance) {
     for (int64_t j = 0; form_.shape.box && j < n_; ++j) {
-      if (compliance[form_.stored + j] == 0) x[j] = g[form_.stored + j];
+      if (delta[form_.stored + j] == 0) x[j] = g[form_.stored + j];
     }
     if (largest(g, m_) > 0) return;
-    const double floor = kDouble.rounding * largest(gradient_terms_, n_) / size();
+    const double floor = kRounding * largest(gradient_terms_, n_) / size();
     for (int64_t j = 0; j < n_; ++j) flushed_[j] = std::abs(x[j]) <= floor ? 0 : x[j];
     if (std::equal(x, x + n_, flushed_)) return;
     find_residuals(flushed_, y);
@@ -93,44 +93,41 @@ class Kkt {
     if (largest(g, m_) == 0) return false;
     for (int64_t i = 0; i < m_; ++i) work_[i] = weights_[i] * primal_[i];
     zero(gradient_terms_, n_);
-    form_.add_columns(work_, gradient_terms_);
+    form_.add_vjp(work_, gradient_terms_);
     if (!(largest(gradient_terms_, n_) < tolerance * largest(work_, m_))) return false;
     for (int64_t i = 0; i < m_; ++i) g[i] -= primal_[i];
     return true;
   }
 
-  double *compliance, *f, *g;
+  double *delta, *f, *g;
 
  private:
-  static constexpr int kRefinements = 30;
-  static constexpr double kCoupling = 1e-3;  // how much of y's noise reaches x, and of x's y
-
   double size() const { return form_.curvature > 0 ? form_.curvature : 1; }
 
   void find_residuals(const double* x, const double* y) {
-    form_.hessian(x, dual_);
-    form_.add_columns(y, dual_);
-    form_.rows(x, primal_);
+    form_.hvp(x, dual_);
+    form_.add_vjp(y, dual_);
+    form_.jvp(x, primal_);
     for (int64_t j = 0; j < n_; ++j) dual_[j] = f[j] - dual_[j];
     for (int64_t i = 0; i < m_; ++i) {
-      primal_[i] = compliance[i] < kInf ? g[i] - primal_[i] + compliance[i] * y[i] : 0;
+      primal_[i] = delta[i] < kInf ? g[i] - primal_[i] + delta[i] * y[i] : 0;
     }
   }
 
   void correct(double* x, double* y) {
     for (int64_t i = 0; i < m_; ++i) work_[i] = weights_[i] * primal_[i];
-    form_.add_columns(work_, dual_);
+    form_.add_vjp(work_, dual_);
     form_.solve(dual_);
-    form_.rows(dual_, work_);
+    form_.jvp(dual_, work_);
     for (int64_t j = 0; j < n_; ++j) x[j] += dual_[j];
     for (int64_t i = 0; i < m_; ++i) y[i] += weights_[i] * (work_[i] - primal_[i]);
   }
 
   // The largest residual among the equations that miss the tolerance.
   double unresolved(const double* x, const double* y, double tolerance, double noise) const {
-    const double length = largest(x, n_), pull = largest(gradient_terms_, n_);
-    const double row_floor = noise * std::max(length, kCoupling * pull / size());
-    const double gradient_floor = noise * std::max(pull, kCoupling * length * size());
+    const double length = largest(x, n_), gradient = largest(gradient_terms_, n_);
+    const double row_floor = noise * std::max(length, c_.coupling * gradient / size());
+    const double gradient_floor = noise * std::max(gradient, c_.coupling * length * size());
     double found = 0;
     const auto note = [&](double residual, double terms, double given, double floor) {
       const double allowed = tolerance * (terms + std::abs(given)) + (given == 0 ? floor : 0);
@@ -138,12 +135,13 @@ class Kkt {
     };
     for (int64_t j = 0; j < n_; ++j) note(dual_[j], gradient_terms_[j], f[j], gradient_floor);
     for (int64_t i = 0; i < m_; ++i) {
-      note(primal_[i], row_terms_[i] + std::abs(finite_or_zero(compliance[i]) * y[i]), g[i], row_floor);
+      note(primal_[i], row_terms_[i] + std::abs(finite_or_zero(delta[i]) * y[i]), g[i], row_floor);
     }
     return found;
   }
 
   Matrices& form_;
+  const Constants& c_ = form_.constants;
   const int64_t n_, m_;
   double shift_ = 0;
   double *weights_, *dual_, *primal_, *work_, *row_terms_, *gradient_terms_, *flushed_;

@@ -1,5 +1,5 @@
-// The matrices of a QP: products, and the Newton system of every engine.
-// The twin of qp/_forms.py.
+// The matrices of a QP: products, and the Newton system of every method.
+// The counterpart of qp/_forms.py.
 //
 // All of the QP solver computes in double precision, also for float32 data.
 #pragma once
@@ -8,14 +8,26 @@
 
 namespace jaxopt_suite::qp {
 
-// qp/_precision.py explains these. Those of the linear algebra need no float32 form.
-struct Precision {
-  double rounding, rtol, certificate, slope, derivative, pivot, oversize, penalty, growth;
+// qp/_constants.py has the values of these, and explains them. They come with each call.
+#define QP_CONSTANTS(X)                                                                          \
+  X(rounding) X(rtol) X(certificate) X(slope) X(derivative) X(pivot) X(polish_merit) X(oversize) \
+  X(regularization) X(penalty) X(growth) X(scale_limit) X(proximal) X(step_range) X(negligible)  \
+  X(relaxation) X(equality_rho) X(free_rho) X(check_every) X(first_review) X(rho_change)         \
+  X(steps_for_a_round) X(interior_steps) X(fraction_to_boundary) X(start_shift) X(large_start)   \
+  X(progress) X(patience) X(few_rounds) X(most_rounds) X(usual_size) X(needless_size)            \
+  X(refinements) X(coupling) X(first_radius) X(radius_growth) X(paid_rate) X(cancellation)       \
+  X(vanished) X(penalty_stages) X(usual_terms) X(scaling_passes) X(noise) X(roundoff)            \
+  X(safe_pivot) X(floor) X(floor_size) X(negligible_terms) X(cleaning_passes) X(doubtful_gap)
+
+struct Constants {
+#define QP_DECLARE(name) double name;
+  QP_CONSTANTS(QP_DECLARE)
+#undef QP_DECLARE
 };
-constexpr Precision kSingle = {4 * 0x1p-23, 1e-6, 1e-6, 5e-7, 2e-6, 2e-5, 1e2, 0x1p8, 0x1p4};
-constexpr Precision kDouble = {4 * kEps, 1e-10, 1e-13, 1e-11, 1e-12, 1e-11, 1e4, 0x1p13, 0x1p8};
-constexpr double kFloor = 1e-14;
-constexpr double kPrimalRegularization = 1e-11, kDualRegularization = 1e-7, kScaleLimit = 0x1p26;
+
+constexpr double kRounding = 4 * kEps;  // of the kernel's own sums, whatever the data's type
+// Of a KKT system. It is more than the fallback's, as the kernel forms the normal equations.
+constexpr double kDualRegularization = 1e-7;
 
 inline double power_of_two(double x) {
   uint64_t bits;
@@ -35,8 +47,8 @@ struct Shape {
 
 class Matrices {
  public:
-  Matrices(Arena& arena, const Linalg& linalg, Shape shape, const Precision& precision)
-      : linalg(linalg), precision(precision), shape(shape), n(shape.n), stored(shape.stored()),
+  Matrices(Arena& arena, const Linalg& linalg, Shape shape, const Constants& constants)
+      : linalg(linalg), constants(constants), shape(shape), n(shape.n), stored(shape.stored()),
         m(shape.rows()), P(arena, linalg, n, n), C(arena, linalg, stored, n),
         system_(arena, linalg, P, C, n),
         of_p_(arena.take(n)), norms_(arena.take(n)) {}
@@ -77,17 +89,17 @@ class Matrices {
     for (int64_t j = 0; j < n; ++j) of_p_[j] = inverse_or_one(std::sqrt(P.row(j)[j]));
     zero(norms_, n);
     P.add_magnitudes(of_p_, nullptr, norms_, nullptr);
-    // The least share of its diagonal that mends P, up to what Gershgorin's theorem allows.
-    for (double share = precision.rounding / 2;; share *= 4) {
+    // The least fraction of its diagonal that makes P definite, up to what Gershgorin's theorem allows.
+    for (double fraction = constants.rounding / 2;; fraction *= 4) {
       bool most = true;
       system_.assemble(1, nullptr);
       for (int64_t j = 0; j < n; ++j) {
         if (!(P.row(j)[j] > 0) && norms_[j] > 0) return false;
-        const double limit = norms_[j] > 0 ? 2 * precision.rounding * norms_[j] / of_p_[j] : 0;
-        most &= share * P.row(j)[j] >= limit;
-        system_.diagonal(j) += norms_[j] > 0 ? std::min(share * P.row(j)[j], limit) : 1;
+        const double limit = norms_[j] > 0 ? 2 * constants.rounding * norms_[j] / of_p_[j] : 0;
+        most &= fraction * P.row(j)[j] >= limit;
+        system_.diagonal(j) += norms_[j] > 0 ? std::min(fraction * P.row(j)[j], limit) : 1;
       }
-      lost_ = 4 * share;
+      lost_ = 4 * fraction;
       if (system_.factor(0, false)) return true;
       if (most) return false;
     }
@@ -95,7 +107,7 @@ class Matrices {
 
   bool is_definite() {
     system_.assemble(1, nullptr);
-    return system_.factor(precision.pivot, false) && is_regular([&](double* x) { solve(x); });
+    return system_.factor(constants.pivot, false) && is_regular([&](double* x) { solve(x); });
   }
 
   // Pivots can hide a singular P, which two steps of inverse iteration reveal.
@@ -112,7 +124,7 @@ class Matrices {
         squares += of_p_[j] * of_p_[j] * P.row(j)[j], of_p_[j] *= P.row(j)[j];
       }
     }
-    return std::sqrt(size[0] / size[1]) > precision.pivot / 4;
+    return std::sqrt(size[0] / size[1]) > constants.pivot / 4;
   }
 
   // Sets `of_rows` to |C| |x| and `of_columns` to |P| |x| + |C'| |y|.
@@ -126,24 +138,24 @@ class Matrices {
     }
   }
 
-  void hessian(const double* x, double* out) const {
+  void hvp(const double* x, double* out) const {
     P.multiply(x, out);
     for (int64_t j = 0; j < n; ++j) out[j] *= curvature;
   }
 
-  void rows(const double* x, double* out) const {
+  void jvp(const double* x, double* out) const {
     C.multiply(x, out);
     if (shape.box) copy(out + stored, x, n);
   }
 
   // out += C'y. A NaN would stay in the padding for the next problem, so that is cleared.
-  void add_columns(const double* y, double* out) const {
+  void add_vjp(const double* y, double* out) const {
     C.add_transposed(y, out);
     for (int64_t j = 0; shape.box && j < n; ++j) out[j] += y[stored + j];
     zero(out + n, padded(n) - n);
   }
 
-  // Factors P + shift I + C' diag(weights) C. Callers refine, so lost pivots are mended, and
+  // Factors P + shift I + C' diag(weights) C. Callers refine, so lost pivots are raised, and
   // so is the curvature that rounding the data may have cost a singular P.
   void factor(double shift, const double* weights) {
     system_.assemble(curvature, weights);
@@ -159,7 +171,7 @@ class Matrices {
   void solve(double* x) const { system_.solve(x); }
 
   const Linalg& linalg;
-  const Precision& precision;
+  const Constants constants;
   const Shape shape;
   const int64_t n, stored, m;  // m counts the rows of the box too
   Matrix P, C;
@@ -168,7 +180,7 @@ class Matrices {
   bool triangular = false;  // whether P was given with entries on one side of its diagonal only
 
  private:
-  double lost_ = precision.rounding;  // the share of its diagonal that makes P safely semidefinite
+  double lost_ = constants.rounding;  // the fraction of its diagonal that makes P safely semidefinite
   System system_;
   double *of_p_, *norms_;
 };

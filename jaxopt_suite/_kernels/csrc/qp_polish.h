@@ -1,4 +1,4 @@
-// From an approximate solution to an exact one: the twin of qp/_polish.py.
+// From an approximate solution to an exact one: the counterpart of qp/_polish.py.
 #pragma once
 
 #include "qp_kkt.h"
@@ -10,8 +10,6 @@ enum Sought { kSolution, kFarkas, kRay };
 
 class Polisher {
  public:
-  static constexpr int kFewRounds = 6, kMostRounds = 200;
-
   Polisher(Arena& arena, Matrices& form)
       : dx(arena.take(form.n)), dy(arena.take(form.m)), form_(form), n_(form.n), m_(form.m),
         kkt_(arena, form), trial_(arena, n_, m_), x_(arena.take(n_)), y_(arena.take(m_)),
@@ -20,7 +18,7 @@ class Polisher {
         rest_(arena.take(n_)), flat_(arena.take(n_)), flat_y_(arena.take(m_)),
         states_(arena.take<int32_t>(m_)), next_(arena.take<int32_t>(m_)) {}
 
-  int many_rounds() const { return int(std::min<int64_t>(2 * (n_ + m_) + 10, kMostRounds)); }
+  int many_rounds() const { return int(std::min<int64_t>(2 * (n_ + m_) + 10, c_.most_rounds)); }
 
   // Starts from (x, y) and a guess of the rows' states. What beats `best` replaces it.
   void run(Problem& p, const double* x, const double* y, const int32_t* states, int rounds,
@@ -28,11 +26,11 @@ class Polisher {
     copy(x_, x, n_), copy(y_, y, m_), std::copy_n(states, m_, states_);
     const double goal = sought == kSolution ? kGoal / std::max(p.rtol, kGoal) : 1;
     // At the first and the last try, a point that meets the test is only confirmed.
-    const bool content = best.error() <= 1 && rounds >= many_rounds();
-    const double noise = sought != kSolution ? p.rtol / 8 : std::max(content * p.rtol, kDouble.rounding);
+    const bool confirms = best.error() <= 1 && rounds >= many_rounds();
+    const double noise = sought != kSolution ? p.rtol / 8 : std::max(confirms * p.rtol, kRounding);
     // Later levels are spent only on more than the rounding of the data.
-    const double enough = sought == kSolution && !content ? 16 * form_.precision.rounding / p.rtol : kInf;
-    bool passed = false, retreated = false, shrunk = false;
+    const double enough = sought == kSolution && !confirms ? 16 * c_.rounding / p.rtol : kInf;
+    bool passed = false, inflated = false, shrunk = false;
     slopes = false;
     for (int round = 0, level = 0; round < rounds; ++round) {
       solve_on_active_rows(p, level, noise);
@@ -41,22 +39,21 @@ class Polisher {
       if (sought != kSolution) sought == kRay ? zero(trial_.y, m_) : zero(trial_.x, n_);
       p.measure(trial_, goal);
       const double error = trial_.error();
-      const bool tilted = sought == kSolution && !form_.definite && trial_.errors[1] > kTilted;
-      bool retreat = false;
+      const bool tilted = sought == kSolution && !form_.definite && trial_.errors[kDual] > kTilted;
+      bool shrinks = false;
       if (error <= 1) rounds = many_rounds();
       if (error <= 1 && sought == kSolution && (trial_.doubtful || !form_.definite)) {
         find_flat_part(level);
         if ((slopes = trial_.doubtful = hides_slope(p))) return std::swap(best, trial_);
         // Where size has mattered once, barely passing may again be due to it.
-        retreated |= retreat = is_oversized(p) || (retreated && error > 0.25);
-        // A retreat from a moderate size may cycle between rows, so it ends halfway.
-        const bool optional = trial_.errors[1] > kTilted / 10 && 2 * round < rounds;
-        const Precision& precision = form_.precision;
-        const double most = precision.oversize * precision.rtol / precision.rounding;
-        const double needless = !optional ? most : shrunk ? kNeedlessSize : 1;
-        shrunk |= retreat |= is_level_ && largest(flat_, n_) > needless;
+        inflated |= shrinks = is_oversized(p) || (inflated && error > 0.25);
+        // Shrinking from a moderate size may cycle between rows, so it ends halfway.
+        const bool optional = trial_.errors[kDual] > kTilted / 10 && 2 * round < rounds;
+        const double most = c_.oversize * c_.rtol / c_.rounding;
+        const double needless = !optional ? most : shrunk ? c_.needless_size : 1;
+        shrunk |= shrinks |= is_level_ && largest(flat_, n_) > needless;
       }
-      if (retreat) {
+      if (shrinks) {
         for (int64_t j = 0; j < n_; ++j) dx[j] = (x_[j] = trial_.x[j]) - flat_[j];
         for (int64_t i = 0; i < m_; ++i) dy[i] = (y_[i] = trial_.y[i]) - flat_y_[i];
       } else {
@@ -65,7 +62,7 @@ class Polisher {
       }
       const double length = first_block(p, sought, noise);
       move(length);
-      if (retreat) level = 0;
+      if (shrinks) level = 0;
       else if (error <= goal) return;
       else if (length < 1 || (passed && tilted && slides(p, level, noise))) continue;
       else if ((passed && error <= enough) || ++level == Kkt::kLevels) return;
@@ -76,7 +73,7 @@ class Polisher {
   double *dx, *dy;  // the last step, which may point to a certificate
 
  private:
-  static constexpr double kGoal = 16 * kDouble.rounding, kUsualSize = 4, kNeedlessSize = 16;
+  static constexpr double kGoal = 16 * kRounding;
   // An error in the gradient that passes the test, but is more than float32 data is rounded by.
   static constexpr double kTilted = 0.1;
 
@@ -85,7 +82,7 @@ class Polisher {
     for (int64_t j = 0; j < n_; ++j) kkt_.f[j] = -p.q[j];
     for (int64_t i = 0; i < m_; ++i) {
       const bool active = std::abs(states_[i]) == kActive;
-      kkt_.compliance[i] = active ? 0 : kInf;
+      kkt_.delta[i] = active ? 0 : kInf;
       kkt_.g[i] = active ? p.bound(i, states_[i]) : 0;
       if (!active) y_[i] = p.fixed(i, states_[i]);
     }
@@ -96,7 +93,7 @@ class Polisher {
 
   // The ratio test: how far towards that solution every row keeps its state.
   double first_block(const Problem& p, Sought sought, double noise) {
-    form_.rows(x_, rows_), form_.rows(dx, target_rows_);
+    form_.jvp(x_, rows_), form_.jvp(dx, target_rows_);
     form_.magnitudes(dx, dy, row_terms_, terms_);
     double length = 1;
     for (int64_t i = 0; i < m_; ++i) {
@@ -138,14 +135,14 @@ class Polisher {
     for (int64_t j = 0; j < n_; ++j) dx[j] -= x_[j];
     const double creep = largest(dx, n_);
     if (!(creep > 1e-3)) return false;
-    for (int64_t j = 0; j < n_; ++j) dx[j] = x_[j] + kNeedlessSize / creep * dx[j];
+    for (int64_t j = 0; j < n_; ++j) dx[j] = x_[j] + c_.needless_size / creep * dx[j];
     copy(dy, y_, m_);
     const double length = first_block(p, kSolution, noise);
     if (length < 1) move(length);
     return length < 1;
   }
 
-  // The part of x that neither P nor an active row resists, and that of y which cancels.
+  // The part of x and that of y in the null space of the KKT system.
   void find_flat_part(int level) {
     if (level > 0) kkt_.factor(0);  // later levels resolve what is only rounding
     copy(flat_, trial_.x, n_), zero(kkt_.f, n_), zero(kkt_.g, m_);
@@ -155,8 +152,8 @@ class Polisher {
     const double square = std::inner_product(flat_, flat_ + n_, flat_, 0.0);
     const double overlap = std::inner_product(flat_, flat_ + n_, trial_.x, 0.0);
     for (int64_t j = 0; overlap > 0 && overlap < square && j < n_; ++j) flat_[j] *= overlap / square;
-    // Where it has made it positive, a share is left behind.
-    for (int pass = 0; pass < 3 && overlap > square && largest(flat_, n_) > kNeedlessSize; ++pass) {
+    // Where it has made it positive, a fraction is left behind.
+    for (int pass = 0; pass < 3 && overlap > square && largest(flat_, n_) > c_.needless_size; ++pass) {
       for (int64_t j = 0; j < n_; ++j) rest_[j] = trial_.x[j] - flat_[j];
       zero(rows_, m_), kkt_.iterate(rest_, rows_, 3);
       for (int64_t j = 0; j < n_; ++j) flat_[j] += rest_[j];
@@ -168,11 +165,11 @@ class Polisher {
   bool hides_slope(const Problem& p) {
     is_level_ = false;
     if (largest(flat_, n_) <= 1) return false;
-    // The gradient along that part, and its terms, at x and y less a share of it.
-    const auto along = [&](double share) {
-      for (int64_t j = 0; j < n_; ++j) rest_[j] = trial_.x[j] - share * flat_[j];
-      for (int64_t i = 0; i < m_; ++i) rows_[i] = trial_.y[i] - share * flat_y_[i];
-      form_.hessian(rest_, work_), form_.add_columns(rows_, work_);
+    // The gradient along that part, and its terms, at x and y less a fraction of it.
+    const auto along = [&](double fraction) {
+      for (int64_t j = 0; j < n_; ++j) rest_[j] = trial_.x[j] - fraction * flat_[j];
+      for (int64_t i = 0; i < m_; ++i) rows_[i] = trial_.y[i] - fraction * flat_y_[i];
+      form_.hvp(rest_, work_), form_.add_vjp(rows_, work_);
       form_.magnitudes(rest_, rows_, row_terms_, terms_);
       double slope = 0, terms = 0;
       for (int64_t j = 0; j < n_; ++j) {
@@ -182,13 +179,13 @@ class Polisher {
       return std::pair(slope, terms);
     };
     const auto [slope, slope_terms] = along(1);
-    if ((is_level_ = !(std::abs(slope) > form_.precision.slope * slope_terms))) return false;
+    if ((is_level_ = !(std::abs(slope) > c_.slope * slope_terms))) return false;
     const auto [seen, seen_terms] = along(0);
-    const double rounding = form_.precision.rounding * seen_terms;
+    const double rounding = c_.rounding * seen_terms;
     if (std::abs(seen) + rounding < 0.5 * std::abs(slope)) return false;
     for (int64_t j = 0; j < n_; ++j) work_[j] = slope < 0 ? flat_[j] : -flat_[j];
     // In double precision x may solve float32 data exactly. That will do unless it lies on a ray.
-    form_.rows(work_, rows_);
+    form_.jvp(work_, rows_);
     for (int64_t i = 0; std::abs(seen) < 1e-3 * std::abs(slope) && i < m_; ++i) {
       if (p.hard(i) && std::abs(p.admissible(i, rows_[i], kInf)) > 0.1 * largest(work_, n_)) return false;
     }
@@ -196,23 +193,22 @@ class Polisher {
     return true;
   }
 
-  // Whether a row holds only by the tolerance that this part gives it, or y is too large.
+  // Whether a row holds only by the tolerance that this part adds, or y is too large.
   bool is_oversized(const Problem& p) {
-    const Precision& precision = form_.precision;
     // In double precision a far solution needs no tolerance from terms that cancel.
-    if (p.exact && trial_.errors[1] > kTilted && largest(trial_.x, n_) > precision.oversize) return true;
-    if (const double size = largest(flat_y_, m_); size > precision.oversize) {
-      zero(work_, n_), form_.add_columns(flat_y_, work_);
-      const bool cancels = largest(work_, n_) <= 16 * precision.rounding * size;
-      if (cancels || trial_.relative[1] > p.rtol) return true;
+    if (p.exact && trial_.errors[kDual] > kTilted && largest(trial_.x, n_) > c_.oversize) return true;
+    if (const double size = largest(flat_y_, m_); size > c_.oversize) {
+      zero(work_, n_), form_.add_vjp(flat_y_, work_);
+      const bool cancels = largest(work_, n_) <= 16 * c_.rounding * size;
+      if (cancels || trial_.relative[kDual] > p.rtol) return true;
     }
-    if (largest(flat_, n_) <= kUsualSize) return false;
+    if (largest(flat_, n_) <= c_.usual_size) return false;
     for (int64_t j = 0; j < n_; ++j) work_[j] = trial_.x[j] - flat_[j];
     form_.magnitudes(work_, flat_y_, rows_, terms_);
     form_.magnitudes(flat_, flat_y_, row_terms_, terms_);
     for (int64_t i = 0; i < m_; ++i) {
       const double excess = std::max(trial_.rows[i] - p.upper[i], p.lower[i] - trial_.rows[i]);
-      const double rest = clip(rows_[i], 1, form_.precision.oversize);
+      const double rest = clip(rows_[i], 1, c_.oversize);
       const double tolerance = p.atol / p.row_unit[i] + p.rtol * rest;
       if (trial_.violation[i] == 0 && excess + kEps * row_terms_[i] > tolerance) return true;
     }
@@ -220,6 +216,7 @@ class Polisher {
   }
 
   Matrices& form_;
+  const Constants& c_ = form_.constants;
   const int64_t n_, m_;
   Kkt kkt_;
   Point trial_;

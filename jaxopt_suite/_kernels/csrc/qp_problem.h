@@ -1,4 +1,4 @@
-// A scaled QP with its stopping test: the twin of qp/_problem.py and of
+// A scaled QP with its stopping test: the counterpart of qp/_problem.py and of
 // qp/_optimality.py, which explain the formulas.
 #pragma once
 
@@ -15,18 +15,21 @@ enum Status : int32_t {
 // A row's state is 0 or one of these, negated on the lower side of its interval.
 constexpr int32_t kActive = 1, kSaturated = 2;
 
+// The entries of a point's residuals and errors.
+enum Condition { kPrimal, kDual, kGap };
+
 inline double finite_or_zero(double x) { return std::isfinite(x) ? x : 0; }
 
-// The engines swap these, which exchanges their memory.
+// The methods swap these, which exchanges their memory.
 struct Point {
   Point(Arena& arena, int64_t n, int64_t m)
       : x(arena.take(n)), y(arena.take(m)), rows(arena.take(m)), violation(arena.take(m)),
         states(arena.take<int32_t>(m)) {}
 
-  double error() const { return std::max({errors[0], errors[1], errors[2]}); }
-  double merit() const { return std::max({relative[0], relative[1], relative[2]}); }
+  double error() const { return std::max({errors[kPrimal], errors[kDual], errors[kGap]}); }
+  double merit() const { return std::max({relative[kPrimal], relative[kDual], relative[kGap]}); }
   bool passes() const { return error() <= 1 && !doubtful; }
-  void forget() { errors[0] = relative[0] = kInf; }
+  void forget() { errors[kPrimal] = relative[kPrimal] = kInf; }
 
   bool beats(const Point& other) const {
     if (passes() != other.passes()) return passes();
@@ -53,7 +56,7 @@ class Problem {
         row_unit(arena.take(m)), x_cost(arena.take(n)), row_cost(arena.take(m)),
         sizes_(arena.take<Sizes>(n + 1)), Px_(arena.take(n)), Cty_(arena.take(n)),
         row_terms_(arena.take(m)), gradient_terms_(arena.take(n)), failed_rows_(arena.take(m)),
-        failed_entries_(arena.take(n)), idle_(arena.take(m)), cleaned_(arena, n, m) {}
+        failed_entries_(arena.take(n)), inactive_(arena.take(m)), cleaned_(arena, n, m) {}
 
   // Brings each block's x and multipliers near 1. With several blocks, this rescales P.
   template <class T>
@@ -62,7 +65,7 @@ class Problem {
     for (int64_t j = 0; j < n; ++j) {
       q[j] = s.cost[s.variable_block[j]] * s.variables[j] * given_q[j];
       Sizes& own = sizes_[s.variable_block[j]];
-      own.force = std::max(own.force, std::abs(q[j]));
+      own.gradient = std::max(own.gradient, std::abs(q[j]));
       if (form.P.row(j)[j] > 0) own.unbounded = std::max(own.unbounded, std::abs(q[j]));
     }
     for (int64_t i = 0; i < m; ++i) {
@@ -76,23 +79,23 @@ class Problem {
     }
     form.curvature = 0;
     for (int32_t k = 0; k < s.blocks; ++k) {
-      auto& [length, force, allowed, nearest, curvature, unbounded] = sizes_[k];
+      auto& [length, gradient, allowed, nearest, curvature, unbounded] = sizes_[k];
       const double limit = allowed > 0 ? clip(1, nearest, allowed) : unbounded;
-      const double guess = s.curvature[k] ? std::min(force, limit) : limit;
+      const double guess = s.curvature[k] ? std::min(gradient, limit) : limit;
       length = std::max(length, guess), length = power_of_two(length > 0 ? length : 1);
-      force = std::max(force, s.curvature[k] * length), force = power_of_two(force > 0 ? force : 1);
-      form.curvature = std::max(form.curvature, curvature = s.curvature[k] * length / force);
+      gradient = std::max(gradient, s.curvature[k] * length), gradient = power_of_two(gradient > 0 ? gradient : 1);
+      form.curvature = std::max(form.curvature, curvature = s.curvature[k] * length / gradient);
     }
     for (int64_t j = 0; j < n; ++j) {
       const Sizes& own = sizes_[s.variable_block[j]];
-      q[j] /= own.force, x_unit[j] = own.length * s.variables[j];
-      x_cost[j] = own.length * (own.force / s.cost[s.variable_block[j]]);
+      q[j] /= own.gradient, x_unit[j] = own.length * s.variables[j];
+      x_cost[j] = own.length * (own.gradient / s.cost[s.variable_block[j]]);
       Px_[j] = own.curvature * inverse_or_one(form.curvature), Cty_[j] = 1;
     }
     for (int64_t i = 0; i < m; ++i) {
       const Sizes& own = sizes_[s.row_block[i]];
       lower[i] /= own.length, upper[i] /= own.length, row_unit[i] = own.length / s.rows[i];
-      row_cost[i] = own.length * (own.force / s.cost[s.row_block[i]]);
+      row_cost[i] = own.length * (own.gradient / s.cost[s.row_block[i]]);
     }
     if (s.blocks > 1) form.P.rescale(Px_, Cty_);
   }
@@ -107,18 +110,18 @@ class Problem {
     zero(p.x + n, padded(n) - n);
     if (!evaluate(p, enough)) return;
     copy(cleaned_.x, p.x, n), copy(cleaned_.y, p.y, m);
-    for (int pass = 0; pass < kCleaningPasses; ++pass) {
+    for (int pass = 0; pass < c_.cleaning_passes; ++pass) {
       form.magnitudes(failed_entries_, failed_rows_, row_terms_, gradient_terms_);
-      for (int64_t i = 0; i < m; ++i) row_terms_[i] += idle_[i];
+      for (int64_t i = 0; i < m; ++i) row_terms_[i] += inactive_[i];
       clean(cleaned_.x, gradient_terms_, n), clean(cleaned_.y, row_terms_, m);
       if (!evaluate(cleaned_, enough)) break;
     }
     if (cleaned_.error() <= 1) std::swap(p, cleaned_);
   }
 
-  double force(int64_t i, double row, double y, double stiffness) const {
-    return std::max(y + stiffness * (row - upper[i]), 0.0) +
-           std::min(y + stiffness * (row - lower[i]), 0.0);
+  double multiplier_update(int64_t i, double row, double y, double rho) const {
+    return std::max(y + rho * (row - upper[i]), 0.0) +
+           std::min(y + rho * (row - lower[i]), 0.0);
   }
 
   double admissible(int64_t i, double y, double limit) const {
@@ -146,13 +149,12 @@ class Problem {
 
  private:
   struct Sizes {
-    double length = 0, force = 0, allowed = 0, nearest = kInf, curvature = 0, unbounded = 1;
+    double length = 0, gradient = 0, allowed = 0, nearest = kInf, curvature = 0, unbounded = 1;
   };
 
-  static constexpr int kCleaningPasses = 8;
-  static constexpr double kNegligible = 100, kDoubtfulGap = 0.01, kTiny = 1e-290, kFloorSize = 100;
+  static constexpr double kTiny = 1e-290;
 
-  double negligible() const { return kNegligible * std::max(rtol, 1e-7); }
+  double negligible() const { return c_.negligible_terms * std::max(rtol, 1e-7); }
 
   void clean(double* values, const double* marks, int64_t count) const {
     const double limit = negligible() * std::max(largest(values, count), 1.0);
@@ -161,10 +163,10 @@ class Problem {
 
   // Returns whether the point fails, but only in conditions whose terms are all negligible.
   bool evaluate(Point& p, double enough) {
-    form.rows(p.x, p.rows);
-    form.hessian(p.x, Px_);
+    form.jvp(p.x, p.rows);
+    form.hvp(p.x, Px_);
     zero(Cty_, n);
-    form.add_columns(p.y, Cty_);
+    form.add_vjp(p.y, Cty_);
     // The sums are no larger than their terms, so passing with them spares those.
     for (int64_t i = 0; i < m; ++i) row_terms_[i] = std::abs(p.rows[i]);
     for (int64_t j = 0; j < n; ++j) gradient_terms_[j] = std::abs(Px_[j]) + std::abs(Cty_[j]);
@@ -183,33 +185,33 @@ class Problem {
     };
     const double size = std::max(largest(p.x, n), 1.0), y_size = std::max(largest(p.y, m), 1.0);
     double support_sum = 0, gap = 0, failed_row = 0, failed_pair = 0, failed_entry = 0, extent = 1;
-    double given_gap = 0, given_terms = 0, given_cost = 0;  // in the user's units
+    double user_gap = 0, user_terms = 0, user_cost = 0;  // in the user's units
     for (int64_t i = 0; i < m; ++i) {
       const double row = p.rows[i], y = p.y[i];
-      const double tolerance = atol / row_unit[i] + rtol * row_terms_[i] + floor * std::min(size, kFloorSize) + kTiny;
+      const double tolerance = atol / row_unit[i] + rtol * row_terms_[i] + floor * std::min(size, c_.floor_size) + kTiny;
       const double excess = row - clip(row, lower[i], upper[i]);
       const double slack = y == 0 ? 0 : std::max(y > 0 ? upper[i] - row : row - lower[i], 0.0);
-      const double room = penalty[i] - (excess > 0 ? y : -y);
+      const double w = penalty[i] - (excess > 0 ? y : -y);
       const auto error = [&](double distance, double partner) {
         if (distance == 0) return 0.0;
         return distance / std::max(tolerance, (atol + kTiny) / (partner * row_cost[i]));
       };
-      const double outside = error(std::abs(excess), room), inside = error(slack, std::abs(y));
+      const double outside = error(std::abs(excess), w), inside = error(slack, std::abs(y));
       p.violation[i] = std::abs(excess) > tolerance ? excess : 0;
-      if (hard(i)) note(0, std::abs(excess), row_unit[i], outside);
-      note(2, 0, 0, hard(i) ? inside : std::max(inside, outside));
-      idle_[i] = inside > 1 && std::abs(y) < slack;
-      failed_pair = std::max(failed_pair, idle_[i] * std::abs(y));
+      if (hard(i)) note(kPrimal, std::abs(excess), row_unit[i], outside);
+      note(kGap, 0, 0, hard(i) ? inside : std::max(inside, outside));
+      inactive_[i] = inside > 1 && std::abs(y) < slack;
+      failed_pair = std::max(failed_pair, inactive_[i] * std::abs(y));
       extent = std::max(extent, std::abs(row - excess));
-      if ((failed_rows_[i] = std::max(inside, outside) > 1 && !idle_[i])) {
+      if ((failed_rows_[i] = std::max(inside, outside) > 1 && !inactive_[i])) {
         failed_row = std::max({failed_row, row_terms_[i], slack + std::abs(excess)});
       }
       const double paid = hard(i) ? 0 : penalty[i] * std::abs(p.violation[i]);
       const double term = support(i, y) - y * row + paid;
-      support_sum += support(i, y), gap += term, given_gap += term * row_cost[i];
-      given_terms += std::abs(y) * row_terms_[i] * row_cost[i];
+      support_sum += support(i, y), gap += term, user_gap += term * row_cost[i];
+      user_terms += std::abs(y) * row_terms_[i] * row_cost[i];
 
-      const bool saturated = std::abs(y) >= penalty[i] || room < std::abs(p.violation[i]);
+      const bool saturated = std::abs(y) >= penalty[i] || w < std::abs(p.violation[i]);
       const bool active = equality(i) || (y != 0 && slack <= std::max(tolerance, std::abs(y)));
       p.states[i] = (y < 0 ? -1 : 1) * (saturated ? kSaturated : active ? kActive : 0);
     }
@@ -219,31 +221,32 @@ class Problem {
     for (int64_t j = 0; j < n; ++j) {
       const double residual = Px_[j] + q[j] + Cty_[j], unit = x_cost[j] / x_unit[j];
       const double terms = gradient_terms_[j] + std::abs(q[j]), weight = p.x[j] * x_cost[j];
-      const double allowed = rtol * terms + (q[j] == 0 ? floor * std::min(y_size, kFloorSize) : 0);
+      const double allowed = rtol * terms + (q[j] == 0 ? floor * std::min(y_size, c_.floor_size) : 0);
       const double error = std::abs(residual) * unit / (atol + allowed * unit + kTiny);
-      note(1, std::abs(residual), unit, error);
+      note(kDual, std::abs(residual), unit, error);
       if ((failed_entries_[j] = error > 1)) failed_entry = std::max(failed_entry, terms);
       gradient_size = std::max({gradient_size, std::abs(Px_[j]), std::abs(Cty_[j])});
       quadratic += p.x[j] * Px_[j], linear += p.x[j] * q[j], gap += p.x[j] * residual;
-      p.quadratic += weight * Px_[j] / 2, given_cost += weight * q[j];
-      given_gap += weight * residual, given_terms += std::abs(weight) * terms;
+      p.quadratic += weight * Px_[j] / 2, user_cost += weight * q[j];
+      user_gap += weight * residual, user_terms += std::abs(weight) * terms;
     }
     const double cost = std::max({std::abs(quadratic), std::abs(linear), std::abs(support_sum)});
-    given_gap = std::abs(given_gap) + 2 * kEps * std::max(2 * p.quadratic, std::abs(given_cost));
-    p.residuals[2] = given_gap;
-    if (atol > 0) p.errors[2] = std::max(p.errors[2], given_gap / (atol + rtol * given_terms));
-    p.relative[0] /= extent, p.relative[1] /= gradient_size;
-    p.relative[2] = std::abs(gap) / std::max(cost, 1.0);
+    user_gap = std::abs(user_gap) + 2 * kEps * std::max(2 * p.quadratic, std::abs(user_cost));
+    p.residuals[kGap] = user_gap;
+    if (atol > 0) p.errors[kGap] = std::max(p.errors[kGap], user_gap / (atol + rtol * user_terms));
+    p.relative[kPrimal] /= extent, p.relative[kDual] /= gradient_size;
+    p.relative[kGap] = std::abs(gap) / std::max(cost, 1.0);
     for (double& error : p.errors) error = std::min(error, 1e300);
     if (!std::isfinite(gap)) p.forget();
-    p.doubtful = !form.definite && (exact || (given_gap > atol && std::abs(gap) > kDoubtfulGap * cost));
-    p.doubtful |= exact && y_size > form.precision.oversize * gradient_size;
+    p.doubtful = !form.definite && (exact || (user_gap > atol && std::abs(gap) > c_.doubtful_gap * cost));
+    p.doubtful |= exact && y_size > c_.oversize * gradient_size;
     const double worst = std::max({failed_row / size, failed_pair / y_size, failed_entry / gradient_size});
     return worst > 0 && worst <= negligible();
   }
 
+  const Constants& c_ = form.constants;
   Sizes* sizes_;
-  double *Px_, *Cty_, *row_terms_, *gradient_terms_, *failed_rows_, *failed_entries_, *idle_;
+  double *Px_, *Cty_, *row_terms_, *gradient_terms_, *failed_rows_, *failed_entries_, *inactive_;
   Point cleaned_;
 };
 

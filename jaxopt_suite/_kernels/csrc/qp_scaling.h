@@ -1,4 +1,4 @@
-// Equilibrates the matrices of a QP: the twin of qp/_scaling.py, which explains it.
+// Equilibrates the matrices of a QP: the counterpart of qp/_scaling.py, which explains it.
 #pragma once
 
 #include "qp_matrices.h"
@@ -52,9 +52,6 @@ class Scaling {
   bool finite = true;
 
  private:
-  static constexpr int kRuizPasses = 10, kGeometricPasses = 10;
-  static constexpr double kNoise = 1e-6, kRoundoff = 1e-13;
-
   void reset() {
     std::fill_n(variables, n_, 1), std::fill_n(rows, form_.m, 1), std::fill_n(cost, n_ + 1, 1);
     std::fill_n(variable_block, n_, 0), std::fill_n(row_block, form_.m, 0);
@@ -123,8 +120,8 @@ class Scaling {
     });
     const auto each = [&](auto visit) {
       every([&](int64_t i, int64_t j, double value) {
-        const double noise = kNoise * std::min(totals_[i], totals_[all + j]);
-        if (std::abs(value) > std::max(noise, kRoundoff * totals_[i])) visit(i, j, value);
+        const double noise = c_.noise * std::min(totals_[i], totals_[all + j]);
+        if (std::abs(value) > std::max(noise, c_.roundoff * totals_[i])) visit(i, j, value);
       });
     };
     zero(sums_, 2 * all + n_), zero(counts_, all + n_), zero(d_, n_);
@@ -132,7 +129,7 @@ class Scaling {
       const double size = std::logb(value);
       row_sums[i] += size, column_sums[j] += size, ++counts_[i], ++counts_[all + j];
     });
-    for (int pass = 0; pass < kGeometricPasses; ++pass) {
+    for (int pass = 0; pass < c_.scaling_passes; ++pass) {
       copy(row_logs, row_sums, all), copy(of_p_, column_sums, n_);
       each([&](int64_t i, int64_t j, double) { row_logs[i] += d_[j]; });
       for (int64_t i = 0; i < all; ++i) row_logs[i] /= -std::max(counts_[i], 1.0);
@@ -151,7 +148,7 @@ class Scaling {
   // Sets d_ and e_, and returns the cost, by Ruiz's method in the 2-norm. The loop works on their squares.
   double find_ruiz() {
     double *d = d_, size = 0;
-    const double limit = kScaleLimit * kScaleLimit;
+    const double limit = c_.scale_limit * c_.scale_limit;
     std::fill_n(d, n_, 1.0);
     for (passes_ = 1;; ++passes_) {
       zero(norms_, padded(n_));
@@ -170,11 +167,11 @@ class Scaling {
         norms_[j] += of_p_[j] * (inverse_or_one(size) * weight);
         mean += norms_[j] / n_;
       }
-      for (int64_t j = 0; j < n_; ++j) norms_[j] *= norms_[j] > kRoundoff * kRoundoff * mean;
+      for (int64_t j = 0; j < n_; ++j) norms_[j] *= norms_[j] > c_.roundoff * c_.roundoff * mean;
       const bool uneven = std::any_of(norms_, norms_ + n_, [=](double norm) {
         return norm > 4 * mean || (norm > 0 && norm < mean / 4);
       });
-      if (!finite || !uneven || passes_ == kRuizPasses) break;
+      if (!finite || !uneven || passes_ == c_.scaling_passes) break;
       for (int64_t j = 0; j < n_; ++j) {
         if (norms_[j] > 0) d[j] = clip(d[j] * std::sqrt(mean / norms_[j]), 1 / limit, limit);
       }
@@ -187,6 +184,7 @@ class Scaling {
   }
 
   Matrices& form_;
+  const Constants& c_ = form_.constants;
   const int64_t n_, stored_;
   double *d_, *e_, *of_p_, *norms_, *sums_, *counts_, *totals_;
   int passes_ = 0;

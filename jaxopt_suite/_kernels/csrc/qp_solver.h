@@ -1,4 +1,4 @@
-// One solve: the checks, the fallback and the search for a penalty. The twin of qp/_driver.py.
+// One solve: the checks, the fallback and the search for a penalty. The counterpart of qp/_jax_solver.py.
 #pragma once
 
 #include "qp_active_set.h"
@@ -13,9 +13,10 @@ struct Settings {
   Method method;
   int32_t max_steps;
   bool exact;
+  Constants constants;
 };
 
-// One problem's operands and results, which _qp.py describes.
+// One problem's operands and results, in the order of qp/_backend.py.
 template <class T>
 struct Task {
   const T *P, *A, *G, *q, *lower, *upper, *penalty, *start_x, *start_y, *tolerances;
@@ -27,16 +28,11 @@ struct Task {
 };
 
 template <class T>
-constexpr const Precision& precision_of() {
-  return sizeof(T) == 4 ? kSingle : kDouble;
-}
-
-template <class T>
 class Solver {
  public:
-  Solver(Arena& arena, const Linalg& linalg, Shape shape, Settings settings)
+  Solver(Arena& arena, const Linalg& linalg, Shape shape, const Settings& settings)
       : settings_(settings), n_(shape.n), m_(shape.rows()),
-        form_(arena, linalg, shape, precision_of<T>()), scaling_(arena, form_), p_(arena, form_),
+        form_(arena, linalg, shape, settings.constants), scaling_(arena, form_), p_(arena, form_),
         conclusion_(arena, p_),
         active_set_(arena, p_, settings.method == kActiveSet), interior_(arena, p_, conclusion_),
         admm_(arena, p_, conclusion_), best_(arena, n_, m_), guess_x_(arena.take(n_)),
@@ -59,7 +55,7 @@ class Solver {
     Budget budget = {0, settings_.max_steps};
     Status status = check(task);
     if (status == kRunning) status = search(task, budget);
-    if (status >= kNonConvex) {
+    if (status == kNonConvex || status == kNonFinite || status == kInvalidInput) {
       std::fill_n(task.x, n_, 0), std::fill_n(task.y, m_, 0);
       std::fill_n(task.violation, m_, 0), std::fill_n(task.states, m_, 0);
       *task.objective = status == kNonConvex ? 0 : std::nan("");
@@ -70,9 +66,6 @@ class Solver {
   }
 
  private:
-  static constexpr int kPenalties = 3;
-  static constexpr double kUsualTerms = 10;
-
   Status check(const Task<T>& task) {
     const auto finite = [](T x) { return std::isfinite(x); };
     bool sound = scaling_.finite && std::all_of(task.q, task.q + n_, finite) &&
@@ -97,10 +90,10 @@ class Solver {
     by_blocks_ = false;
   }
 
-  // Scales the problem, and prices its hard rows alike in the user's units within each block.
+  // Scales the problem, with one penalty in the user's units for the hard rows of each block.
   void pose(const Task<T>& task, double weight, bool without_q) {
     p_.scale(scaling_, task.q, task.lower, task.upper);
-    p_.floor = by_blocks_ ? std::min(p_.rtol, kFloor) : 0;
+    p_.floor = by_blocks_ ? std::min(p_.rtol, c_.floor) : 0;
     if (without_q) zero(p_.q, n_);
     const auto block = [&](int64_t i) { return 2 * scaling_.row_block[i]; };
     std::fill_n(extremes_, 2 * scaling_.blocks, 0);
@@ -157,7 +150,7 @@ class Solver {
     p_.measure(best_);
     if (best_.passes()) return kSolved;
     if (best_.error() <= 1 || (warm && !budget.spent() && settings_.method != kAdmm)) {
-      const int rounds = best_.error() <= 1 ? Polisher::kMostRounds : Polisher::kFewRounds;
+      const int rounds = best_.error() <= 1 ? c_.most_rounds : c_.few_rounds;
       const Status status = conclusion_.from_point(best_.x, best_.y, best_.states, rounds, best_);
       if (status != kRunning) return status;
     }
@@ -167,24 +160,23 @@ class Solver {
   Status search(const Task<T>& task, Budget& budget) {
     bool conflict = false, ray = false;  // what has been proven
     for (int stage = 0;;) {
-      const Precision& precision = form_.precision;
-      const double weight = stage ? precision.penalty * std::pow(precision.growth, stage - 1) : kInf;
+      const double weight = stage ? c_.penalty * std::pow(c_.growth, stage - 1) : kInf;
       const Status found = attempt(task, weight, ray, budget);
       if (best_.error() == kInf) return kNonFinite;
-      bool broken = false;
+      bool violated = false;
       for (int64_t i = 0; i < m_; ++i) {
         // Far along a ray, a row's terms would excuse any conflict.
         const double excess = std::max(best_.rows[i] - p_.upper[i], p_.lower[i] - best_.rows[i]);
-        const bool far = ray && excess > p_.atol / p_.row_unit[i] + p_.rtol * kUsualTerms;
-        broken |= hard(task, i) && (best_.violation[i] != 0 || far);
+        const bool far = ray && excess > p_.atol / p_.row_unit[i] + p_.rtol * c_.usual_terms;
+        violated |= hard(task, i) && (best_.violation[i] != 0 || far);
       }
-      const bool relaxed = stage > 0, unbounded = found == kUnbounded, last = stage == kPenalties;
+      const bool relaxed = stage > 0, unbounded = found == kUnbounded, last = stage == c_.penalty_stages;
       conflict |= found == kInfeasible;
       Status status = kRunning;
-      if (found == kSolved && !broken && !conflict) status = ray ? kUnbounded : kSolved;
+      if (found == kSolved && !violated && !conflict) status = ray ? kUnbounded : kSolved;
       else if (conflict && (budget.spent() || (relaxed && !unbounded))) status = kInfeasible;
       else if (budget.spent()) status = kMaxSteps;
-      else if (last ? !conflict : !relaxed && !conflict && !unbounded && !broken) status = kStalled;
+      else if (last ? !conflict : !relaxed && !conflict && !unbounded && !violated) status = kStalled;
       if (!relaxed || (status != kRunning && status != kMaxSteps && status != kStalled)) {
         write(task, weight);
       }
@@ -214,6 +206,7 @@ class Solver {
   const Settings settings_;
   const int64_t n_, m_;
   Matrices form_;
+  const Constants& c_ = form_.constants;
   Scaling scaling_;
   Problem p_;
   Conclusion conclusion_;

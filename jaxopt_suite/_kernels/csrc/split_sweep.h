@@ -117,9 +117,9 @@ void sweep(const SplitTask<T>& task, const Tile<T>& tile, const Layer<T>& layer)
       overloaded_value.fill(kInf<T>);
     }
     for (; lo < i - 1 && (kHard || !timed); ++lo) {
-      Vec<T> room = splat(-kInf<T>);
-      FOR_VECTORS(u) room = max(load[lo][u] - threshold[u], room);
-      if (any_at_least<T>(room, Vec<T>{})) break;
+      Vec<T> slack = splat(-kInf<T>);
+      FOR_VECTORS(u) slack = max(load[lo][u] - threshold[u], slack);
+      if (any_at_least<T>(slack, Vec<T>{})) break;
       if constexpr (!kHard) {
         FOR_VECTORS(u) {
           const auto better = priced(u, from[lo][u], load[lo][u]) <

@@ -20,10 +20,10 @@ DEVICE bool spoils(T value) {
 
 template <class T>
 DEVICE void write_entry(const MinplusTask<T>& task, int64_t row, int64_t column, T value,
-                        int32_t index, bool spoiled) {
+                        int32_t index, bool invalid) {
   if (row >= task.rows || column >= task.columns) return;
-  task.out[row * task.stride + column] = spoiled ? T(kNan<T>) : value;
-  if (task.argmin) task.argmin[row * task.stride + column] = spoiled ? -1 : index;
+  task.out[row * task.stride + column] = invalid ? T(kNan<T>) : value;
+  if (task.argmin) task.argmin[row * task.stride + column] = invalid ? -1 : index;
 }
 
 // For many rows. A block takes a tile of the result, and slabs of x and a pass through
@@ -114,7 +114,7 @@ struct MinplusReduction {
   struct Partial {
     T value;
     int32_t index;
-    bool spoiled;
+    bool invalid;
   };
   struct Shared {
     Partial partial[kThreads];
@@ -141,7 +141,7 @@ struct MinplusReduction {
       const int c = thread % wide;
       for (int64_t i = thread / wide; c < task.columns && i < task.depth; i += kThreads / wide) {
         const T x = task.x[i], a = task.a[i * task.stride + c];
-        own.spoiled |= spoils(x) || spoils(a);
+        own.invalid |= spoils(x) || spoils(a);
         if (x + a < own.value) own.value = x + a, own.index = int32_t(i);
       }
       shared.partial[thread] = own;
@@ -154,12 +154,12 @@ struct MinplusReduction {
         if (other.value < own.value || (other.value == own.value && other.index < own.index)) {
           own.value = other.value, own.index = other.index;
         }
-        own.spoiled |= other.spoiled;
+        own.invalid |= other.invalid;
       });
     }
     block.each([&](int thread) {
       const Partial& own = shared.partial[thread];
-      if (thread < wide) write_entry(task, 0, thread, own.value, own.index, own.spoiled);
+      if (thread < wide) write_entry(task, 0, thread, own.value, own.index, own.invalid);
     });
   }
 };

@@ -1,9 +1,11 @@
-"""`DeepFlexQP`: recurrent networks that choose the ADMM's parameters."""
+"""`DeepFlexQP`: networks that choose the ADMM's parameters, and its file."""
 
 import importlib.resources
+import json
 import math
 import os
-from typing import NamedTuple, Self
+import pathlib
+from typing import Any, NamedTuple, Self
 
 import equinox as eqx
 import jax
@@ -13,21 +15,23 @@ from jax import Array
 
 from jaxopt_suite._core import checks
 from jaxopt_suite._numerics import matmul
-from jaxopt_suite.qp import _policy_file
 
-# A saved policy depends on these, on `decide` and on the features of `_learned`. To
+# A saved policy depends on these, on `decide` and on the features of `_method`. To
 # change any of them, add a format version and keep the old one working.
 FEATURES = 18  # the first is 1, and the second says whether the row is an equality
 _SUMMARY_SIZE = 4  # of the memory that sets the relaxation
 _LOG_RANGE = 9.0  # of a step size
 
+_FORMAT, _VERSION = "jaxopt_suite.deep_flexqp", 1
+_MAX_BYTES = 2**24
+_LIMITS = {"hidden_size": 256, "horizon": 2**30, "refactor_every": 2**30}
 
-class Parameters(NamedTuple):
-    """What a policy chooses, for the scaled problem."""
 
-    steps: Array  # one step size for each row
-    headroom: Array  # a row's penalty, less the size of its multiplier
-    relaxation: Array
+class Memory(NamedTuple):
+    """The outputs and the cells of the two LSTMs."""
+
+    rows: tuple[Array, Array]
+    summary: tuple[Array, Array]
 
 
 def _shapes(hidden: int) -> dict[str, tuple[int, int]]:
@@ -40,12 +44,13 @@ def _shapes(hidden: int) -> dict[str, tuple[int, int]]:
     }
 
 
-def _lstm(weights: Array, inputs: Array, memory: Array) -> Array:
-    """`memory` stacks the output and the cell."""
-    gates = matmul(jnp.concatenate([inputs, memory[0]], -1), weights)
-    write, keep, read, news = jnp.split(jnp.tanh(gates), 4, -1)
-    cell = (1 + keep) / 2 * memory[1] + (1 + write) / 2 * news
-    return jnp.stack([(1 + read) / 2 * jnp.tanh(cell), cell])
+def _lstm(
+    weights: Array, inputs: Array, output: Array, cell: Array
+) -> tuple[Array, Array]:
+    gates = matmul(jnp.concatenate([inputs, output], -1), weights)
+    write, keep, read, candidate = jnp.split(jnp.tanh(gates), 4, -1)
+    cell = (1 + keep) / 2 * cell + (1 + write) / 2 * candidate
+    return (1 + read) / 2 * jnp.tanh(cell), cell
 
 
 class DeepFlexQP(eqx.Module):
@@ -99,7 +104,7 @@ class DeepFlexQP(eqx.Module):
         headroom: float = 10.0,
     ) -> None:
         hidden = checks.count("hidden_size", hidden_size, 1)
-        checks.in_range("hidden_size", hidden, 1, _policy_file.MAX_HIDDEN, "[]")
+        checks.in_range("hidden_size", hidden, 1, _LIMITS["hidden_size"], "[]")
         self.horizon = checks.count("horizon", horizon, 1)
         self.refactor_every = checks.count("refactor_every", refactor_every, 1)
         checks.scalar("step_size", step_size, 2e-4, 5e3, "[]")
@@ -131,16 +136,17 @@ class DeepFlexQP(eqx.Module):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the policy as JSON, with a format version. Nothing is rounded."""
-        _policy_file.write(
-            path,
-            _policy_file.Contents(
-                self.hidden_size,
-                self.horizon,
-                self.refactor_every,
-                {name: np.asarray(x) for name, x in self._weights.items()},
-            ),
-            _shapes,
-        )
+        sizes = {name: getattr(self, name) for name in _LIMITS}
+        header = json.dumps({"format": _FORMAT, "version": _VERSION} | sizes)
+        blocks = []
+        for name, shape in _shapes(self.hidden_size).items():
+            matrix = _matrix(name, self._weights[name].tolist(), shape)
+            # A float32 prints as the shortest text that reads back the same.
+            rows = ",\n".join(f"[{','.join(map(str, row))}]" for row in matrix)
+            blocks.append(f'"{name}": [\n{rows}]')
+        weights = ",\n".join(blocks)
+        text = f'{header[:-1]}, "weights": {{\n{weights}}}}}\n'
+        pathlib.Path(path).write_text(text, encoding="utf-8")
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
@@ -149,14 +155,15 @@ class DeepFlexQP(eqx.Module):
         Raises:
             ValueError: If the file is damaged or has another format or version.
         """
-        *_, horizon, refactor_every, weights = _policy_file.read(path, _shapes)
-        with jax.ensure_compile_time_eval():
-            leaves = {name: jnp.asarray(x) for name, x in weights.items()}
+        with pathlib.Path(path).open("rb") as file:
+            raw = file.read(_MAX_BYTES + 1)
         # As Equinox rebuilds a module: the constructor would draw weights to discard.
         policy = object.__new__(cls)
-        vars(policy).update(
-            _weights=leaves, horizon=horizon, refactor_every=refactor_every
-        )
+        try:
+            with jax.ensure_compile_time_eval():
+                vars(policy).update(_parse(raw))
+        except ValueError as error:
+            raise ValueError(f"Cannot read the policy {path}: {error}") from None
         return policy
 
     @classmethod
@@ -171,31 +178,73 @@ class DeepFlexQP(eqx.Module):
             return cls.load(path)
 
 
-def blank_memory(policy: DeepFlexQP, rows: int) -> tuple[Array, Array]:
-    """Returns the memories of the two networks at the start of a solve."""
-    return (
-        jnp.zeros((2, rows, policy.hidden_size), jnp.float32),
-        jnp.zeros((2, _SUMMARY_SIZE), jnp.float32),
-    )
+def blank_memory(policy: DeepFlexQP, rows: int) -> Memory:
+    """Returns that at the start of a solve."""
+    of_rows = jnp.zeros((rows, policy.hidden_size), jnp.float32)
+    summary = jnp.zeros(_SUMMARY_SIZE, jnp.float32)
+    return Memory((of_rows, of_rows), (summary, summary))
 
 
 def decide(
-    policy: DeepFlexQP, features: Array, memory: tuple[Array, Array]
-) -> tuple[Parameters, tuple[Array, Array]]:
-    """Returns the parameters, in the dtype of the features, and the next memories."""
+    policy: DeepFlexQP, features: Array, memory: Memory
+) -> tuple[list[Array], Memory]:
+    """Returns rho, the headroom and alpha in the features' dtype, and the memory."""
     weights = {name: x.astype(jnp.float32) for name, x in policy._weights.items()}
     dtype, features = features.dtype, features.astype(jnp.float32)
-    of_rows = _lstm(weights["row_cell"], features, memory[0])
-    layer = jnp.tanh(matmul(jnp.hstack([features, of_rows[0]]), weights["row_layer"]))
-    steps, headroom = matmul(jnp.hstack([features, layer]), weights["row_output"]).T
+    output, _ = of_rows = _lstm(weights["row_cell"], features, *memory.rows)
+    layer = jnp.tanh(matmul(jnp.hstack([features, output]), weights["row_layer"]))
+    rho, headroom = matmul(jnp.hstack([features, layer]), weights["row_output"]).T
 
     one = jnp.ones(1, jnp.float32)
-    mean = of_rows[0].sum(0) / max(len(features), 1)
-    summary = _lstm(weights["summary_cell"], jnp.hstack([one, mean]), memory[1])
-    relaxation = matmul(jnp.hstack([one, summary[0]]), weights["summary_output"])[0]
+    mean = jnp.hstack([one, output.sum(0) / max(len(features), 1)])
+    output, _ = summary = _lstm(weights["summary_cell"], mean, *memory.summary)
+    (alpha,) = matmul(jnp.hstack([one, output]), weights["summary_output"])
     chosen = (
-        jnp.exp(_LOG_RANGE * jnp.tanh(steps / _LOG_RANGE)),
+        jnp.exp(_LOG_RANGE * jnp.tanh(rho / _LOG_RANGE)),
         jnp.exp(jnp.clip(headroom, -10, 30)),
-        2 * jax.nn.sigmoid(relaxation),
+        2 * jax.nn.sigmoid(alpha),
     )
-    return Parameters(*(x.astype(dtype) for x in chosen)), (of_rows, summary)
+    return [x.astype(dtype) for x in chosen], Memory(of_rows, summary)
+
+
+def _parse(raw: bytes) -> dict[str, Any]:
+    """Returns a policy's fields from its JSON, which has each matrix row by row."""
+    if len(raw) > _MAX_BYTES:
+        raise ValueError(f"it is larger than the limit of {_MAX_BYTES} bytes.")
+    try:
+        found = json.loads(raw)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(
+            f"it is cut short, or not the JSON that DeepFlexQP.save writes ({error})."
+        ) from None
+    label = found.get("format") if isinstance(found, dict) else None
+    if label != _FORMAT:
+        raise ValueError(f"its format must be {_FORMAT!r}, got {label!r:.60}.")
+    if found.get("version") != _VERSION:
+        raise ValueError(
+            f"this release reads version {_VERSION} of the format, got version "
+            f"{found.get('version')!r:.20}. A later one needs a newer jaxopt_suite."
+        )
+    for name, limit in _LIMITS.items():
+        size = found.get(name)
+        if type(size) is not int or not 1 <= size <= limit:
+            raise ValueError(
+                f"{name} must be an integer from 1 to the limit of {limit}, got "
+                f"{size!r:.20}."
+            )
+    shapes, weights = _shapes(found["hidden_size"]), found.get("weights")
+    if not isinstance(weights, dict) or set(weights) != set(shapes):
+        names = list(weights) if isinstance(weights, dict) else weights
+        raise ValueError(f"weights must hold {list(shapes)}, got {names!r:.100}.")
+    weights = {k: jnp.asarray(_matrix(k, weights[k], shapes[k])) for k in shapes}
+    return {"_weights": weights} | {k: found[k] for k in ("horizon", "refactor_every")}
+
+
+def _matrix(name: str, rows: Any, shape: tuple[int, int]) -> np.ndarray:
+    fits = isinstance(rows, list) and len(rows) == shape[0]
+    if not (fits and all(isinstance(x, list) and len(x) == shape[1] for x in rows)):
+        raise ValueError(f"{name} must have shape {shape}, got another.")
+    for entry in (x for row in rows for x in row):
+        if type(entry) not in (int, float) or not abs(entry) <= 3.4e38:
+            raise ValueError(f"{name} must hold finite numbers, got {entry!r:.20}.")
+    return np.array(rows, np.float32)

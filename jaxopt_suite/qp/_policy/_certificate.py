@@ -1,7 +1,8 @@
-"""A PAC-Bayes bound on a stochastic policy's error."""
+"""A PAC-Bayes bound on a stochastic policy's error, and training on that bound."""
 
 import functools
 import math
+import operator
 from typing import Any
 
 import equinox as eqx
@@ -14,12 +15,23 @@ from jax.scipy.special import rel_entr
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
-from jaxopt_suite._core import checks, refuse_derivative
-from jaxopt_suite.qp import _family, _learned
-from jaxopt_suite.qp._family import Family
+from jaxopt_suite._core import checks, fori_loop, refuse_derivative
 from jaxopt_suite.qp._optimality import measure
-from jaxopt_suite.qp._policy import DeepFlexQP
+from jaxopt_suite.qp._policy._method import unroll
+from jaxopt_suite.qp._policy._network import DeepFlexQP
+from jaxopt_suite.qp._policy._training import (
+    Family,
+    Scaled,
+    checked,
+    clipped,
+    log_residuals,
+    run_adam,
+    scaled,
+    train_policy,
+)
 
+# Adam's batch size and peak learning rate for the posterior.
+_BATCH_SIZE, _LEARNING_RATE = 8, 3e-3
 # The error is measured at this tolerance, so that the test clears the noise from zeros
 # as early as it would in a solve.
 _LOOSE = 1e-3
@@ -117,12 +129,21 @@ def kl_inverse(mean: Array, budget: Array) -> Array:
     """The largest p with a Bernoulli divergence `kl(mean, p) <= budget`, rounded up."""
 
     def halve(_: Any, ends: tuple[Array, Array]) -> tuple[Array, Array]:
-        p = (ends[0] + ends[1]) / 2
+        low, high = ends
+        p = (low + high) / 2
         outside = rel_entr(mean, p) + rel_entr(1 - mean, 1 - p) > budget
-        return jnp.where(outside, ends[0], p), jnp.where(outside, p, ends[1])
+        return jnp.where(outside, low, p), jnp.where(outside, p, high)
 
     low = jnp.where(jnp.isnan(budget), 1, mean)
-    return lax.fori_loop(0, 50, halve, (low, jnp.ones_like(low)))[1]
+    _, high = fori_loop(0, 50, halve, (low, jnp.ones_like(low)))
+    return high
+
+
+def _draw(family: Scaled, key: Array) -> tuple[Scaled, Array]:
+    """Returns a random problem, and a key for the weights."""
+    weight_key, problem_key = jax.random.split(key)
+    index = jax.random.randint(problem_key, (), 0, len(family.valid))
+    return family.at(index), weight_key
 
 
 def confidence(count: int, unroll_length: int, delta: ArrayLike) -> Array:
@@ -187,7 +208,7 @@ def pac_bayes_bound(
         )
     unroll_length = checks.count("unroll_length", unroll_length, 1)
     checks.in_range("unroll_length", unroll_length, 1, posterior.mean.horizon, "[]")
-    given = posterior, prior, _family.checked(problems)
+    given = posterior, prior, checked(problems)
     return _certify(
         *refuse_derivative(given, "pac_bayes_bound has no derivative."),
         checks.key(key),
@@ -208,19 +229,17 @@ def _certify(
     unroll_length: int,
     num_samples: int,
 ) -> Certificate:
-    family, count = _family.scaled(problems), len(problems["q"])
-    floor = family[0].rtol[0]
+    family, count = scaled(problems), len(problems["q"])
+    floor = family.problem.rtol[0]
 
     def draw(key: Array) -> Array:
-        weight_key, problem_key = jax.random.split(key)
-        index = jax.random.randint(problem_key, (), 0, count)
-        problem, valid = _family.take(family, index)
+        (problem, valid), weight_key = _draw(family, key)
         loose = problem._replace(rtol=jnp.full_like(floor, _LOOSE))
-        errors = _learned.unroll(
+        errors = unroll(
             problem,
             posterior.sample(key=weight_key),
             unroll_length,
-            lambda state: measure(loose, state.x, state.y).error * (_LOOSE / floor),
+            lambda now: measure(loose, now.x, now.y).error * (_LOOSE / floor),
         )
         # The test's error is in multiples of the floor.
         losses = jnp.clip(jnp.log(errors) / -jnp.log(floor), 0, 1)
@@ -236,3 +255,141 @@ def _certify(
     sampled = kl_inverse(losses, jnp.log(2 * unroll_length / delta) / num_samples)
     gap = (divergence + confidence(count, unroll_length, delta)) / count
     return Certificate(kl_inverse(sampled, gap), losses, divergence, floor)
+
+
+def train_certified_policy(
+    problems: Family,
+    *,
+    key: Array,
+    init: DeepFlexQP | None = None,
+    prior_share: float = 0.3,
+    scale: ArrayLike = 0.003,
+    prior_steps: int = 500,
+    num_steps: int = 200,
+    unroll_length: int = 30,
+    num_samples: int = 2000,
+    delta: ArrayLike = 0.01,
+    progress: bool = False,
+) -> tuple[StochasticPolicy, Certificate]:
+    """Trains a stochastic policy on its PAC-Bayes bound, and certifies it.
+
+    The problems are split at random. `train_policy` trains the prior's mean on one
+    part. On the other, Adam trains the posterior's means and scales to lower
+    `(sqrt(loss + c / 2) + sqrt(c / 2))^2`, a smooth form of the last step's bound,
+    where c is the second argument of the outer `kl_inverse` in `pac_bayes_bound`. That
+    function then sees the second part alone. From "Deep FlexQP: Accelerated Nonlinear
+    Programming via Deep Unfolding".
+
+    Args:
+        problems: One dict of independent problems, as for `train_policy`. A bound below
+            0.1 takes some hundreds.
+        key: For the split, the training and the certificate.
+        init: The policy to start from, which must not have seen these problems.
+        prior_share: The fraction of the problems that the prior gets.
+        scale: The standard deviation of the prior's weights.
+        prior_steps: The number of Adam's steps for the prior.
+        num_steps: That for the posterior.
+        unroll_length: The number of ADMM steps to train and to certify.
+        num_samples: As for `pac_bayes_bound`.
+        delta: The probability that the bound may fail.
+        progress: Whether to show bars.
+
+    Returns:
+        The posterior and its `Certificate`.
+
+    Examples:
+        >>> import jax
+        >>> from jaxopt_suite import qp
+        >>> policy, certificate = qp.train_certified_policy(
+        ...     problems, key=jax.random.key(0)
+        ... )  # doctest: +SKIP
+        >>> steps = certificate.budget(1e-4)  # doctest: +SKIP
+    """
+    problems = checked(problems)
+    count = len(problems["q"])
+    checks.instance("prior_share", prior_share, float, "a Python float")
+    checks.in_range("prior_share", prior_share, 0, 1, "()")
+    if not 0 < round(prior_share * count) < count:
+        raise ValueError(
+            f"prior_share must leave problems for both parts, got {prior_share} of "
+            f"{count}."
+        )
+    keys = jax.random.split(checks.key(key), 5)
+    order_key, prior_key, posterior_key, bound_key, init_key = keys
+    init = DeepFlexQP(key=init_key) if init is None else init
+    checks.instance("init", init, DeepFlexQP, "a DeepFlexQP")
+    # All is checked before minutes go into training.
+    unroll_length = checks.count("unroll_length", unroll_length, 1)
+    checks.in_range("unroll_length", unroll_length, 1, init.horizon, "[]")
+    checks.count("num_samples", num_samples, 1)
+    checks.count("prior_steps", prior_steps)
+    checks.count("num_steps", num_steps)
+    checks.scalar("scale", scale, ends="()")
+    checks.scalar("delta", delta, 0, 1, "()")
+
+    order = jax.random.permutation(order_key, count)
+    for_prior, for_bound = (
+        jax.tree.map(operator.itemgetter(part), jax.device_put(problems))
+        for part in jnp.split(order, [round(prior_share * count)])
+    )
+    shared: dict[str, Any] = {"unroll_length": unroll_length, "progress": progress}
+    mean = train_policy(
+        for_prior, key=prior_key, init=init, num_steps=prior_steps, **shared
+    )
+    prior = StochasticPolicy(mean, scale)
+    posterior = _train_posterior(
+        prior, scaled(for_bound), posterior_key, delta, num_steps=num_steps, **shared
+    )
+    return posterior, pac_bayes_bound(
+        posterior,
+        prior,
+        for_bound,
+        key=bound_key,
+        unroll_length=unroll_length,
+        num_samples=num_samples,
+        delta=delta,
+    )
+
+
+@functools.partial(jax.jit, static_argnames=("num_steps", "unroll_length", "progress"))
+def _train_posterior(
+    prior: StochasticPolicy,
+    family: Scaled,
+    key: Array,
+    delta: Array,
+    *,
+    num_steps: int,
+    unroll_length: int,
+    progress: bool,
+) -> StochasticPolicy:
+    """Works on the offsets and log ratios of `gaussian_divergence`."""
+    (center, unravel), count = ravel_pytree(prior.mean), len(family.valid)
+
+    def posterior(moved: Array) -> StochasticPolicy:
+        offset, log_ratio = moved
+        mean = unravel(center + prior.scale * offset)
+        return StochasticPolicy(mean, prior.scale * jnp.exp(log_ratio))
+
+    def bound(loss: Array, moved: Array) -> Array:
+        total = gaussian_divergence(*moved) + confidence(count, unroll_length, delta)
+        half = total / count / 2
+        return (jnp.sqrt(loss + half) + jnp.sqrt(half)) ** 2
+
+    def gradient(moved: Array, step: Array) -> tuple[Array, Array]:
+        def one(key: Array) -> tuple[Array, Array]:
+            (problem, valid), weight_key = _draw(family, key)
+
+            def loss(moved: Array) -> Array:
+                policy = posterior(moved).sample(key=weight_key)
+                least = log_residuals(problem, policy, unroll_length).min()
+                return jnp.clip(1 - least / jnp.log(problem.rtol), 0, 1)
+
+            return clipped(*jax.value_and_grad(loss)(moved), valid)
+
+        keys = jax.random.split(jax.random.fold_in(key, step), _BATCH_SIZE)
+        loss, slope = (x.mean(0) for x in lax.map(one, keys))
+        value, (weight, rest) = jax.value_and_grad(bound, (0, 1))(loss, moved)
+        return value, (weight * slope + rest).astype(moved.dtype)
+
+    first = jnp.zeros((2, len(center)), jnp.float32)
+    return posterior(run_adam(gradient, first, _LEARNING_RATE, num_steps, progress))

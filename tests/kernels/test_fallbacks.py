@@ -1,4 +1,4 @@
-"""Each instruction set's kernels give the bits of their pure-JAX twins."""
+"""Each instruction set's kernels give the bits of their JAX fallbacks."""
 
 import os
 from unittest import mock
@@ -25,8 +25,8 @@ def assert_all_equal(fn, *args, **options):
         for level in available_simd():
             with mock.patch.dict(os.environ, JAXOPT_SUITE_SIMD=level):
                 found = jax.tree.leaves(fn(*args, **options, backend="native"))
-            for ours, twin in zip(found, expected, strict=True):
-                np.testing.assert_array_equal(ours, twin, level, strict=True)
+            for ours, fallback in zip(found, expected, strict=True):
+                np.testing.assert_array_equal(ours, fallback, level, strict=True)
 
 
 # The sizes straddle the vector widths, the tiles, and the chunks of both sides.

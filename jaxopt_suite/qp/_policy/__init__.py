@@ -1,0 +1,1 @@
+"""Deep FlexQP: learned parameters for the ADMM, their training and a certificate."""
