@@ -11,9 +11,9 @@ from jaxopt_suite._kernels._inventory import (
 )
 from jaxopt_suite._kernels._loader import (
     Backend,
-    Engine,
+    Implementation,
     QPMethod,
-    choose_engine,
+    choose_implementation,
     describe,
 )
 from jaxopt_suite._kernels._minplus import minplus
@@ -29,6 +29,10 @@ from jaxopt_suite._kernels._split_plan import (
 )
 from jaxopt_suite._kernels._varying import in_shard_map, vary_like
 
+# The names that dp, manifolds and transport import.
+Engine = Implementation
+choose_engine = choose_implementation
+
 __all__ = [
     "ANY_OPTION",
     "NO_VISIT",
@@ -37,10 +41,12 @@ __all__ = [
     "Backend",
     "Customer",
     "Engine",
+    "Implementation",
     "QPMethod",
     "SplitPlan",
     "batch_size",
     "choose_engine",
+    "choose_implementation",
     "describe",
     "digits",
     "in_shard_map",

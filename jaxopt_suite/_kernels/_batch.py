@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxopt_suite._kernels._call import dispatch
-from jaxopt_suite._kernels._loader import Engine
+from jaxopt_suite._kernels._loader import Implementation
 
 
 def batch_size(operands: Any) -> int:
@@ -66,7 +66,7 @@ def map_chunks(fn: Callable[..., Any], most: int, *operands: Array) -> Any:
 
 
 def run_batched(
-    engine: Engine,
+    impl: Implementation,
     native: Callable[..., Any],
     fallback: Callable[..., Any],
     *operands: Any,
@@ -76,7 +76,7 @@ def run_batched(
 
     @jax.custom_batching.custom_vmap
     def kernel(*operands: Any) -> Any:
-        return dispatch(engine, native, fallback, parallel, *operands)
+        return dispatch(impl, native, fallback, parallel, *operands)
 
     @kernel.def_vmap
     def _(size: int, batched: Any, *operands: Any) -> tuple[Any, Any]:
@@ -102,4 +102,4 @@ def run_batched(
 def run_looped(fn: Callable[..., Any], *operands: Any) -> Any:
     """Calls pure JAX on one problem, so that `vmap` becomes `map_batch`."""
     fallback = functools.partial(map_batch, fn)
-    return run_batched(Engine(), fallback, fallback, *operands)
+    return run_batched(Implementation(), fallback, fallback, *operands)

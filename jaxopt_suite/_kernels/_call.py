@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax import Array, lax
 
-from jaxopt_suite._kernels._loader import Engine
+from jaxopt_suite._kernels._loader import Implementation
 from jaxopt_suite._kernels._varying import vary_like
 
 # The scenarios of a CUDA block; csrc/cuda/block.h has the same.
@@ -36,32 +36,32 @@ def native_call(
     kernel: str,
     results: Sequence[jax.ShapeDtypeStruct],
     operands: Sequence[Array],
-    engine: Engine,
+    impl: Implementation,
     scratch: Scratch | None = None,
     **attributes: Any,
 ) -> tuple[Array, ...]:
     """Calls a kernel. XLA allocates a CUDA kernel's scratch, as one more result."""
-    if engine.cuda_target is None:
-        assert engine.simd is not None
+    if impl.cuda_target is None:
+        assert impl.simd is not None
         call = jax.ffi.ffi_call(f"jaxopt_suite_{kernel}", results)
-        outputs = call(*operands, simd=np.int32(engine.simd), **attributes)
+        outputs = call(*operands, simd=np.int32(impl.simd), **attributes)
     else:
         dtype = results[0].dtype
         memory = jax.ShapeDtypeStruct(scratch.shape(dtype) if scratch else (0,), dtype)
-        call = jax.ffi.ffi_call(engine.cuda_target, (*results, memory))
+        call = jax.ffi.ffi_call(impl.cuda_target, (*results, memory))
         attributes = {"kernel": kernel, "max_vehicles": np.int64(0)} | attributes
         *outputs, _ = call(*operands, **attributes)
     return vary_like(tuple(outputs), operands)
 
 
 def dispatch(
-    engine: Engine,
+    impl: Implementation,
     native: Callable[..., Any],
     fallback: Callable[..., Any],
     parallel: Callable[..., Any] | None,
     *operands: Any,
 ) -> Any:
-    """Calls what the engine and the platform ask for.
+    """Calls what the implementation and the platform ask for.
 
     `parallel`, if given, is the fallback for every device but a CPU. Under
     `shard_map`, all operands and results vary over the same axes.
@@ -71,9 +71,9 @@ def dispatch(
     def varying(fn: Callable[..., Any]) -> Callable[..., Any]:
         return lambda *operands: vary_like(fn(*operands), operands)
 
-    if engine.cpu_only or engine.cuda_target:
+    if impl.cpu_only or impl.cuda_target:
         return native(*operands)
-    on_cpu = fallback if engine.simd is None else native
+    on_cpu = fallback if impl.simd is None else native
     elsewhere = parallel or fallback
     # With no other device at hand, tracing its code would only cost time.
     if on_cpu is elsewhere or jax.default_backend() == "cpu":

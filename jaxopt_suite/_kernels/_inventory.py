@@ -16,7 +16,7 @@ from jaxtyping import Float, Int
 
 from jaxopt_suite._kernels._batch import batch_size, map_chunks, run_batched
 from jaxopt_suite._kernels._call import Scratch, native_call
-from jaxopt_suite._kernels._loader import Engine
+from jaxopt_suite._kernels._loader import Implementation
 from jaxopt_suite._kernels._varying import vary_like
 
 NO_VISIT, ANY_OPTION = -1, -2
@@ -61,7 +61,7 @@ def solve_inventory(
     *,
     track: bool,
     levels: int | None,
-    engine: Engine,
+    engine: Implementation,
 ) -> tuple[Float[Array, ""], Int[Array, " days_or_0"]]:
     """Plans one scenario's deliveries; `vmap` makes one call. Not differentiable.
 
@@ -91,7 +91,7 @@ def solve_inventory(
     )
 
 
-def _native(*operands: Array, track: bool, engine: Engine) -> tuple[Array, ...]:
+def _native(*operands: Array, track: bool, engine: Implementation) -> tuple[Array, ...]:
     _, _, detours, _ = operands
     size, (_, days, options) = batch_size(operands), detours.shape
     results = (

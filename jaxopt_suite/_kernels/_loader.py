@@ -1,4 +1,4 @@
-"""Finds and registers the native library, and turns `backend=` into an `Engine`."""
+"""Finds and registers the native library, and turns `backend=` into an `Implementation`."""
 
 import ctypes
 import dataclasses
@@ -31,7 +31,7 @@ _FILE, _CUDA_FILE = "libkernels.so", "libkernels_cuda.so"
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
-class Engine:
+class Implementation:
     """The implementation that one call uses. Hashable, so static under `jit`.
 
     Attributes:
@@ -151,7 +151,9 @@ def _warn_once() -> None:
     )
 
 
-def choose_engine(backend: Backend, *, has_cuda: bool = False) -> Engine:
+def choose_implementation(
+    backend: Backend, *, has_cuda: bool = False
+) -> Implementation:
     """Resolves a user's `backend`. One that is asked for by name and missing raises."""
     if backend not in get_args(Backend):
         raise ValueError(
@@ -159,19 +161,21 @@ def choose_engine(backend: Backend, *, has_cuda: bool = False) -> Engine:
         )
     if backend == "cuda":
         if has_cuda:
-            return Engine(cuda_target=_load_cuda())
+            return Implementation(cuda_target=_load_cuda())
         raise RuntimeError(
             "backend='cuda' is not available: this method has no CUDA kernel. On a "
             "GPU, backend='auto' runs the pure-JAX path."
         )
     if backend == "jax":
-        return Engine()
+        return Implementation()
     if not available_simd():
         if backend == "native":
             raise RuntimeError(f"backend='native': {_missing_message()}")
         _warn_once()
-        return Engine()
-    return Engine(SIMD_LEVELS.index(_chosen_simd()), cpu_only=backend == "native")
+        return Implementation()
+    return Implementation(
+        SIMD_LEVELS.index(_chosen_simd()), cpu_only=backend == "native"
+    )
 
 
 def describe() -> str:

@@ -8,14 +8,18 @@ from jax import Array, lax
 from jaxtyping import Float, Int
 
 from jaxopt_suite._kernels._call import native_call
-from jaxopt_suite._kernels._loader import Engine
+from jaxopt_suite._kernels._loader import Implementation
 from jaxopt_suite._kernels._rows import run_on_rows
 
 _UNROLL = 8
 
 
 def minplus(
-    x: Float[Array, "rows k"], a: Float[Array, "k n"], *, argmin: bool, engine: Engine
+    x: Float[Array, "rows k"],
+    a: Float[Array, "k n"],
+    *,
+    argmin: bool,
+    engine: Implementation,
 ) -> tuple[Float[Array, "rows n"], Int[Array, "rows n_or_0"]]:
     """Returns `min_i x[r, i] + a[i, j]` and, if asked for, the lowest such i.
 
@@ -30,7 +34,9 @@ def minplus(
     return run_on_rows(engine, native, fallback, parallel, a, x)
 
 
-def _native(a: Array, x: Array, *, argmin: bool, engine: Engine) -> tuple[Array, ...]:
+def _native(
+    a: Array, x: Array, *, argmin: bool, engine: Implementation
+) -> tuple[Array, ...]:
     leading, n = (len(a), x.shape[1]), a.shape[2]
     results = (
         jax.ShapeDtypeStruct((*leading, n), a.dtype),

@@ -9,12 +9,12 @@ from jax import Array, lax
 
 from jaxopt_suite._kernels._batch import batch_size, run_batched
 from jaxopt_suite._kernels._call import native_call
-from jaxopt_suite._kernels._loader import Engine
+from jaxopt_suite._kernels._loader import Implementation
 from jaxopt_suite._kernels._varying import vary_like
 
 
 def lower_envelope(
-    values: Array, labels: Array, curvature: Array, axis: int, engine: Engine
+    values: Array, labels: Array, curvature: Array, axis: int, engine: Implementation
 ) -> tuple[Array, Array]:
     """Returns `min_j curvature * (i - j)^2 + values[j]`, and the label at that j.
 
@@ -36,7 +36,7 @@ def lower_envelope(
     return values.reshape(shape), labels.reshape(shape)
 
 
-def _native(*operands: Array, engine: Engine) -> tuple[Array, ...]:
+def _native(*operands: Array, engine: Implementation) -> tuple[Array, ...]:
     shape = batch_size(operands), *operands[0].shape[1:]
     results = [jax.ShapeDtypeStruct(shape, x.dtype) for x in operands[:2]]
     return native_call("parabolas", results, operands, engine)

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxopt_suite._kernels._call import dispatch
-from jaxopt_suite._kernels._loader import Engine
+from jaxopt_suite._kernels._loader import Implementation
 
 Kernel = Callable[[Any, Array], Any]
 
@@ -42,7 +42,7 @@ def each_problem(solve_fn: Kernel) -> Kernel:
 
 
 def run_on_rows(
-    engine: Engine,
+    impl: Implementation,
     native: Kernel,
     fallback: Kernel,
     parallel: Kernel,
@@ -53,7 +53,7 @@ def run_on_rows(
 
     @jax.custom_batching.custom_vmap
     def kernel(problems: Any, rows: Array) -> Any:
-        return dispatch(engine, native, fallback, parallel, problems, rows)
+        return dispatch(impl, native, fallback, parallel, problems, rows)
 
     @kernel.def_vmap
     def _(size: int, batched: Any, problems: Any, rows: Array) -> tuple[Any, Any]:

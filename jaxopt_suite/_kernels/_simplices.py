@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from jaxopt_suite._kernels._batch import batch_size, map_batch, run_batched
 from jaxopt_suite._kernels._call import native_call
-from jaxopt_suite._kernels._loader import Engine
+from jaxopt_suite._kernels._loader import Implementation
 from jaxopt_suite._kernels._varying import vary_like
 
 _BLOCK = 2**18  # entries that the fallback keeps in the cache for all its passes
@@ -24,7 +24,7 @@ def simplex_thresholds(
     w: Array,
     totals: Array,
     guesses: Array,
-    engine: Engine,
+    engine: Implementation,
 ) -> _Found:
     """Finds the nearest rows to `z - w` with given totals, by Newton's method.
 
@@ -45,7 +45,7 @@ def simplex_thresholds(
     )
 
 
-def _native(*operands: Array, engine: Engine) -> _Found:
+def _native(*operands: Array, engine: Implementation) -> _Found:
     batch, (_, n, c) = batch_size(operands), operands[0].shape
     blocks = -(-n // max(_TASK // c, 256))
     shapes = (batch, n), (batch, n), (batch, blocks, c)

@@ -21,7 +21,7 @@ from jaxtyping import Float, Real, UInt8
 
 from jaxopt_suite._kernels import _digits
 from jaxopt_suite._kernels._call import Scratch, native_call
-from jaxopt_suite._kernels._loader import Engine
+from jaxopt_suite._kernels._loader import Implementation
 from jaxopt_suite._kernels._rows import all_problems, each_problem, run_on_rows
 from jaxopt_suite._kernels._split_plan import (
     OVERLOADED,
@@ -52,7 +52,7 @@ def solve_split(
     hard: bool,
     max_vehicles: int | None,
     marks: bool,
-    engine: Engine,
+    engine: Implementation,
 ) -> tuple[Float[Array, " scenarios"], UInt8[Array, "scenarios n_or_0"]]:
     """Splits one tour under each scenario. Not differentiable.
 
@@ -88,7 +88,7 @@ def _native(
     *,
     max_vehicles: int | None,
     marks: bool,
-    engine: Engine,
+    engine: Implementation,
 ) -> tuple[Array, ...]:
     (tours, n), scenarios = plans.tour.shape, demands.shape[1]
     results = (

@@ -32,7 +32,7 @@ def constant(x: Any) -> Any:
 
 
 def norm(x: Any) -> Any:
-    """The 2-norm along the last axis. It cannot overflow, and its gradient at 0 is 0."""
+    """The 2-norm along the last axis, without overflow, and with gradient 0 at 0."""
     xp = namespace(x)
     size = constant(largest(x, -1))
     zero = size == 0

@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 
 from jaxopt_suite._kernels import (
-    Engine,
+    Implementation,
     batch_size,
     map_batch,
     native_call,
@@ -61,7 +61,7 @@ def on_backend(data: Data, inputs: Inputs, settings: Settings) -> Outcome:
             "qp",
             (result(data.q), rows, rows, states, real, real, real, integer, integer),
             operands,
-            settings.engine,
+            settings.impl,
             method=np.int32(_METHODS.index(settings.method)),
             max_steps=np.int32(min(settings.max_steps, 2**30)),
             exact=settings.exact,
@@ -78,7 +78,7 @@ def on_backend(data: Data, inputs: Inputs, settings: Settings) -> Outcome:
             functools.partial(solve_in_jax, settings=settings), data, inputs
         )
 
-    return run_batched(settings.engine, native, fallback, data, inputs)
+    return run_batched(settings.impl, native, fallback, data, inputs)
 
 
 class _Factored(NamedTuple):
@@ -121,7 +121,7 @@ def _solve_factored(factored: _Factored, f: Array, g: Array) -> tuple[Array, Arr
 
 
 def solve_linearized(
-    matrices: Matrices, delta: Array, f: Array, g: Array, engine: Engine
+    matrices: Matrices, delta: Array, f: Array, g: Array, impl: Implementation
 ) -> tuple[Array, Array]:
     """Solves `P x + C'y = f` and `C x - delta y = g`; y is 0 where that is inf.
 
@@ -132,7 +132,7 @@ def solve_linearized(
         operands = *matrices, delta, f, g
         size = batch_size(operands)
         results = [jax.ShapeDtypeStruct((size, x.shape[1]), x.dtype) for x in (f, g)]
-        return native_call("qp_kkt", results, operands, engine, constants=for_kernel(f))
+        return native_call("qp_kkt", results, operands, impl, constants=for_kernel(f))
 
     def one(matrices: Matrices, delta: Array, f: Array, g: Array) -> Any:
         return _solve_factored(_factor(matrices, delta), f, g)
@@ -144,4 +144,4 @@ def solve_linearized(
         system = _factor(*jax.tree.map(lambda x: x[0], (matrices, delta)))
         return map_batch(functools.partial(_solve_factored, system), f, g)
 
-    return run_batched(engine, native, fallback, matrices, delta, f, g)
+    return run_batched(impl, native, fallback, matrices, delta, f, g)

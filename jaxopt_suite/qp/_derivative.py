@@ -83,7 +83,7 @@ def _solution_tangents(
     d_data: Data,
     at: _Linearization,
     usable: Array,
-    engine: _kernels.Engine,
+    impl: _kernels.Implementation,
 ) -> tuple[Array, Array]:
     """Returns the tangents of x and y."""
     involved = jnp.isfinite(at.delta)
@@ -109,7 +109,7 @@ def _solution_tangents(
 
     def solve(_: Any, rhs: Array) -> Array:
         f, g = rhs[:n], rhs[n:]
-        dx, dy = _backend.solve_linearized(matrices, delta, f, g, engine)
+        dx, dy = _backend.solve_linearized(matrices, delta, f, g, impl)
         found = jnp.concatenate([dx, jnp.where(involved, dy, -g)])
         # Without a solution there is no derivative, yet a masked loss must get 0.
         return jnp.where((rhs == 0).all(), 0, jnp.where(usable, found, jnp.nan))
@@ -143,7 +143,7 @@ def _(settings: Settings, primals: Any, tangents: Any) -> tuple[Outcome, Outcome
     at = exact = _exact(found)
     if smoothing is not None:
         at = keep_rule(_smoothed)(data, lax.stop_gradient(found.weight), smoothing)
-    dx, dy = _solution_tangents(form, data, d_data, at, usable, settings.engine)
+    dx, dy = _solution_tangents(form, data, d_data, at, usable, settings.impl)
 
     side = lax.stop_gradient(jnp.sign(found.violation))
     upper_weight = jnp.where(side == 0, exact.upper_weight, side > 0)

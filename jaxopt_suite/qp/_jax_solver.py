@@ -26,7 +26,7 @@ from jaxopt_suite._core import (
     only_if,
     while_loop,
 )
-from jaxopt_suite._kernels import Engine
+from jaxopt_suite._kernels import Implementation
 from jaxopt_suite._numerics import finite_or_zero, matmul
 from jaxopt_suite.qp import _active_set, _flexqp, _interior_point
 from jaxopt_suite.qp._constants import TUNING, precision_of
@@ -51,7 +51,7 @@ class Settings:
     """The static settings. `method` is never "auto" here."""
 
     method: str
-    engine: Engine
+    impl: Implementation
     max_steps: int
     exact: bool  # whether the tolerances are the default ones
     history: bool = False

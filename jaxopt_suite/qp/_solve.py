@@ -159,7 +159,7 @@ def solve_qp(
     watched = checks.flag("history", history) | checks.flag("progress", progress)
     settings = Settings(
         _choose_method(method, counts, sparse, policy),
-        _choose_engine(backend, sparse, watched or policy is not None),
+        _choose_implementation(backend, sparse, watched or policy is not None),
         checks.count("max_steps", max_steps),
         exact=rtol is None and atol is None,
         history=bool(history),
@@ -212,12 +212,14 @@ def _choose_method(method: str, counts: Sizes, sparse: bool, policy: Any) -> str
     return "active_set" if small else "interior_point"
 
 
-def _choose_engine(backend: Any, sparse: bool, watched: bool) -> _kernels.Engine:
+def _choose_implementation(
+    backend: Any, sparse: bool, watched: bool
+) -> _kernels.Implementation:
     if backend == "native" and (sparse or watched):
         need = "a large sparse problem" if sparse else "history, progress or a policy"
         raise ValueError(f"backend must be 'auto' or 'jax' for {need}, got 'native'.")
     pure = backend == "auto" and (sparse or watched)
-    return _kernels.choose_engine("jax" if pure else backend)
+    return _kernels.choose_implementation("jax" if pure else backend)
 
 
 @functools.partial(jax.jit, static_argnames="settings")

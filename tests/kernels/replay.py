@@ -11,7 +11,7 @@ from jaxopt_suite._kernels import _loader
 
 @functools.cache
 def _target():
-    _loader.choose_engine("native")  # raises if there is no library
+    _loader.choose_implementation("native")  # raises if there is no library
     handler = ctypes.CDLL(_loader._find_library()).jaxopt_suite_replay
     jax.ffi.register_ffi_target("replay", jax.ffi.pycapsule(handler), platform="cpu")
     return "replay"

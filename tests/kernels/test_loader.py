@@ -50,7 +50,7 @@ def test_cuda_raises_with_the_reason_and_jax_goes_on(monkeypatch):
     with pytest.raises(RuntimeError, match="Reinstall the package with nvcc"):
         dp.minplus_matmul([1], [[1]], backend="cuda")
     with pytest.raises(RuntimeError, match="this method has no CUDA kernel"):
-        _kernels.choose_engine("cuda")
+        _kernels.choose_implementation("cuda")
     assert dp.minplus_matmul([1], [[1]]) == 2
 
 
@@ -70,7 +70,7 @@ def test_the_handler_itself_refuses_an_index_out_of_range():
         jnp.array([1, 2]), ones, ones[0, 0], ones[0, 0], None, ones[0], free_fleet=True
     )
     options = {"hard": False, "max_vehicles": None, "marks": False}
-    options["engine"] = _kernels.choose_engine("native")
+    options["engine"] = _kernels.choose_implementation("native")
     broken = plan._replace(tour=jnp.array([1, 3]))
     with pytest.raises(jax.errors.JaxRuntimeError, match="out of range"):
         jax.block_until_ready(

@@ -2,7 +2,7 @@ import jax
 import numpy as np
 import pytest
 
-from jaxopt_suite._kernels import choose_engine, lower_envelope
+from jaxopt_suite._kernels import choose_implementation, lower_envelope
 
 
 @pytest.mark.usefixtures("x64")
@@ -15,7 +15,7 @@ def test_the_kernel_equals_its_fallback_on_ties_and_bad_values(axis, dtype):
     labels = np.arange(values.size, dtype=np.int32).reshape(values.shape)
 
     def run(backend):
-        engine = choose_engine(backend)
+        engine = choose_implementation(backend)
         one = jax.vmap(lambda c: lower_envelope(values, labels, c, axis, engine))
         return jax.jit(one)(np.array([0, 0.5, 4, np.nan], dtype))
 

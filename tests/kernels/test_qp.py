@@ -72,7 +72,7 @@ def test_a_broken_problem_leaves_nothing_in_the_scratch_memory():
 
 def test_the_handler_itself_refuses_shapes_that_disagree():
     shapes = (1, 3, 3), (1, 1, 3), (1, 1, 2), (1, 2), (1, 3), (1, 2)
-    engine = _kernels.choose_engine("native")
+    engine = _kernels.choose_implementation("native")
     with pytest.raises(jax.errors.JaxRuntimeError, match="do not agree"):
         jax.block_until_ready(
             _kernels.solve_kkts(*map(jnp.ones, shapes), engine=engine)

@@ -2,7 +2,7 @@ import jax
 import numpy as np
 import pytest
 
-from jaxopt_suite._kernels import Engine, _loader, simplex_thresholds
+from jaxopt_suite._kernels import Implementation, _loader, simplex_thresholds
 
 
 def by_bisection(z, free, w, totals):
@@ -36,7 +36,7 @@ def test_every_kernel_and_the_fallback_find_the_nearest_rows(n, c, dtype, some_f
 
     for simd in (None, *range(len(_loader.available_simd()))):
         solve = jax.vmap(simplex_thresholds, (None, None, 0, None, None, None))
-        found = jax.jit(solve)(z, given, shifts, totals, guesses, Engine(simd))
+        found = jax.jit(solve)(z, given, shifts, totals, guesses, Implementation(simd))
         for w, peaks, thresholds, sums in zip(
             shifts, *map(np.array, found), strict=True
         ):
