@@ -1,4 +1,4 @@
-"""Finds and registers the native library, and turns `backend=` into an `Implementation`."""
+"""Finds and registers the native library, and resolves `backend=`."""
 
 import ctypes
 import dataclasses
