@@ -64,8 +64,10 @@ def dispatch(
     """Calls what the implementation and the platform ask for.
 
     `parallel`, if given, is the fallback for every device but a CPU. Under
-    `shard_map`, all operands and results vary over the same axes.
+    `shard_map`, a kernel's operands and results vary over the same axes.
     """
+    if native is fallback:  # no kernel, and perhaps a jaxpr whose types must stay
+        return fallback(*operands)
     operands = vary_like(operands, operands)
 
     def varying(fn: Callable[..., Any]) -> Callable[..., Any]:

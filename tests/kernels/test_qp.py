@@ -76,3 +76,26 @@ def test_the_handler_itself_refuses_shapes_that_disagree():
     impl = _kernels.choose_implementation("native")
     with pytest.raises(jax.errors.JaxRuntimeError, match="do not agree"):
         jax.block_until_ready(solve_linearized((P, A, G), *vectors, impl))
+
+
+@pytest.mark.usefixtures("x64")
+def test_low_rank_and_fully_degenerate_problems_are_solved():
+    rng, labels, t = np.random.default_rng(0), np.repeat([1.0, -1], 18), np.arange(36)
+    points = (rng.normal(size=(200, 36, 4)) + 5) * 10 ** rng.uniform(
+        -1, 1.5, (200, 1, 4)
+    )
+    signed = points * labels[:, None]
+    dual = {"q": -np.ones(36), "A": labels[None], "b": 0.0, "lb": 0.0, "ub": 80.0}
+    found = jax.vmap(lambda P: qp.solve_qp(P, **dual))(signed @ signed.mT).check()
+    weights = np.einsum("bij,bi->bj", signed, found.x)
+    margins = np.einsum("bij,bj->bi", signed, weights) + labels * found.y
+    primal = (weights**2).sum(1) / 2 + 80 * np.maximum(1 - margins, 0).sum(1)
+    np.testing.assert_allclose(-found.value, primal, 1e-5)
+
+    # An exact blur of sparse spikes: every multiplier is 0, and P is singular.
+    blurs = np.exp(-((t[:, None] - t) ** 2) / rng.uniform(2, 30, (200, 1, 1)))
+    spikes = rng.random((200, 36)) * (rng.random((200, 36)) < 0.15)
+    P = blurs.mT @ blurs
+    q = -np.einsum("bij,bj->bi", P, spikes)
+    found = jax.vmap(lambda P, q: qp.solve_qp(P, q, lb=0.0))(P, q).check()
+    np.testing.assert_allclose(found.value, (q * spikes).sum(1) / 2, 1e-9)
