@@ -6,7 +6,7 @@ body. Elsewhere they are `lax`'s own.
 """
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +22,11 @@ Result = TypeVar("Result")
 # The first values of a carry's flags and counters.
 FALSE: Any = np.False_
 ZERO: Any = np.int32(0)
+
+
+class _Counted(NamedTuple):
+    carry: Any
+    steps: Array
 
 
 def _traced_once(fn: Callable[..., Any], *operands: Any) -> tuple[Any, list[Any]]:
@@ -40,10 +45,10 @@ def while_loop(
     """As `lax.while_loop`. With `max_steps` it counts the steps, and stops there."""
     if max_steps is not None:
         return while_loop(
-            lambda carry: cond_fn(carry[0]) & (carry[1] < max_steps),
-            lambda carry: (body_fn(carry[0]), carry[1] + 1),
-            (first, jnp.int32(0)),
-        )[0]
+            lambda x: cond_fn(x.carry) & (x.steps < max_steps),
+            lambda x: _Counted(body_fn(x.carry), x.steps + 1),
+            _Counted(first, jnp.int32(0)),
+        ).carry
     if not in_shard_map():
         return lax.while_loop(cond_fn, body_fn, first)
     first = vary_like(first, first, cond_fn(first))

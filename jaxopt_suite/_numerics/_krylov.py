@@ -154,6 +154,12 @@ def conjugate_residuals(
     return while_loop(unfinished, advance, state).solution / scale
 
 
+class _Power(NamedTuple):
+    vector: Array
+    value: Array
+    rising: Array
+
+
 def largest_eigenvalue(
     matvec_fn: Callable[[Array], Array],
     guess: Array,
@@ -169,19 +175,17 @@ def largest_eigenvalue(
     mixed = irregular(guess)
     vector = ratio(guess, safe_norm(guess)) + 0.1 * ratio(mixed, safe_norm(mixed))
 
-    def step(carry: tuple[Array, ...]) -> tuple[Array, ...]:
-        product = matvec_fn(carry[0])
+    def step(last: _Power) -> _Power:
+        product = matvec_fn(last.vector)
         value = safe_norm(product)
-        return ratio(product, value), value, carry[1], carry[3] + 1
+        rising = value > (1 + rtol) * last.value
+        return _Power(ratio(product, value), value, rising)
 
-    def rising(carry: tuple[Array, ...]) -> Array:
-        _, value, previous, steps = carry
-        return (steps == 0) | (value > (1 + rtol) * previous) & (steps < max_steps)
-
-    zero = jnp.zeros((), guess.dtype)
-    carry = ratio(vector, safe_norm(vector)), zero, zero, jnp.int32(0)
-    vector, value, *_ = while_loop(rising, step, carry)
-    return value, vector
+    first = _Power(
+        ratio(vector, safe_norm(vector)), jnp.zeros((), guess.dtype), jnp.array(True)
+    )
+    last = while_loop(lambda x: x.rising, step, first, max_steps=max_steps)
+    return last.value, last.vector
 
 
 def lanczos_vector(

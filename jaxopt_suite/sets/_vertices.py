@@ -8,8 +8,8 @@ from jax import Array, lax
 from jaxopt_suite._numerics import maximum
 
 
-def _shares(x: Array) -> tuple[Array, Array]:
-    """Returns the magnitudes as shares of the largest, and the largest."""
+def _relative(x: Array) -> tuple[Array, Array]:
+    """Returns the magnitudes over the largest, and the largest."""
     peak = lax.stop_gradient(abs(x).max())
     return abs(x) / jnp.where(peak == 0, 1, peak), peak
 
@@ -22,8 +22,8 @@ def p_norm(x: Array, p: float) -> Array:
     """Returns the p-norm, without overflow."""
     if p == math.inf:
         return maximum(abs(x))
-    shares, peak = _shares(x)
-    return peak * _power(_power(shares, p).sum(), 1 / p)
+    ratios, peak = _relative(x)
+    return peak * _power(_power(ratios, p).sum(), 1 / p)
 
 
 def of_simplex(c: Array, radius: Array) -> Array:
@@ -33,14 +33,14 @@ def of_simplex(c: Array, radius: Array) -> Array:
 
 def of_ball(c: Array, radius: Array, p: float) -> Array:
     """The point of a p-norm ball around 0 at which Hoelder's inequality is tight."""
-    reach = jnp.where(c == 0, 0, -jnp.sign(c) * radius)
+    corner = jnp.where(c == 0, 0, -jnp.sign(c) * radius)
     if p == 1:
-        return jnp.where(jnp.arange(len(c)) == jnp.argmax(abs(c)), reach, 0)
+        return jnp.where(jnp.arange(len(c)) == jnp.argmax(abs(c)), corner, 0)
     if p == math.inf:
-        return reach
-    sizes = _power(_shares(c)[0], 1 / (p - 1))
+        return corner
+    sizes = _power(_relative(c)[0], 1 / (p - 1))
     length = p_norm(sizes, p)
-    return reach * sizes / jnp.where(length == 0, 1, length)
+    return corner * sizes / jnp.where(length == 0, 1, length)
 
 
 def of_interval(c: Array, lower: Array | None, upper: Array | None) -> Array:

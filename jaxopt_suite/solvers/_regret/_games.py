@@ -66,7 +66,7 @@ def solve_potential_game(
         x0: The first strategies, one vector for each player. None is uniform play.
         alternating: Whether players move in turn, or all at once.
         plus: Whether negative regrets are forgotten (RM+).
-        discount: The share of the regrets that is dropped in each round.
+        discount: The fraction of the regrets that is dropped in each round.
         lazy_gap: A player who can gain less than this does not move.
         rtol: The tolerance on the sum of what the players could gain by deviating,
             relative to the scale in `minimize_on_simplices`. None is the root of the

@@ -41,11 +41,12 @@ def best_rounding(
         best, index = carry
         return better(best, subset(rows, masks[index])), index + 1
 
-    return while_loop(
-        lambda carry: (carry[1] < count) & (carry[0].value < enough),
-        compare,
-        (subset(rows, masks[0]), jnp.int32(1)),
-    )[0]
+    def goes_on(carry: tuple[Subset, Array]) -> Array:
+        best, index = carry
+        return (index < count) & (best.value < enough)
+
+    best, _ = while_loop(goes_on, compare, (subset(rows, masks[0]), jnp.int32(1)))
+    return best
 
 
 def _affordable(budget: Budget, mask: Array) -> Array:
@@ -60,22 +61,28 @@ def best_single(rows: Rows, budget: Budget) -> Subset:
     return subset(rows, fits & (jnp.arange(rows.size) == jnp.argmax(gains)))
 
 
+class _Greedy(NamedTuple):
+    mask: Array
+    loads: Array
+    choice: Array  # the next to add
+    useful: Array
+
+
 def greedy(rows: Rows, budget: Budget, start: Subset, active: Array) -> Subset:
     """Adds the choice with the most gain per cost, while one fits and gains."""
 
-    def best(mask: Array, loads: Array) -> tuple[Array, Array]:
+    def with_best(mask: Array, loads: Array) -> _Greedy:
         gains = rows.gains(loads)
         useful = _affordable(budget, mask) & (gains > 0)
         choice = jnp.argmax(jnp.where(useful, gains / budget.prices, -1))
-        return choice, useful[choice]
+        return _Greedy(mask, loads, choice, useful[choice])
 
-    def add(carry: tuple[Array, ...]) -> tuple[Array, ...]:
-        mask, loads, choice, _ = carry
-        mask, loads = mask.at[choice].set(True), rows.with_choice(loads, choice)
-        return mask, loads, *best(mask, loads)
+    def add(last: _Greedy) -> _Greedy:
+        mask = last.mask.at[last.choice].set(True)
+        return with_best(mask, rows.with_choice(last.loads, last.choice))
 
-    carry = start.mask, start.loads, *best(start.mask, start.loads)
-    return subset(rows, while_loop(lambda c: c[3] & active, add, carry)[0])
+    first = with_best(start.mask, start.loads)
+    return subset(rows, while_loop(lambda x: x.useful & active, add, first).mask)
 
 
 class _Search(NamedTuple):
