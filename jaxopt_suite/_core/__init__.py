@@ -27,7 +27,7 @@ from jaxopt_suite._core._flow import (
 )
 from jaxopt_suite._core._implicit import closure_jvp, envelope, implicit_root
 from jaxopt_suite._core._linear import linear_solve
-from jaxopt_suite._core._loop import RUNNING, Report, first_status, iterate
+from jaxopt_suite._core._loop import RUNNING, Report, first_status
 from jaxopt_suite._core._manifold import Manifold
 from jaxopt_suite._core._method import Method, Optimality, with_derivative_of
 from jaxopt_suite._core._problem import Objective, Problem
@@ -74,7 +74,6 @@ __all__ = [
     "import_extra",
     "is_among",
     "is_valid",
-    "iterate",
     "jvp",
     "keep_rule",
     "lapack",

@@ -244,15 +244,6 @@ def flag(name: str, value: Any) -> bool:
     return bool(value)
 
 
-def loop_options(max_steps: Any, history: Any, progress: Any) -> dict[str, Any]:
-    """Accepts the static settings that every solver hands to `iterate`."""
-    return {
-        "max_steps": count("max_steps", max_steps),
-        "history": flag("history", history),
-        "progress": flag("progress", progress),
-    }
-
-
 def choice(name: str, value: Any, options: tuple[str, ...]) -> None:
     """Accepts one of some strings."""
     if not isinstance(value, str) or value not in options:

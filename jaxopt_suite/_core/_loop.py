@@ -66,8 +66,6 @@ def _judge(report: Report) -> tuple[Array, Array]:
     leaves = jax.tree.leaves((report.x, report.value, report.residual))
     finite = functools.reduce(jnp.logical_and, (jnp.isfinite(x).all() for x in leaves))
     solved = report.converged is not None and report.converged
-    if jnp.result_type(solved) != jnp.bool_:  # PORTING: an old caller's tolerance
-        solved = report.residual <= solved
     own = jnp.asarray(report.status, jnp.int32)
     status = first_status(
         # A short step at a solution is no stall; any other reason of the solver's own

@@ -47,8 +47,12 @@ def solve(
     if init is not None:
         kind = method.resumes
         checks.instance("init", init, kind, f"an earlier {kind.__name__}")
-    options = checks.loop_options(max_steps, history, progress)
-    options["check_every"] = checks.count("check_every", check_every, 1)
+    options = {
+        "max_steps": checks.count("max_steps", max_steps),
+        "history": checks.flag("history", history),
+        "progress": checks.flag("progress", progress),
+        "check_every": checks.count("check_every", check_every, 1),
+    }
     method = settings.in_dtype(method, problem.dtype)
     return _solve(method, problem, init, stride=stride, **options)
 

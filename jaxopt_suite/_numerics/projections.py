@@ -7,7 +7,7 @@ tie: symmetric, with eigenvalues in [0, 1]. The projection layer relies on that.
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxopt_suite._core import while_loop
+from jaxopt_suite._core import do_while
 from jaxopt_suite._numerics.host_linalg import norm
 
 
@@ -29,14 +29,11 @@ def onto_simplex(x: Array, radius: Array) -> Array:
 
     values, total = lax.stop_gradient((x, radius))
 
-    def drop(state: tuple[Array, Array]) -> tuple[Array, Array]:
-        before, _ = state
+    def drop(before: Array) -> tuple[Array, Array]:
         kept = before & (values >= threshold(values, total, before))
         return kept, (kept != before).any()
 
-    kept, _ = while_loop(
-        lambda state: state[1], drop, (values >= -total, jnp.array(True))
-    )
+    kept = do_while(drop, values >= -total)
     return jnp.where(kept, x - threshold(x, radius, kept), 0)
 
 

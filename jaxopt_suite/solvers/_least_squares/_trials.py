@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from jaxopt_suite._core import lapack, only_if, while_loop
+from jaxopt_suite._core import do_while, lapack, only_if
 from jaxopt_suite._numerics import (
     GaussNewton,
     cholesky,
@@ -164,8 +164,7 @@ def with_corrections(
     units, size = ratio(moving, point.column_norms), safe_norm(point.residuals)
     due &= trial.actual < _GOOD_RHO * trial.predicted + trial.noise
 
-    def accelerate(carry: tuple[Trial, Array]) -> tuple[Trial, Array]:
-        last, _ = carry
+    def accelerate(last: Trial) -> tuple[Trial, Array]:
         correction = cholesky_solve(factor, matmul(columns, last.deviation))
         new = evaluate(fit, point, trial.x - units * correction)
         new = new._replace(predicted=trial.predicted)
@@ -175,12 +174,7 @@ def with_corrections(
         return optax.tree.where(better, new, last), again
 
     def corrected() -> Trial:
-        best, _ = while_loop(
-            lambda carry: carry[1],
-            accelerate,
-            (trial, due),
-            max_steps=_MOST_CORRECTIONS,
-        )
+        best = do_while(accelerate, trial, due=due, max_steps=_MOST_CORRECTIONS)
         if len(d) > _MOST_FOR_NEWTON:
             return best
         second = unit_images(fit.second_order(point), point.x)
