@@ -14,17 +14,12 @@ from jaxopt_suite._numerics import (
     lanczos_vector,
     matmul,
     maximum,
-    safe_norm,
     singular_values,
+    unit,
 )
 from jaxopt_suite.sets import _fields
 from jaxopt_suite.sets._base import excess
 from jaxopt_suite.sets._oracle import OracleSet
-
-
-def _unit(x: Array) -> Array:
-    length = safe_norm(x)
-    return x / jnp.where(length == 0, 1, length)
 
 
 def _fixed(x: Array) -> Array:
@@ -71,7 +66,7 @@ class BirkhoffPolytope(_SquareSet):
     """
 
     def _vertex(self, c: Array) -> Array:
-        columns = assignment(_unit(lax.stop_gradient(c)))
+        columns = assignment(unit(lax.stop_gradient(c), None))
         return (columns[:, None] == jnp.arange(len(c))).astype(c.dtype)
 
     def _violation(self, x: Array) -> Array:
@@ -122,14 +117,14 @@ class NuclearBall(OracleSet):
     def _vertex(self, c: Array) -> Array:
         if c.shape[0] < c.shape[1]:
             return self._vertex(c.T).T
-        c = _unit(_fixed(c))
+        c = unit(_fixed(c), None)
         if self.lanczos_steps is None:
             right = eigh(matmul(c.T, c))[1][:, 0]
         else:
             right = lanczos_vector(
                 lambda v: matmul(matmul(c, v), c), c[0], self.lanczos_steps
             )
-        return -self.radius * jnp.outer(_unit(matmul(c, right)), right)
+        return -self.radius * jnp.outer(unit(matmul(c, right), None), right)
 
     def _violation(self, x: Array) -> Array:
         return excess(singular_values(_fixed(x)).sum()[None], None, self.radius)
@@ -167,7 +162,7 @@ class Spectraplex(_SquareSet):
         return type(self)(self.radius)
 
     def _vertex(self, c: Array) -> Array:
-        gain = -_unit(_fixed(c + c.T))
+        gain = -unit(_fixed(c + c.T), None)
         if self.lanczos_steps is None:
             vector = eigh(gain)[1][:, 0]
         else:
@@ -206,7 +201,7 @@ class Fantope(_SquareSet):
         return self.k
 
     def _vertex(self, c: Array) -> Array:
-        vectors = eigh(-_unit(_fixed(c + c.T)))[1][:, : self.k]
+        vectors = eigh(-unit(_fixed(c + c.T), None))[1][:, : self.k]
         return matmul(vectors, vectors.T)
 
     def _violation(self, x: Array) -> Array:

@@ -9,10 +9,10 @@ from jaxopt_suite._core import (
     RUNNING,
     Report,
     first_status,
-    iterate,
     repeat,
     while_loop,
 )
+from jaxopt_suite._core._loop import iterate
 from tests.support import two_devices
 
 

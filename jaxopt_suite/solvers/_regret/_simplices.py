@@ -114,7 +114,7 @@ def minimize_on_simplices(
         plus: Whether negative regrets are forgotten (RM+). Plain regret matching can
             take exponentially long.
         predictive: Whether to play as if the last round were to come again.
-        discount: The fraction of the regrets that is dropped in each round. It speeds up
+        discount: The fraction of the regrets that each round drops. It speeds up
             multilinear problems, and can keep others from converging.
         initial_regret: Starts the regrets at this multiple of `x0`, in the units of f.
             With 0, the first step forgets the start.
