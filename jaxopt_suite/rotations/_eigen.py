@@ -4,7 +4,6 @@ Under `vmap` this runs on vectors of problems, where LAPACK would take them one 
 """
 
 import functools
-import itertools
 from typing import Any, NamedTuple
 
 import jax
@@ -15,7 +14,7 @@ from jaxopt_suite._core import fori_loop, keep_rule
 from jaxopt_suite.rotations._vectors import leading_column, product
 
 _Entries = dict[tuple[int, int], Array]
-_PAIRS = list(itertools.product(range(4), repeat=2))
+_PAIRS = [(i, j) for i in range(4) for j in range(4)]
 
 
 class Lowest(NamedTuple):
