@@ -4,7 +4,7 @@
 
 A regularized neighbour is factored, and iterative refinement undoes the regularization.
 So dependent rows and a singular P are fine: what the system leaves open stays near the
-start. A row of infinite delta keeps its y.
+start. A row whose dual regularization delta is infinite keeps its y.
 """
 
 from typing import Any, NamedTuple

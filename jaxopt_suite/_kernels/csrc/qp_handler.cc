@@ -8,7 +8,7 @@
 namespace jaxopt_suite::qp {
 namespace {
 
-// A buffer whose leading axis is the batch, or 1 if all problems fraction it.
+// A buffer whose leading axis is the batch, or 1 if all problems share it.
 struct Batched {
   template <class T>
   T* at(int64_t problem) const {

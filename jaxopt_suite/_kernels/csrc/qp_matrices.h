@@ -89,7 +89,7 @@ class Matrices {
     for (int64_t j = 0; j < n; ++j) of_p_[j] = inverse_or_one(std::sqrt(P.row(j)[j]));
     zero(norms_, n);
     P.add_magnitudes(of_p_, nullptr, norms_, nullptr);
-    // The least fraction of its diagonal that makes P definite, up to what Gershgorin's theorem allows.
+    // The least fraction of its diagonal that makes P definite, up to Gershgorin's bound.
     for (double fraction = constants.rounding / 2;; fraction *= 4) {
       bool most = true;
       system_.assemble(1, nullptr);
@@ -180,7 +180,7 @@ class Matrices {
   bool triangular = false;  // whether P was given with entries on one side of its diagonal only
 
  private:
-  double lost_ = constants.rounding;  // the fraction of its diagonal that makes P safely semidefinite
+  double lost_ = constants.rounding;  // the fraction of its diagonal that makes P semidefinite
   System system_;
   double *of_p_, *norms_;
 };

@@ -1,4 +1,4 @@
-// One solve: the checks, the fallback and the search for a penalty. The counterpart of qp/_jax_solver.py.
+// One solve: the checks, the methods and the search for a penalty, as in qp/_jax_solver.py.
 #pragma once
 
 #include "qp_active_set.h"
