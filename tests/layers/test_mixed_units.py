@@ -54,3 +54,14 @@ def test_a_float32_cone_in_mixed_units_has_its_jacobian():
     found = jax.jit(jax.jacrev(layer))(np.float32(x + multiplier * normal))
     error = (found - np.linalg.inv(kkt)[:4, :4]) * units / units[:, None]
     np.testing.assert_allclose(error, 0, atol=1e-3)
+
+
+def test_a_large_row_of_a_cone_does_not_excuse_a_small_one():
+    layer = layers.ProjectionLayer(sets.SecondOrderCone(np.zeros((2, 3)), c=1.0))
+    k, t = (x.ravel() for x in np.meshgrid(10.0 ** np.arange(6), 10.0 ** np.arange(4)))
+    F = np.float32([[[x, -x, 0], [0, 0, 1]] for x in k])
+    raw = np.float32([[x, x, 3] for x in t])
+    found = jax.vmap(layer.solve)(raw, {0: {"F": F}})
+    assert found.success[k <= 1e3].all()
+    assert Status.INFEASIBLE not in found.status
+    np.testing.assert_allclose(found.x[found.success, 2], 1, rtol=1e-3)

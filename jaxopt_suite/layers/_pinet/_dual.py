@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array
 
 from jaxopt_suite._numerics import projections
-from jaxopt_suite._numerics.host_linalg import apply, dot, largest
+from jaxopt_suite._numerics.host_linalg import apply, dot, inverse_or_one, largest, norm
 from jaxopt_suite.layers._pinet._factors import Factors
 from jaxopt_suite.sets import ConvexSet, Rows
 from jaxopt_suite.sets._internal import Kind, checked_rows, is_empty, kind_of
@@ -57,6 +57,18 @@ class Piece(eqx.Module):
             return abs(x)
         group = self.within.group
         return jnp.repeat(largest(x.reshape(-1, group), -1), group)
+
+    def propagated(self, errors: Array, normal: Array) -> Array:
+        """Adds to each row's error what the others' cause along the set's normal.
+
+        The largest of a cone's errors would let a large row excuse a small one.
+        """
+        if self.linear:
+            return errors
+        own, u = (x.reshape(-1, self.within.group) for x in (errors, abs(normal)))
+        u *= inverse_or_one(norm(u))[:, None]
+        total = own + 2 * u * (u * own).sum(1, keepdims=True)
+        return jnp.minimum(total.reshape(-1), self.largest_of_group(errors))
 
 
 def by_piece(fn: Callable[..., Array], pieces: Sequence[Piece], *rows: Array) -> Array:

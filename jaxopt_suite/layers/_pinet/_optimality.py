@@ -126,25 +126,35 @@ class Problem(NamedTuple):
             inherited = apply(abs(self.factors.coupling), equality_limit)
             fixed = self._pad(self.factors.fixed)
             limit += jnp.where(fixed, inherited + self.dependence * terms, 0)
-        noise, limit = (
-            by_piece(Piece.largest_of_group, self.pieces, x) for x in (noise, limit)
-        )
 
-        def mismatch(piece: Piece, z: Array, mu: Array) -> Array:
+        def shifted(piece: Piece, z: Array, mu: Array) -> Array:
             if not piece.linear:
                 # Only the direction of mu matters, and a long one would swamp z.
                 most = _FARTHEST * jnp.maximum(piece.largest_of_group(z), bound)
                 mu *= jnp.minimum(1, most * inverse_or_one(piece.largest_of_group(mu)))
-            return abs(z - piece.clip(z + mu))
+            return z + mu
 
         z = apply(self.C, y) + self.offset
-        errors = by_piece(mismatch, self.pieces, z, mu)
+        w = by_piece(shifted, self.pieces, z, mu)
+        nearest = by_piece(Piece.clip, self.pieces, w)
+        errors, feasible = abs(z - nearest), True
+        if not all(piece.linear for piece in self.pieces):
+            # Where a row's tolerance is as wide as the set, its normal tells nothing.
+            moved = z - jnp.sign(z - nearest) * jnp.minimum(limit, abs(z))
+            outside = abs(moved - by_piece(Piece.clip, self.pieces, moved))
+            feasible = (outside <= limit).all()
+        noise, limit = (
+            by_piece(Piece.propagated, self.pieces, x, w - nearest)
+            for x in (noise, limit)
+        )
         primal_residual = abs(apply(self.A, y) - self.b)
         return Verdict(
             z,
             noise,
             limit,
-            (errors <= limit).all() & (primal_residual <= equality_limit).all(),
+            feasible
+            & (errors <= limit).all()
+            & (primal_residual <= equality_limit).all(),
             jnp.maximum(largest(errors), largest(primal_residual)),
             jnp.maximum(_ratio(errors, limit), _ratio(primal_residual, equality_limit)),
         )
