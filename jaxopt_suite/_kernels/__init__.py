@@ -29,10 +29,6 @@ from jaxopt_suite._kernels._split_plan import (
 )
 from jaxopt_suite._kernels._varying import in_shard_map, vary_like
 
-# The names that dp, manifolds and transport import.
-Engine = Implementation
-choose_engine = choose_implementation
-
 __all__ = [
     "ANY_OPTION",
     "NO_VISIT",
@@ -40,12 +36,10 @@ __all__ = [
     "ROUTE_START",
     "Backend",
     "Customer",
-    "Engine",
     "Implementation",
     "QPMethod",
     "SplitPlan",
     "batch_size",
-    "choose_engine",
     "choose_implementation",
     "describe",
     "digits",

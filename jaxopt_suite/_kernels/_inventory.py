@@ -61,7 +61,7 @@ def solve_inventory(
     *,
     track: bool,
     levels: int | None,
-    engine: Implementation,
+    impl: Implementation,
 ) -> tuple[Float[Array, ""], Int[Array, " days_or_0"]]:
     """Plans one scenario's deliveries; `vmap` makes one call. Not differentiable.
 
@@ -72,7 +72,7 @@ def solve_inventory(
         slacks: Not negative where there is an option, or else the cost is NaN.
         track: Whether to trace the plan back.
         levels: The size of the stock grid, which only the fallback has, or None.
-        engine: The implementation.
+        impl: The implementation.
 
     Returns:
         The least cost and, if asked for, each day's option. That is `NO_VISIT` on the
@@ -80,8 +80,8 @@ def solve_inventory(
     """
     fallback = functools.partial(_fallback, track=track, levels=levels)
     return run_batched(
-        engine,
-        functools.partial(_native, track=track, engine=engine),
+        impl,
+        functools.partial(_native, track=track, impl=impl),
         functools.partial(fallback, parallel=False),
         jnp.stack(customer),
         demands,
@@ -91,7 +91,7 @@ def solve_inventory(
     )
 
 
-def _native(*operands: Array, track: bool, engine: Implementation) -> tuple[Array, ...]:
+def _native(*operands: Array, track: bool, impl: Implementation) -> tuple[Array, ...]:
     _, _, detours, _ = operands
     size, (_, days, options) = batch_size(operands), detours.shape
     results = (
@@ -99,9 +99,7 @@ def _native(*operands: Array, track: bool, engine: Implementation) -> tuple[Arra
         jax.ShapeDtypeStruct((size, days if track else 0), jnp.int32),
     )
     entries = len(Customer._fields) + days + 2 * days * options + 4 * (days + 1)
-    return native_call(
-        "inventory", results, operands, engine, Scratch(1, size, entries)
-    )
+    return native_call("inventory", results, operands, impl, Scratch(1, size, entries))
 
 
 class _Day(NamedTuple):

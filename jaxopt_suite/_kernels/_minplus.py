@@ -19,30 +19,30 @@ def minplus(
     a: Float[Array, "k n"],
     *,
     argmin: bool,
-    engine: Implementation,
+    impl: Implementation,
 ) -> tuple[Float[Array, "rows n"], Int[Array, "rows n_or_0"]]:
     """Returns `min_i x[r, i] + a[i, j]` and, if asked for, the lowest such i.
 
     A NaN or -inf makes its row or column NaN. The argmin is -1 where the minimum is
     not finite. Not differentiable.
     """
-    native = functools.partial(_native, argmin=argmin, engine=engine)
+    native = functools.partial(_native, argmin=argmin, impl=impl)
     fallback, parallel = (
         functools.partial(_fallback, argmin=argmin, parallel=parallel)
         for parallel in (False, True)
     )
-    return run_on_rows(engine, native, fallback, parallel, a, x)
+    return run_on_rows(impl, native, fallback, parallel, a, x)
 
 
 def _native(
-    a: Array, x: Array, *, argmin: bool, engine: Implementation
+    a: Array, x: Array, *, argmin: bool, impl: Implementation
 ) -> tuple[Array, ...]:
     leading, n = (len(a), x.shape[1]), a.shape[2]
     results = (
         jax.ShapeDtypeStruct((*leading, n), a.dtype),
         jax.ShapeDtypeStruct((*leading, n if argmin else 0), jnp.int32),
     )
-    return native_call("minplus", results, (a, x), engine)
+    return native_call("minplus", results, (a, x), impl)
 
 
 def _fallback(

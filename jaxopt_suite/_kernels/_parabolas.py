@@ -14,7 +14,7 @@ from jaxopt_suite._kernels._varying import vary_like
 
 
 def lower_envelope(
-    values: Array, labels: Array, curvature: Array, axis: int, engine: Implementation
+    values: Array, labels: Array, curvature: Array, axis: int, impl: Implementation
 ) -> tuple[Array, Array]:
     """Returns `min_j curvature * (i - j)^2 + values[j]`, and the label at that j.
 
@@ -24,9 +24,9 @@ def lower_envelope(
     """
     shape = values.shape
     lines = math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
-    native = functools.partial(_native, engine=engine)
+    native = functools.partial(_native, impl=impl)
     values, labels = run_batched(
-        engine,
+        impl,
         native,
         _fallback,
         values.reshape(lines),
@@ -36,10 +36,10 @@ def lower_envelope(
     return values.reshape(shape), labels.reshape(shape)
 
 
-def _native(*operands: Array, engine: Implementation) -> tuple[Array, ...]:
+def _native(*operands: Array, impl: Implementation) -> tuple[Array, ...]:
     shape = batch_size(operands), *operands[0].shape[1:]
     results = [jax.ShapeDtypeStruct(shape, x.dtype) for x in operands[:2]]
-    return native_call("parabolas", results, operands, engine)
+    return native_call("parabolas", results, operands, impl)
 
 
 def _fallback(values: Array, labels: Array, curvature: Array) -> tuple[Array, Array]:

@@ -24,7 +24,7 @@ def simplex_thresholds(
     w: Array,
     totals: Array,
     guesses: Array,
-    engine: Implementation,
+    impl: Implementation,
 ) -> _Found:
     """Finds the nearest rows to `z - w` with given totals, by Newton's method.
 
@@ -37,20 +37,20 @@ def simplex_thresholds(
     """
     floors = z[:0] if free is None else jnp.where(free, -jnp.inf, 0).astype(z.dtype)
     return run_batched(
-        engine,
-        functools.partial(_native, engine=engine),
+        impl,
+        functools.partial(_native, impl=impl),
         functools.partial(map_batch, _in_blocks),
         *(z, floors, w, totals, guesses),
         parallel=functools.partial(map_batch, _whole),
     )
 
 
-def _native(*operands: Array, engine: Implementation) -> _Found:
+def _native(*operands: Array, impl: Implementation) -> _Found:
     batch, (_, n, c) = batch_size(operands), operands[0].shape
     blocks = -(-n // max(_TASK // c, 256))
     shapes = (batch, n), (batch, n), (batch, blocks, c)
     results = [jax.ShapeDtypeStruct(shape, operands[0].dtype) for shape in shapes]
-    peaks, thresholds, sums = native_call("simplices", results, operands, engine)
+    peaks, thresholds, sums = native_call("simplices", results, operands, impl)
     return peaks, thresholds, sums.sum(1)
 
 

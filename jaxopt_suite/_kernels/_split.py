@@ -52,7 +52,7 @@ def solve_split(
     hard: bool,
     max_vehicles: int | None,
     marks: bool,
-    engine: Implementation,
+    impl: Implementation,
 ) -> tuple[Float[Array, " scenarios"], UInt8[Array, "scenarios n_or_0"]]:
     """Splits one tour under each scenario. Not differentiable.
 
@@ -62,14 +62,14 @@ def solve_split(
         hard: Whether `plan.penalty` is known to be +inf, which saves the fallback work.
         max_vehicles: At most n, or None.
         marks: Whether to trace the routes back.
-        engine: The implementation.
+        impl: The implementation.
 
     Returns:
         The costs and, if asked for, `ROUTE_START | OVERLOADED` bits for each position
         of the tour, all zero where the cost is not finite.
     """
     native = functools.partial(
-        _native, max_vehicles=max_vehicles, marks=marks, engine=engine
+        _native, max_vehicles=max_vehicles, marks=marks, impl=impl
     )
     fallback = functools.partial(
         _fallback, hard=hard, max_vehicles=max_vehicles, marks=marks
@@ -79,7 +79,7 @@ def solve_split(
         solve = functools.partial(fallback, side_by_side=len(plans.tour))
         return all_problems(solve)(plans, demands)
 
-    return run_on_rows(engine, native, each_problem(fallback), parallel, plan, demands)
+    return run_on_rows(impl, native, each_problem(fallback), parallel, plan, demands)
 
 
 def _native(
@@ -88,7 +88,7 @@ def _native(
     *,
     max_vehicles: int | None,
     marks: bool,
-    engine: Implementation,
+    impl: Implementation,
 ) -> tuple[Array, ...]:
     (tours, n), scenarios = plans.tour.shape, demands.shape[1]
     results = (
@@ -99,7 +99,7 @@ def _native(
     scratch = Scratch(tours, scenarios, entries=(n + 1) * arrays)
     limit = np.int64(max_vehicles or 0)
     return native_call(
-        "split", results, (*plans, demands), engine, scratch, max_vehicles=limit
+        "split", results, (*plans, demands), impl, scratch, max_vehicles=limit
     )
 
 

@@ -19,8 +19,8 @@ from jaxopt_suite._kernels import (
     NO_VISIT,
     Backend,
     Customer,
-    Engine,
-    choose_engine,
+    Implementation,
+    choose_implementation,
     solve_inventory,
 )
 from jaxopt_suite.dp._method import broadcast_map
@@ -104,7 +104,7 @@ def _where_solved(cost: Array, tree: Any) -> Any:
 class Reinserter:
     """The dynamic program with its static settings, on floats of one dtype."""
 
-    engine: Engine
+    impl: Implementation
     levels: int | None = None
 
     def solve(
@@ -147,7 +147,7 @@ def _run_kernel(
     solver: Reinserter, track: bool, customer: Customer, scenario: Scenario
 ) -> tuple[Array, Array]:
     return solve_inventory(
-        customer, *scenario, track=track, levels=solver.levels, engine=solver.engine
+        customer, *scenario, track=track, levels=solver.levels, impl=solver.impl
     )
 
 
@@ -271,7 +271,7 @@ def inventory_reinsertion(
     if method == "grid":
         levels = _grid_levels(top, backend)
         backend = "jax" if backend == "auto" else backend
-    solver = Reinserter(choose_engine(backend, has_cuda=True), levels)
+    solver = Reinserter(choose_implementation(backend, has_cuda=True), levels)
     plan = checks.flag("return_plan", return_plan)
     return _reinsert(settings, scenario, solver, shared, axis_name, plan, rounded)
 

@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int, PyTree
 
 from jaxopt_suite._core import checkpoint, checks
-from jaxopt_suite._kernels import Backend, Engine, choose_engine
+from jaxopt_suite._kernels import Backend, Implementation, choose_implementation
 from jaxopt_suite.dp._method import Stage, TransitionTable, broadcast_map, shortest_path
 
 # Arcs that exist at one time where a function makes them: about a core's cache, and
@@ -117,7 +117,7 @@ def layered_dp(
         raise ValueError(f"initial must hold a state, got shape {initial.shape}.")
     options = (
         checks.flag("return_path", return_path),
-        choose_engine(backend, has_cuda=True),
+        choose_implementation(backend, has_cuda=True),
     )
 
     if callable(transitions):
@@ -167,7 +167,7 @@ def _solve_stored(
     terminal: Array,
     stages: Stage | list[Stage],
     track: bool,
-    engine: Engine,
+    impl: Implementation,
 ) -> LayeredResult:
     if not isinstance(stages, Stage):
         dtype = checks.float_dtype(initial, terminal, *(stage.cost for stage in stages))
@@ -197,7 +197,7 @@ def _solve_stored(
             own,
             num_actions=None if stages.next_state is None else width,
             track=track,
-            engine=engine,
+            impl=impl,
         )
         return LayeredResult(*found)
 
@@ -228,7 +228,7 @@ def _solve_generated(
     num_stages: int,
     scenarios: Any,
     track: bool,
-    engine: Engine,
+    impl: Implementation,
 ) -> LayeredResult:
     one = jax.tree.map(lambda x: jnp.zeros_like(x, shape=x.shape[1:]), scenarios)
     sample = eqx.filter_eval_shape(stage_fn, one, jnp.int32(0))
@@ -243,7 +243,7 @@ def _solve_generated(
             jnp.arange(num_stages, dtype=jnp.int32),
             num_actions=None if sample.next_state is None else shape[-1],
             track=track,
-            engine=engine,
+            impl=impl,
         )
         return LayeredResult(*found)
 

@@ -23,7 +23,12 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int
 
 from jaxopt_suite._core import checkpoint, checks, keep_rule, scan
-from jaxopt_suite._kernels import Backend, Engine, choose_engine, minplus
+from jaxopt_suite._kernels import (
+    Backend,
+    Implementation,
+    choose_implementation,
+    minplus,
+)
 
 
 class Stage(NamedTuple):
@@ -35,14 +40,14 @@ class Stage(NamedTuple):
 
 
 def _relax(
-    value: Array, stage: Stage, track: bool, engine: Engine
+    value: Array, stage: Stage, track: bool, impl: Implementation
 ) -> tuple[Array, Array]:
     """Returns the next layer's values, and the arc that gave each of them."""
     cost = stage.cost.astype(value.dtype)
     if stage.mask is not None:
         cost = jnp.where(stage.mask, cost, jnp.inf)
     if stage.next_state is None:
-        return _vector_product(value, cost, track=track, engine=engine)
+        return _vector_product(value, cost, track=track, impl=impl)
 
     states = len(value)
     total = value[:, None] + cost
@@ -70,7 +75,7 @@ def shortest_path(
     *,
     num_actions: int | None,
     track: bool,
-    engine: Engine,
+    impl: Implementation,
 ) -> tuple[Array, Array | None, Array | None]:
     """Solves one scenario, whose stages are `stage_fn` of each entry of `inputs`.
 
@@ -80,7 +85,7 @@ def shortest_path(
 
     @checkpoint
     def forward(value: Array, entry: Any) -> tuple[Array, Array | None]:
-        value, arc = _relax(value, stage_fn(entry), track, engine)
+        value, arc = _relax(value, stage_fn(entry), track, impl)
         return value, arc if track else None
 
     value, arcs = initial, jnp.zeros((0, len(initial)), jnp.int32)
@@ -213,38 +218,40 @@ def minplus_matmul(
     checks.broadcast_batch(x=x.shape[:-1], A=A.shape[:-2])
     track = checks.flag("return_argmin", return_argmin)
     value, argmin = _broadcast_product(
-        x, A, track, choose_engine(backend, has_cuda=True)
+        x, A, track, choose_implementation(backend, has_cuda=True)
     )
     return (value, argmin) if track else value
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
 def _broadcast_product(
-    x: Array, A: Array, track: bool, engine: Engine
+    x: Array, A: Array, track: bool, impl: Implementation
 ) -> tuple[Array, Array]:
     dtype = checks.float_dtype(x, A)
-    one = functools.partial(_vector_product, track=track, engine=engine)
+    one = functools.partial(_vector_product, track=track, impl=impl)
     return jnp.vectorize(one, signature="(k),(k,n)->(n),(m)")(
         x.astype(dtype), A.astype(dtype)
     )
 
 
 def _vector_product(
-    x: Float[Array, " k"], A: Float[Array, "k n"], *, track: bool, engine: Engine
+    x: Float[Array, " k"], A: Float[Array, "k n"], *, track: bool, impl: Implementation
 ) -> tuple[Float[Array, " n"], Int[Array, " n_or_0"]]:
     """The differentiable product of one vector; `vmap` makes it one of a matrix."""
-    return keep_rule(functools.partial(_product, track, engine))(x, A)
+    return keep_rule(functools.partial(_product, track, impl))(x, A)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _product(track: bool, engine: Engine, x: Array, A: Array) -> tuple[Array, Array]:
-    value, argmin = minplus(x[None], A, argmin=track, engine=engine)
+def _product(
+    track: bool, impl: Implementation, x: Array, A: Array
+) -> tuple[Array, Array]:
+    value, argmin = minplus(x[None], A, argmin=track, impl=impl)
     return value[0], argmin[0]
 
 
 @_product.defjvp
-def _(track: bool, engine: Engine, primals: tuple, tangents: tuple) -> tuple:
-    value, argmin = _vector_product(*primals, track=True, engine=engine)
+def _(track: bool, impl: Implementation, primals: tuple, tangents: tuple) -> tuple:
+    value, argmin = _vector_product(*primals, track=True, impl=impl)
     dx, dA = tangents
     change = jnp.zeros_like(value)
     if len(dx) > 0:

@@ -20,9 +20,9 @@ from jaxopt_suite._kernels import (
     OVERLOADED,
     ROUTE_START,
     Backend,
-    Engine,
+    Implementation,
     SplitPlan,
-    choose_engine,
+    choose_implementation,
     plan_split,
     solve_split,
     tour_legs,
@@ -46,7 +46,7 @@ class RoutingProblem(Problem):
     service_time: Float[Array, "#n+1"]
     in_digits: WholeNumbers | None
     max_vehicles: int | None = eqx.field(static=True)
-    engine: Engine = eqx.field(static=True)
+    impl: Implementation = eqx.field(static=True)
 
     @property
     def num_customers(self) -> int:
@@ -84,7 +84,7 @@ class RoutingProblem(Problem):
             *cast,
             in_digits=self.in_digits,
             max_vehicles=self.max_vehicles,
-            engine=self.engine,
+            impl=self.impl,
         )
 
 
@@ -258,14 +258,14 @@ def _run_kernel(
             # What this plan rules out is then too long in whole numbers, too.
             own = planned(limit * (1 + 4 * jnp.finfo(limit.dtype).eps))[0]
         demands = problem.demands if exact.demands is None else exact.demands
-        engine = choose_engine("jax")
-        return solve(exact_plan(own, exact), demands, engine=engine)
+        impl = choose_implementation("jax")
+        return solve(exact_plan(own, exact), demands, impl=impl)
 
     plan, valid_data = planned(limit)
     if whole is not None and whole.needed is None:
         cost, found = exactly()
     else:
-        cost, found = solve(plan, problem.demands, engine=problem.engine)
+        cost, found = solve(plan, problem.demands, impl=problem.impl)
     if whole is not None and whole.needed is not None:
         cost, found = only_if(whole.needed, exactly, (cost, found))
     valid &= valid_data
@@ -368,7 +368,7 @@ def checked_problem(
         service_time,
         None,
         max_vehicles,
-        choose_engine(backend, has_cuda=True),
+        choose_implementation(backend, has_cuda=True),
     )
     return dataclasses.replace(problem, in_digits=whole_numbers(*given, problem.dtype))
 

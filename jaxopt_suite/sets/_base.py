@@ -41,6 +41,9 @@ class ConvexSet(eqx.Module):
 
         By default that vector itself must be a fixed point of the set's `project`.
         """
+        if not hasattr(self, "project"):
+            name = type(self).__name__
+            raise TypeError(f"{name} must define `project` or `rows`, got neither.")
         return [Rows(np.eye(n), within=self)]
 
     def violation(self, x: ArrayLike) -> Array:

@@ -66,7 +66,7 @@ def test_the_total_never_rises_and_is_that_of_the_routes(seed):
 @jax.jit
 def unguarded_move(problem, node, customer):
     """Returns the routes after a reinsertion and after 2-opt, whatever they cost."""
-    solver = Reinserter(_kernels.choose_engine("native"))
+    solver = Reinserter(_kernels.choose_implementation("native"))
     searcher = Searcher(problem, jax.random.key(0), solver, False)
     plan = searcher.reinsert(plans.follow(problem, node).plan, customer, 1.0, False)
     shorter = jax.vmap(jax.vmap(lambda x: plans.reversed_best(x, problem.distances)))(

@@ -45,7 +45,7 @@ def test_a_replayed_kernel_gives_the_bits_of_the_cpu_kernel(case):
 def test_the_parallel_fallback_gives_the_bits_of_the_cpu_kernel(case, monkeypatch):
     expected = case.run("native")
     monkeypatch.setattr(_rows, "dispatch", lambda _, native, cpu, gpu, *x: gpu(*x))
-    # No other test uses this engine, so nothing that was traced before is reused.
+    # No other test makes this choice, so nothing that was traced is reused.
     monkeypatch.setattr(_loader, "_load_cuda", lambda: "the parallel fallback")
     cuda_cases.assert_same(case.run("cuda"), expected)
 

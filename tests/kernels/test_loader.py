@@ -70,7 +70,7 @@ def test_the_handler_itself_refuses_an_index_out_of_range():
         jnp.array([1, 2]), ones, ones[0, 0], ones[0, 0], None, ones[0], free_fleet=True
     )
     options = {"hard": False, "max_vehicles": None, "marks": False}
-    options["engine"] = _kernels.choose_implementation("native")
+    options["impl"] = _kernels.choose_implementation("native")
     broken = plan._replace(tour=jnp.array([1, 3]))
     with pytest.raises(jax.errors.JaxRuntimeError, match="out of range"):
         jax.block_until_ready(

@@ -15,8 +15,8 @@ def test_the_kernel_equals_its_fallback_on_ties_and_bad_values(axis, dtype):
     labels = np.arange(values.size, dtype=np.int32).reshape(values.shape)
 
     def run(backend):
-        engine = choose_implementation(backend)
-        one = jax.vmap(lambda c: lower_envelope(values, labels, c, axis, engine))
+        impl = choose_implementation(backend)
+        one = jax.vmap(lambda c: lower_envelope(values, labels, c, axis, impl))
         return jax.jit(one)(np.array([0, 0.5, 4, np.nan], dtype))
 
     (found, chosen), (expected, wanted) = run("auto"), run("jax")

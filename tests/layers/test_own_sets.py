@@ -89,3 +89,11 @@ def test_malformed_rows_are_refused(rows, message):
 
     with pytest.raises((TypeError, ValueError), match=message):
         layers.ProjectionLayer(Own())(jnp.ones(2))
+
+
+def test_a_set_needs_a_projection_or_rows():
+    class Nothing(sets.ConvexSet):
+        pass
+
+    with pytest.raises(TypeError, match="`project` or `rows`"):
+        layers.ProjectionLayer(Nothing())(jnp.ones(2))

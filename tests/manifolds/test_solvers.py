@@ -7,6 +7,7 @@ import pytest
 from jaxopt_suite import Status, manifolds, optimizers
 from jaxopt_suite.manifolds._riemannian._problem import gaussian_probes
 from tests.fuzz.families.manifolds import SphereAndSpace
+from tests.fuzz.harness import families
 from tests.manifolds import problems
 from tests.support import assert_close
 
@@ -173,3 +174,11 @@ def test_a_valley_flatter_than_the_hessians_rounding_is_no_symmetry():
     found = jax.vmap(solve)(starts, centers, np.float32(matrices))
     assert found.success.mean() > 0.5
     assert abs(found.x[1] - centers)[found.success].max() < 0.05
+
+
+def test_a_basis_that_mixes_in_a_stiff_direction_hides_no_gradient():
+    (family,) = (x for x in families() if x.name.endswith("minimize:PCA"))
+    for first in (493, 520, 1882):
+        tally = family.run("float32", 0, first)
+        assert not tally.wrong
+        assert tally.share() > 0.5

@@ -187,6 +187,9 @@ class StoppingTest(NamedTuple):
         scale = ratio(1, jnp.sqrt(curvatures))
         # Where all entries are alike, the plain step has said all that this one would.
         alike = ((curvatures == 0) | (_ALIKE * curvatures >= curvatures.max())).all()
+        # Not so on `Stiefel`, where a basis can mix a stiff direction into all entries.
+        isolated = isinstance(problem.manifold, Stiefel)
+        alike &= not isolated
         alike &= tolerance.norm <= len(x) ** 0.5 * tolerance.entries.min()
 
         nearby = x + 2 * eps * x * signs[0]
@@ -218,7 +221,6 @@ class StoppingTest(NamedTuple):
             down_to_noise(scale, passed & alike),
             down_to_noise(jnp.where(stiff, 0, scale), ~stiff.any()),
         ]
-        isolated = isinstance(problem.manifold, Stiefel)
         if isolated:
             # A gradient of the rounding's size goes unseen, in whichever direction.
             unseen = free(ratio(self.probes[0], scale))

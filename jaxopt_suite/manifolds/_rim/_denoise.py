@@ -6,7 +6,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxopt_suite._core import checks, fori_loop, refuse_derivative
-from jaxopt_suite._kernels import Backend, Engine, choose_engine
+from jaxopt_suite._kernels import Backend, Implementation, choose_implementation
 from jaxopt_suite._numerics import all_finite
 from jaxopt_suite.manifolds._rim._method import Projection
 from jaxopt_suite.manifolds._rim._sums import Sums
@@ -67,12 +67,12 @@ def rim_denoise(
         jnp.asarray(image, dtype),
         tuple(jnp.asarray(x, dtype) for x in settings),
         checks.count("num_steps", num_steps),
-        choose_engine(backend),
+        choose_implementation(backend),
     )
 
 
 def _channel(
-    image: Array, settings: tuple[Array, ...], num_steps: int, engine: Engine
+    image: Array, settings: tuple[Array, ...], num_steps: int, impl: Implementation
 ) -> Array:
     weight, slack, width = settings
     valid = all_finite(image, *settings) & (weight >= 0) & (slack >= 0) & (width > 0)
@@ -93,7 +93,7 @@ def _channel(
     def step(_: Array, carry: tuple[Array, ...]) -> tuple[Array, Array, Array]:
         x, previous, w = carry
         y = x + momentum * (x - previous)
-        projection = Projection(y - gradient(y) / smoothness, sums, engine)
+        projection = Projection(y - gradient(y) / smoothness, sums, impl)
         dual = projection.solve(w=w)
         return projection.matrix(dual), x, dual.w
 
@@ -103,11 +103,11 @@ def _channel(
 
 @eqx.filter_jit
 def _denoise(
-    image: Array, settings: tuple[Array, ...], num_steps: int, engine: Engine
+    image: Array, settings: tuple[Array, ...], num_steps: int, impl: Implementation
 ) -> Array:
     image, settings = refuse_derivative(
         (image, settings), "rim_denoise has no derivative."
     )
     channels = jnp.moveaxis(jnp.atleast_3d(image), 2, 0)
-    smoothed = lax.map(lambda x: _channel(x, settings, num_steps, engine), channels)
+    smoothed = lax.map(lambda x: _channel(x, settings, num_steps, impl), channels)
     return jnp.moveaxis(smoothed, 0, 2).reshape(image.shape)

@@ -32,7 +32,12 @@ from jaxopt_suite._core import (
     stop_gradient,
     while_loop,
 )
-from jaxopt_suite._kernels import Backend, Engine, choose_engine, simplex_thresholds
+from jaxopt_suite._kernels import (
+    Backend,
+    Implementation,
+    choose_implementation,
+    simplex_thresholds,
+)
 from jaxopt_suite._numerics import all_finite, eigh, matmul, ratio, safe_norm
 from jaxopt_suite.manifolds._matrices import matrices
 from jaxopt_suite.manifolds._rim._sums import Sums, centred_rows, column_rtol, read_sums
@@ -63,7 +68,7 @@ class Projection(NamedTuple):
 
     z: Array
     sums: Sums
-    engine: Engine
+    impl: Implementation
     free: Array | None = None
 
     def _ascent(self, dual: Dual, rate: Array | float) -> Array:
@@ -119,7 +124,7 @@ class Projection(NamedTuple):
     def solve_rows(self, dual: Dual) -> Dual:
         """Returns the iterate with the thresholds and sums of its multipliers."""
         peaks, thresholds, columns = simplex_thresholds(
-            self.z, self.free, dual.w, self.sums.rows, dual.thresholds, self.engine
+            self.z, self.free, dual.w, self.sums.rows, dual.thresholds, self.impl
         )
         return dual._replace(peaks=peaks, thresholds=thresholds, columns=columns)
 
@@ -229,7 +234,7 @@ class DescentFace(NamedTuple):
 
 
 def steepest_face(
-    x: Array, gradient: Array, sums: Sums, w: Array | None, engine: Engine
+    x: Array, gradient: Array, sums: Sums, w: Array | None, impl: Implementation
 ) -> tuple[DescentFace, Array]:
     """Projects the descent direction onto the cone of feasible ones, starting at w."""
     columns = x.sum(0)
@@ -237,7 +242,7 @@ def steepest_face(
     lower = jnp.where((columns <= sums.lower + near) & (sums.lower > 0), 0, -jnp.inf)
     upper = jnp.where(columns >= sums.upper - near, 0, jnp.inf)
     limits = Sums(jnp.zeros_like(sums.rows), lower, upper).astype(x.dtype)
-    cone = Projection(-gradient, limits, engine, x > 0)
+    cone = Projection(-gradient, limits, impl, x > 0)
 
     def unconverged(dual: Dual) -> Array:
         entries = cone.unclipped(dual)
@@ -340,7 +345,7 @@ class RIMManifold(Manifold):
         n, c = checks.count("n", n, 1), checks.count("c", c, 1)
         self.row_sums, self.lower, self.upper = read_sums(n, c, row_sums, lower, upper)
         checks.choice("retraction", retraction, ("dual", "dykstra", "sinkhorn"))
-        choose_engine(backend)
+        choose_implementation(backend)
         self.retraction, self.backend = retraction, backend
 
     @property
@@ -348,8 +353,8 @@ class RIMManifold(Manifold):
         return len(self.row_sums), len(self.lower)
 
     @property
-    def _engine(self) -> Engine:
-        return choose_engine(self.backend)
+    def _engine(self) -> Implementation:
+        return choose_implementation(self.backend)
 
     def _sums(self, x: Array) -> Sums:
         return Sums(self.row_sums, self.lower, self.upper).astype(x.dtype)
@@ -416,10 +421,10 @@ class RIMManifold(Manifold):
 
 
 @eqx.filter_jit
-def _nearest(z: Array, sums: Sums, method: str, engine: Engine) -> Array:
+def _nearest(z: Array, sums: Sums, method: str, impl: Implementation) -> Array:
     valid = all_finite(z) & (sums.status() == RUNNING)
     z, sums = jnp.where(valid, z, 0), sums.or_zero(valid)
-    projection = stop_gradient(Projection(z, sums, engine))
+    projection = stop_gradient(Projection(z, sums, impl))
     x, _ = with_derivative(projection, projection.solve(method), z, sums)
     return jnp.where(valid, x, jnp.nan)
 

@@ -21,7 +21,7 @@ from jaxopt_suite._core import (
     solve,
     stop_gradient,
 )
-from jaxopt_suite._kernels import Backend, Engine, choose_engine
+from jaxopt_suite._kernels import Backend, Implementation, choose_implementation
 from jaxopt_suite._numerics import all_finite
 from jaxopt_suite.manifolds._rim._method import Dual, Projection, with_derivative
 from jaxopt_suite.manifolds._rim._sums import RTOL_POWER, Sums, centred_rows, read_sums
@@ -53,9 +53,9 @@ class _Nearest(Problem):
         valid = self.status() == RUNNING
         return jax.tree.map(lambda x: jnp.where(valid, x, 0), self)
 
-    def projection(self, engine: Engine) -> Projection:
+    def projection(self, impl: Implementation) -> Projection:
         z = self.centred - self.centred.max(1, keepdims=True)
-        return stop_gradient(Projection(z, self.sums, engine))
+        return stop_gradient(Projection(z, self.sums, impl))
 
 
 class _Run(NamedTuple):
@@ -70,14 +70,14 @@ class DualAscent(Method):
     name = "rim_projection"
     solution = resumes = RIMProjection
 
-    engine: Engine
+    impl: Implementation
     shows_value: bool  # in a history or a bar; it costs as much as a step
     method: str = settings.choice("dual", "dykstra")
     rtol: settings.Real = settings.rtol(lambda eps: eps**RTOL_POWER)
 
     def prepare(self, problem: _Nearest, x: None) -> _Run:
         clean = problem.cleaned()
-        return _Run(clean.projection(self.engine), clean.z, problem.status())
+        return _Run(clean.projection(self.impl), clean.z, problem.status())
 
     def init(self, problem: _Run, x: None, warm: RIMProjection | None) -> Dual:
         if warm is None:
@@ -102,7 +102,7 @@ class DualAscent(Method):
         self, problem: _Nearest, found: Solution, state: Dual
     ) -> dict[str, Any]:
         clean = problem.cleaned()
-        solved = clean.projection(self.engine)
+        solved = clean.projection(self.impl)
         x, w = with_derivative(solved, found.x, clean.centred, clean.sums)
         valid = is_valid(found.status) & (found.status != Status.INFEASIBLE)
         return {
@@ -173,7 +173,7 @@ def rim_projection(
     dtype = checks.float_dtype(z)
     sums = read_sums(z.shape[0], z.shape[1], row_sums, lower, upper).astype(dtype)
     shows_value = checks.flag("history", history) | checks.flag("progress", progress)
-    ascent = DualAscent(choose_engine(backend), shows_value, method, rtol)
+    ascent = DualAscent(choose_implementation(backend), shows_value, method, rtol)
     z = jnp.asarray(z, dtype)
     problem = _Nearest(z, centred_rows(given, z), sums)
     return solve(ascent, problem, init, max_steps, history, progress)

@@ -16,7 +16,7 @@ from jaxopt_suite._core import (
     solve,
     stop_gradient,
 )
-from jaxopt_suite._kernels import Backend, choose_engine
+from jaxopt_suite._kernels import Backend, choose_implementation
 from jaxopt_suite._numerics import solve_poisson
 from jaxopt_suite.transport._masses import check_mass
 from jaxopt_suite.transport._sobolev._grid import (
@@ -67,7 +67,7 @@ class DistanceAscent(SobolevAscent):
         """Returns the source's best potential, and the indices that its cells go to."""
         (f, _), (_, target) = state.best_potentials, grid.densities
         values, cells = transform(
-            _on_support(f, target), stop_gradient(grid.spacing), self.engine
+            _on_support(f, target), stop_gradient(grid.spacing), self.impl
         )
         return values, coordinates(cells)
 
@@ -111,7 +111,7 @@ class DistanceAscent(SobolevAscent):
         )
         # Two more transforms can only raise the dual, and make it tight in empty cells.
         first, ends = self._best_map(grid, state)
-        second, _ = transform(_on_support(first, source), spacing, self.engine)
+        second, _ = transform(_on_support(first, source), spacing, self.impl)
         value = length * _root(2 * (first * source + second * target).mean())
         return {
             "x": (ends.astype(value.dtype) + 0.5) * spacing * length,
@@ -181,8 +181,8 @@ def grid_wasserstein(
         jnp.ones(2, dtype),
         check_spacing(spacing, source.shape, dtype),
     )
-    engine, (schedule, rate) = choose_engine(backend), split_rate(learning_rate)
+    impl, (schedule, rate) = choose_implementation(backend), split_rate(learning_rate)
     ascent = DistanceAscent(
-        engine, None, schedule, rate, "balanced", "argmin", rtol, atol, max_steps
+        impl, None, schedule, rate, "balanced", "argmin", rtol, atol, max_steps
     )
     return solve(ascent, problem, init, max_steps, history, progress)

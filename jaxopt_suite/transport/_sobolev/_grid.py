@@ -11,7 +11,12 @@ from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxopt_suite._core import checks, scan
-from jaxopt_suite._kernels import Backend, Engine, choose_engine, lower_envelope
+from jaxopt_suite._kernels import (
+    Backend,
+    Implementation,
+    choose_implementation,
+    lower_envelope,
+)
 from jaxopt_suite._numerics import solve_poisson
 from jaxopt_suite.transport._masses import check_mass
 
@@ -39,13 +44,15 @@ def check_spacing(spacing: Any, shape: tuple[int, ...], dtype: DTypeLike) -> Arr
     return jnp.where((array > 0) & (array < jnp.inf), array, jnp.nan)
 
 
-def transform(potential: Array, spacing: Array, engine: Engine) -> tuple[Array, Array]:
+def transform(
+    potential: Array, spacing: Array, impl: Implementation
+) -> tuple[Array, Array]:
     """Returns the c-transform, and the flat index of the cell that attains it."""
     values = -potential
     cells = jnp.arange(values.size, dtype=jnp.int32).reshape(values.shape)
     for axis in range(values.ndim):
         curvature = spacing[axis] ** 2 / 2
-        values, cells = lower_envelope(values, cells, curvature, axis, engine)
+        values, cells = lower_envelope(values, cells, curvature, axis, impl)
     return values, cells
 
 
@@ -103,9 +110,9 @@ def splat(density: Array, transformed: Array, spacing: Array) -> Array:
 
 @eqx.filter_jit
 def _c_transform(
-    potential: Array, spacing: Array, engine: Engine
+    potential: Array, spacing: Array, impl: Implementation
 ) -> tuple[Array, Array]:
-    values, cells = transform(*lax.stop_gradient((potential, spacing)), engine)
+    values, cells = transform(*lax.stop_gradient((potential, spacing)), impl)
     own = jnp.stack(jnp.indices(cells.shape, jnp.int32), -1)
     moves = (coordinates(cells) - own).astype(spacing.dtype) * spacing
     attained = (moves**2).sum(-1) / 2 - potential.ravel()[cells]
@@ -143,15 +150,15 @@ def c_transform(
     potential = check_grid("potential", potential)
     dtype = checks.float_dtype(potential)
     spacing = check_spacing(spacing, potential.shape, dtype)
-    engine = choose_engine(backend)
-    return _c_transform(jnp.asarray(potential, dtype), spacing, engine)[0]
+    impl = choose_implementation(backend)
+    return _c_transform(jnp.asarray(potential, dtype), spacing, impl)[0]
 
 
 @eqx.filter_jit
 def _pushforward(
-    density: Array, potential: Array, spacing: Array, method: str, engine: Engine
+    density: Array, potential: Array, spacing: Array, method: str, impl: Implementation
 ) -> Array:
-    values, cells = _c_transform(potential, spacing, engine)
+    values, cells = _c_transform(potential, spacing, impl)
     if method == "argmin":
         moved = scatter(density, cells)
     else:
@@ -201,7 +208,7 @@ def pushforward(
         jnp.asarray(potential, dtype),
         check_spacing(spacing, density.shape, dtype),
         method,
-        choose_engine(backend),
+        choose_implementation(backend),
     )
 
 

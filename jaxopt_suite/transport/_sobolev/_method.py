@@ -38,7 +38,7 @@ from jaxopt_suite._core import (
     settings,
     solve,
 )
-from jaxopt_suite._kernels import Backend, Engine, choose_engine
+from jaxopt_suite._kernels import Backend, Implementation, choose_implementation
 from jaxopt_suite._numerics import all_finite, solve_poisson
 from jaxopt_suite.transport._masses import check_mass
 from jaxopt_suite.transport._sobolev._grid import (
@@ -160,7 +160,7 @@ class SobolevAscent(Method):
     name, best_by = "Sobolev ascent", "last"
     solution = resumes = GridSolution
 
-    engine: Engine
+    impl: Implementation
     key: Array | None
     schedule: optax.Schedule | None
     learning_rate: settings.Real = settings.positive(optional=True)
@@ -259,7 +259,7 @@ class SobolevAscent(Method):
         """Returns `<f^c, mu>` and the pushforward, for each potential and density."""
 
         def one(potential: Array, density: Array) -> tuple[Array, Array]:
-            values, cells = transform(potential, spacing, self.engine)
+            values, cells = transform(potential, spacing, self.impl)
             dual = (values * density).mean()
             if self.pushforward == "argmin":
                 return dual, scatter(density, cells)
@@ -390,7 +390,7 @@ class SobolevAscent(Method):
         relayed = 2 * flux < state.average
         hop = jnp.where(relayed, 2 * flux / state.average, 1)
         # The least over y of hypot(hop[y], 2 |x - y|): a detour through denser cells.
-        hop = jnp.sqrt(8 * transform(-(hop**2) / 8, spacing, self.engine)[0])
+        hop = jnp.sqrt(8 * transform(-(hop**2) / 8, spacing, self.impl)[0])
         # The potentials price a part of a hop of one cell: half, on random problems.
         repair = (_mix(weights, cells) / 2 + flux * hop) / 2
         repair = self.repair_cost(grid, state, repair, jnp.where(relayed, 0, flux))
@@ -588,8 +588,8 @@ def sobolev_barycenter(
     )
     key = checks.key(key) if method == "random" else None
     schedule, rate = split_rate(learning_rate)
-    engine = choose_engine(backend)
+    impl = choose_implementation(backend)
     ascent = SobolevAscent(
-        engine, key, schedule, rate, method, pushforward, rtol, atol, max_steps
+        impl, key, schedule, rate, method, pushforward, rtol, atol, max_steps
     )
     return solve(ascent, problem, init, max_steps, history, progress)
