@@ -48,7 +48,7 @@ _BOUND_FIELDS = "lower", "upper", "radius"
 class Settings(NamedTuple):
     """The settings that may be traced."""
 
-    rtol: Array
+    rtol: Any
     atol: Array
     rho: Array
 
