@@ -49,6 +49,7 @@ def pytest_runtest_teardown(item, nextitem):
         due = item.path != nextitem.path
     if due:
         jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture(autouse=True)

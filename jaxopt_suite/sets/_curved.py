@@ -8,8 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxopt_suite._core import checks
-from jaxopt_suite._kernels import vary_like
+from jaxopt_suite._core import checks, linear_solve
 from jaxopt_suite._numerics import inverse_cholesky, matmul
 from jaxopt_suite.sets import _fields, _vertices
 from jaxopt_suite.sets._base import excess
@@ -98,19 +97,15 @@ class Ellipsoid(VectorSet):
         return len(self.matrix)
 
     def _valid(self) -> Array:
-        return self.radius >= 0
+        return (self.radius >= 0) & jnp.isfinite(self._root).all()
 
     def _vertex(self, c: Array) -> Array:
         def solve(_: object, b: Array) -> Array:
-            return matmul(matmul(root, b), root)
+            return matmul(matmul(self._root, b), self._root)
 
-        matrix, root = vary_like(
-            ((self.matrix + self.matrix.T) / 2, self._root), c, self
-        )
+        matrix = (self.matrix + self.matrix.T) / 2
         unit = _vertices.of_ball(c, jnp.ones_like(self.radius), 2)
-        along = lax.custom_linear_solve(
-            lambda v: matmul(matrix, v), vary_like(unit, self), solve, symmetric=True
-        )
+        along = linear_solve(lambda v: matmul(matrix, v), unit, linear_solver=solve)
         square = matmul(along, matmul(matrix, along))
         return self.center + self.radius * along / jnp.sqrt(square + (square == 0))
 

@@ -248,6 +248,7 @@ CASES = [
             "damping": 1e-3,
         },
         integers=("x0", "targets"),
+        settings={"damping": 0.0},
         wrong={
             "x0": np.ones(0),
             "residual_fn": lambda *_: (),
