@@ -140,7 +140,8 @@ class Problem(NamedTuple):
         errors, feasible = abs(z - nearest), True
         if not all(piece.linear for piece in self.pieces):
             # Where a row's tolerance is as wide as the set, its normal tells nothing.
-            moved = z - jnp.sign(z - nearest) * jnp.minimum(limit, abs(z))
+            outward = jnp.sign(z - by_piece(Piece.clip, self.pieces, z))
+            moved = z - outward * jnp.minimum(limit, abs(z))
             outside = abs(moved - by_piece(Piece.clip, self.pieces, moved))
             feasible = (outside <= limit).all()
         noise, limit = (
