@@ -182,3 +182,22 @@ def test_a_basis_that_mixes_in_a_stiff_direction_hides_no_gradient():
         tally = family.run("float32", 0, first)
         assert not tally.wrong
         assert tally.share() > 0.5
+
+
+def test_solved_components_beside_one_large_feature_are_within_the_tolerance():
+    @jax.jit
+    def solve(matrix, x0):
+        return manifolds.riemannian_minimize(
+            lambda x: -(x * (matrix @ x)).sum(), manifolds.Stiefel(8, 3), x0
+        )
+
+    solved = 0
+    for rng in map(np.random.default_rng, range(100)):
+        data = rng.normal(size=(30, 8)) * np.r_[10 ** rng.uniform(1, 2.5), np.ones(7)]
+        matrix = np.float32(data.T @ data)
+        found = solve(matrix, np.float32(rng.normal(size=(8, 3))))
+        if found.success:
+            solved += 1
+            rest = np.linalg.eigh(matrix.astype(float))[1][:, :5]
+            assert np.linalg.norm(rest.T @ found.x) < 2 * 6e-4
+    assert solved >= 30

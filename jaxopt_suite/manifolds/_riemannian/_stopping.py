@@ -35,7 +35,7 @@ _ALIKE = 100
 _ROUNDING = 8
 # The fraction of one direction's rounding that may be left unsolved, and by how many
 # tolerances all of it may move x.
-_NOISE_RTOL, _NOISE_STEP = 0.1, 4
+_NOISE_RTOL, _NOISE_STEP = 0.1, 1
 # By this factor a step must exceed the one that the gradient's rounding gives.
 _SIGNIFICANT = 3
 
