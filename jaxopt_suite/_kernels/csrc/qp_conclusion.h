@@ -17,12 +17,7 @@ class Conclusion {
   Status from_point(const double* x, const double* y, const int32_t* states, int rounds,
                     Point& best) {
     polisher_.run(p_, x, y, states, std::min(rounds, polisher_.many_rounds()), best);
-    if (best.passes()) {
-      // A far solution may lie on a ray that rounding has curved.
-      doubt_ = c_.slope * c_.cancellation;
-      const bool far = p_.exact && largest(best.x, n_) > c_.oversize;
-      return far && suggests_ray(best.x, 0) && proves_ray() ? kUnbounded : kSolved;
-    }
+    if (best.passes()) return p_.exact && largest(best.x, n_) > c_.oversize ? from_far(best) : kSolved;
     copy(dx_, polisher_.dx, n_), copy(dy_, polisher_.dy, m_);
     double radius = rounds >= polisher_.many_rounds() || best.error() <= 1 ? 0 : 1;
     return from_step(dx_, dy_, radius, best, polisher_.slopes);
@@ -124,6 +119,20 @@ class Conclusion {
     if (!solves_cone()) return false;
     copy(rows_, found_.rows, m_);
     return fall(found_.x) > 0;
+  }
+
+  // In double precision, a ray that rounding has curved ends at a far solution. The ray is that
+  // solution, or the flat part that the polish removed. Its slope may be too slight to trust.
+  Status from_far(const Point& best) {
+    Status status = kSolved;
+    copy(dx_, polisher_.drift, n_);
+    for (const double* direction : {best.x, dx_}) {
+      doubt_ = c_.slope;
+      if (!suggests_ray(direction, 0) || !proves_ray()) continue;
+      doubt_ *= c_.cancellation, status = kStalled;
+      if (fall(found_.x) > 0) return kUnbounded;
+    }
+    return status;
   }
 
   Problem& p_;

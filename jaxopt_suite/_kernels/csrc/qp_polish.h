@@ -11,12 +11,12 @@ enum Sought { kSolution, kFarkas, kRay };
 class Polisher {
  public:
   Polisher(Arena& arena, Matrices& form)
-      : dx(arena.take(form.n)), dy(arena.take(form.m)), form_(form), n_(form.n), m_(form.m),
-        kkt_(arena, form), trial_(arena, n_, m_), x_(arena.take(n_)), y_(arena.take(m_)),
-        rows_(arena.take(m_)), target_rows_(arena.take(m_)), row_terms_(arena.take(m_)),
-        lengths_(arena.take(m_)), work_(arena.take(n_)), terms_(arena.take(n_)),
-        rest_(arena.take(n_)), flat_(arena.take(n_)), flat_y_(arena.take(m_)),
-        states_(arena.take<int32_t>(m_)), next_(arena.take<int32_t>(m_)) {}
+      : dx(arena.take(form.n)), dy(arena.take(form.m)), drift(arena.take(form.n)), form_(form),
+        n_(form.n), m_(form.m), kkt_(arena, form), trial_(arena, n_, m_), x_(arena.take(n_)),
+        y_(arena.take(m_)), rows_(arena.take(m_)), target_rows_(arena.take(m_)),
+        row_terms_(arena.take(m_)), lengths_(arena.take(m_)), work_(arena.take(n_)),
+        terms_(arena.take(n_)), rest_(arena.take(n_)), flat_(arena.take(n_)),
+        flat_y_(arena.take(m_)), states_(arena.take<int32_t>(m_)), next_(arena.take<int32_t>(m_)) {}
 
   int many_rounds() const { return int(std::min<int64_t>(2 * (n_ + m_) + 10, c_.most_rounds)); }
 
@@ -32,6 +32,7 @@ class Polisher {
     const double enough = sought == kSolution && !confirms ? 16 * c_.rounding / p.rtol : kInf;
     bool passed = false, inflated = false, shrunk = false;
     slopes = false;
+    zero(drift, n_);
     for (int round = 0, level = 0; round < rounds; ++round) {
       solve_on_active_rows(p, level, noise);
       if (!std::isfinite(std::accumulate(dx, dx + n_, 0.0))) copy(dx, x_, n_), copy(dy, y_, m_);
@@ -54,6 +55,7 @@ class Polisher {
         shrunk |= shrinks |= is_level_ && largest(flat_, n_) > needless;
       }
       if (shrinks) {
+        if (largest(flat_, n_) > largest(drift, n_)) copy(drift, flat_, n_);
         for (int64_t j = 0; j < n_; ++j) dx[j] = (x_[j] = trial_.x[j]) - flat_[j];
         for (int64_t i = 0; i < m_; ++i) dy[i] = (y_[i] = trial_.y[i]) - flat_y_[i];
       } else {
@@ -71,6 +73,7 @@ class Polisher {
 
   bool slopes = false;  // whether the objective is known to fall along dx
   double *dx, *dy;  // the last step, which may point to a certificate
+  double* drift;    // the largest flat part that was removed from a point
 
  private:
   static constexpr double kGoal = 16 * kRounding;

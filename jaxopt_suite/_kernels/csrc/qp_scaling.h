@@ -38,7 +38,7 @@ class Scaling {
     reset();
     find_blocks();
     find_ruiz();
-    if (finite && (passes_ > 1 || !even_in_c_)) {
+    if (finite && (passes_ > 1 || !even_)) {
       find_geometric();
       apply(0);
       find_ruiz();
@@ -162,7 +162,8 @@ class Scaling {
       double weight = 1;
       for (int64_t j = 0; j < n_; ++j) weight = std::max(weight, norms_[j] *= d[j]);
       const auto [least, most] = std::minmax_element(norms_, norms_ + n_);
-      even_in_c_ = *most <= 100 * *least;
+      even_ = *most <= 100 * *least &&
+              std::all_of(of_p_, of_p_ + n_, [=](double own) { return own == 0 || size <= 1e6 * own; });
       for (int64_t j = 0; j < n_; ++j) {
         norms_[j] += of_p_[j] * (inverse_or_one(size) * weight);
         mean += norms_[j] / n_;
@@ -188,7 +189,7 @@ class Scaling {
   const int64_t n_, stored_;
   double *d_, *e_, *of_p_, *norms_, *sums_, *counts_, *totals_;
   int passes_ = 0;
-  bool even_in_c_ = false;  // whether the last pass found C's columns alone of similar size
+  bool even_ = false;  // whether the last pass found C's columns of similar size, and P's too
 };
 
 }  // namespace jaxopt_suite::qp

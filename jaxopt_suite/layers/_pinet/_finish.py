@@ -43,6 +43,8 @@ _BISECTIONS = 30
 _PATIENCE = 15
 # Subproblems without a gain before rounding in the equalities is taken for the cause.
 _SNAP_AFTER = 3
+# Subproblems without a gain before a point that passes, and still moves, is accepted.
+_SETTLE_AFTER = 8
 
 
 class Found(NamedTuple):
@@ -236,6 +238,9 @@ def _finish_by_newton(
         y = problem.refined(y + dual_residual)
         verdict = problem.judge(y, mu)
         passes = verdict.passes & (dual_residual == 0).all()
+        passes &= (state.idle >= _SETTLE_AFTER) | problem.is_settled(
+            verdict, y, state.base.y
+        )
         value = ((y - problem.raw) ** 2).sum() / 2
         found, better = consider(
             state.found, mu, value, verdict.residual, passes, state.steps, 1

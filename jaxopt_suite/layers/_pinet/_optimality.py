@@ -160,6 +160,18 @@ class Problem(NamedTuple):
             jnp.maximum(_ratio(errors, limit), _ratio(primal_residual, equality_limit)),
         )
 
+    def is_settled(self, verdict: Verdict, y: Array, earlier: Array) -> Array:
+        """Whether no entry hangs on the tolerance of a larger row.
+
+        Two large rows at a small angle can determine a small entry. So the last step
+        must have been short, unless all rows pass the strictest one's test.
+        """
+        sizes = jnp.maximum(abs(self.raw), abs(y))
+        sizes = jnp.maximum(sizes, least_size(sizes))
+        limit = self.atol + (self.rtol + rounding(y.dtype)) * sizes
+        strictest = _EVEN * verdict.limit.min(initial=jnp.inf)
+        return (verdict.residual <= strictest) | (abs(y - earlier) <= limit).all()
+
     def dual_residual(self, y: Array, mu: Array, *, refined: bool = True) -> Array:
         """The entries of raw - y - C' mu - A' nu that are too large, else 0.
 
