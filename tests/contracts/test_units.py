@@ -5,6 +5,14 @@ import pytest
 from tests.contracts.cases import Solver, row
 from tests.fuzz.harness import families
 
+# The seed and the index of a further problem, of a kind that is seldom drawn.
+RARE = {
+    # A state without curvature, in small units: its row needs a large weight.
+    ("control.solve_ocp: a pendulum", "float32"): (43, 29),
+    # The first penalty is far too low, and an inexact QP hides that.
+    ("control.safety_filter: a cart", "float32"): (43, 82),
+}
+
 
 @pytest.mark.parametrize(
     ("family", "dtype"),
@@ -17,6 +25,8 @@ from tests.fuzz.harness import families
 )
 def test_s8_units_do_not_matter(family, dtype):
     tally = family.run(dtype, seed=0)
+    if rare := RARE.get((family.name, dtype)):
+        tally += family.run(dtype, *rare)
     assert not tally.wrong, "\n".join(tally.wrong)
     assert tally.share() > 0
     assert tally.reaches(family.floor[dtype]), tally.verdicts

@@ -67,6 +67,10 @@ def test_a_fit_on_an_uncentred_feature_is_solved_or_has_no_derivative():
         exact = np.linalg.lstsq(features / sizes, y.astype(float))[0] / sizes
         x, tangent, status = fit(features, y)
         assert status == Status.SOLVED
+        # To the tolerance, and to what one rounding of the data does to a fit.
+        inverse = np.linalg.pinv(features / sizes) / sizes[:, None]
+        rounding = 2.0**-24 * abs(inverse) @ (abs(y) + abs(features) @ abs(exact))
+        assert (abs(x - exact) <= 5e-4 * abs(exact) + rounding).all()
         np.testing.assert_allclose(x, exact, rtol=1e-2)
         assert np.isnan(tangent).all() or np.allclose(tangent, exact, 2e-2, 0)
 

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from jaxopt_suite import Status, layers, sets
+from tests.fuzz.harness import families
 
 
 def test_float32_flow_balances_that_zero_meets_are_never_empty():
@@ -65,3 +66,12 @@ def test_a_large_row_of_a_cone_does_not_excuse_a_small_one():
     assert found.success[k <= 1e3].all()
     assert Status.INFEASIBLE not in found.status
     np.testing.assert_allclose(found.x[found.success, 2], 1, rtol=1e-3)
+
+
+@pytest.mark.usefixtures("x64")
+def test_a_large_ball_that_nearly_touches_a_bound_determines_small_entries():
+    (family,) = (x for x in families() if x.name == "layers.ProjectionLayer:ball")
+    _, data, truth = family.problem("float64", 50, 421)
+    status, _, x, _ = jax.jit(family.solve)(data)
+    assert status == Status.SOLVED
+    np.testing.assert_allclose(x, truth["x"], atol=1e-4)

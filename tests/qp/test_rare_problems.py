@@ -15,23 +15,12 @@ RARE = {
     "a ray that rounding has curved": ("kernel, medium", "float32", 32, 70944),
     "the same, ended by a row": ("kernel, medium", "float32", 41, 59952),
     "a far vertex that hides a slope": ("kernel, medium", "float32", 32, 38290),
+    "a slight ray, far from the origin": ("kernel, medium", "float32", 41, 38698),
+    "units that only P shows": ("kernel, interior point", "float32", 41, 5485),
 }
 
 
-MISSED = {
-    "no ray is found near the far solution": ("kernel, medium", "float32", 41, 38698),
-    "scaling hides huge multipliers": ("kernel, interior point", "float32", 41, 5485),
-}
-# Not strict, as the path depends on the CPU's rounding.
-EXPECTED_FAILURES = [
-    pytest.param(case, marks=pytest.mark.xfail(reason=cause, strict=False))
-    for cause, case in MISSED.items()
-]
-
-
-@pytest.mark.parametrize(
-    "case", [*RARE.values(), *EXPECTED_FAILURES], ids=[*RARE, *MISSED]
-)
+@pytest.mark.parametrize("case", RARE.values(), ids=RARE)
 def test_no_wrong_result(case):
     label, dtype, seed, index = case
     (family,) = (x for x in families() if x.name == f"qp.solve_qp:{label}")

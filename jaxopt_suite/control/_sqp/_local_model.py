@@ -22,6 +22,8 @@ _LEAST_REFINEMENTS, _MOST_REFINEMENTS = 3, 20
 # rows turn a stricter demand into long steps that gain nothing.
 _ROW_ACCURACY = 0.25
 _ACTIVE_SET_CHANGES = 5
+# The factor by which a row's weight in W rises, if a step leaves most of its error.
+_WEIGHT_GROWTH = 300
 _MOST_SHIFTS = 30  # each 4 times the last
 _BISECTIONS = 7  # on the logarithm of a shift, which they find to 20%
 _INVERSE_ITERATIONS = 12
@@ -79,6 +81,7 @@ class NewtonStep(NamedTuple):
 class _ActiveSet(NamedTuple):
     active: Array
     at_upper: Array
+    factors: Array  # of the rows' weights
     last: NewtonStep
 
 
@@ -90,10 +93,11 @@ def newton_step(local: LocalModel) -> NewtonStep:
     involved = quadratic.absolute.jvp(point.involved.astype(above.dtype)) > 0
     y_rounding = row_mean(quadratic, local.length, local.length * point.terms)
     y_rounding *= 16 * eps / rows.norm
+    row_rounding = 4 * eps * quadratic.absolute.jvp(abs(point.x) + point.size)
 
     def attempt(guess: _ActiveSet) -> tuple[_ActiveSet, Array]:
-        active, at_upper, _ = guess
-        system = _factor(local, local.weights(active, eps ** (-1 / 3)))
+        active, at_upper, factors, _ = guess
+        system = _factor(local, local.weights(active, factors))
         y = jnp.where(active & involved | penalized, point.y, 0)
         offsets = jnp.where(at_upper, -above, below)
         d, y, rounding = _solve_with_rounding(local, system, active, y, offsets)
@@ -106,14 +110,22 @@ def newton_step(local: LocalModel) -> NewtonStep:
         y = jnp.where(wrong_sign, 0, y)
         found = NewtonStep(d, y, active & ~wrong_sign, rounding, system, consistent)
         at_upper = jnp.where(added, over, at_upper)
-        return _ActiveSet((active | added) & ~dropped, at_upper, found), ~consistent
+        # A row whose variables have no curvature gets too little weight for the
+        # curvature that other rows pass on to them.
+        missed = abs(offsets + quadratic.jvp(d))
+        weak = (system.weights > 0) & (missed > abs(offsets) / 2 + row_rounding)
+        weak &= factors < 1 / eps
+        factors = jnp.where(weak, _WEIGHT_GROWTH * factors, factors)
+        guess = _ActiveSet((active | added) & ~dropped, at_upper, factors, found)
+        return guess, ~consistent | weak.any()
 
     # A multiplier that is mere rounding would hide the curvature on its free side.
     significant = abs(point.y) * rows.norm > eps * rows.curvature
     active = point.active & (model.equality | significant)
     system = Factored(quadratic.blank_factors(), point.y)
     blank = NewtonStep(point.x, point.y, active, point.x, system)
-    first = _ActiveSet(active, point.y > 0, blank)
+    factors = jnp.full_like(point.y, eps ** (-1 / 3))
+    first = _ActiveSet(active, point.y > 0, factors, blank)
     return do_while(attempt, first, max_steps=_ACTIVE_SET_CHANGES).last
 
 

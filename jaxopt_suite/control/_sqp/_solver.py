@@ -137,6 +137,9 @@ class SQP(Method):
         raised = dominated | _needs_higher_penalty(
             state, scales, moved, remaining, rtol
         )
+        # An inexact QP can hide that its multipliers have reached their penalties.
+        stuck = still & moved.violation.any() & ~verdict.jump & ~verdict.infeasible
+        raised |= stuck & _settles_infeasible(point, moved) & (count % _PATIENCE == 0)
 
         search, eps = move.search, jnp.finfo(rtol.dtype).eps
         # Where a point seems solved and is not, the QP's tolerance hides its error.
