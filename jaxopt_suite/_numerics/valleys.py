@@ -41,14 +41,14 @@ def may_hide_a_slope(
         direction: The flattest one, so long that it changes an unknown by its own size.
         curvature: `direction @ H @ direction`.
     """
-    eps, significant = (
-        jnp.finfo(x.dtype).eps,
-        _SIGNIFICANT * value_rounding(value, hessian_terms),
-    )
+    eps = jnp.finfo(x.dtype).eps
+    significant = _SIGNIFICANT * value_rounding(value, hessian_terms)
     residuals = jnp.sqrt(abs(value) / hessian_terms)
+    distances = _FAR * jnp.array([1 / 2, -1 / 2, 1, -1], x.dtype)
+    rises = lax.map(lambda t: objective(x + t * direction), distances) - value
+    half, rise = rises.reshape(2, 2)
+    # Twice as far, a kink rises 2 times as much and a bowl 4. A curved valley rises 16
+    # times, or no more where the model has saturated.
+    straight = (rise < _FAR * significant) | (1.5 * half < rise) & (rise < 6 * half)
     few_digits = (2 * eps < residuals) & (residuals < eps ** (1 / 3))
-    distances = jnp.array([_FAR / 2, _FAR], x.dtype)
-    half, rise = lax.map(lambda t: objective(x + t * direction), distances) - value
-    # Twice as far, a kink rises 2 times as much, a bowl 4 and a curved valley 16.
-    curved = ~(rise < jnp.maximum(6 * half, _FAR * significant))
-    return few_digits & (abs(curvature) < 10 * significant) & curved
+    return few_digits & (abs(curvature) < 10 * significant) & ~straight.all()

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxopt_suite._core import Optimality, lapack, only_if, while_loop
+from jaxopt_suite._core import Optimality, Solution, lapack, only_if, while_loop
 from jaxopt_suite._numerics import conjugate_gradients, matmul, probes, safe_norm
 
 _Map = Callable[[Array], Array]
@@ -34,6 +34,16 @@ _STEPS_PER_UNKNOWN = 10
 def precision(x: Array) -> float:
     """Returns eps, the spacing of the dtype's numbers at 1."""
     return float(jnp.finfo(x.dtype).eps)
+
+
+def magnification(value: Array) -> Array:
+    """Returns a power of 4 by which to multiply an objective with a tiny value, or 1.
+
+    A fit to picowatts has a cost of 1e-28, whose derivatives underflow in float32.
+    """
+    least = float(jnp.finfo(value.dtype).tiny) ** (1 / 4)
+    exponent = jnp.frexp(jnp.where(value == 0, 0, least / abs(value)))[1] // 2
+    return jnp.ldexp(jnp.ones_like(value), 2 * jnp.maximum(exponent, 0))
 
 
 def row_norms(linear_fn: Callable[[Array], Array], like: Array) -> Array:
@@ -146,7 +156,7 @@ def least_eigenvalue(matvec_fn: _Map, counted: Array, max_steps: int) -> Array:
 
     A random right-hand side has a part along every eigenvector. If the residual is far
     smaller than that part, the solution holds it, over its eigenvalue. Unknowns at
-    which `counted` is 0 are residual out.
+    which `counted` is 0 are left out.
     """
 
     def bound(draw: Array) -> Array:
@@ -182,7 +192,7 @@ def checked_cg(matvec_fn: _Map, b: Array) -> Array:
 
 
 def stationary_in_basis(
-    f: _Map, x: Array, basis: Array, linear_solver: Any, model_fn: _Map
+    f: _Map, found: Solution, basis: Array, linear_solver: Any, model_fn: _Map
 ) -> Optimality:
     """The conditions at an unconstrained minimiser of f, along the columns of `basis`.
 
@@ -191,12 +201,13 @@ def stationary_in_basis(
 
     Args:
         f: The objective.
-        x: Its minimiser.
+        found: Its minimum.
         basis: A matrix, or a diagonal.
         linear_solver: For the Hessian in that basis.
         model_fn: The function whose Hessian is taken. It is f, up to rounding.
     """
-    basis = jnp.where(jnp.isfinite(basis), basis, 0)
+    x, basis = found.x, jnp.where(jnp.isfinite(basis), basis, 0)
+    factor = magnification(found.value)
 
     def moved(y: Array) -> Array:
         return x + (basis * y if basis.ndim == 1 else matmul(basis, y))
@@ -204,7 +215,7 @@ def stationary_in_basis(
     return Optimality(
         0 * jnp.nan_to_num(x),  # zeros, but batched as their derivative is
         lambda y: f(moved(y)),
-        jax.grad(lambda y: model_fn(moved(y))),
+        lambda y: jax.grad(lambda y: factor * model_fn(moved(y)))(y) / factor,
         lambda y: {"x": moved(y)},
         linear_solver,
         definite=True,

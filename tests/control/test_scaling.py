@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.optimize
 
 from jaxopt_suite import Status, control, solvers
 from tests.support import load_example
@@ -196,3 +197,41 @@ def test_a_peak_that_collapses_onto_one_sample_has_no_derivative():
             collapsed += 1
             assert np.isnan(tangent).all()
     assert collapsed >= 5
+
+
+def test_the_slope_of_a_reciprocal_near_0_excuses_no_violation():
+    """The lightest two bars, in square metres, under a limit on their deflection."""
+    mass, give = np.float32([2e4, 5e4]), np.float32([1e-6, 1e-7])
+    design = jax.jit(
+        lambda lb: control.solve_nlp(
+            lambda x: mass @ x,
+            jnp.ones(2),
+            ineq_fn=lambda x: (give / x).sum() - 0.01,
+            lb=lb,
+        )
+    )
+    for lb in (1e-12, 1e-9, 1e-7):
+        np.testing.assert_allclose(design(lb).check().x, [1.5e-4, 3e-5], rtol=1e-3)
+
+
+def test_a_logistic_curve_far_from_its_ceiling_is_right_or_fails():
+    years = np.arange(1990, 2022, dtype=np.float32)
+
+    def residuals(p, y, xp=np):
+        return p[0] * (1 + xp.tanh(p[1] * (years - p[2]) / 2)) / 2 + p[3] - y
+
+    start = np.float32([3.5e5, 0.2, 2032, 3e4])
+    fit = jax.jit(
+        lambda y: control.solve_nlp(lambda p: (residuals(p, y, jnp) ** 2).sum(), start)
+    )
+    rng, solved = np.random.default_rng(0), 0
+    for middle in np.linspace(2015, 2042, 40):
+        truth = [1e5 * (1 + np.exp(0.2 * (middle - 2021))), 0.2, middle, 1e4]
+        y = np.float32(residuals(truth, 700 * rng.normal(size=32)))
+        found = fit(y)
+        solved += found.success
+        if found.success:
+            x = np.float64(found.x)
+            best = scipy.optimize.least_squares(residuals, x, x_scale=x, args=(y,)).x
+            np.testing.assert_allclose(x, best, rtol=0.05)
+    assert solved >= 10

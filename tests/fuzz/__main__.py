@@ -50,7 +50,10 @@ def main():
         jax.clear_caches()
         report(family.name, dtype, tally)
         totals[family.name.partition(":")[0], dtype] += tally
-        faults += tally.wrong[:5]
+        for fault in tally.wrong[:5]:
+            print(fault, flush=True)
+        if tally.wrong:
+            faults.append(f"{family.name}, {dtype}: {len(tally.wrong)} wrong")
         if not tally.reaches(family.floor[dtype]):
             miss = f"{family.name}, {dtype}: under {family.floor[dtype]} right"
             if family.known_miss:

@@ -17,10 +17,22 @@ RARE = {
     "a far vertex that hides a slope": ("kernel, medium", "float32", 32, 38290),
     "a slight ray, far from the origin": ("kernel, medium", "float32", 41, 38698),
     "units that only P shows": ("kernel, interior point", "float32", 41, 5485),
+    "parallel rows that rounding has crossed": ("kernel", "float32", 42, 40089),
+    "noise in a bound, in a derivative": ("kernel", "float64", 42, 49349),
 }
 
 
-@pytest.mark.parametrize("case", RARE.values(), ids=RARE)
+# Not strict, as the path depends on the CPU's rounding.
+MISSED = pytest.param(
+    ("kernel, tiny", "float64", 42, 50257),
+    marks=pytest.mark.xfail(
+        reason="A zero comes back as 1.2e-11, within the test's floor but over 1e-11.",
+        strict=False,
+    ),
+)
+
+
+@pytest.mark.parametrize("case", [*RARE.values(), MISSED], ids=[*RARE, "a noisy zero"])
 def test_no_wrong_result(case):
     label, dtype, seed, index = case
     (family,) = (x for x in families() if x.name == f"qp.solve_qp:{label}")

@@ -166,8 +166,9 @@ class Linearized {
     for (int attempt = 0, level = 0; least > 0 && s_.finite && level < Kkt::kLevels; ++attempt) {
       if (level != level_) kkt_.factor(level_ = level);
       if (level == 0) zero(trial_x_, form_.n), zero(trial_y_, form_.m);
-      const double left = kkt_.solve(trial_x_, trial_y_);
+      double left = kkt_.solve(trial_x_, trial_y_);
       const bool passed = kkt_.holds(trial_x_, trial_y_, tolerance) && kkt_.explains(trial_x_);
+      if (passed) left = std::max(left, kkt_.snap(trial_x_, tolerance));
       if (passed && left < least) {
         if (least == kInf && kkt_.curvature_is_lost(trial_x_)) break;
         least = left;

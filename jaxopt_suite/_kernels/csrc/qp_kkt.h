@@ -74,12 +74,25 @@ class Kkt {
     return shift_ * std::inner_product(dual_, dual_ + n_, flushed_, 0.0) > 1e-3;
   }
 
-  // After `solve`: the regularization leaves noise in an x that the rows fix. A bound
-  // determines its variable, and with g = 0 that noise is all there is of other such entries.
-  void flush(double* x, const double* y, double tolerance) {
-    for (int64_t j = 0; form_.shape.box && j < n_; ++j) {
-      if (delta[form_.stored + j] == 0) x[j] = g[form_.stored + j];
+  // After `solve`: puts each variable with an active bound exactly there. Its noise may be what
+  // met another row, so this returns the largest error among rows whose terms are no noise.
+  double snap(double* x, double tolerance) {
+    for (int64_t j = 0, i = form_.stored; i < m_; ++j, ++i) {
+      if (delta[i] == 0) x[j] = g[i];
     }
+    const double floor = 1e3 * row_floor(x, kRounding);
+    double found = 0;
+    form_.jvp(x, work_);
+    for (int64_t i = 0; i < form_.stored; ++i) {
+      const double error = std::abs(g[i] - work_[i]), terms = row_terms_[i] + std::abs(g[i]);
+      if (delta[i] == 0 && terms > floor && error > tolerance * terms) found = std::max(found, error);
+    }
+    return found;
+  }
+
+  // After `solve`: the regularization leaves noise in an x that the rows fix. With g = 0 that
+  // noise is all there is of such entries.
+  void flush(double* x, const double* y, double tolerance) {
     if (largest(g, m_) > 0) return;
     const double floor = kRounding * largest(gradient_terms_, n_) / size();
     for (int64_t j = 0; j < n_; ++j) flushed_[j] = std::abs(x[j]) <= floor ? 0 : x[j];
@@ -123,10 +136,14 @@ class Kkt {
     for (int64_t i = 0; i < m_; ++i) y[i] += weights_[i] * (work_[i] - primal_[i]);
   }
 
+  double row_floor(const double* x, double noise) const {
+    return noise * std::max(largest(x, n_), c_.coupling * largest(gradient_terms_, n_) / size());
+  }
+
   // The largest residual among the equations that miss the tolerance.
   double unresolved(const double* x, const double* y, double tolerance, double noise) const {
     const double length = largest(x, n_), gradient = largest(gradient_terms_, n_);
-    const double row_floor = noise * std::max(length, c_.coupling * gradient / size());
+    const double of_rows = row_floor(x, noise);
     const double gradient_floor = noise * std::max(gradient, c_.coupling * length * size());
     double found = 0;
     const auto note = [&](double residual, double terms, double given, double floor) {
@@ -135,7 +152,7 @@ class Kkt {
     };
     for (int64_t j = 0; j < n_; ++j) note(dual_[j], gradient_terms_[j], f[j], gradient_floor);
     for (int64_t i = 0; i < m_; ++i) {
-      note(primal_[i], row_terms_[i] + std::abs(finite_or_zero(delta[i]) * y[i]), g[i], row_floor);
+      note(primal_[i], row_terms_[i] + std::abs(finite_or_zero(delta[i]) * y[i]), g[i], of_rows);
     }
     return found;
   }

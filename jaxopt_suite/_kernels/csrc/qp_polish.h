@@ -79,6 +79,8 @@ class Polisher {
   static constexpr double kGoal = 16 * kRounding;
   // An error in the gradient that passes the test, but is more than float32 data is rounded by.
   static constexpr double kTilted = 0.1;
+  // The fraction of `oversize` from which the rounding of cancelling multipliers hides a slope.
+  static constexpr double kCancelling = 0.04;
 
   // Leaves the solution in dx and dy.
   void solve_on_active_rows(const Problem& p, int level, double noise) {
@@ -200,10 +202,10 @@ class Polisher {
   bool is_oversized(const Problem& p) {
     // In double precision a far solution needs no tolerance from terms that cancel.
     if (p.exact && trial_.errors[kDual] > kTilted && largest(trial_.x, n_) > c_.oversize) return true;
-    if (const double size = largest(flat_y_, m_); size > c_.oversize) {
+    if (const double size = largest(flat_y_, m_); size > kCancelling * c_.oversize) {
       zero(work_, n_), form_.add_vjp(flat_y_, work_);
       const bool cancels = largest(work_, n_) <= 16 * c_.rounding * size;
-      if (cancels || trial_.relative[kDual] > p.rtol) return true;
+      if (cancels || (size > c_.oversize && trial_.relative[kDual] > p.rtol)) return true;
     }
     if (largest(flat_, n_) <= c_.usual_size) return false;
     for (int64_t j = 0; j < n_; ++j) work_[j] = trial_.x[j] - flat_[j];

@@ -6,10 +6,12 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax import Array, lax
 
 from jaxopt_suite._core import FALSE, ZERO, cond
 from jaxopt_suite._numerics import irregular, largest
+from jaxopt_suite._numerics.host_linalg import inverse_or_one
 from jaxopt_suite._numerics.valleys import may_hide_a_slope, value_rounding
 from jaxopt_suite.control._sqp._local_model import (
     NARROW,
@@ -31,6 +33,8 @@ _MOST_EXTRA_STEPS, _FRACTION_TO_BOUNDARY = 16, 0.99
 # A ray is followed for this power of eps times the size of the start, which is as far
 # as rounding lets its direction be trusted.
 _RAY_POWER = -1.75
+# A derivative is off by about as much as rounding x changes the least curvature.
+_MOST_CURVATURE_CHANGE = 0.03
 
 
 class Verdict(NamedTuple):
@@ -110,6 +114,8 @@ def second_order_test(
         lambda: _search_directions(local, newton, penalty, rtol),
         lambda: valley._replace(doubtful=FALSE),
     )
+    mended = _mend_steep_rows(local, rtol)
+    descent = optax.tree.where(point.passed & mended.found, mended, descent)
     # At a vertex the rows fix x, also where the Hessian is not definite.
     singular |= ~newton.active.any() & ~definite
     if not local.quadratic.staged:  # which spares a control problem's compilation
@@ -193,8 +199,27 @@ def _beside_a_singularity(
     return (counted & changes).any(), (counted & (change > terms / 4) & remains).any()
 
 
+def _mend_steep_rows(local: LocalModel, rtol: Array) -> _Descent:
+    """Steps onto the rows that hold only by the tolerance's floor for zeros.
+
+    The slope of a row such as 1/x excuses any violation near 0. The step is found if
+    the slope changes along it, and over 1/e of the violation stays.
+    """
+    model, point, quadratic = local.model, local.point, local.point.quadratic
+    excess = point.c - jnp.clip(point.c, model.lower, model.upper)
+    excess *= abs(excess) > rtol * quadratic.absolute.jvp(abs(point.x))
+    squares = quadratic.squared.jvp(point.size**2)
+    d = -(point.size**2) * quadratic.vjp(excess * inverse_or_one(squares))
+    x = jnp.clip(point.x + jnp.where(model.unused, 0, d), model.lb, model.ub)
+    (_, c), (_, Jd) = jax.jvp(model.evaluate, (x,), (x - point.x,))
+    terms = quadratic.absolute.jvp(abs(x - point.x))
+    bends = abs(Jd - quadratic.jvp(x - point.x)) > terms / 4
+    stays = (excess != 0) & (model.violation(c) > np.exp(-1) * abs(excess))
+    return _Descent(x, (bends & stays).any())
+
+
 def _curvature_is_rounding(local: LocalModel, newton: NewtonStep) -> Array:
-    """Whether rounding x changes the least curvature by over a third.
+    """Whether rounding x changes the least curvature too much for a derivative.
 
     Beside a valley of minima that curvature is in proportion to the gradient.
     """
@@ -206,7 +231,8 @@ def _curvature_is_rounding(local: LocalModel, newton: NewtonStep) -> Array:
     _, product = jax.jvp(model.gradient_fn(newton.y), (x,), (flattest,))
     curvature = (flattest * quadratic.hvp(flattest)).sum()
     across = (newton.system.weights * quadratic.jvp(flattest) ** 2).sum()
-    return abs((flattest * product).sum() - curvature) > abs(curvature + across) / 3
+    change = abs((flattest * product).sum() - curvature)
+    return change > _MOST_CURVATURE_CHANGE * abs(curvature + across)
 
 
 def _hessian_terms(point: Point) -> Array:

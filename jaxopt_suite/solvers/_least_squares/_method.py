@@ -54,6 +54,7 @@ from jaxopt_suite.solvers._least_squares._trials import (
 )
 from jaxopt_suite.solvers._second_order import (
     checked_cg,
+    magnification,
     precision,
     stationary_in_basis,
 )
@@ -210,13 +211,15 @@ class LevenbergMarquardt(Method):
         if basis.ndim == 2:
             # In a narrow curved valley the Hessian is sensitive to what is left of r.
             linear = GaussNewton(problem.residuals, found.x)
-            step = matmul(basis, matmul(linear.vjp(linear.outputs), basis))
+            factor = magnification(found.value)
+            slopes = matmul(linear.vjp(factor * linear.outputs), basis) / factor
+            step = matmul(basis, slopes)
             removable = stop_gradient(jnp.where(found.success, linear.jvp(step), 0))
 
         def model_fn(x: Array) -> Array:
             return sign * ((problem.residuals(x) - removable) ** 2).sum() / 2
 
-        return stationary_in_basis(problem, found.x, basis, solver, model_fn)
+        return stationary_in_basis(problem, found, basis, solver, model_fn)
 
     def _method(self, residuals: int, unknowns: int) -> str:
         if residuals == 0:

@@ -282,11 +282,18 @@ def is_low_rank(curvature: Any) -> bool:
     return curvature == "zero"
 
 
-def curvature_at(curvature: Any, problem: Objective, x: Array) -> Linear:
-    """Evaluates any kind of curvature."""
-    if isinstance(curvature, str):
-        if curvature == "exact":
-            return hessian(problem, x)
+def curvature_at(
+    curvature: Any, problem: Objective, x: Array, factor: Array | float = 1
+) -> Linear:
+    """Evaluates any kind of curvature, for a multiple of the objective."""
+    if curvature == "exact":
+        return hessian(lambda x: factor * problem(x), x)
+    given = _approximate(curvature, problem, x)
+    return Linear(lambda v: factor * given.matvec(v), lambda: factor * given.matrix())
+
+
+def _approximate(curvature: Any, problem: Objective, x: Array) -> Linear:
+    if curvature == "zero":
         return by_products(jnp.zeros_like, x)
     if isinstance(curvature, Curvature):
         return curvature._linear(problem, x)

@@ -33,7 +33,7 @@ from jaxopt_suite.solvers._second_order import (
 )
 
 _Map = Callable[[Array], Array]
-# Each pass of Ruiz's equilibration halves the orders of magnitude that are residual.
+# Each pass of Ruiz's equilibration halves the orders of magnitude that are left.
 _EQUILIBRATIONS = 6
 # The forcing term of inexact Newton steps.
 CG_RTOL = 1e-4

@@ -36,6 +36,7 @@ from jaxopt_suite._core import (
     only_if,
     settings,
     solve,
+    stop_gradient,
     while_loop,
 )
 from jaxopt_suite._numerics import backtrack, conjugate_gradients, matmul, shifted_solve
@@ -62,6 +63,7 @@ from jaxopt_suite.solvers._newton._refinement import (
 from jaxopt_suite.solvers._second_order import (
     ALWAYS_FORMED,
     checked_cg,
+    magnification,
     precision,
     stationary_in_basis,
     vanishing,
@@ -96,8 +98,12 @@ class NewtonSolution(Solution):
 
 
 class _Problem(NamedTuple):
-    f: Objective
+    objective: Objective
+    factor: Array  # its `magnification`, which all values and gradients below include
     metric: Metric
+
+    def f(self, x: Array) -> Array:
+        return self.factor * self.objective(x)
 
     def at(self, x: Array) -> Point:
         value, gradient = jax.value_and_grad(self.f)(x)
@@ -117,6 +123,7 @@ class _State(NamedTuple):
     idle: Array  # its steps without progress
     largest_x: Array  # the largest magnitude that each unknown has had
     basis: Array  # for derivatives
+    factor: Array  # the problem's
     status: Array
 
 
@@ -193,7 +200,7 @@ class RegularizedNewton(Method):
         )
 
     def prepare(self, problem: Objective, x: Array) -> _Problem:
-        return _Problem(problem, Metric.of(self.metric))
+        return _Problem(problem, magnification(problem(x)), Metric.of(self.metric))
 
     def init(self, problem: _Problem, x: Array, warm: Solution | None) -> _State:
         gamma, zero, no = self.gamma, jnp.int32(0), jnp.array(False)
@@ -214,6 +221,7 @@ class RegularizedNewton(Method):
             idle=zero,
             largest_x=abs(x),
             basis=jnp.diag(ones) if self._tests_densely(x) else ones,
+            factor=problem.factor,
             status=jnp.int32(RUNNING),
         )
 
@@ -225,7 +233,7 @@ class RegularizedNewton(Method):
         near |= (root**2 <= self._small_decrement(point)) | (point.norm == 0)
         # Under vmap a finished element goes on, and must not ask for costly work.
         active = jnp.isfinite(point.value) & jnp.isfinite(point.norm)
-        active &= ~self._reached_target(point)
+        active &= ~self._reached_target(state)
         due = active & (state.status == RUNNING) & (near | state.refining)
         tested = only_if(due, lambda: self._refine(problem, state, due), state)
         active &= (tested.status == RUNNING) & ~tested.refining
@@ -237,7 +245,7 @@ class RegularizedNewton(Method):
 
     def report(self, problem: _Problem, state: _State) -> Report:
         point, limits = state.point, jnp.finfo(state.gamma.dtype)
-        solved = (state.status == Status.SOLVED) | self._reached_target(point)
+        solved = (state.status == Status.SOLVED) | self._reached_target(state)
         overflows = point.value < -limits.eps * limits.max
         status = first_status(
             *problem.metric.faults(),
@@ -245,7 +253,8 @@ class RegularizedNewton(Method):
             ((state.status == Status.STALLED) & overflows, Status.UNBOUNDED),
             (True, state.status),
         )
-        return Report(point.x, point.value, point.norm, solved, status)
+        value, norm = point.value / state.factor, point.norm / state.factor
+        return Report(point.x, value, norm, solved, status)
 
     def fields(self, problem: Any, found: Solution, state: _State) -> dict[str, Any]:
         return {"gamma": state.gamma, "solves": state.solves}
@@ -254,16 +263,29 @@ class RegularizedNewton(Method):
         self, problem: Objective, found: Solution, state: _State
     ) -> Optimality:
         """X has no derivative where the last test's Hessian is partly rounding."""
-        solver, factor = self.linear_solver, 1
+        solver, basis = self.linear_solver, jnp.sqrt(state.factor) * state.basis
         if solver is None and not self._factors(found.x):
             solver = checked_cg
-        if self._tests_densely(found.x):
-            untested = (state.status == RUNNING) | self._reached_target(state.point)
-            isolated = untested | is_isolated(problem, state.point.x, state.basis)
-            factor = jnp.where(isolated, 1, jnp.nan)
-        return stationary_in_basis(
-            problem, found.x, state.basis, solver, lambda x: factor * problem(x)
-        )
+        if not self._tests_densely(found.x):
+            return stationary_in_basis(problem, found, basis, solver, problem)
+
+        def f(x: Array) -> Array:
+            return state.factor * problem(x)
+
+        untested = (state.status == RUNNING) | self._reached_target(state)
+        isolated = untested | is_isolated(f, state.point.x, state.basis)
+        # In a narrow curved valley the Hessian changes within one rounding of x. So it
+        # is taken, to first order, at the end of the Newton step that is left.
+        slopes = matmul(jax.grad(f)(found.x), state.basis)
+        step = jnp.where(found.success & ~untested, -matmul(state.basis, slopes), 0)
+        step = stop_gradient(step)
+
+        def model_fn(x: Array) -> Array:
+            value, gradient = jax.value_and_grad(f)(x)
+            value += matmul(gradient, step)
+            return jnp.where(isolated, 1, jnp.nan) * value / state.factor
+
+        return stationary_in_basis(problem, found, basis, solver, model_fn)
 
     def _factors(self, x: Array) -> bool:
         return self.method == "cholesky" or (
@@ -273,8 +295,9 @@ class RegularizedNewton(Method):
     def _tests_densely(self, x: Array) -> bool:
         return self._factors(x) or len(x) <= ALWAYS_FORMED
 
-    def _reached_target(self, point: Point) -> Array:
-        return (point.norm < self.atol) | (point.value <= self.target)
+    def _reached_target(self, state: _State) -> Array:
+        norm, value = state.point.norm / state.factor, state.point.value / state.factor
+        return (norm < self.atol) | (value <= self.target)
 
     def _small_decrement(self, point: Point) -> Array:
         """Returns the Newton decrement below which a point is close to the end."""
@@ -282,7 +305,9 @@ class RegularizedNewton(Method):
 
     def _system(self, problem: _Problem, point: Point) -> _System:
         metric, x, g = problem.metric, point.x, point.gradient
-        matvec_fn, matrix_fn = curvature_at(self.curvature, problem.f, x)
+        matvec_fn, matrix_fn = curvature_at(
+            self.curvature, problem.objective, x, problem.factor
+        )
         low_rank = self.method == "auto" and is_low_rank(self.curvature)
         matrix = matrix_fn() if self._factors(x) and not low_rank else None
 
