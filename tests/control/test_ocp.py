@@ -206,3 +206,25 @@ def test_a_broken_state_is_never_called_safe(drive):
     assert found.status == Status.NON_FINITE
     assert np.isnan(found.violation)
     assert np.isfinite(found.x).all()
+
+
+def test_a_linear_program_agrees_with_highs():
+    """A battery trades for T hours, and must end half full."""
+
+    @jax.jit
+    def trade(price):
+        return control.solve_ocp(
+            lambda x, u, t: x + u,
+            lambda x, u, t: price[t] * u[0],
+            jnp.array([3.0]),
+            jnp.zeros((T, 1)),
+            state_ineq_fn=lambda x, t: x - 12,
+            terminal_eq_fn=lambda x: x - 6,
+            lb=-5,
+            ub=5,
+        )
+
+    sums = np.tril(np.ones((T, T)))
+    for price in np.random.default_rng(0).uniform(0.02, 0.3, (10, T)).astype("f4"):
+        best = scipy.optimize.linprog(price, sums, [9] * T, sums[-1:], [3], (-5, 5))
+        np.testing.assert_allclose(trade(price).check().value, best.fun, rtol=1e-3)

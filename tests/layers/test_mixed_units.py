@@ -75,3 +75,15 @@ def test_a_large_ball_that_nearly_touches_a_bound_determines_small_entries():
     status, _, x, _ = jax.jit(family.solve)(data)
     assert status == Status.SOLVED
     np.testing.assert_allclose(x, truth["x"], atol=1e-4)
+
+
+@pytest.mark.parametrize("big", [1e5, 1e7])
+def test_a_big_m_row_holds_and_has_its_derivative(big):
+    """A flow of at most M times a switch, whose raw output is below its bound."""
+    layer = layers.ProjectionLayer(
+        [sets.Inequality(np.float32([[1, -big]]), upper=0.0), sets.Box(0, [np.inf, 1])]
+    )
+    flow = 2e-6 * big
+    x, tangent = jax.jvp(layer, (np.float32([flow, -0.5]),), (np.float32([1, 0]),))
+    np.testing.assert_allclose(x, [flow, flow / big], rtol=3e-3)
+    np.testing.assert_allclose(tangent[0], 1, rtol=1e-4)

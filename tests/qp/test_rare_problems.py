@@ -19,6 +19,7 @@ RARE = {
     "units that only P shows": ("kernel, interior point", "float32", 41, 5485),
     "parallel rows that rounding has crossed": ("kernel", "float32", 42, 40089),
     "noise in a bound, in a derivative": ("kernel", "float64", 42, 49349),
+    "multipliers that cancel in small entries": ("kernel", "float32", 43, 75427),
 }
 
 

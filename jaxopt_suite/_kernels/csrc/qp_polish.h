@@ -202,11 +202,9 @@ class Polisher {
   bool is_oversized(const Problem& p) {
     // In double precision a far solution needs no tolerance from terms that cancel.
     if (p.exact && trial_.errors[kDual] > kTilted && largest(trial_.x, n_) > c_.oversize) return true;
-    if (const double size = largest(flat_y_, m_); size > kCancelling * c_.oversize) {
-      zero(work_, n_), form_.add_vjp(flat_y_, work_);
-      const bool cancels = largest(work_, n_) <= 16 * c_.rounding * size;
-      if (cancels || (size > c_.oversize && trial_.relative[kDual] > p.rtol)) return true;
-    }
+    const double size = largest(flat_y_, m_);
+    if (size > c_.oversize && trial_.relative[kDual] > p.rtol) return true;
+    if (size > kCancelling && multipliers_cancel(p, size)) return true;
     if (largest(flat_, n_) <= c_.usual_size) return false;
     for (int64_t j = 0; j < n_; ++j) work_[j] = trial_.x[j] - flat_[j];
     form_.magnitudes(work_, flat_y_, rows_, terms_);
@@ -218,6 +216,20 @@ class Polisher {
       if (trial_.violation[i] == 0 && excess + kEps * row_terms_[i] > tolerance) return true;
     }
     return false;
+  }
+
+  // Whether the flat part of y cancels, and dwarfs the other terms of the entries that it is in.
+  bool multipliers_cancel(const Problem& p, double size) {
+    zero(work_, n_), form_.add_vjp(flat_y_, work_);
+    if (largest(work_, n_) > 16 * c_.rounding * size) return false;
+    zero(rest_, n_), form_.magnitudes(rest_, flat_y_, rows_, work_);
+    for (int64_t i = 0; i < m_; ++i) target_rows_[i] = trial_.y[i] - flat_y_[i];
+    form_.magnitudes(trial_.x, target_rows_, rows_, terms_);
+    double others = 0;
+    for (int64_t j = 0; j < n_; ++j) {
+      if (work_[j] > kCancelling * size) others = std::max(others, terms_[j] + std::abs(p.q[j]));
+    }
+    return size > kCancelling * c_.oversize * std::min(others, 1.0);
   }
 
   Matrices& form_;

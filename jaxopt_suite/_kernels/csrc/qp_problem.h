@@ -185,6 +185,7 @@ class Problem {
     };
     const double size = std::max(largest(p.x, n), 1.0), y_size = std::max(largest(p.y, m), 1.0);
     double support_sum = 0, gap = 0, failed_row = 0, failed_pair = 0, failed_entry = 0, extent = 1;
+    double of_rows = 0, of_objective = 0;  // the terms of y'C x, and of x'(P x + q)
     double user_gap = 0, user_terms = 0, user_cost = 0;  // in the user's units
     for (int64_t i = 0; i < m; ++i) {
       const double row = p.rows[i], y = p.y[i];
@@ -209,7 +210,7 @@ class Problem {
       const double paid = hard(i) ? 0 : penalty[i] * std::abs(p.violation[i]);
       const double term = support(i, y) - y * row + paid;
       support_sum += support(i, y), gap += term, user_gap += term * row_cost[i];
-      user_terms += std::abs(y) * row_terms_[i] * row_cost[i];
+      user_terms += std::abs(y) * row_terms_[i] * row_cost[i], of_rows += std::abs(y) * row_terms_[i];
 
       const bool saturated = std::abs(y) >= penalty[i] || w < std::abs(p.violation[i]);
       const bool active = equality(i) || (y != 0 && slack <= std::max(tolerance, std::abs(y)));
@@ -227,6 +228,7 @@ class Problem {
       if ((failed_entries_[j] = error > 1)) failed_entry = std::max(failed_entry, terms);
       gradient_size = std::max({gradient_size, std::abs(Px_[j]), std::abs(Cty_[j])});
       quadratic += p.x[j] * Px_[j], linear += p.x[j] * q[j], gap += p.x[j] * residual;
+      of_objective += std::abs(p.x[j]) * (std::abs(Px_[j]) + std::abs(q[j]));
       p.quadratic += weight * Px_[j] / 2, user_cost += weight * q[j];
       user_gap += weight * residual, user_terms += std::abs(weight) * terms;
     }
@@ -240,6 +242,8 @@ class Problem {
     if (!std::isfinite(gap)) p.forget();
     p.doubtful = !form.definite && (exact || (user_gap > atol && std::abs(gap) > c_.doubtful_gap * cost));
     p.doubtful |= exact && y_size > c_.oversize * gradient_size;
+    // Double precision can solve rows that only their rounding parts, in any scaling.
+    p.doubtful |= exact && of_objective > 0 && of_rows > 10 * c_.oversize * of_objective;
     const double worst = std::max({failed_row / size, failed_pair / y_size, failed_entry / gradient_size});
     return worst > 0 && worst <= negligible();
   }

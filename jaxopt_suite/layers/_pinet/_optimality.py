@@ -22,6 +22,15 @@ _TERMS = 8
 _FARTHEST = 100
 # Columns whose sizes differ by no more than this factor count as in like units.
 _EVEN = 4
+# A row's tolerance is relative to at most this many times its terms that are not noise.
+_BIG_M = 1000
+
+
+class _Sizes(NamedTuple):
+    least: Array  # that an entry counts as
+    distance: Array  # up to which `rtol` applies
+    of_a: Array  # each row's terms on the entries that are clearly not 0, or 0
+    of_c: Array
 
 
 class Verdict(NamedTuple):
@@ -93,35 +102,42 @@ class Problem(NamedTuple):
         unit = inverse_or_one(top)
         length = top * jnp.linalg.norm(unit * y)
 
-        def strict() -> tuple[Array, Array]:
-            return least_size(sizes), jnp.minimum(length, norm(y - self.raw))
+        def strict() -> _Sizes:
+            least = least_size(sizes)
+            noise = (self.rtol + rounding(y.dtype)) * jnp.maximum(sizes, least)
+            clear = jnp.where(abs(y) > _FARTHEST * noise, abs(y), 0)
+            of_a, of_c = (apply(abs(rows), clear) for rows in (self.A, self.C))
+            return _Sizes(least, jnp.minimum(length, norm(y - self.raw)), of_a, of_c)
 
         if refined:
-            least, distance = strict()
+            least, distance, of_a, of_c = strict()
         else:
             # In like units, entries are small only by chance, and splitting has itself
             # held its error to the length of the move.
-            even = least_size(sizes, even=True), length
-            least, distance = only_if(self.mixed_units(), strict, even)
+            none = jnp.zeros_like(self.b), jnp.zeros_like(self.offset)
+            even = _Sizes(least_size(sizes, even=True), length, *none)
+            least, distance, of_a, of_c = only_if(self.mixed_units(), strict, even)
         most_terms = _FARTHEST * jnp.maximum(length * (least * unit), bound)
 
-        def limits(rows: Array, constants: Array) -> tuple[Array, Array, Array]:
+        def limits(rows: Array, constants: Array, clear: Array) -> tuple[Array, ...]:
             weight = norm(rows)
             terms, cap = least * weight, most_terms * jnp.where(weight > 0, weight, 1)
             if refined:
                 terms = jnp.maximum(apply(abs(rows), sizes), terms)
                 cap = _FARTHEST * jnp.maximum(apply(abs(rows), abs(y)), bound)
             terms = jnp.clip(cap, rounding(y.dtype) * terms, terms)
+            # A big-M coefficient on a zero must not excuse the row's other terms.
+            terms = jnp.where(clear > 0, jnp.minimum(terms, _BIG_M * clear), terms)
             noise = rounding(y.dtype) * (terms + abs(constants))
             noise *= 1 if refined else max(len(y) / _TERMS, 1) ** 0.5
             limit = self.atol + self.rtol * jnp.minimum(terms, distance) + noise
             return terms, noise, limit
 
-        terms, _, equality_limit = limits(self.A, self.b)
+        terms, _, equality_limit = limits(self.A, self.b, of_a)
         if self.factors.conflict is not None:
             shared = equality_limit + self.dependence * terms
             equality_limit += apply(abs(self.factors.conflict), shared)
-        terms, noise, limit = limits(self.C, self.offset)
+        terms, noise, limit = limits(self.C, self.offset, of_c)
         if self.factors.fixed is not None:
             inherited = apply(abs(self.factors.coupling), equality_limit)
             fixed = self._pad(self.factors.fixed)
