@@ -339,8 +339,8 @@ def exact_wp(
 ) -> TransportSolution:
     """Finds an optimal W_p plan, W_inf included, from all n x m distances.
 
-    It is `wp_transport` on the complete graph, with the same derivatives, and needs no
-    triangle inequality.
+    It is `wp_transport` on the complete graph, with the same cost and derivatives, and
+    needs no triangle inequality. The masses are not normalized.
 
     Args:
         x: The sources, of shape (n, ...).
