@@ -20,6 +20,8 @@ RARE = {
     "parallel rows that rounding has crossed": ("kernel", "float32", 42, 40089),
     "noise in a bound, in a derivative": ("kernel", "float64", 42, 49349),
     "multipliers that cancel in small entries": ("kernel", "float32", 43, 75427),
+    "a flat part that returns when removed": ("kernel, medium", "float32", 44, 3915),
+    "the same, with no ray to prove": ("kernel, medium", "float32", 44, 29919),
 }
 
 

@@ -17,7 +17,7 @@ class Conclusion {
   Status from_point(const double* x, const double* y, const int32_t* states, int rounds,
                     Point& best) {
     polisher_.run(p_, x, y, states, std::min(rounds, polisher_.many_rounds()), best);
-    if (best.passes()) return p_.exact && largest(best.x, n_) > c_.oversize ? from_far(best) : kSolved;
+    if (best.passes()) return p_.exact ? from_solution(best) : kSolved;
     copy(dx_, polisher_.dx, n_), copy(dy_, polisher_.dy, m_);
     double radius = rounds >= polisher_.many_rounds() || best.error() <= 1 ? 0 : 1;
     return from_step(dx_, dy_, radius, best, polisher_.slopes);
@@ -68,11 +68,16 @@ class Conclusion {
     const double gain = fall(dx);
     if (!(gain > 0)) return false;
     copy(x_, dx, n_), zero(y_, m_), form_.hvp(dx, columns_);
-    double resistance = largest(columns_, n_);
+    return gain > radius * std::max(largest(columns_, n_), outward_rate());
+  }
+
+  // How fast the direction whose rows are in `rows_` leaves a hard row.
+  double outward_rate() const {
+    double rate = 0;
     for (int64_t i = 0; i < m_; ++i) {
-      if (p_.hard(i)) resistance = std::max(resistance, std::abs(p_.admissible(i, rows_[i], kInf)));
+      if (p_.hard(i)) rate = std::max(rate, std::abs(p_.admissible(i, rows_[i], kInf)));
     }
-    return gain > radius * resistance;
+    return rate;
   }
 
   // Polishes (x_, y_) on the problem without q and right-hand sides.
@@ -123,12 +128,16 @@ class Conclusion {
 
   // In double precision, a ray that rounding has curved ends at a far solution. The ray is that
   // solution, or the flat part that the polish removed. Its slope may be too slight to trust.
-  Status from_far(const Point& best) {
-    Status status = kSolved;
+  Status from_solution(const Point& best) {
     copy(dx_, polisher_.drift, n_);
+    const double usual = largest(dx_, n_) > c_.needless_size ? c_.needless_size : c_.oversize;
+    if (largest(best.x, n_) <= usual) return kSolved;
+    Status status = kSolved;
     for (const double* direction : {best.x, dx_}) {
       doubt_ = c_.slope;
-      if (!suggests_ray(direction, 0) || !proves_ray()) continue;
+      if (!suggests_ray(direction, 0)) continue;
+      if (direction == dx_ && outward_rate() < c_.paid_rate * largest(dx_, n_)) status = kStalled;
+      if (!proves_ray()) continue;
       doubt_ *= c_.cancellation, status = kStalled;
       if (fall(found_.x) > 0) return kUnbounded;
     }

@@ -229,7 +229,7 @@ class Polisher {
     for (int64_t j = 0; j < n_; ++j) {
       if (work_[j] > kCancelling * size) others = std::max(others, terms_[j] + std::abs(p.q[j]));
     }
-    return size > kCancelling * c_.oversize * std::min(others, 1.0);
+    return size > kCancelling * c_.oversize * (others > c_.noise ? std::min(others, 1.0) : 1);
   }
 
   Matrices& form_;
