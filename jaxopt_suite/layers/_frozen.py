@@ -7,6 +7,7 @@ from typing import Any
 
 import equinox as eqx
 import jax
+import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -65,3 +66,20 @@ def freeze(tree: Any) -> Any:
 def thaw(tree: Any) -> Any:
     """Undoes `freeze`, bit for bit."""
     return jax.tree.map(_thaw_leaf, tree, is_leaf=lambda x: isinstance(x, _Bits))
+
+
+def as_constants(tree: Any, argument: Any) -> Any:
+    """Prepares a frozen tree that a traced function closes over, for `thaw`.
+
+    Joining the words of float64 takes a pass over each matrix. On a CPU it is a view,
+    which this takes once, and not at each call of the compiled function.
+    """
+
+    def view(leaf: Any) -> Any:
+        wide = isinstance(leaf, _Bits) and leaf.wide
+        words = checks.concrete(leaf.words) if wide else None
+        return leaf if words is None else _Bits(words.view(np.float64)[..., 0], True)
+
+    if not isinstance(argument, jax.core.Tracer) or jax.default_backend() != "cpu":
+        return tree
+    return jax.tree.map(view, tree, is_leaf=lambda x: isinstance(x, _Bits))

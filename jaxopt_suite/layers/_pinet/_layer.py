@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 
 from jaxopt_suite._core import checks
 from jaxopt_suite._numerics.host_linalg import negligible
-from jaxopt_suite.layers._frozen import freeze, thaw
+from jaxopt_suite.layers._frozen import as_constants, freeze, thaw
 from jaxopt_suite.layers._pinet._dual import to_blocks
 from jaxopt_suite.layers._pinet._factors import factorize
 from jaxopt_suite.layers._pinet._method import Options
@@ -162,7 +162,7 @@ class ProjectionLayer(eqx.Module):
             key: Ignored; `eqx.nn.Sequential` passes one.
         """
         del key
-        return _output(self, *self._arguments(raw, data, init))
+        return _output(as_constants(self, raw), *self._arguments(raw, data, init))
 
     def solve(
         self,
@@ -183,7 +183,8 @@ class ProjectionLayer(eqx.Module):
             progress: Whether to show a bar.
         """
         flags = checks.flag("history", history), checks.flag("progress", progress)
-        return _solution(self, *self._arguments(raw, data, init), *flags)
+        arguments = self._arguments(raw, data, init)
+        return _solution(as_constants(self, raw), *arguments, *flags)
 
     def _arguments(
         self, raw: Any, data: Any, init: Any

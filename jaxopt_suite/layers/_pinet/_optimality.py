@@ -69,10 +69,14 @@ class Problem(NamedTuple):
 
     def spread(self) -> Array:
         """How mixed the units are: the largest column's size over the small ones'."""
-        rows = abs(jnp.concatenate([self.A, self.C]))
-        # A bound says nothing of units.
-        weights = (jnp.sign(rows).sum(1) > 1) * inverse_or_one(rows.sum(1))
-        columns = (weights[:, None] * rows).max(0, initial=0)
+
+        def of_columns(rows: Array) -> Array:
+            # A bound says nothing of units.
+            entries, sums = abs(jnp.sign(rows)).sum(1), abs(rows).sum(1)
+            weights = (entries > 1) * inverse_or_one(sums)
+            return abs(weights[:, None] * rows).max(0, initial=0)
+
+        columns = jnp.maximum(of_columns(self.A), of_columns(self.C))
         return largest(columns) * inverse_or_one(least_size(columns))
 
     def mixed_units(self) -> Array:
