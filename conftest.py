@@ -15,7 +15,7 @@ jax.config.update("jax_num_cpu_devices", 2)
 jax.config.update("jax_traceback_in_locations_limit", 0)
 # The doctests must not depend on a float32's last bit, which differs between CPUs.
 np.set_printoptions(precision=6)
-# The contract's cases share their compiled programs until there are this many.
+# Groups of tests share their compiled programs until there are this many.
 MOST_PROGRAMS = 1500
 
 
@@ -36,18 +36,24 @@ def pytest_collection_finish():
     gc.set_threshold(50_000)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """Sends a file's tests to one process, which alone compiles what they share."""
+    for item in items:
+        if not (config.option.markexpr == "examples" or _group(item)):
+            item.add_marker(pytest.mark.xdist_group(item.nodeid.partition("::")[0]))
+
+
+def _group(item):
+    return item.get_closest_marker("xdist_group")
+
+
 @pytest.hookimpl(trylast=True)
 def pytest_runtest_teardown(item, nextitem):
-    """Bounds memory by dropping compiled programs, between files or between cases."""
-    if nextitem is None:
+    """Bounds memory by dropping compiled programs, between groups."""
+    if nextitem is None or _group(item) == _group(nextitem):
         return
-    case, following = (x.get_closest_marker("xdist_group") for x in (item, nextitem))
-    if case and following:
-        programs = jax.extend.backend.get_backend().live_executables
-        due = case != following and len(programs()) > MOST_PROGRAMS
-    else:
-        due = item.path != nextitem.path
-    if due:
+    if len(jax.extend.backend.get_backend().live_executables()) > MOST_PROGRAMS:
         jax.clear_caches()
         gc.collect()
 

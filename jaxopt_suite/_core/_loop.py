@@ -83,7 +83,7 @@ def iterate(
     report_fn: Callable[[State], Report],
     state: State,
     *,
-    max_steps: int,
+    max_steps: Any,
     name: str,
     best_by: Literal["residual", "value", "last"] = "residual",
     check_every: int = 1,
@@ -101,7 +101,7 @@ def iterate(
         report_fn: Describes the iterate in a state.
         state: The first state, a pytree of arrays.
         max_steps: Reaching it gives `MAX_STEPS`, or `FINISHED` for a method whose
-            reports have no test.
+            reports have no test. With a history or a bar it is static.
         name: The progress bar's label.
         best_by: Unless it is `SOLVED`, the finite iterate with the least of this is
             returned, or the last finite one.
@@ -150,7 +150,7 @@ def iterate(
         )
         trace = History(*blanks)
     carry = _Carry(state, best, _judge(first)[0], jnp.int32(0), trace)
-    if max_steps > 0:
+    if not isinstance(max_steps, int) or max_steps > 0:
         carry = while_loop(
             lambda carry: (carry.status == RUNNING) & (carry.steps < max_steps),
             advance,

@@ -6,6 +6,7 @@ from typing import Any
 
 import equinox as eqx
 import jax
+import numpy as np
 
 from jaxopt_suite._core import _checks as checks
 from jaxopt_suite._core import _settings as settings
@@ -53,6 +54,9 @@ def solve(
         "progress": checks.flag("progress", progress),
         "check_every": checks.count("check_every", check_every, 1),
     }
+    if options["max_steps"] and not (history or progress):
+        # No shape depends on it, so a new limit need not compile again.
+        options["max_steps"] = np.array(min(options["max_steps"], 2**31 - 1), np.int32)
     method = settings.in_dtype(method, problem.dtype)
     return _solve(method, problem, init, stride=stride, **options)
 

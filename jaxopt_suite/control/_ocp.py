@@ -161,12 +161,13 @@ def shift_plan(solution: OCPSolution) -> OCPSolution:
         >>> import jax.numpy as jnp
         >>> from jaxopt_suite import control
         >>> dynamics, cost = lambda x, u, t: x + u, lambda x, u, t: x @ x + u @ u / 9
-        >>> x, guess, last = jnp.array([3.0]), jnp.zeros((5, 1)), None
-        >>> for _ in range(2):
-        ...     found = control.solve_ocp(dynamics, cost, x, guess, lb=-1, init=last)
-        ...     x, last = x + found.x.inputs[0], control.shift_plan(found)
-        >>> print(f"{x[0]:.2f}")
-        1.00
+        >>> x, guess = jnp.array([3.0]), jnp.zeros((3, 1))
+        >>> found = control.solve_ocp(dynamics, cost, x, guess, lb=-1)
+        >>> print(found.x.states[1:3, 0].round(2))
+        [2. 1.]
+        >>> init = control.shift_plan(found)  # for the solve from the state 2
+        >>> print(init.x.states[:2, 0].round(2))
+        [2. 1.]
     """
     checks.instance("solution", solution, OCPSolution, "a result of solve_ocp")
     because = "(for a batch, use jax.vmap)"

@@ -10,7 +10,7 @@ from jax.flatten_util import ravel_pytree
 
 from jaxopt_suite import Status
 from tests.contracts.cases import Solver, float_arguments, poisoned, row
-from tests.support import assert_close, stack, take
+from tests.support import assert_close, count_compilations, stack, take
 
 
 def sensitive(case):
@@ -54,6 +54,14 @@ def test_s3_running_out_of_steps_returns_a_finite_point(case):
     solution = case(case.sample(0), max_steps=1)
     assert solution.status != Status.NON_FINITE
     chex.assert_tree_all_finite((solution.x, solution.value))
+
+
+@row("S1", Solver, lambda case: case.name.startswith(("solvers.", "control.")))
+def test_a_new_step_limit_compiles_nothing(case):
+    case(case.sample(0), max_steps=1)
+    with count_compilations() as compilations:
+        case(case.sample(0), max_steps=2)
+    assert not compilations
 
 
 @row("S4", Solver)

@@ -17,10 +17,11 @@ RARE = {
 @pytest.mark.parametrize(
     ("family", "dtype"),
     [
-        pytest.param(family, dtype, id=f"{family.name}-{dtype}")
+        # They share no program, so each may go to any process.
+        pytest.param(family, dtype, id=label, marks=pytest.mark.xdist_group(label))
         for family in families()
         for dtype in family.floor
-        if family.contract
+        if family.contract and (label := f"{family.name}-{dtype}")
     ],
 )
 def test_s8_units_do_not_matter(family, dtype):
