@@ -156,9 +156,7 @@ def same_shapes(name: str, tree: Any, like_name: str, like: Any) -> None:
 
 def objective(name: str, value: Any) -> Array:
     """Accepts what a user's objective returned."""
-    array = real_array(f"the result of {name}", value)
-    shape(f"the result of {name}", array)
-    return array
+    return shaped(f"the result of {name}", value)
 
 
 def shape(
@@ -180,6 +178,22 @@ def shape(
         wanted = f"have shape ({listed}{comma})" if expected else "be a scalar"
         reason = f" {because}" if because else ""
         raise ValueError(f"{name} must {wanted}{reason}, got shape {array.shape}.")
+
+
+def shaped(name: str, value: Any, *expected: Any, because: str = "") -> Array:
+    """Accepts a `real_array` of a `shape`."""
+    array = real_array(name, value)
+    shape(name, array, *expected, because=because)
+    return array
+
+
+def positive_array(name: str, value: Any) -> Array:
+    """Accepts a `real_array` whose entries, if concrete, are positive and finite."""
+    array = real_array(name, value)
+    known = concrete(array)
+    if known is not None and not ((known > 0) & (known < np.inf)).all():
+        raise ValueError(f"{name} must be positive and finite, got {known}.")
+    return array
 
 
 def broadcast_batch(**shapes: tuple[int, ...]) -> tuple[int, ...]:
@@ -213,8 +227,7 @@ def scalar(
     name: str, value: Any, low: float = 0, high: float = math.inf, ends: str = "[)"
 ) -> Array:
     """Accepts a real setting, which may be traced; see `in_range` for its range."""
-    array = real_array(name, value)
-    shape(name, array)
+    array = shaped(name, value)
     in_range(name, value, low, high, ends)
     return array
 
