@@ -21,6 +21,8 @@ from jaxopt_suite._numerics._linalg import (
     cholesky_solve,
     cosines,
     eigh,
+    gauss_jordan,
+    if_finite,
     inverse_cholesky,
     matmul,
     shifted_solve,
@@ -41,7 +43,7 @@ from jaxopt_suite._numerics._norms import (
     unit,
 )
 from jaxopt_suite._numerics._poisson import solve_poisson
-from jaxopt_suite._numerics._probes import irregular, probes
+from jaxopt_suite._numerics._probes import irregular, probes, probes_on_device
 from jaxopt_suite._numerics._regret import RegretRule, advantages, proportional
 from jaxopt_suite._numerics._sampling import draw, minibatch
 from jaxopt_suite._numerics._training import (
@@ -76,7 +78,9 @@ __all__ = [
     "draw",
     "eigh",
     "finite_or_zero",
+    "gauss_jordan",
     "idct_makhoul",
+    "if_finite",
     "inverse_cholesky",
     "irregular",
     "kmeans",
@@ -91,6 +95,7 @@ __all__ = [
     "method_for",
     "minibatch",
     "probes",
+    "probes_on_device",
     "proportional",
     "ratio",
     "safe_norm",

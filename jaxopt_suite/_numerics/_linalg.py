@@ -1,4 +1,10 @@
-"""Factorizations that are safe under `vmap` and `shard_map`, and not differentiable."""
+"""Factorizations that are safe under `vmap` and `shard_map`.
+
+Those that call LAPACK are not differentiable.
+"""
+
+from collections.abc import Callable
+from typing import Any
 
 import jax.numpy as jnp
 import jax.scipy.linalg
@@ -68,25 +74,44 @@ def shifted_solve(
     return lapack(lambda x, b: jnp.linalg.solve(x, b), matrix, b)
 
 
+def gauss_jordan(matrix: Array, b: Array, *, unroll: bool = False) -> Array:
+    """Solves for the columns of b. A small positive definite matrix needs no pivoting.
+
+    Under `vmap` it runs on vectors of problems, where LAPACK takes them one by one.
+    """
+    n = len(matrix)
+
+    def eliminate(k: Any, table: Array) -> Array:
+        row = table[k] / table[k, k]
+        others = table - table[:, k, None] * row
+        return jnp.where(jnp.arange(n)[:, None] == k, row, others)
+
+    table = jnp.column_stack([matrix, b])
+    if not unroll:
+        return lax.fori_loop(0, n, eliminate, table)[:, n:]
+    for k in range(n):
+        table = eliminate(k, table)
+    return table[:, n:]
+
+
+def if_finite(fn: Callable[[Array], Any], matrix: Array) -> Any:
+    """Calls `lapack`, or gives NaN for a matrix on which that might never return."""
+    finite = jnp.isfinite(matrix).all()
+    found = lapack(fn, jnp.where(finite, matrix, 0))
+    return jax.tree.map(lambda x: jnp.where(finite, x, jnp.nan), found)
+
+
 def eigh(matrix: Array) -> tuple[Array, Array]:
     """Returns the eigenvalues, largest first, and their vectors as columns."""
     if matrix.size == 0:
         return jnp.diag(matrix), matrix
-    finite = jnp.isfinite(matrix).all()  # LAPACK may never return on an infinity
-    values, vectors = lapack(
-        lambda x: tuple(jnp.linalg.eigh(x)), jnp.where(finite, matrix, 0)
-    )
-    return (
-        jnp.where(finite, values[::-1], jnp.nan),
-        jnp.where(finite, vectors[:, ::-1], jnp.nan),
-    )
+    values, vectors = if_finite(lambda x: tuple(jnp.linalg.eigh(x)), matrix)
+    return values[::-1], vectors[:, ::-1]
 
 
 def singular_values(matrix: Array) -> Array:
     """Returns the singular values, or NaN for a matrix that is not finite."""
-    finite = jnp.isfinite(matrix).all()
-    values = lapack(lambda x: jnp.linalg.svdvals(x), jnp.where(finite, matrix, 0))
-    return jnp.where(finite, values, jnp.nan)
+    return if_finite(lambda x: jnp.linalg.svdvals(x), matrix)
 
 
 def cosines(a: Array, b: Array) -> Array:

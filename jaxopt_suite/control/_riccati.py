@@ -54,7 +54,7 @@ def transposed_times(matrices: Array, vectors: Array) -> Array:
 
 
 def _sweep(index: Array, matrix: Array) -> Array:
-    """Gauss-Jordan elimination on one pivot, which must be positive."""
+    """The sweep operator on a positive pivot: Gauss-Jordan that keeps the symmetry."""
     row, here = matrix[index], jnp.arange(len(matrix)) == index
     pivot = jnp.where(row[index] > 0, row[index], jnp.nan)
     row = jnp.where(here, -1, row)

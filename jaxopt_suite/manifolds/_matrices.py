@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxopt_suite._core import checks, keep_rule, lapack
-from jaxopt_suite._numerics import eigh, matmul
+from jaxopt_suite._core import checks, keep_rule
+from jaxopt_suite._numerics import eigh, if_finite, matmul
 
 
 def matrices(shape: tuple[int, int], **named: Any) -> list[Array]:
@@ -28,16 +28,11 @@ def symmetric(matrix: Array) -> Array:
     return (matrix + matrix.T) / 2
 
 
-def _if_finite(fn: Callable[[Array], Array], matrix: Array) -> Array:
-    finite = jnp.isfinite(matrix).all()  # LAPACK may never return on an infinity
-    return jnp.where(finite, lapack(fn, jnp.where(finite, matrix, 0)), jnp.nan)
-
-
 def _with_rule(
     fn: Callable[[Array], Array], rule: Callable[[Array, Array, Array], Array]
 ) -> Callable[[Array], Array]:
     """`rule` gives the result's change from the matrix, the result and its change."""
-    wrapped = jax.custom_jvp(lambda matrix: _if_finite(fn, matrix))
+    wrapped = jax.custom_jvp(lambda matrix: if_finite(fn, matrix))
 
     def jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
         result = keep_rule(wrapped)(*primals)

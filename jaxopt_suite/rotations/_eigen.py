@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxopt_suite._core import fori_loop, keep_rule
+from jaxopt_suite._numerics import gauss_jordan
 from jaxopt_suite.rotations._vectors import leading_column, product
 
 _Entries = dict[tuple[int, int], Array]
@@ -37,14 +38,7 @@ def _outer(x: Array) -> Array:
 
 
 def _inverse(matrix: Array) -> Array:
-    """Gauss-Jordan elimination; a positive definite matrix needs no pivoting."""
-    rows = jnp.concatenate([matrix, jnp.eye(4, dtype=matrix.dtype)], 1)
-    for k in range(4):
-        pivot = rows[k] / rows[k, k]
-        rows = jnp.where(
-            jnp.arange(4)[:, None] == k, pivot, rows - rows[:, k, None] * pivot
-        )
-    return rows[:, 4:]
+    return gauss_jordan(matrix, jnp.eye(4, dtype=matrix.dtype), unroll=True)
 
 
 def _rotate(a: _Entries, v: _Entries, p: int, q: int) -> None:

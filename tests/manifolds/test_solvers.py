@@ -5,7 +5,7 @@ import optax
 import pytest
 
 from jaxopt_suite import Status, manifolds, optimizers
-from jaxopt_suite.manifolds._riemannian._problem import gaussian_probes
+from jaxopt_suite._numerics import probes_on_device
 from tests.fuzz.families.manifolds import SphereAndSpace
 from tests.fuzz.harness import families
 from tests.manifolds import problems
@@ -154,7 +154,7 @@ def test_no_start_shares_its_directions_with_the_stopping_tests_probe():
 
     starts = (
         stiefel.random_point(jax.random.key(0)).tolist(),
-        gaussian_probes(1, np.ones(20, "f4")).reshape(10, 2),
+        probes_on_device(1, np.ones(20, "f4")).reshape(10, 2),
     )
     for start in starts:
         assert_close(manifolds.riemannian_minimize(f, stiefel, start).check().value, 1)

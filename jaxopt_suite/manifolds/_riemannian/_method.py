@@ -21,6 +21,7 @@ from jaxopt_suite._core import cond, repeat, while_loop
 from jaxopt_suite._numerics import (
     backtrack,
     conjugate_gradients,
+    probes_on_device,
     ratio,
     safe_norm,
 )
@@ -30,7 +31,6 @@ from jaxopt_suite.manifolds._riemannian._problem import (
     ShiftedSolver,
     Trial,
     dot,
-    gaussian_probes,
 )
 
 MethodName = Literal[
@@ -275,7 +275,7 @@ def _minimize_cubic(
             v = solve_fn(shift, v)[0]
             return ratio(v, safe_norm(v))
 
-        v = repeat(3, inverse_step, gaussian_probes(1, step)[0])
+        v = repeat(3, inverse_step, probes_on_device(1, step)[0])
         along = dot(step, v)
         root = jnp.sqrt(along**2 + length**2 - dot(step, step))
         return step + (jnp.where(along < 0, -root, root) - along) * v

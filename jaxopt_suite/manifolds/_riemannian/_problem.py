@@ -14,6 +14,7 @@ from jaxopt_suite._numerics import (
     all_finite,
     eigh,
     matmul,
+    probes_on_device,
     ratio,
     safe_norm,
 )
@@ -35,17 +36,6 @@ def flat(tree: Any) -> Array:
 def dot(u: Array, v: Array) -> Array:
     """The inner product, in full precision on any device."""
     return (u * v).sum()
-
-
-def gaussian_probes(count: int, like: Array) -> Array:
-    """Returns fixed vectors of standard normal numbers.
-
-    Unlike `_numerics.probes` they are drawn on the device, so that a large point adds
-    no constants to the program.
-    """
-    # No key that a user would choose: a start drawn with it would share its directions.
-    key = jax.random.fold_in(jax.random.key(0x5EED), 0x7A9E31C5)
-    return jax.random.normal(key, (count, like.size), like.dtype)
 
 
 class Trial(NamedTuple):
@@ -158,7 +148,7 @@ class ManifoldObjective(Objective):
 
     def curvature(self, point: Point) -> Array:
         """Returns the size of the Hessian, or of the one that the gradient suggests."""
-        v = self.on_face(point.x, point.face, gaussian_probes(1, point.x)[0])
+        v = self.on_face(point.x, point.face, probes_on_device(1, point.x)[0])
         found = ratio(safe_norm(self.hessian_fn(point)(v)), safe_norm(v))
         return found + ratio(safe_norm(point.gradient), safe_norm(point.x))
 

@@ -14,13 +14,18 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxopt_suite._core import cond, grad
-from jaxopt_suite._numerics import conjugate_gradients, matmul, ratio, safe_norm
+from jaxopt_suite._numerics import (
+    conjugate_gradients,
+    matmul,
+    probes_on_device,
+    ratio,
+    safe_norm,
+)
 from jaxopt_suite._numerics.least_size import least_size
 from jaxopt_suite.manifolds._riemannian._method import MAX_CG_STEPS
 from jaxopt_suite.manifolds._riemannian._problem import (
     ManifoldObjective,
     Point,
-    gaussian_probes,
 )
 from jaxopt_suite.manifolds._rim._method import RIMManifold
 from jaxopt_suite.manifolds._stiefel import Stiefel
@@ -78,7 +83,7 @@ def ignores_rotations(problem: ManifoldObjective, x: Array) -> Array:
     if not isinstance(problem.manifold, Stiefel):
         return jnp.array(False)
     y = problem.manifold.retract(
-        *map(problem.as_tree, (x, problem.tangent(x, gaussian_probes(1, x)[0])))
+        *map(problem.as_tree, (x, problem.tangent(x, probes_on_device(1, x)[0])))
     )
     gradient = problem.as_tree(grad(problem)(y.ravel()))
     moments = matmul(y.T, gradient)
@@ -101,7 +106,7 @@ class StoppingTest(NamedTuple):
     ) -> Self:
         """Returns the test for a problem."""
         origin = jnp.nan_to_num(problem.x0)
-        return cls(origin, rtol, atol, gaussian_probes(_PROBES, origin), symmetric)
+        return cls(origin, rtol, atol, probes_on_device(_PROBES, origin), symmetric)
 
     def tolerance(self, problem: ManifoldObjective, x: Array) -> Tolerance:
         """Returns the tolerances at x. Our bounded manifolds know their own sizes."""

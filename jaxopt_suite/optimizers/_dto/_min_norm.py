@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxopt_suite._core import while_loop
-from jaxopt_suite._numerics import matmul
+from jaxopt_suite._numerics import gauss_jordan, matmul
 
 
 def segment_weights(numerators: Array, least: Array) -> Array:
@@ -21,17 +21,11 @@ def segment_weights(numerators: Array, least: Array) -> Array:
 
 
 def _solve_on(support: Array, matrix: Array, b: Array) -> Array:
-    """Gauss-Jordan elimination on some rows and columns of a small definite matrix."""
+    """Solves on some rows and columns of a small definite matrix."""
     matrix = jnp.where(
         support & support[:, None], matrix, jnp.eye(len(b), dtype=b.dtype)
     )
-
-    def eliminate(i: Array, table: Array) -> Array:
-        row = table[i] / table[i, i]
-        return (table - table[:, i, None] * row).at[i].set(row)
-
-    table = jnp.column_stack([matrix, jnp.where(support, b, 0)])
-    return lax.fori_loop(0, len(b), eliminate, table)[:, -1]
+    return gauss_jordan(matrix, jnp.where(support, b, 0))[:, 0]
 
 
 class _ActiveSet(NamedTuple):
