@@ -44,8 +44,8 @@ class Customer(NamedTuple):
 
     def price(self, quantity: Array, detour: Array, slack: Array) -> Array:
         """What it costs to bring a quantity by one option."""
-        fine = self.penalty * (quantity - slack)  # NaN for 0 times inf
-        return detour + jnp.where(fine > 0, fine, 0)
+        charge = self.penalty * (quantity - slack)  # NaN for 0 times inf
+        return detour + jnp.where(charge > 0, charge, 0)
 
     def stock_cost(self, left: Array) -> Array:
         """What it costs to end a day with a stock, or short by `-left`."""
@@ -129,11 +129,11 @@ def _fallback(
     return map_chunks(solve_chunk, max(chunk, 8), *operands)
 
 
-def _sound_demand(demand: Array) -> Array:
+def _valid_demand(demand: Array) -> Array:
     return (demand >= 0) & (demand < jnp.inf)
 
 
-def _sound_option(detour: Array, slack: Array) -> Array:
+def _valid_option(detour: Array, slack: Array) -> Array:
     return (detour == jnp.inf) | (detour > -jnp.inf) & (slack >= 0)
 
 
@@ -151,7 +151,7 @@ def _unrolled(
 
     customer = Customer(*settings.T)
     days, options = detours.shape[1:]
-    valid = _sound_option(detours, slacks).all((1, 2)) & (customer.initial_level >= 0)
+    valid = _valid_option(detours, slacks).all((1, 2)) & (customer.initial_level >= 0)
     states = [(jnp.zeros_like(customer.initial_level), customer.initial_level)]
     for t in range(days):
         saving, visits = customer.supplier_holding_cost * (days - t), []
@@ -167,7 +167,7 @@ def _unrolled(
             states = [(barred, customer.initial_level)]
         states.append((least(visits), customer.max_level))
         demand = demands[:, t]
-        valid &= _sound_demand(demand)
+        valid &= _valid_demand(demand)
         for k, (value, stock) in enumerate(states):
             left = stock - demand
             states[k] = value + customer.stock_cost(left), jnp.where(left > 0, left, 0)
@@ -248,7 +248,7 @@ def _scanned(*operands: Array, track: bool, levels: int | None) -> tuple[Array, 
     size, dtype = batch_size(operands), operands[0].dtype
     settings, demands, detours, slacks = (jnp.moveaxis(x, 0, -1) for x in operands)
     customer, days = Customer(*settings), len(demands)
-    valid = _sound_demand(demands).all(0) & _sound_option(detours, slacks).all((0, 1))
+    valid = _valid_demand(demands).all(0) & _valid_option(detours, slacks).all((0, 1))
     valid &= customer.initial_level >= 0
     if levels is None:
         start, step = _by_last_delivery(customer, days)

@@ -112,12 +112,12 @@ class _Route(NamedTuple):
 
 
 class _Chunk(NamedTuple):
-    """Scenarios on the grid of `grid_scale`; those with a verdict have NaN loads."""
+    """Scenarios on the grid of `grid_scale`; those that failed have NaN loads."""
 
     load: Array  # (n + 1, chunk): of the first i customers
     capacity: Array
     penalty: Array | None
-    verdict: Array  # 0 to solve; else the cost, NaN or +inf
+    failure: Array  # 0 to solve; else the cost, NaN or +inf
     fraction: Array | None = None  # of a capacity in two digits, which holds the rest
 
     def priced(self, threshold: Array, value: Array, load: Array) -> Array:
@@ -168,7 +168,7 @@ def _fallback(
             plan, lax.dynamic_slice_in_dim(demands, start, size), hard, parallel
         )
         value, predecessors = _best_splits(plan, chunk, max_vehicles, marks, parallel)
-        cost = jnp.where(chunk.verdict == 0, value, chunk.verdict)
+        cost = jnp.where(chunk.failure == 0, value, chunk.failure)
         costs, all_marks = results
         if predecessors is not None:
             found = _trace_back(chunk, predecessors, cost < jnp.inf)
@@ -183,14 +183,14 @@ def _read_digits(plan: SplitPlan, demands: Array, hard: bool) -> _Chunk:
     amounts = _digits.value(by_position)
     total = jnp.where(amounts < 0, jnp.nan, amounts).sum(0)
     most = 4.0 * _digits.base(total.dtype) ** 2
-    verdict = jnp.where(total < most, 0, jnp.where(total == jnp.inf, total, jnp.nan))
+    failure = jnp.where(total < most, 0, jnp.where(total == jnp.inf, total, jnp.nan))
     load = jnp.pad(_digits.running_sums(by_position), ((1, 0), (0, 0)))
     low = jnp.floor(plan.capacity.imag)
     return _Chunk(
-        jnp.where(verdict == 0, load, jnp.nan),
+        jnp.where(failure == 0, load, jnp.nan),
         jnp.broadcast_to(lax.complex(plan.capacity.real, low), total.shape),
         None if hard else plan.penalty,
-        verdict,
+        failure,
         plan.capacity.imag - low,
     )
 
@@ -204,20 +204,20 @@ def _read(plan: SplitPlan, demands: Array, hard: bool, parallel: bool) -> _Chunk
     n, size = len(plan.tour), len(demands)
     allowed = jnp.where(plan.penalty == jnp.inf, plan.capacity, jnp.inf)
 
-    def judged(demand: Array) -> Array:
+    def checked(demand: Array) -> Array:
         demand = jnp.where(demand > allowed, jnp.inf, demand)
         return jnp.where(demand < 0, jnp.nan, demand)
 
     def add_demand(node: Array, total: Array) -> Array:
-        return total + judged(_row(by_node, node))
+        return total + checked(_row(by_node, node))
 
     if parallel:
-        total = judged(by_node[1:]).sum(0)
+        total = checked(by_node[1:]).sum(0)
     else:
         zeros = vary_like(jnp.zeros(size, dtype), plan, demands)
         total = lax.fori_loop(1, n + 1, add_demand, zeros, unroll=_UNROLL)
-    verdict = jnp.where(total > largest / 2, jnp.inf, 0 * total)
-    scale = jnp.where(verdict == 0, grid_scale(total), jnp.nan)
+    failure = jnp.where(total > largest / 2, jnp.inf, 0 * total)
+    scale = jnp.where(failure == 0, grid_scale(total), jnp.nan)
 
     def add_load(i: Array, load: Array) -> Array:
         demand = jnp.floor(_row(by_node, _row(plan.tour, i)) * scale)
@@ -233,7 +233,7 @@ def _read(plan: SplitPlan, demands: Array, hard: bool, parallel: bool) -> _Chunk
     if not hard:
         penalty = jnp.minimum(plan.penalty / scale, largest)
         penalty = jnp.where(plan.penalty == jnp.inf, jnp.inf, penalty)
-    return _Chunk(load, capacity, penalty, verdict)
+    return _Chunk(load, capacity, penalty, failure)
 
 
 def _best_splits(
@@ -266,8 +266,8 @@ def _sweep(
     # them. Under a penalty only the best is kept, unless a duration limit could rule
     # that one out later.
     keeps_best = chunk.penalty is not None and not timed
-    infinite = jnp.full_like(chunk.verdict, jnp.inf)
-    zero = jnp.zeros_like(chunk.verdict, jnp.int32)
+    infinite = jnp.full_like(chunk.failure, jnp.inf)
+    zero = jnp.zeros_like(chunk.failure, jnp.int32)
 
     def step(i: Array, carry: tuple) -> tuple:
         values, predecessor, lo, overloaded = carry
@@ -312,14 +312,10 @@ def _sweep(
                 fits_nowhere, leave_behind, (lo, overloaded)
             )
         if keeps_best:
-            value, index = (
-                priced(overloaded.value, overloaded.load),
-                overloaded.position,
-            )
-        blocks, best = (
-            (i - lo + _UNROLL - 1) // _UNROLL,
-            (value, index if track else None),
-        )
+            value = priced(overloaded.value, overloaded.load)
+            index = overloaded.position
+        blocks = (i - lo + _UNROLL - 1) // _UNROLL
+        best = value, index if track else None
         value, index = lax.fori_loop(jnp.int32(0), blocks, try_predecessors, best)
         values = _set_row(values, value + _row(plan.cut_cost, i), i)
         if track:

@@ -104,7 +104,7 @@ def plan_split(
         first = jnp.searchsorted(-lax.cummin(time_used), -latest).astype(jnp.int32)
         earliest = jnp.maximum(earliest, jnp.minimum(first, positions))
 
-    # Kernels only ever see sound values; the caller turns the result into NaN.
+    # Kernels only ever see valid values; the caller turns the result into NaN.
     return SplitPlan(
         tour,
         jnp.where(valid, cut_cost, 0),

@@ -5,8 +5,8 @@ from jaxopt_suite.dp._inventory_routing import (
     InventoryRoutingSolution,
     optimize_inventory_routing,
 )
-from jaxopt_suite.dp._layered import LayeredResult, layered_dp
-from jaxopt_suite.dp._method import TransitionTable, minplus_matmul
+from jaxopt_suite.dp._layered import layered_dp
+from jaxopt_suite.dp._method import LayeredResult, TransitionTable, minplus_matmul
 from jaxopt_suite.dp._saa import SAAEstimate, saa_estimate, saa_evaluate, saa_simulate
 from jaxopt_suite.dp._split import SplitResult, split
 from jaxopt_suite.dp._tour_search import TourSolution, optimize_tour

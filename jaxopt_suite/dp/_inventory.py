@@ -131,14 +131,14 @@ class Reinserter:
             solve = functools.partial(self.solve, fixed, track=False)
             return jnp.atleast_1d(map_scenarios(solve, scenarios)[0])
 
-        idle = costs(NO_VISIT)
-        counts = ~jnp.isnan(idle)
+        unvisited = costs(NO_VISIT)
+        valid = ~jnp.isnan(unvisited)
         # What follows a visit does not depend on the option that made it.
         quantity = customer.max_level - customer.initial_level
         first_day = scenarios.detours[..., 0, :], scenarios.slacks[..., 0, :]
-        prices = jnp.where(counts[:, None], customer.price(quantity, *first_day), 0)
+        prices = jnp.where(valid[:, None], customer.price(quantity, *first_day), 0)
         option = sum_over(prices.T, axis_name).argmin()
-        gain = sum_over(jnp.where(counts, idle - costs(option), 0), axis_name)
+        gain = sum_over(jnp.where(valid, unvisited - costs(option), 0), axis_name)
         return jnp.where(gain > 0, option, NO_VISIT).astype(dtype)
 
 
@@ -245,22 +245,20 @@ def inventory_reinsertion(
     """
     scenario = _checked_scenario(demands, detours, slacks)
     top = checks.scalar("max_level", max_level)
+    penalty = math.inf if penalty is None else penalty
     settings = (
         top,
         checks.scalar("initial_level", initial_level),
         checks.scalar("holding_cost", holding_cost),
         checks.scalar("stockout_cost", stockout_cost),
         checks.scalar("supplier_holding_cost", supplier_holding_cost),
-        checks.scalar(
-            "penalty", math.inf if penalty is None else penalty, 0, math.inf, "[]"
-        ),
+        checks.scalar("penalty", penalty, ends="[]"),
     )
     if isinstance(max_level, numbers.Real):
         name = "initial_level, which max_level bounds,"
         checks.in_range(name, initial_level, 0, float(max_level), "[]")
     dtype = checks.float_dtype(*scenario, *settings)
-    hard = True if penalty is None else penalty == math.inf
-    rounded = is_rounded("max_level", max_level, hard, dtype)
+    rounded = is_rounded("max_level", max_level, penalty == math.inf, dtype)
     shared = checks.flag("shared_first_day", shared_first_day)
     if checked_axis(axis_name) is not None and not shared:
         raise ValueError(
@@ -277,14 +275,11 @@ def inventory_reinsertion(
 
 
 def _checked_scenario(demands: Any, detours: Any, slacks: Any) -> Scenario:
-    demands = checks.real_array("demands", demands)
-    checks.shape("demands", demands, ..., "days")
-    detours = checks.real_array("detours", detours)
-    because = f"to match demands {demands.shape}"
-    checks.shape("detours", detours, ..., demands.shape[-1], "options", because=because)
-    slacks = checks.real_array("slacks", slacks)
+    demands = checks.shaped("demands", demands, ..., "days")
+    because, days = f"to match demands {demands.shape}", demands.shape[-1]
+    detours = checks.shaped("detours", detours, ..., days, "options", because=because)
     because = f"to match detours {detours.shape}"
-    checks.shape("slacks", slacks, ..., *detours.shape[-2:], because=because)
+    slacks = checks.shaped("slacks", slacks, ..., *detours.shape[-2:], because=because)
     checks.broadcast_batch(
         demands=demands.shape[:-1], detours=detours.shape[:-2], slacks=slacks.shape[:-2]
     )

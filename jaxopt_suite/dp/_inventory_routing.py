@@ -6,7 +6,6 @@ import itertools
 import math
 from typing import Any, NamedTuple, Self
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -40,17 +39,17 @@ from jaxopt_suite.dp._inventory import (
     map_scenarios,
 )
 from jaxopt_suite.dp._split import checked_distances
-from jaxopt_suite.dp._tour_search import idle_steps
+from jaxopt_suite.dp._tour_search import steps_without_gain
 from jaxopt_suite.dp._whole_numbers import rounded_loads
 
 # A step is one sweep at distorted prices, then this many at the true ones.
 _REPAIRS = 2
 # The factors by which a perturbation makes a day attract customers or repel them, and
 # the fraction of the days that get each.
-_CHEAP, _DEAR, _PERTURBED = 0.3, 2.0, 0.2
+_CHEAP, _EXPENSIVE, _PERTURBED = 0.3, 2.0, 0.2
 # It removes up to this fraction of the customers, but small problems may lose all.
 _RUINED, _FEW = 0.5, 8
-# A step that gains less than this fraction of the total counts as idle.
+# A gain of less than this fraction of the total counts as none.
 _LEAST_GAIN = 1e-4
 
 _BY_NODE = "max_level", "initial_level", "holding_cost", "stockout_cost"
@@ -112,133 +111,20 @@ class _State(NamedTuple):
     plan: Plan
     costs: Array
     steps: Array
-    idle: Array
-
-
-class Searcher(eqx.Module):
-    """What stays the same from step to step."""
-
-    problem: InventoryProblem
-    key: Array
-    solver: Reinserter = eqx.field(static=True)
-    fixed_first_day: Array  # traced, so that planning and testing share a program
-
-    def reinsert(self, plan: Plan, node: Array, factors: Array, frozen: Array) -> Plan:
-        """Takes a customer out of all tours, and puts it back at the least cost.
-
-        Its old visits are among the choices: with factors of 1, the total cannot rise.
-
-        Args:
-            plan: Tours for each scenario and day.
-            node: The customer.
-            factors: What each day's detours are multiplied by.
-            frozen: Whether the first day stays as it is.
-        """
-        problem, fleet = self.problem, self.problem.max_vehicles
-        rest = plans.without(plan, node)
-        added = plans.detours(rest, node, problem.distances)
-        detours, added = plans.cheapest(rest, added, fleet)
-        slacks = jnp.maximum(problem.capacity - plans.loads(rest, fleet), 0)
-        kept = frozen & (jnp.arange(slacks.shape[1]) == 0)[:, None]
-        demands = problem.demands[:, :, node]
-        scenarios = Scenario(
-            demands, factors * detours, jnp.where(kept, jnp.inf, slacks)
-        )
-
-        current = jnp.where(plan.node[0, 0] == node, plan.vehicle[0, 0], NO_VISIT).max()
-        customer = Customer(
-            problem.max_level[node],
-            problem.initial_level[node],
-            problem.holding_cost[node],
-            problem.stockout_cost[node],
-            problem.supplier_holding_cost,
-            problem.penalty,
-            current.astype(demands.dtype),
-        )
-        best = self.solver.best_first_option(customer, scenarios)
-        first = jnp.where(frozen, customer.first_option, best)
-        customer = customer._replace(first_option=first)
-        solve_fn = functools.partial(self.solver.solve, customer, track=True)
-        vehicle = map_scenarios(solve_fn, scenarios)[1]
-        quantity = follow_visits(
-            customer.max_level, customer.initial_level, demands.T, vehicle.T >= 0
-        )[0].T
-        changed = plans.with_stops(rest, Plan(node, vehicle, quantity), added)
-        return optax.tree.where(kept, plan, changed)
-
-    def _sweep(self, plan: Plan, order: Array, factors: Array, frozen: Array) -> Plan:
-        swept, _ = scan(
-            lambda x, node: (self.reinsert(x, node, factors, frozen), None), plan, order
-        )
-        shorten = functools.partial(
-            plans.reversed_best, distances=self.problem.distances
-        )
-        swept = lax.map(jax.vmap(shorten), swept)
-        return jax.tree.map(
-            lambda old, new: new.at[:, 0].set(jnp.where(frozen, old[0, 0], new[0, 0])),
-            plan,
-            swept,
-        )
-
-    def _perturbed(self, plan: Plan, draws: Array, frozen: Array) -> tuple[Plan, Array]:
-        """Takes out a neighbourhood, and returns factors for each day's detours.
-
-        That moves customers together, where none would gain by moving alone. With the
-        first day frozen, each scenario has its own draws.
-        """
-        problem, n = self.problem, len(self.problem.distances) - 1
-        draws = jnp.where(frozen, draws, draws[:1])
-        most = max(int(_RUINED * n), min(n, _FEW))
-        center, count = (draws[:, :2] * jnp.array([n, most + 1])).astype(jnp.int32).T
-        arcs = problem.distances[1:, 1:]
-        rank = jnp.pad((arcs + arcs.T).argsort(1).argsort(1), ((0, 0), (1, 0)))
-        gone = rank[center[:, None, None], plan.node] < count[:, None, None]
-        gone = gone.at[:, 0].set(gone[:, 0] & ~frozen)
-        by_day = draws[:, 2:, None]
-        dear = jnp.where(by_day >= 1 - _PERTURBED, _DEAR, 1)
-        factors = jnp.where(by_day < _PERTURBED, _CHEAP, dear).astype(arcs.dtype)
-        return plans.without_stops(plan, gone, problem.max_vehicles), factors
-
-    def step(self, state: _State) -> _State:
-        scenarios, days, nodes = self.problem.demands.shape
-        # All randomness comes from one draw, as each further one is slow to compile.
-        sweeps = 1 + _REPAIRS
-        count = sweeps * (nodes - 1)
-        key = jax.random.fold_in(self.key, state.steps)
-        draws = jax.random.uniform(key, (count + scenarios * (days + 2),), jnp.float32)
-        orders = 1 + draws[:count].reshape(sweeps, -1).argsort(1).astype(jnp.int32)
-        frozen = self.fixed_first_day | (state.steps % 2 == 1)
-        ruined, first_factors = self._perturbed(
-            state.plan, draws[count:].reshape(scenarios, -1), frozen
-        )
-
-        def sweep(index: Array, plan: Plan) -> Plan:
-            factors = jnp.where(index == 0, first_factors, 1)
-            return self._sweep(plan, orders[index], factors, frozen)
-
-        tried = fori_loop(0, sweeps, sweep, ruined)
-        found = plans.follow(self.problem, tried.node)
-        # Under the same first day the scenarios are independent.
-        same = (tried.node[0, 0] == state.plan.node[0, 0]).all()
-        before = state.costs.mean()
-        better = jnp.where(same, found.cost < state.costs, found.cost.mean() < before)
-        plan = optax.tree.where(better[:, None, None], found.plan, state.plan)
-        costs = jnp.where(better, found.cost, state.costs)
-        gained = before - costs.mean() > _LEAST_GAIN * abs(before)
-        idle = jnp.where(gained, 0, state.idle + 1)
-        return _State(plan, costs, state.steps + 1, idle)
+    no_gain: Array  # steps since the last gain
 
 
 class _Planning(Problem):
     data: InventoryProblem
     rounded: dict[str, Array]  # whether the floats would round an integer argument
     first_day: Array
-    fixed: Array  # whether `first_day` was given
+    fixed: Array  # whether it was given; traced, so that both cases compile once
     routes: Array | None  # to start from
 
 
 class _Setup(NamedTuple):
-    searcher: Searcher
+    data: InventoryProblem
+    fixed: Array
     first: Outcome
     status: Array  # of the input
     broken: Array  # which of the `_RULES`
@@ -255,7 +141,39 @@ class DeliverySearch(Method):
     patience: int = settings.count(1)
 
     def step(self, problem: _Setup, state: _State) -> _State:
-        return problem.searcher.step(state)
+        data = problem.data
+        scenarios, days, nodes = data.demands.shape
+        # All randomness comes from one draw, as each further one is slow to compile.
+        sweeps = 1 + _REPAIRS
+        count = sweeps * (nodes - 1)
+        key = jax.random.fold_in(self.key, state.steps)
+        draws = jax.random.uniform(key, (count + scenarios * (days + 2),), jnp.float32)
+        orders = 1 + draws[:count].reshape(sweeps, -1).argsort(1).astype(jnp.int32)
+        frozen = problem.fixed | (state.steps % 2 == 1)
+        ruined, first_factors = _perturbed(
+            data, state.plan, draws[count:].reshape(scenarios, -1), frozen
+        )
+
+        def sweep(index: Array, plan: Plan) -> Plan:
+            factors = jnp.where(index == 0, first_factors, 1)
+
+            def move(plan: Plan, node: Array) -> tuple[Plan, None]:
+                return reinsert(data, self.solver, plan, node, factors, frozen), None
+
+            swept, _ = scan(move, plan, orders[index])
+            return _shortened(data, plan, swept, frozen)
+
+        tried = fori_loop(0, sweeps, sweep, ruined)
+        found = plans.follow(data, tried.node)
+        # Under the same first day the scenarios are independent.
+        same = (tried.node[0, 0] == state.plan.node[0, 0]).all()
+        before = state.costs.mean()
+        better = jnp.where(same, found.cost < state.costs, found.cost.mean() < before)
+        plan = optax.tree.where(better[:, None, None], found.plan, state.plan)
+        costs = jnp.where(better, found.cost, state.costs)
+        gained = before - costs.mean() > _LEAST_GAIN * abs(before)
+        no_gain = jnp.where(gained, 0, state.no_gain + 1)
+        return _State(plan, costs, state.steps + 1, no_gain)
 
     def prepare(self, problem: _Planning, x: None) -> _Setup:
         data, status, broken = _prepared(problem.data, problem.rounded)
@@ -267,30 +185,29 @@ class DeliverySearch(Method):
             (invalid.any(), Status.INVALID_INPUT),
             ((first.excess > 0).any() & (data.penalty == jnp.inf), Status.INFEASIBLE),
         )
-        searcher = Searcher(data, self.key, self.solver, problem.fixed)
-        return _Setup(searcher, first, status, jnp.concatenate([broken, invalid]))
+        broken = jnp.concatenate([broken, invalid])
+        return _Setup(data, problem.fixed, first, status, broken)
 
     def init(self, problem: _Setup, x: None, warm: Any) -> _State:
         plan, costs = problem.first.plan, problem.first.cost
-        return _State(plan, costs, jnp.int32(0), idle_steps(warm, costs.mean()))
+        return _State(plan, costs, jnp.int32(0), steps_without_gain(warm, costs.mean()))
 
     def report(self, problem: _Setup, state: _State) -> Report:
         status = first_status(
             (problem.status != RUNNING, problem.status),
-            (state.idle >= self.patience, Status.FINISHED),
+            (state.no_gain >= self.patience, Status.FINISHED),
         )
-        data = problem.searcher.problem
-        load = plans.loads(state.plan, data.max_vehicles)
-        excess = jnp.maximum(load - data.capacity, 0).sum((1, 2)).mean()
+        load = plans.loads(state.plan, problem.data.max_vehicles)
+        excess = jnp.maximum(load - problem.data.capacity, 0).sum((1, 2)).mean()
         return Report((), state.costs.mean(), excess, None, status)
 
     def fields(self, problem: _Setup, found: Solution, state: _State) -> dict[str, Any]:
-        routes = plans.routes_of(state.plan.node, problem.searcher.problem.max_vehicles)
+        routes = plans.routes_of(state.plan.node, problem.data.max_vehicles)
         later = dict.fromkeys(("costs", "quantity", "stock"))  # by `differentiate`
         return later | {
             "x": routes[0, 0],
             "routes": routes,
-            "_idle_steps": state.idle,
+            "_idle_steps": state.no_gain,
             "_broken": problem.broken,
         }
 
@@ -316,6 +233,89 @@ class DeliverySearch(Method):
         return jax.tree.map(
             lambda x: jnp.where(is_valid(found.status), x, jnp.nan), fields
         )
+
+
+def reinsert(
+    problem: InventoryProblem,
+    solver: Reinserter,
+    plan: Plan,
+    node: Array,
+    factors: Array,
+    frozen: Array,
+) -> Plan:
+    """Takes a customer out of all tours, and puts it back at the least cost.
+
+    Its old visits are among the choices: with factors of 1, the total cannot rise.
+
+    Args:
+        problem: The data.
+        solver: The dynamic program.
+        plan: Tours for each scenario and day.
+        node: The customer.
+        factors: What each day's detours are multiplied by.
+        frozen: Whether the first day stays as it is.
+    """
+    fleet = problem.max_vehicles
+    rest = plans.without(plan, node)
+    added = plans.detours(rest, node, problem.distances)
+    detours, added = plans.cheapest(rest, added, fleet)
+    slacks = jnp.maximum(problem.capacity - plans.loads(rest, fleet), 0)
+    kept = frozen & (jnp.arange(slacks.shape[1]) == 0)[:, None]
+    demands = problem.demands[:, :, node]
+    scenarios = Scenario(demands, factors * detours, jnp.where(kept, jnp.inf, slacks))
+
+    current = jnp.where(plan.node[0, 0] == node, plan.vehicle[0, 0], NO_VISIT).max()
+    customer = Customer(
+        problem.max_level[node],
+        problem.initial_level[node],
+        problem.holding_cost[node],
+        problem.stockout_cost[node],
+        problem.supplier_holding_cost,
+        problem.penalty,
+        current.astype(demands.dtype),
+    )
+    best = solver.best_first_option(customer, scenarios)
+    first = jnp.where(frozen, customer.first_option, best)
+    customer = customer._replace(first_option=first)
+    solve_fn = functools.partial(solver.solve, customer, track=True)
+    vehicle = map_scenarios(solve_fn, scenarios)[1]
+    quantity = follow_visits(
+        customer.max_level, customer.initial_level, demands.T, vehicle.T >= 0
+    )[0].T
+    changed = plans.with_stops(rest, Plan(node, vehicle, quantity), added)
+    return optax.tree.where(kept, plan, changed)
+
+
+def _shortened(problem: InventoryProblem, old: Plan, new: Plan, frozen: Array) -> Plan:
+    """Applies 2-opt to the new plan. All scenarios then get the first one's day 0."""
+    shorten = functools.partial(plans.reversed_best, distances=problem.distances)
+    return jax.tree.map(
+        lambda old, new: new.at[:, 0].set(jnp.where(frozen, old[0, 0], new[0, 0])),
+        old,
+        lax.map(jax.vmap(shorten), new),
+    )
+
+
+def _perturbed(
+    problem: InventoryProblem, plan: Plan, draws: Array, frozen: Array
+) -> tuple[Plan, Array]:
+    """Takes out a neighbourhood, and returns factors for each day's detours.
+
+    That moves customers together, where none would gain by moving alone. With the
+    first day frozen, each scenario has its own draws.
+    """
+    n = len(problem.distances) - 1
+    draws = jnp.where(frozen, draws, draws[:1])
+    most = max(int(_RUINED * n), min(n, _FEW))
+    center, count = (draws[:, :2] * jnp.array([n, most + 1])).astype(jnp.int32).T
+    arcs = problem.distances[1:, 1:]
+    rank = jnp.pad((arcs + arcs.T).argsort(1).argsort(1), ((0, 0), (1, 0)))
+    gone = rank[center[:, None, None], plan.node] < count[:, None, None]
+    gone = gone.at[:, 0].set(gone[:, 0] & ~frozen)
+    by_day = draws[:, 2:, None]
+    otherwise = jnp.where(by_day >= 1 - _PERTURBED, _EXPENSIVE, 1)
+    factors = jnp.where(by_day < _PERTURBED, _CHEAP, otherwise).astype(arcs.dtype)
+    return plans.without_stops(plan, gone, problem.max_vehicles), factors
 
 
 def optimize_inventory_routing(
@@ -417,8 +417,8 @@ def optimize_inventory_routing(
     distances = checked_distances(distances)
     nodes, fleet = len(distances), checks.count("max_vehicles", max_vehicles, least=1)
     matching = f"to match distances {distances.shape}, with the supplier first"
-    demands = checks.real_array("demands", demands)
-    checks.shape("demands", demands, "scenarios", "days", nodes, because=matching)
+    shape = "scenarios", "days", nodes
+    demands = checks.shaped("demands", demands, *shape, because=matching)
     if demands.size == 0 or nodes == 1:
         raise ValueError(
             "demands must hold a scenario, a day and a customer, got shape "
@@ -461,7 +461,6 @@ def optimize_inventory_routing(
     fixed = first_day is not None
     first_day = first_day if fixed else np.zeros((fleet, nodes - 1), np.int32)
     first_day = _checked_routes("first_day", first_day, fleet, nodes - 1)
-    rounded = {name: jnp.asarray(x) for name, x in rounded.items()}
     planning = _Planning(problem, rounded, first_day, jnp.asarray(fixed), start)
     solver = Reinserter(choose_implementation(backend, has_cuda=True))
     search = DeliverySearch(checks.key(key), solver, patience)

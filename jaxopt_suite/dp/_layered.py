@@ -11,31 +11,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
-from jaxtyping import Array, Float, Int, PyTree
+from jaxtyping import Array, PyTree
 
 from jaxopt_suite._core import checkpoint, checks
 from jaxopt_suite._kernels import Backend, Implementation, choose_implementation
-from jaxopt_suite.dp._method import Stage, TransitionTable, broadcast_map, shortest_path
+from jaxopt_suite.dp._method import (
+    LayeredResult,
+    Stage,
+    TransitionTable,
+    broadcast_map,
+    shortest_path,
+)
 
 # Arcs that exist at one time where a function makes them: about a core's cache, and
 # enough to fill a GPU.
 _ARCS_IN_A_CHUNK, _ARCS_IN_A_WIDE_CHUNK = 2**18, 2**26
-
-
-class LayeredResult(eqx.Module):
-    """What `layered_dp` returns.
-
-    Attributes:
-        cost: The least total cost: +inf where there is no path, and NaN where the
-            input is invalid.
-        path: With `return_path=True`, the state in each layer, or -1 throughout where
-            the cost is not finite. Otherwise None.
-        actions: Likewise the action of each stage, for a `TransitionTable`.
-    """
-
-    cost: Float[Array, "*batch"]
-    path: Int[Array, "*batch stages+1"] | None
-    actions: Int[Array, "*batch stages"] | None
 
 
 def layered_dp(
@@ -110,8 +100,7 @@ def layered_dp(
         Zhao et al., "From Sequential to Parallel: Reformulating Dynamic Programming as
         GPU Kernels for Large-Scale Stochastic Combinatorial Optimization", ICLR 2026.
     """
-    initial = checks.real_array("initial", initial)
-    checks.shape("initial", initial, ..., "states")
+    initial = checks.shaped("initial", initial, ..., "states")
     states = last_states = initial.shape[-1]
     if states == 0:
         raise ValueError(f"initial must hold a state, got shape {initial.shape}.")
@@ -147,9 +136,8 @@ def layered_dp(
 def _checked_terminal(terminal: Any, states: int) -> Array:
     if terminal is None:
         return jnp.zeros(states, jnp.int32)
-    terminal = checks.real_array("terminal", terminal)
-    checks.shape("terminal", terminal, ..., states, because="to match the last layer")
-    return terminal
+    because = "to match the last layer"
+    return checks.shaped("terminal", terminal, ..., states, because=because)
 
 
 def _checked_scenarios(scenarios: Any) -> Any:
@@ -177,32 +165,22 @@ def _solve_stored(
         )
         none = Stage(jnp.zeros((0, size, size), dtype), None, None)
         stages = _stacked(stages, size, dtype) if stages else none
-    dtype = checks.float_dtype(initial, terminal, stages.cost)
-    *batch, num_stages, _, width = _arc_shape(stages)
+    *batch, num_stages, _, _ = stages.shape
     checks.broadcast_batch(
         initial=initial.shape[:-1],
         transitions=tuple(batch),
         terminal=terminal.shape[:-1],
     )
 
-    def solve(initial: Array, terminal: Array, stages: Stage) -> LayeredResult:
+    def solve(initial: Array, terminal: Array, arcs: Stage) -> LayeredResult:
         # An array without a stage axis is the same in each, and is not copied.
-        changing = jax.tree.map(lambda x: len(x) == num_stages, stages)
-        own, shared = eqx.partition(stages, changing)
-        shared = jax.tree.map(lambda x: x[0], shared)
-        found = shortest_path(
-            initial.astype(dtype),
-            terminal.astype(dtype),
-            lambda own: eqx.combine(own, shared),
-            own,
-            num_actions=None if stages.next_state is None else width,
-            track=track,
-            impl=impl,
-        )
-        return LayeredResult(*found)
+        changing = jax.tree.map(lambda x: len(x) == num_stages, arcs)
+        own, shared = eqx.partition(arcs, changing)
+        stage_fn = functools.partial(eqx.combine, jax.tree.map(lambda x: x[0], shared))
+        return shortest_path(initial, terminal, stage_fn, own, stages, track, impl)
 
-    stages = jax.tree.map(lambda x: x.reshape((1,) * (3 - x.ndim) + x.shape), stages)
-    return broadcast_map(solve, (initial, terminal, stages), (1, 1, 3))
+    arcs = jax.tree.map(lambda x: x.reshape((1,) * (3 - x.ndim) + x.shape), stages)
+    return broadcast_map(solve, (initial, terminal, arcs), (1, 1, 3))
 
 
 class _StageFunction(eqx.Module):
@@ -232,20 +210,11 @@ def _solve_generated(
 ) -> LayeredResult:
     one = jax.tree.map(lambda x: jnp.zeros_like(x, shape=x.shape[1:]), scenarios)
     sample = eqx.filter_eval_shape(stage_fn, one, jnp.int32(0))
-    dtype = checks.float_dtype(initial, terminal, sample.cost)
-    shape = _arc_shape(sample)
 
     def solve(initial: Array, terminal: Array, scenario: Any) -> LayeredResult:
-        found = shortest_path(
-            initial.astype(dtype),
-            terminal.astype(dtype),
-            functools.partial(stage_fn, scenario),
-            jnp.arange(num_stages, dtype=jnp.int32),
-            num_actions=None if sample.next_state is None else shape[-1],
-            track=track,
-            impl=impl,
-        )
-        return LayeredResult(*found)
+        own_fn = functools.partial(stage_fn, scenario)
+        times = jnp.arange(num_stages, dtype=jnp.int32)
+        return shortest_path(initial, terminal, own_fn, times, sample, track, impl)
 
     ends = {"initial": initial, "terminal": terminal}
     if scenarios is None:
@@ -266,15 +235,10 @@ def _solve_generated(
         return solve(initial, terminal, scenario)
 
     arcs = _ARCS_IN_A_CHUNK if jax.default_backend() == "cpu" else _ARCS_IN_A_WIDE_CHUNK
-    chunk = max(arcs // math.prod(shape), 8)
+    chunk = max(arcs // math.prod(sample.shape), 8)
     if count <= chunk:
         return jax.vmap(solve_entry)((own, scenarios))
     return lax.map(solve_entry, (own, scenarios), batch_size=chunk)
-
-
-def _arc_shape(stage: Stage) -> tuple[int, ...]:
-    """Returns the shape that the arrays of a stage broadcast to."""
-    return np.broadcast_shapes(*(x.shape for x in stage if x is not None))
 
 
 def _checked_stage(
@@ -356,14 +320,14 @@ def _checked_layers(
     stages = []
     for t, (matrix, mask) in enumerate(zip(matrices, masks, strict=True)):
         name = f"transitions[{t}]"
-        matrix = checks.real_array(name, matrix)
+        shape = ..., states, "next states"
         because = f"to follow a layer of {states} states"
-        checks.shape(name, matrix, ..., states, "next states", because=because)
+        matrix = checks.shaped(name, matrix, *shape, because=because)
         mask = _checked_mask(f"mask[{t}]", mask, name, matrix.shape, 2)
         stages.append(Stage(matrix, None, mask))
         states = matrix.shape[-1]
     checks.broadcast_batch(
-        **{f"transitions[{t}]": _arc_shape(s)[:-2] for t, s in enumerate(stages)}
+        **{f"transitions[{t}]": s.shape[:-2] for t, s in enumerate(stages)}
     )
     return stages, states
 

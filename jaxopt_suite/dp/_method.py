@@ -16,8 +16,10 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple, overload
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int
@@ -37,6 +39,11 @@ class Stage(NamedTuple):
     cost: Array
     next_state: Array | None
     mask: Array | None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape that the arrays broadcast to."""
+        return np.broadcast_shapes(*(x.shape for x in self if x is not None))
 
 
 def _relax(
@@ -72,16 +79,17 @@ def shortest_path(
     terminal: Array,
     stage_fn: Callable[[Any], Stage],
     inputs: Any,
-    *,
-    num_actions: int | None,
+    like: Stage,
     track: bool,
     impl: Implementation,
-) -> tuple[Array, Array | None, Array | None]:
+) -> "LayeredResult":
     """Solves one scenario, whose stages are `stage_fn` of each entry of `inputs`.
 
-    Returns:
-        The value and, if `track`, the states and (for tables) the actions.
+    `like` has their dtype and their number of actions.
     """
+    dtype = checks.float_dtype(initial, terminal, like.cost)
+    initial, terminal = initial.astype(dtype), terminal.astype(dtype)
+    num_actions = None if like.next_state is None else like.shape[-1]
 
     @checkpoint
     def forward(value: Array, entry: Any) -> tuple[Array, Array | None]:
@@ -97,7 +105,7 @@ def shortest_path(
     solved = valid & (total[last] < jnp.inf)
     value = jnp.where(solved, total[last], jnp.where(valid, jnp.inf, jnp.nan))
     if not track:
-        return value, None, None
+        return LayeredResult(value, None, None)
 
     def backward(state: Array, arcs: Array) -> tuple[Array, tuple[Array, Array]]:
         before, action = jnp.divmod(jnp.maximum(arcs[state], 0), num_actions or 1)
@@ -105,7 +113,8 @@ def shortest_path(
 
     _, (states, actions) = scan(backward, last, arcs, reverse=True)
     path = jnp.where(solved, jnp.append(states, last), -1)
-    return value, path, None if num_actions is None else jnp.where(solved, actions, -1)
+    actions = None if num_actions is None else jnp.where(solved, actions, -1)
+    return LayeredResult(value, path, actions)
 
 
 def broadcast_map(
@@ -127,6 +136,22 @@ def broadcast_map(
     return jax.vmap(
         lambda *x: broadcast_map(fn, structure.unflatten(x), ranks, keep), axes
     )(*leaves)
+
+
+class LayeredResult(eqx.Module):
+    """What `layered_dp` returns.
+
+    Attributes:
+        cost: The least total cost: +inf where there is no path, and NaN where the
+            input is invalid.
+        path: With `return_path=True`, the state in each layer, or -1 throughout where
+            the cost is not finite. Otherwise None.
+        actions: Likewise the action of each stage, for a `TransitionTable`.
+    """
+
+    cost: Float[Array, "*batch"]
+    path: Int[Array, "*batch stages+1"] | None
+    actions: Int[Array, "*batch stages"] | None
 
 
 class TransitionTable(NamedTuple):
@@ -212,9 +237,8 @@ def minplus_matmul(
         Zhao et al., "From Sequential to Parallel: Reformulating Dynamic Programming as
         GPU Kernels for Large-Scale Stochastic Combinatorial Optimization", ICLR 2026.
     """
-    x, A = checks.real_array("x", x), checks.real_array("A", A)
-    checks.shape("x", x, ..., "k")
-    checks.shape("A", A, ..., x.shape[-1], "n", because=f"to match x {x.shape}")
+    x = checks.shaped("x", x, ..., "k")
+    A = checks.shaped("A", A, ..., x.shape[-1], "n", because=f"to match x {x.shape}")
     checks.broadcast_batch(x=x.shape[:-1], A=A.shape[:-2])
     track = checks.flag("return_argmin", return_argmin)
     value, argmin = _broadcast_product(

@@ -127,13 +127,11 @@ def saa_estimate(
         >>> dp.saa_estimate([10.0, 20.0, 30.0], baseline=[11.0, 22.0, 33.0])
         SAAEstimate(-2 +- 0.577, num_scenarios=3)
     """
-    costs = checks.real_array("costs", costs)
-    checks.shape("costs", costs, ..., "scenarios")
+    costs = checks.shaped("costs", costs, ..., "scenarios")
     shapes = {"costs": costs.shape}
     if baseline is not None:
-        baseline = checks.real_array("baseline", baseline)
-        because = "to pair with the scenarios of costs"
-        checks.shape("baseline", baseline, ..., costs.shape[-1], because=because)
+        because, count = "to pair with the scenarios of costs", costs.shape[-1]
+        baseline = checks.shaped("baseline", baseline, ..., count, because=because)
         shapes["baseline"] = baseline.shape
     mask = checks.boolean_array("mask", True if mask is None else mask)
     if checks.broadcast_batch(**shapes, mask=mask.shape)[-1] != costs.shape[-1]:
@@ -378,8 +376,8 @@ def _spread(fn: Callable[[Any], Any], rows: Any, mesh: Mesh | None) -> Any:
     count = len(jax.tree.leaves(rows)[0])
 
     def padded(x: Array) -> Array:
-        spare = -count % mesh.size
-        return jnp.concatenate([x, x[-1:].repeat(spare, 0)]) if spare else x
+        padding = -count % mesh.size
+        return jnp.concatenate([x, x[-1:].repeat(padding, 0)]) if padding else x
 
     spec = PartitionSpec(_AXIS)
     found = jax.shard_map(fn, mesh=mesh, in_specs=spec, out_specs=spec)(

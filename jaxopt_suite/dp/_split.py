@@ -52,18 +52,13 @@ class RoutingProblem(Problem):
     def num_customers(self) -> int:
         return len(self.distances) - 1
 
-    def _numbers(self) -> tuple[Any, ...]:
-        return (
-            self.distances,
-            self.capacity,
-            self.penalty,
-            self.max_duration,
-            self.service_time,
-        )
+    def _floats(self) -> dict[str, Any]:
+        names = "distances", "capacity", "penalty", "max_duration", "service_time"
+        return {name: getattr(self, name) for name in names}
 
     @property
     def dtype(self) -> np.dtype:
-        return checks.float_dtype(self.demands, *self._numbers())
+        return checks.float_dtype(self.demands, *self._floats().values())
 
     def with_scenarios(self, fn: Callable[[Array], Array]) -> "RoutingProblem":
         """Selects or reshapes the scenarios, in each form that the demands have."""
@@ -74,18 +69,11 @@ class RoutingProblem(Problem):
 
     def in_one_dtype(self) -> "RoutingProblem":
         """Casts all to floats, but for int32 demands, which the kernels read as is."""
-        numbers, dtype = self._numbers(), self.dtype
-        demands = self.demands
+        demands, dtype = self.demands, self.dtype
         if (demands.dtype, dtype) != (jnp.int32, jnp.float32):
             demands = demands.astype(dtype)
-        cast: Any = (None if x is None else jnp.asarray(x, dtype) for x in numbers)
-        return RoutingProblem(
-            demands,
-            *cast,
-            in_digits=self.in_digits,
-            max_vehicles=self.max_vehicles,
-            impl=self.impl,
-        )
+        floats = jax.tree.map(lambda x: jnp.asarray(x, dtype), self._floats())
+        return dataclasses.replace(self, demands=demands, **floats)
 
 
 class SplitResult(eqx.Module):
@@ -313,8 +301,7 @@ def _(marks: bool, primals: tuple, tangents: tuple) -> tuple:
 
 def checked_distances(distances: Any) -> Array:
     """Accepts a square matrix with at least the depot."""
-    distances = checks.real_array("distances", distances)
-    checks.shape("distances", distances, "n + 1", "n + 1")
+    distances = checks.shaped("distances", distances, "n + 1", "n + 1")
     nodes = len(distances)
     if distances.shape[1] != nodes or nodes == 0:
         raise ValueError(
@@ -339,8 +326,7 @@ def checked_problem(
     distances = checked_distances(distances)
     nodes = len(distances)
     matching = f"to match distances {distances.shape}, with the depot first"
-    demands = checks.real_array("demands", demands)
-    checks.shape("demands", demands, ..., nodes, because=matching)
+    demands = checks.shaped("demands", demands, ..., nodes, because=matching)
 
     def amount(name: str, value: Any) -> Array:
         return checks.scalar(name, value, 0, math.inf, "[]")

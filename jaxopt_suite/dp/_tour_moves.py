@@ -156,10 +156,8 @@ def _link_routes(pairs: Array, demands: Array, capacity: Array) -> Array:
             load.at[ends_at].set(total, mode="drop"),
         ), None
 
-    links, far_end = (
-        jnp.zeros((nodes, 2), jnp.int32),
-        jnp.arange(nodes, dtype=jnp.int32),
-    )
+    links = jnp.zeros((nodes, 2), jnp.int32)
+    far_end = jnp.arange(nodes, dtype=jnp.int32)
     (links, _, _), _ = scan(join, (links, far_end, demands), pairs)
     return links
 

@@ -74,92 +74,18 @@ class _State(NamedTuple):
     best_tour: Array
     best: _Score
     steps: Array
-    idle: Array  # steps since the best tour last changed, or annealing ended
+    no_gain: Array  # steps since the best tour last changed, or annealing ended
 
 
-class _Annealer(NamedTuple):
+class _Setup(NamedTuple):
     """What stays the same from step to step."""
 
-    problem: RoutingProblem
+    data: RoutingProblem
     nearest: Array
-    key: Array
     temperature: Array  # the first, in units of cost
-    max_steps: int
     first_tour: Array
     first_score: _Score
     status: Array  # of the input
-
-    @property
-    def full_score_period(self) -> int:
-        """Steps between scores on all scenarios, which then take little of the time."""
-        scenarios = len(self.problem.demands)
-        return 1 if scenarios <= _CONFIRM else -(-scenarios // _CONFIRM) + 1
-
-    def is_annealing(self, steps: Array) -> Array:
-        return (self.temperature > 0) & (steps < int(_ANNEALING * self.max_steps))
-
-    def step(self, state: _State) -> _State:
-        annealing = self.is_annealing(state.steps)
-        age = state.steps.astype(self.temperature.dtype) / (_ANNEALING * self.max_steps)
-        temperature = jnp.where(annealing, self.temperature * _COOLING**age, 0)
-        tour, found = self._move(state, temperature)
-
-        steps = state.steps + 1
-        if self.full_score_period > 1 or self._moves_are_inexact:
-            due = (steps % self.full_score_period == 0) | (steps == self.max_steps)
-            found = only_if(due, lambda: _score(tour, self.problem), state.best)
-        better = found.beats(state.best)
-        best_tour, best = optax.tree.where(
-            better, (tour, found), (state.best_tour, state.best)
-        )
-        # The descent starts from the best tour that annealing met, if that serves any.
-        cooled = annealing & ~self.is_annealing(steps) & (best.unserved < 1)
-        tour = jnp.where(cooled, best_tour, tour)
-        idle = jnp.where(better | annealing, 0, state.idle + 1)
-        return _State(tour, best_tour, best, steps, idle)
-
-    def _move(self, state: _State, temperature: Array) -> tuple[Array, _Score]:
-        """Picks among a tour and its neighbours, with the odds exp(-cost / T)."""
-        # All randomness comes from one draw, as each further one is slow to compile.
-        key = jax.random.fold_in(self.key, state.steps)
-        shape = _NEIGHBORS + 1, DRAWS_FOR_A_MOVE + 1
-        draws = jax.random.uniform(key, shape, jnp.float32, minval=2.0**-30)
-        drawn = neighbors(draws[1:, 1:], state.tour, self.nearest)
-        tours = jnp.concatenate([state.tour[None], drawn])
-        gumbel = -temperature * jnp.log(-jnp.log(draws[:, 0])).astype(temperature.dtype)
-        # A move that changes nothing would only add to the odds of staying.
-        gumbel = gumbel.at[1:].add(jnp.where((drawn == state.tour).all(1), -jnp.inf, 0))
-
-        # Moves are screened by the kernel, also where that rounds whole numbers.
-        rounded = dataclasses.replace(self.problem, in_digits=None)
-        whole = self.problem.in_digits
-        large = whole is not None and whole.needed is None
-        scores = _scores(tours, rounded, draws[0, 1], _SCREEN)
-        if large or len(self.problem.demands) > _SCREEN:
-            best = lax.top_k((gumbel - _ranked(scores))[1:], _FINALISTS)[1]
-            kept = jnp.append(0, best + 1)
-            tours, gumbel = tours[kept], gumbel[kept]
-            problem = self.problem if large else rounded
-            scores = _scores(tours, problem, draws[0, 2], _CONFIRM)
-        chosen = jnp.argmax(gumbel - _ranked(scores))
-        return tours[chosen], jax.tree.map(lambda x: x[chosen], scores)
-
-    @property
-    def _moves_are_inexact(self) -> bool:
-        whole = self.problem.in_digits
-        may_round = whole is not None and whole.needed is not None
-        return may_round or self.problem.max_vehicles is not None
-
-
-def _scores(tours: Array, problem: RoutingProblem, draw: Array, count: int) -> _Score:
-    """Scores tours on the same random run of at most `count` scenarios."""
-    spare = len(problem.demands) - count
-    if spare > 0:
-        first = (draw * (spare + 1)).astype(jnp.int32)
-        problem = problem.with_scenarios(
-            lambda x: lax.dynamic_slice_in_dim(x, first, count)
-        )
-    return jax.vmap(_guiding_score, (0, None))(tours, problem)
 
 
 class TourSearch(Method):
@@ -174,10 +100,57 @@ class TourSearch(Method):
     max_steps: int = settings.count()
     patience: int = settings.count(1)
 
-    def step(self, problem: _Annealer, state: _State) -> _State:
-        return problem.step(state)
+    def step(self, problem: _Setup, state: _State) -> _State:
+        data, annealing = problem.data, self._is_annealing(problem, state.steps)
+        age = state.steps.astype(data.distances.dtype) / (_ANNEALING * self.max_steps)
+        temperature = jnp.where(annealing, problem.temperature * _COOLING**age, 0)
+        tour, found = self._move(problem, state, temperature)
 
-    def prepare(self, problem: RoutingProblem, x: None) -> _Annealer:
+        # Scores on all scenarios are so far apart that they take little of the time.
+        steps, scenarios = state.steps + 1, len(data.demands)
+        period = 1 if scenarios <= _CONFIRM else -(-scenarios // _CONFIRM) + 1
+        may_round = data.in_digits is not None and data.in_digits.needed is not None
+        if period > 1 or may_round or data.max_vehicles is not None:
+            rescore = (steps % period == 0) | (steps == self.max_steps)
+            found = only_if(rescore, lambda: _score(tour, data), state.best)
+        better = found.beats(state.best)
+        best_tour, best = optax.tree.where(
+            better, (tour, found), (state.best_tour, state.best)
+        )
+        # The descent starts from the best tour that annealing met, if that serves any.
+        cooled = annealing & ~self._is_annealing(problem, steps) & (best.unserved < 1)
+        tour = jnp.where(cooled, best_tour, tour)
+        no_gain = jnp.where(better | annealing, 0, state.no_gain + 1)
+        return _State(tour, best_tour, best, steps, no_gain)
+
+    def _is_annealing(self, problem: _Setup, steps: Array) -> Array:
+        return (problem.temperature > 0) & (steps < int(_ANNEALING * self.max_steps))
+
+    def _move(self, problem: _Setup, state: _State, T: Array) -> tuple[Array, _Score]:
+        """Picks among a tour and its neighbours, with the odds exp(-cost / T)."""
+        # All randomness comes from one draw, as each further one is slow to compile.
+        key = jax.random.fold_in(self.key, state.steps)
+        shape = _NEIGHBORS + 1, DRAWS_FOR_A_MOVE + 1
+        draws = jax.random.uniform(key, shape, jnp.float32, minval=2.0**-30)
+        drawn = neighbors(draws[1:, 1:], state.tour, problem.nearest)
+        tours = jnp.concatenate([state.tour[None], drawn])
+        gumbel = -T * jnp.log(-jnp.log(draws[:, 0])).astype(T.dtype)
+        # A move that changes nothing would only add to the odds of staying.
+        gumbel = gumbel.at[1:].add(jnp.where((drawn == state.tour).all(1), -jnp.inf, 0))
+
+        # Moves are screened by the kernel, also where that rounds whole numbers.
+        exact, rounded = problem.data, dataclasses.replace(problem.data, in_digits=None)
+        large = exact.in_digits is not None and exact.in_digits.needed is None
+        scores = _scores(tours, rounded, draws[0, 1], _SCREEN)
+        if large or len(exact.demands) > _SCREEN:
+            best = lax.top_k((gumbel - _ranked(scores))[1:], _FINALISTS)[1]
+            kept = jnp.append(0, best + 1)
+            tours, gumbel = tours[kept], gumbel[kept]
+            scores = _scores(tours, exact if large else rounded, draws[0, 2], _CONFIRM)
+        chosen = jnp.argmax(gumbel - _ranked(scores))
+        return tours[chosen], jax.tree.map(lambda x: x[chosen], scores)
+
+    def prepare(self, problem: RoutingProblem, x: None) -> _Setup:
         problem = problem.in_one_dtype()
         nearest = nearest_customers(problem.distances)
         if self.tour is None:
@@ -188,16 +161,17 @@ class TourSearch(Method):
         scale = abs(_typical_cost(tour, start, problem))
         temperature = self.temperature * scale / problem.num_customers
         status = _input_status(problem, valid)
-        return _Annealer(
-            problem, nearest, self.key, temperature, self.max_steps, tour, start, status
-        )
+        return _Setup(problem, nearest, temperature, tour, start, status)
 
-    def init(self, problem: _Annealer, x: None, warm: TourSolution | None) -> _State:
+    def init(self, problem: _Setup, x: None, warm: TourSolution | None) -> _State:
         tour, start = problem.first_tour, problem.first_score
-        return _State(tour, tour, start, jnp.int32(0), idle_steps(warm, start.cost))
+        no_gain = steps_without_gain(warm, start.cost)
+        return _State(tour, tour, start, jnp.int32(0), no_gain)
 
-    def report(self, problem: _Annealer, state: _State) -> Report:
-        done = (state.idle >= self.patience) & ~problem.is_annealing(state.steps)
+    def report(self, problem: _Setup, state: _State) -> Report:
+        done = (state.no_gain >= self.patience) & ~self._is_annealing(
+            problem, state.steps
+        )
         status = first_status(
             (problem.status != RUNNING, problem.status), (done, Status.FINISHED)
         )
@@ -205,9 +179,7 @@ class TourSearch(Method):
             state.best_tour, state.best.cost, state.best.unserved, None, status
         )
 
-    def fields(
-        self, problem: _Annealer, found: Solution, state: _State
-    ) -> dict[str, Any]:
+    def fields(self, problem: _Setup, found: Solution, state: _State) -> dict[str, Any]:
         infeasible = (found.status == Status.FINISHED) & (found.residual > 0)
         if (trace := found.history) is not None:
             trace = trace._replace(
@@ -220,7 +192,7 @@ class TourSearch(Method):
             ),
             "residual": jnp.where(is_valid(found.status), found.residual, jnp.nan),
             "history": trace,
-            "_idle_steps": state.idle,
+            "_idle_steps": state.no_gain,
         }
 
     def differentiate(
@@ -232,12 +204,23 @@ class TourSearch(Method):
         return {"value": jnp.where(is_valid(found.status), value, jnp.nan)}
 
 
-def idle_steps(warm: Any, value: Array) -> Array:
+def steps_without_gain(warm: Any, value: Array) -> Array:
     """Returns a warm start's steps without a gain, or 0 if its value has changed."""
     if warm is None:
         return jnp.int32(0)
     unchanged = jnp.isclose(warm.value, value, rtol=1e-6, atol=0)
     return jnp.where(unchanged, warm._idle_steps, 0).astype(jnp.int32)
+
+
+def _scores(tours: Array, problem: RoutingProblem, draw: Array, count: int) -> _Score:
+    """Scores tours on the same random run of at most `count` scenarios."""
+    surplus = len(problem.demands) - count
+    if surplus > 0:
+        first = (draw * (surplus + 1)).astype(jnp.int32)
+        problem = problem.with_scenarios(
+            lambda x: lax.dynamic_slice_in_dim(x, first, count)
+        )
+    return jax.vmap(_guiding_score, (0, None))(tours, problem)
 
 
 def _score(tour: Array, problem: RoutingProblem) -> _Score:

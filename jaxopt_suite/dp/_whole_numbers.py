@@ -88,8 +88,8 @@ def _large_loads(demands: Any, capacity: Any, dtype: np.dtype) -> Any:
         totals = demands[..., 1:].sum(-1, dtype=dtype)
         return _large(totals.max(initial=0), "demands", dtype)
 
-    due = n * jnp.asarray(capacity, dtype) >= _exact_below(dtype)
-    return only_if(due, any_large, jnp.array(False))
+    possible = n * jnp.asarray(capacity, dtype) >= _exact_below(dtype)
+    return only_if(possible, any_large, jnp.array(False))
 
 
 def _large_durations(distances: Any, service: Any, dtype: np.dtype) -> Any:
@@ -194,4 +194,4 @@ def rounded_loads(
     hard = capacity <= levels.sum(dtype=dtype) * (1 + nodes * np.finfo(dtype).eps)
     hard &= _unrounded(penalty) == np.inf
     amounts = {"capacity": capacity, "max_level": levels}
-    return {name: is_rounded(name, x, hard, dtype) for name, x in amounts.items()}
+    return {k: jnp.asarray(is_rounded(k, x, hard, dtype)) for k, x in amounts.items()}

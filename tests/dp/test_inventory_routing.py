@@ -7,7 +7,7 @@ import pytest
 from jaxopt_suite import Status, _kernels, dp
 from jaxopt_suite.dp import _delivery_plan as plans
 from jaxopt_suite.dp._inventory import Reinserter
-from jaxopt_suite.dp._inventory_routing import Searcher
+from jaxopt_suite.dp._inventory_routing import reinsert
 from tests.dp.oracles import delivery_total
 
 SCENARIOS, DAYS, CUSTOMERS, FLEET = 5, 3, 6, 2
@@ -67,8 +67,8 @@ def test_the_total_never_rises_and_is_that_of_the_routes(seed):
 def unguarded_move(problem, node, customer):
     """Returns the routes after a reinsertion and after 2-opt, whatever they cost."""
     solver = Reinserter(_kernels.choose_implementation("native"))
-    searcher = Searcher(problem, jax.random.key(0), solver, False)
-    plan = searcher.reinsert(plans.follow(problem, node).plan, customer, 1.0, False)
+    plan = plans.follow(problem, node).plan
+    plan = reinsert(problem, solver, plan, customer, 1.0, False)
     shorter = jax.vmap(jax.vmap(lambda x: plans.reversed_best(x, problem.distances)))(
         plan
     )
