@@ -52,7 +52,7 @@ class Equality(ConvexSet):
     b: Array
 
     def __init__(self, A: ArrayLike, b: ArrayLike) -> None:
-        self.A = _fields.matrix("A", A)
+        self.A = _fields.shaped("A", A, "rows", "n")
         because = f"to match A of shape {self.A.shape}"
         self.b = _fields.entries("b", b, len(self.A), because=because)
 
@@ -104,7 +104,7 @@ class Inequality(ConvexSet):
         lower: ArrayLike | None = None,
         upper: ArrayLike | None = None,
     ) -> None:
-        self.C = _fields.matrix("C", C)
+        self.C = _fields.shaped("C", C, "rows", "n")
         because = f"to match C of shape {self.C.shape}"
         self.lower = _fields.optional("lower", lower, len(self.C), because=because)
         self.upper = _fields.optional("upper", upper, len(self.C), because=because)
@@ -165,9 +165,9 @@ class SecondOrderCone(ConvexSet):
         *cones, rows, n = self.F.shape
         because = f"to match F of shape {self.F.shape}"
         self.a = _fields.optional("a", a, *cones, rows, because=because)
-        self.f = None if f is None else _fields.floats("f", f)
-        if self.f is not None:
-            checks.shape("f", self.f, *cones, n, because=because)
+        if f is not None:
+            f = _fields.shaped("f", f, *cones, n, because=because)
+        self.f = f
         self.c = _fields.optional("c", c, *cones, because=because)
 
     def project(self, x: ArrayLike) -> Array:

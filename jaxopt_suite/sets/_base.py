@@ -51,18 +51,15 @@ class ConvexSet(eqx.Module):
 
         By default there is an entry for each linear row, and one for each `within`.
         """
-        x = checks.real_array("x", x)
-        x, parts = jnp.asarray(x, checks.float_dtype(x)), []
+        (x,), parts = checks.floats(x=x), []
         for matrix, offset, lower, upper, within in checked_rows(self, len(x)):
             z = dot(matrix, x).astype(x.dtype) + (0 if offset is None else offset)
             if within is not None:
                 parts.append(norm(z - within.project(z))[None])
+            elif lower is None and upper is None:
+                parts.append(abs(z))
             else:
-                parts.append(
-                    abs(z)
-                    if lower is None and upper is None
-                    else excess(z, lower, upper)
-                )
+                parts.append(excess(z, lower, upper))
         return jnp.concatenate([x[:0], *parts])
 
     def _length(self) -> int | None:

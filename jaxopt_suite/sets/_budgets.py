@@ -47,8 +47,8 @@ class BudgetSet(VectorSet):
 
 @eqx.filter_jit
 def _project(limits: BudgetSet, x: Array) -> Array:
-    fine = limits._valid() & jnp.isfinite(x).all()
-    return jnp.where(fine, limits._budget().project(x), jnp.nan)
+    valid = limits._valid() & jnp.isfinite(x).all()
+    return jnp.where(valid, limits._budget().project(x), jnp.nan)
 
 
 @eqx.filter_jit
@@ -98,8 +98,7 @@ class Knapsack(BudgetSet):
     budget: Array
 
     def __init__(self, costs: ArrayLike, budget: ArrayLike) -> None:
-        self.costs = _fields.floats("costs", costs)
-        checks.shape("costs", self.costs, "n")
+        self.costs = _fields.shaped("costs", costs, "n")
         self.budget = _fields.size("budget", budget)
 
     def _budget(self) -> Budget:
@@ -131,8 +130,7 @@ class PartitionMatroid(BudgetSet):
     def __init__(self, groups: ArrayLike, limits: ArrayLike) -> None:
         self.groups = jnp.asarray(checks.integer_array("groups", groups))
         checks.shape("groups", self.groups, "n")
-        self.limits = _fields.floats("limits", limits)
-        checks.shape("limits", self.limits, "groups")
+        self.limits = _fields.shaped("limits", limits, "groups")
         if not self.limits.size:
             raise ValueError("limits must have an entry for each group, got none.")
 

@@ -10,9 +10,9 @@ from jax.typing import ArrayLike
 
 from jaxopt_suite._core import checks, linear_solve
 from jaxopt_suite._numerics import inverse_cholesky, matmul
-from jaxopt_suite.sets import _fields, _vertices
+from jaxopt_suite.sets import _fields
 from jaxopt_suite.sets._base import excess
-from jaxopt_suite.sets._oracle import VectorSet
+from jaxopt_suite.sets._oracle import VectorSet, ball_vertex, p_norm
 
 
 class LpBall(VectorSet):
@@ -44,14 +44,11 @@ class LpBall(VectorSet):
     def _length(self) -> int | str:
         return len(self.center) if self.center.ndim else "n"
 
-    def _valid(self) -> Array:
-        return self.radius >= 0
-
     def _vertex(self, c: Array) -> Array:
-        return self.center + _vertices.of_ball(c, self.radius, self.p)
+        return self.center + ball_vertex(c, self.radius, self.p)
 
     def _violation(self, x: Array) -> Array:
-        length = _vertices.p_norm(x - self.center, self.p)
+        length = p_norm(x - self.center, self.p)
         return excess(length[None], None, self.radius)
 
 
@@ -84,7 +81,7 @@ class Ellipsoid(VectorSet):
         *,
         center: ArrayLike | None = None,
     ) -> None:
-        self.matrix = _fields.matrix("matrix", matrix)
+        self.matrix = _fields.shaped("matrix", matrix, "rows", "n")
         n = len(self.matrix)
         checks.shape("matrix", self.matrix, n, n)
         self.radius = _fields.size("radius", radius)
@@ -104,7 +101,7 @@ class Ellipsoid(VectorSet):
             return matmul(matmul(self._root, b), self._root)
 
         matrix = (self.matrix + self.matrix.T) / 2
-        unit = _vertices.of_ball(c, jnp.ones_like(self.radius), 2)
+        unit = ball_vertex(c, jnp.ones_like(self.radius), 2)
         along = linear_solve(lambda v: matmul(matrix, v), unit, linear_solver=solve)
         square = matmul(along, matmul(matrix, along))
         return self.center + self.radius * along / jnp.sqrt(square + (square == 0))

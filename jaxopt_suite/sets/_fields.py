@@ -24,11 +24,9 @@ def floats(name: str, value: Any) -> Array:
         return jnp.asarray(known.astype(dtype))
 
 
-def matrix(name: str, value: Any) -> Array:
-    """Accepts a matrix with one row for each constraint."""
-    array = floats(name, value)
-    checks.shape(name, array, "rows", "n")
-    return array
+def shaped(name: str, value: Any, *shape: int | str, because: str = "") -> Array:
+    """Accepts an array of the given shape."""
+    return floats(name, checks.shaped(name, value, *shape, because=because))
 
 
 def entries(name: str, value: Any, *shape: int | str, because: str = "") -> Array:
@@ -62,8 +60,7 @@ def coordinates(indices: Any) -> tuple[int, ...] | None:
 
 def point(convex_set: Set, x: Any, name: str = "x") -> tuple[Set, Array]:
     """Checks a point, and returns the set and the point in the point's dtype."""
-    x = checks.real_array(name, x)
-    checks.shape(name, x, "n", because="(use jax.vmap for a batch)")
+    x = checks.shaped(name, x, "n", because="(use jax.vmap for a batch)")
     convex_set._check_length(name, len(x))
     dtype = checks.float_dtype(x)
     return jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype), (convex_set, x))

@@ -27,10 +27,6 @@ def _fixed(x: Array) -> Array:
     return refuse_derivative(x, "A spectral set has no derivative in its matrices.")
 
 
-def _steps(value: int | None) -> int | None:
-    return None if value is None else checks.count("lanczos_steps", value, 2)
-
-
 def _spectrum(x: Array, total: Array, most: Array | None) -> Array:
     """Returns the violations of symmetry, of a trace, and of the eigenvalues' range."""
     values = eigh(_fixed(x + x.T) / 2)[0]
@@ -48,9 +44,6 @@ class _SquareSet(OracleSet):
                 f"{name} must be a square matrix of side {self._least_side()} or more "
                 f"for the {type(self).__name__}, got shape {x.shape}."
             )
-
-    def _valid(self) -> Array:
-        return jnp.array(True)
 
 
 class BirkhoffPolytope(_SquareSet):
@@ -74,7 +67,25 @@ class BirkhoffPolytope(_SquareSet):
         return jnp.append(abs(sums - 1), jnp.maximum(-x, 0))
 
 
-class NuclearBall(OracleSet):
+class _RankOneSet(OracleSet):
+    """A set whose vertices come from a top eigenvector."""
+
+    radius: Array
+    lanczos_steps: int | None = eqx.field(static=True)
+
+    def __init__(
+        self, radius: ArrayLike = 1.0, *, lanczos_steps: int | None = None
+    ) -> None:
+        self.radius = _fields.size("radius", radius)
+        if lanczos_steps is not None:
+            lanczos_steps = checks.count("lanczos_steps", lanczos_steps, 2)
+        self.lanczos_steps = lanczos_steps
+
+    def _exact(self) -> Self:
+        return type(self)(self.radius)
+
+
+class NuclearBall(_RankOneSet):
     """The matrices whose singular values add up to at most `radius`.
 
     Its vertices have rank 1. `violation` has one entry.
@@ -93,26 +104,13 @@ class NuclearBall(OracleSet):
          [1. 1.]]
     """
 
-    radius: Array
-    lanczos_steps: int | None = eqx.field(static=True)
-
-    def __init__(
-        self, radius: ArrayLike = 1.0, *, lanczos_steps: int | None = None
-    ) -> None:
-        self.radius = _fields.size("radius", radius)
-        self.lanczos_steps = _steps(lanczos_steps)
+    __init__ = _RankOneSet.__init__  # or type checkers make one from the fields
 
     def _check(self, name: str, x: Array) -> None:
         if x.ndim != 2 or not x.size:
             raise ValueError(
                 f"{name} must be a matrix for the NuclearBall, got shape {x.shape}."
             )
-
-    def _valid(self) -> Array:
-        return self.radius >= 0
-
-    def _exact(self) -> Self:
-        return type(self)(self.radius)
 
     def _vertex(self, c: Array) -> Array:
         if c.shape[0] < c.shape[1]:
@@ -130,7 +128,7 @@ class NuclearBall(OracleSet):
         return excess(singular_values(_fixed(x)).sum()[None], None, self.radius)
 
 
-class Spectraplex(_SquareSet):
+class Spectraplex(_RankOneSet, _SquareSet):
     """The positive semidefinite matrices of trace `radius`.
 
     `violation` has three entries: for symmetry, the trace and the least eigenvalue.
@@ -146,20 +144,7 @@ class Spectraplex(_SquareSet):
          [-0.5  0.5]]
     """
 
-    radius: Array
-    lanczos_steps: int | None = eqx.field(static=True)
-
-    def __init__(
-        self, radius: ArrayLike = 1.0, *, lanczos_steps: int | None = None
-    ) -> None:
-        self.radius = _fields.size("radius", radius)
-        self.lanczos_steps = _steps(lanczos_steps)
-
-    def _valid(self) -> Array:
-        return self.radius >= 0
-
-    def _exact(self) -> Self:
-        return type(self)(self.radius)
+    __init__ = _RankOneSet.__init__  # or type checkers make one from the fields
 
     def _vertex(self, c: Array) -> Array:
         gain = -unit(_fixed(c + c.T), None)

@@ -1,15 +1,17 @@
-"""Sets that are known by their linear oracle."""
+"""Sets that are known by their linear oracle, and oracles in closed form."""
 
 import abc
+import math
 from typing import Any, Self
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxopt_suite._core import checks
+from jaxopt_suite._numerics import maximum
 
 
 def in_dtype(tree: Any, dtype: DTypeLike) -> Any:
@@ -40,10 +42,11 @@ class OracleSet(eqx.Module):
     def _violation(self, x: Array) -> Array: ...
 
     @abc.abstractmethod
-    def _valid(self) -> Array: ...
-
-    @abc.abstractmethod
     def _check(self, name: str, x: Array) -> None: ...
+
+    def _valid(self) -> Array:
+        """Whether the set has a point. By default only a `radius` can deny it one."""
+        return jnp.asarray(getattr(self, "radius", 0) >= 0)
 
     def _exact(self) -> Self:
         """Returns this set with an oracle that does not approximate."""
@@ -83,3 +86,41 @@ class VectorSet(OracleSet):
                 f"{name} must have at least {least} entries for the {kind}, "
                 f"got shape {x.shape}."
             )
+
+
+def _relative(x: Array) -> tuple[Array, Array]:
+    """Returns the magnitudes over the largest, and the largest."""
+    peak = lax.stop_gradient(abs(x).max())
+    return abs(x) / jnp.where(peak == 0, 1, peak), peak
+
+
+def _power(x: Array, exponent: float) -> Array:
+    return jnp.where(x == 0, 0, jnp.where(x == 0, 1, x) ** exponent)
+
+
+def p_norm(x: Array, p: float) -> Array:
+    """Returns the p-norm, without overflow."""
+    if p == math.inf:
+        return maximum(abs(x))
+    ratios, peak = _relative(x)
+    return peak * _power(_power(ratios, p).sum(), 1 / p)
+
+
+def ball_vertex(c: Array, radius: Array, p: float) -> Array:
+    """The point of a p-norm ball around 0 at which Hoelder's inequality is tight."""
+    corner = jnp.where(c == 0, 0, -jnp.sign(c) * radius)
+    if p == 1:
+        return jnp.where(jnp.arange(len(c)) == jnp.argmax(abs(c)), corner, 0)
+    if p == math.inf:
+        return corner
+    sizes = _power(_relative(c)[0], 1 / (p - 1))
+    length = p_norm(sizes, p)
+    return corner * sizes / jnp.where(length == 0, 1, length)
+
+
+def interval_vertex(c: Array, lower: Array | None, upper: Array | None) -> Array:
+    """The cheaper end of each interval, or its point nearest to 0 where c is 0."""
+    low = -jnp.inf if lower is None else lower
+    high = jnp.inf if upper is None else upper
+    nearest = jnp.clip(jnp.zeros_like(c), low, high)
+    return jnp.where(c > 0, low, jnp.where(c < 0, high, nearest))

@@ -47,9 +47,6 @@ class Hypersimplex(VectorSet):
     def _least_length(self) -> int:
         return 1 if self.at_most else self.k
 
-    def _valid(self) -> Array:
-        return self.radius >= 0
-
     def _vertex(self, c: Array) -> Array:
         chosen = _largest(-c, min(self.k, len(c)))
         return jnp.where(chosen & (c < 0) if self.at_most else chosen, self.radius, 0)
@@ -82,9 +79,6 @@ class KSparsePolytope(VectorSet):
     def __init__(self, k: int, radius: ArrayLike = 1.0) -> None:
         self.k, self.radius = checks.count("k", k, 1), _fields.size("radius", radius)
 
-    def _valid(self) -> Array:
-        return self.radius >= 0
-
     def _vertex(self, c: Array) -> Array:
         chosen = _largest(abs(c), min(self.k, len(c)))
         return jnp.where(chosen, -jnp.sign(c) * self.radius, 0)
@@ -115,8 +109,7 @@ class OrderedWeightBall(VectorSet):
     radius: Array
 
     def __init__(self, weights: ArrayLike, radius: ArrayLike = 1.0) -> None:
-        self.weights = _fields.floats("weights", weights)
-        checks.shape("weights", self.weights, "k")
+        self.weights = _fields.shaped("weights", weights, "k")
         self.radius = _fields.size("radius", radius)
 
     def _least_length(self) -> int:
@@ -163,9 +156,8 @@ class ConvexHull(eqx.Module):
 
     def linear_min(self, c: ArrayLike) -> Array:
         """Returns the point v with the least `sum(c * v)`; NaN for non-finite data."""
-        c = checks.real_array("c", c)
+        (c,) = checks.floats(c=c)
         checks.shape("c", c, *self.points.shape[1:], because="to match points")
-        c = jnp.asarray(c, checks.float_dtype(c))
         points = self.points.astype(c.dtype)
         costs = matmul(points.reshape(len(points), -1), c.ravel())
         return jnp.where(jnp.isfinite(costs).all(), points[jnp.argmin(costs)], jnp.nan)

@@ -10,11 +10,11 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxopt_suite._core import checks
 from jaxopt_suite._numerics import projections
 from jaxopt_suite._numerics.host_linalg import norm
-from jaxopt_suite.sets import _fields, _vertices
+from jaxopt_suite.sets import _fields
 from jaxopt_suite.sets._base import ConvexSet, excess, is_empty
+from jaxopt_suite.sets._oracle import ball_vertex, interval_vertex
 from jaxopt_suite.sets._rows import Kind, NormBall, Rows, between
 
 Indices = Sequence[int] | np.ndarray | None
@@ -30,8 +30,7 @@ class SimpleSet(ConvexSet):
 
         An empty set or a non-finite input gives NaN in the entries that it affects.
         """
-        cast, x = _fields.point(self, x)
-        return _project(cast, x)
+        return _project(*_fields.point(self, x))
 
     def linear_min(self, c: ArrayLike) -> Array:
         """Returns a point v of the set with the least `c @ v`, also for c = 0.
@@ -90,15 +89,9 @@ def _project(simple: SimpleSet, x: Array) -> Array:
 def _linear_min(simple: SimpleSet, c: Array) -> Array:
     vertex = simple._vertex(simple._part(c))
     if simple.indices is not None:
-        free = _vertices.of_interval(c, None, None)
+        free = interval_vertex(c, None, None)
         vertex = free.at[np.array(simple.indices)].set(vertex)
     return jnp.where(jnp.isfinite(c), vertex, jnp.nan)
-
-
-def _radius(value: ArrayLike) -> Array:
-    radius = _fields.floats("radius", value)
-    checks.shape("radius", radius)
-    return radius
 
 
 def _unless_bad(nearest: Array, part: Array, radius: Array) -> Array:
@@ -147,7 +140,7 @@ class Box(SimpleSet):
 
     def _vertex(self, part: Array) -> Array:
         bad = is_empty(self.lower, self.upper) | jnp.isnan(self._violation(part))
-        vertex = _vertices.of_interval(part, self.lower, self.upper)
+        vertex = interval_vertex(part, self.lower, self.upper)
         return jnp.where(bad, jnp.nan, vertex)
 
     def _violation(self, part: Array) -> Array:
@@ -177,7 +170,7 @@ class Simplex(SimpleSet):
 
     def __init__(self, radius: ArrayLike = 1.0, *, indices: Indices = None) -> None:
         self.indices = _fields.coordinates(indices)
-        self.radius = _radius(radius)
+        self.radius = _fields.shaped("radius", radius)
 
     def rows(self, n: int) -> list[Rows]:
         entries = self._selection(n)
@@ -188,7 +181,8 @@ class Simplex(SimpleSet):
         return _unless_bad(nearest, jnp.append(part, self.radius), self.radius)
 
     def _vertex(self, part: Array) -> Array:
-        return _unless_bad(_vertices.of_simplex(part, self.radius), part, self.radius)
+        vertex = jnp.where(jnp.arange(len(part)) == jnp.argmin(part), self.radius, 0)
+        return _unless_bad(vertex, part, self.radius)
 
     def _violation(self, part: Array) -> Array:
         return jnp.append(abs(part.sum() - self.radius), jnp.maximum(-part, 0))
@@ -209,20 +203,17 @@ class Ball(SimpleSet):
         indices: Indices = None,
     ) -> None:
         self.indices = _fields.coordinates(indices)
-        self.radius = _radius(radius)
+        self.radius = _fields.shaped("radius", radius)
         self.center = _fields.optional("center", center, self._size())
 
     def rows(self, n: int) -> list[Rows]:
-        entries, offset = (
-            self._selection(n),
-            None if self.center is None else -self.center,
-        )
+        entries = self._selection(n)
+        offset = None if self.center is None else -self.center
         return [Rows(entries, offset, within=self._at_origin(len(entries)))]
 
     def _at_origin(self, size: int) -> NormBall:
-        return NormBall(
-            size, Kind.L1_BALL if self._order == 1 else Kind.L2_BALL, self.radius
-        )
+        kind = Kind.L1_BALL if self._order == 1 else Kind.L2_BALL
+        return NormBall(size, kind, self.radius)
 
     def _nearest(self, part: Array) -> Array:
         center = 0 if self.center is None else self.center
@@ -231,7 +222,7 @@ class Ball(SimpleSet):
 
     def _vertex(self, part: Array) -> Array:
         center = 0 if self.center is None else self.center
-        vertex = center + _vertices.of_ball(part, self.radius, self._order)
+        vertex = center + ball_vertex(part, self.radius, self._order)
         return _unless_bad(vertex, part, self.radius)
 
     def _violation(self, part: Array) -> Array:
