@@ -105,10 +105,8 @@ class DistanceAscent(SobolevAscent):
         reason = "grid_wasserstein has no derivative in spacing."
         spacing = refuse_derivative(problem.spacing, reason)
         grid = dataclasses.replace(problem, spacing=spacing).normalized()
-        (source, target), (spacing, length) = (
-            grid.densities,
-            stop_gradient((grid.spacing, grid.length)),
-        )
+        source, target = grid.densities
+        spacing, length = stop_gradient((grid.spacing, grid.length))
         # Two more transforms can only raise the dual, and make it tight in empty cells.
         first, ends = self._best_map(grid, state)
         second, _ = transform(_on_support(first, source), spacing, self.impl)

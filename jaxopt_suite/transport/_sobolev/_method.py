@@ -178,9 +178,9 @@ class SobolevAscent(Method):
             move_fn = self._parallel if self.method == "parallel" else self._in_turn
             state = state._replace(point=move_fn(problem, state))
         state = _averaged(problem.grid, state)
-        due = self._is_flat(problem, state) | (state.count % _WINDOW == 0)
-        due |= state.count == self.max_steps
-        gap = only_if(due, lambda: self._duality_gap(problem.grid, state), state.gap)
+        check = self._is_flat(problem, state) | (state.count % _WINDOW == 0)
+        check |= state.count == self.max_steps
+        gap = only_if(check, lambda: self._duality_gap(problem.grid, state), state.gap)
         return state._replace(gap=gap)
 
     def _parallel(self, problem: _Setup, state: AscentState) -> DualPoint:
@@ -190,9 +190,7 @@ class SobolevAscent(Method):
         change = _along(eta * w, grid.densities) * (
             point.smoothed[grid.last] - point.smoothed
         )
-        return self.evaluate(
-            grid, _feasible(grid, point.potentials + change), grid.densities
-        )
+        return self._at(grid, point.potentials + change)
 
     def _move_one(
         self, problem: _Setup, state: AscentState, i: Array, point: DualPoint
@@ -225,17 +223,15 @@ class SobolevAscent(Method):
         grid, point, momentum = problem.grid, state.point, state.momentum
         if self.learning_rate is None and self.schedule is None:
             # A long memory cancels the zigzag, and adds up a faint steady gradient.
-            due = (state.count % _WINDOW == 0) & (state.count > 0)
-            due &= ~self._gap_is_below(problem, state, _LARGEST_GAP)
+            rises = (state.count % _WINDOW == 0) & (state.count > 0)
+            rises &= ~self._gap_is_below(problem, state, _LARGEST_GAP)
             high = 1 - _FORGETTING / state.count.astype(momentum.dtype)
-            momentum = jnp.where(due, jnp.minimum(high, 0.99), momentum)
+            momentum = jnp.where(rises, jnp.minimum(high, 0.99), momentum)
         gradient = _mix(grid.weights, point.smoothed) - point.smoothed
         velocity = momentum * state.velocity + gradient
         damping = ((1 - momentum) / (1 - _MOMENTUM)) ** 0.5
         change = damping * self._step_size(problem, state, 1.0) * velocity
-        point = self.evaluate(
-            grid, _feasible(grid, point.potentials + change), grid.densities
-        )
+        point = self._at(grid, point.potentials + change)
         return state._replace(point=point, velocity=velocity, momentum=momentum)
 
     def _step_size(
@@ -275,6 +271,9 @@ class SobolevAscent(Method):
         smoothed = solve_poisson(moved - grid.densities[grid.last], grid.spacing)
         return DualPoint(potentials, duals, moved, smoothed)
 
+    def _at(self, grid: Densities, potentials: Array) -> DualPoint:
+        return self.evaluate(grid, _feasible(grid, potentials), grid.densities)
+
     def in_units(
         self, grid: Densities, dual: Array, norm: Array
     ) -> tuple[Array, Array]:
@@ -298,25 +297,22 @@ class SobolevAscent(Method):
         return _Setup(grid, self.as_dual(grid, self.atol), peak, equal)
 
     def init(self, problem: _Setup, x: None, warm: GridSolution | None) -> AscentState:
-        grid, weights, densities = (
-            problem.grid,
-            problem.grid.weights,
-            problem.grid.densities,
-        )
+        grid = problem.grid
+        weights, densities = grid.weights, grid.densities
         potentials = zero = jnp.zeros_like(densities)
         clock = jnp.zeros(2, zero.dtype)
         if warm is not None:
             checks.shape("init.potentials", warm.potentials, *densities.shape)
             # Potentials of an unrelated problem take longer to undo than a cold start.
             potentials = self.warm_potentials(grid, warm)
-            duals = self.evaluate(grid, _feasible(grid, potentials), densities).duals
+            duals = self._at(grid, potentials).duals
             stale = (weights * duals).sum() <= jnp.maximum(
                 self.as_dual(grid, warm.value) / 2, 0
             )
             potentials, clock = (
                 jnp.where(stale, 0, x) for x in (potentials, warm._clock)
             )
-        point = self.evaluate(grid, _feasible(grid, potentials), densities)
+        point = self._at(grid, potentials)
         window = _WINDOW * (max(len(weights) - 1, 1) if self.method == "random" else 1)
         return AscentState(
             point=point,
@@ -569,9 +565,9 @@ def sobolev_barycenter(
             "densities must have shape (m, n1, ...) and some cells, got shape "
             f"{densities.shape}."
         )
-    weights = np.ones(len(densities), bool) if weights is None else weights
-    weights = checks.real_array("weights", weights)
-    checks.shape("weights", weights, len(densities), because="as densities has")
+    m = len(densities)
+    weights = np.ones(m, bool) if weights is None else weights
+    weights = checks.shaped("weights", weights, m, because="as densities has")
     check_mass("weights", weights)
     if (known := checks.concrete(densities)) is not None:
         known_weights = checks.concrete(weights)

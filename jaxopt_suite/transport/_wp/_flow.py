@@ -154,14 +154,15 @@ def paths(net: Network, flow: Flow, supply: np.ndarray, demand: np.ndarray) -> F
     return solve_transport(plan._replace(amount=0.0 * plan.amount), supply, demand)[0]
 
 
-def _chunks(net: Network) -> list[slice]:
-    return [slice(i, i + 2**18) for i in range(0, len(net.tail), 2**18)]
+def chunks(array: np.ndarray) -> list[slice]:
+    """Cuts an array into parts, so that temporary arrays stay small."""
+    return [slice(i, i + 2**18) for i in range(0, len(array), 2**18)]
 
 
 def _costs(net: Network, ceiling: float, p: float) -> np.ndarray:
     """Returns the costs in units of `ceiling^p`, and inf for those above it."""
     costs = np.empty(len(net.tail))
-    for part in _chunks(net):
+    for part in chunks(net.tail):
         cost = (net.length[part].astype(float) / ceiling) ** p
         if net.halved:
             inner = net.tail[part] >= net.sources
@@ -225,7 +226,7 @@ def _sift(
         if first.all():
             return flow, u, cost
         reduced = np.empty(len(costs), np.float32)
-        for part in _chunks(net):
+        for part in chunks(net.tail):
             duals = u[net.tail[part]] + v[net.head[part] - net.sources]
             reduced[part] = costs[part] - duals
         wanted = (reduced < -_WORTHWHILE * cost / masses[0][-1]) & ~active
@@ -244,7 +245,7 @@ def _target_potentials(net: Network, costs: np.ndarray, u: np.ndarray) -> np.nda
     before = np.empty(0)
     while not np.array_equal(labels, before):
         before = labels.copy()
-        for part in _chunks(net):
+        for part in chunks(net.tail):
             np.minimum.at(labels, net.head[part], labels[net.tail[part]] + costs[part])
     return labels[-net.targets :]
 

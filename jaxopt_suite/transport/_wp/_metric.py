@@ -90,12 +90,11 @@ def check_points(
             )
         checks.shape(name, x, "points", *like.shape[1:], because=f"as {first} has")
     dtype = checks.float_dtype(*arrays.values())
+    found = [jnp.asarray(x, dtype) for x in arrays.values()]
     if metric_fn is not None:
         checks.function("metric_fn", metric_fn)
         for name, x in arrays.items():
             _check_whole(name, x, dtype)
-    found = [jnp.asarray(x, dtype) for x in arrays.values()]
-    if metric_fn is not None:
         return found, Metric(metric_fn, args, dtype)
     rests = [_remainder(x, dtype) for x in points.values()]
     if all(rest is None for rest in rests):
@@ -124,8 +123,7 @@ def _check_whole(name: str, points: Array, dtype: np.dtype) -> None:
 def _check_table(
     points: dict[str, Any], distances: Any, square: bool
 ) -> tuple[list[Array], Metric]:
-    table = checks.real_array("distances", distances)
-    checks.shape("distances", table, "rows", "columns")
+    table = checks.shaped("distances", distances, "rows", "columns")
     if square:
         because = "to hold the distances between all points"
         checks.shape("distances", table, len(table), len(table), because=because)

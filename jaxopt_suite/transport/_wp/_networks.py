@@ -2,7 +2,6 @@
 
 import functools
 import math
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -17,6 +16,7 @@ from jaxopt_suite.transport._wp._flow import (
     Network,
     bottleneck_flow,
     cheapest_flow,
+    chunks,
     network_simplex,
     paths,
     whole_masses,
@@ -76,14 +76,6 @@ def complete_network(distances: np.ndarray) -> Network:
     return Network(n, 0, m, tail, head, distances.ravel())
 
 
-def _pieces(found: Memberships) -> Iterator[tuple[np.ndarray, ...]]:
-    for start in range(0, len(found.center), 2**18):
-        yield tuple(
-            x[start : start + 2**18]
-            for x in (found.center, found.member, found.distance)
-        )
-
-
 def hub_network(found: Memberships) -> Network:
     """Makes each centre a hub, whose arcs have twice their members' distances.
 
@@ -91,8 +83,8 @@ def hub_network(found: Memberships) -> Network:
     """
     role, n, m = found.role, found.sources, found.targets
     sides = np.zeros((2, len(role)), bool)
-    for center, member, _ in _pieces(found):
-        sides[(member < 0).astype(int), center] = True
+    for part in chunks(found.center):
+        sides[(found.member[part] < 0).astype(int), found.center[part]] = True
     useful = sides[0] & sides[1]
     hubs, place = int(useful.sum()), n - 1 + np.cumsum(useful, dtype=np.int32)
     last = np.int32(n + hubs - 1)
@@ -110,7 +102,9 @@ def hub_network(found: Memberships) -> Network:
         size += len(new[0])
 
     pairs = []
-    for center, member, distance in _pieces(found):
+    for part in chunks(found.center):
+        center, member = found.center[part], found.member[part]
+        distance = found.distance[part]
         own, leaving = role[center], member >= 0
         direct = ((own < 0) == leaving) & (own < n)
         ends = own[direct], member[direct]
