@@ -37,8 +37,7 @@ def shaped_fn(
         if fn is None:
             return jnp.zeros(shape, dtype)
         label = f"The result of {name}"
-        found = checks.real_array(label, _called(name, fn, arguments, args))
-        checks.shape(label, found, *shape)
+        found = checks.shaped(label, _called(name, fn, arguments, args), *shape)
         return jnp.asarray(found, dtype)
 
     return call

@@ -201,10 +201,8 @@ class _Filtering(ControlProblem):
 
     def backup(self) -> Plan:
         """Follows the rest of the previous plan, and then `backup_fn`."""
-        backup_fn, (lb, ub) = (
-            self.shaped_fn("backup_fn", len(self.u)),
-            self.input_bounds(),
-        )
+        backup_fn = self.shaped_fn("backup_fn", len(self.u))
+        lb, ub = self.input_bounds()
 
         def follow(x: Array, t: Array) -> Array:
             u = backup_fn(x)

@@ -136,14 +136,13 @@ def solve_ocp(
         "terminal_ineq_fn": terminal_ineq_fn,
         "terminal_eq_fn": terminal_eq_fn,
     }
-    x0, inputs = _arguments.vector("x0", x0), checks.real_array("inputs", inputs)
-    checks.shape("inputs", inputs, "T", "inputs")
+    x0 = _arguments.vector("x0", x0)
+    inputs = checks.shaped("inputs", inputs, "T", "inputs")
     if inputs.size == 0:
         raise ValueError(f"inputs must not be empty, got shape {inputs.shape}.")
     if states is not None:
-        states = checks.real_array("states", states)
-        because = "to match inputs and x0"
-        checks.shape("states", states, len(inputs) + 1, len(x0), because=because)
+        shape, because = (len(inputs) + 1, len(x0)), "to match inputs and x0"
+        states = checks.shaped("states", states, *shape, because=because)
     problem = ControlProblem(fns, args, x0, inputs, len(inputs), lb, ub, states)
     return solve(_StageSQP(rtol, atol), problem, init, max_steps, history, progress)
 
@@ -276,8 +275,17 @@ class ControlProblem(Problem):
 
     def layout(self) -> Layout:
         """Counts the rows."""
-        box = self.bounds is not None
-        return _stages.layout_of(self.functions(), self.x0, self.shape, box=box)
+        fns, (horizon, inputs) = self.functions(), self.shape
+
+        def rows(x: Array, u: Array) -> tuple[Array, ...]:
+            t = jnp.int32(0)
+            terminal = fns.terminal_ineq(x), fns.terminal_eq(x)
+            return fns.ineq(x, u, t), fns.state_ineq(x, t), *terminal
+
+        u = jax.ShapeDtypeStruct((inputs,), self.dtype)
+        counts = (x.size for x in jax.eval_shape(rows, self.x0, u))
+        box = 0 if self.bounds is None else inputs
+        return Layout._make((horizon, len(self.x0), inputs, *counts, box))
 
     def model(self) -> Model:
         """Returns the problem as the SQP sees it."""

@@ -206,22 +206,6 @@ class Layout(NamedTuple):
         return rows._replace(box=jnp.zeros((self.horizon, self.inputs), flat.dtype))
 
 
-def layout_of(
-    fns: Functions, x0: Array, shape: tuple[int, int], *, box: bool
-) -> Layout:
-    """Counts the rows, for inputs of a shape."""
-
-    def rows(x: Array, u: Array) -> tuple[Array, ...]:
-        t = jnp.int32(0)
-        terminal = fns.terminal_ineq(x), fns.terminal_eq(x)
-        return fns.ineq(x, u, t), fns.state_ineq(x, t), *terminal
-
-    horizon, size = shape
-    u = jax.ShapeDtypeStruct((size,), x0.dtype)
-    path, state, last, equal = (x.size for x in jax.eval_shape(rows, x0, u))
-    return Layout(horizon, len(x0), size, path, state, last, equal, size * box)
-
-
 def pack(states: Array, inputs: Array) -> Array:
     """Returns the flat variables of T + 1 states and T inputs."""
     return jnp.hstack([states, jnp.pad(inputs, ((0, 1), (0, 0)))]).ravel()

@@ -45,8 +45,7 @@ class FeatureProjector(eqx.Module):
     def __call__(self, features: ArrayLike, *, key: Array | None = None) -> Array:
         """Maps features of shape (..., student_size) to (..., teacher_size)."""
         del key
-        x = checks.real_array("features", features)
-        checks.shape("features", x, ..., self.weight.shape[1])
+        x = checks.shaped("features", features, ..., self.weight.shape[1])
         dtype = checks.float_dtype(x)
         product = jnp.asarray(x, dtype) @ self.weight.T.astype(dtype)
         return product + self.bias.astype(dtype)
@@ -58,8 +57,7 @@ class FeatureProjector(eqx.Module):
         last axis. No gradient reaches them.
         """
         projected = self(features)
-        teacher = checks.real_array("teacher_features", teacher_features)
-        checks.shape("teacher_features", teacher, *projected.shape)
+        teacher = checks.shaped("teacher_features", teacher_features, *projected.shape)
         teacher = lax.stop_gradient(jnp.asarray(teacher, projected.dtype))
         centered = teacher - teacher.mean(-1, keepdims=True)
         target = centered * lax.rsqrt((centered**2).mean(-1, keepdims=True) + 1e-6)

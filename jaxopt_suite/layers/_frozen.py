@@ -77,7 +77,7 @@ def as_constants(tree: Any, argument: Any) -> Any:
 
     def view(leaf: Any) -> Any:
         wide = isinstance(leaf, _Bits) and leaf.wide
-        words = checks.concrete(leaf.words) if wide else None
+        words: Any = checks.concrete(leaf.words) if wide else None
         return leaf if words is None else _Bits(words.view(np.float64)[..., 0], True)
 
     if not isinstance(argument, jax.core.Tracer) or jax.default_backend() != "cpu":

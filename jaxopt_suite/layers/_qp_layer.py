@@ -128,8 +128,7 @@ class QPLayer(eqx.Module):
         init: qp.QPSolution | None = None,
     ) -> qp.QPSolution:
         """Like calling the layer, but returns the whole `qp.QPSolution`."""
-        q = checks.real_array("q", q)
-        checks.shape("q", q, "n", because="(use jax.vmap for a batch)")
+        q = checks.shaped("q", q, "n", because="(use jax.vmap for a batch)")
         data = {} if data is None else data
         checks.instance("data", data, Mapping, "a dict such as {'h': h}")
         for name in data:

@@ -129,11 +129,9 @@ def run(problem: Problem, factors: Factors, y: Array, log: Log) -> tuple[Point, 
     y = finite_or_zero(_ascend(problem, gram, free_rows, y))
     states, factor = guess(y), jnp.eye(count, dtype=y.dtype)
     if count:
-        first, due = (
-            _Newton(y, states, states, factor, log),
-            problem.definite & log.has_steps,
-        )
-        y, _, states, factor, log = do_while(step, first, due=due)
+        first = _Newton(y, states, states, factor, log)
+        usable = problem.definite & log.has_steps
+        y, _, states, factor, log = do_while(step, first, due=usable)
     x = primal(white_q, y)
 
     def refine(point: tuple[Array, Array]) -> tuple[Array, Array]:

@@ -90,10 +90,6 @@ def _matrix(name: str, value: Any) -> Any:
     return checks.real_array(name, value)
 
 
-def _shape_of(block: Block) -> Any:
-    return jax.ShapeDtypeStruct(block.shape, block.dtype)
-
-
 def _refuse_triangle(P: Block) -> None:
     if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(P)):
         return  # the methods then give INVALID_INPUT
@@ -121,7 +117,7 @@ def matrices(P: Any, G: Any, A: Any) -> Matrices:
         if value is None:
             return None
         block, because = _matrix(name, value), f"to match P of shape {P.shape}"
-        checks.shape(name, _shape_of(block), "rows", P.shape[0], because=because)
+        checks.shape(name, block, "rows", P.shape[0], because=because)
         return block
 
     return Matrices(P, rows("A", A), rows("G", G))
@@ -192,9 +188,8 @@ def penalties(penalty: Any, counts: Sizes) -> tuple[Any, ...]:
     if penalty is None:
         return None, None, None
     if not isinstance(penalty, Mapping):
-        array = checks.real_array("penalty", penalty)
         because = f"or a dict with a vector for any of {BLOCKS}"
-        checks.shape("penalty", array, because=because)
+        array = checks.shaped("penalty", penalty, because=because)
         checks.in_range("penalty", penalty, ends="[]")
         return array, array, array
     if not set(penalty) <= set(BLOCKS):

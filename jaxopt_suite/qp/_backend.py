@@ -42,24 +42,20 @@ def on_backend(data: Data, inputs: Inputs, settings: Settings) -> Outcome:
     def native(data: Any, inputs: Any) -> Outcome:
         operands = [*data, inputs.x, inputs.y, inputs.tolerances]
         if factors := inputs.factors:
-            scales = (
-                factors.scaling.cost,
-                factors.scaling.variables,
-                factors.scaling.rows,
-            )
-            operands += *scales, factors.cholesky, factors.whitened
+            scaling = factors.scaling
+            operands += scaling.cost, scaling.variables, scaling.rows
+            operands += factors.cholesky, factors.whitened
         size = batch_size(operands)
 
-        def result(like: Array | None = None, dtype: Any = data.q.dtype) -> Any:
-            return jax.ShapeDtypeStruct(
-                (size, *(() if like is None else like.shape[1:])), dtype
-            )
+        def result(*shape: int, dtype: Any = data.q.dtype) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct((size, *shape), dtype)
 
-        rows, real, integer = result(data.lower), result(), result(dtype=jnp.int32)
-        states = result(data.lower, jnp.int32)
+        n, m = data.q.shape[1], data.lower.shape[1]
+        rows, states = result(m), result(m, dtype=jnp.int32)
+        real, integer = result(), result(dtype=jnp.int32)
         found = native_call(
             "qp",
-            (result(data.q), rows, rows, states, real, real, real, integer, integer),
+            (result(n), rows, rows, states, real, real, real, integer, integer),
             operands,
             settings.impl,
             method=np.int32(_METHODS.index(settings.method)),

@@ -78,8 +78,8 @@ class Tuning(NamedTuple):
     free_rho: float = 1e-6  # likewise, for a row without bounds
     check_every: int = 10  # steps
     first_review: int = 50  # steps before a polish and a new rho; later, up to 10 times
-    rho_change: float = 30  # the largest factor of one review
-    steps_for_a_round: int = 25  # a review's polish takes one more round for each
+    rho_change: float = 30  # the largest factor of one update
+    steps_for_a_round: int = 25  # the ADMM's polish takes one more round for each
     # The interior-point method.
     interior_steps: int = 150
     fraction_to_boundary: float = 0.99

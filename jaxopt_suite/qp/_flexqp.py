@@ -47,7 +47,7 @@ from jaxopt_suite.qp._optimality import (
 from jaxopt_suite.qp._polish import Guess
 from jaxopt_suite.qp._problem import Problem
 
-_CLOSE = 30  # within this many tolerances, more steps cost less than a review
+_CLOSE = 30  # within this many tolerances, more steps cost less than a polish
 _CG_RTOL = 0.1
 _CG_EQUALITY_RHO = 10  # with more, conjugate gradients converge too slowly
 
@@ -171,8 +171,8 @@ class _State(NamedTuple):
     candidates: Candidates
     radius: Array
     rho: Array
-    review: Array  # the count of steps at which the next is due
-    due: Array  # whether it is
+    next_update: Array  # the count of steps at which to polish and to update rho next
+    update_now: Array  # whether to do so now
 
 
 def _advance(
@@ -187,7 +187,7 @@ def _advance(
     now, dx, dy, count = _approach(problem, sweep, first, limit)
     point = measure(problem, now.x, now.y)
     best, close = better(point, state.best), ~problem.exact & (point.error < _CLOSE)
-    review = first_step + state.review + close * TUNING.first_review
+    end = first_step + state.next_update + close * TUNING.first_review
     return state._replace(
         point=point,
         z=now.z,
@@ -195,11 +195,11 @@ def _advance(
         status=first_status((jnp.isinf(point.merit), Status.STALLED)),
         log=log.record(best, count),
         candidates=find_candidates(problem, dx, dy, state.radius),
-        due=(point.error <= 1) | (log.steps + count >= review),
+        update_now=(point.error <= 1) | (log.steps + count >= end),
     )
 
 
-def _balanced(problem: Problem, state: _State) -> Array:
+def _balanced_rho(problem: Problem, state: _State) -> Array:
     """The rho that evens out the relative primal and dual residuals, as in OSQP."""
     point, precision = state.point, precision_of(state.rho)
     tiny, most = precision.negligible, TUNING.rho_change
@@ -212,18 +212,18 @@ def _balanced(problem: Problem, state: _State) -> Array:
     return jnp.clip(state.rho * ratio, 1 / limit, limit)
 
 
-def _review(problem: Problem, state: _State) -> _State:
+def _polish_and_update(problem: Problem, state: _State) -> _State:
     """Polishes the point and adapts rho, or tries the candidates for a certificate."""
-    point, candidates, review = state.point, state.candidates, state.review
+    point, candidates, next_update = state.point, state.candidates, state.next_update
     done = state.best.passes & ~problem.exact
-    wanted = state.due & ~done & (state.status == RUNNING) & ~candidates.any
+    wanted = state.update_now & ~done & (state.status == RUNNING) & ~candidates.any
     if not problem.form.direct:  # a round then costs as much as hundreds of steps
         near = problem.exact & (point.merit <= precision_of(point.x).polish_merit)
         wanted &= near | (point.error <= 1)
-    rounds = wanted * (TUNING.few_rounds + review // TUNING.steps_for_a_round)
+    rounds = wanted * (TUNING.few_rounds + next_update // TUNING.steps_for_a_round)
     guess = Guess(point.x, point.y, point.states)
     best, status = conclude(problem, guess, rounds, candidates, state.best)
-    wait = jnp.clip(review // 2, TUNING.first_review, 10 * TUNING.first_review)
+    wait = jnp.clip(next_update // 2, TUNING.first_review, 10 * TUNING.first_review)
     return state._replace(
         best=best,
         status=first_status(
@@ -233,8 +233,8 @@ def _review(problem: Problem, state: _State) -> _State:
         ),
         candidates=Candidates(best.x, best.y),
         radius=candidates.next_radius(state.radius),
-        rho=jnp.where(state.due, _balanced(problem, state), state.rho),
-        review=review + state.due * wait,
+        rho=jnp.where(state.update_now, _balanced_rho(problem, state), state.rho),
+        next_update=next_update + state.update_now * wait,
     )
 
 
@@ -254,11 +254,13 @@ def run(problem: Problem, start: Point, log: Log) -> tuple[Point, Array, Log]:
     def epoch(state: _State) -> _State:
         sweep = _factor(problem, state.rho)
         state = while_loop(
-            lambda state: running(state) & ~state.due & ~state.candidates.any,
+            lambda state: running(state) & ~state.update_now & ~state.candidates.any,
             lambda state: _advance(problem, sweep, state, log.steps),
-            state._replace(due=ready & (state.review == TUNING.first_review)),
+            state._replace(
+                update_now=ready & (state.next_update == TUNING.first_review)
+            ),
         )
-        return _review(problem, state)
+        return _polish_and_update(problem, state)
 
     first = _State(
         point=start,
@@ -269,8 +271,8 @@ def run(problem: Problem, start: Point, log: Log) -> tuple[Point, Array, Log]:
         candidates=Candidates(start.x, start.y),
         radius=TUNING.first_radius * one,
         rho=one,
-        review=jnp.int32(TUNING.first_review),
-        due=ready,
+        next_update=jnp.int32(TUNING.first_review),
+        update_now=ready,
     )
     last = while_loop(running, epoch, first)
     return last.best, last.status, last.log

@@ -55,7 +55,7 @@ class _State(NamedTuple):
     records: Array  # the lowest of each residual
     guess: Guess  # from the best step, or the last that is near the solution
     least_merit: Array
-    rounds: Array  # of the polish that is due, or 0
+    rounds: Array  # of the polish to do next, or 0
     candidates: Candidates
     radius: Array
     waited: Array = ZERO  # the steps since the last record
@@ -131,9 +131,8 @@ def _step(
                 return optax.tree.add(d, form.solve_kkt(factors, f, left))
 
             dx, dy = repeat(_SOLVES, refine, Pair(jnp.zeros_like(x), jnp.zeros_like(g)))
-            return dx, fractions * both_sides(dy) + upper * lower_weight * offsets.sum(
-                0
-            )
+            dz = fractions * both_sides(dy) + upper * lower_weight * offsets.sum(0)
+            return dx, dz
 
         return solve
 
@@ -151,7 +150,7 @@ def _step(
 
 
 def _advance(problem: Problem, sides: Sides, state: _State, last_step: Array) -> _State:
-    """Takes a step, and decides whether a polish or a certificate is due."""
+    """Takes a step, and decides whether to polish or to try a certificate."""
     now, delta, precision = state.now, state.delta, precision_of(problem.q)
     step, primal = _step(problem, sides, now, delta)
     moved, states = step.moved, _guess_states(problem, sides, now, step.predictor_dz)
@@ -211,15 +210,15 @@ def _run_from(
 ) -> tuple[Point, Array, Log]:
     sides, last_step = _sides(problem), log.steps + TUNING.interior_steps
 
-    def is_due(state: _State) -> Array:
+    def concludes(state: _State) -> Array:
         return (state.rounds > 0) | state.candidates.any
 
     def running(state: _State) -> Array:
-        return (state.status == RUNNING) & (is_due(state) | state.log.has_steps)
+        return (state.status == RUNNING) & (concludes(state) | state.log.has_steps)
 
     def epoch(state: _State) -> _State:
         state = while_loop(
-            lambda state: running(state) & ~is_due(state),
+            lambda state: running(state) & ~concludes(state),
             lambda state: _advance(problem, sides, state, last_step),
             state,
         )

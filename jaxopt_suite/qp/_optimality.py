@@ -13,7 +13,7 @@ verdict, and no independent block does. Only terms under `Problem.floor` count a
 """
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import optax
@@ -22,6 +22,7 @@ from jax import Array
 from jaxopt_suite._core import FALSE, ZERO, do_while, only_if
 from jaxopt_suite._numerics import finite_or_zero, largest, summarize
 from jaxopt_suite.qp._constants import TUNING, precision_of
+from jaxopt_suite.qp._forms import Pair
 from jaxopt_suite.qp._problem import Problem
 
 # A row's state is 0 or one of these, signed by the side of its interval: positive for
@@ -103,106 +104,165 @@ def _negligible(problem: Problem) -> Array:
     return TUNING.negligible_terms * jnp.maximum(problem.rtol, 1e-7)
 
 
-def _evaluate(problem: Problem, x: Array, y: Array) -> tuple[Point, _Failures]:
-    form, rtol, atol = problem.form, problem.rtol, problem.atol
-    info, hard = jnp.finfo(x.dtype), jnp.isinf(problem.penalty)
-    tiny = info.tiny / info.eps
-    rows, Px, Cty = form.jvp(x), form.hvp(x), form.vjp(y)
-    row_terms, gradient_terms = form.magnitudes(x, y)
-    cost_tolerance = atol / problem.row_cost + tiny
+def _tiny(like: Array) -> Any:
+    """A tolerance that only keeps a quotient finite."""
+    return jnp.finfo(like.dtype).tiny / jnp.finfo(like.dtype).eps
 
-    size, y_size = (jnp.maximum(largest(a), 1) for a in (x, y))
-    floor, y_floor = (
-        problem.floor * jnp.minimum(a, TUNING.floor_size) for a in (size, y_size)
-    )
-    tolerance = atol / problem.row_unit + rtol * row_terms + floor + tiny
-    excess = rows - jnp.clip(rows, problem.lower, problem.upper)
+
+class _RowTest(NamedTuple):
+    """What the rows and their complementary pairs add to the test."""
+
+    tolerance: Array  # these six have an entry for each row
+    violation: Array
+    slack: Array
+    w: Array  # the penalty less the multiplier, complementary to a soft violation
+    failed: Array
+    inactive: Array  # as in `_Failures`
+    user_residual: Array  # the primal residual, in the user's units
+    residual: Array
+    error: Array
+    pair_error: Array
+    failed_terms: Array  # the largest of a row that fails, relative to x or y
+    size: Array  # of C x within its bounds
+    support: Array  # the rest are sums
+    gap: Array
+    user_gap: Array
+    user_terms: Array
+
+
+def _test_rows(
+    problem: Problem, Cx: Array, y: Array, terms: Array, sizes: Pair
+) -> _RowTest:
+    """Tests feasibility and complementarity. `sizes` are those of x and y."""
+    tiny, hard = _tiny(y), jnp.isinf(problem.penalty)
+    cost_tolerance = problem.atol / problem.row_cost + tiny
+    floor = problem.floor * jnp.minimum(sizes.x, TUNING.floor_size)
+    tolerance = problem.atol / problem.row_unit + problem.rtol * terms + floor + tiny
+    excess = Cx - jnp.clip(Cx, problem.lower, problem.upper)
     violation = jnp.where(abs(excess) > tolerance, excess, 0)
-    slack = jnp.where(y > 0, problem.upper - rows, rows - problem.lower)
+    slack = jnp.where(y > 0, problem.upper - Cx, Cx - problem.lower)
     slack = jnp.where(y == 0, 0, jnp.maximum(slack, 0))
-    # A soft row's violation is complementary to w, the penalty less its multiplier.
     w = problem.penalty - jnp.where(excess > 0, y, -y)
     outside = abs(excess) / jnp.maximum(tolerance, cost_tolerance / w)
     inside = slack / jnp.maximum(tolerance, cost_tolerance / abs(y))
     inactive = (inside > 1) & (abs(y) < slack)
-    failed_rows = (jnp.maximum(inside, outside) > 1) & ~inactive
+    failed = (jnp.maximum(inside, outside) > 1) & ~inactive
     paid = jnp.where(hard, 0, problem.penalty) * abs(violation)
     primal = jnp.where(hard, excess, 0)
-    row_gaps = support(problem, y) - y * rows + paid
-    *of_rows, pair_error, failed_row, extent, bound, row_gap, user_gap, user_terms = (
-        summarize(
-            largest_of=[
-                primal * problem.row_unit,
-                primal,
-                jnp.where(hard, outside, 0),
-                jnp.maximum(inside, jnp.where(hard, 0, outside)),
-                jnp.where(failed_rows, jnp.maximum(row_terms, slack + abs(excess)), 0)
-                / size
-                + jnp.where(inactive, abs(y), 0) / y_size,
-                rows - excess,
-            ],
-            sums_of=[
-                support(problem, y),
-                row_gaps,
-                row_gaps * problem.row_cost,
-                abs(y) * row_terms * problem.row_cost,
-            ],
-        )
-    )
-
-    dual, unit = Px + problem.q + Cty, problem.x_cost / problem.x_unit
-    terms = gradient_terms + abs(problem.q)
-    noise = y_floor * (problem.q == 0)
-    dual_errors = abs(dual) / (atol / unit + rtol * terms + noise + tiny)
-    weights = x * problem.x_cost  # a sum with these is in the user's units
-    failed = jnp.where(dual_errors > 1, terms, 0)
-    sizes = jnp.maximum(jnp.maximum(abs(Px), abs(Cty)), 1)
-    *rest, user_xPx, user_qx, user_x_gap, user_x_terms = summarize(
-        largest_of=[dual * unit, dual, dual_errors, failed, sizes],
+    gaps = support(problem, y) - y * Cx + paid
+    totals = summarize(
+        largest_of=[
+            primal * problem.row_unit,
+            primal,
+            jnp.where(hard, outside, 0),
+            jnp.maximum(inside, jnp.where(hard, 0, outside)),
+            jnp.where(failed, jnp.maximum(terms, slack + abs(excess)), 0) / sizes.x
+            + jnp.where(inactive, abs(y), 0) / sizes.y,
+            Cx - excess,
+        ],
         sums_of=[
-            *(x * Px, x * problem.q, x * dual),
-            *(weights * Px, weights * problem.q, weights * dual, abs(weights) * terms),
+            support(problem, y),
+            gaps,
+            gaps * problem.row_cost,
+            abs(y) * terms * problem.row_cost,
         ],
     )
-    *of_entries, failed_entry, gradient_size, xPx, qx, x_gap = rest
+    return _RowTest(tolerance, violation, slack, w, failed, inactive, *totals)
 
-    cost = jnp.maximum(jnp.maximum(abs(xPx), abs(qx)), abs(bound))
-    gap = abs(row_gap + x_gap)
+
+class _GradientTest(NamedTuple):
+    """What the Lagrangian's gradient adds to the test, named as in `_RowTest`."""
+
+    errors: Array  # of each entry
+    user_residual: Array
+    residual: Array
+    error: Array
+    failed_terms: Array
+    size: Array  # of P x and C'y, and at least 1
+    xPx: Array
+    qx: Array
+    gap: Array
+    user_xPx: Array
+    user_qx: Array
+    user_gap: Array
+    user_terms: Array
+
+
+def _test_gradient(
+    problem: Problem, x: Array, Px: Array, Cty: Array, terms: Array, y_size: Array
+) -> _GradientTest:
+    """Tests stationarity."""
+    q, unit = problem.q, problem.x_cost / problem.x_unit
+    dual, terms = Px + q + Cty, terms + abs(q)
+    floor = problem.floor * jnp.minimum(y_size, TUNING.floor_size) * (q == 0)
+    errors = abs(dual) / (problem.atol / unit + problem.rtol * terms + floor + _tiny(x))
+    weights = x * problem.x_cost  # a sum with these is in the user's units
+    failed = jnp.where(errors > 1, terms, 0)
+    sizes = jnp.maximum(jnp.maximum(abs(Px), abs(Cty)), 1)
+    totals = summarize(
+        largest_of=[dual * unit, dual, errors, failed, sizes],
+        sums_of=[
+            *(x * Px, x * q, x * dual),
+            *(weights * Px, weights * q, weights * dual, abs(weights) * terms),
+        ],
+    )
+    return _GradientTest(errors, *totals)
+
+
+def _with_gap(
+    problem: Problem, rows: _RowTest, dual: _GradientTest
+) -> tuple[Array, Array, Array, Array]:
+    """Adds the duality gap. Returns `Point`'s three measures, and if it is large."""
+    atol, info = problem.atol, jnp.finfo(dual.gap.dtype)
+    cost = jnp.maximum(jnp.maximum(abs(dual.xPx), abs(dual.qx)), abs(rows.support))
+    gap = abs(rows.gap + dual.gap)
     # A gap under the rounding of its terms is luck, and would not survive a recount.
-    rounding = 2 * info.eps * jnp.maximum(user_xPx, abs(user_qx))
-    user_gap = abs(user_gap + user_x_gap) + rounding
-    gap_error = user_gap / (atol + rtol * (user_terms + user_x_terms) + tiny)
-    gap_error = jnp.where(atol > 0, gap_error, 0)
-    of_gap = user_gap, gap, jnp.maximum(gap_error, pair_error)
-    residuals, scaled, errors = map(
-        jnp.stack, zip(of_rows, of_entries, of_gap, strict=True)
-    )
-    relative = scaled / jnp.stack(
-        [jnp.maximum(extent, 1), gradient_size, jnp.maximum(cost, 1)]
-    )
+    rounding = 2 * info.eps * jnp.maximum(dual.user_xPx, abs(dual.user_qx))
+    user_gap = abs(rows.user_gap + dual.user_gap) + rounding
+    allowed = atol + problem.rtol * (rows.user_terms + dual.user_terms) + _tiny(gap)
+    gap_error = jnp.where(atol > 0, user_gap / allowed, 0)
+
+    residuals = jnp.stack([rows.user_residual, dual.user_residual, user_gap])
+    sizes = jnp.stack([jnp.maximum(rows.size, 1), dual.size, jnp.maximum(cost, 1)])
+    relative = jnp.stack([rows.residual, dual.residual, gap]) / sizes
+    gap_error = jnp.maximum(gap_error, rows.pair_error)
+    errors = jnp.stack([rows.error, dual.error, gap_error])
     relative, errors = (
         jnp.where(jnp.isfinite(gap), jnp.fmin(a, info.max), jnp.inf)
         for a in (relative, errors)
     )
-    suspect = (user_gap > atol) & (gap > TUNING.doubtful_gap * cost)
-    doubtful = ~problem.definite & (problem.exact | suspect)
-    # Likewise, the multipliers of dependent rows can be huge and cancel.
-    doubtful |= problem.exact & (y_size > precision_of(x).oversize * gradient_size)
+    large = (user_gap > atol) & (gap > TUNING.doubtful_gap * cost)
+    return residuals, relative, errors, large
 
-    saturated = (abs(y) >= problem.penalty) | (w < abs(violation))
-    active = (y != 0) & (slack <= jnp.maximum(tolerance, abs(y)))
+
+def _states(problem: Problem, y: Array, rows: _RowTest) -> Array:
+    saturated = (abs(y) >= problem.penalty) | (rows.w < abs(rows.violation))
+    active = (y != 0) & (rows.slack <= jnp.maximum(rows.tolerance, abs(y)))
     states = jnp.where(saturated, SATURATED, active | (problem.lower == problem.upper))
-    states = jnp.where(y < 0, -states, states).astype(jnp.int32)
+    return jnp.where(y < 0, -states, states).astype(jnp.int32)
 
-    worst = jnp.maximum(failed_row, failed_entry / gradient_size)
+
+def _evaluate(problem: Problem, x: Array, y: Array) -> tuple[Point, _Failures]:
+    form = problem.form
+    Cx, Px, Cty, terms = form.jvp(x), form.hvp(x), form.vjp(y), form.magnitudes(x, y)
+    sizes = Pair(jnp.maximum(largest(x), 1), jnp.maximum(largest(y), 1))
+    rows = _test_rows(problem, Cx, y, terms.rows, sizes)
+    dual = _test_gradient(problem, x, Px, Cty, terms.gradient, sizes.y)
+    residuals, relative, errors, large_gap = _with_gap(problem, rows, dual)
+    doubtful = ~problem.definite & (problem.exact | large_gap)
+    # The multipliers of dependent rows can also be huge, and cancel.
+    doubtful |= problem.exact & (sizes.y > precision_of(x).oversize * dual.size)
+
+    worst = jnp.maximum(rows.failed_terms, dual.failed_terms / dual.size)
     failures = _Failures(
-        failed_rows.astype(x.dtype),
-        inactive,
-        (dual_errors > 1).astype(x.dtype),
+        rows.failed.astype(x.dtype),
+        rows.inactive,
+        (dual.errors > 1).astype(x.dtype),
         (worst > 0) & (worst <= _negligible(problem)),
     )
-    measures = residuals, relative, errors, user_xPx / 2 + user_qx, doubtful
-    return Point(x, y, rows, violation, states, *measures), failures
+    measures = residuals, relative, errors, dual.user_xPx / 2 + dual.user_qx, doubtful
+    states = _states(problem, y, rows)
+    return Point(x, y, Cx, rows.violation, states, *measures), failures
 
 
 def is_far(problem: Problem, x: Array, y: Array) -> Array:

@@ -135,9 +135,9 @@ def _flat_part(
     excess = jnp.maximum(point.Cx - problem.upper, problem.lower - point.Cx)
     excess += precision.rounding / 4 * form.magnitudes(flat, flat_y).rows
     rest = jnp.clip(form.magnitudes(point.x - flat, flat_y).rows, 1, precision.oversize)
-    blurred = excess > problem.atol / problem.row_unit + problem.rtol * rest
-    far = (blurred & (point.violation == 0)).any() & (size > TUNING.usual_size)
-    # Large multipliers are sound if they neither cancel nor excuse an error.
+    outside = excess > problem.atol / problem.row_unit + problem.rtol * rest
+    far = (outside & (point.violation == 0)).any() & (size > TUNING.usual_size)
+    # Large multipliers are harmless if they neither cancel nor excuse an error.
     y_size = largest(flat_y)
     cancels = largest(form.vjp(flat_y)) <= 16 * precision.rounding * y_size
     excuses = point.relative[DUAL] > problem.rtol

@@ -191,20 +191,16 @@ def _choose_method(method: str, counts: Sizes, sparse: bool, policy: Any) -> str
     checks.choice("method", method, get_args(_kernels.QPMethod))
     if policy is not None:
         checks.instance("policy", policy, DeepFlexQP, "a DeepFlexQP")
-        if method not in ("auto", "admm"):
-            raise ValueError(
-                f"method must be 'auto' or 'admm' with a policy, got {method!r}."
-            )
-        return "admm"
-    if sparse and method not in ("auto", "admm"):
+    if policy is not None or sparse:
+        if method in ("auto", "admm"):
+            return "admm"
+        cause = "for a large sparse problem" if policy is None else "with a policy"
+        advice = " Pass dense matrices to use it." if policy is None else ""
         raise ValueError(
-            f"method must be 'auto' or 'admm' for a large sparse problem, got "
-            f"{method!r}. Pass dense matrices to use it."
+            f"method must be 'auto' or 'admm' {cause}, got {method!r}.{advice}"
         )
     if method != "auto":
         return method
-    if sparse:
-        return "admm"
     small = (
         counts.n <= _ACTIVE_SET_VARIABLES
         and counts.eq + counts.ineq <= _ACTIVE_SET_ROWS

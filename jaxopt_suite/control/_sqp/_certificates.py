@@ -108,9 +108,9 @@ def second_order_test(
     )
     # Beside a singularity the Newton step is short, however large the gradient.
     unexplained = (abs(point.dual) > point.dual_tolerance).any()
-    due = jnp.where(feasible, ~definite | stationary & unexplained, stationary)
+    suspect = jnp.where(feasible, ~definite | stationary & unexplained, stationary)
     descent = cond(
-        due & ~valley.found,
+        suspect & ~valley.found,
         lambda: _search_directions(local, newton, penalty, rtol),
         lambda: valley._replace(doubtful=FALSE),
     )

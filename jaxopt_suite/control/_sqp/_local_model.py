@@ -216,12 +216,8 @@ def exact_newton_step(local: LocalModel, newton: NewtonStep) -> ExactStep:
     Forming the Hessian rounds away its eigenvalues below eps, such as those of a fit on
     an uncentred feature. Its products by automatic differentiation keep them to eps^2.
     """
-    model, point, quadratic, system = (
-        local.model,
-        local.point,
-        local.quadratic,
-        newton.system,
-    )
+    model, point, quadratic = local.model, local.point, local.quadratic
+    system = newton.system
     eps, absolute = jnp.finfo(point.x.dtype).eps, quadratic.absolute
     gradient, hvp_fn = jax.linearize(model.gradient_fn(newton.y), point.x)
     # A gradient of exactly 0 would explore no direction.

@@ -298,13 +298,13 @@ def _line_search(qp: _QP, tried: _Attempts) -> tuple[Array, Trial, Array]:
 
     # The merit function's weights change, so it can accept a step that undoes the last.
     cycles = 10 * largest((d + qp.search.last_step) / length) < largest(d / length)
-    due = ~tried.accepted | rejected | cycles
+    cut = ~tried.accepted | rejected | cycles
     first = jnp.where(rejected, _FRACTION_TO_BOUNDARY, 0.5).astype(d.dtype)
     alpha, trial, accepted, _ = backtrack(
-        attempt, first, 0.5, _BACKTRACKS + rejected, otherwise=tried.trial, due=due
+        attempt, first, 0.5, _BACKTRACKS + rejected, otherwise=tried.trial, due=cut
     )
     trial = optax.tree.where(accepted, trial, qp.point.trial)
-    return jnp.where(due, alpha, 1), trial, accepted
+    return jnp.where(cut, alpha, 1), trial, accepted
 
 
 def _next_damping(qp: _QP, shift: Array, d: Array, alpha: Array) -> Array:

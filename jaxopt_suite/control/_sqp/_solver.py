@@ -104,12 +104,8 @@ class SQP(Method):
     atol: settings.Real = settings.atol()
 
     def step(self, problem: Setup, state: _State) -> _State:
-        model, point, rtol, count = (
-            problem.model,
-            state.point,
-            self.rtol,
-            state.count + 1,
-        )
+        model, point, rtol = problem.model, state.point, self.rtol
+        count = state.count + 1
         move = _move(problem, state)
         remaining = _remaining_fraction(model, point, move)
         conflict = (remaining > _SETTLING) & (state.raises >= _RAISES_BEFORE_PROOF)
@@ -131,8 +127,8 @@ class SQP(Method):
             return _certificates.second_order_test(local, state.verdict, penalty, rtol)
 
         conflict &= relaxed & _settles_infeasible(point, moved)
-        due = conflict | _needs_second_order(problem, state, move, moved, still)
-        verdict = cond(usable & due, tested, lambda: no_verdict(moved))
+        needed = conflict | _needs_second_order(problem, state, move, moved, still)
+        verdict = cond(usable & needed, tested, lambda: no_verdict(moved))
         verdict, dominated = _unless_dominated(verdict, moved, state.least)
         raised = dominated | _needs_higher_penalty(
             state, scales, moved, remaining, rtol
@@ -216,11 +212,8 @@ class SQP(Method):
         return Report((), point.value, point.residual, solved, status)
 
     def finish(self, problem: Setup, found: Solution, state: _State) -> Outcome:
-        point, rows, last = (
-            state.point,
-            state.point.row_scales,
-            _Summary.of(state.point),
-        )
+        point, rows = state.point, state.point.row_scales
+        last = _Summary.of(point)
         ended = is_among(found.status, Status.INFEASIBLE, Status.STALLED)
         best = optax.tree.where(
             ended & (state.least.total < last.total), state.least, last

@@ -1,6 +1,6 @@
 """Choosing a projection layer's penalty on sample inputs."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -13,6 +13,12 @@ from jaxopt_suite.layers._pinet._layer import Data, ProjectionLayer
 
 # About what a Newton step on one sample costs, in splitting steps of a batch.
 _NEWTON_COST = 20
+
+
+class _Trial(NamedTuple):
+    effort: tuple[float, float]  # the residual that is left, and then the steps
+    rho: float
+    layer: ProjectionLayer
 
 
 @jax.jit
@@ -44,13 +50,12 @@ def autotune(
         True
     """
     checks.instance("layer", layer, ProjectionLayer, "a ProjectionLayer")
-    raw = checks.real_array("raw", raw)
-    checks.shape("raw", raw, "samples", "n")
+    raw = checks.shaped("raw", raw, "samples", "n")
     if any(checks.concrete(x) is None for x in jax.tree.leaves((layer, raw, data))):
         raise TypeError("autotune needs concrete arguments, got traced ones.")
     constraints, (rtol, atol, _) = layer.constraints, thaw(layer._settings)
 
-    def tried(rho: float) -> tuple[tuple[float, float], float, ProjectionLayer]:
+    def tried(rho: float) -> _Trial:
         candidate = ProjectionLayer(
             constraints,
             method=layer.method,
@@ -72,10 +77,10 @@ def autotune(
         newton = steps[usable] - splitting
         # A batch splits until its slowest sample is done; the mean breaks ties.
         cost = splitting.max() + splitting.mean() / 4 + _NEWTON_COST * newton.mean()
-        return (residual[unsolved].sum(), cost), rho, candidate
+        return _Trial((residual[unsolved].sum(), cost), rho, candidate)
 
     best = tried(float(layer.rho))
     for factors in 3.0 ** np.array([-4, -3, -2, -1, 1, 2, 3, 4]), [0.6, 0.8, 1.3, 1.7]:
-        results = [best, *(tried(best[1] * factor) for factor in factors)]
-        best = min(results, key=lambda result: result[0])
-    return best[2]
+        results = [best, *(tried(best.rho * factor) for factor in factors)]
+        best = min(results, key=lambda result: result.effort)
+    return best.layer

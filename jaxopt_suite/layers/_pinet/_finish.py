@@ -105,7 +105,7 @@ class Base(NamedTuple):
     verdict: Verdict
 
 
-def give_up_if_empty(
+def stop_if_empty(
     found: Found,
     best: Point,
     problem: Problem,
@@ -220,7 +220,7 @@ class _Finishing(NamedTuple):
     newton: _Subproblem
     steps: Array  # that led to the candidate
     least_excess: Array
-    idle: Array  # subproblems since that last fell
+    no_gain: Array  # subproblems since that last fell
 
 
 def _finish_by_newton(
@@ -233,12 +233,12 @@ def _finish_by_newton(
     def judge(state: _Finishing) -> _Finishing:
         y, mu, converged = state.candidate
         if not problem.polyhedral:  # where the active-set method does this
-            y = jnp.where(state.idle >= _SNAP_AFTER, problem.onto_bounds(y, mu), y)
+            y = jnp.where(state.no_gain >= _SNAP_AFTER, problem.onto_bounds(y, mu), y)
         dual_residual = problem.dual_residual(y, mu)
         y = problem.refined(y + dual_residual)
         verdict = problem.judge(y, mu)
         passes = verdict.passes & (dual_residual == 0).all()
-        passes &= (state.idle >= _SETTLE_AFTER) | problem.is_settled(
+        passes &= (state.no_gain >= _SETTLE_AFTER) | problem.is_settled(
             verdict, y, state.base.y
         )
         value = ((y - problem.raw) ** 2).sum() / 2
@@ -246,10 +246,10 @@ def _finish_by_newton(
             state.found, mu, value, verdict.residual, passes, state.steps, 1
         )
         gained = converged & (verdict.excess < 0.9 * state.least_excess)
-        idle = jnp.where(gained, 0, state.idle + converged.astype(jnp.int32))
+        no_gain = jnp.where(gained, 0, state.no_gain + converged.astype(jnp.int32))
         status = first_status(
             (found.status != RUNNING, found.status),
-            (idle >= _PATIENCE, Status.STALLED),
+            (no_gain >= _PATIENCE, Status.STALLED),
         )
         return state._replace(
             found=found._replace(status=status),
@@ -257,7 +257,7 @@ def _finish_by_newton(
             base=optax.tree.where(converged, Base(y, mu, verdict), state.base),
             newton=state.newton._replace(x=jnp.where(converged, 0, state.newton.x)),
             least_excess=jnp.where(gained, verdict.excess, state.least_excess),
-            idle=idle,
+            no_gain=no_gain,
         )
 
     def step(state: _Finishing) -> _Finishing:
@@ -268,7 +268,7 @@ def _finish_by_newton(
         newton, change, converged = _newton_step(
             here, factors, mu, verdict.noise / 8, state.newton
         )
-        found, best = give_up_if_empty(
+        found, best = stop_if_empty(
             state.found, state.best, problem, dual, state.base, newton.x
         )
         candidate = _Candidate(y - dot(change, factors.rows), mu + change, converged)

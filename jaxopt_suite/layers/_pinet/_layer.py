@@ -190,8 +190,7 @@ class ProjectionLayer(eqx.Module):
         self, raw: Any, data: Any, init: Any
     ) -> tuple[Array, tuple[dict[str, Array], ...], Array | None]:
         """Checks a call's arguments, and returns the data by the sets' positions."""
-        raw = checks.real_array("raw", raw)
-        checks.shape("raw", raw, "n", because="(use jax.vmap for a batch)")
+        raw = checks.shaped("raw", raw, "n", because="(use jax.vmap for a batch)")
         if init is not None:
             checks.instance("init", init, ProjectionSolution, "a result of solve")
         data = {} if data is None else data
@@ -291,9 +290,9 @@ def _run(
         (constraints, raw, lax.stop_gradient(start), settings),
     )
     options = Options(
-        layer.method, layer.max_steps, layer.newton_after, history, progress
+        layer.method, layer.max_steps, layer.newton_after, history, progress, precision
     )
-    return project(constraints, factors, raw, start, settings, precision, options)
+    return project(constraints, factors, raw, start, settings, options)
 
 
 @jax.jit

@@ -23,6 +23,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxopt_suite._core import (
@@ -36,7 +37,14 @@ from jaxopt_suite._core import (
     fori_loop,
     while_loop,
 )
-from jaxopt_suite._numerics.host_linalg import apply, dot, inverse_or_one, largest, norm
+from jaxopt_suite._numerics.host_linalg import (
+    apply,
+    dot,
+    inverse_or_one,
+    largest,
+    negligible,
+    norm,
+)
 from jaxopt_suite.layers._pinet._dual import Dual, rounding
 from jaxopt_suite.layers._pinet._factors import Factors
 from jaxopt_suite.layers._pinet._finish import (
@@ -46,7 +54,7 @@ from jaxopt_suite.layers._pinet._finish import (
     Point,
     consider,
     finish,
-    give_up_if_empty,
+    stop_if_empty,
 )
 from jaxopt_suite.layers._pinet._lockstep import in_chunks, where_needed
 from jaxopt_suite.layers._pinet._optimality import Problem
@@ -142,6 +150,12 @@ class Options(NamedTuple):
     newton_after: int | None
     history: bool
     progress: bool
+    precision: np.dtype  # the coarsest dtype that a matrix has passed through
+
+    @property
+    def cutoff(self) -> float:
+        """An entry that cancels to this fraction of its terms is zero."""
+        return negligible(self.precision)
 
     @property
     def splitting_steps(self) -> int:
@@ -216,7 +230,6 @@ def search(
     valid: Array,
     empty: Array,
     rough_factors: bool,
-    cutoff: float,
     options: Options,
 ) -> Outcome:
     """Finds the projection. No argument may carry a derivative.
@@ -231,7 +244,6 @@ def search(
         empty: Whether a set is plainly empty, so that one near the set will do.
         rough_factors: Whether they were computed in the working precision, and not on
             the host. Their error may then break stationarity.
-        cutoff: An entry that cancels to this fraction of its terms is zero.
         options: The static settings.
     """
     bar, factors = None, problem.factors
@@ -267,24 +279,26 @@ def search(
         assert last is not None
         base = Base(y, found.mu, problem.judge(y, found.mu))
         x = -dot(last - found.mu, factors.root)
-        return give_up_if_empty(found, best, problem, dual, base, x)
+        return stop_if_empty(found, best, problem, dual, base, x)
 
     if last is not None:
         exhausted = anywhere(found.status == RUNNING)
         found, best = cond(exhausted, without_newton_steps, lambda *x: x, found, best)
-    spare = found.steps < options.max_steps
-    needed = (doubtful | spare) & (found.status == RUNNING)
+    has_steps = found.steps < options.max_steps
+    needed = (doubtful | has_steps) & (found.status == RUNNING)
     # The factors may see a conflict where mixed units hide an entry from them.
-    reviewed = problem.polyhedral & conflict & valid & spare
-    finish_fn = where_needed(functools.partial(finish, options.max_steps, cutoff))
+    rechecked = problem.polyhedral & conflict & valid & has_steps
+    finish_fn = where_needed(
+        functools.partial(finish, options.max_steps, options.cutoff)
+    )
     outcome = Outcome(found, best, jnp.zeros_like(problem.b), jnp.array(False))
-    outcome = finish_fn(needed | reviewed, outcome, problem, dual, conflict)
+    outcome = finish_fn(needed | rechecked, outcome, problem, dual, conflict)
     found = outcome.found
     if bar:
         bar.close(found.steps, found.residual)
     status = first_status(
-        (empty | proved & ~reviewed, Status.INFEASIBLE),
-        (conflict & ~reviewed, Status.STALLED),
+        (empty | proved & ~rechecked, Status.INFEASIBLE),
+        (conflict & ~rechecked, Status.STALLED),
         (found.status != RUNNING, found.status),
         (True, Status.MAX_STEPS),
     )

@@ -95,14 +95,10 @@ class Problem(NamedTuple):
         """Extends a vector on the interval rows to all rows of C."""
         return jnp.pad(x, (0, len(self.C) - len(x)))
 
-    def judge(self, y: Array, mu: Array, *, refined: bool = True) -> Verdict:
-        """Tests feasibility and complementarity, which is z = P(z + mu).
-
-        A point that is not `refined` comes from splitting, and gets a cheaper test: all
-        rows are held to one size, which large entries cannot raise.
-        """
+    def _tolerances(self, y: Array, bound: Array, refined: bool) -> tuple[Array, ...]:
+        """Returns the equalities' limits, and the other rows' noise and limits."""
         sizes = jnp.maximum(abs(self.raw), abs(y))
-        top, bound = largest(sizes), self._least_bound()
+        top = largest(sizes)
         unit = inverse_or_one(top)
         length = top * jnp.linalg.norm(unit * y)
 
@@ -117,7 +113,7 @@ class Problem(NamedTuple):
             least, distance, of_a, of_c = strict()
         else:
             # In like units, entries are small only by chance, and splitting has itself
-            # held its error to the length of the move.
+            # limited its error to the length of the move.
             none = jnp.zeros_like(self.b), jnp.zeros_like(self.offset)
             even = _Sizes(least_size(sizes, even=True), length, *none)
             least, distance, of_a, of_c = only_if(self.mixed_units(), strict, even)
@@ -146,6 +142,16 @@ class Problem(NamedTuple):
             inherited = apply(abs(self.factors.coupling), equality_limit)
             fixed = self._pad(self.factors.fixed)
             limit += jnp.where(fixed, inherited + self.dependence * terms, 0)
+        return equality_limit, noise, limit
+
+    def judge(self, y: Array, mu: Array, *, refined: bool = True) -> Verdict:
+        """Tests feasibility and complementarity, which is z = P(z + mu).
+
+        A point that is not `refined` comes from splitting, and gets a cheaper test: all
+        rows are measured by one size, which large entries cannot raise.
+        """
+        bound = self._least_bound()
+        equality_limit, noise, limit = self._tolerances(y, bound, refined)
 
         def shifted(piece: Piece, z: Array, mu: Array) -> Array:
             if not piece.linear:

@@ -24,7 +24,6 @@ from jaxopt_suite._numerics.host_linalg import (
     dot,
     inverse_or_one,
     largest,
-    negligible,
 )
 from jaxopt_suite.layers._pinet._derivative import Primal, with_derivative
 from jaxopt_suite.layers._pinet._dual import (
@@ -75,13 +74,11 @@ class ProjectionSolution(Solution):
 
 def has_closed_form(constraints: Sequence[ConvexSet]) -> bool:
     """Whether the layer is one set that needs neither factors nor iterations."""
-    return len(constraints) == 1 and (
-        isinstance(constraints[0], SimpleSet)
-        or (
-            isinstance(constraints[0], sets.SecondOrderCone)
-            and constraints[0].F is None
-        )
-    )
+    if len(constraints) != 1:
+        return False
+    (one,) = constraints
+    standard_cone = isinstance(one, sets.SecondOrderCone) and one.F is None
+    return standard_cone or isinstance(one, SimpleSet)
 
 
 def _cleaned(one: ConvexSet) -> tuple[ConvexSet, Array]:
@@ -152,11 +149,10 @@ def _iterative(
     start: Array | None,
     valid: Array,
     settings: Settings,
-    precision: np.dtype,
     options: Options,
 ) -> tuple[Array, Array, Found]:
     blocks, order = to_blocks(constraints, len(raw))
-    fresh, cutoff, rho = factors is None, negligible(precision), constant(settings.rho)
+    fresh, cutoff, rho = factors is None, options.cutoff, constant(settings.rho)
     if factors is None:
         matrices = [x._replace(matrix=constant(x.matrix)) for x in blocks]
         factors = factorize(matrices, len(raw), options.method, rho, cutoff)
@@ -164,7 +160,7 @@ def _iterative(
         lambda x: jnp.asarray(x, bool if x.dtype == bool else raw.dtype), factors
     )
     assert factors is not None
-    data, empty = _equilibrated(blocks, factors, raw, settings, precision)
+    data, empty = _equilibrated(blocks, factors, raw, settings, options.precision)
     problem = lax.stop_gradient(data)
     y0, A, b = problem.raw, problem.A, problem.b
     if len(b):
@@ -174,11 +170,10 @@ def _iterative(
         earlier = start[order[len(b) :]] / factors.row_scale
         start = jnp.where(jnp.isfinite(earlier).all(), earlier, 0)
     found, point, nu, eliminated = search(
-        problem, dual, y0, rho, start, valid, empty, fresh, cutoff, options
+        problem, dual, y0, rho, start, valid, empty, fresh, options
     )
-    by_factors = dot(problem.raw - y0, factors.inverse) - dot(
-        found.mu, factors.coupling
-    )
+    by_factors = dot(problem.raw - y0, factors.inverse)
+    by_factors -= dot(found.mu, factors.coupling)
     solution = Primal(point.y, jnp.where(eliminated, nu, by_factors), found.mu)
     # The derivative is as accurate, relative to its size, as the point.
     accuracy = problem.rtol + problem.atol * inverse_or_one(largest(dual.g))
@@ -186,11 +181,8 @@ def _iterative(
     if blocks:
         solution = with_derivative(solution, point.z, data, dual, accuracy, cutoff)
     scaled = factors.equality_scale * solution.nu, factors.row_scale * solution.mu
-    return (
-        solution.y if blocks else raw,
-        jnp.concatenate(scaled)[np.argsort(order)],
-        found,
-    )
+    multipliers = jnp.concatenate(scaled)[np.argsort(order)]
+    return solution.y if blocks else raw, multipliers, found
 
 
 def project(
@@ -199,7 +191,6 @@ def project(
     raw: Array,
     start: Array | None,
     settings: Settings,
-    precision: np.dtype,
     options: Options,
 ) -> tuple[ProjectionSolution, Array]:
     """Returns the solution, and its point with NaN unless it is solved.
@@ -210,7 +201,6 @@ def project(
         raw: The point to project.
         start: The multipliers of an earlier solution.
         settings: The numbers.
-        precision: The coarsest dtype that a matrix has passed through.
         options: The static settings.
     """
     valid = jnp.isfinite(raw).all()
@@ -227,7 +217,7 @@ def project(
         y, multipliers, found = _closed_form(cleaned[0], raw, options)
     else:
         y, multipliers, found = _iterative(
-            cleaned, factors, raw, start, valid & in_range, settings, precision, options
+            cleaned, factors, raw, start, valid & in_range, settings, options
         )
     status = first_status(
         (~in_range, Status.INVALID_INPUT),

@@ -9,6 +9,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax import lax
 from jax.flatten_util import ravel_pytree
 from jax.scipy.special import rel_entr
@@ -58,7 +59,7 @@ class StochasticPolicy(eqx.Module):
     def __init__(self, mean: DeepFlexQP, scale: ArrayLike) -> None:
         checks.instance("mean", mean, DeepFlexQP, "a DeepFlexQP")
         checks.in_range("scale", scale, ends="()")
-        array, count = checks.real_array("scale", scale), _size(mean)
+        array, count = checks.real_array("scale", scale), optax.tree.size(mean)
         if array.ndim:
             checks.shape("scale", array, count, because="or be a scalar")
         self.mean = mean
@@ -114,10 +115,6 @@ class Certificate(eqx.Module):
                 "problems, or train for longer."
             )
         return int(np.argmax(errors <= error)) + 1
-
-
-def _size(policy: DeepFlexQP) -> int:
-    return sum(x.size for x in policy._weights.values())
 
 
 def gaussian_divergence(offset: Array, log_ratio: Array) -> Array:

@@ -158,13 +158,13 @@ class _Run(NamedTuple):
 
 
 def run_policy(
-    problem: Problem, policy: DeepFlexQP, start: Point, due: Array, log: Log
+    problem: Problem, policy: DeepFlexQP, start: Point, enabled: Array, log: Log
 ) -> tuple[Point, Log]:
     """Steps until the test passes or the horizon ends. Returns the best point."""
     horizon = log.steps + policy.horizon
 
     def running(run: _Run, end: Array = horizon) -> Array:
-        allowed = due & (run.log.steps < end) & run.log.has_steps
+        allowed = enabled & (run.log.steps < end) & run.log.has_steps
         return allowed & ~is_ready(problem, run.best)
 
     def block(run: _Run) -> _Run:

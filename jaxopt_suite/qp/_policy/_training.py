@@ -111,8 +111,7 @@ def checked(problems: Any) -> dict[str, Any]:
             f"problems must have the keys P and q, and may have {_NAMES}, got "
             f"{tuple(problems)}."
         )
-    q = checks.real_array("problems['q']", problems["q"])
-    checks.shape("problems['q']", q, "count", "n")
+    q = checks.shaped("problems['q']", problems["q"], "count", "n")
     if len(q) == 0:
         raise ValueError("problems must hold a problem, got none.")
 
