@@ -64,8 +64,7 @@ def _weights(weights: ArrayLike | None) -> Array | None:
         return None
     for weight in jax.tree.leaves(weights):
         checks.in_range("weights", weight)
-    weights = checks.real_array("weights", weights)
-    checks.shape("weights", weights, 4)
+    weights = checks.shaped("weights", weights, 4)
     return weights
 
 
@@ -82,7 +81,7 @@ def efficiency_bound(
     Args:
         n: Training rows.
         m: Calibration rows.
-        alpha: The allowed share of misses. These three broadcast.
+        alpha: The allowed fraction of misses. These three broadcast.
         weights: Four factors for the terms, 1 by default.
 
     Examples:
@@ -125,7 +124,7 @@ def recommend_split(
 
     Args:
         size: The number of rows.
-        alpha: The allowed share of misses.
+        alpha: The allowed fraction of misses.
         weights: As for `efficiency_bound`.
 
     Examples:

@@ -53,8 +53,7 @@ class ConformalRegressor(eqx.Module):
 
         Where the two ends would cross, both are their midpoint.
         """
-        x = checks.real_array("x", x)
-        checks.shape("x", x, ..., *self._row_shape)
+        x = checks.shaped("x", x, ..., *self._row_shape)
         batch = x.shape[: x.ndim - len(self._row_shape)]
         rows = jnp.asarray(x, self.margin.dtype).reshape(
             math.prod(batch), *self._row_shape
@@ -67,7 +66,7 @@ class ConformalRegressor(eqx.Module):
         )
 
     def evaluate(self, X: ArrayLike, y: ArrayLike) -> tuple[Array, Array]:
-        """Returns the share of labels inside their intervals, and the mean length."""
+        """Returns the fraction of labels that are covered, and the mean length."""
         X, y = _labeled(X, y, 1)
         lower, upper = self.interval(X)
         checks.shape("y", y, *lower.shape, because="to match X")
@@ -80,7 +79,7 @@ class ConformalRegressor(eqx.Module):
 def calibrate(
     model: Callable[[Array], Any], X: ArrayLike, y: ArrayLike, *, alpha: ArrayLike
 ) -> ConformalRegressor:
-    """Widens a trained model's predictions until they cover a share `1 - alpha`.
+    """Widens a trained model's predictions until they cover a fraction `1 - alpha`.
 
     The margin is `conformal_quantile` of `max(lower - y, y - upper)`. Two outputs make
     this conformalized quantile regression (Romano, Patterson and Candès), and one
@@ -93,7 +92,7 @@ def calibrate(
         X: Rows that the model was not trained on.
         y: Their labels. A NaN or an infinity in either is an error or, under `jit`,
             makes the intervals NaN.
-        alpha: The allowed share of misses. Fewer than `1 / alpha - 1` rows give
+        alpha: The allowed fraction of misses. Fewer than `1 / alpha - 1` rows give
             infinite intervals.
 
     Examples:
@@ -129,7 +128,7 @@ def conformal_quantile(
 
     Args:
         scores: Of shape `(m,)`.
-        alpha: The allowed share of misses, between 0 and 1.
+        alpha: The allowed fraction of misses, between 0 and 1.
         mask: True for the scores that count.
 
     Examples:
@@ -243,8 +242,8 @@ def fit_conformal(
         X: The rows, along the first axis, in any units.
         y: The labels, of shape `(n,)`. A NaN or an infinity in either is an error or,
             under `jit`, makes the intervals NaN.
-        alpha: The allowed share of misses. Fewer than `1 / alpha - 1` calibration rows
-            give infinite intervals.
+        alpha: The allowed fraction of misses. Fewer than `1 / alpha - 1` calibration
+            rows give infinite intervals.
         key: For the split and the batches.
         method: "cqr" fits two quantiles, so that the length follows x. "cmr" fits the
             median, and gives all intervals one length.
@@ -488,8 +487,7 @@ def _projected_and_averaged(
 
 def _labeled(X: Any, y: Any, least: int = 0) -> tuple[Array, Array]:
     """Accepts rows and their labels. Where they are concrete, all must be finite."""
-    X, y = checks.real_array("X", X), checks.real_array("y", y)
-    checks.shape("y", y, "n")
+    X, y = checks.real_array("X", X), checks.shaped("y", y, "n")
     if X.shape[:1] != y.shape:
         raise ValueError(
             f"X must have a row for each of y's {len(y)} labels, got shape {X.shape}."

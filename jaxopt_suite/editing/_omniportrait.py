@@ -94,7 +94,7 @@ def _score(
     features: Array, known: Array, region: Array, mask: Array, window: Any
 ) -> Array:
     def cells(mask: Array, x: Array) -> tuple[Array, Array]:
-        """Returns who is inside, and each cell's place from the mask's centre."""
+        """Returns the cells inside, and each cell's place from the mask's centre."""
         cover = on_grid(mask, x.shape).ravel()
         places = jnp.indices(x.shape[:2], jnp.float32).reshape(2, -1).T
         centre = cover @ places / jnp.maximum(cover.sum(), 1e-6)
@@ -114,8 +114,7 @@ _jitted_score = jax.jit(_score)
 
 
 def _check_image(name: str, value: Any, channels: int | str = "channels") -> Array:
-    image = checks.real_array(name, value)
-    checks.shape(name, image, "height", "width", channels)
+    image = checks.shaped(name, value, "height", "width", channels)
     if image.dtype == np.uint8:
         raise TypeError(
             f"{name} must be floats in the denoiser's range, such as "
@@ -149,11 +148,8 @@ def _check_references(references: Any, channels: int, dtype: Any) -> list[Refere
         name = f"references[{i}]"
         checks.instance(name, x, Reference, "a Reference")
         image = jnp.asarray(_check_image(f"{name}.image", x.image, channels), dtype)
-        masks = (
-            check_mask(f"{name}.mask", x.mask),
-            check_mask(f"{name}.region", x.region),
-        )
-        checked.append(Reference(image, *masks))
+        mask = check_mask(f"{name}.mask", x.mask)
+        checked.append(Reference(image, mask, check_mask(f"{name}.region", x.region)))
     return checked
 
 
@@ -235,15 +231,15 @@ def pivotal_sample(
         start: The image at `timesteps[0]`, (height, width, channels): noise, or a
             `coarse_pivot`.
         references: A list of `Reference`. With none, this is plain DDIM.
-        alphas_cumprod: The share of the image's variance that is left at each step.
+        alphas_cumprod: The fraction of the image's variance that is left at each step.
         timesteps: Static, falling integers. After the last comes the clean image.
         cond: The denoiser's condition.
         uncond: Its empty condition, if there is a `guidance_scale`.
         guidance_scale: w of classifier-free guidance, `eps_u + w (eps_c - eps_u)`.
-        strength: The added term's size, as a share of that of eps in the region. Too
-            much gives coloured speckles, and fewer steps bear less.
+        strength: The added term's size, as a fraction of that of eps in the region. Too
+            much gives coloured speckles, the sooner with fewer steps.
         relative: If false, `strength` is the paper's p, which differs between models.
-        guide_below: Guides the steps up to this share of the whole schedule.
+        guide_below: Guides the steps up to this fraction of the whole schedule.
         reference_step: The step to which a reference is noised for its features, or
             "current" for each step's own, which costs one more call.
         window: As for `feature_match_score`.
@@ -408,7 +404,7 @@ def _coarse(draft: Array, alpha: Array, key: Array, blur: int) -> Array:
 
 
 def on_grid(mask: Array, grid: tuple[int, ...]) -> Array:
-    """Resizes a mask (height, width) to the share of each cell that it covers.
+    """Resizes a mask (height, width) to the fraction of each cell that it covers.
 
     An entry above 1, such as an image file's 255, counts as 1.
     """
@@ -423,15 +419,12 @@ def on_grid(mask: Array, grid: tuple[int, ...]) -> Array:
 
 def check_mask(name: str, value: Any) -> Array:
     """Accepts a mask at any resolution."""
-    mask = checks.real_array(name, value)
-    checks.shape(name, mask, "height", "width")
-    return mask
+    return checks.shaped(name, value, "height", "width")
 
 
 def check_schedule(value: Any) -> Array:
     """Accepts `alphas_cumprod`, and refuses one that rises, as the betas do."""
-    alphas = checks.real_array("alphas_cumprod", value)
-    checks.shape("alphas_cumprod", alphas, "steps")
+    alphas = checks.shaped("alphas_cumprod", value, "steps")
     known = checks.concrete(alphas)
     if known is not None and known.size and known[-1] > known[0]:
         raise ValueError(
@@ -510,7 +503,7 @@ def pivot_loss(
         cond: The condition, with the output of a `PivotEncoder` as the subject's token.
         image: Shape (height, width, channels).
         mask: Where the subject is. It is resized to the attention's grid.
-        alphas_cumprod: The share of the image's variance that is left at each step.
+        alphas_cumprod: The fraction of the image's variance that is left at each step.
         localization_weight: Multiplies the second term.
         key: Draws the step and the noise.
 
@@ -527,9 +520,8 @@ def pivot_loss(
         0.25
     """
     checks.function("denoiser", denoiser)
-    image, mask = checks.real_array("image", image), check_mask("mask", mask)
-    alphas = check_schedule(alphas_cumprod)
-    checks.shape("image", image, "height", "width", "channels")
+    image = checks.shaped("image", image, "height", "width", "channels")
+    mask, alphas = check_mask("mask", mask), check_schedule(alphas_cumprod)
     weight = checks.scalar("localization_weight", localization_weight)
     dtype = checks.float_dtype(image)
     image, alphas, weight = (jnp.asarray(x, dtype) for x in (image, alphas, weight))
@@ -583,10 +575,11 @@ def region_masks(
         Array([[False,  True]], dtype=bool)
     """
     cross = checks.real_array("cross_attention", cross_attention)
-    spread = checks.real_array("self_attention", self_attention)
     checks.shape("cross_attention", cross, *["subjects"] * (cross.ndim > 2), "h", "w")
     cells = math.prod(cross.shape[-2:])
-    checks.shape("self_attention", spread, cells, cells, because="for that grid")
+    spread = checks.shaped(
+        "self_attention", self_attention, cells, cells, because="for that grid"
+    )
     threshold = checks.scalar("threshold", threshold, 0, 1)
     return _region_masks(cross, spread, threshold, checks.count("num_steps", num_steps))
 

@@ -14,7 +14,6 @@ NUMBER = r"[-+]?(?:\d+(?:\.\d*)?|\.\d+)(?:E[-+]?\d+)?"
 
 def read_text(path: Path) -> str:
     """Reads UTF-8, UTF-16 with a byte-order mark, or Latin-1, with any line ends."""
-    checks.instance("path", path, str | os.PathLike, "a path")
     with open(path, "rb") as file:
         data = file.read()
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
@@ -31,7 +30,8 @@ def read_text(path: Path) -> str:
 
 @contextlib.contextmanager
 def naming(path: Path) -> Iterator[None]:
-    """Puts the file's name before the message of each ValueError."""
+    """Accepts a path, and puts it before the message of each ValueError."""
+    checks.instance("path", path, str | os.PathLike, "a path")
     try:
         yield
     except ValueError as error:

@@ -2,11 +2,10 @@
 
 import io
 import math
-import os
 import pathlib
 import struct
 import warnings
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -28,24 +27,26 @@ class Audio(NamedTuple):
     sample_rate: int
 
 
-def _end_of_samples(content: bytes) -> int:
-    """Returns where the data chunk ends. Refuses samples that the file lacks."""
-    if content[:4] != b"RIFF" or content[8:12] != b"WAVE":
-        raise ValueError(
-            "it does not begin as a RIFF WAVE file does. Convert it to a plain WAV."
-        )
-    place = 12
-    while place + 8 <= len(content):
-        name, size = struct.unpack_from("<4sI", content, place)
-        place += 8
-        if size > len(content) - place or (name, size) == (b"data", 0):
-            break
-        if name == b"data":
-            return place + size
-        place += size + size % 2
-    raise ValueError(
-        "it is empty or cut short, or its header was never given the length."
-    )
+class _Stream(io.BytesIO):
+    """Checks the samples' length once SciPy finds their chunk, and ends with them.
+
+    SciPy itself takes a file that is cut short for a shorter sound.
+    """
+
+    end = 0
+
+    def read(self, size: Any = -1) -> bytes:
+        found = super().read(size)
+        if not self.end and (found == b"data" or len(found) < size):
+            length = int.from_bytes(super().read(4), "little")
+            if not 0 < length <= len(self.getvalue()) - self.tell():
+                raise ValueError(
+                    "it is empty or cut short, or its header was never given the "
+                    "length."
+                )
+            self.end = self.truncate(self.tell() + length)
+            self.seek(-4, io.SEEK_CUR)
+        return found
 
 
 def _is_metadata(tail: bytes) -> bool:
@@ -57,16 +58,20 @@ def _is_metadata(tail: bytes) -> bool:
     return name.isascii() and name.strip().isalnum() and size <= len(tail)
 
 
-def _decode(content: bytes) -> tuple[int, np.ndarray]:
-    """Returns the rate and the frames of a file that ends with its samples."""
+def _decode(content: bytes) -> tuple[int, np.ndarray, bytes]:
+    """Returns the rate, the frames, and the bytes that follow them."""
     import scipy.io.wavfile
 
-    # Writers often get the file's own length wrong, and SciPy stops reading there.
-    mended = b"RIFF" + struct.pack("<I", min(len(content) - 8, 2**32 - 1)) + content[8:]
+    if content[:4] != b"RIFF" or content[8:12] != b"WAVE":
+        raise ValueError(
+            "it does not begin as a RIFF WAVE file does. Convert it to a plain WAV."
+        )
+    # Writers often get the file's own length wrong, and SciPy would stop reading there.
+    stream = _Stream(b"RIFF\xff\xff\xff\xff" + content[8:])
     try:
         with warnings.catch_warnings():  # about chunks of metadata
             warnings.simplefilter("ignore", scipy.io.wavfile.WavFileWarning)
-            rate, raw = scipy.io.wavfile.read(io.BytesIO(mended))
+            rate, raw = scipy.io.wavfile.read(stream)
     except (TypeError, ArithmeticError, struct.error, UnboundLocalError) as error:
         raise ValueError(f"its header is damaged ({error}).") from None
     if not 0 < rate <= _MAX_RATE:
@@ -75,7 +80,7 @@ def _decode(content: bytes) -> tuple[int, np.ndarray]:
         )
     if not raw.size or not np.isfinite(raw).all():
         raise ValueError("it holds no samples, or some that are not finite.")
-    return rate, raw
+    return rate, raw, content[stream.end :]
 
 
 def read_wav(path: Path, *, sample_rate: int | None = None) -> Audio:
@@ -97,17 +102,14 @@ def read_wav(path: Path, *, sample_rate: int | None = None) -> Audio:
     """
     import scipy.signal
 
-    checks.instance("path", path, str | os.PathLike, "a path")
     if sample_rate is not None:
         sample_rate = checks.count("sample_rate", sample_rate, 1)
         checks.in_range("sample_rate", sample_rate, 1, _MAX_RATE, "[]")
     with naming(path):
-        content = pathlib.Path(path).read_bytes()
-        end = _end_of_samples(content)
-        rate, raw = _decode(content[:end])
-    if not _is_metadata(content[end:]):
+        rate, raw, tail = _decode(pathlib.Path(path).read_bytes())
+    if not _is_metadata(tail):
         warnings.warn(
-            f"{path}: read_wav ignores {len(content) - end} bytes after the samples "
+            f"{path}: read_wav ignores {len(tail)} bytes after the samples "
             "that the header counts. Was the recording interrupted?",
             stacklevel=2,
         )

@@ -35,12 +35,7 @@ from jaxopt_suite._core import (
     linearize,
     scan,
 )
-from jaxopt_suite._numerics import (
-    all_finite,
-    descend,
-    matmul,
-    safe_norm,
-)
+from jaxopt_suite._numerics import all_finite, descend, matmul, safe_norm
 
 _NODES = {"grid": 361, "hermite": 14, "monte_carlo": 20_000}
 # Limits on a rule: its nodes in all, and Gauss-Hermite's along an axis.
@@ -98,8 +93,7 @@ class GaussianMixtureScore(eqx.Module):
         self.means = checked_means("means", means)
 
     def _at(self, x: ArrayLike, t: ArrayLike) -> tuple[Array, Array]:
-        x = checks.real_array("x", x)
-        checks.shape("x", x, self.means.shape[1], because="to match means")
+        x = checks.shaped("x", x, self.means.shape[1], because="to match means")
         means = shrunk(self.means, checks.scalar("t", t))
         return means, jnp.asarray(x, self.means.dtype)
 
@@ -117,16 +111,16 @@ class GaussianMixtureScore(eqx.Module):
 
 def checked_means(name: str, means: Any) -> Array:
     """Accepts a matrix with a row for each component."""
-    means = checks.real_array(name, means)
-    checks.shape(name, means, "components", "d")
+    means = checks.shaped(name, means, "components", "d")
     if not means.size:
         raise ValueError(f"{name} must not be empty, got shape {means.shape}.")
     return jnp.asarray(means, checks.float_dtype(means))
 
 
 def _checked_target(means: Array, target_mean: Any) -> Array:
-    target = checks.real_array("target_mean", target_mean)
-    checks.shape("target_mean", target, means.shape[1], because="to match means")
+    target = checks.shaped(
+        "target_mean", target_mean, means.shape[1], because="to match means"
+    )
     return jnp.asarray(target, means.dtype)
 
 
@@ -265,14 +259,10 @@ def fit_score(
         0.5
     """
     means = checked_means("means", means)
-    target, d = checks.real_array("target", target), means.shape[1]
     checks.choice("loss", loss, ("population", "denoising", "implicit"))
-    checks.shape(
-        "target",
-        target,
-        *(d,) if loss == "population" else ("m", d),
-        because=f'for loss="{loss}"',
-    )
+    d = means.shape[1]
+    shape = (d,) if loss == "population" else ("m", d)
+    target = checks.shaped("target", target, *shape, because=f'for loss="{loss}"')
     rule = None
     if loss == "population":
         quadrature, size, key = checked_nodes(d, quadrature, num_nodes, key)
@@ -405,9 +395,7 @@ def _checked_samples(
 
 
 def _score(score_fn: Callable[..., Any], x: Array, t: Array) -> Array:
-    score = checks.real_array("the result of score_fn", score_fn(x, t))
-    checks.shape("the result of score_fn", score, *x.shape)
-    return score
+    return checks.shaped("the result of score_fn", score_fn(x, t), *x.shape)
 
 
 def _noised(x: Array, t: Array, noise: Array) -> tuple[Array, Array]:

@@ -28,6 +28,7 @@ from jaxopt_suite.optimizers._common import (
     masked,
     scale_by_rate,
 )
+from jaxopt_suite.optimizers._matrices import is_layout_entry
 
 
 class CautiousDecayState(NamedTuple):
@@ -192,7 +193,7 @@ def _after_accumulation(
 
 
 def cautious_decay_share(updates: optax.Updates, params: optax.Params) -> Array:
-    """Returns the share of coordinates whose gate is open, as a diagnostic.
+    """Returns the fraction of coordinates whose gate is open, as a diagnostic.
 
     Ordinary weight decay acts on all of them; cautious decay typically on about half.
 
@@ -508,7 +509,5 @@ def _muon_labels(dimensions: Any, params: optax.Params) -> Any:
         ),
         dimensions(params) if callable(dimensions) else dimensions,
         params,
-        is_leaf=lambda x: (
-            x is None or isinstance(x, optax.contrib.MuonDimensionNumbers)
-        ),
+        is_leaf=is_layout_entry,
     )

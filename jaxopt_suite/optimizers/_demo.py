@@ -97,8 +97,8 @@ def scale_by_demo(
         chunk_size: The longest side of a tile, at most 256. Along each axis the side is
             the largest divisor of the length that does not exceed it.
         beta: The decay rate of the momentum.
-        alpha: The share of what was sent that leaves the momentum. The paper finds 0.2
-            best.
+        alpha: The fraction of what was sent that leaves the momentum. The paper finds
+            0.2 best.
         axis_name: The workers' axis in `shard_map`, `pmap` or `vmap`. None means one
             worker and no collective.
         aggregate: Divides each coefficient's sum by the number of its "senders", or by
@@ -129,7 +129,7 @@ def scale_by_demo(
     checks.scalar("beta", beta, 0, 1, "[]")
     checks.scalar("alpha", alpha, 0, 1, "[]")
     checks.choice("aggregate", aggregate, ("senders", "workers"))
-    key = key if key is None else checks.key(key)
+    key = form.key
 
     def init(params: optax.Params) -> ScaleByDemoState:
         leaves, structure = real_leaves("params", params)
@@ -150,7 +150,7 @@ def scale_by_demo(
         if key is not None:
             stored = jax.random.wrap_key_data(state.key, impl=jax.random.key_impl(key))
             step_key = jax.random.fold_in(stored, state.count)
-        codec = Codec(form, mu, step_key)
+        codec = Codec(form._replace(key=step_key), mu)
         payload = codec.compress(mu)
         shared = sent = codec.decompress(payload, aggregate)
         if axis_name is not None:
@@ -235,8 +235,8 @@ def demo(
         top_k: The number of coefficients that a tile sends.
         chunk_size: The longest side of a tile, at most 256.
         beta: The decay rate of the momentum.
-        alpha: The share of what was sent that leaves the momentum. The paper finds 0.2
-            best.
+        alpha: The fraction of what was sent that leaves the momentum. The paper finds
+            0.2 best.
         post: "sign", "identity", or "muon", which orthogonalises the matrices and takes
             the sign of the other leaves.
         weight_decay: The strength of decoupled decay, or a schedule of it.
@@ -321,7 +321,7 @@ class Tiling:
 
 
 def _side(length: int, chunk_size: int, pad: bool) -> int:
-    if pad:  # as few chunks as will do, and then as little padding
+    if pad:  # as few tiles as will do, and then as little padding
         return math.ceil(length / math.ceil(length / chunk_size))
     return max(n for n in range(1, chunk_size + 1) if length % n == 0)
 
@@ -404,14 +404,14 @@ class DemoPayload(NamedTuple):
     values: Array
 
 
-@dataclasses.dataclass(frozen=True)
-class Format:
+class Format(NamedTuple):
     """The settings that sender and receiver must share."""
 
     top_k: int
     chunk_size: int
     basis: Basis
     pad: bool
+    key: Array | None
 
     @classmethod
     def checked(
@@ -422,16 +422,16 @@ class Format:
         checks.in_range("chunk_size", chunk_size, 1, _MAX_CHUNK, "[]")
         checks.choice("basis", basis, ("dct", "identity", "random"))
         if basis == "random":
-            checks.key(key)
+            key = checks.key(key)
         elif key is not None:
             raise ValueError(f"key is only for basis='random', got basis={basis!r}.")
-        return cls(top_k, chunk_size, basis, checks.flag("pad", pad))
+        return cls(top_k, chunk_size, basis, checks.flag("pad", pad), key)
 
 
 class Codec:
     """Turns the leaves of one tree into a payload and back, at one step."""
 
-    def __init__(self, form: Format, leaves: Sequence[Any], key: Array | None) -> None:
+    def __init__(self, form: Format, leaves: Sequence[Any]) -> None:
         self._shapes = [leaf.shape for leaf in leaves]
         self._dtypes = [state_dtype(leaf) for leaf in leaves]
         self._wire = np.result_type(np.float32, *set(self._dtypes))
@@ -446,7 +446,7 @@ class Codec:
         ]
         self.num_indices = sum(self._index_counts)
         self.num_values = sum(self._value_counts)
-        self._basis, self._key = form.basis, key
+        self._basis, self._key = form.basis, form.key
         self._matrix: Callable[[int, int], Any] = functools.cache(self._new_matrix)
 
     @property
@@ -534,8 +534,8 @@ def demo_compress(
         "DeMo: Decoupled Momentum Optimization", ICLR 2026.
     """
     form = Format.checked(top_k, chunk_size, basis, pad, key)
-    leaves = real_leaves("tree", tree)[0]
-    return Codec(form, leaves, key if key is None else checks.key(key)).compress(leaves)
+    leaves, _ = real_leaves("tree", tree)
+    return Codec(form, leaves).compress(leaves)
 
 
 def demo_decompress(
@@ -583,7 +583,7 @@ def demo_decompress(
     checks.choice("aggregate", aggregate, ("senders", "workers"))
     checks.instance("payload", payload, DemoPayload, "a DemoPayload")
     leaves, structure = real_leaves("like", like)
-    codec = Codec(form, leaves, key if key is None else checks.key(key))
+    codec = Codec(form, leaves)
     indices = checks.integer_array("payload.indices", payload.indices)
     values = checks.real_array("payload.values", payload.values)
     if indices.dtype != jnp.uint16:
@@ -622,7 +622,7 @@ def demo_payload_bytes(
         48
     """
     form = Format.checked(top_k, chunk_size, "dct", pad, None)
-    return Codec(form, real_leaves("params", params)[0], None).nbytes
+    return Codec(form, real_leaves("params", params)[0]).nbytes
 
 
 def random_orthogonal(key: Array, n: int, dtype: DTypeLike) -> Array:

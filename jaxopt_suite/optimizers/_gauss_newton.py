@@ -99,10 +99,8 @@ class _Problem:
     def _loss(self, outputs: Array) -> Array:
         if self._loss_fn is None:
             return (outputs**2).sum() / 2
-        name = "loss_fn's result"
-        loss = checks.real_array(name, self._loss_fn(self._as_outputs(outputs)))
-        checks.shape(name, loss)
-        return loss.astype(outputs.dtype)
+        loss = self._loss_fn(self._as_outputs(outputs))
+        return checks.shaped("loss_fn's result", loss).astype(outputs.dtype)
 
     def value(self, x: Array) -> Array:
         return self._loss(self._outputs(x))
@@ -145,8 +143,8 @@ def scale_by_gauss_newton(
 
     Args:
         damping: Added to each eigenvalue, or a schedule of that.
-        relative: Whether `damping` and `cutoff` are shares of the largest eigenvalue,
-            which a power iteration follows from step to step.
+        relative: Whether `damping` and `cutoff` are fractions of the largest
+            eigenvalue, which a power iteration follows from step to step.
         method: "primal" factors a matrix as large as the parameters, and "dual" one as
             large as the outputs. "eigh" inverts only the eigenvalues above `cutoff`.
             "cg" runs conjugate gradients from the last update, and forms no matrix.
@@ -286,7 +284,7 @@ def levenberg_marquardt(
         x <- x - learning_rate * (damping * I + J.T @ H @ J)^-1 g
 
     It shrinks the error along an eigenvector of the kernel with eigenvalue l by the
-    share `learning_rate * l / (damping + l)`, unless the line search shortens it.
+    fraction `learning_rate * l / (damping + l)`, unless the line search shortens it.
     `update` needs `residual_fn`, or `model_fn` and `loss_fn`: see
     `scale_by_gauss_newton`. `solvers.least_squares_lm` adapts the damping itself.
     `cg_steps` is static for `inject_hyperparams`.
@@ -294,13 +292,13 @@ def levenberg_marquardt(
     Args:
         learning_rate: The step size, or a schedule of it.
         damping: Added to each eigenvalue, or a schedule of that.
-        relative: Whether `damping` is a share of the largest eigenvalue.
+        relative: Whether `damping` is a fraction of the largest eigenvalue.
         method: As for `scale_by_gauss_newton`.
         cg_steps: The most steps of conjugate gradients in an update.
         cg_rtol: They end sooner at this relative residual.
-        line_search: Whether to halve the step until the loss falls by 1e-4 of what its
-            slope promises. After 30 halvings the step is 0. False gives the paper's
-            fixed step, which diverges if the rate is too high for the damping.
+        line_search: Whether to halve the step until the Armijo condition holds, with
+            c1 = 1e-4. After 30 halvings the step is 0. False gives the paper's fixed
+            step, which diverges if the rate is too high for the damping.
 
     Returns:
         The optimizer.
@@ -352,7 +350,7 @@ def gauss_newton(
         learning_rate: The step size, or a schedule of it.
         cutoff: Eigenvalues up to this get no step. None leaves out only those within
             rounding of 0, which for a network is too few.
-        relative: Whether `cutoff` is a share of the largest eigenvalue.
+        relative: Whether `cutoff` is a fraction of the largest eigenvalue.
         method: "eigh", or "cg", which forms no matrix and takes no cutoff.
         cg_steps: The most steps of conjugate gradients in an update.
         cg_rtol: They end sooner at this relative residual.

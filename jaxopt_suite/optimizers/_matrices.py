@@ -54,7 +54,8 @@ class Matrix:
         }[scaling]
 
 
-def _is_entry(x: Any) -> bool:
+def is_layout_entry(x: Any) -> bool:
+    """Whether a node is a leaf of a tree of `MuonDimensionNumbers` and None."""
     return x is None or isinstance(x, MuonDimensionNumbers)
 
 
@@ -63,8 +64,8 @@ def check_layout(layout: Layout) -> None:
     if isinstance(layout, str):
         checks.choice("layout", layout, ("flax", "equinox"))
         return
-    for entry in jax.tree.leaves(layout, is_leaf=_is_entry):
-        if not (_is_entry(entry) or callable(entry)):
+    for entry in jax.tree.leaves(layout, is_leaf=is_layout_entry):
+        if not (is_layout_entry(entry) or callable(entry)):
             expected = "'flax', 'equinox' or a tree of MuonDimensionNumbers and None"
             checks.instance("layout", entry, MuonDimensionNumbers, expected)
 
@@ -74,7 +75,7 @@ def _for_each_leaf(name: str, setting: Any, params: Any) -> list[Any]:
     # An Equinox module of booleans is callable too, but its leaves are not.
     if callable(setting) and any(map(callable, jax.tree.leaves(setting))):
         setting = setting(params)
-    entries, structure = jax.tree.flatten(setting, is_leaf=_is_entry)
+    entries, structure = jax.tree.flatten(setting, is_leaf=is_layout_entry)
     try:
         parts = structure.flatten_up_to(params)
     except (ValueError, TypeError) as error:

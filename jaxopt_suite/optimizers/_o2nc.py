@@ -158,7 +158,7 @@ def restarted_sgdm(
     mask: Mask = None,
     keep_gradient: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
-    """SGD whose momentum is cleared at fixed intervals, and so bears a larger rate.
+    """SGD whose momentum is cleared at fixed intervals, and so allows a larger rate.
 
     At step n, counted from 1::
 

@@ -45,8 +45,8 @@ def scale_by_regret_matching(
         plus: Whether negative regrets are forgotten. Without it the method can take
             exponentially long.
         predictive: Whether to play as if the last round were to come again.
-        discount: The share of the regrets that is dropped in each round. It speeds up
-            potential games, and can keep other problems from converging.
+        discount: The fraction of the regrets that is dropped in each round. It speeds
+            up potential games, and can keep other problems from converging.
         initial_regret: Starts the regrets at this multiple of the parameters, in the
             gradient's units. With 0, the first step forgets the start.
 
@@ -116,11 +116,11 @@ def regret_matching(
     `plus` and `predictive` are static for `inject_hyperparams`.
 
     Args:
-        learning_rate: The share of the way to the next point, at most 1. The paper's
+        learning_rate: The fraction of the way to the next point, at most 1. The paper's
             method is 1; less damps noisy gradients.
         plus: Whether negative regrets are forgotten.
         predictive: Whether to play as if the last round were to come again.
-        discount: The share of the regrets that is dropped in each round.
+        discount: The fraction of the regrets that is dropped in each round.
         initial_regret: Starts the regrets at this multiple of the parameters.
 
     Returns:

@@ -45,15 +45,12 @@ def _on_points(manifold: Any, retract: bool) -> optax.GradientTransformationExtr
             lambda x, u: on_point(space, x, u), params, updates, is_leaf=space._is_point
         )
 
-    def update(
-        updates: optax.Updates, state: Any, params: Any = None, **extra_args: Any
-    ) -> tuple[optax.Updates, Any]:
-        del extra_args
+    def update(updates: optax.Updates, params: Any) -> optax.Updates:
         check_params("A step on a manifold", params)
         branches = map(structure.flatten_up_to, (params, updates))
-        return structure.unflatten(map(on_branch, entries, *branches)), state
+        return structure.unflatten(map(on_branch, entries, *branches))
 
-    return optax.GradientTransformationExtraArgs(optax.init_empty_state, update)
+    return optax.with_extra_args_support(optax.stateless(update))
 
 
 def scale_by_retraction(manifold: Any) -> optax.GradientTransformationExtraArgs:

@@ -1,7 +1,5 @@
 """The Sobolev gradient, for parameters that are functions on a grid."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import optax
@@ -45,10 +43,7 @@ def scale_by_sobolev(
         [ 0.5 -0.5]
     """
     ndim = None if ndim is None else checks.count("ndim", ndim, 1)
-    sides = None if spacing is None else checks.real_array("spacing", spacing)
-    known = None if sides is None else checks.concrete(sides)
-    if known is not None and not ((known > 0) & (known < jnp.inf)).all():
-        raise ValueError(f"spacing must be positive and finite, got {known}.")
+    sides = None if spacing is None else checks.positive_array("spacing", spacing)
 
     def smooth(leaf: Array) -> Array:
         leaf = jnp.asarray(checks.real_array("updates", leaf))
@@ -64,13 +59,6 @@ def scale_by_sobolev(
         cell = jnp.broadcast_to(jnp.asarray(cell, dtype), axes)
         return like_gradient(solve_poisson(leaf.astype(dtype), cell), leaf)
 
-    def update(
-        updates: optax.Updates,
-        state: optax.OptState,
-        params: Any = None,
-        **extra_args: Any,
-    ) -> tuple[optax.Updates, optax.OptState]:
-        del params, extra_args
-        return jax.tree.map(smooth, updates), state
-
-    return optax.GradientTransformationExtraArgs(optax.init_empty_state, update)
+    return optax.with_extra_args_support(
+        optax.stateless(lambda updates, _: jax.tree.map(smooth, updates))
+    )

@@ -240,7 +240,7 @@ def scale_by_trion(
     a mask that is callable.
 
     Args:
-        rank: The number of columns, or as a float their share of the short side. A
+        rank: The number of columns, or as a float their fraction of the short side. A
             matrix with fewer keeps them all.
         momentum: The decay rate of the selected part of the momentum.
         ns_steps: The number of Newton-Schulz steps.
@@ -346,7 +346,7 @@ def trion(
 
     Args:
         learning_rate: The step size, or a schedule of it. The paper's is 0.02.
-        rank: The number of columns, or as a float their share of the short side.
+        rank: The number of columns, or as a float their fraction of the short side.
         momentum: The decay rate of the selected part of the momentum.
         weight_decay: The strength of decoupled decay, or a schedule of it.
         mask: The leaves to decay, as for `optax.adamw`.
@@ -489,7 +489,7 @@ def scale_by_dct_adam(
     callable.
 
     Args:
-        rank: The number of columns, or as a float their share of the short side. A
+        rank: The number of columns, or as a float their fraction of the short side. A
             matrix with fewer keeps them all.
         b1: The decay rate of the first moment.
         b2: The decay rate of the second moment.
@@ -561,7 +561,7 @@ def scale_by_dct_adam(
             return like_gradient(direction, grad), *new
 
         plans = matrices(updates, layout, low_rank_mask)
-        _, *trees = state
+        trees = state.mu, state.nu, state.columns, state.error, state.error_range
         updates, *fields = map_leaves(step, 6, updates, plans, *trees)
         return updates, ScaleByDCTAdamState(count, *fields)
 
@@ -596,7 +596,7 @@ def dct_adamw(
 
     Args:
         learning_rate: The step size, or a schedule of it.
-        rank: The number of columns, or as a float their share of the short side.
+        rank: The number of columns, or as a float their fraction of the short side.
         b1: The decay rate of the first moment.
         b2: The decay rate of the second moment.
         eps: Added to the denominator.

@@ -39,9 +39,7 @@ def routes(
         >>> ax.get_title()
         '2 routes'
     """
-    checked = checks.real_array("coordinates", coordinates)
-    checks.shape("coordinates", checked, "n + 1", 2)
-    points = np.asarray(checked)
+    points = np.asarray(checks.shaped("coordinates", coordinates, "n + 1", 2))
     stops = [np.asarray(route) for route in routes]
     for route in stops:
         if route.ndim != 1 or not np.isin(route, np.arange(1, len(points))).all():
@@ -90,9 +88,7 @@ def cost_distribution(
     checks.count("bins", bins, least=1)
     samples = {}
     for name, sample in (costs if isinstance(costs, Mapping) else {"": costs}).items():
-        sample = checks.real_array("costs", sample)
-        checks.shape("costs", sample, "scenarios")
-        samples[name] = np.asarray(sample, float)
+        samples[name] = np.asarray(checks.shaped("costs", sample, "scenarios"), float)
     finite = {name: x[np.isfinite(x)] for name, x in samples.items()}
     if not any(x.size for x in finite.values()):
         raise ValueError("costs must hold a finite cost to draw, got none.")
@@ -104,9 +100,9 @@ def cost_distribution(
         label = f"mean {x.mean():.6g}" if x.size else "nothing"
         if x.size < total:
             label += f" ({total - x.size} not finite, left out)"
-        shares = np.histogram(x, edges)[0] / max(total, 1)
+        fractions = np.histogram(x, edges)[0] / max(total, 1)
         label = f"{name}: {label}" if name else label
-        ax.stairs(shares, edges, fill=True, alpha=0.45, color=color, label=label)
+        ax.stairs(fractions, edges, fill=True, alpha=0.45, color=color, label=label)
         if x.size:
             ax.axvline(x.mean(), color=color, linestyle="--", linewidth=1.2)
     ax.set(xlabel="cost", ylabel="share of scenarios")
@@ -139,8 +135,9 @@ def stock_levels(
     checks.shape(
         "stock", stock, *(("days",) if stock.ndim == 1 else ("scenarios", "days"))
     )
-    quantity = checks.real_array("quantity", quantity)
-    checks.shape("quantity", quantity, *stock.shape, because="to match stock")
+    quantity = checks.shaped(
+        "quantity", quantity, *stock.shape, because="to match stock"
+    )
     levels, deliveries = (
         np.atleast_2d(np.asarray(x, float)) for x in (stock, quantity)
     )
@@ -235,19 +232,13 @@ def behaviors(
         >>> len(ax.collections[0].get_segments())
         1
     """
-    paths, scores = (
-        checks.real_array("paths", paths),
-        checks.real_array("scores", scores),
-    )
+    paths = checks.real_array("paths", paths)
     checks.shape("paths", paths, "policies", "T", *([] if paths.ndim == 2 else [2]))
-    checks.shape("scores", scores, len(paths), because="to match paths")
-    mask = checks.real_array("mask", np.ones(paths.shape[:2]) if mask is None else mask)
-    checks.shape("mask", mask, *paths.shape[:2], because="to match paths")
-    points, values, real = (
-        np.asarray(paths, float),
-        np.asarray(scores, float),
-        np.asarray(mask) != 0,
-    )
+    scores = checks.shaped("scores", scores, len(paths), because="to match paths")
+    mask = np.ones(paths.shape[:2]) if mask is None else mask
+    mask = checks.shaped("mask", mask, *paths.shape[:2], because="to match paths")
+    points, values = np.asarray(paths, float), np.asarray(scores, float)
+    real = np.asarray(mask) != 0
     if points.ndim == 2:
         points = np.stack(np.broadcast_arrays(np.arange(points.shape[1]), points), -1)
     shown = [i for i in np.argsort(values) if np.isfinite(values[i]) and real[i].any()]

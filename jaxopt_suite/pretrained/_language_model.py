@@ -90,10 +90,10 @@ class Block(eqx.Module):
         parts = [(k, v)] if past is None else [past, (k, v)]
         scores = [jnp.einsum("hgtd,hsd->hgts", q, keys) for keys, _ in parts]
         scores = jnp.where(visible, jnp.concatenate(scores, -1), -1e30)
-        shares = jax.nn.softmax(scores)
-        mixed = jnp.einsum("hgts,hsd->thgd", shares[..., -len(x) :], v)
+        probs = jax.nn.softmax(scores)
+        mixed = jnp.einsum("hgts,hsd->thgd", probs[..., -len(x) :], v)
         if past is not None:
-            mixed += jnp.einsum("hgts,hsd->thgd", shares[..., : -len(x)], past[1])
+            mixed += jnp.einsum("hgts,hsd->thgd", probs[..., : -len(x)], past[1])
         x += self.output(mixed.reshape(len(x), -1))
 
         normed = self.mlp_norm(x)
@@ -119,8 +119,7 @@ def padded_tokens(tokens: Any, mask: Any) -> tuple[Array, Array]:
         raise ValueError(f"tokens must hold a token or more, got shape {tokens.shape}.")
     if mask is None:
         return jnp.asarray(tokens), jnp.ones(tokens.shape, bool)
-    mask = checks.real_array("mask", mask)
-    checks.shape("mask", mask, *tokens.shape, because="like tokens")
+    mask = checks.shaped("mask", mask, *tokens.shape, because="like tokens")
     return jnp.asarray(tokens), jnp.asarray(mask != 0)
 
 

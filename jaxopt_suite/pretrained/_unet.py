@@ -52,8 +52,8 @@ class _Attention(eqx.Module):
     def __call__(self, x: Array) -> Array:
         pixels = self.norm(x).reshape(-1, x.shape[-1])
         q, k, v = (layer(pixels) for layer in self.maps[:3])
-        shares = jax.nn.softmax(q @ k.T * x.shape[-1] ** -0.5)
-        return x + self.maps[3](shares @ v).reshape(x.shape)
+        probs = jax.nn.softmax(q @ k.T * x.shape[-1] ** -0.5)
+        return x + self.maps[3](probs @ v).reshape(x.shape)
 
 
 class _Residual(eqx.Module):
@@ -94,7 +94,7 @@ class UNet(eqx.Module):
 
     @property
     def alphas_cumprod(self) -> np.ndarray:
-        """The share of the image's variance that is left at each step of noising."""
+        """The fraction of the image's variance that is left at each step of noising."""
         return np.cumprod(1 - np.linspace(*self._betas)).astype(np.float32)
 
     def __call__(

@@ -186,6 +186,29 @@ def active_dpo_select(
     )
 
 
+class _Policy(NamedTuple):
+    """The user's log-probability of one answer, and how many answers run at once."""
+
+    log_prob_fn: Callable[..., Array]
+    chunk_size: int
+    args: tuple[Any, ...]
+
+    def log_prob(self, params: Any, answer: Any) -> Array:
+        found = self.log_prob_fn(params, answer, *self.args)
+        return checks.objective("log_prob_fn", found)
+
+    @eqx.filter_jit
+    def log_probs(self, params: Any, answers: Any) -> Array:
+        log_probs = jax.vmap(lambda answer: self.log_prob(params, answer))
+        return map_chunks(log_probs, answers, self.chunk_size)
+
+
+def _checked_policy(log_prob_fn: Any, chunk_size: Any, args: Any) -> _Policy:
+    checks.function("log_prob_fn", log_prob_fn)
+    chunk_size = checks.count("chunk_size", chunk_size, 1)
+    return _Policy(log_prob_fn, chunk_size, checks.arguments(args))
+
+
 def gradient_features(
     log_prob_fn: Callable[..., Array],
     params: Any,
@@ -230,31 +253,26 @@ def gradient_features(
         Array([[1., 0.],
                [0., 0.]], dtype=float32)
     """
-    checks.function("log_prob_fn", log_prob_fn)
     leading_size("answers", answers)
     return _features(
-        log_prob_fn,
+        _checked_policy(log_prob_fn, chunk_size, args),
         *split_trainable(params, filter_spec),
         answers,
         checks.key(key),
         checks.count("dim", dim, 1),
         checks.flag("normalize", normalize),
-        checks.count("chunk_size", chunk_size, 1),
-        checks.arguments(args),
     )
 
 
 @eqx.filter_jit
 def _features(
-    log_prob_fn: Callable[..., Array],
+    policy: _Policy,
     moving: Any,
     fixed: Any,
     answers: Any,
     key: Array,
     dim: int,
     normalize: bool,
-    chunk_size: int,
-    args: tuple[Any, ...],
 ) -> Array:
     leaves = jax.tree.leaves(moving)
     dtype, total = checks.float_dtype(*leaves), sum(x.size for x in leaves)
@@ -265,8 +283,7 @@ def _features(
     ]
 
     def log_prob(moving: Any, answer: Any) -> Array:
-        found = log_prob_fn(eqx.combine(moving, fixed), answer, *args)
-        return checks.objective("log_prob_fn", found)
+        return policy.log_prob(eqx.combine(moving, fixed), answer)
 
     def feature(answer: Any) -> Array:
         grads = jax.tree.leaves(grad(log_prob)(moving, answer))
@@ -280,7 +297,7 @@ def _features(
             row = jnp.pad(jnp.concatenate(grads), (0, dim - total))
         return unit(row, None) if normalize else row
 
-    return map_chunks(jax.vmap(feature), answers, chunk_size)
+    return map_chunks(jax.vmap(feature), answers, policy.chunk_size)
 
 
 class _Pairs(NamedTuple):
@@ -297,6 +314,15 @@ class _Pairs(NamedTuple):
 
     def take(self, rows: np.ndarray) -> "_Pairs":
         return jax.tree.map(lambda x: x[rows], self)
+
+    def joined(self, other: "_Pairs") -> "_Pairs":
+        return jax.tree.map(lambda *x: np.concatenate(x), self, other)
+
+    def minibatches(self, size: int, rng: np.random.Generator) -> Iterator["_Pairs"]:
+        """Shuffles the pairs. The first ones come again to fill the last minibatch."""
+        count = len(self.ref_first)
+        shape = -(-count // size), size
+        return map(self.take, np.resize(rng.permutation(count), shape))
 
 
 @dataclasses.dataclass
@@ -328,7 +354,7 @@ class _Selector:
     method: str
     batch_size: int
     reference: Any
-    log_probs_fn: Callable[[Any, Any], Array]
+    policy: _Policy
     features_fn: Callable[[Any, Any], Array]
     state: ActiveDPOState
     rng: np.random.Generator
@@ -338,7 +364,7 @@ class _Selector:
         return first - second
 
     def log_probs(self, params: Any, pairs: _Pairs) -> list[np.ndarray]:
-        return [np.asarray(self.log_probs_fn(params, x)) for x in pairs.answers]
+        return [np.asarray(self.policy.log_probs(params, x)) for x in pairs.answers]
 
     def pick(self, params: Any, pool: _Pool) -> tuple[np.ndarray, np.ndarray]:
         """Returns the rows of the pool, and their scores."""
@@ -372,8 +398,10 @@ def _labeled(pairs: _Pairs, labels: Any) -> _Pairs:
 
 
 @contextlib.contextmanager
-def _keeping(rounds: list[Any], params_fn: Callable[[], Any]) -> Iterator[None]:
-    """Hands the labels that were paid for to whatever ends the run early."""
+def _attaching_results(
+    rounds: list[Any], params_fn: Callable[[], Any]
+) -> Iterator[None]:
+    """Attaches the labels and the parameters so far to any exception."""
     try:
         yield
     except BaseException as error:
@@ -383,34 +411,21 @@ def _keeping(rounds: list[Any], params_fn: Callable[[], Any]) -> Iterator[None]:
 
 
 @eqx.filter_jit
-def _log_probs(
-    log_prob_fn: Callable[..., Array],
-    params: Any,
-    answers: Any,
-    args: Any,
-    chunk_size: int,
-) -> Array:
-    def one(answer: Any) -> Array:
-        return checks.objective("log_prob_fn", log_prob_fn(params, answer, *args))
-
-    return map_chunks(jax.vmap(one), answers, chunk_size)
-
-
-@eqx.filter_jit
 def _train_step(
-    log_prob_fn: Callable[..., Array],
+    policy: _Policy,
     optimizer: optax.GradientTransformation,
     moving: Any,
     state: Any,
     fixed: Any,
     pairs: _Pairs,
     beta: Array,
-    args: Any,
 ) -> tuple[Any, Any, Array]:
+    """One step. A `descend` over the epoch would compile anew as the labels grow."""
+
     def loss(moving: Any) -> Array:
         params = eqx.combine(moving, fixed)
         both = jax.tree.map(lambda *x: jnp.concatenate(x), pairs.first, pairs.second)
-        found = jax.vmap(lambda x: log_prob_fn(params, x, *args))(both)
+        found = jax.vmap(lambda x: policy.log_prob(params, x))(both)
         chosen, rejected = jnp.split(found, 2)
         return dpo_loss(
             chosen, rejected, pairs.ref_first, pairs.ref_second, beta=beta
@@ -498,7 +513,7 @@ def train_active_dpo(
         >>> bool(params[0] > 0)
         True
     """
-    checks.function("log_prob_fn", log_prob_fn)
+    policy = _checked_policy(log_prob_fn, chunk_size, args)
     checks.function("label_fn", label_fn)
     checks.optional_function("evaluate_fn", evaluate_fn)
     checks.optimizer("optimizer", optimizer)
@@ -506,31 +521,27 @@ def train_active_dpo(
     num_rounds = checks.count("num_rounds", num_rounds, 1)
     batch_size = checks.count("batch_size", batch_size, 1)
     num_epochs = checks.count("num_epochs", num_epochs, 1)
-    chunk_size = checks.count("chunk_size", chunk_size, 1)
     newest_only = checks.flag("newest_only", newest_only)
     if checks.flag("rebuild", rebuild) and method != "gradient":
         raise ValueError(f'rebuild needs the method "gradient", got "{method}".')
-    strength, args = checks.scalar("beta", beta, ends="()"), checks.arguments(args)
+    strength = checks.scalar("beta", beta, ends="()")
     sketch_key, pool_key, order_key = jax.random.split(checks.key(key), 3)
     rng = np.random.default_rng(np.asarray(jax.random.key_data(order_key)))
     moving, fixed = split_trainable(params, filter_spec)
     reference = params = eqx.combine(moving, fixed)
     state = optimizer.init(moving)
-    shared = {"chunk_size": chunk_size, "args": args}
     sketch = {"key": sketch_key, "dim": dim, "filter_spec": filter_spec}
+    features_fn = functools.partial(
+        gradient_features, log_prob_fn, chunk_size=chunk_size, args=args, **sketch
+    )
+    design = active_dpo_init(dim, ridge=ridge)
     selector = _Selector(
-        method,
-        batch_size,
-        reference,
-        functools.partial(_log_probs, log_prob_fn, **shared),
-        functools.partial(gradient_features, log_prob_fn, **shared, **sketch),
-        active_dpo_init(dim, ridge=ridge),
-        rng,
+        method, batch_size, reference, policy, features_fn, design, rng
     )
     given = None if callable(pool) else _Pool.checked(pool, num_rounds * batch_size)
     known, rounds = None, []
     bar = tqdm(range(num_rounds), "active_dpo", unit="round", disable=not progress)
-    with contextlib.closing(bar), _keeping(rounds, lambda: params):
+    with contextlib.closing(bar), _attaching_results(rounds, lambda: params):
         for i in bar:
             current = given or _Pool.checked(
                 pool(params, jax.random.fold_in(pool_key, i)), batch_size
@@ -551,19 +562,15 @@ def train_active_dpo(
             rounds.append({"indices": indices, "labels": labels, "loss": np.nan})
             batch = _labeled(batch, labels)
             rounds[-1]["labels"] = np.asarray(labels)
-            if known is not None:
-                known = jax.tree.map(lambda *x: np.concatenate(x), known, batch)
-            else:
-                known = batch
+            known = batch if known is None else known.joined(batch)
 
             data, losses = batch if newest_only else known, []
-            count = len(data.ref_first)
             for _ in range(num_epochs):
                 losses = []
-                shape = -(-count // chunk_size), chunk_size
-                for chunk in np.resize(rng.permutation(count), shape):
-                    inputs = moving, state, fixed, data.take(chunk), strength, args
-                    moving, state, loss = _train_step(log_prob_fn, optimizer, *inputs)
+                for pairs in data.minibatches(policy.chunk_size, rng):
+                    moving, state, loss = _train_step(
+                        policy, optimizer, moving, state, fixed, pairs, strength
+                    )
                     losses.append(float(loss))
             params = eqx.combine(moving, fixed)
             rounds[-1]["loss"] = float(np.mean(losses))

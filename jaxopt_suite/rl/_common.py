@@ -26,8 +26,7 @@ def flags(name: str, value: Any, shape: tuple[int, ...], default: bool = True) -
     """Accepts booleans, or zeros and ones. None gives the default."""
     if value is None:
         return jnp.full(shape, default)
-    array = checks.real_array(name, value)
-    checks.shape(name, array, *shape)
+    array = checks.shaped(name, value, *shape)
     known = None if array.dtype == bool else checks.concrete(array)
     if known is not None and len(wrong := known[(known != 0) & (known != 1)]):
         raise ValueError(f"{name} must hold booleans, or 0 and 1, got {wrong[0]}.")

@@ -99,7 +99,7 @@ def dar_loss(
         logp_old: The same under the policy that drew them. It may be `logp` itself.
         advantages: Such as `group_advantages(rewards, scale="batch")`.
         mask: False at answers that are padding, which may hold anything.
-        alpha: The starting policy's share of the penalty, from 0 to 1.
+        alpha: The starting policy's weight in the penalty, from 0 to 1.
         beta: The strength of the penalty.
         max_weight: The clip.
         normalize_weights: Divides the clipped weights by their mean on the last axis.
@@ -313,7 +313,7 @@ def dual_kl_objective(
         ref_logits: The starting policy.
         old_logits: The current policy.
         advantages: One for each action.
-        alpha: The starting policy's share of the penalty, from 0 to 1.
+        alpha: The starting policy's weight in the penalty, from 0 to 1.
         beta: The strength of the penalty.
 
     Examples:
@@ -358,7 +358,7 @@ def dual_kl_optimal_policy(
         ref_logits: The starting policy, shape (..., actions). -inf rules an action out.
         old_logits: The current policy.
         advantages: One for each action.
-        alpha: The starting policy's share of the penalty, from 0 to 1.
+        alpha: The starting policy's weight in the penalty, from 0 to 1.
         beta: The strength of the penalty.
 
     Examples:

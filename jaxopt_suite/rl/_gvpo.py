@@ -79,8 +79,9 @@ def gvpo_advantages(
         [[0.5, 0.0], [0.0, -0.2], [-0.5, -0.6]]
     """
     outcome = group_advantages(rewards, scale=scale)
-    failed = checks.real_array("failed", failed)
-    checks.shape("failed", failed, *outcome.shape, "T", because="to match rewards")
+    failed = checks.shaped(
+        "failed", failed, *outcome.shape, "T", because="to match rewards"
+    )
     checks.choice("shaping", shaping, ("gvpo", "additive", "none"))
     return _shaped_advantages(
         outcome,
@@ -179,9 +180,8 @@ def steps_to_tokens(step_failed: ArrayLike, step_id: ArrayLike) -> Array:
         >>> rl.steps_to_tokens([False, True], [0, 0, 1, -1]).tolist()
         [False, False, True, False]
     """
-    failed = checks.real_array("step_failed", step_failed)
+    failed = checks.shaped("step_failed", step_failed, ..., "S")
     ids = checks.integer_array("step_id", step_id)
-    checks.shape("step_failed", failed, ..., "S")
     checks.shape("step_id", ids, *failed.shape[:-1], "T", because="like step_failed")
     found = jnp.take_along_axis(failed != 0, ids, -1, mode="fill", fill_value=False)
     return found & (ids >= 0)
@@ -239,6 +239,7 @@ def grpo_loss(
 def _tokens_and_rewards(logp: Any, rewards: Any) -> tuple[Array, Array]:
     (logp,) = floats_alike(logp=logp)
     checks.shape("logp", logp, ..., "G", "T")
-    rewards = checks.real_array("rewards", rewards)
-    checks.shape("rewards", rewards, *logp.shape[:-1], because="to match logp")
+    rewards = checks.shaped(
+        "rewards", rewards, *logp.shape[:-1], because="to match logp"
+    )
     return logp, jnp.asarray(rewards, checks.float_dtype(logp, rewards))

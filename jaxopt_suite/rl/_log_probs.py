@@ -59,9 +59,8 @@ def _log_probs(logits: Array, labels: Array, mask: Array, reduction: str) -> Arr
 
 
 def _checked(logits: Any, labels: Any, mask: Any) -> tuple[Array, Array, Array]:
-    logits = checks.real_array("logits", logits)
+    logits = checks.shaped("logits", logits, ..., "T", "V")
     labels = checks.integer_array("labels", labels)
-    checks.shape("logits", logits, ..., "T", "V")
     checks.count("the last size of logits", logits.shape[-1], 1)
     checks.shape("labels", labels, *logits.shape[:-1], because="to match logits")
     return logits, labels, flags("mask", mask, labels.shape)

@@ -165,8 +165,7 @@ def chosen_dtype(dtype: DTypeLike | None) -> DTypeLike:
 
 def told_scores(scores: Any, count: int, dtype: DTypeLike) -> Array:
     """Accepts one score for each candidate."""
-    scores = checks.real_array("scores", scores)
-    checks.shape("scores", scores, count, because="to match x")
+    scores = checks.shaped("scores", scores, count, because="to match x")
     if count == 0:
         raise ValueError("x must hold a candidate or more, got none.")
     return jnp.asarray(scores, dtype)

@@ -65,7 +65,7 @@ class Rows(NamedTuple):
 
 
 def importances(layers: Layers, rows: Rows, anchors: Array) -> tuple[Array, Array]:
-    """The loss's mean slope in each anchor, and each item's product with the errors."""
+    """Each anchor's mean absolute gradient; each item's product with the errors."""
     kept = rows.at(anchors)
     slopes = grad(lambda x: ((predict(layers, x) - rows.y) ** 2).sum())(kept.x)
     errors = kept.errors(layers)
@@ -128,9 +128,12 @@ class AnchorModel(eqx.Module):
 
         A score that is not between 0 and 1 gives NaN.
         """
-        x = checks.real_array("anchor_scores", anchor_scores)
-        checks.shape(
-            "anchor_scores", x, ..., len(self.anchors), because="to match anchors"
+        x = checks.shaped(
+            "anchor_scores",
+            anchor_scores,
+            ...,
+            len(self.anchors),
+            because="to match anchors",
         )
         return _estimate(self, jnp.asarray(x, self.validation_error.dtype))
 
@@ -280,8 +283,7 @@ def sparse_eval(
         >>> sorted((model.anchors % 3).tolist()), round(float(model([1, 1, 0])), 2)
         ([0, 1, 2], 0.67)
     """
-    scores = checks.real_array("scores", scores)
-    checks.shape("scores", scores, "models", "items")
+    scores = checks.shaped("scores", scores, "models", "items")
     models, items = scores.shape
     if models < _LEAST_MODELS:
         raise ValueError(
@@ -290,8 +292,7 @@ def sparse_eval(
     if (k := checks.count("num_anchors", num_anchors, 1)) > items:
         raise ValueError(f"num_anchors must be at most the {items} items, got {k}.")
     if weights is not None:
-        weights = checks.real_array("weights", weights)
-        checks.shape("weights", weights, items, because="to match scores")
+        weights = checks.shaped("weights", weights, items, because="to match scores")
     _check_values(scores, weights)
     checks.choice("start", start, ("auto", "kmeans", "random"))
     checks.choice(
@@ -478,7 +479,8 @@ def train_layers(
 
     def check(carry: Any, counts: Array) -> tuple[Any, None]:
         layers, state, best = carry
-        layers, state, *_ = descend(loss, optimizer, layers, counts, state=state)
+        trained = descend(loss, optimizer, layers, counts, state=state)
+        layers, state = trained.params, trained.state
         found = predict(layers, valid.x)
         error = valid.mean((found - valid.y) ** 2)
         new = _Checkpoint(layers, error, tau(found, valid.y, valid.live))
@@ -490,7 +492,8 @@ def train_layers(
     num_checks, state = min(_CHECKS, steps), optimizer.init(layers)
     extra, counts = jnp.split(jnp.arange(steps), [steps % num_checks])
     if len(extra):
-        layers, state, *_ = descend(loss, optimizer, layers, extra)
+        trained = descend(loss, optimizer, layers, extra)
+        layers, state = trained.params, trained.state
     best = _Checkpoint(layers, jnp.array(jnp.inf, dtype), jnp.array(-1, dtype))
     (*_, best), _ = scan(check, (layers, state, best), counts.reshape(num_checks, -1))
     return best.layers, best.error
@@ -534,9 +537,8 @@ def kendall_tau(a: ArrayLike, b: ArrayLike) -> Array:
         >>> round(float(search.kendall_tau([1, 2, 3], [1, 3, 2])), 3)
         0.333
     """
-    a, b = checks.real_array("a", a), checks.real_array("b", b)
-    checks.shape("a", a, "n")
-    checks.shape("b", b, len(a), because="to match a")
+    a = checks.shaped("a", a, "n")
+    b = checks.shaped("b", b, len(a), because="to match a")
     return _kendall(a, b, jnp.ones(len(a), checks.float_dtype(a, b)))
 
 

@@ -1,4 +1,4 @@
-"""Facts, the adapter that opens a model to them, and how well the model meets them."""
+"""Facts, the adapter through which a model is edited, and the scores of an edit."""
 
 import dataclasses
 import functools
@@ -38,7 +38,7 @@ class Fact:
 
 
 class FactScores(NamedTuple):
-    """Shares from 0 to 1, or NaN where there was nothing to score.
+    """Fractions from 0 to 1, or NaN where there was nothing to score.
 
     Attributes:
         efficacy: Of the prompts whose greedy continuation is the whole target.
@@ -55,8 +55,8 @@ class FactScores(NamedTuple):
     missed: tuple[int, ...]
 
     def __repr__(self) -> str:
-        shares = zip(self._fields[:4], self[:4], strict=True)
-        return f"FactScores({', '.join(f'{name}={x:.3f}' for name, x in shares)})"
+        scores = (f"{k}={x:.3f}" for k, x in self._asdict().items() if k != "missed")
+        return f"FactScores({', '.join(scores)})"
 
 
 class Context(NamedTuple):
@@ -192,7 +192,7 @@ def score_facts(
 
 
 class Adapter(Protocol):
-    """Four functions that open a causal language model to `edit_facts`.
+    """Four functions through which `edit_facts` uses a causal language model.
 
     Any hashable object that has them will do, and by default it is the model's class,
     as with `pretrained.LanguageModel`. They take one sequence, and `layer` is static.
@@ -229,8 +229,7 @@ def adapter_for(model: Any, adapter: Any) -> Any:
         if not callable(getattr(adapter, name, None)):
             raise TypeError(
                 f"adapter, or else the model, must have a function {name}, got "
-                f"{adapter!r}. See "
-                "editing.Adapter for what a model needs."
+                f"{adapter!r}. See editing.Adapter for what a model needs."
             )
     return adapter
 

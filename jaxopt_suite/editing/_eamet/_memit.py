@@ -105,7 +105,7 @@ def key_covariances(
         tokenizer: As for `edit_facts`.
         texts: A list of strings.
         layers: The blocks that will be edited.
-        ridge: The share of its mean diagonal entry that is added to each diagonal.
+        ridge: The fraction of its mean diagonal entry that is added to each diagonal.
         adapter: An `Adapter`. By default the model's own methods.
         progress: Whether to show a bar.
 
@@ -183,7 +183,7 @@ class Writer(NamedTuple):
         """Takes and returns a model with the reading of the last of the layers."""
         wanted, last = top.hidden + residuals, self.layers[-1]
         for done, layer in enumerate(self.layers):
-            keys, _ = top if layer == last else self._read(model, layer)
+            keys = (top if layer == last else self._read(model, layer)).keys
             part = (wanted - top.hidden) / (len(self.layers) - done)
             change = memit_update(keys, part, self.covariances[layer], self.weight)
             if not np.isfinite(change).all():

@@ -45,6 +45,7 @@ from jaxopt_suite.editing._eamet._memit import (
 from jaxopt_suite.editing._eamet._residuals import (
     Search,
     Subjects,
+    blocks_of,
     misalignment,
     optimize_residuals,
 )
@@ -60,8 +61,8 @@ class EditResult(NamedTuple):
         scores: Its `FactScores`, or None if they were not asked for.
         residuals: What each fact was to add to the last edited block's output.
         misalignment: The mean divergence of the residuals' similarities from the keys'.
-        residual_error: How far what the update adds is from the residuals, as a share
-            of their length, before any correction.
+        residual_error: How far what the update adds is from the residuals, as a
+            fraction of their length, before any correction.
     """
 
     model: Any
@@ -159,7 +160,7 @@ def edit_facts(
         num_corrections: How often the facts that do not hold in the edited model are
             written again, with the others fixed and no alignment.
         optimizer: An optax optimizer, or the length of a step along the gradient, as a
-            share of the hidden state's.
+            fraction of the hidden state's.
         block_size: How many facts are optimised together.
         init: An earlier result for the same model, facts and last layer. Its residuals
             are taken as they are, so another `covariance_weight` is tried cheaply.
@@ -212,14 +213,11 @@ def edit_facts(
         raise ValueError(f"keep must have the layers {layers}, got {tuple(keep)}.")
     lengths = np.linalg.norm(keys if radius_unit == "key" else hidden, axis=1)
     subjects = Subjects(keys, hidden, radius * lengths)
-
-    def find(model: Any, search: Search) -> np.ndarray:
-        return optimize_residuals(
-            adapter, model, contexts, bare, subjects, search, block_size, progress
-        )
-
+    blocks = list(blocks_of(contexts, bare, block_size))
     if init is None:
-        residuals = find(model, search)
+        residuals = optimize_residuals(
+            adapter, model, blocks, subjects, search, progress
+        )
     else:
         checks.instance("init", init, EditResult, "an EditResult")
         checks.shape("init.residuals", init.residuals, *hidden.shape)
@@ -230,7 +228,9 @@ def edit_facts(
     error = missed / (np.linalg.norm(residuals, axis=1).sum() or 1)
     unaligned = search._replace(alignment=0 * search.alignment)
     for _ in range(num_corrections):
-        corrections = find(edited, unaligned)
+        corrections = optimize_residuals(
+            adapter, edited, blocks, subjects, unaligned, progress
+        )
         if not corrections.any():
             break
         edited, now = writer.write(edited, now, corrections)

@@ -65,7 +65,7 @@ class Subjects(NamedTuple):
     radius: Any
 
 
-class _Block(NamedTuple):
+class Block(NamedTuple):
     """B facts in C contexts. A fact's owner is the first one with its subject."""
 
     tokens: Any  # [B, C, T]
@@ -84,7 +84,7 @@ class _Block(NamedTuple):
 def _optimize(
     adapter: Any,
     model: Any,
-    block: _Block,
+    block: Block,
     residuals: Array,
     subjects: Subjects,
     search: Search,
@@ -179,10 +179,13 @@ def _least_margin(table: Array, target: Array, found: Array) -> Array:
     return margins.min((1, 2), where=target >= 0, initial=_HUGE)
 
 
-def _blocks(
+def blocks_of(
     contexts: Sequence[Sequence[Context]], bare: Sequence[list[int]], size: int
-) -> Iterator[_Block]:
-    """Packs facts of like shape together, and never parts those of one subject."""
+) -> Iterator[Block]:
+    """Packs facts of like shape together, and never parts those of one subject.
+
+    `bare` holds each fact's subject as tokens.
+    """
 
     def shape(facts: Sequence[int]) -> tuple[int, int, int]:
         rows = [x for i in facts for x in contexts[i]]
@@ -215,7 +218,7 @@ def _blocks(
         owners += range(len(pack), size)
         most, window, _ = shape(pack)
         length = lengths[most, window]
-        yield _Block(
+        yield Block(
             tokens=np.stack(
                 [padded([x.tokens for x in contexts[i]], length) for i in facts]
             ),
@@ -234,16 +237,13 @@ def _blocks(
 def optimize_residuals(
     adapter: Any,
     model: Any,
-    contexts: Sequence[Sequence[Context]],
-    bare: Sequence[list[int]],
+    blocks: list[Block],
     subjects: Subjects,
     search: Search,
-    block_size: int,
     progress: bool,
 ) -> np.ndarray:
-    """Returns a residual for each fact. `bare` holds each one's subject as tokens."""
+    """Returns a residual for each fact."""
     residuals, subjects = jax.device_put((np.zeros_like(subjects.hidden), subjects))
-    blocks = list(_blocks(contexts, bare, block_size))
     for block in tqdm(blocks, "edit_facts", unit="block", disable=not progress):
         residuals = _optimize(adapter, model, block, residuals, subjects, search)
         residuals.block_until_ready()
@@ -269,13 +269,15 @@ def descend_until(
 ) -> Array:
     """Returns for each row the first point that passed, or else its last one.
 
+    Unlike `descend`, it ends as soon as all rows have passed.
+
     Args:
         gradient_fn: From the rows and the step, gives gradients and which rows pass.
         optimizer: For one row, or the length of a step in units of `scale`.
         start: Shape (rows, size).
         scale: Each row's unit of length.
         radius: Each row's greatest length.
-        cycle: A point must pass at this many steps in a row, and rests meanwhile.
+        cycle: A point must pass at this many steps in a row, without moving.
         max_steps: The limit.
     """
     if isinstance(optimizer, optax.GradientTransformation):

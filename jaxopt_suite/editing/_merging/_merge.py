@@ -174,7 +174,7 @@ def interpolate(a: Any, b: Any, alpha: ArrayLike = 0.5) -> Any:
     Args:
         a: A pytree or an Equinox model.
         b: Another of the same structure.
-        alpha: The share of `b`. Outside 0 to 1 it extrapolates.
+        alpha: The fraction of `b`. Outside 0 to 1 it extrapolates.
 
     Examples:
         >>> import jax.numpy as jnp
@@ -200,10 +200,12 @@ def average(models: Sequence[Any], weights: ArrayLike | None = None) -> Any:
         Array([0.75], dtype=float32)
     """
     named = _named(models)
-    weights = checks.real_array(
-        "weights", [1] * len(named) if weights is None else weights
+    weights = checks.shaped(
+        "weights",
+        [1] * len(named) if weights is None else weights,
+        len(named),
+        because="like models",
     )
-    checks.shape("weights", weights, len(named), because="like models")
     return _merged(_weighted, named, weights)
 
 
@@ -249,7 +251,7 @@ def ties_merge(
         base: The pytree or Equinox model that the others were tuned from.
         models: A list of the tuned ones.
         scale: Multiplies the merged change.
-        density: The share of entries to keep, above 0 and up to 1.
+        density: The fraction of entries to keep, above 0 and up to 1.
 
     Examples:
         >>> import jax.numpy as jnp

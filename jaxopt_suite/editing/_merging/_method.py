@@ -23,15 +23,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxopt_suite._core import checks, flatten, grad, scan
-from jaxopt_suite._numerics import (
-    Descent,
-    descend,
-    matmul,
-    maximum,
-    ratio,
-    safe_norm,
-    unit,
-)
+from jaxopt_suite._numerics import descend, matmul, maximum, ratio, safe_norm, unit
 from jaxopt_suite.editing._merging._merge import (
     average,
     interpolate,
@@ -188,7 +180,7 @@ class MergeCurve(NamedTuple):
     """A loss along the line between two models.
 
     Attributes:
-        alphas: The shares of the second model, from 0 to 1.
+        alphas: The fractions of the second model, from 0 to 1.
         losses: The loss at each.
         barrier: The most by which a loss exceeds the line between the ends' losses.
         gain: The ends' mean loss less the midpoint's. Merging helped if it is positive.
@@ -351,16 +343,13 @@ def _branch(
             "loss_fn", loss_fn(eqx.combine(weights, rest), key, *args)
         )
 
-    def train(weights: Any, state: Any, key: Array, steps: int) -> Descent:
-        return descend(
-            loss, optimizer, weights, jax.random.split(key, steps), state=state
-        )
+    def branch(key: Array) -> Any:
+        batches = jax.random.split(key, branch_steps)
+        return descend(loss, optimizer, trunk.params, batches, state=trunk.state).params
 
     keys = jax.random.split(key, count + 1)
-    weights, state, *_ = train(weights, None, keys[0], trunk_steps)
-    ends = lax.map(
-        lambda key: train(weights, state, key, branch_steps).params, keys[1:]
-    )
+    trunk = descend(loss, optimizer, weights, jax.random.split(keys[0], trunk_steps))
+    ends = lax.map(branch, keys[1:])
     branches = [jax.tree.map(lambda x, i=i: x[i], ends) for i in range(count)]
     branches = [eqx.combine(x, rest) for x in branches]
     return average(branches), branches

@@ -29,7 +29,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxopt_suite._core import checkpoint, checks, fori_loop, per_device
-from jaxopt_suite._numerics import matmul
+from jaxopt_suite._numerics import matmul, unit
 
 _ADAGRAD_EPS = 1e-10  # keeps the step of an empty slot at 0
 
@@ -62,9 +62,8 @@ class NormalizerNetwork(eqx.Module):
         self, a: ArrayLike, b: ArrayLike, temperature: ArrayLike, *, key: Any = None
     ) -> Array:
         """Returns the log-normalizers `(2,)` for one pair of embeddings `(d,)`."""
-        a, b = checks.real_array("a", a), checks.real_array("b", b)
-        checks.shape("a", a, self.prototypes.shape[2])
-        checks.shape("b", b, *a.shape)
+        a = checks.shaped("a", a, self.prototypes.shape[2])
+        b = checks.shaped("b", b, *a.shape)
         pair = unit(checked_pairs(a[None], b[None]))
         temperature = checks.scalar("temperature", temperature, ends="()")
         return _predict(self.prototypes, pair, temperature.astype(pair.dtype))[:, 0]
@@ -202,11 +201,9 @@ def neuclip_init(
         >>> objectives.neuclip_init(8, 64).network.prototypes.shape
         (2, 64, 8)
     """
-    shape = (
-        checks.count("num_prototypes", num_prototypes, 1),
-        checks.count("dim", dim, 1),
-    )
-    network = NormalizerNetwork(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype))
+    size = checks.count("num_prototypes", num_prototypes, 1)
+    empty = jnp.zeros((size, checks.count("dim", dim, 1)), dtype)
+    network = NormalizerNetwork(empty, empty)
     squares, recent = (jnp.zeros_like(network.prototypes) for _ in range(2))
     cursor, count = (jnp.zeros((), jnp.int32) for _ in range(2))
     return NeuCLIPState(
@@ -311,13 +308,6 @@ def neuclip_loss(
     )
 
 
-def unit(x: Array) -> Array:
-    """As `_numerics.unit`, with a reciprocal root in place of a second division."""
-    peak = lax.stop_gradient(abs(x).max(-1, keepdims=True))
-    x = x / jnp.where(peak == 0, 1, peak)
-    return x * lax.rsqrt(jnp.where(peak == 0, 1, (x * x).sum(-1, keepdims=True)))
-
-
 def checked_pairs(a: Any, b: Any, least: int = 1, d: int | str = "d") -> Array:
     """Accepts two sides' embeddings, and stacks them as `(2, batch, d)`."""
     a, b = checks.floats(a=a, b=b)
@@ -398,7 +388,7 @@ def clip_loss(
         b: Their partners.
         temperature: Divides the cosines.
         axis_name: A mapped axis over which to gather negatives. The loss is then this
-            device's share: average it, or its gradient, over the axis.
+            device's part: average it, or its gradient, over the axis.
 
     Examples:
         >>> import numpy as np

@@ -171,10 +171,8 @@ class ContrastiveTrainer(eqx.Module):
             for k, x in settings.items()
             if k in numbers
         }
-        for name, value in (
-            ("temperature", temperature),
-            ("min_temperature", min_temperature),
-        ):
+        temperatures = {"temperature": temperature, "min_temperature": min_temperature}
+        for name, value in temperatures.items():
             self._numbers[name] = jnp.asarray(checks.scalar(name, value, ends="()"))
         self._optimizer, self._temperature_optimizer = optimizer, temperature_optimizer
         self._method, self._axis_name = method, axis_name
@@ -212,23 +210,21 @@ class ContrastiveTrainer(eqx.Module):
         )
 
     def _loss(self, estimator: Any, indices: Any, *batch: Any) -> tuple[Array, Any]:
-        settings = self._numbers | dict(self._counts)
-        shared = {"axis_name": self._axis_name}
+        settings: dict[str, Any] = self._numbers | dict(self._counts)
+        axis = self._axis_name
         if self._method == "in_batch":
-            return clip_loss(*batch, **shared), None
+            return clip_loss(*batch, axis_name=axis), None
         if self._method == "moving_average":
-            return sogclr_loss(
-                estimator, indices, *batch, gamma=settings["gamma"], **shared
-            )
-        own: dict[str, Any] = {
-            k: settings[k] for k in ("inner_steps", "restart_every", "max_weight")
-        }
+            gamma = settings["gamma"]
+            return sogclr_loss(estimator, indices, *batch, gamma=gamma, axis_name=axis)
         return neuclip_loss(
             estimator,
             *batch,
+            inner_steps=settings["inner_steps"],
+            restart_every=settings["restart_every"],
             learning_rate=settings["prototype_learning_rate"],
-            **own,
-            **shared,
+            max_weight=settings["max_weight"],
+            axis_name=axis,
         )
 
     @eqx.filter_jit

@@ -112,6 +112,11 @@ class Banks:
         )
 
     @property
+    def num_bins(self) -> int:
+        """The frequency axis's length after padding, a multiple of 2^J_fr."""
+        return ((self.J + 1) * self.Q[0] + 8 * self.F) >> self.J_fr << self.J_fr
+
+    @property
     def log_stride(self) -> int:
         return self.T.bit_length() - 1
 
@@ -148,8 +153,7 @@ class Banks:
     @functools.cached_property
     def pieces(self) -> Pieces:
         """Filters along frequency, as matrices: that axis is short and padded."""
-        log_stride, block = self.F.bit_length() - 1, 2**self.J_fr
-        size = ((self.J + 1) * self.Q[0] + 8 * self.F) // block * block
+        log_stride, size = self.F.bit_length() - 1, self.num_bins
         low = response(0, 0.1 / self.F, size)
         matrices, smoothers, starts = [], [], [0]
         for n, (xi, sigma, j) in enumerate(self.along_frequency):

@@ -106,9 +106,10 @@ def theta_importance(
 
     For each output theta_u of the encoder and each path, it takes the loss's gradient
     in the weights through theta_u alone, and finds the largest eigenvalue, by
-    magnitude, of that gradient's Jacobian. Each output then shares an equal probability
-    among the paths in proportion ("SCRAPL: Scattering Transform with Random Paths for
-    Machine Learning"). Run it once, before training. It is not differentiable.
+    magnitude, of that gradient's Jacobian. Each output then spreads an equal
+    probability over the paths in proportion ("SCRAPL: Scattering Transform with Random
+    Paths for Machine Learning"). Run it once, before training. It is not
+    differentiable.
 
     Args:
         encoder: An Equinox model from one example to a vector theta.
@@ -118,7 +119,7 @@ def theta_importance(
         num_paths: The number of paths.
         key: For the start of the power iteration.
         num_steps: Power iterations. They pass through the encoder alone.
-        uniform_share: The share of probability that is spread evenly.
+        uniform_share: The fraction of probability that is spread evenly.
         progress: Whether to show a bar.
 
     Examples:
@@ -155,7 +156,7 @@ def _importance(
     num_paths: int,
     key: Array,
     num_steps: int,
-    share: Array,
+    uniform_share: Array,
     progress: bool,
 ) -> Array:
     params, batch = refuse_derivative(
@@ -202,9 +203,9 @@ def _importance(
     found = lax.map(curvatures, jnp.arange(num_paths, dtype=jnp.int32))
     if bar:
         bar.close(jnp.asarray(num_paths), found.max())
-    peak, share = found.max(0), share.astype(found.dtype)
+    peak, mix = found.max(0), uniform_share.astype(found.dtype)
     found = jnp.maximum(found / jnp.where(peak == 0, 1, peak), _LEAST_CURVATURE)
-    return (1 - share) * (found / found.sum(0)).mean(1) + share / num_paths
+    return (1 - mix) * (found / found.sum(0)).mean(1) + mix / num_paths
 
 
 def _signals(x: ArrayLike, y: ArrayLike) -> tuple[Array, Array]:

@@ -209,10 +209,8 @@ class JTFS(eqx.Module):
         T: int | None = None,
         F: int | None = None,
     ) -> None:
-        num_samples, J = (
-            checks.count("num_samples", num_samples, 8),
-            checks.count("J", J, 1),
-        )
+        num_samples = checks.count("num_samples", num_samples, 8)
+        J = checks.count("J", J, 1)
         if not isinstance(Q, tuple | list) or len(Q) != 2:
             raise TypeError(f"Q must be a pair of integers, got {Q!r}.")
         Q = checks.count("Q", Q[0], 1), checks.count("Q", Q[1], 1)
@@ -230,9 +228,7 @@ class JTFS(eqx.Module):
         self._filters = filters = banks(num_samples, J, Q, J_fr, Q_fr, T, F)
         if not filters.second:
             raise ValueError(f"J must be large enough for a second layer, got {J}.")
-        if ((J + 1) * Q[0] + 8 * F) >> J_fr << J_fr < max(
-            len(filters.first), 2 << J_fr
-        ):
+        if filters.num_bins < max(len(filters.first), 2 << J_fr):
             raise ValueError(f"J_fr is too large for so few wavelets, got {J_fr}.")
 
     @property
@@ -258,15 +254,12 @@ class JTFS(eqx.Module):
     def frames(self) -> slice:
         """The frames that cover the signal itself. The others cover its reflection."""
         filters = self._filters
-        left, stride = (
-            (filters.length - filters.num_samples) // 2,
-            2**filters.log_stride,
-        )
+        left = (filters.length - filters.num_samples) // 2
+        stride = 2**filters.log_stride
         return slice(-(-left // stride), -(-(left + filters.num_samples) // stride))
 
     def _checked(self, x: ArrayLike) -> Array:
-        x = checks.real_array("x", x)
-        checks.shape(
+        x = checks.shaped(
             "x", x, ..., self._filters.num_samples, because="for this transform"
         )
         return jnp.asarray(x, checks.float_dtype(x))

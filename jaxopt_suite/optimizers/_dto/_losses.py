@@ -30,8 +30,9 @@ def loss_values(
         for scalar in scalars:
             checks.shape(f"each loss in {name}", scalar)
         values = jnp.stack(scalars)
-    array = checks.real_array(name, values)
-    checks.shape(name, array, count or "losses", because="with one scalar for a loss")
+    array = checks.shaped(
+        name, values, count or "losses", because="with one scalar for a loss"
+    )
     return jnp.asarray(array, checks.float_dtype(array) if dtype is None else dtype)
 
 
@@ -42,11 +43,9 @@ def floored(values: Array) -> Array:
     return jnp.where(values < _FLOOR, raised, values)
 
 
-def check_min_weight(min_weight: Any, count: int, dtype: DTypeLike) -> Array:
+def least_weight(min_weight: Any, count: int, dtype: DTypeLike) -> Array:
     """Returns the least weight, or NaN for a traced one that no weights can meet."""
-    least = jnp.asarray(
-        checks.scalar("min_weight", min_weight, 0, 1 / count, "[]"), dtype
-    )
+    least = jnp.asarray(min_weight, dtype)
     return jnp.where((least >= 0) & (least <= 1 / count), least, jnp.nan)
 
 
@@ -131,9 +130,8 @@ def distillation_loss(
     checks.shape(
         "teacher_logits", teacher, *student.shape, because="like the student's"
     )
-    scale = jnp.asarray(
-        checks.scalar("temperature", temperature, ends="()"), student.dtype
-    )
+    checks.scalar("temperature", temperature, ends="()")
+    scale = jnp.asarray(temperature, student.dtype)
     return _divergence(student, lax.stop_gradient(teacher), scale)
 
 

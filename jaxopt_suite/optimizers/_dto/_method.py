@@ -31,8 +31,8 @@ from jaxopt_suite.optimizers._common import (
     scale_by_rate,
 )
 from jaxopt_suite.optimizers._dto._losses import (
-    check_min_weight,
     floored,
+    least_weight,
     loss_values,
     weights_dtype,
 )
@@ -86,10 +86,8 @@ def _learn_weights(
     state: DTOAmortizedState, d: Array, rate: ArrayLike, decay: ArrayLike, least: Array
 ) -> DTOAmortizedState:
     """Takes an Adam step on the logits, unless a loss's improvement d is not finite."""
-    count, w = (
-        jnp.asarray(optax.safe_increment(state.count)),
-        jax.nn.softmax(state.logits),
-    )
+    count = jnp.asarray(optax.safe_increment(state.count))
+    w = jax.nn.softmax(state.logits)
     gradient = w * (d - (w * d).sum()) + jnp.asarray(decay, d.dtype) * state.logits
     step, mu, nu = adam_step(gradient, state.mu, state.nu, count, *_LOGIT_ADAM)
     logits = state.logits - jnp.asarray(rate, d.dtype) * step
@@ -220,7 +218,7 @@ def scale_by_dto(
         if not any(flags):
             raise ValueError("shared must be true for some leaf, got none.")
         common = [x for x, flag in zip(rows, flags, strict=True) if flag]
-        state = _balance(common, check_min_weight(min_weight, count, dtype))
+        state = _balance(common, least_weight(min_weight, count, dtype))
 
         def combine(rows: Array, is_shared: bool, leaf: Array) -> Array:
             total = (state.weights[:, None] * rows if is_shared else rows).sum(0)
@@ -336,7 +334,7 @@ def dto_amortized(
         logit_decay: Their weight decay, which favours equal weights.
         normalize: Whether to divide the gradient by `sum(w / values)`, as FAMO does.
             Its length then depends on the losses' scales.
-        min_weight: The least weight. The softmax shares out the rest.
+        min_weight: The least weight. The softmax divides the rest.
 
     Returns:
         The optimizer. `optax.tree.get(state, "weights")` gives the weights.
@@ -397,7 +395,7 @@ def dto_amortized(
         )
         after = value_fn(optax.apply_updates(params, updates))
         after = floored(loss_values("value_fn's result", after, size, dtype))
-        least = check_min_weight(min_weight, size, dtype)
+        least = least_weight(min_weight, size, dtype)
         state = _learn_weights(
             state, jnp.log(before / after), logit_learning_rate, logit_decay, least
         )

@@ -57,14 +57,14 @@ def _gpo_loss(
     settings: dict[str, Array],
     method: str,
 ) -> tuple[Array, dict[str, Array]]:
-    frozen = lax.stop_gradient
+    sg = lax.stop_gradient
     guider, learner, behavior = jax.tree.map(
         lambda x: jnp.where(mask[..., None], x, 1), policies
     )
     real = mask if actions.ndim == mask.ndim else mask[..., None]
-    actions = frozen(jnp.where(real, actions, 0))
-    advantages = frozen(jnp.where(mask, advantages, 0))
-    mu, pi, old = (log_prob(x, actions) for x in (guider, learner, frozen(behavior)))
+    actions = sg(jnp.where(real, actions, 0))
+    advantages = sg(jnp.where(mask, advantages, 0))
+    mu, pi, old = (log_prob(x, actions) for x in (guider, learner, sg(behavior)))
 
     def ratio(log_ratio: Array) -> Array:
         return jnp.exp(jnp.minimum(log_ratio, _MAX_LOG_RATIO))
@@ -73,13 +73,13 @@ def _gpo_loss(
         return surrogate(r, bounded, advantages, settings["clip"], settings["clip"])
 
     r_mu, r_pi = ratio(mu - old), ratio(pi - old)
-    imitate, backtrack = kl(frozen(guider), learner), kl(guider, frozen(learner))
-    lead, delta = ratio(mu - frozen(pi)), settings["delta"]
-    outside = abs(lead - 1) > delta
+    imitate, backtrack = kl(sg(guider), learner), kl(guider, sg(learner))
+    mu_over_pi, delta = ratio(mu - sg(pi)), settings["delta"]
+    outside = abs(mu_over_pi - 1) > delta
     if method == "asymmetric":
         losses = ppo(r_pi, r_pi)
     elif method == "clip":
-        bounded = jnp.clip(lead, 1 - delta, 1 + delta) * frozen(r_pi)
+        bounded = jnp.clip(mu_over_pi, 1 - delta, 1 + delta) * sg(r_pi)
         losses = ppo(r_mu, bounded) + jnp.where(outside, backtrack, 0) + imitate
         losses += settings["alpha"] * ppo(r_pi, r_pi)
     else:
@@ -94,7 +94,7 @@ def _gpo_loss(
         "imitation_kl": masked_mean(imitate, mask),
         "outside_share": masked_mean(outside.astype(losses.dtype), mask),
     }
-    return masked_mean(losses, mask), frozen(aux)
+    return masked_mean(losses, mask), sg(aux)
 
 
 @jax.jit
@@ -199,8 +199,9 @@ def gpo_loss(
     named = {"guider": guider, "learner": learner, "behavior": behavior}
     policies, actions = _checked(named, actions)
     first = jax.tree.leaves(policies)[0]
-    advantages = checks.real_array("advantages", advantages)
-    checks.shape("advantages", advantages, *first.shape[:-1], because="like guider")
+    advantages = checks.shaped(
+        "advantages", advantages, *first.shape[:-1], because="like guider"
+    )
     settings = loss_settings(first.dtype, clip, delta, alpha, entropy_weight)
     if kl_weight is not None:
         settings["kl_weight"] = setting("kl_weight", kl_weight, first.dtype)

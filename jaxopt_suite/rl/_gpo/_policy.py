@@ -164,9 +164,8 @@ class GuidedPolicy(eqx.Module):
     def _input(self, state: ArrayLike | None, obs: ArrayLike) -> Array:
         flag = jnp.full(1, state is not None)
         state = jnp.zeros(self.state_size) if state is None else state
-        state, obs = checks.real_array("state", state), checks.real_array("obs", obs)
-        checks.shape("state", state, self.state_size)
-        checks.shape("obs", obs, self.obs_size)
+        state = checks.shaped("state", state, self.state_size)
+        obs = checks.shaped("obs", obs, self.obs_size)
         return jnp.concatenate([state, obs, flag], dtype=float_type(self))
 
     def _standardized(self, x: Array) -> Array:
@@ -336,12 +335,10 @@ def advance(
             names, rest, (actor.episode_return.dtype, bool, bool), strict=True
         )
     )
-    seen, episode_return = (
-        _observe(env, policy, keys[2], world, args),
-        actor.episode_return + reward,
-    )
+    seen = _observe(env, policy, keys[2], world, args)
+    episode_return = actor.episode_return + reward
     following = jax.tree.map(
-        lambda fresh, going: jnp.where(terminated | truncated, fresh, going),
+        lambda fresh, continued: jnp.where(terminated | truncated, fresh, continued),
         start(env, policy, keys[3], args),
         Actor(world, *seen, memory, episode_return),
     )

@@ -73,7 +73,7 @@ class Archive(eqx.Module):
 
     @property
     def coverage(self) -> Array:
-        """The share of the cells that hold an elite."""
+        """The fraction of the cells that hold an elite."""
         return self.occupied.mean(-1, dtype=self.scores.dtype)
 
     def qd_score(self, offset: ArrayLike = 0.0) -> Array:
@@ -82,8 +82,7 @@ class Archive(eqx.Module):
 
     def cell(self, descriptors: ArrayLike | Sequence[Any]) -> Array:
         """Returns the cells in which descriptors `(..., k)` fall."""
-        found = checks.real_array("descriptors", descriptors)
-        checks.shape("descriptors", found, ..., len(self.shape))
+        found = checks.shaped("descriptors", descriptors, ..., len(self.shape))
         sizes, (lower, upper) = np.array(self.shape, np.int32), self.bounds.T
         index = jnp.clip((found - lower) / (upper - lower) * sizes, 0, sizes - 1)
         strides = np.cumprod([1, *sizes[:0:-1]], dtype=np.int32)[::-1]
@@ -95,10 +94,10 @@ class Archive(eqx.Module):
         The first of equal scores stays. A candidate whose score or descriptor is not
         finite is left out.
         """
-        scores = checks.real_array("scores", scores)
-        checks.shape("scores", scores, "n")
-        descriptors = checks.real_array("descriptors", descriptors)
-        checks.shape("descriptors", descriptors, len(scores), len(self.shape))
+        scores = checks.shaped("scores", scores, "n")
+        descriptors = checks.shaped(
+            "descriptors", descriptors, len(scores), len(self.shape)
+        )
         x, like = (eqx.filter(tree, eqx.is_array) for tree in (x, self.x))
         batch = jax.tree.map(
             lambda a: jax.ShapeDtypeStruct((len(scores), *a.shape[1:]), a.dtype), like
@@ -123,8 +122,7 @@ def _kind(x: Array) -> int:
 
 def grid(bounds: Any, cells: Any, dtype: Any) -> tuple[Array, tuple[int, ...]]:
     """Accepts a grid's bounds and its numbers of cells."""
-    bounds = checks.real_array("bounds", bounds)
-    checks.shape("bounds", bounds, "descriptors", 2)
+    bounds = checks.shaped("bounds", bounds, "descriptors", 2)
     known = checks.concrete(bounds)
     if known is not None and not (
         np.isfinite(known).all() and (np.diff(known) > 0).all()

@@ -78,28 +78,28 @@ def update(emitter: Emitter, x: Array, merit: Array, c: Rates) -> Emitter:
         jnp.where(weights[:, None] > 0, x[parents] - emitter.mean, 0)
         / emitter.step_size
     )
-    shift = (weights[:, None] * steps).sum(0)
-    white = shift / emitter.factor if diagonal else solve_lower(emitter.factor, shift)
+    y = (weights[:, None] * steps).sum(0)
+    z = y / emitter.factor if diagonal else solve_lower(emitter.factor, y)
 
     cs, cc, age = c.step_path, c.covariance_path, emitter.age + 1
-    step_path = (1 - cs) * emitter.step_path + jnp.sqrt(cs * (2 - cs) * mu_eff) * white
+    step_path = (1 - cs) * emitter.step_path + jnp.sqrt(cs * (2 - cs) * mu_eff) * z
     power = (step_path**2).mean()
     h_sigma = power / (1 - (1 - cs) ** (2 * age.astype(x.dtype))) < 2 + 4 / (n + 1)
     path = (1 - cc) * emitter.covariance_path + h_sigma * jnp.sqrt(
         cc * (2 - cc) * mu_eff
-    ) * shift
+    ) * y
     rows = jnp.vstack(
         [jnp.sqrt(c.rank_mu * weights)[:, None] * steps, math.sqrt(c.rank_one) * path]
     )
-    kept = (
+    decay = (
         1 - c.rank_one - c.rank_mu + jnp.where(h_sigma, 0, c.rank_one * cc * (2 - cc))
     )
     spread = (rows**2).sum(0) if diagonal else matmul(rows.T, rows)
     growth = jnp.exp(jnp.minimum(1, cs / c.damping * (power - 1) / 2))
     return Emitter(
-        emitter.mean + emitter.step_size * shift,
+        emitter.mean + emitter.step_size * y,
         emitter.step_size * growth,
-        kept * emitter.covariance + spread,
+        decay * emitter.covariance + spread,
         emitter.factor,
         step_path,
         path,

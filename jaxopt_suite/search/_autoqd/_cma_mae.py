@@ -2,7 +2,7 @@
 
 import functools
 import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import KW_ONLY
 from typing import Any, ClassVar, NamedTuple
 
@@ -100,14 +100,11 @@ class CMAMAE(Searcher):
         self.bounds, self.cells = grid(bounds, cells, dtype)
         self.num_emitters = checks.count("num_emitters", num_emitters, 1)
         self.emitter_size = checks.count("emitter_size", emitter_size, 2)
-        steps = checks.real_array("step_size", step_size)
+        steps = checks.positive_array("step_size", step_size)
         if steps.ndim:
             checks.shape(
                 "step_size", steps, self.num_emitters, because="or be a scalar"
             )
-        known = checks.concrete(steps)
-        if known is not None and not 0 < known.min() <= known.max() < np.inf:
-            raise ValueError(f"step_size must be positive and finite, got {known}.")
         self.step_size = jnp.asarray(steps, dtype)
         self._set(dtype, learning_rate=learning_rate, min_score=min_score)
         checks.choice("covariance", covariance, ("auto", "full", "diagonal"))
@@ -123,13 +120,31 @@ class CMAMAE(Searcher):
         """How many candidates `ask` gives, and `tell` takes."""
         return self.num_emitters * self.emitter_size
 
+    @eqx.filter_jit
     def init(self, *, key: Array) -> CMAMAEState:
         """Returns the state before any evaluation."""
-        return _init(self, checks.key(key))
+        start, _ = flatten("x0", self.x0)
+        archive = Archive.empty(start, bounds=self.bounds, cells=self.cells)
+        emitters = _fresh(self, jnp.tile(start, (self.num_emitters, 1)))
+        return CMAMAEState(
+            Tally.start(checks.key(key)),
+            emitters,
+            archive,
+            archive.scores,
+            jnp.full((), jnp.inf, start.dtype)
+            if self.min_score is None
+            else self.min_score,
+            jnp.zeros((), jnp.int32),
+        )
 
+    @eqx.filter_jit
     def ask(self, state: CMAMAEState) -> Any:
         """Returns candidates like `x0`, with a leading axis of `batch_size`."""
-        return _ask(self, self._checked(state))
+        mean = self._checked(state).emitters.mean
+        shape = self.num_emitters, self.emitter_size, mean.shape[1]
+        normal = jax.random.normal(state.tally.keys().ask, shape, mean.dtype)
+        rows = jax.vmap(cma.sample)(state.emitters, normal).reshape(self.batch_size, -1)
+        return as_trees(self, rows)
 
     def tell(
         self, state: CMAMAEState, x: Any, scores: Any, descriptors: Any
@@ -137,13 +152,15 @@ class CMAMAE(Searcher):
         """Takes the batch in the order asked, its scores and descriptors `(n, k)`."""
         self._checked(state)
         x, scores = told(self, x, scores)
-        descriptors = checks.real_array("descriptors", descriptors)
-        checks.shape("descriptors", descriptors, self.batch_size, len(self.cells))
+        descriptors = checks.shaped(
+            "descriptors", descriptors, self.batch_size, len(self.cells)
+        )
         return _tell(self, state, x, scores, jnp.asarray(descriptors, scores.dtype))
 
+    @eqx.filter_jit
     def result(self, state: CMAMAEState) -> SearchSolution:
         """Returns the best elite, and all of them as `archive`."""
-        return result(self, self._checked(state), state.archive)
+        return solution(self, state, *elites(self, self._checked(state).archive))
 
 
 def _joined(name: str, tree: Any) -> Any:
@@ -163,13 +180,9 @@ def _joined(name: str, tree: Any) -> Any:
     )
 
 
-def _flat(mae: CMAMAE) -> tuple[Array, Callable[[Array], Any]]:
-    return flatten("x0", mae.x0)
-
-
 def as_trees(mae: CMAMAE, rows: Array) -> Any:
     """Turns rows into a batch of candidates like `x0`."""
-    _, unflatten = _flat(mae)
+    _, unflatten = flatten("x0", mae.x0)
     return eqx.combine(jax.vmap(unflatten)(rows), mae._rest)
 
 
@@ -189,44 +202,17 @@ def told(mae: CMAMAE, x: Any, scores: Any) -> tuple[Any, Array]:
     return x, told_scores(scores, mae.batch_size, dtype)
 
 
-@eqx.filter_jit
-def result(searcher: Any, state: Any, archive: Archive) -> SearchSolution:
-    """Returns the best elite and the archive, shaped like `x0`, also for AutoQD."""
-    mae = searcher if isinstance(searcher, CMAMAE) else searcher._inner
-    (start, unflatten), best = _flat(mae), jnp.argmax(archive.scores)
+def elites(mae: CMAMAE, archive: Archive) -> tuple[Any, Array, Archive]:
+    """Returns the best elite, its score, and the archive with elites like `x0`."""
+    (start, unflatten), best = flatten("x0", mae.x0), jnp.argmax(archive.scores)
     x = unflatten(jnp.where(archive.occupied[best], archive.x[best], start))
     shaped = eqx.tree_at(lambda a: a.x, archive, as_trees(mae, archive.x))
-    x = eqx.combine(x, mae._rest)
-    return solution(searcher, state, x, archive.scores[best], shaped)
+    return eqx.combine(x, mae._rest), archive.scores[best], shaped
 
 
 def _fresh(mae: CMAMAE, means: Array) -> cma.Emitter:
     steps = jnp.broadcast_to(mae.step_size, mae.num_emitters)
     return jax.vmap(functools.partial(cma.fresh, diagonal=mae._diagonal))(means, steps)
-
-
-@eqx.filter_jit
-def _init(mae: CMAMAE, key: Array) -> CMAMAEState:
-    start, _ = _flat(mae)
-    archive = Archive.empty(start, bounds=mae.bounds, cells=mae.cells)
-    emitters = _fresh(mae, jnp.tile(start, (mae.num_emitters, 1)))
-    return CMAMAEState(
-        Tally.start(key),
-        emitters,
-        archive,
-        archive.scores,
-        jnp.full((), jnp.inf, start.dtype) if mae.min_score is None else mae.min_score,
-        jnp.zeros((), jnp.int32),
-    )
-
-
-@eqx.filter_jit
-def _ask(mae: CMAMAE, state: CMAMAEState) -> Any:
-    mean = state.emitters.mean
-    shape = mae.num_emitters, mae.emitter_size, mean.shape[1]
-    normal = jax.random.normal(state.tally.keys().ask, shape, mean.dtype)
-    rows = jax.vmap(cma.sample)(state.emitters, normal).reshape(mae.batch_size, -1)
-    return as_trees(mae, rows)
 
 
 def insert(
@@ -264,7 +250,7 @@ def restart(mae: CMAMAE, state: CMAMAEState, which: Array) -> CMAMAEState:
         rank = jnp.cumsum(state.archive.occupied)
         u = jax.random.uniform(state.tally.keys().tell, which.shape)
         cells = jnp.argmax(rank > jnp.floor(u * rank[-1])[:, None], 1)
-        start, _ = _flat(mae)
+        start, _ = flatten("x0", mae.x0)
         means = jnp.where(rank[-1] > 0, state.archive.x[cells], start)
         choose = jax.vmap(jnp.where)
         return jax.tree.map(

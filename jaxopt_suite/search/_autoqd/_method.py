@@ -9,8 +9,8 @@ With D random Fourier features of a step s, a policy's embedding and descriptor 
     psi = sum_t discount^t phi(s_t) / sum_t discount^t,
     descriptor = A psi + c.
 
-`embed` gives psi. `calibrated_pca` fits A and c: the leading axes of the elites' psi,
-weighted by their scores. `_tell` is one round, and `_cma_mae` fills the grid.
+`_tell` is one round. In it `embed` gives psi, `calibrated_pca` fits A and c as the
+leading axes of the elites' psi, weighted by score, and `_cma_mae` fills the grid.
 """
 
 import math
@@ -33,6 +33,7 @@ from jaxopt_suite.search._searcher import (
     SearchSolution,
     Tally,
     no_derivative,
+    solution,
 )
 from jaxopt_suite.search._statistics import (
     live_entry,
@@ -65,6 +66,41 @@ class Projection(NamedTuple):
         return matmul(embeddings, self.matrix) + self.offset
 
 
+class AutoQDState(NamedTuple):
+    """`embeddings` has a row for each cell of the inner search's archive."""
+
+    inner: mae.CMAMAEState
+    embeddings: Array
+    features: Features
+    projection: Projection
+
+    @property
+    def tally(self) -> Tally:
+        return self.inner.tally
+
+
+@eqx.filter_jit
+def _tell(
+    qd: "AutoQD", state: AutoQDState, x: Any, scores: Array, steps: Array, mask: Array
+) -> AutoQDState:
+    """Embeds a batch, adds it to the grid, and updates the emitters."""
+    rows, scores, steps = no_derivative((mae.as_rows(x), scores, steps))
+    valid = (jnp.isfinite(steps).all(3) | ~mask).all((1, 2)) & jnp.isfinite(scores)
+    started = state.inner.archive.occupied.any()
+    # The scales are frozen once there is an elite: stored embeddings would go stale.
+    features = cond(
+        started,
+        lambda: state.features,
+        lambda: fitted_to(state.features, steps, mask & valid[:, None, None]),
+    )
+    embeddings = embed(features, steps, mask, qd.discount)
+    scores = jnp.where(valid & jnp.isfinite(embeddings).all(1), scores, jnp.nan)
+    due = ~started | (state.tally.steps + 1 == np.array(qd.refit_at, np.int32)).any()
+    batch = qd, state._replace(features=features), rows, scores, embeddings
+    state, gains = cond(due, lambda: _refit(*batch), lambda: _insert(*batch))
+    return state._replace(inner=mae.adapt(qd._inner, state.inner, rows, gains, due))
+
+
 def embed(features: Features, steps: Array, mask: Array, discount: Array) -> Array:
     """Returns the discounted mean feature of each policy's `(rollouts, T, dim)` steps.
 
@@ -95,6 +131,39 @@ def calibrated_pca(embeddings: Array, weights: Array, k: int) -> Projection:
     # Embeddings are about 1 long, so a smaller spread than this is rounding.
     half = jnp.where(high - low > 100 * jnp.finfo(rows.dtype).eps, (high - low) / 2, 1)
     return Projection(axes / half, -(matmul(center, axes) + (low + high) / 2) / half)
+
+
+def _insert(
+    qd: "AutoQD", state: AutoQDState, x: Array, scores: Array, embeddings: Array
+) -> tuple[AutoQDState, Array]:
+    descriptors = state.projection(embeddings)
+    inner, gains = mae.insert(qd._inner, state.inner, x, scores, descriptors)
+    live = jnp.where(gains > -jnp.inf, scores, jnp.nan)
+    of_embeddings = eqx.tree_at(lambda a: a.x, state.inner.archive, state.embeddings)
+    stored = of_embeddings.add(embeddings, live, descriptors).x
+    return state._replace(inner=inner, embeddings=stored), gains
+
+
+def _refit(
+    qd: "AutoQD", state: AutoQDState, x: Array, scores: Array, embeddings: Array
+) -> tuple[AutoQDState, Array]:
+    """Fits the descriptors to the elites and the batch, and fills a new grid."""
+    archive, count = state.inner.archive, len(scores)
+    x, scores, embeddings = jax.tree.map(
+        lambda *parts: jnp.concatenate(parts),
+        (x, scores, embeddings),
+        (archive.x, archive.scores, state.embeddings),
+    )
+    weights = score_weights(scores, jnp.isfinite(scores))
+    projection = calibrated_pca(embeddings, weights, len(archive.shape))
+    empty = jnp.full_like(archive.scores, -jnp.inf)
+    inner = state.inner._replace(
+        archive=eqx.tree_at(lambda a: a.scores, archive, empty), thresholds=empty
+    )
+    state, gains = _insert(
+        qd, state._replace(inner=inner, projection=projection), x, scores, embeddings
+    )
+    return state, gains[:count]
 
 
 def random_features(key: Array, dim: int, count: int, bandwidth: Array) -> Features:
@@ -132,13 +201,13 @@ def _center_and_scale(values: Array, live: Array) -> tuple[Array, Array]:
     margin = jnp.where(high > low, _SPIKE * (high - low), jnp.inf)
     live &= ~((values < low - margin) | (values > high + margin))
     count = jnp.maximum(live.sum(), 1).astype(values.dtype)
-    scale = standardized(values.ravel(), live.ravel())[1]
+    _, scale = standardized(values.ravel(), live.ravel())
     return jnp.where(live, values / count, 0).sum(), scale
 
 
 def score_weights(scores: Array, live: Array) -> Array:
     """Maps the live scores onto 0 to 1, but to no less than one over their number."""
-    z = standardized_scores(scores, live)[0]
+    z, _ = standardized_scores(scores, live)
     width = z.max() - z.min()
     fractions = (z - z.min()) / jnp.where(width > 0, width, 1)
     return live * jnp.maximum(fractions, 1 / jnp.maximum(live.sum(), 1).astype(z.dtype))
@@ -150,19 +219,6 @@ def vendi_score(embeddings: Array, live: Array) -> Array:
     count = jnp.maximum(live.sum(), 1).astype(rows.dtype)
     fractions, _ = eigh(matmul(rows.T, rows) / count)
     return live.any() * jnp.exp(jax.scipy.special.entr(jnp.maximum(fractions, 0)).sum())
-
-
-class AutoQDState(NamedTuple):
-    """`embeddings` has a row for each cell of the inner search's archive."""
-
-    inner: mae.CMAMAEState
-    embeddings: Array
-    features: Features
-    projection: Projection
-
-    @property
-    def tally(self) -> Tally:
-        return self.inner.tally
 
 
 class AutoQD(Searcher):
@@ -260,13 +316,26 @@ class AutoQD(Searcher):
         """How many candidates `ask` gives, and `tell` takes."""
         return self._inner.batch_size
 
+    @eqx.filter_jit
     def init(self, *, key: Array) -> AutoQDState:
         """Returns the state before any evaluation."""
-        return _init(self, checks.key(key))
+        key, draws = jax.random.split(checks.key(key))
+        inner, size = self._inner.init(key=key), self.num_features
+        cells, k = inner.archive.descriptors.shape
+        embeddings, *projection = (
+            jnp.zeros(x, self.spread.dtype) for x in ((cells, size), (size, k), k)
+        )
+        features = random_features(draws, self.step_dim, size, self.bandwidth)
+        return AutoQDState(inner, embeddings, features, Projection(*projection))
 
+    @eqx.filter_jit
     def ask(self, state: AutoQDState) -> Any:
         """Returns candidates like `x0`, with a leading axis of `batch_size`."""
-        return _ask(self, self._checked(state))
+        inner = self._checked(state).inner
+        started = inner.archive.occupied.any()
+        sizes = jnp.where(started, inner.emitters.step_size, self.spread)
+        emitters = inner.emitters._replace(step_size=sizes)
+        return self._inner.ask(inner._replace(emitters=emitters))
 
     def tell(
         self,
@@ -287,9 +356,11 @@ class AutoQD(Searcher):
             self, self._checked(state), *mae.told(self._inner, x, scores), steps, mask
         )
 
+    @eqx.filter_jit
     def result(self, state: AutoQDState) -> SearchSolution:
         """Returns the best elite, and all of them as `archive`."""
-        return mae.result(self, self._checked(state), state.inner.archive)
+        archive = self._checked(state).inner.archive
+        return solution(self, state, *mae.elites(self._inner, archive))
 
     def describe(
         self, state: AutoQDState, trajectories: Any, mask: Any = None
@@ -313,83 +384,9 @@ class AutoQD(Searcher):
         if not steps.size:
             raise ValueError(f"trajectories must hold a step, got shape {steps.shape}.")
         mask = np.ones(steps.shape[:-1], bool) if mask is None else mask
-        mask = checks.real_array("mask", mask)
-        checks.shape("mask", mask, *steps.shape[:-1], because="to match trajectories")
+        mask = checks.shaped(
+            "mask", mask, *steps.shape[:-1], because="to match trajectories"
+        )
         shape = len(steps), -1, steps.shape[-2]
         steps = jnp.asarray(steps.reshape(*shape, self.step_dim), self.spread.dtype)
         return steps, jnp.asarray(mask.reshape(shape) != 0)
-
-
-@eqx.filter_jit
-def _init(qd: AutoQD, key: Array) -> AutoQDState:
-    key, draws = jax.random.split(key)
-    inner, size = qd._inner.init(key=key), qd.num_features
-    cells, k = inner.archive.descriptors.shape
-    embeddings, *projection = (
-        jnp.zeros(x, qd.spread.dtype) for x in ((cells, size), (size, k), k)
-    )
-    features = random_features(draws, qd.step_dim, size, qd.bandwidth)
-    return AutoQDState(inner, embeddings, features, Projection(*projection))
-
-
-@eqx.filter_jit
-def _ask(qd: AutoQD, state: AutoQDState) -> Any:
-    emitters, started = state.inner.emitters, state.inner.archive.occupied.any()
-    sizes = jnp.where(started, emitters.step_size, qd.spread)
-    return qd._inner.ask(
-        state.inner._replace(emitters=emitters._replace(step_size=sizes))
-    )
-
-
-def _insert(
-    qd: AutoQD, state: AutoQDState, x: Array, scores: Array, embeddings: Array
-) -> tuple[AutoQDState, Array]:
-    descriptors = state.projection(embeddings)
-    inner, gains = mae.insert(qd._inner, state.inner, x, scores, descriptors)
-    live = jnp.where(gains > -jnp.inf, scores, jnp.nan)
-    of_embeddings = eqx.tree_at(lambda a: a.x, state.inner.archive, state.embeddings)
-    stored = of_embeddings.add(embeddings, live, descriptors).x
-    return state._replace(inner=inner, embeddings=stored), gains
-
-
-def _refit(
-    qd: AutoQD, state: AutoQDState, x: Array, scores: Array, embeddings: Array
-) -> tuple[AutoQDState, Array]:
-    """Fits the descriptors to the elites and the batch, and fills a new grid."""
-    archive, count = state.inner.archive, len(scores)
-    x, scores, embeddings = jax.tree.map(
-        lambda *parts: jnp.concatenate(parts),
-        (x, scores, embeddings),
-        (archive.x, archive.scores, state.embeddings),
-    )
-    weights = score_weights(scores, jnp.isfinite(scores))
-    projection = calibrated_pca(embeddings, weights, len(archive.shape))
-    empty = jnp.full_like(archive.scores, -jnp.inf)
-    inner = state.inner._replace(
-        archive=eqx.tree_at(lambda a: a.scores, archive, empty), thresholds=empty
-    )
-    state, gains = _insert(
-        qd, state._replace(inner=inner, projection=projection), x, scores, embeddings
-    )
-    return state, gains[:count]
-
-
-@eqx.filter_jit
-def _tell(
-    qd: AutoQD, state: AutoQDState, x: Any, scores: Array, steps: Array, mask: Array
-) -> AutoQDState:
-    rows, scores, steps = no_derivative((mae.as_rows(x), scores, steps))
-    valid = (jnp.isfinite(steps).all(3) | ~mask).all((1, 2)) & jnp.isfinite(scores)
-    started = state.inner.archive.occupied.any()
-    # The scales are frozen once there is an elite: stored embeddings would go stale.
-    features = cond(
-        started,
-        lambda: state.features,
-        lambda: fitted_to(state.features, steps, mask & valid[:, None, None]),
-    )
-    embeddings = embed(features, steps, mask, qd.discount)
-    scores = jnp.where(valid & jnp.isfinite(embeddings).all(1), scores, jnp.nan)
-    due = ~started | (state.tally.steps + 1 == np.array(qd.refit_at, np.int32)).any()
-    batch = qd, state._replace(features=features), rows, scores, embeddings
-    state, gains = cond(due, lambda: _refit(*batch), lambda: _insert(*batch))
-    return state._replace(inner=mae.adapt(qd._inner, state.inner, rows, gains, due))

@@ -159,7 +159,7 @@ def balance(log_q: Array, log_sampler: Array, used: Array) -> Array:
 
 
 def preference(gaps: Array, signs: Array, flip: Array | float) -> Array:
-    """The mean loss of pairs, unbiased if a share `flip` of them is mislabelled.
+    """The mean loss of pairs, unbiased if a fraction `flip` of them is mislabelled.
 
     `gaps` is beta times the difference in log(q / prior). A sign of 0 skips its pair.
     """
@@ -196,7 +196,7 @@ class GenBO(Searcher):
         quantiles: The threshold's quantile after the first batch and at the budget's
             end.
         beta: The preference losses' inverse temperature.
-        flip_probability: The robust loss's share of mislabelled pairs, below 0.5.
+        flip_probability: The robust loss's fraction of mislabelled pairs, below 0.5.
         regularization: Over the number of data, it multiplies the squared distance from
             the first weights. By default 1 for the KL losses, and 0.1 for the others.
         fit_steps: The optimizer's steps in each `tell`.
@@ -258,7 +258,7 @@ class GenBO(Searcher):
             "max_evaluations", max_evaluations, batch_size
         )
         self.fit_steps = checks.count("fit_steps", fit_steps)
-        checks.shape("quantiles", checks.real_array("quantiles", quantiles), 2)
+        checks.shaped("quantiles", quantiles, 2)
         for level in quantiles:
             checks.in_range("quantiles", level, 0, 1, "()")
         self.quantiles = jnp.asarray(quantiles, dtype)
@@ -276,13 +276,29 @@ class GenBO(Searcher):
         inside = (self.quantiles > 0) & (self.quantiles < 1)
         return settings.invalid(self) | ~inside.all()
 
+    @eqx.filter_jit
     def init(self, *, key: Array) -> GenBOState:
         """Returns the state before any evaluation. `tell` it the data that you have."""
-        return _init(self, checks.key(key))
+        rows = self.max_evaluations
+        dtype = self.beta.dtype
+        like = one_sample(self.proposal)
+        return GenBOState(
+            Tally.start(checks.key(key)),
+            weights_of(self.proposal),
+            jnp.zeros((rows, *like.shape), like.dtype),
+            jnp.full(rows, -jnp.inf, dtype),
+            jnp.zeros(rows, dtype),
+            jnp.zeros(rows, bool),
+            first_batch_size=jnp.zeros((), jnp.int32),
+            num_distinct=jnp.zeros((), jnp.int32),
+        )
 
+    @eqx.filter_jit
     def ask(self, state: GenBOState) -> Array:
         """Returns `batch_size` samples of the current proposal."""
-        return _ask(self, self._checked(state))
+        proposal = self.distribution(state)
+        keys = jax.random.split(state.tally.keys().ask, self.batch_size)
+        return jax.vmap(lambda key: proposal.sample(key))(keys)
 
     def tell(self, state: GenBOState, x: Any, scores: Any) -> GenBOState:
         """Records any candidates and their scores, and trains the proposal.
@@ -307,42 +323,15 @@ class GenBO(Searcher):
             )
         return state
 
+    @eqx.filter_jit
     def result(self, state: GenBOState) -> SearchSolution:
         """Returns the candidate with the best single score."""
-        return _result(self, self._checked(state))
+        best = jnp.argmax(self._checked(state).scores)
+        return solution(self, state, state.x[best], state.scores[best])
 
     def distribution(self, state: GenBOState) -> Any:
         """Returns the proposal as it has been trained so far."""
         return eqx.combine(self._checked(state).weights, self.proposal)
-
-
-@eqx.filter_jit
-def _init(genbo: GenBO, key: Array) -> GenBOState:
-    rows = genbo.max_evaluations
-    dtype = genbo.beta.dtype
-    like = one_sample(genbo.proposal)
-    return GenBOState(
-        Tally.start(key),
-        weights_of(genbo.proposal),
-        jnp.zeros((rows, *like.shape), like.dtype),
-        jnp.full(rows, -jnp.inf, dtype),
-        jnp.zeros(rows, dtype),
-        jnp.zeros(rows, bool),
-        first_batch_size=jnp.zeros((), jnp.int32),
-        num_distinct=jnp.zeros((), jnp.int32),
-    )
-
-
-@eqx.filter_jit
-def _ask(genbo: GenBO, state: GenBOState) -> Array:
-    keys = jax.random.split(state.tally.keys().ask, genbo.batch_size)
-    return jax.vmap(lambda key: genbo.distribution(state).sample(key))(keys)
-
-
-@eqx.filter_jit
-def _result(genbo: GenBO, state: GenBOState) -> SearchSolution:
-    best = jnp.argmax(state.scores)
-    return solution(genbo, state, state.x[best], state.scores[best])
 
 
 def _distinct(x: Array) -> Array:
@@ -366,13 +355,12 @@ def _tell(
     slots = jnp.where(possible, rows[jnp.cumsum(possible) - 1], len(state.used))
     # The best so far stays even when one batch fills the whole table.
     best = jnp.argmax(state.scores)
-    beaten = jnp.where(finite, scores, -jnp.inf) >= state.scores[best]
+    scores = jnp.where(finite, scores, -jnp.inf)
+    beaten = scores >= state.scores[best]
     slots = jnp.where((slots == best) & ~beaten, len(state.used), slots)
     state = state._replace(
         x=state.x.at[slots].set(x, mode="drop"),
-        scores=state.scores.at[slots].set(
-            jnp.where(finite, scores, -jnp.inf), mode="drop"
-        ),
+        scores=state.scores.at[slots].set(scores, mode="drop"),
         log_sampler=state.log_sampler.at[slots].set(log_sampler, mode="drop"),
         used=state.used.at[slots].set(True, mode="drop"),
         first_batch_size=jnp.where(

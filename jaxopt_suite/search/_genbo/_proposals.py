@@ -46,11 +46,9 @@ class MeanFieldCategorical(eqx.Module):
     def __init__(
         self, length: int, vocabulary_size: int, *, dtype: DTypeLike | None = None
     ) -> None:
-        shape = (
-            checks.count("length", length, 1),
-            checks.count("vocabulary_size", vocabulary_size, 1),
-        )
-        self.logits = jnp.zeros(shape, chosen_dtype(dtype))
+        length = checks.count("length", length, 1)
+        symbols = checks.count("vocabulary_size", vocabulary_size, 1)
+        self.logits = jnp.zeros((length, symbols), chosen_dtype(dtype))
 
     def sample(self, key: Array) -> Array:
         """Draws one sequence."""
@@ -145,17 +143,13 @@ class GaussianMixture(eqx.Module):
     def __init__(
         self, center: Any, scale: Any = 1.0, *, key: Array, num_components: int = 4
     ) -> None:
-        center = checks.real_array("center", center)
-        scale = checks.real_array("scale", scale)
-        checks.shape("center", center, "dim")
+        center = checks.shaped("center", center, "dim")
+        scale = checks.positive_array("scale", scale)
         known = checks.concrete(center)
         if known is not None and not np.isfinite(known).all():
             raise ValueError(f"center must be finite, got {known}.")
         if scale.ndim:
             checks.shape("scale", scale, len(center), because="or be a scalar")
-        known = checks.concrete(scale)
-        if known is not None and not 0 < known.min() <= known.max() < np.inf:
-            raise ValueError(f"scale must be positive and finite, got {known}.")
         dtype = checks.float_dtype(center, scale)
         frame = jnp.stack(
             jnp.broadcast_arrays(*(jnp.asarray(x, dtype) for x in (center, scale)))
@@ -178,8 +172,7 @@ class GaussianMixture(eqx.Module):
     def log_prob(self, x: ArrayLike) -> Array:
         """Returns one vector's log-density."""
         center, scale = lax.bitcast_convert_type(self._frame, self.means.dtype)
-        x = checks.real_array("x", x)
-        checks.shape("x", x, len(center))
+        x = checks.shaped("x", x, len(center))
         z = ((x - center) / scale - self.means) * jnp.exp(-self.log_scales)
         each = jax.nn.log_softmax(self.logits) - (z**2 / 2 + self.log_scales).sum(1)
         return jax.nn.logsumexp(each) - jnp.log(math.sqrt(2 * math.pi) * scale).sum()

@@ -126,13 +126,17 @@ def _breed(
     parent, partner, first, second, coin = u[:, :5].T
     only_one = (sprig.method == "beam") | (coin < 0.5)
     additions = draw(addable, first), jnp.where(only_one, -1, draw(addable, second))
+    alternatives = sprig.alternatives
+    if alternatives is not None:
+        spare_rows = (0, sprig.num_spare_components), (0, 0)
+        alternatives = jnp.pad(alternatives, spare_rows, constant_values=-1)
     children, _ = edits.edit_all(
         ranked[edits.below(parents, parent)],
         ranked[edits.below(partners, partner)],
         jnp.stack(additions, 1),
         u[:, 5:],
         sprig._probs,
-        _padded(sprig.alternatives, sprig.num_spare_components),
+        alternatives,
         sprig.merges,
     )
     return children
@@ -286,13 +290,52 @@ class Sprig(Searcher):
     def _size(self) -> int:
         return self.num_components + self.num_spare_components
 
+    @eqx.filter_jit
     def init(self, *, key: Array) -> SprigState:
         """Returns the state before any evaluation."""
-        return _init(self, checks.key(key))
+        key, draws = jax.random.split(checks.key(key))
+        rows, width, dtype = self.max_evaluations, self.max_length, self._probs.dtype
+        population = self._random(
+            jax.random.uniform(draws, (self.population_size, width + 1))
+        )
+        if self.method == "beam":
+            population = population.at[:, 1:].set(-1)
+            model = jnp.zeros((2, self._size), dtype)
+        elif self.surrogate is None:
+            model = jnp.zeros(self._size + 2, dtype)
+        else:
+            model = eqx.filter(self.surrogate, eqx.is_inexact_array)
+        record = Record(
+            jnp.full((rows, width), -1, jnp.int32),
+            *(jnp.zeros(rows, kind) for kind in (dtype, jnp.int32, jnp.int32)),
+        )
+        available = jnp.arange(self._size) < self.num_components
+        return SprigState(Tally.start(key), record, population, available, model)
 
+    @eqx.filter_jit
     def ask(self, state: SprigState) -> Array:
         """Returns the prompts to score next, `(batch_size, max_length)`."""
-        return _ask(self, self._checked(state))
+        size, tally = self.batch_size, self._checked(state).tally
+        u = jax.random.uniform(
+            tally.keys().ask, (self.population_size, self.max_length + 2)
+        )
+        # With nothing but failures to learn from, the search stays random.
+        all_failed = (tally.steps > 0) & (tally.failures == tally.evaluations)
+        early = (tally.evaluations < self.num_random) | all_failed
+        pool = jnp.where(early, self._random(u[:, 1:]), state.population)
+        pool = pool.at[0].set(jnp.where(tally.steps == 0, -1, pool[0]))
+        seen = _repeats(pool) | state.record.rows_of(pool).any(-1)
+        order = jnp.arange(len(pool))
+        if self.method == "genetic":  # its population is sorted, the best first
+            leads = jnp.cumsum(~seen) <= (size + 1) // 2
+            order = jnp.where(leads, -1, u[:, 0])
+        batch = pool[jnp.argsort(order + 2 * len(pool) * seen)[:size]]
+        if self.noisy:
+            merit, rows = lax.top_k(self._merit(state), size)
+            left = self.max_evaluations - tally.evaluations
+            final = (left > 0) & (left < 2 * size) & jnp.isfinite(merit)
+            batch = jnp.where(final[:, None], state.record.x[rows], batch)
+        return batch
 
     def tell(self, state: SprigState, x: Any, scores: Any) -> SprigState:
         """Records any prompts `(n, max_length)` and their scores, and breeds anew."""
@@ -300,9 +343,12 @@ class Sprig(Searcher):
         x = _table("x", x, self._size, "n", self.max_length)
         return _tell(self, state, x, told_scores(scores, len(x), self._probs.dtype))
 
+    @eqx.filter_jit
     def result(self, state: SprigState) -> SearchSolution:
         """Returns the best prompt, and the mean of its scores."""
-        return _result(self, self._checked(state))
+        record, best = self._checked(state).record, jnp.argmax(self._merit(state))
+        value = jnp.where(record.counts[best] > 0, record.scores[best], -jnp.inf)
+        return solution(self, state, record.x[best], value)
 
     def _predict(self, model: Any, genomes: Array) -> Array:
         if self.surrogate is None:
@@ -310,7 +356,7 @@ class Sprig(Searcher):
         return model_scores(eqx.combine(model, self.surrogate), genomes)
 
     def _merit(self, state: SprigState) -> Array:
-        """Ranks the record. A noisy mean is pulled towards what was expected."""
+        """Ranks the record. A noisy mean is shrunk towards its prediction."""
         record = state.record
         merit, live = record.scores, record.counts > 0
         if self.noisy:
@@ -330,53 +376,6 @@ class Sprig(Searcher):
 def _repeats(genomes: Array) -> Array:
     """Marks each genome that an earlier one equals."""
     return jnp.tril(edits.matches(genomes, genomes), -1).any(-1)
-
-
-@eqx.filter_jit
-def _init(sprig: Sprig, key: Array) -> SprigState:
-    key, draws = jax.random.split(key)
-    rows, width, dtype = sprig.max_evaluations, sprig.max_length, sprig._probs.dtype
-    population = sprig._random(
-        jax.random.uniform(draws, (sprig.population_size, width + 1))
-    )
-    if sprig.method == "beam":
-        population = population.at[:, 1:].set(-1)
-        model = jnp.zeros((2, sprig._size), dtype)
-    elif sprig.surrogate is None:
-        model = jnp.zeros(sprig._size + 2, dtype)
-    else:
-        model = eqx.filter(sprig.surrogate, eqx.is_inexact_array)
-    record = Record(
-        jnp.full((rows, width), -1, jnp.int32),
-        *(jnp.zeros(rows, kind) for kind in (dtype, jnp.int32, jnp.int32)),
-    )
-    available = jnp.arange(sprig._size) < sprig.num_components
-    return SprigState(Tally.start(key), record, population, available, model)
-
-
-@eqx.filter_jit
-def _ask(sprig: Sprig, state: SprigState) -> Array:
-    size, tally = sprig.batch_size, state.tally
-    u = jax.random.uniform(
-        tally.keys().ask, (sprig.population_size, sprig.max_length + 2)
-    )
-    # With nothing but failures to learn from, the search stays random.
-    lost = (tally.steps > 0) & (tally.failures == tally.evaluations)
-    early = (tally.evaluations < sprig.num_random) | lost
-    pool = jnp.where(early, sprig._random(u[:, 1:]), state.population)
-    pool = pool.at[0].set(jnp.where(tally.steps == 0, -1, pool[0]))
-    seen = _repeats(pool) | state.record.rows_of(pool).any(-1)
-    order = jnp.arange(len(pool))
-    if sprig.method == "genetic":  # its population is sorted, the best first
-        leads = jnp.cumsum(~seen) <= (size + 1) // 2
-        order = jnp.where(leads, -1, u[:, 0])
-    batch = pool[jnp.argsort(order + 2 * len(pool) * seen)[:size]]
-    if sprig.noisy:
-        merit, rows = lax.top_k(sprig._merit(state), size)
-        left = sprig.max_evaluations - tally.evaluations
-        final = (left > 0) & (left < 2 * size) & jnp.isfinite(merit)
-        batch = jnp.where(final[:, None], state.record.x[rows], batch)
-    return batch
 
 
 @eqx.filter_jit
@@ -405,16 +404,3 @@ def _ranked(sprig: Sprig, model: Any, record: Record, genomes: Array) -> Array:
     return genomes[
         jnp.argsort(jnp.where(last, jnp.inf, -sprig._predict(model, genomes)))
     ]
-
-
-def _padded(table: Array | None, rows: int) -> Array | None:
-    if table is None:
-        return None
-    return jnp.pad(table, ((0, rows), (0, 0)), constant_values=-1)
-
-
-@eqx.filter_jit
-def _result(sprig: Sprig, state: SprigState) -> SearchSolution:
-    record, best = state.record, jnp.argmax(sprig._merit(state))
-    value = jnp.where(record.counts[best] > 0, record.scores[best], -jnp.inf)
-    return solution(sprig, state, record.x[best], value)

@@ -51,11 +51,28 @@ def _texts(name: str, value: Any) -> list[str]:
 
 
 class _Pool:
-    """The components' texts by number. It grows as new ones are named."""
+    """The components' texts by number, and `Sprig`'s tables of them. It can grow."""
 
-    def __init__(self) -> None:
+    def __init__(self, components: Any, paraphrases: Any, merges: Any) -> None:
         self.texts: list[str] = []
         self._numbers: dict[str, int] = {}
+        components = prompt_components() if components is None else components
+        for text in _texts("components", components):
+            self.number(text)
+        if not self.texts:
+            raise ValueError("components must hold a sentence or more, got none.")
+        if paraphrases is None:
+            paraphrases = own_paraphrases(self.texts)
+        similar = self._rows("paraphrases", paraphrases)
+        merged = self._rows("merges", {} if merges is None else merges)
+        if few := [self.texts[i] for i, parts in merged.items() if len(parts) < 2]:
+            raise ValueError(
+                f"merges must list two parts or more, got fewer for {few}."
+            )
+        self.alternatives = _padded(
+            [similar.get(i, []) for i in range(len(self.texts))]
+        )
+        self.merges = _padded([[i, *parts] for i, parts in merged.items()])
 
     def number(self, text: str) -> int:
         if text not in self._numbers:
@@ -63,7 +80,7 @@ class _Pool:
             self.texts.append(text)
         return self._numbers[text]
 
-    def rows(self, name: str, table: Any) -> dict[int, list[int]]:
+    def _rows(self, name: str, table: Any) -> dict[int, list[int]]:
         checks.instance(name, table, Mapping, "a dictionary of lists of strings")
         return {
             self.number(text): [self.number(x) for x in _texts(name, table[text])]
@@ -145,7 +162,7 @@ def optimize_prompt(
         merges: For a sentence, the two or more that it may replace.
         rewrite_fn: Writes a new component as `rewrite_fn(kind, texts)`: for "rephrase"
             and "merge" in place of the texts, and for "add" beside them.
-        rewrite_rate: The share of the candidates that `rewrite_fn` edits.
+        rewrite_rate: The fraction of the candidates that `rewrite_fn` edits.
         progress: Whether to show a bar.
 
     Raises:
@@ -173,19 +190,7 @@ def optimize_prompt(
     if batch_size is None:
         batch_size = min(max(budget // 10, 2), 20, budget)
 
-    pool = _Pool()
-    for text in _texts(
-        "components", prompt_components() if components is None else components
-    ):
-        pool.number(text)
-    if not pool.texts:
-        raise ValueError("components must hold a sentence or more, got none.")
-    if paraphrases is None:
-        paraphrases = own_paraphrases(pool.texts)
-    similar = pool.rows("paraphrases", paraphrases)
-    merged = pool.rows("merges", {} if merges is None else merges)
-    if short := [pool.texts[i] for i, parts in merged.items() if len(parts) < 2]:
-        raise ValueError(f"merges must list two parts or more, got fewer for {short}.")
+    pool = _Pool(components, paraphrases, merges)
     size, spare = len(pool.texts), 0 if rewrite_fn is None else budget
     sprig = Sprig(
         size,
@@ -194,8 +199,8 @@ def optimize_prompt(
         batch_size=batch_size,
         population_size=max(200, 2 * checks.count("batch_size", batch_size, 1)),
         method=method,
-        alternatives=_padded([similar.get(i, []) for i in range(size)]),
-        merges=_padded([[i, *parts] for i, parts in merged.items()]),
+        alternatives=pool.alternatives,
+        merges=pool.merges,
         num_spare_components=spare,
     )
     state = sprig.init(key=key)
@@ -220,11 +225,8 @@ def optimize_prompt(
                 if (text := separator.join(sentences)) not in scores:
                     if text not in cache:
                         cache[text], calls = _number(score_fn(text)), calls + 1
-                    scores[text], parts[text], num_repeats = (
-                        _number(cache[text]),
-                        sentences,
-                        0,
-                    )
+                    scores[text], parts[text] = _number(cache[text]), sentences
+                    num_repeats = 0
                     bar.update()
                 genomes.append(genome)
                 told.append(scores[text])
