@@ -23,6 +23,7 @@ from jaxopt_suite._core import checks
 from jaxopt_suite.optimizers._common import (
     Mask,
     at_step,
+    check_adam,
     keeping_dtypes,
     map_with_params,
     masked,
@@ -284,8 +285,7 @@ def adamw_cwd(
     References:
         "Cautious Weight Decay", ICLR 2026.
     """
-    _check_decay_rates(b1=b1, b2=b2)
-    checks.scalar("eps", eps)
+    check_adam(b1, b2, eps)
     checks.scalar("eps_root", eps_root)
     nesterov = checks.flag("nesterov", nesterov)
     adam = optax.scale_by_adam(b1, b2, eps, eps_root, mu_dtype, nesterov=nesterov)

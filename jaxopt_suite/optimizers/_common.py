@@ -88,6 +88,13 @@ def keeping_dtypes(
     return optax.GradientTransformationExtraArgs(inner.init, update)
 
 
+def check_adam(b1: Any, b2: Any, eps: Any, prefix: str = "") -> None:
+    """Accepts Adam's settings, whose names may have a prefix."""
+    checks.scalar(f"{prefix}b1", b1, 0, 1)
+    checks.scalar(f"{prefix}b2", b2, 0, 1)
+    checks.scalar(f"{prefix}eps", eps)
+
+
 def check_period(name: str, value: Any, least: int) -> None:
     """Accepts an integer that may be traced, as `inject_hyperparams` makes it."""
     if isinstance(value, jax.Array):

@@ -116,7 +116,7 @@ def frank_wolfe(
 
     Args:
         convex_set: As for `scale_by_frank_wolfe`.
-        learning_rate: The fraction of the way to the vertex, at most 1. None is
+        learning_rate: The step size towards the vertex, at most 1. None is
             `2 / (t + 2)`, whose first step lands in the set from any start. With a
             first rate below 1, start in the set.
         method: "optimistic", "vanilla" or "heavy_ball", which suits noisy gradients.

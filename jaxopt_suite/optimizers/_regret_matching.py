@@ -116,7 +116,7 @@ def regret_matching(
     `plus` and `predictive` are static for `inject_hyperparams`.
 
     Args:
-        learning_rate: The fraction of the way to the next point, at most 1. The paper's
+        learning_rate: The step size towards the next point, at most 1. The paper's
             method is 1; less damps noisy gradients.
         plus: Whether negative regrets are forgotten.
         predictive: Whether to play as if the last round were to come again.

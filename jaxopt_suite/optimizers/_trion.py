@@ -34,6 +34,7 @@ from jaxopt_suite._numerics import dct_makhoul, dct_matrix, idct_makhoul, safe_n
 from jaxopt_suite.optimizers._common import (
     Mask,
     adam_step,
+    check_adam,
     check_period,
     decayed_weights,
     like_gradient,
@@ -283,9 +284,7 @@ def scale_by_trion(
     check_period("ns_steps", ns_steps, least=1)
     checks.choice("scaling", scaling, SCALINGS)
     check_layout(layout)
-    checks.scalar("adam_b1", adam_b1, 0, 1)
-    checks.scalar("adam_b2", adam_b2, 0, 1)
-    checks.scalar("adam_eps", adam_eps)
+    check_adam(adam_b1, adam_b2, adam_eps, "adam_")
     matrix_step = functools.partial(_trion_step, subspace=subspace, scaling=scaling)
 
     def init(params: optax.Params) -> ScaleByTrionState:
@@ -521,9 +520,7 @@ def scale_by_dct_adam(
         of LLMs", ICLR 2026.
     """
     subspace = Subspace.checked(rank, norm, method)
-    checks.scalar("b1", b1, 0, 1)
-    checks.scalar("b2", b2, 0, 1)
-    checks.scalar("eps", eps)
+    check_adam(b1, b2, eps)
     check_period("update_every", update_every, least=1)
     check_layout(layout)
     if error_feedback is not None:

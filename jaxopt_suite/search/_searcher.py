@@ -2,9 +2,10 @@
 
 import abc
 import dataclasses
+import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar, cast
 
 import equinox as eqx
 import jax
@@ -26,6 +27,7 @@ from jaxopt_suite._core import (
 )
 
 State = TypeVar("State")
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 _SCORE_STREAM = 2**31 - 1  # folded into a round's key, to set the scores' keys apart
 
@@ -131,6 +133,13 @@ class Searcher(eqx.Module):
     @abc.abstractmethod
     def result(self, state: Any) -> SearchSolution:
         """Returns the best so far."""
+
+
+def compiled(method: Function) -> Function:
+    """`eqx.filter_jit`, which alone would hide a bound method's signature and help."""
+    jitted = eqx.filter_jit(method)
+    wrapper = functools.wraps(method)(lambda *args, **kwargs: jitted(*args, **kwargs))
+    return cast(Function, wrapper)
 
 
 def solution(

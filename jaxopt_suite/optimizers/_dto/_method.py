@@ -25,6 +25,7 @@ from jaxopt_suite._numerics import matmul
 from jaxopt_suite.optimizers._common import (
     Mask,
     adam_step,
+    check_adam,
     decayed_weights,
     keeping_dtypes,
     like_gradient,
@@ -285,9 +286,7 @@ def dto_kd(
     """
     checks.choice("method", method, ("exact", "amortized"))
     checks.scalar("max_norm", max_norm, ends="(]")
-    checks.scalar("b1", b1, 0, 1)
-    checks.scalar("b2", b2, 0, 1)
-    checks.scalar("eps", eps)
+    check_adam(b1, b2, eps)
     inner = optax.chain(
         optax.clip_by_global_norm(max_norm),
         keeping_dtypes(optax.scale_by_adam(b1, b2, eps)),

@@ -21,6 +21,7 @@ from jaxopt_suite.search._searcher import (
     Searcher,
     SearchSolution,
     Tally,
+    compiled,
     no_derivative,
     solution,
     told_scores,
@@ -120,7 +121,7 @@ class CMAMAE(Searcher):
         """How many candidates `ask` gives, and `tell` takes."""
         return self.num_emitters * self.emitter_size
 
-    @eqx.filter_jit
+    @compiled
     def init(self, *, key: Array) -> CMAMAEState:
         """Returns the state before any evaluation."""
         start, _ = flatten("x0", self.x0)
@@ -137,7 +138,7 @@ class CMAMAE(Searcher):
             jnp.zeros((), jnp.int32),
         )
 
-    @eqx.filter_jit
+    @compiled
     def ask(self, state: CMAMAEState) -> Any:
         """Returns candidates like `x0`, with a leading axis of `batch_size`."""
         mean = self._checked(state).emitters.mean
@@ -157,7 +158,7 @@ class CMAMAE(Searcher):
         )
         return _tell(self, state, x, scores, jnp.asarray(descriptors, scores.dtype))
 
-    @eqx.filter_jit
+    @compiled
     def result(self, state: CMAMAEState) -> SearchSolution:
         """Returns the best elite, and all of them as `archive`."""
         return solution(self, state, *elites(self, self._checked(state).archive))

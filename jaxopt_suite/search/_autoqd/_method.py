@@ -32,6 +32,7 @@ from jaxopt_suite.search._searcher import (
     Searcher,
     SearchSolution,
     Tally,
+    compiled,
     no_derivative,
     solution,
 )
@@ -316,7 +317,7 @@ class AutoQD(Searcher):
         """How many candidates `ask` gives, and `tell` takes."""
         return self._inner.batch_size
 
-    @eqx.filter_jit
+    @compiled
     def init(self, *, key: Array) -> AutoQDState:
         """Returns the state before any evaluation."""
         key, draws = jax.random.split(checks.key(key))
@@ -328,7 +329,7 @@ class AutoQD(Searcher):
         features = random_features(draws, self.step_dim, size, self.bandwidth)
         return AutoQDState(inner, embeddings, features, Projection(*projection))
 
-    @eqx.filter_jit
+    @compiled
     def ask(self, state: AutoQDState) -> Any:
         """Returns candidates like `x0`, with a leading axis of `batch_size`."""
         inner = self._checked(state).inner
@@ -356,7 +357,7 @@ class AutoQD(Searcher):
             self, self._checked(state), *mae.told(self._inner, x, scores), steps, mask
         )
 
-    @eqx.filter_jit
+    @compiled
     def result(self, state: AutoQDState) -> SearchSolution:
         """Returns the best elite, and all of them as `archive`."""
         archive = self._checked(state).inner.archive

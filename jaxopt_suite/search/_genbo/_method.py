@@ -39,6 +39,7 @@ from jaxopt_suite.search._searcher import (
     Searcher,
     SearchSolution,
     Tally,
+    compiled,
     no_derivative,
     solution,
     told_scores,
@@ -276,7 +277,7 @@ class GenBO(Searcher):
         inside = (self.quantiles > 0) & (self.quantiles < 1)
         return settings.invalid(self) | ~inside.all()
 
-    @eqx.filter_jit
+    @compiled
     def init(self, *, key: Array) -> GenBOState:
         """Returns the state before any evaluation. `tell` it the data that you have."""
         rows = self.max_evaluations
@@ -293,7 +294,7 @@ class GenBO(Searcher):
             num_distinct=jnp.zeros((), jnp.int32),
         )
 
-    @eqx.filter_jit
+    @compiled
     def ask(self, state: GenBOState) -> Array:
         """Returns `batch_size` samples of the current proposal."""
         proposal = self.distribution(state)
@@ -323,7 +324,7 @@ class GenBO(Searcher):
             )
         return state
 
-    @eqx.filter_jit
+    @compiled
     def result(self, state: GenBOState) -> SearchSolution:
         """Returns the candidate with the best single score."""
         best = jnp.argmax(self._checked(state).scores)

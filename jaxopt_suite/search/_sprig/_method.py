@@ -30,6 +30,7 @@ from jaxopt_suite.search._searcher import (
     SearchSolution,
     Tally,
     chosen_dtype,
+    compiled,
     no_derivative,
     solution,
     told_scores,
@@ -290,7 +291,7 @@ class Sprig(Searcher):
     def _size(self) -> int:
         return self.num_components + self.num_spare_components
 
-    @eqx.filter_jit
+    @compiled
     def init(self, *, key: Array) -> SprigState:
         """Returns the state before any evaluation."""
         key, draws = jax.random.split(checks.key(key))
@@ -312,7 +313,7 @@ class Sprig(Searcher):
         available = jnp.arange(self._size) < self.num_components
         return SprigState(Tally.start(key), record, population, available, model)
 
-    @eqx.filter_jit
+    @compiled
     def ask(self, state: SprigState) -> Array:
         """Returns the prompts to score next, `(batch_size, max_length)`."""
         size, tally = self.batch_size, self._checked(state).tally
@@ -343,7 +344,7 @@ class Sprig(Searcher):
         x = _table("x", x, self._size, "n", self.max_length)
         return _tell(self, state, x, told_scores(scores, len(x), self._probs.dtype))
 
-    @eqx.filter_jit
+    @compiled
     def result(self, state: SprigState) -> SearchSolution:
         """Returns the best prompt, and the mean of its scores."""
         record, best = self._checked(state).record, jnp.argmax(self._merit(state))
