@@ -1,8 +1,8 @@
 """Text files as people save them, and errors that name the file."""
 
-import codecs
 import contextlib
 import os
+import pathlib
 from collections.abc import Iterator
 
 from jaxopt_suite._core import checks
@@ -13,19 +13,9 @@ NUMBER = r"[-+]?(?:\d+(?:\.\d*)?|\.\d+)(?:E[-+]?\d+)?"
 
 
 def read_text(path: Path) -> str:
-    """Reads UTF-8, UTF-16 with a byte-order mark, or Latin-1, with any line ends."""
-    with open(path, "rb") as file:
-        data = file.read()
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = data.decode("utf-16", errors="replace")
-    else:
-        try:
-            text = data.decode("utf-8-sig")
-        except UnicodeDecodeError:
-            text = data.decode("latin-1")
-    if "\0" in text:
-        raise ValueError("it is not a text file. Unpack it if it is compressed.")
-    return text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")
+    """Reads UTF-8, with or without a byte-order mark, and with any line ends."""
+    checks.instance("path", path, str | os.PathLike, "a path")
+    return pathlib.Path(path).read_text("utf-8-sig")
 
 
 @contextlib.contextmanager

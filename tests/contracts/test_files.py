@@ -1,5 +1,6 @@
 """The promises on files."""
 
+import gzip
 import re
 
 import equinox as eqx
@@ -12,7 +13,6 @@ SAVINGS = {
     "cr": lambda text: text.replace("\n", "\r").encode(),
     "tabs": lambda text: text.replace(" ", "\t").replace("\n", "\t\n").encode(),
     "byte-order mark": lambda text: text.encode("utf-8-sig"),
-    "utf-16": lambda text: text.encode("utf-16"),
     "blank lines": lambda text: ("\n" + text.replace("\n", "\n \n")).encode(),
     "tight colons": lambda text: text.replace(" : ", ": ").encode(),
     "lower case": lambda text: text.lower().encode(),
@@ -54,3 +54,10 @@ def test_a_damaged_file_is_refused_with_its_name_and_the_cause(case, tmp_path):
     for cause, text in case.damaged.items():
         with pytest.raises(ValueError, match=f"broken.txt.*{re.escape(cause)}"):
             read(case, tmp_path / "broken.txt", text.encode())
+
+
+@row("Files", Reader, lambda case: case.name.startswith("io."))
+def test_another_encoding_or_an_archive_is_refused_by_name(case, tmp_path):
+    for content in case.text.encode("utf-16"), gzip.compress(case.text.encode()):
+        with pytest.raises(ValueError, match=r"other\.txt.*utf-8"):
+            read(case, tmp_path / "other.txt", content)

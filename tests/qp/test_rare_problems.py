@@ -22,6 +22,7 @@ RARE = {
     "multipliers that cancel in small entries": ("kernel", "float32", 43, 75427),
     "a flat part that returns when removed": ("kernel, medium", "float32", 44, 3915),
     "the same, with no ray to prove": ("kernel, medium", "float32", 44, 29919),
+    "a conflict that rounding opens far away": ("kernel", "float32", 45, 19377),
 }
 
 

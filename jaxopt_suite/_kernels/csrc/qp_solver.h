@@ -163,7 +163,8 @@ class Solver {
       const double weight = stage ? c_.penalty * std::pow(c_.growth, stage - 1) : kInf;
       const Status found = attempt(task, weight, ray, budget);
       if (best_.error() == kInf) return kNonFinite;
-      bool violated = false;
+      // Rows that conflict can meet far away, where their rounding has opened a wedge.
+      bool violated = ray && c_.rounding * largest(best_.x, n_) > 1 / c_.oversize;
       for (int64_t i = 0; i < m_; ++i) {
         // Far along a ray, a row's terms would excuse any conflict.
         const double excess = std::max(best_.rows[i] - p_.upper[i], p_.lower[i] - best_.rows[i]);

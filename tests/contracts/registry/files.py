@@ -46,7 +46,6 @@ CASES = [
             "EDGE_WEIGHT_TYPE must be one of": VRP.replace("EUC_2D", "GEO"),
             "one of the nodes": VRP.replace("1\n-1", "1\n2\n-1"),
             "after EOF": VRP + VRP,
-            "not a text file": "\x1f\x8b\x08\0",
         },
     ),
 ]
