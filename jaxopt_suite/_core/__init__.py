@@ -3,15 +3,17 @@
 from jaxopt_suite._core import _checks as checks
 from jaxopt_suite._core import _settings as settings
 from jaxopt_suite._core._autodiff import (
+    detached,
     grad,
     jvp,
     linearize,
     per_device,
+    refuse_derivative,
+    stop_gradient,
     value_and_grad,
     vjp,
 )
 from jaxopt_suite._core._config import import_extra, show_config
-from jaxopt_suite._core._custom_rule import detached, refuse_derivative, stop_gradient
 from jaxopt_suite._core._flow import (
     FALSE,
     ZERO,
@@ -30,12 +32,11 @@ from jaxopt_suite._core._linear import linear_solve
 from jaxopt_suite._core._loop import RUNNING, Report, first_status
 from jaxopt_suite._core._manifold import Manifold
 from jaxopt_suite._core._method import Method, Optimality, with_derivative_of
-from jaxopt_suite._core._problem import Objective, Problem
+from jaxopt_suite._core._problem import Objective, Problem, flatten
 from jaxopt_suite._core._progress import Progress
 from jaxopt_suite._core._solution import History, Solution
 from jaxopt_suite._core._solve import solve
 from jaxopt_suite._core._status import Status, is_among, is_valid
-from jaxopt_suite._core._vectors import flatten
 from jaxopt_suite._core._workarounds import (
     checkpoint,
     keep_rule,

@@ -1,16 +1,22 @@
-"""JAX's derivatives, taken on each device apart under `shard_map`.
+"""JAX's derivatives: taken on each device apart, stopped, or refused.
 
-There, JAX sums a gradient over the devices if the point is replicated and the data are
-not. A solver wants each device's own, so these first mark the point as varying like the
-function's result. A function that ends in a `psum` keeps its summed gradient.
+Under `shard_map`, JAX sums a gradient over the devices if the point is replicated and
+the data are not. A solver wants each device's own, so `grad` and the like first mark
+the point as varying like the function's result. A function that ends in a `psum` keeps
+its summed gradient.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
+import equinox as eqx
 import jax
+import jax.core
+from jax import lax
 
-from jaxopt_suite._kernels import in_shard_map, vary_like
+from jaxopt_suite._kernels import in_shard_map, run_looped, vary_like
+
+Tree = TypeVar("Tree")
 
 
 def per_device(fn: Callable[[Any], Any], x: Any) -> Any:
@@ -52,3 +58,45 @@ def vjp(fn: Callable[[Any], Any], x: Any) -> tuple[Any, Callable[[Any], Any]]:
     """As `jax.vjp`, for a function of one argument. The pullback returns no tuple."""
     value, pullback = jax.vjp(fn, per_device(fn, x))
     return value, lambda u: pullback(jax.tree.map(vary_like, u, value))[0]
+
+
+def stop_gradient(tree: Tree) -> Tree:
+    """`lax.stop_gradient` for a pytree that may hold other things than arrays."""
+    return jax.tree.map(
+        lambda x: lax.stop_gradient(x) if isinstance(x, jax.Array) else x, tree
+    )
+
+
+def refuse_derivative(tree: Any, reason: str) -> Any:
+    """Returns the tree, whose derivative raises TypeError and is not a silent zero."""
+
+    def refuse(primals: Any, tangents: Any) -> Any:
+        raise TypeError(reason)
+
+    identity = jax.custom_jvp(lambda tree: tree)
+    identity.defjvp(refuse)
+    return identity(tree)
+
+
+def detached(
+    fn: Callable[[], Any], *, looped: bool = False, refusal: str | None = None
+) -> Any:
+    """Returns `fn()`, with no derivative in anything that `fn` closes over.
+
+    Args:
+        fn: Returns a pytree, which may hold other things than arrays.
+        looped: Whether `vmap` becomes a loop on a CPU, so that no problem waits for the
+            slowest, and no LAPACK call is batched.
+        refusal: If given, a derivative raises with this text, and is not zero.
+    """
+    traced, shapes, others = eqx.filter_make_jaxpr(fn)()
+    fixed = list(traced.consts)
+    moving = {i: x for i, x in enumerate(fixed) if isinstance(x, jax.core.Tracer)}
+    moving = refuse_derivative(moving, refusal) if refusal else stop_gradient(moving)
+
+    def opened(moving: dict[int, Any]) -> list[Any]:
+        closure = [moving.get(i, x) for i, x in enumerate(fixed)]
+        return jax.core.eval_jaxpr(traced.jaxpr, closure)
+
+    outputs = run_looped(opened, moving) if looped and moving else opened(moving)
+    return eqx.combine(jax.tree.unflatten(jax.tree.structure(shapes), outputs), others)

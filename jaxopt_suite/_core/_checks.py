@@ -205,6 +205,12 @@ def broadcast_batch(**shapes: tuple[int, ...]) -> tuple[int, ...]:
         raise ValueError(f"The batch axes must broadcast, got {listed}.") from None
 
 
+def within(x: Any, low: float, high: float, ends: str) -> Any:
+    """Whether x is in an interval, whose ends are such as "[)"."""
+    above = x >= low if ends[0] == "[" else x > low
+    return above & (x <= high if ends[1] == "]" else x < high)
+
+
 def in_range(
     name: str, value: Any, low: float = 0, high: float = math.inf, ends: str = "[)"
 ) -> None:
@@ -214,10 +220,7 @@ def in_range(
     """
     if not isinstance(value, numbers.Real | np.floating):
         return
-    number = float(value)
-    above = number >= low if ends[0] == "[" else number > low
-    below = number <= high if ends[1] == "]" else number < high
-    if not (above and below):
+    if not within(float(value), low, high, ends):
         raise ValueError(
             f"{name} must be in {ends[0]}{low}, {high}{ends[1]}, got {value}."
         )

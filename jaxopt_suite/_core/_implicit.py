@@ -15,7 +15,7 @@ from jax import Array
 from jax.custom_derivatives import SymbolicZero
 from jax.typing import ArrayLike
 
-from jaxopt_suite._core._custom_rule import stop_gradient
+from jaxopt_suite._core._autodiff import stop_gradient
 from jaxopt_suite._core._linear import linear_solve
 from jaxopt_suite._core._workarounds import keep_rule
 from jaxopt_suite._kernels import vary_like

@@ -9,8 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxopt_suite._core._autodiff import grad
-from jaxopt_suite._core._custom_rule import stop_gradient
+from jaxopt_suite._core._autodiff import grad, stop_gradient
 from jaxopt_suite._core._implicit import envelope, implicit_root
 from jaxopt_suite._core._loop import Report
 from jaxopt_suite._core._solution import Solution

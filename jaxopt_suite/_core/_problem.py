@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import DTypeLike
 
 from jaxopt_suite._core import _checks as checks
 from jaxopt_suite._core._autodiff import per_device
 from jaxopt_suite._core._solution import Solution
-from jaxopt_suite._core._vectors import flatten
 from jaxopt_suite._kernels import vary_like
 
 
@@ -86,18 +86,43 @@ class Objective(Problem):
     def whole(self, x: Array) -> Any:
         return eqx.combine(self.as_tree(x), self.rest)
 
-    def call(self, fn: Callable[..., Any], x: Array) -> Any:
+    def call(self, fn: Callable[..., Any], x: Any) -> Any:
         """Calls one of the user's functions at a vector."""
         return fn(self.whole(x), *self.args)
 
-    def scalar(self, name: str, fn: Callable[..., Any], x: Array) -> Array:
+    def scalar(self, name: str, fn: Callable[..., Any], x: Any) -> Array:
         """Calls one that must return a number."""
-        return jnp.asarray(checks.objective(name, self.call(fn, x)), x.dtype)
+        return jnp.asarray(checks.objective(name, self.call(fn, x)), self.dtype)
 
-    def __call__(self, x: Array) -> Array:
+    def __call__(self, x: Any) -> Array:
         return self.scalar("f", self.f, x)
 
     def start(self, init: Solution | None) -> tuple[Self, Array]:
         unknowns = vary_like(self.unknowns, per_device(self, self.x0))
         problem = eqx.tree_at(lambda problem: problem.unknowns, self, unknowns)
         return problem, problem.x0 if init is None else problem.vector("init.x", init.x)
+
+
+def flatten(
+    name: str, tree: Any, dtype: DTypeLike | None = None
+) -> tuple[Array, Callable[[Array], Any]]:
+    """Returns a tree of real arrays as a vector, and the way back.
+
+    The vector is float32 or float64 unless told. The way back restores the dtype of
+    each leaf that held floats.
+    """
+    leaves, structure = jax.tree.flatten(tree)
+    leaves = [checks.real_array(name, leaf) for leaf in leaves]
+    dtype = checks.float_dtype(*leaves) if dtype is None else dtype
+    parts = [jnp.asarray(leaf, dtype).ravel() for leaf in leaves]
+    ends = np.cumsum([leaf.size for leaf in leaves])[:-1]
+
+    def restore(part: Array, leaf: Array) -> Array:
+        if jnp.issubdtype(leaf.dtype, jnp.floating):
+            part = part.astype(jax.dtypes.canonicalize_dtype(leaf.dtype))
+        return part.reshape(leaf.shape)
+
+    def unflatten(vector: Array) -> Any:
+        return structure.unflatten(map(restore, jnp.split(vector, ends), leaves))
+
+    return jnp.concatenate(parts or [jnp.zeros(0, dtype)]), unflatten

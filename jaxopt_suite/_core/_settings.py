@@ -31,10 +31,6 @@ class _Range(NamedTuple):
     ends: str
     fallback: Default
 
-    def holds(self, x: Array) -> Array:
-        above = x >= self.low if self.ends[0] == "[" else x > self.low
-        return above & (x <= self.high if self.ends[1] == "]" else x < self.high)
-
 
 def checked(check_fn: Callable[[str, Any], Any], **options: Any) -> Any:
     """A field that holds `check_fn(name, value)`. `options` go to `eqx.field`."""
@@ -126,7 +122,7 @@ def invalid(module: Any) -> Array:
     found = jnp.array(False)
     for name, limits in _ranges(module).items():
         if (value := getattr(module, name)) is not None:
-            found |= ~limits.holds(value)
+            found |= ~checks.within(value, limits.low, limits.high, limits.ends)
     for part in jax.tree.leaves(module, is_leaf=lambda x: x is not module):
         if isinstance(part, eqx.Module):
             found |= invalid(part)

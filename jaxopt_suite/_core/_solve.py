@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxopt_suite._core import _checks as checks
 from jaxopt_suite._core import _settings as settings
-from jaxopt_suite._core._custom_rule import detached
+from jaxopt_suite._core._autodiff import detached
 from jaxopt_suite._core._loop import Report, first_status, iterate
 from jaxopt_suite._core._method import Method
 from jaxopt_suite._core._problem import Problem

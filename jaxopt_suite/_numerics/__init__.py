@@ -6,8 +6,12 @@ The modules without an underscore are imported by name.
 from jaxopt_suite._numerics._assignment import assignment
 from jaxopt_suite._numerics._bisection import least_level
 from jaxopt_suite._numerics._budget import Budget
-from jaxopt_suite._numerics._dct import dct_makhoul, dct_matrix, idct_makhoul
-from jaxopt_suite._numerics._finite import all_finite, finite_or_zero
+from jaxopt_suite._numerics._dct import (
+    dct_makhoul,
+    dct_matrix,
+    idct_makhoul,
+    solve_poisson,
+)
 from jaxopt_suite._numerics._gauss_newton import GaussNewton, method_for, unit_images
 from jaxopt_suite._numerics._kmeans import Clusters, clusters_of, kmeans, lloyd
 from jaxopt_suite._numerics._krylov import (
@@ -35,6 +39,8 @@ from jaxopt_suite._numerics._line_search import (
     line_minimum,
 )
 from jaxopt_suite._numerics._norms import (
+    all_finite,
+    finite_or_zero,
     largest,
     maximum,
     ratio,
@@ -42,10 +48,14 @@ from jaxopt_suite._numerics._norms import (
     summarize,
     unit,
 )
-from jaxopt_suite._numerics._poisson import solve_poisson
-from jaxopt_suite._numerics._probes import irregular, probes, probes_on_device
 from jaxopt_suite._numerics._regret import RegretRule, advantages, proportional
-from jaxopt_suite._numerics._sampling import draw, minibatch
+from jaxopt_suite._numerics._sampling import (
+    draw,
+    irregular,
+    minibatch,
+    probes,
+    probes_on_device,
+)
 from jaxopt_suite._numerics._training import (
     Descent,
     apply_finite_gradients,

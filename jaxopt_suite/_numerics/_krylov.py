@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 from jaxopt_suite._core import anywhere, fori_loop, while_loop
 from jaxopt_suite._numerics._linalg import eigh, matmul
 from jaxopt_suite._numerics._norms import largest, ratio, safe_norm
-from jaxopt_suite._numerics._probes import irregular
+from jaxopt_suite._numerics._sampling import irregular
 
 
 class Krylov(NamedTuple):
@@ -19,7 +19,7 @@ class Krylov(NamedTuple):
     x: Array
     residual: Array  # b - A @ x
     definite: Array  # whether all the curvature met was positive
-    length: Array  # with a radius, that of x had the radius not cut the last step
+    length: Array  # of x before the radius cut the last step, if there is a radius
 
 
 class _Conjugate(NamedTuple):
@@ -58,7 +58,8 @@ def conjugate_gradients(
         return v if diagonal is None else v / diagonal
 
     def step(now: _Conjugate) -> _Conjugate:
-        (x, residual, _, length), direction = now.found, now.direction
+        x, residual, length = now.found.x, now.found.residual, now.found.length
+        direction = now.direction
         product = matvec_fn(direction)
         curvature = (direction * product).sum()
         definite = ~(curvature <= 0)
@@ -161,15 +162,11 @@ class _Power(NamedTuple):
 
 
 def largest_eigenvalue(
-    matvec_fn: Callable[[Array], Array],
-    guess: Array,
-    *,
-    rtol: float = 1e-3,
-    max_steps: int = 50,
+    matvec_fn: Callable[[Array], Array], guess: Array, *, max_steps: int = 50
 ) -> tuple[Array, Array]:
     """Power iteration: returns an estimate from below, and its vector.
 
-    It ends when a step raises the estimate by less than `rtol`. `guess` may be 0.
+    It ends when a step raises the estimate by less than 0.1%. `guess` may be 0.
     """
     # Without this admixture a guess that is another eigenvector would stay one.
     mixed = irregular(guess)
@@ -178,7 +175,7 @@ def largest_eigenvalue(
     def step(last: _Power) -> _Power:
         product = matvec_fn(last.vector)
         value = safe_norm(product)
-        rising = value > (1 + rtol) * last.value
+        rising = value > (1 + 1e-3) * last.value
         return _Power(ratio(product, value), value, rising)
 
     first = _Power(

@@ -1,8 +1,10 @@
-"""Norms that neither overflow nor underflow, and maxima that keep a NaN."""
+"""Norms that neither overflow nor underflow, and reductions that see a NaN."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -57,3 +59,14 @@ def unit(x: Array, axis: Axis = -1) -> Array:
     """Scales to length 1 along an axis, and leaves a zero vector as it is."""
     norm = safe_norm(x, axis, keepdims=True)
     return x / jnp.where(norm == 0, 1, norm)
+
+
+def all_finite(*trees: Any) -> Array:
+    """Whether no leaf holds a NaN or an infinity."""
+    tests = (jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(trees))
+    return functools.reduce(jnp.logical_and, tests, jnp.array(True))
+
+
+def finite_or_zero(x: Array) -> Array:
+    """Replaces infinities and NaN by 0."""
+    return jnp.where(jnp.isfinite(x), x, 0)

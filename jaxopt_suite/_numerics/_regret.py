@@ -34,6 +34,5 @@ class RegretRule(NamedTuple):
         regrets = (1 - jnp.asarray(self.discount, x.dtype)) * regrets + gained
         if self.plus:
             regrets = jnp.maximum(regrets, 0)
-        return proportional(
-            regrets + gained if self.predictive else regrets, x
-        ), regrets
+        weights = regrets + gained if self.predictive else regrets
+        return proportional(weights, x), regrets

@@ -1,13 +1,19 @@
-"""Random draws: weighted indices, and a user's minibatches."""
+"""Random draws: weighted indices, a user's minibatches, and probes.
+
+Probes are fixed vectors without a pattern, for estimates that must need no random key.
+"""
 
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 from jaxopt_suite._core import checks
+from jaxopt_suite._kernels import vary_like
 
 
 def draw(weights: Array, uniform: Array) -> Array:
@@ -26,3 +32,22 @@ def minibatch(
     batch = sample_fn(jax.random.fold_in(key, index), *args)
     checks.instance("the result of sample_fn", batch, tuple, "a tuple")
     return batch
+
+
+def irregular(like: Array, phase: ArrayLike = 1.0) -> Array:
+    """Returns a vector in [-1, 1] with no pattern that a problem is likely to share."""
+    positions = jnp.arange(1, like.size + 1, dtype=like.dtype)
+    return vary_like(jnp.sin(phase * positions**1.5), like)
+
+
+def probes(count: int, like: Array) -> Array:
+    """Returns vectors of standard normal numbers, the same at each call."""
+    draws = np.random.default_rng(0).standard_normal((count, like.size), np.float32)
+    return vary_like(jnp.asarray(draws, like.dtype), like)
+
+
+def probes_on_device(count: int, like: Array) -> Array:
+    """As `probes`, with other numbers that add no large constant to the program."""
+    # No key that a user would choose: a start drawn with it would share its directions.
+    key = jax.random.fold_in(jax.random.key(0x5EED), 0x7A9E31C5)
+    return jax.random.normal(key, (count, like.size), like.dtype)

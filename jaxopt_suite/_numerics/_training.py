@@ -9,7 +9,7 @@ import optax
 from jax import Array
 
 from jaxopt_suite._core import Progress, scan, value_and_grad
-from jaxopt_suite._numerics._finite import all_finite
+from jaxopt_suite._numerics._norms import all_finite
 
 
 class Descent(NamedTuple):
