@@ -3,12 +3,16 @@
 from jaxopt_suite.distributed._data_parallel import DataParallel, demo_data_parallel
 from jaxopt_suite.distributed._ds_admm._baselines import decentralized_gradient
 from jaxopt_suite.distributed._ds_admm._consensus import ConsensusSolution
-from jaxopt_suite.distributed._ds_admm._losses import Hinge, LeastSquares, Logistic
 from jaxopt_suite.distributed._ds_admm._method import ds_admm
 from jaxopt_suite.distributed._ds_admm._network import Network
-from jaxopt_suite.distributed._ds_admm._terms import ElasticNet, Proximal
+from jaxopt_suite.distributed._ds_admm._terms import (
+    ElasticNet,
+    Hinge,
+    LeastSquares,
+    Logistic,
+    Proximal,
+)
 from jaxopt_suite.distributed._icgm._baselines import federated_baseline
-from jaxopt_suite.distributed._icgm._clients import Ledger
 from jaxopt_suite.distributed._icgm._estimators import (
     SAGA,
     SVRG,
@@ -16,7 +20,11 @@ from jaxopt_suite.distributed._icgm._estimators import (
     RecursiveGradient,
     Round,
 )
-from jaxopt_suite.distributed._icgm._federated import FederatedSolution, FederatedState
+from jaxopt_suite.distributed._icgm._federated import (
+    FederatedSolution,
+    FederatedState,
+    Ledger,
+)
 from jaxopt_suite.distributed._icgm._method import (
     ICGM,
     Similarity,

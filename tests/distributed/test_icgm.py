@@ -9,7 +9,7 @@ import pytest
 import scipy.optimize
 
 from jaxopt_suite import Status, distributed
-from jaxopt_suite.distributed._icgm._clients import Clients
+from jaxopt_suite.distributed._icgm._federated import Clients
 from tests.distributed.problems import FEATURES, TARGETS, misfit
 
 pytestmark = pytest.mark.usefixtures("x64")
@@ -36,7 +36,7 @@ def test_the_constants_are_the_norms_of_the_hessians():
 def test_an_estimator_is_unbiased_over_all_subsets(base):
     @jax.jit
     def estimates(subsets):
-        clients = Clients(misfit, jax.device_put(DATA), 8, 2, None)
+        clients = Clients(misfit, START, jax.device_put(DATA), (), 2, None)
         key = jax.random.wrap_key_data(KEY)
         _, state, _ = base.init(
             distributed.Round(START, START, subsets[3], key, clients)

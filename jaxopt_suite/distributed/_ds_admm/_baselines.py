@@ -8,7 +8,7 @@ from jax import lax
 from jax.typing import ArrayLike
 from jaxtyping import Array, PyTree
 
-from jaxopt_suite._core import grad, linearize, settings, solve
+from jaxopt_suite._core import linearize, settings, solve
 from jaxopt_suite._numerics import largest_eigenvalue
 from jaxopt_suite.distributed._ds_admm._consensus import (
     Consensus,
@@ -68,15 +68,13 @@ class ProximalGradient(Decentralized):
 
     def default_step_size(self, nodes: Nodes, curvature: Array) -> Array:
         def smoothness(data: Any, x: Array) -> Array:
-            _, hessian_fn = linearize(
-                grad(lambda x: nodes.loss.term._value(data, x)), x
-            )
+            _, hessian_fn = linearize(lambda x: nodes.loss.term._gradient(data, x), x)
             return largest_eigenvalue(hessian_fn, x)[0]
 
         # The logistic loss has its largest curvature at 0.
         most = nodes.loss.each(smoothness, 0 * nodes.x0).max()
         most = most if nodes.mesh is None else lax.pmax(most, AXIS)
-        limit = 2 if self.method == "nids" else 1 + nodes.network._extremes[0]
+        limit = 2 if self.method == "nids" else 1 + nodes.network._extremes.least
         return _SAFETY * limit / jnp.where(most == 0, curvature, most)
 
     def prox_weight(self, step_size: Array) -> Array:

@@ -28,13 +28,18 @@ from jaxopt_suite._core import (
 )
 from jaxopt_suite._numerics import all_finite
 from jaxopt_suite.distributed._accuracy import hessian_diagonal, is_accurate
-from jaxopt_suite.distributed._ds_admm._losses import RowLoss
 from jaxopt_suite.distributed._ds_admm._network import Network, mixer
-from jaxopt_suite.distributed._ds_admm._terms import ElasticNet, Prox, Proximal, Term
+from jaxopt_suite.distributed._ds_admm._terms import (
+    ElasticNet,
+    Prox,
+    Proximal,
+    RowLoss,
+    Term,
+)
 from jaxopt_suite.distributed._nodes import check_even, mesh_of, on_devices, total
 
 # Features whose sizes differ by more than this factor are rescaled.
-_ALIKE = 10
+_WIDEST_FEATURES = 10
 
 
 class ConsensusSolution(Solution):
@@ -67,10 +72,14 @@ class LocalTerm(NamedTuple):
         """Calls `fn(data, *arguments)` for each node."""
         return jax.vmap(fn)(self.data, *arguments)
 
+    def value(self, x: Array) -> Array:
+        return self.each(self.term._value, x)
+
     def gradient(self, x: Array) -> Array:
-        return self.each(
-            lambda data, x: grad(lambda x: self.term._value(data, x))(x), x
-        )
+        return self.each(self.term._gradient, x)
+
+    def curvature(self, x: Array) -> Array:
+        return self.each(self.term._curvature, x)
 
     def hessian_product(self, x: Array, v: Array) -> Array:
         return self.each(self.term._hessian_product, x, jnp.broadcast_to(v, x.shape))
@@ -109,15 +118,13 @@ class Nodes(Problem):
 
     def value(self, x: Array) -> Array:
         """The mean of the nodes' objectives at one point."""
-        terms, x = (self.loss, self.regularizer), jnp.broadcast_to(x, self.x0.shape)
-        return self.mean(jnp.add(*(own.each(own.term._value, x) for own in terms)))
+        x = jnp.broadcast_to(x, self.x0.shape)
+        return self.mean(self.loss.value(x) + self.regularizer.value(x))
 
     def curvatures(self) -> Array:
         """A typical second derivative of the mean objective, for each unknown."""
-        terms = self.loss, self.regularizer
-        return self.mean(
-            jnp.add(*(own.each(own.term._curvature, self.x0) for own in terms))
-        )
+        x = self.x0
+        return self.mean(self.loss.curvature(x) + self.regularizer.curvature(x))
 
     def hessian_product(self, x: Array, v: Array) -> Array:
         """The nodes' mean Hessian at their copies, times one vector."""
@@ -189,12 +196,13 @@ class Consensus(Problem):
             and isinstance(loss, RowLoss)
             and isinstance(regularizer, ElasticNet)
         ):
-            return [loss._for(self.whole), regularizer._for(self.whole)], jnp.ones_like(
-                x
-            )
+            terms = [loss._for(self.whole), regularizer._for(self.whole)]
+            return terms, jnp.ones_like(x)
         _, l2 = regularizer._weights(x)
         sizes = jnp.sqrt(loss._squares(self.network.num_nodes, x) + l2)
-        alike = sizes.max() <= _ALIKE * sizes.min(where=sizes > 0, initial=jnp.inf)
+        alike = sizes.max() <= _WIDEST_FEATURES * sizes.min(
+            where=sizes > 0, initial=jnp.inf
+        )
         # Powers of 2 change no digit.
         unit = jnp.ldexp(jnp.ones_like(x), -jnp.frexp(sizes)[1])
         unit = jnp.where(alike | ~jnp.isfinite(sizes), 1, unit)
@@ -238,7 +246,7 @@ class Consensus(Problem):
             "copies": jax.vmap(unflatten)(copies),
             "_state": state,
         }
-        return found, terms[0].each(loss._curvature, copies).sum(0) / unit**2, fields
+        return found, terms[0].curvature(copies).sum(0) / unit**2, fields
 
 
 class Setup(NamedTuple):
@@ -288,7 +296,7 @@ class Decentralized(Method):
 
     @abc.abstractmethod
     def first_variables(self, nodes: Nodes) -> Any:
-        """Returns those with all nodes at the start. The first is their x."""
+        """Returns those with all nodes at the start. Their `x` is the copies."""
 
     @abc.abstractmethod
     def rescaled(self, nodes: Nodes, variables: Any, factor: Array) -> Any:
@@ -317,20 +325,14 @@ class Decentralized(Method):
         if warm is not None:
             checks.same_shapes("init", warm, "this method and problem", variables)
             variables = self.rescaled(nodes, warm, 1 / nodes.unit)
-        copies, *_ = variables
-        unknown = Prox(
-            copies, jnp.zeros_like(copies), None, jnp.zeros(len(copies), nodes.dtype)
-        )
+        copies, distance = variables.x, jnp.zeros(len(nodes.x0), nodes.dtype)
+        unknown = Prox(copies, jnp.zeros_like(copies), None, distance)
         return Iterate(variables, unknown, unknown, jnp.array(False))
 
     def report(self, problem: Setup, state: Iterate) -> Report:
         nodes, curvature, weights = problem.nodes, problem.curvature, problem.weights
-        f, g, norm, limits = (
-            state.loss,
-            state.regularizer,
-            nodes.rms_norm,
-            jnp.finfo(nodes.dtype),
-        )
+        f, g = state.loss, state.regularizer
+        norm, limits = nodes.rms_norm, jnp.finfo(nodes.dtype)
         mean = nodes.mean(g.x)
         value = nodes.value(mean)
         disagreement = jnp.maximum(
@@ -374,6 +376,7 @@ class Decentralized(Method):
         # The subgradients were taken at the copies. The Hessian moves them to the mean.
         change = loss.hessian_product(copies, mean - f.x)
         change += regularizer.hessian_product(copies, mean - g.x)
+        k = self.prox_weight(problem.step_size)
         return is_accurate(
             lambda v: jnp.where(
                 free & curved, nodes.hessian_product(copies, free * v), diagonal * v
@@ -382,9 +385,7 @@ class Decentralized(Method):
             mean,
             nodes.mean(f.subgradient + g.subgradient + change),
             terms=nodes.mean(abs(f.subgradient) + abs(g.subgradient)),
-            noise=jnp.finfo(mean.dtype).eps
-            * self.prox_weight(problem.step_size)
-            * abs(mean),
+            noise=jnp.finfo(mean.dtype).eps * k * abs(mean),
             rtol=self.rtol,
             atol=self.atol / nodes.unit,
             disagreement=nodes.mean(jnp.maximum(abs(f.x - mean), abs(g.x - mean))),

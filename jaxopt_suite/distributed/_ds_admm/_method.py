@@ -49,6 +49,11 @@ class ADMMState(NamedTuple):
     mixed_message: Array  # W (a - beta (W u - v))
     memories: tuple[Any, Any]
 
+    @property
+    def x(self) -> Array:
+        """The nodes' copies."""
+        return self.v
+
 
 class DSADMM(Decentralized):
     """The method. Its settings are the arguments of `ds_admm`."""
@@ -62,12 +67,8 @@ class DSADMM(Decentralized):
 
     def step(self, problem: Setup, state: Iterate) -> Iterate:
         v, u, a, b, wv, message, (f_memory, g_memory) = state.variables
-        nodes, beta, r, tau = (
-            problem.nodes,
-            problem.step_size,
-            self.relaxation,
-            self.tau,
-        )
+        nodes, beta = problem.nodes, problem.step_size
+        r, tau = self.relaxation, self.tau
         k = self.prox_weight(beta)
 
         z = (wv + (1 + tau) * u + (message + b) / beta) / (2 + tau)

@@ -65,6 +65,11 @@ def _filled(links: Any) -> Any:
     return (links + scipy.sparse.diags_array(np.maximum(1 - links.sum(1), 0))).tocsr()
 
 
+class _Eigenvalues(NamedTuple):
+    least: float
+    second_largest: float
+
+
 class Network:
     """Who talks to whom, and with which weights they average what they hear.
 
@@ -190,13 +195,12 @@ class Network:
         return self._weights.copy()
 
     @functools.cached_property
-    def _extremes(self) -> tuple[float, float]:
-        """The least eigenvalue, and the largest but one."""
+    def _extremes(self) -> _Eigenvalues:
         if self.num_nodes == 1:
-            return 0.0, 0.0
+            return _Eigenvalues(0.0, 0.0)
         if self.num_nodes <= _DENSE_NODES:
             values = np.linalg.eigvalsh(self._weights.toarray())
-            return float(values[0]), float(values[-2])
+            return _Eigenvalues(float(values[0]), float(values[-2]))
         start = np.sin(np.arange(self.num_nodes) ** 1.5)
         find: Any = functools.partial(
             scipy.sparse.linalg.eigsh,
@@ -205,7 +209,7 @@ class Network:
             return_eigenvectors=False,
         )
         least, top = find(1, which="SA", tol=1e-2), find(2, sigma=1 + 1e-9)
-        return float(least[0]), float(top.min())
+        return _Eigenvalues(float(least[0]), float(top.min()))
 
     @property
     def spectral_gap(self) -> float:
@@ -246,10 +250,8 @@ def _plan(network: Network, devices: int) -> tuple[list[_Exchange], list[np.ndar
     A source indexes the device's own vectors, followed by those that it received.
     """
     edges, each = network.weights.tocoo(), network.num_nodes // devices
-    (receiver, target), (sender, source) = (
-        np.divmod(edges.row, each),
-        np.divmod(edges.col, each),
-    )
+    receiver, target = np.divmod(edges.row, each)
+    sender, source = np.divmod(edges.col, each)
     offsets, exchanges, filled = (receiver - sender) % devices, [], each
     for offset in np.unique(offsets[offsets > 0]).tolist():
         sent = []

@@ -3,22 +3,20 @@
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
+import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array, PyTree
 
 from jaxopt_suite._core import checks, fori_loop, settings, solve
-from jaxopt_suite.distributed._icgm._clients import (
-    Clients,
-    Federation,
-    Ledger,
-    optional_count,
-)
 from jaxopt_suite.distributed._icgm._federated import (
+    Clients,
     Federated,
     FederatedSolution,
     FederatedState,
-    UpdateRule,
+    Ledger,
+    Setup,
+    optional_count,
 )
 from jaxopt_suite.distributed._nodes import mesh_of
 
@@ -26,23 +24,28 @@ if TYPE_CHECKING:
     import lineax as lx
 
 
-class Baseline(UpdateRule):
+class Baseline(Federated):
     """The methods. They keep no estimate of the gradient, so each point is tested."""
 
     method: str = settings.choice("fedavg", "scaffold", "gradient_descent")
     learning_rate: settings.Real = settings.positive()
     local_steps: int = settings.count(1)
 
-    def _start(self, clients: Clients, x: Array, key: Array) -> FederatedState:
-        scaffold = self.method == "scaffold"
-        controls = jnp.zeros((clients.count, len(x)), x.dtype) if scaffold else None
-        return FederatedState(jnp.int32(0), x, jnp.zeros_like(x), Ledger(), controls)
-
-    def _advance(
-        self, clients: Clients, state: FederatedState, key: Array
+    def init(
+        self, problem: Setup, x: Array, warm: FederatedSolution | None
     ) -> FederatedState:
-        x, controls = state.x, state.memory
-        rate = self.learning_rate.astype(x.dtype)
+        shape, ledger = (
+            (problem.clients.count, len(x)),
+            Ledger(*jnp.zeros(4, jnp.int32)),
+        )
+        controls = jnp.zeros(shape, x.dtype) if self.method == "scaffold" else None
+        fresh = FederatedState(jnp.int32(0), x, jnp.zeros_like(x), ledger, controls)
+        return fresh if warm is None else problem.restored(warm, fresh)
+
+    def step(self, problem: Setup, state: FederatedState) -> FederatedState:
+        state = state._replace(count=state.count + 1)
+        clients, x, controls = problem.clients, state.x, state.memory
+        rate = self.learning_rate
         if self.method == "gradient_descent":
             x -= rate * clients.mean_gradient(x)
             return state._replace(x=x, ledger=state.ledger.plus(clients.full_pass))
@@ -58,7 +61,7 @@ class Baseline(UpdateRule):
             _, summed = fori_loop(0, self.local_steps, descend, (x, 0 * x))
             return summed / self.local_steps
 
-        chosen = clients.draw(key)
+        chosen = clients.draw(jax.random.fold_in(self.key, state.count))
         corrections = jnp.zeros((len(chosen), len(x)), x.dtype)
         if controls is not None:
             corrections = controls.mean(0) - controls[chosen]
@@ -140,15 +143,14 @@ def federated_baseline(
         Decentralized Data", 2017. Karimireddy et al., "SCAFFOLD: Stochastic Controlled
         Averaging for Federated Learning", 2020.
     """
-    rule = Baseline(method, learning_rate, 20 if local_steps is None else local_steps)
+    shows_value = checks.flag("history", history) | checks.flag("progress", progress)
+    shared = shows_value, key, rtol, atol, max_cost, prices, linear_solver
+    steps = 20 if local_steps is None else local_steps
+    baseline = Baseline(*shared, method, learning_rate, steps)
     if method == "gradient_descent" and local_steps is not None:
         raise ValueError(
             f"local_steps must be None for gradient descent, got {local_steps}."
         )
     per_round = optional_count("clients_per_round", clients_per_round)
-    problem = Federation(f, x0, data, args, per_round, mesh_of(devices))
-    shows_value = checks.flag("history", history) | checks.flag("progress", progress)
-    federated = Federated(
-        rule, shows_value, key, rtol, atol, max_cost, prices, linear_solver
-    )
-    return solve(federated, problem, init, max_steps, history, progress)
+    problem = Clients(f, x0, data, args, per_round, mesh_of(devices))
+    return solve(baseline, problem, init, max_steps, history, progress)

@@ -11,7 +11,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxopt_suite._core import checks, cond, settings
-from jaxopt_suite.distributed._icgm._clients import Clients, Ledger
+from jaxopt_suite.distributed._icgm._federated import Clients, Ledger
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,7 +6,7 @@ FnaDv6SMd9. With g an estimate of the mean gradient at x, and f_d the delegate's
     x+ ~ argmin over y of  f_d(y) + <g - grad f_d(x), y - x> + lambda |y - x|^2 / 2,
     g+ = (1 - beta) g + beta G + mean over the sample of (grad f_i(x+) - grad f_i(x)),
 
-where G is SAGA's or SVRG's estimate at x. That is `ICGM._advance`. The first line is
+where G is SAGA's or SVRG's estimate at x. That is `ICGM._step`. The first line is
 `ICGM._local_work`, and the second is `RecursiveGradient.update`, in `_estimators`.
 """
 
@@ -17,28 +17,24 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import optax
+from jax import lax
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
 from jaxtyping import Array, PyTree
 
 from jaxopt_suite._core import (
+    Report,
+    Status,
     checks,
+    first_status,
     fori_loop,
     per_device,
     refuse_derivative,
     solve,
 )
-from jaxopt_suite._numerics import (
-    all_finite,
-    largest_eigenvalue,
-    safe_norm,
-)
-from jaxopt_suite.distributed._icgm._clients import (
-    Clients,
-    Federation,
-    Ledger,
-    optional_count,
-)
+from jaxopt_suite._numerics import all_finite, largest_eigenvalue, safe_norm
+from jaxopt_suite.distributed._accuracy import EXACT_DIAGONAL
 from jaxopt_suite.distributed._icgm._estimators import (
     SAGA,
     SVRG,
@@ -47,10 +43,13 @@ from jaxopt_suite.distributed._icgm._estimators import (
     Round,
 )
 from jaxopt_suite.distributed._icgm._federated import (
+    Clients,
     Federated,
     FederatedSolution,
     FederatedState,
-    UpdateRule,
+    Ledger,
+    Setup,
+    optional_count,
 )
 from jaxopt_suite.distributed._nodes import mesh_of
 
@@ -60,6 +59,8 @@ if TYPE_CHECKING:
 Estimator = Literal["rg_saga", "rg_svrg", "exact"] | GradientEstimator
 # Clients that are alike would get no proximal term and endless local work.
 _LEAST_SPREAD = 0.01
+# Unknowns whose curvatures differ by more than this factor are rescaled.
+_WIDEST_DIAGONAL = 300
 
 
 class Similarity(NamedTuple):
@@ -91,7 +92,7 @@ class _LocalIterate(NamedTuple):
     least: Array  # the norm of the gradient at `best`
 
 
-class ICGM(UpdateRule):
+class ICGM(eqx.Module):
     """I-CGM, for a loop of your own. `icgm` is the one-call form.
 
     The arguments are those of `icgm`.
@@ -119,10 +120,11 @@ class ICGM(UpdateRule):
     _delegate: int = eqx.field(static=True)
     _mesh: Mesh | None = eqx.field(static=True)
 
-    def _advance(
+    def _step(
         self, clients: Clients, state: FederatedState, key: Array
     ) -> FederatedState:
-        keys = jax.random.split(key, 3)
+        count = state.count + 1
+        keys = jax.random.split(jax.random.fold_in(key, count), 3)
         x, calls = self._local_work(clients, state, keys[0])
         ledger = state.ledger.plus(Ledger(delegate_rounds=1, local_calls=calls))
         if self._estimator is None:
@@ -134,7 +136,7 @@ class ICGM(UpdateRule):
             )
             used = used.plus(Ledger(random_rounds=1, local_calls=1))
         memory = state.memory._replace(estimator=memory)
-        return FederatedState(state.count, x, gradient, ledger.plus(used), memory)
+        return FederatedState(count, x, gradient, ledger.plus(used), memory)
 
     def _local_work(
         self, clients: Clients, state: FederatedState, key: Array
@@ -176,10 +178,10 @@ class ICGM(UpdateRule):
         if self._estimator is None:
             gradient, memory, ledger = clients.mean_gradient(x), None, clients.full_pass
         else:
-            keys = jax.random.split(key)
+            keys = jax.random.split(jax.random.fold_in(key, 0))
             round = Round(x, x, clients.draw(keys[0]), keys[1], clients)
             gradient, memory, ledger = self._estimator.init(round)
-        memory = ICGMMemory(similarity, memory)
+        memory, ledger = ICGMMemory(similarity, memory), Ledger().plus(ledger)
         return FederatedState(jnp.int32(0), x, gradient, ledger, memory)
 
     def __init__(
@@ -235,38 +237,62 @@ class ICGM(UpdateRule):
         problem = self._problem(state.x, data, args)
         return self._run(problem, state._replace(x=None), checks.key(key))
 
-    def _problem(self, x: Any, data: Any, args: Any) -> Federation:
-        problem = Federation(self._f, x, data, args, self._per_round, self._mesh)
+    def _problem(self, x: Any, data: Any, args: Any) -> Clients:
+        problem = Clients(self._f, x, data, args, self._per_round, self._mesh)
         _check_delegate(self._delegate, problem.count)
         return problem
 
     @eqx.filter_jit
-    def _run(self, problem: Federation, state: Any, key: Array) -> FederatedState:
-        def run(local: Federation, rule: ICGM, state: Any, key: Array) -> Any:
-            step = functools.partial(rule._next, local.clients, key=key)
+    def _run(self, problem: Clients, state: Any, key: Array) -> FederatedState:
+        def run(local: Clients, method: ICGM, state: Any, key: Array) -> Any:
+            step = functools.partial(method._step, local, key=key)
             if state is not None:
                 return step(state._replace(x=local.x0))
             # Typed as the later states are, for a user's loop inside `shard_map`.
-            return per_device(step, rule._first(local.clients, local.x0, key))
+            return per_device(step, method._start(local, local.x0, key))
 
         found = problem.on_each_device(run, self, state, key)
         return found._replace(x=problem.whole(found.x))
 
-    def _invalid(self) -> Array:
-        given = jnp.array([0.0, *(self._similarity or ())])
-        weight = 1.0 if self._weight is None else self._weight
-        return ~(all_finite(given, weight) & (given >= 0).all() & (weight > 0))
 
-    def _chooses_steps(self) -> bool:
-        return self._similarity is None and self._weight is None
+class _ICGMSolver(Federated):
+    """`ICGM` on the driver. Where it sets its own steps, it rescales the unknowns."""
 
-    def _resumed(
-        self, warm: FederatedState, fresh: FederatedState, rescaled: Array
+    icgm: ICGM = eqx.field(kw_only=True)
+
+    def prepare(self, problem: Clients, x: Array) -> Setup:
+        setup, icgm = super().prepare(problem, x), self.icgm
+        own_steps = icgm._similarity is None and icgm._weight is None
+        uneven = setup.diagonal.max() > _WIDEST_DIAGONAL * setup.diagonal.min()
+        rescaled = setup.curved & uneven & (own_steps and len(x) <= EXACT_DIAGONAL)
+        unit = jnp.where(rescaled, lax.rsqrt(setup.diagonal), 1)
+        return setup._replace(clients=eqx.tree_at(lambda x: x.unit, problem, unit))
+
+    def init(
+        self, problem: Setup, x: Array, warm: FederatedSolution | None
     ) -> FederatedState:
+        fresh = self.icgm._start(problem.clients, problem.clients.x0, self.key)
+        if warm is None:
+            return fresh
+        last = problem.restored(warm, fresh)
         # The constants must be those of the units in use.
-        pair = fresh.memory.similarity, warm.memory.similarity
-        similarity = jax.tree.map(lambda a, b: jnp.where(rescaled, a, b), *pair)
-        return warm._replace(memory=warm.memory._replace(similarity=similarity))
+        similarity = optax.tree.where(
+            jnp.any(problem.clients.unit != 1),
+            fresh.memory.similarity,
+            last.memory.similarity,
+        )
+        return last._replace(memory=last.memory._replace(similarity=similarity))
+
+    def step(self, problem: Setup, state: FederatedState) -> FederatedState:
+        return self.icgm._step(problem.clients, state, self.key)
+
+    def report(self, problem: Setup, state: FederatedState) -> Report:
+        given = jnp.array([0.0, *(self.icgm._similarity or ())])
+        weight = 1.0 if self.icgm._weight is None else self.icgm._weight
+        valid = all_finite(given, weight) & (given >= 0).all() & (weight > 0)
+        report = super().report(problem, state)
+        status = first_status((~valid, Status.INVALID_INPUT), (True, report.status))
+        return report._replace(status=status)
 
 
 def _check_estimator(estimator: Any) -> GradientEstimator | None:
@@ -315,9 +341,9 @@ def _similarity_at(clients: Clients, x: Array, delegate: int) -> Similarity:
 
 
 @eqx.filter_jit
-def _estimate(problem: Federation, delegate: int) -> Similarity:
+def _estimate(problem: Clients, delegate: int) -> Similarity:
     found = problem.on_each_device(
-        lambda local: _similarity_at(local.clients, local.x0, delegate)
+        lambda local: _similarity_at(local, local.x0, delegate)
     )
     return refuse_derivative(found, "estimate_similarity has no derivative.")
 
@@ -353,7 +379,7 @@ def estimate_similarity(
         >>> print(*(f"{constant:.1f}" for constant in found))
         1.0 1.0 9.0
     """
-    problem = Federation(f, x, data, args, None, mesh_of(devices), "x")
+    problem = Clients(f, x, data, args, None, mesh_of(devices), "x")
     _check_delegate(checks.count("delegate", delegate), problem.count)
     return _estimate(problem, int(delegate))
 
@@ -448,7 +474,7 @@ def icgm(
         "Non-Convex Federated Optimization under Cost-Aware Client Selection",
         OpenReview FnaDv6SMd9.
     """
-    rule = ICGM(
+    method = ICGM(
         f,
         clients_per_round=clients_per_round,
         estimator=estimator,
@@ -458,9 +484,9 @@ def icgm(
         delegate=delegate,
         devices=devices,
     )
-    problem = rule._problem(x0, data, args)
+    problem = method._problem(x0, data, args)
     shows_value = checks.flag("history", history) | checks.flag("progress", progress)
-    federated = Federated(
-        rule, shows_value, key, rtol, atol, max_cost, prices, linear_solver
+    solver = _ICGMSolver(
+        shows_value, key, rtol, atol, max_cost, prices, linear_solver, icgm=method
     )
-    return solve(federated, problem, init, max_steps, history, progress)
+    return solve(solver, problem, init, max_steps, history, progress)
