@@ -1,7 +1,12 @@
 """Solvers for general objectives, on `lax` loops."""
 
-from jaxopt_suite.solvers._bilevel._method import F2SA, F2SAInfo, F2SAState
-from jaxopt_suite.solvers._bilevel._solve import BilevelSolution, solve_bilevel
+from jaxopt_suite.solvers._f2sa import (
+    F2SA,
+    BilevelSolution,
+    F2SAInfo,
+    F2SAState,
+    solve_bilevel,
+)
 from jaxopt_suite.solvers._frank_wolfe._certificate import CertifiedSolution
 from jaxopt_suite.solvers._frank_wolfe._descent import primal_dual_descent
 from jaxopt_suite.solvers._frank_wolfe._method import frank_wolfe
@@ -14,12 +19,13 @@ from jaxopt_suite.solvers._newton._curvature import (
 from jaxopt_suite.solvers._newton._method import NewtonSolution, regularized_newton
 from jaxopt_suite.solvers._newton._smoothness import gradient_normalized_smoothness
 from jaxopt_suite.solvers._o2nc import O2NCSolution, o2nc_minimize
-from jaxopt_suite.solvers._regret._games import (
+from jaxopt_suite.solvers._regret_matching import (
+    RegretSolution,
+    kkt_gap,
+    minimize_on_simplices,
     solve_potential_game,
     solve_zero_sum_game,
 )
-from jaxopt_suite.solvers._regret._method import RegretSolution
-from jaxopt_suite.solvers._regret._simplices import kkt_gap, minimize_on_simplices
 from jaxopt_suite.solvers._submodular._method import (
     SubmodularSolution,
     maximize_submodular,

@@ -145,10 +145,8 @@ class O2NC(Method):
         end, sums = self._run_block(
             f, start, visit, _Sums(zero, zero.sum(), zero, zero, zero)
         )
-        offset, residual = (
-            sums.offset / self.block_size,
-            safe_norm(sums.gradient / self.block_size),
-        )
+        offset = sums.offset / self.block_size
+        residual = safe_norm(sums.gradient / self.block_size)
         # The mean is known only now, so the box around the iterates bounds the radius.
         radius = safe_norm(jnp.maximum(sums.high - offset, offset - sums.low))
         return end, _Block(
@@ -186,9 +184,8 @@ class O2NC(Method):
         better = (index == 0) | (block.residual <= state.best.residual)
         best = optax.tree.where(finite & better, block, state.best)
         chosen = best if self.output == "best" else block
-        if (
-            self.output == "random"
-        ):  # a reservoir of one: block k stays with chance 1 / k
+        if self.output == "random":
+            # Reservoir sampling: block k is chosen with the chance 1 / k.
             key = jax.random.fold_in(jax.random.split(self.key)[1], index)
             wins = jax.random.randint(key, (), 0, index + 1, jnp.int32) == 0
             chosen = optax.tree.where(wins, block, state.chosen)
@@ -334,7 +331,7 @@ def o2nc_minimize(
     n = checks.count("num_steps", num_steps, least)
     given = {name: scale, "learning_rate": learning_rate, "gamma": gamma}
     for label, value in given.items():
-        if value is not None:
+        if value is not None:  # before the defaults are computed from it
             checks.scalar(label, value, ends="()")
     if block_size is None:
         block_size = _block_size(name, scale, n)

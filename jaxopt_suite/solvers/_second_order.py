@@ -9,7 +9,13 @@ import numpy as np
 from jax import Array
 
 from jaxopt_suite._core import Optimality, Solution, lapack, only_if, while_loop
-from jaxopt_suite._numerics import conjugate_gradients, matmul, probes, safe_norm
+from jaxopt_suite._numerics import (
+    conjugate_gradients,
+    finite_or_zero,
+    matmul,
+    probes,
+    safe_norm,
+)
 
 _Map = Callable[[Array], Array]
 
@@ -61,7 +67,7 @@ def singular(matrix: Array) -> tuple[Array, Array]:
         _, values, vectors = jnp.linalg.svd(matrix, full_matrices=False)
         return values, vectors.T
 
-    return lapack(decompose, jnp.where(jnp.isfinite(matrix), matrix, 0))
+    return lapack(decompose, finite_or_zero(matrix))
 
 
 def rank_threshold(singular_values: Array) -> Array:
@@ -206,7 +212,7 @@ def stationary_in_basis(
         linear_solver: For the Hessian in that basis.
         model_fn: The function whose Hessian is taken. It is f, up to rounding.
     """
-    x, basis = found.x, jnp.where(jnp.isfinite(basis), basis, 0)
+    x, basis = found.x, finite_or_zero(basis)
     factor = magnification(found.value)
 
     def moved(y: Array) -> Array:

@@ -9,7 +9,7 @@ import optax
 import pytest
 
 from jaxopt_suite import Status, solvers
-from jaxopt_suite.solvers._bilevel._method import stencil
+from jaxopt_suite.solvers._f2sa import stencil
 
 RNG = np.random.default_rng(0)
 ROWS, TARGETS, X = (

@@ -1,4 +1,4 @@
-"""What solvers with a lower bound step_size: the result, its gap, and means."""
+"""What the solvers with a lower bound share: the result, its gap, and means."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
@@ -6,7 +6,14 @@ from typing import Any, NamedTuple, Self
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxopt_suite._core import Report, Solution, only_if, with_derivative_of
+from jaxopt_suite._core import (
+    Method,
+    Report,
+    Solution,
+    only_if,
+    settings,
+    with_derivative_of,
+)
 
 # On well-scaled problems the first gap is a few times the true one.
 _LOOSEST_GAP = 16
@@ -93,50 +100,50 @@ def rounding(*terms: Array) -> Array:
     return 2 * float(jnp.finfo(first.dtype).eps) * sum(others, first)
 
 
-def with_lower_bound(found: Any, fields: dict[str, Any]) -> dict[str, Any]:
-    """Adds to differentiable fields a `lower_bound` that moves with the value."""
-    bound = with_derivative_of(found.lower_bound, fields["value"])
-    return fields | {"lower_bound": jnp.where(jnp.isfinite(bound), bound, -jnp.inf)}
+class Certified(Method):
+    """A method that stops on the gap to a lower bound."""
 
+    solution = resumes = CertifiedSolution
 
-def default_rtol(eps: float) -> float:
-    """A tolerance that a sublinear method can reach."""
-    return max(eps**0.5, 1e-6)
+    # The default is a tolerance that a sublinear method can reach.
+    rtol: settings.Real = settings.rtol(lambda eps: max(eps**0.5, 1e-6))
+    atol: settings.Real = settings.atol()
 
+    def gap_report(
+        self,
+        problem: Any,
+        record: Record,
+        gap: Array,
+        status: Array,
+        each_part_fn: Callable[[Array, Array], Array] | None,
+    ) -> Report:
+        """Reports a gap, which must be small beside the value.
 
-def value_range(first_gap: Array, fall: Array) -> Array:
-    """Returns the gap at the start, unless it far exceeds how far f has since fallen.
+        A minimum that may be 0 has no size of its own, and is judged against `rtol`
+        times the gap at the start, unless that far exceeds how far f has since fallen.
+        In a loose set, or in uneven units, that gap says nothing of f.
 
-    In a loose set, or in uneven units, that gap says nothing of f.
-    """
-    return jnp.minimum(first_gap, _LOOSEST_GAP * fall)
+        Args:
+            problem: Has the `first_value` and the `first_gap`.
+            record: The point to report.
+            gap: Its gap.
+            status: The solver's own.
+            each_part_fn: From x and `rtol`, whether each independent part is near its
+                own minimum, which the gap of their sum does not show.
+        """
+        rtol, atol, fall = self.rtol, self.atol, problem.first_value - record.value
+        scale = jnp.minimum(problem.first_gap, _LOOSEST_GAP * fall)
+        may_be_zero = abs(record.value) <= gap
+        size = jnp.maximum(abs(record.value), jnp.where(may_be_zero, rtol * scale, 0))
+        gap, tolerance = jnp.maximum(gap, 0), atol + rtol * size
+        if each_part_fn is not None:
+            due = (gap <= tolerance) & (gap > atol)
+            passes = only_if(due, lambda: each_part_fn(record.x, rtol), ~due)
+            tolerance = jnp.where(passes, tolerance, atol)
+        return Report(record.x, record.value, gap, gap <= tolerance, status)
 
-
-def gap_report(
-    record: Record,
-    gap: Array,
-    scale: Array,
-    tolerances: tuple[Array, Array],
-    status: Array,
-    each_part_fn: Callable[[], Array] | None,
-) -> Report:
-    """Reports a gap, which must be small beside the value.
-
-    Args:
-        record: The point to report.
-        gap: Its gap.
-        scale: The `value_range`. A minimum that may be 0 has no size of its own, and is
-            judged against `rtol` times this.
-        tolerances: rtol and atol.
-        status: The solver's own.
-        each_part_fn: Whether each independent part is near its own minimum, which the
-            gap of their sum does not show.
-    """
-    rtol, atol = tolerances
-    may_be_zero = abs(record.value) <= gap
-    size = jnp.maximum(abs(record.value), jnp.where(may_be_zero, rtol * scale, 0))
-    gap, tolerance = jnp.maximum(gap, 0), atol + rtol * size
-    if each_part_fn is not None:
-        due = (gap <= tolerance) & (gap > atol)
-        tolerance = jnp.where(only_if(due, each_part_fn, ~due), tolerance, atol)
-    return Report(record.x, record.value, gap, gap <= tolerance, status)
+    def differentiate(self, problem: Any, found: Any, state: Any) -> dict[str, Any]:
+        """Adds a `lower_bound` that moves with the value."""
+        fields = super().differentiate(problem, found, state)
+        bound = with_derivative_of(found.lower_bound, fields["value"])
+        return fields | {"lower_bound": jnp.where(jnp.isfinite(bound), bound, -jnp.inf)}

@@ -17,7 +17,6 @@ from jaxtyping import Array, PyTree
 
 from jaxopt_suite._core import (
     RUNNING,
-    Method,
     Objective,
     Optimality,
     Report,
@@ -31,16 +30,13 @@ from jaxopt_suite._core import (
 )
 from jaxopt_suite._numerics import all_finite, line_minimum, probes, safe_norm
 from jaxopt_suite.solvers._frank_wolfe._certificate import (
+    Certified,
     CertifiedSolution,
     Mean,
     Record,
     Resume,
     Tangent,
-    default_rtol,
-    gap_report,
     rounding,
-    value_range,
-    with_lower_bound,
 )
 
 if TYPE_CHECKING:
@@ -83,10 +79,8 @@ class _Ball(NamedTuple):
 
     def each_entry_passes(self, x: Array, rtol: Array) -> Array:
         """Judges each entry of the gradient by how far it moves across the ball."""
-        gradient_fn, distance = (
-            jax.grad(self.f),
-            jnp.sqrt(rtol) * self.radius / len(x) ** 0.5,
-        )
+        gradient_fn = jax.grad(self.f)
+        distance = jnp.sqrt(rtol) * self.radius / len(x) ** 0.5
         gradient = gradient_fn(x)
         changes = jax.lax.map(
             lambda z: gradient_fn(x + distance * z) - gradient, probes(4, x)
@@ -105,21 +99,18 @@ class _State(NamedTuple):
     status: Array
 
 
-class PrimalDualDescent(Method):
+class PrimalDualDescent(Certified):
     """The method. Its settings are the arguments of `primal_dual_descent`."""
 
     name, best_by = "descent", "last"
-    solution = resumes = CertifiedSolution
 
     radius: settings.Real = settings.positive()
     smoothness: settings.Real = settings.positive(optional=True)
-    rtol: settings.Real = settings.rtol(default_rtol)
-    atol: settings.Real = settings.atol()
     linear_solver: Any = settings.linear_solver()
 
     def step_size(self, f: Objective, state: _State) -> Array:
         """Returns the a that minimises the next gap, or its bound by the smoothness."""
-        (_, g, x), total = state.tangent, state.total
+        g, x, total = state.tangent.slope, state.tangent.point, state.total
         size = safe_norm(g)
 
         # The gap's derivative, times (A + a)^2, which keeps it finite at 0.
@@ -149,9 +140,8 @@ class PrimalDualDescent(Method):
         record = record.with_bound(*problem.bound(Tangent(*(m.value for m in model))))
         record = record.with_bound(*problem.bound(after))
         bound, between = problem.joint_bound(before, after)
-        record = record.with_bound(bound, between).with_point(
-            between, problem.f(between)
-        )
+        record = record.with_bound(bound, between)
+        record = record.with_point(between, problem.f(between))
 
         linear = state.value + (before.slope * (x - before.point)).sum()
         noise = jnp.finfo(x.dtype).eps ** 0.5 * (abs(state.value) + problem.first_gap)
@@ -184,14 +174,9 @@ class PrimalDualDescent(Method):
         return _State(value, tangent, a, total, distance**2 / 2, model, record, running)
 
     def report(self, problem: _Ball, state: _State) -> Report:
-        record = state.record
-        return gap_report(
-            record,
-            record.value - record.bound,
-            value_range(problem.first_gap, problem.first_value - record.value),
-            (self.rtol, self.atol),
-            state.status,
-            lambda: problem.each_entry_passes(record.x, self.rtol),
+        gap = state.record.value - state.record.bound
+        return self.gap_report(
+            problem, state.record, gap, state.status, problem.each_entry_passes
         )
 
     def fields(self, problem: _Ball, found: Solution, state: _State) -> dict[str, Any]:
@@ -208,11 +193,6 @@ class PrimalDualDescent(Method):
         return Optimality(
             found.x, problem, linear_solver=self.linear_solver, definite=True
         )
-
-    def differentiate(
-        self, problem: Objective, found: Solution, state: _State
-    ) -> dict[str, Any]:
-        return with_lower_bound(found, super().differentiate(problem, found, state))
 
 
 def primal_dual_descent(
@@ -276,5 +256,5 @@ def primal_dual_descent(
     References:
         "Beyond Short Steps in Frank-Wolfe Algorithms", OpenReview HBmZlcD8Ue.
     """
-    descent = PrimalDualDescent(radius, smoothness, rtol, atol, linear_solver)
+    descent = PrimalDualDescent(rtol, atol, radius, smoothness, linear_solver)
     return solve(descent, Objective(f, x0, args), init, max_steps, history, progress)

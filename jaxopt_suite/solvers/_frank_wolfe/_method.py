@@ -22,7 +22,6 @@ from jaxtyping import Array, PyTree
 
 from jaxopt_suite._core import (
     RUNNING,
-    Method,
     Optimality,
     Report,
     Solution,
@@ -37,16 +36,13 @@ from jaxopt_suite._core import (
 from jaxopt_suite._numerics import all_finite, backtrack, line_minimum
 from jaxopt_suite.sets._internal import check_set
 from jaxopt_suite.solvers._frank_wolfe._certificate import (
+    Certified,
     CertifiedSolution,
     Mean,
     Record,
     Resume,
     Tangent,
-    default_rtol,
-    gap_report,
     rounding,
-    value_range,
-    with_lower_bound,
 )
 from jaxopt_suite.solvers._frank_wolfe._problem import OverSet, Point
 
@@ -62,6 +58,7 @@ class _Run(NamedTuple):
 
     f: OverSet
     origin: Point
+    first_value: Array
     first_gap: Array
     fault: Array
 
@@ -92,18 +89,16 @@ class _State(NamedTuple):
     curvature: Any = None  # the adaptive rule's estimate of L
 
 
-class FrankWolfe(Method):
+class FrankWolfe(Certified):
     """The method. Its settings are the arguments of `frank_wolfe`."""
 
-    name, solution, resumes = "Frank-Wolfe", CertifiedSolution, CertifiedSolution
+    name = "Frank-Wolfe"
 
     method: str = settings.choice("optimistic", "vanilla", "heavy_ball")
     step_rule: str = settings.choice(*_RULES, *_NEED_SMOOTHNESS)
     smoothness: settings.Real = settings.positive(optional=True)
     convex: bool = settings.flag()
     gap_every: int = settings.count(1)
-    rtol: settings.Real = settings.rtol(default_rtol)
-    atol: settings.Real = settings.atol()
 
     @property
     def best_by(self) -> str:  # pyright: ignore[reportIncompatibleVariableOverride]
@@ -139,13 +134,13 @@ class FrankWolfe(Method):
             bound = self._periodically(state, lambda: f.tangent_bound(point))
         else:
             bound = f.tangent_bound(point, vertex)
+        mean_bound = state.mean_bound + gamma * (before.value - gap - state.mean_bound)
         # A mean of bounds is never above the best of them, so the record needs no more.
         return state._replace(
             point=point,
             record=state.record.with_bound(bound, point.x.value),
             vertex=vertex,
-            mean_bound=state.mean_bound
-            + gamma * (before.value - gap - state.mean_bound),
+            mean_bound=mean_bound,
             curvature=curvature,
         )
 
@@ -171,7 +166,7 @@ class FrankWolfe(Method):
     def prepare(self, problem: OverSet, x: Array) -> _Run:
         origin = problem.feasible(problem.x0)
         first_gap = origin.value - problem.tangent_bound(origin)
-        return _Run(problem, origin, first_gap, problem.fault())
+        return _Run(problem, origin, origin.value, first_gap, problem.fault())
 
     def init(self, problem: _Run, x: Array, warm: CertifiedSolution | None) -> _State:
         f = problem.f
@@ -204,20 +199,15 @@ class FrankWolfe(Method):
         following = step_fn(problem, state)
         before, after = state.point, following.point
         record = following.record.with_point(after.x.value, after.value)
-        tangent = (
-            before.smooth + (before.gradient * (after.x.value - before.x.value)).sum()
-        )
-        noise = jnp.finfo(tangent.dtype).eps ** 0.5 * (
-            abs(before.value) + problem.first_gap
-        )
-        concave = (after.smooth < tangent - noise) | (
-            record.bound > record.value + noise
-        )
+        move = after.x.value - before.x.value
+        tangent = before.smooth + (before.gradient * move).sum()
+        size = abs(before.value) + problem.first_gap
+        noise = jnp.finfo(tangent.dtype).eps ** 0.5 * size
+        concave = after.smooth < tangent - noise
+        concave |= record.bound > record.value + noise
+        same = (after.x.value == before.x.value) & (after.x.error == before.x.error)
         # The other rules go on changing their step while x stays.
-        stalled = self.step_rule in ("short", "adaptive", "line_search")
-        stalled &= (
-            (after.x.value == before.x.value) & (after.x.error == before.x.error)
-        ).all()
+        stalled = same.all() & (self.step_rule in ("short", "adaptive", "line_search"))
         status = first_status(
             (self.convex & concave, Status.NON_CONVEX),
             (~all_finite(after.value, after.gradient), Status.NON_FINITE),
@@ -234,16 +224,9 @@ class FrankWolfe(Method):
                 vertex = f.oracle(point.gradient, certain=True)
             record = record._replace(x=point.x.value, value=point.value)
             gap = f.gap(point, vertex)
-        return gap_report(
-            record,
-            gap,
-            value_range(problem.first_gap, problem.origin.value - record.value),
-            (self.rtol, self.atol),
-            jnp.where(problem.fault == RUNNING, state.status, problem.fault),
-            (lambda: f.each_factor_passes(record.x, self.rtol))
-            if f.factors().any()
-            else None,
-        )
+        status = jnp.where(problem.fault == RUNNING, state.status, problem.fault)
+        each_part_fn = f.each_factor_passes if f.factors().any() else None
+        return self.gap_report(problem, record, gap, status, each_part_fn)
 
     def fields(self, problem: _Run, found: Solution, state: _State) -> dict[str, Any]:
         sound = (found.status != Status.NON_CONVEX) & (problem.fault == RUNNING)
@@ -272,7 +255,7 @@ class FrankWolfe(Method):
                 "on stop_gradient of the data; then differentiate f at the solution.",
             )
             return {}
-        return with_lower_bound(found, super().differentiate(problem, found, state))
+        return super().differentiate(problem, found, state)
 
 
 def _short_step(gap: Array, curvature: Array) -> Array:
@@ -391,7 +374,7 @@ def frank_wolfe(
         "Beyond Short Steps in Frank-Wolfe Algorithms", OpenReview HBmZlcD8Ue.
     """
     check_set("convex_set", convex_set)
-    solver = FrankWolfe(method, step_rule, smoothness, convex, gap_every, rtol, atol)
+    solver = FrankWolfe(rtol, atol, method, step_rule, smoothness, convex, gap_every)
     if method != "vanilla" and step_rule != "open_loop":
         raise ValueError(
             f'step_rule must be "open_loop" unless method="vanilla", got {step_rule!r}.'

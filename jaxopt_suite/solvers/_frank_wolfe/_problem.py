@@ -19,7 +19,7 @@ from jaxopt_suite._core import (
     stop_gradient,
     value_and_grad,
 )
-from jaxopt_suite._numerics import probes, safe_norm
+from jaxopt_suite._numerics import finite_or_zero, probes, safe_norm
 from jaxopt_suite.sets import Box, Product
 from jaxopt_suite.sets._internal import (
     BudgetSet,
@@ -102,8 +102,7 @@ class OverSet(Objective):
         """Returns the gradient's change over a thousandth of the way to a vertex."""
         move = (vertex - point.x.value) / 1000
         change = grad(self)(point.x.value + move) - point.gradient
-        found = safe_norm(change) / safe_norm(move)
-        return jnp.where(jnp.isfinite(found), found, 0)
+        return finite_or_zero(safe_norm(change) / safe_norm(move))
 
     def gradient_range(self, point: Point) -> Array:
         """Estimates how far each entry of the gradient moves across the set."""
@@ -113,8 +112,7 @@ class OverSet(Objective):
             return 2 * abs(grad(self)((x + self.oracle(cost)) / 2) - point.gradient)
 
         draws = probes(2, x)
-        found = lax.map(change, jnp.concatenate([draws, -draws]))
-        return jnp.where(jnp.isfinite(found), found, 0).max(0)
+        return finite_or_zero(lax.map(change, jnp.concatenate([draws, -draws]))).max(0)
 
     def factors(self) -> np.ndarray:
         """Gives each unknown the number of its independent factor of the set."""
@@ -144,8 +142,7 @@ class OverSet(Objective):
         kept = (excess <= 16 * jnp.finfo(x.dtype).eps * abs(x).max()).all()
         kept |= ~jnp.isfinite(x).all() | trusted & jnp.isposinf(excess).any()
         # Outside the set f may have no gradient, and then any vertex will do.
-        gradient = grad(self)(x)
-        vertex = self.oracle(jnp.where(jnp.isfinite(gradient), gradient, 0))
+        vertex = self.oracle(finite_or_zero(grad(self)(x)))
         return self.at(Mean.of(jnp.where(kept, x, vertex)))
 
     def fault(self) -> Array:
@@ -181,9 +178,8 @@ class OverSet(Objective):
         vertex = self.oracle(point.gradient)
         least = safe_norm(point.gradient) / (safe_norm(x - vertex) + safe_norm(x))
         curvature = jnp.maximum(self.secant_curvature(point, vertex), least)
-        if isinstance(
-            self.convex_set, Box
-        ):  # its entries may each have their own units
+        if isinstance(self.convex_set, Box):
+            # Its entries may each have their own units.
             width = self.oracle(-jnp.ones_like(x)) - self.oracle(jnp.ones_like(x))
             slopes = jnp.maximum(self.gradient_range(point), abs(point.gradient))
             curvature = jnp.where(width > 0, slopes / width, curvature)

@@ -16,6 +16,7 @@ from jaxopt_suite._core import jvp, only_if
 from jaxopt_suite._numerics import (
     GaussNewton,
     eigh,
+    finite_or_zero,
     inverse_cholesky,
     matmul,
     method_for,
@@ -281,8 +282,7 @@ class Fit(NamedTuple):
         """
         assert point.columns is not None
         x, eps, size = point.x, precision(point.x), safe_norm(point.residuals)
-        second = unit_images(self.second_order(point), x)
-        second = jnp.where(jnp.isfinite(second), second, 0)
+        second = finite_or_zero(unit_images(self.second_order(point), x))
         own = abs(jnp.diag(second))
         own = jnp.where((own == 0) & (point.column_norms == 0), abs(second).max(1), own)
         scales = jnp.hypot(point.column_norms, jnp.sqrt(size) * jnp.sqrt(own))

@@ -41,23 +41,22 @@ from jaxopt_suite._core import (
 )
 from jaxopt_suite._numerics import backtrack, conjugate_gradients, matmul, shifted_solve
 from jaxopt_suite.solvers._newton._curvature import (
+    Metric,
     check_curvature,
+    check_metric,
     curvature_at,
     hessian,
     is_low_rank,
 )
-from jaxopt_suite.solvers._newton._hessian import (
+from jaxopt_suite.solvers._newton._refinement import (
     CG_RTOL,
     Dense,
     MatrixFree,
-    is_isolated,
-)
-from jaxopt_suite.solvers._newton._metric import Metric, check_metric
-from jaxopt_suite.solvers._newton._refinement import (
     Point,
     Refinement,
     Test,
     falls,
+    is_isolated,
     reduction,
 )
 from jaxopt_suite.solvers._second_order import (
@@ -262,7 +261,7 @@ class RegularizedNewton(Method):
     def optimality(
         self, problem: Objective, found: Solution, state: _State
     ) -> Optimality:
-        """X has no derivative where the last test's Hessian is partly rounding."""
+        """Where the last test's Hessian is partly rounding, x has no derivative."""
         solver, basis = self.linear_solver, jnp.sqrt(state.factor) * state.basis
         if solver is None and not self._factors(found.x):
             solver = checked_cg
@@ -367,7 +366,8 @@ class RegularizedNewton(Method):
             return _Visit(state, test.stationary, again, first=no)
 
         first = _Visit(state, jnp.array(False), due, first=jnp.array(True))
-        state, stationary, *_ = while_loop(lambda last: last.again, visit, first)
+        last = while_loop(lambda last: last.again, visit, first)
+        state, stationary = last.state, last.stationary
         status = first_status(
             (refinement.is_minimum(state.point, stationary), Status.SOLVED),
             (stationary & model.saddle, Status.NON_CONVEX),

@@ -13,11 +13,12 @@ from jaxtyping import Array, PyTree
 from jaxopt_suite._core import Objective, checks, fori_loop, refuse_derivative
 from jaxopt_suite._numerics import matmul, safe_norm
 from jaxopt_suite.solvers._newton._curvature import (
+    Metric,
     check_curvature,
+    check_metric,
     curvature_at,
     hessian,
 )
-from jaxopt_suite.solvers._newton._metric import Metric, check_metric
 
 
 @eqx.filter_jit
@@ -118,12 +119,8 @@ def gradient_normalized_smoothness(
         Semenov, Jaggi and Doikov, "Gradient-Normalized Smoothness for Optimization with
         Approximate Hessians", arXiv 2506.13710.
     """
-    problem, curvature = (
-        Objective(f, x, args, "x"),
-        check_curvature("curvature", curvature),
-    )
-    matrix, count = (
-        check_metric(metric, problem),
-        checks.count("num_samples", num_samples, 1),
-    )
+    problem = Objective(f, x, args, "x")
+    check_curvature("curvature", curvature)
+    matrix = check_metric(metric, problem)
+    count = checks.count("num_samples", num_samples, 1)
     return _estimate(problem, curvature, matrix, checks.key(key), count)

@@ -36,7 +36,11 @@ from jaxopt_suite._core import (
 from jaxopt_suite._numerics import backtrack
 from jaxopt_suite.sets._internal import BudgetSet, in_dtype, refuse_class
 from jaxopt_suite.solvers._submodular import _subset_search as search
-from jaxopt_suite.solvers._submodular._set_functions import ConcaveOverModular, Rows
+from jaxopt_suite.solvers._submodular._set_functions import (
+    ConcaveOverModular,
+    Rows,
+    Smoothed,
+)
 
 _RTOL, _ROUNDINGS, _SEARCH_STEPS, _MAX_STEPS = 1e-3, 32, 200, 1000
 # Each search begins at this multiple of the last L, so that steps can grow.
@@ -121,7 +125,7 @@ class _Relaxation:
     def at(self, x: Array) -> _Point:
         return _Point(x, self.rows.loads(x))
 
-    def smoothed(self, point: _Point, width: Array) -> tuple[Array, ...]:
+    def smoothed(self, point: _Point, width: Array) -> Smoothed:
         return self.rows.tangent(point.loads, width, self.uniform.loads)
 
     def tangent(self, point: _Point, width: Array) -> _Tangent:
@@ -166,18 +170,16 @@ class AAPGA(Method):
 
         def attempt(L: Array) -> tuple[tuple[_Point, Array], Array]:
             x = problem.at(problem.budget.project(y.x + gradient / L))
-            move, (new_heights, *_) = x.x - y.x, problem.smoothed(x, state.width)
-            rise = rows.weighted(move, new_heights - heights)
-            model = ((gradient - L / 2 * move) * move).sum() - 2 * eps * abs(
-                state.value
-            )
+            move = x.x - y.x
+            rise = rows.weighted(move, problem.smoothed(x, state.width).value - heights)
+            rounding = 2 * eps * abs(state.value)
+            model = ((gradient - L / 2 * move) * move).sum() - rounding
             return (x, rise), ~(rise < model) | ~jnp.isfinite(L)
 
         least = 128 * (eps * gradient.max() + jnp.finfo(rows.dtype).tiny)
         first = jnp.maximum(_SHRINKAGE * state.L, least)
-        L, (x, rise), *_ = backtrack(
-            attempt, first, 2, _MOST_DOUBLINGS, otherwise=(y, gap)
-        )
+        found = backtrack(attempt, first, 2, _MOST_DOUBLINGS, otherwise=(y, gap))
+        L, (x, rise) = found.size, found.trial
         # The gradient restart of O'Donoghue and Candes (2015).
         restart = ((x.x - y.x) * (x.x - state.x.x)).sum() < 0
         a = jnp.where(restart | (self.method == "pga"), 1, state.a)
@@ -217,13 +219,10 @@ class AAPGA(Method):
             )
             point, width = warm._tangent
             touch = problem.at(problem.allowed * point)
-        _, gradient, _, bound = problem.tangent(touch, width)
-        L, value = (
-            jnp.where(gradient.max() > 0, gradient.max(), 1),
-            problem.rows.value(*start),
-        )
+        tangent, value = problem.tangent(touch, width), problem.rows.value(*start)
+        L = jnp.where(tangent.gradient.max() > 0, tangent.gradient.max(), 1)
         return _State(
-            start, start, one, L, width, start.x, value, bound, (touch.x, width)
+            start, start, one, L, width, start.x, value, tangent.bound, (touch.x, width)
         )
 
     def report(self, problem: _Relaxation, state: _State) -> Report:

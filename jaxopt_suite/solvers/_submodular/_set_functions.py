@@ -1,7 +1,7 @@
 """Sums of concave over modular functions: their values, margins and tangents."""
 
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import equinox as eqx
 import jax
@@ -10,6 +10,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxopt_suite._core import checks
+from jaxopt_suite._numerics import all_finite
 from jaxopt_suite.solvers._submodular._incidence import Dense, Sparse, incidence
 
 _CONCAVE: dict[str, Callable[[Array], Array]] = {
@@ -87,10 +88,8 @@ class ConcaveOverModular(eqx.Module):
         """Whether the data holds something non-finite, and something out of range."""
         data = self._matrix.entries, self.weights, self.linear
         cap = jnp.ones(()) if self.cap is None else self.cap
-        non_finite = jnp.stack([~jnp.isfinite(x).all() for x in (*data, cap)]).any()
-        return non_finite, jnp.stack([(x < 0).any() for x in data]).any() | (
-            cap <= 0
-        ).any()
+        negative = jnp.stack([(x < 0).any() for x in data]).any()
+        return ~all_finite(data, cap), negative | (cap <= 0).any()
 
 
 @eqx.filter_jit
@@ -127,6 +126,14 @@ def probabilistic_coverage(p: Any, *, weights: ArrayLike = 1.0) -> ConcaveOverMo
 
     matrix = incidence("p", p).mapped(hazard)
     return ConcaveOverModular(matrix, "saturating", weights=weights)
+
+
+class Smoothed(NamedTuple):
+    """A smooth stand-in for phi, at each row's load."""
+
+    value: Array
+    slope: Array
+    line: Array  # the height there of a line of that slope that lies above phi
 
 
 class Rows:
@@ -207,22 +214,18 @@ class Rows:
         missed = self.weights * jnp.exp(-z)
         return self.total(self._odds.transposed_times(missed)) + self.linear
 
-    def tangent(self, z: Array, width: Array, typical: Array) -> tuple[Array, ...]:
+    def tangent(self, z: Array, width: Array, typical: Array) -> Smoothed:
         """Returns a smooth stand-in for phi on all of the real line.
 
         Args:
             z: The loads, which may be negative.
             width: How much is smoothed away, as a fraction.
             typical: Loads that are 0 only in rows that no choice adds to.
-
-        Returns:
-            Its value, its slope, and the height at z of a line of that slope that lies
-            above phi.
         """
         if self.concave == "min":
             slope = jnp.clip((1 + width - z) / (2 * width), 0, 1)
             line = slope * z + (1 - slope)  # a small z must not be added to 1
-            return line - width * slope * (1 - slope), slope, line
+            return Smoothed(line - width * slope * (1 - slope), slope, line)
         smooth = self.concave in ("saturating", "log1p")
         touch = jnp.maximum(z, 0 if smooth else width * typical)
         height, slope = jax.jvp(self.phi, (touch,), (jnp.ones_like(touch),))
@@ -230,7 +233,7 @@ class Rows:
             slope = jnp.exp(-touch)
         slope = jnp.where(typical == 0, 0, slope)
         line = height + slope * (z - touch)
-        return line, slope, line
+        return Smoothed(line, slope, line)
 
     def not_concave(self) -> Array:
         """Whether a user's phi is seen to fall or to bend upwards."""

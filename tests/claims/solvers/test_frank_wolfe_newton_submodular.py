@@ -30,7 +30,7 @@ def quadratic(name):
 def vanilla_gaps(name, rule):
     """Returns the Frank-Wolfe gap and the method's own at each step."""
     f, one, x0, smoothness = quadratic(name)
-    method = FrankWolfe("vanilla", rule, smoothness, True, 1, 0.0, 0.0)
+    method = FrankWolfe(0.0, 0.0, "vanilla", rule, smoothness, True, 1)
     run = method.prepare(OverSet(f, one, x0, (), None), x0)
 
     def step(state, _):

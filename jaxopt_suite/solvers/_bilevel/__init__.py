@@ -1,1 +1,0 @@
-"""F2SA-p for bilevel problems. `_method` has the rule."""

@@ -1,1 +1,0 @@
-"""Regret matching on simplices and in games. `_method` has the rule."""
