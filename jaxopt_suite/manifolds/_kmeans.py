@@ -51,11 +51,11 @@ from jaxopt_suite.manifolds._stiefel import tangent_part
 
 Pair = tuple[Array, Array]
 
-# The barrier raises the relaxed inertia, or blurs it. The first mu does so by about
-# this fraction of the points' sum of squares.
-_BLUR = 0.02
+# The barrier raises the relaxed inertia. The first mu does so by about this fraction of
+# the points' sum of squares.
+_BIAS = 0.02
 # Below this fraction the barrier's gradient is lost in the rounding of the data's.
-_LEAST_BLUR = 1e-9
+_LEAST_BIAS = 1e-9
 # What mu is divided by when it hides the clusters.
 _BARRIER_FACTOR = 5
 # The second-order test allows this much negative curvature, on the gradient's scale.
@@ -130,21 +130,29 @@ class _Relaxation(NamedTuple):
         return self.manifold.n * self.manifold.rank
 
     def gradient_scale(self, barrier: Array) -> Array:
-        return jnp.minimum(barrier * self.num_entries / _BLUR, 1)
+        return jnp.minimum(barrier * self.num_entries / _BIAS, 1)
 
     def residual(self, state: "_State") -> Array:
-        return safe_norm(state.newton.point.gradient) / self.gradient_scale(
-            state.barrier
-        )
+        gradient = state.newton.point.gradient
+        return safe_norm(gradient) / self.gradient_scale(state.barrier)
 
 
 class _State(NamedTuple):
     newton: CubicState
     barrier: Array  # mu
     second_order: Array
-    blurred: Array  # at a stationary point, whether the barrier hides the clusters
+    biased: Array  # at a stationary point, whether the barrier hides the clusters
     labels: Array  # from the last such point
     steps: Array
+
+
+class _Iterate(NamedTuple):
+    """What is kept of the last finite state."""
+
+    x: Array
+    barrier: Array
+    second_order: Array
+    labels: Array
 
 
 class CubicKMeans(Method):
@@ -162,10 +170,10 @@ class CubicKMeans(Method):
 
     def step(self, problem: _Relaxation, state: _State) -> _State:
         barrier = jnp.where(
-            state.blurred, state.barrier / _BARRIER_FACTOR, state.barrier
+            state.biased, state.barrier / _BARRIER_FACTOR, state.barrier
         )
         f, point = problem.objective(barrier), state.newton.point
-        point = cond(state.blurred, lambda: f.point_at(point.x), lambda: point)
+        point = cond(state.biased, lambda: f.point_at(point.x), lambda: point)
         newton, no = cubic_step(f, state.newton._replace(point=point)), jnp.array(False)
         state = _State(newton, barrier, no, no, state.labels, state.steps + 1)
         # From a solution no step lowers f, so a stall counts as stationary too.
@@ -184,13 +192,12 @@ class CubicKMeans(Method):
         _, definite = solve_fn(shift, point.gradient)
         labels = problem.rounded(point.x)
         found = lloyd(data, clusters_of(data, labels, self.manifold.k).centers)
-        blurred = problem.inertia(point.x) - found.inertia > _cheapest_merger(found) / 2
-        # Labels that leave no inertia are the best, however blurred U is.
-        blurred &= (
-            stationary & (definite | state.newton.stalled) & (found.inertia > 1e-28)
-        )
+        bias = problem.inertia(point.x) - found.inertia
+        biased = stationary & (definite | state.newton.stalled)
+        # Labels that leave no inertia are the best, whatever the barrier does to U.
+        biased &= (bias > _cheapest_merger(found) / 2) & (found.inertia > 1e-28)
         second_order = definite & (problem.residual(state) <= self.rtol)
-        return state._replace(second_order=second_order, blurred=blurred, labels=labels)
+        return state._replace(second_order=second_order, biased=biased, labels=labels)
 
     def prepare(self, problem: _Points, x: None) -> _Relaxation:
         points = problem.points.astype(float)
@@ -200,10 +207,8 @@ class CubicKMeans(Method):
             unit = ratio(data, safe_norm(data))
             data = matmul(data, eigh(matmul(unit.T, unit))[1][:, : self.num_components])
         size, (start_key, key) = safe_norm(data), jax.random.split(problem.key)
-        total, start = (
-            jnp.where(size == 0, 1, size**2),
-            self.manifold.random_point(start_key),
-        )
+        total = jnp.where(size == 0, 1, size**2)
+        start = self.manifold.random_point(start_key)
         return _Relaxation(points, ratio(data, size), total, self.manifold, start, key)
 
     def init(
@@ -214,7 +219,7 @@ class CubicKMeans(Method):
             start = self.manifold._pair("init.x", warm.x)
             start = self.manifold.retract(start, jax.tree.map(jnp.zeros_like, start))
             barrier = warm.barrier if barrier is None else barrier
-        default = jnp.asarray(_BLUR / problem.num_entries)
+        default = jnp.asarray(_BIAS / problem.num_entries)
         barrier = default if barrier is None else barrier / problem.total
         point, no = problem.objective(barrier).point_at(flat(start)), jnp.array(False)
         newton = CubicState(point, no, ratio(1, safe_norm(point.x)), jnp.ones(()))
@@ -223,26 +228,26 @@ class CubicKMeans(Method):
 
     def report(self, problem: _Relaxation, state: _State) -> Report:
         x = state.newton.point.x
-        lowers_barrier = state.blurred & (
-            state.barrier * problem.num_entries > _LEAST_BLUR
+        lowers_barrier = state.biased & (
+            state.barrier * problem.num_entries > _LEAST_BIAS
         )
         status = first_status(
             (state.barrier <= 0, Status.INVALID_INPUT),
-            ((state.newton.stalled | state.blurred) & ~lowers_barrier, Status.STALLED),
+            ((state.newton.stalled | state.biased) & ~lowers_barrier, Status.STALLED),
         )
         return Report(
-            (x, state.barrier, state.second_order, state.labels),
+            _Iterate(x, state.barrier, state.second_order, state.labels),
             problem.total * problem.inertia(x),
             problem.residual(state),
-            state.second_order & ~state.blurred,
+            state.second_order & ~state.biased,
             status,
         )
 
     def fields(
         self, problem: _Relaxation, found: Solution, state: _State
     ) -> dict[str, Any]:
-        x, barrier, second_order, labels = found.x
-        labels = labels if self.max_steps else problem.rounded(x)
+        last, x = found.x, found.x.x
+        labels = last.labels if self.max_steps else problem.rounded(x)
         rounded = clusters_of(problem.points, labels, self.manifold.k)
         final = lloyd(problem.points, rounded.centers) if self.polish else rounded
         return {
@@ -252,8 +257,8 @@ class CubicKMeans(Method):
             "centers": final.centers,
             "memberships": problem.memberships(x),
             "rounded_inertia": rounded.inertia,
-            "barrier": barrier * problem.total,
-            "second_order": second_order,
+            "barrier": last.barrier * problem.total,
+            "second_order": last.second_order,
         }
 
     def refusal(self, problem: _Points) -> str:
@@ -471,10 +476,10 @@ def manifold_kmeans(
     and rounds U by K-means on its leading singular vectors. A step costs about
     `n * k**3 * (d + k / 2)**2` operations. It needs float64, and has no derivative.
 
-    Too heavy a barrier has a minimum that ignores the clusters. So whenever the blur
-    costs more than half of what merging the two closest clusters would, the weight is
-    divided by 5 and the run goes on. `SOLVED` means a second-order stationary point
-    that passes this test; it does not prove that the labels are the best.
+    Too heavy a barrier has a minimum that ignores the clusters. So whenever it raises
+    the inertia by more than half of what merging the two closest clusters would, the
+    weight is divided by 5 and the run goes on. `SOLVED` means a second-order stationary
+    point that passes this test; it does not prove that the labels are the best.
 
     Args:
         points: An array of shape (n, d). Points may repeat; with fewer than k distinct

@@ -59,7 +59,7 @@ class RobustAlignment(Solution):
 
 class _State(NamedTuple):
     q: Array
-    width: Array  # the scale in force, which shrinks to the user's
+    width: Array  # the current scale, which shrinks to the user's
     target: Lowest  # the solution under the weights at q
 
 
@@ -106,10 +106,8 @@ class Reweighting(Method):
             q, width = jnp.eye(4, dtype=a.dtype)[3], jnp.maximum(self.scale, widest)
         else:
             checks.shape("init.x", warm.x, 3, 3)
-            q, width = (
-                quaternions.from_matrix(jnp.asarray(warm.x, self.scale.dtype)),
-                self.scale,
-            )
+            q = quaternions.from_matrix(jnp.asarray(warm.x, self.scale.dtype))
+            width = self.scale
         return _State(q, width, self._reweighted(problem, q, width))
 
     def report(self, problem: Pairs, state: _State) -> Report:
@@ -207,11 +205,5 @@ def robust_wahba(
         [1.0, 1.0, 1.0, 1.0, 1.0, 0.0]
     """
     problem = _Matches(Pairs.checked(a, b, weights))
-    return solve(
-        Reweighting(scale, loss, rtol, atol),
-        problem,
-        init,
-        max_steps,
-        history,
-        progress,
-    )
+    reweighting = Reweighting(scale, loss, rtol, atol)
+    return solve(reweighting, problem, init, max_steps, history, progress)

@@ -46,11 +46,12 @@ from jaxopt_suite.manifolds._riemannian._stopping import (
 )
 from jaxopt_suite.manifolds._stiefel import Stiefel
 
+# The most unknowns for which "cubic_newton" diagonalizes the Hessian.
 _DENSE_LIMIT = 4096
 
 
 class _Run(NamedTuple):
-    problem: ManifoldObjective
+    f: ManifoldObjective
     x: Array  # the start, retracted
     test: StoppingTest
     status: Array  # of the input
@@ -91,11 +92,11 @@ class RiemannianDescent(Method):
         return _Run(problem, start, test, status)
 
     def init(self, problem: _Run, x: Array, warm: Solution | None) -> _State:
-        descent = first_state(self.method, problem.problem, problem.x)
+        descent = first_state(self.method, problem.f, problem.x)
         return self._tested(problem, descent, jnp.array(False))
 
     def step(self, problem: _Run, state: _State) -> _State:
-        f, old, polishing = problem.problem, state.descent, state.polishing
+        f, old, polishing = problem.f, state.descent, state.polishing
 
         def polish() -> Any:
             point, _, accepted = armijo(f, old.point, state.newton_step, 1)
@@ -106,7 +107,7 @@ class RiemannianDescent(Method):
 
     def _tested(self, run: _Run, descent: Any, polishing: Array) -> _State:
         """Applies the stopping test to a new iterate."""
-        f, test, point = run.problem, run.test, descent.point
+        f, test, point = run.f, run.test, descent.point
         limits = test.tolerance(f, point.x)
         tolerance = limits.norm
         residual = test.distance(f, point, tolerance)

@@ -5,11 +5,59 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxopt_suite._core import checks, fori_loop, refuse_derivative
+from jaxopt_suite._core import checks, detached, fori_loop, settings
 from jaxopt_suite._kernels import Backend, Implementation, choose_implementation
 from jaxopt_suite._numerics import all_finite
 from jaxopt_suite.manifolds._rim._method import Projection
 from jaxopt_suite.manifolds._rim._sums import Sums
+
+
+class _Denoiser(eqx.Module):
+    """The method. Its settings are the arguments of `rim_denoise`."""
+
+    impl: Implementation
+    weight: settings.Real = settings.real()
+    slack: settings.Real = settings.real()
+    width: settings.Real = settings.positive()
+    num_steps: int = settings.count()
+
+    def _channel(self, image: Array) -> Array:
+        valid = all_finite(image) & ~settings.invalid(self)
+        image = jnp.where(valid, jnp.maximum(image, 0), 0)
+        weight, slack, width = (
+            jnp.where(valid, x, 1) for x in (self.weight, self.slack, self.width)
+        )
+        columns = image.sum(0)
+        sums = Sums(image.sum(1), (1 - slack) * columns, (1 + slack) * columns)
+        smoothness = 1 + 8 * weight / width
+        momentum = (smoothness**0.5 - 1) / (smoothness**0.5 + 1)
+
+        def gradient(x: Array) -> Array:
+            total = x - image
+            for axis in 0, 1:
+                slopes = jnp.clip(jnp.diff(x, axis=axis) / width, -1, 1)
+                total -= weight * jnp.diff(slopes, axis=axis, prepend=0, append=0)
+            return total
+
+        def step(_: Array, carry: tuple[Array, ...]) -> tuple[Array, Array, Array]:
+            x, previous, w = carry
+            y = x + momentum * (x - previous)
+            projection = Projection(y - gradient(y) / smoothness, sums, self.impl)
+            dual = projection.solve(w=w)
+            return projection.matrix(dual), x, dual.w
+
+        first = image, image, jnp.zeros_like(columns)
+        x, _, _ = fori_loop(0, self.num_steps, step, first)
+        return jnp.where(valid, x, jnp.nan)
+
+    @eqx.filter_jit
+    def __call__(self, image: Array) -> Array:
+        channels = jnp.moveaxis(jnp.atleast_3d(image), 2, 0)
+        smoothed = detached(
+            lambda: lax.map(lambda x: self._channel(x), channels),
+            refusal="rim_denoise has no derivative.",
+        )
+        return jnp.moveaxis(smoothed, 0, 2).reshape(image.shape)
 
 
 def rim_denoise(
@@ -58,56 +106,7 @@ def rim_denoise(
             f"pixel, got shape {image.shape}."
         )
     dtype = checks.float_dtype(image)
-    settings = (
-        checks.scalar("weight", weight),
-        checks.scalar("slack", slack),
-        checks.scalar("width", width, ends="()"),
+    denoiser = _Denoiser(
+        choose_implementation(backend), weight, slack, width, num_steps
     )
-    return _denoise(
-        jnp.asarray(image, dtype),
-        tuple(jnp.asarray(x, dtype) for x in settings),
-        checks.count("num_steps", num_steps),
-        choose_implementation(backend),
-    )
-
-
-def _channel(
-    image: Array, settings: tuple[Array, ...], num_steps: int, impl: Implementation
-) -> Array:
-    weight, slack, width = settings
-    valid = all_finite(image, *settings) & (weight >= 0) & (slack >= 0) & (width > 0)
-    image = jnp.where(valid, jnp.maximum(image, 0), 0)
-    weight, slack, width = (jnp.where(valid, x, 1) for x in settings)
-    columns = image.sum(0)
-    sums = Sums(image.sum(1), (1 - slack) * columns, (1 + slack) * columns)
-    smoothness = 1 + 8 * weight / width
-    momentum = (smoothness**0.5 - 1) / (smoothness**0.5 + 1)
-
-    def gradient(x: Array) -> Array:
-        total = x - image
-        for axis in 0, 1:
-            slopes = jnp.clip(jnp.diff(x, axis=axis) / width, -1, 1)
-            total -= weight * jnp.diff(slopes, axis=axis, prepend=0, append=0)
-        return total
-
-    def step(_: Array, carry: tuple[Array, ...]) -> tuple[Array, Array, Array]:
-        x, previous, w = carry
-        y = x + momentum * (x - previous)
-        projection = Projection(y - gradient(y) / smoothness, sums, impl)
-        dual = projection.solve(w=w)
-        return projection.matrix(dual), x, dual.w
-
-    x, _, _ = fori_loop(0, num_steps, step, (image, image, jnp.zeros_like(columns)))
-    return jnp.where(valid, x, jnp.nan)
-
-
-@eqx.filter_jit
-def _denoise(
-    image: Array, settings: tuple[Array, ...], num_steps: int, impl: Implementation
-) -> Array:
-    image, settings = refuse_derivative(
-        (image, settings), "rim_denoise has no derivative."
-    )
-    channels = jnp.moveaxis(jnp.atleast_3d(image), 2, 0)
-    smoothed = lax.map(lambda x: _channel(x, settings, num_steps, impl), channels)
-    return jnp.moveaxis(smoothed, 0, 2).reshape(image.shape)
+    return settings.in_dtype(denoiser, dtype)(jnp.asarray(image, dtype))

@@ -87,10 +87,8 @@ class Projection(NamedTuple):
         age = jnp.where(uphill, 0, dual.age + 1)
         extrapolated = w + age / (age + 3) * (w - dual.previous)
         new = self.solve_rows(dual._replace(w=extrapolated, previous=w, age=age))
-        moved, change = (
-            safe_norm(extrapolated - dual.w),
-            safe_norm(new.columns - dual.columns),
-        )
+        moved = safe_norm(extrapolated - dual.w)
+        change = safe_norm(new.columns - dual.columns)
         local = jnp.where(change > 0, ratio(moved, 2 * change), jnp.inf)
         rate = jnp.clip(
             jnp.minimum(_GROWTH * dual.rate, local), 1 / len(self.z), _MAX_RATE
@@ -353,7 +351,7 @@ class RIMManifold(Manifold):
         return len(self.row_sums), len(self.lower)
 
     @property
-    def _engine(self) -> Implementation:
+    def _impl(self) -> Implementation:
         return choose_implementation(self.backend)
 
     def _sums(self, x: Array) -> Sums:
@@ -372,13 +370,13 @@ class RIMManifold(Manifold):
         x, v = matrices(self._shape, x=x, v=v)
         if self.retraction == "sinkhorn":
             return _sinkhorn(x, v, self._sums(x))
-        return _nearest(x + v, self._sums(x), self.retraction, self._engine)
+        return _nearest(x + v, self._sums(x), self.retraction, self._impl)
 
     def project_point(self, z: ArrayLike) -> Array:
         """Returns the nearest point to any matrix z, differentiably."""
         z = centred_rows(z, *matrices(self._shape, z=z))
         method = "dykstra" if self.retraction == "dykstra" else "dual"
-        return _nearest(z, self._sums(z), method, self._engine)
+        return _nearest(z, self._sums(z), method, self._impl)
 
     def random_point(self, key: Array) -> Array:
         """Returns `abs(noise)`, projected or, for "sinkhorn", rescaled."""
@@ -398,7 +396,7 @@ class RIMManifold(Manifold):
         self, x: Array, gradient: Array, previous: DescentFace | None
     ) -> tuple[DescentFace, Array]:
         w = None if previous is None else previous.w
-        return steepest_face(x, gradient, self._sums(x), w, self._engine)
+        return steepest_face(x, gradient, self._sums(x), w, self._impl)
 
     def _project_on_face(self, x: Array, face: DescentFace, v: Array) -> Array:
         return face.face.solve(v)[0]
@@ -413,7 +411,7 @@ class RIMManifold(Manifold):
         sums = self._sums(x)
         w = face.w * jnp.minimum(rate, ratio(sums.rows.mean(), abs(face.w).max()))
         outward = jnp.maximum(rate * face.entry_multipliers, -sums.rows.max())
-        projection = Projection(x + v + outward + w, sums, self._engine)
+        projection = Projection(x + v + outward + w, sums, self._impl)
         return projection.matrix(projection.solve(self.retraction, w))
 
     def _chart(self, x: Array, face: DescentFace, v: Array) -> Array:
@@ -423,7 +421,8 @@ class RIMManifold(Manifold):
 @eqx.filter_jit
 def _nearest(z: Array, sums: Sums, method: str, impl: Implementation) -> Array:
     valid = all_finite(z) & (sums.status() == RUNNING)
-    z, sums = jnp.where(valid, z, 0), sums.or_zero(valid)
+    # Zeros need no iteration.
+    z, sums = jax.tree.map(lambda x: jnp.where(valid, x, 0), (z, sums))
     projection = stop_gradient(Projection(z, sums, impl))
     x, _ = with_derivative(projection, projection.solve(method), z, sums)
     return jnp.where(valid, x, jnp.nan)

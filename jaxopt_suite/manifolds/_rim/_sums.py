@@ -32,10 +32,6 @@ class Sums(NamedTuple):
         """Returns the same sums in a dtype."""
         return Sums(*(jnp.asarray(x, dtype) for x in self))
 
-    def or_zero(self, valid: Array) -> "Sums":
-        """Replaces sums that are not valid by zeros, which need no iteration."""
-        return Sums(*(jnp.where(valid, x, 0) for x in self))
-
     def status(self) -> Array:
         """Returns `RUNNING` if some matrix has these sums, and otherwise the reason."""
         unknown = jnp.isnan(self.lower).any() | jnp.isnan(self.upper).any()
