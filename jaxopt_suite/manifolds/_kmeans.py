@@ -518,8 +518,7 @@ def manifold_kmeans(
         "Scalable Second-order Riemannian Optimization for K-means Clustering", arXiv
         2509.21675.
     """
-    points = checks.real_array("points", points)
-    checks.shape("points", points, "n", "d")
+    points = checks.shaped("points", points, "n", "d")
     n, d = points.shape
     if d == 0:
         raise ValueError(f"points must have a column, got shape {points.shape}.")

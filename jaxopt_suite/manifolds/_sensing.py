@@ -367,10 +367,8 @@ def _scaled(problem: _Measurements, m: int) -> _Scaled:
     def measure(matrix: Array) -> Array:
         if dense:
             return dense(matrix)
-        result = checks.real_array(
-            "the result of operator", operator(matrix, *problem.args)
-        )
-        checks.shape("the result of operator", result, *y.shape, because="to match y")
+        name, result = "the result of operator", operator(matrix, *problem.args)
+        result = checks.shaped(name, result, *y.shape, because="to match y")
         return jnp.asarray(result, y.dtype)
 
     probe_key, start_key = jax.random.split(problem.key)

@@ -47,13 +47,11 @@ class Pairs(NamedTuple):
     @classmethod
     def checked(cls, a: Any, b: Any, weights: Any, *batch: Any) -> "Pairs":
         """Checks a user's arguments; `batch` is `...` if they may have leading axes."""
-        a, b = checks.real_array("a", a), checks.real_array("b", b)
-        checks.shape("a", a, *batch, "n", 3)
+        a = checks.shaped("a", a, *batch, "n", 3)
         n = a.shape[-2]
-        checks.shape("b", b, *batch, n, 3, because="to match a")
+        b = checks.shaped("b", b, *batch, n, 3, because="to match a")
         if weights is not None:
-            weights = checks.real_array("weights", weights)
-            checks.shape("weights", weights, *batch, n, because="to match a")
+            weights = checks.shaped("weights", weights, *batch, n, because="to match a")
         dtype = checks.float_dtype(a, b, weights)
         weights = jnp.ones(n, dtype) if weights is None else weights
         checks.broadcast_batch(

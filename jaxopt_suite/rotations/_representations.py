@@ -218,7 +218,6 @@ class RotationHead(eqx.Module):
 
     def __call__(self, features: ArrayLike, *, key: Any = None) -> Array:
         """Returns the rotation, of shape `(3, 3)`, for one vector of features."""
-        features = checks.real_array("features", features)
-        checks.shape("features", features, self.linear.in_features)
+        features = checks.shaped("features", features, self.linear.in_features)
         raw = self.linear(jnp.asarray(features))
         return _METHODS[self.method][0](raw.astype(checks.float_dtype(features)))

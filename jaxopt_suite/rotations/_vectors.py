@@ -18,8 +18,7 @@ def batched(signature: str) -> Callable[[Callable[..., Any]], Callable[..., Any]
 
 def floats(name: str, value: Any, *shape: int | str) -> Array:
     """Accepts an array whose last axes have a shape, in the dtype to compute in."""
-    array = checks.real_array(name, value)
-    checks.shape(name, array, ..., *shape)
+    array = checks.shaped(name, value, ..., *shape)
     return jnp.asarray(array, checks.float_dtype(array))
 
 

@@ -274,16 +274,12 @@ class RowLoss(Term):
     def __init__(
         self, features: ArrayLike, targets: ArrayLike, weights: ArrayLike | None = None
     ) -> None:
-        self.features = checks.real_array("features", features)
-        checks.shape("features", self.features, "nodes", "rows", "unknowns")
-        self.targets = checks.real_array("targets", targets)
-        self.weights = (
-            None if weights is None else checks.real_array("weights", weights)
-        )
-        for name, array in ("targets", self.targets), ("weights", self.weights):
-            if array is not None:
-                shape = self.features.shape[:2]
-                checks.shape(name, array, *shape, because="to match features")
+        self.features = checks.shaped("features", features, "nodes", "rows", "unknowns")
+        shape, because = self.features.shape[:2], "to match features"
+        self.targets = checks.shaped("targets", targets, *shape, because=because)
+        if weights is not None:
+            weights = checks.shaped("weights", weights, *shape, because=because)
+        self.weights = weights
 
     @abc.abstractmethod
     def _losses(self, outputs: Array, targets: Array) -> Array: ...

@@ -264,9 +264,7 @@ def _gradients(clients: Clients, x: Array) -> tuple[Array, Array, Array]:
 
 
 def _checked_prices(name: str, prices: Any) -> Array:
-    prices = checks.real_array(name, prices)
-    checks.shape(name, prices, 2, because="for a chosen and a random round")
-    return prices
+    return checks.shaped(name, prices, 2, because="for a chosen and a random round")
 
 
 class Federated(Method):

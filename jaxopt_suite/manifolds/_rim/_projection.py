@@ -166,8 +166,7 @@ def rim_projection(
         "Riemannian Optimization on Relaxed Indicator Matrix Manifold", arXiv
         2503.20505.
     """
-    given, z = z, checks.real_array("z", z)
-    checks.shape("z", z, "n", "c")
+    given, z = z, checks.shaped("z", z, "n", "c")
     if z.size == 0:
         raise ValueError(f"z must hold at least one number, got shape {z.shape}.")
     dtype = checks.float_dtype(z)

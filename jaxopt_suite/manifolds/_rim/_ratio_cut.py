@@ -293,8 +293,7 @@ def ratio_cut(
     """
     edges = checks.integer_array("edges", edges)
     checks.shape("edges", edges, "edges", 2)
-    weights = checks.real_array("weights", weights)
-    checks.shape("weights", weights, len(edges), because="to match edges")
+    weights = checks.shaped("weights", weights, len(edges), because="to match edges")
     n, k = checks.count("n", n, 2), checks.count("k", k, 2)
     if k > n:
         raise ValueError(f"k must be at most the number of nodes, {n}, got {k}.")

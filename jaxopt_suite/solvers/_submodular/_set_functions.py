@@ -80,8 +80,7 @@ class ConcaveOverModular(eqx.Module):
 
     def __call__(self, x: ArrayLike) -> Array:
         """Returns the value of a mask, or the relaxation's at a fractional point."""
-        x = checks.real_array("x", x)
-        checks.shape("x", x, self._matrix.shape[1], because="to match the matrix")
+        x = checks.shaped("x", x, self._matrix.shape[1], because="to match the matrix")
         return _evaluate(self, x)
 
     def _faults(self) -> tuple[Array, Array]:
