@@ -17,6 +17,7 @@ from jaxopt_suite._core._problem import Problem
 from jaxopt_suite._core._solution import Solution
 from jaxopt_suite._core._status import Status
 
+_MOST_STEPS = 2**31 - 1  # as `steps` is an int32
 _SHARED = [field.name for field in dataclasses.fields(Solution)]
 
 
@@ -48,15 +49,18 @@ def solve(
     if init is not None:
         kind = method.resumes
         checks.instance("init", init, kind, f"an earlier {kind.__name__}")
+    limit = checks.count("max_steps", max_steps)
     options = {
-        "max_steps": checks.count("max_steps", max_steps),
+        "max_steps": min(limit, _MOST_STEPS),
         "history": checks.flag("history", history),
         "progress": checks.flag("progress", progress),
         "check_every": checks.count("check_every", check_every, 1),
     }
-    if options["max_steps"] and not (history or progress):
+    if history:
+        checks.in_range("With a history, max_steps", limit, 0, _MOST_STEPS)
+    elif limit and not progress:
         # No shape depends on it, so a new limit need not compile again.
-        options["max_steps"] = np.array(min(options["max_steps"], 2**31 - 1), np.int32)
+        options["max_steps"] = np.array(options["max_steps"], np.int32)
     method = settings.in_dtype(method, problem.dtype)
     return _solve(method, problem, init, stride=stride, **options)
 

@@ -5,7 +5,7 @@ Bilevel Optimization", arXiv 2509.02937.
 
 The hypergradient of f(x, y*(x)), where y* minimises g, is the derivative at nu = 0 of
 grad_x min_y (g + nu f). A finite difference of order p, with nodes j and weights a_j,
-estimates it (`F2SA._hypergradient`):
+estimates it (`F2SA._hypergradient`), and `F2SA._step` follows it:
 
     y_j <- some steps on  g(x, y) + j nu f(x, y),
     Phi = sum_j a_j grad_x (g + j nu f)(x, y_j) / nu,    x <- x - eta Phi / |Phi|.

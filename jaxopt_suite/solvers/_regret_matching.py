@@ -8,7 +8,7 @@ Each simplex has a point x and regrets r. With g its part of the gradient, a rou
     r <- (1 - discount) r + <x, g> - g,    and for RM+  r <- max(r, 0),
     x <- max(r, 0) / sum(max(r, 0)).
 
-That is `RegretMatching.move`, through `_numerics.RegretRule`, which the optimizer
+That is `RegretMatching.move`, through `_numerics/_regret.py`, which the optimizer
 `scale_by_regret_matching` shares.
 """
 

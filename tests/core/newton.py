@@ -6,8 +6,13 @@ import jax.numpy as jnp
 from jaxopt_suite._core import Method, Objective, Report, linear_solve, settings, solve
 
 
+def newton_step(f, x):
+    gradient, hessian_fn = jax.linearize(jax.grad(f), x)
+    return -linear_solve(hessian_fn, gradient)
+
+
 class Newton(Method):
-    """x <- x - inverse(hessian) @ gradient, until the gradient has shrunk by rtol."""
+    """Newton's method for a convex f, until no entry moves by rtol of its size."""
 
     rtol: settings.Real = settings.rtol()
     atol: settings.Real = settings.atol()
@@ -16,13 +21,12 @@ class Newton(Method):
         return x
 
     def step(self, problem, state):
-        gradient, hessian_fn = jax.linearize(jax.grad(problem), state)
-        return state - linear_solve(hessian_fn, gradient)
+        return state + newton_step(problem, state)
 
     def report(self, problem, state):
-        value, gradient = jax.value_and_grad(problem)(state)
-        norm, first = map(jnp.linalg.norm, (gradient, jax.grad(problem)(problem.x0)))
-        return Report(state, value, norm, norm <= self.atol + self.rtol * first)
+        moves = abs(newton_step(problem, state))
+        converged = jnp.all(moves <= self.atol + self.rtol * abs(state))
+        return Report(state, problem(state), moves.max(), converged)
 
 
 def newton(

@@ -13,6 +13,7 @@ from jaxopt_suite._core import (
     while_loop,
 )
 from jaxopt_suite._core._loop import iterate
+from tests.core.newton import newton
 from tests.support import two_devices
 
 
@@ -81,3 +82,13 @@ def test_an_inner_loop_stops_on_each_device_by_its_own_data_or_the_limit():
     spec = PartitionSpec(*mesh.axis_names)
     sharded = jax.jit(jax.shard_map(run, mesh=mesh, in_specs=spec, out_specs=spec))
     assert sharded(np.float32([3, 100])).tolist() == [4, 10, 16, 301]
+
+
+def test_a_step_limit_beyond_32_bits_is_no_limit_and_has_no_history():
+    def solve(**settings):
+        return newton(lambda x: jnp.cosh(x - 1), 0.0, max_steps=10**10, **settings)
+
+    assert solve().success
+    assert solve(progress=True).success
+    with pytest.raises(ValueError, match="max_steps"):
+        solve(history=True)

@@ -66,7 +66,13 @@ class DSADMM(Decentralized):
     gossip_steps: int = settings.count(1)
 
     def step(self, problem: Setup, state: Iterate) -> Iterate:
-        v, u, a, b, wv, message, (f_memory, g_memory) = state.variables
+        last = state.variables
+        v, u, a, b = last.v, last.u, last.first, last.second
+        wv, message, (f_memory, g_memory) = (
+            last.mixed_v,
+            last.mixed_message,
+            last.memories,
+        )
         nodes, beta = problem.nodes, problem.step_size
         r, tau = self.relaxation, self.tau
         k = self.prox_weight(beta)

@@ -1,4 +1,10 @@
-"""CMA-MAE: evolution strategies that are rewarded for improving an archive."""
+"""CMA-MAE: evolution strategies that are rewarded for improving an archive.
+
+A candidate is ranked by its score less its cell's threshold t. If k candidates beat
+that, with a mean score s, then `insert` sets, for the learning rate alpha,
+
+    t <- (1 - alpha)^k t + (1 - (1 - alpha)^k) s.
+"""
 
 import functools
 import numbers

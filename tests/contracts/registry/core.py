@@ -39,11 +39,11 @@ def padded(data):
 def is_optimal(data, solution):
     matrix, centre, weights, _ = data["args"]
 
-    def gradient(x):
-        return matrix.T @ (weights / (1 + np.exp(-matrix @ x))) + 4 * (x - centre)
-
-    start = np.linalg.norm(gradient(data["x0"]))
-    return np.linalg.norm(gradient(np.asarray(solution.x))) <= 4e-4 * start
+    x = np.asarray(solution.x)
+    slopes = 1 / (1 + np.exp(-matrix @ x))
+    gradient = matrix.T @ (weights * slopes) + 4 * (x - centre)
+    hessian = matrix.T * (weights * slopes * (1 - slopes)) @ matrix + 4 * np.eye(3)
+    return (abs(np.linalg.solve(hessian, gradient)) <= 4e-4 * abs(x)).all()
 
 
 CASES = [
