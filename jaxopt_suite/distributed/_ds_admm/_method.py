@@ -68,11 +68,8 @@ class DSADMM(Decentralized):
     def step(self, problem: Setup, state: Iterate) -> Iterate:
         last = state.variables
         v, u, a, b = last.v, last.u, last.first, last.second
-        wv, message, (f_memory, g_memory) = (
-            last.mixed_v,
-            last.mixed_message,
-            last.memories,
-        )
+        wv, message = last.mixed_v, last.mixed_message
+        f_memory, g_memory = last.memories
         nodes, beta = problem.nodes, problem.step_size
         r, tau = self.relaxation, self.tau
         k = self.prox_weight(beta)
