@@ -103,18 +103,20 @@ def mehrotra_step(
     weights = jnp.where(sides.used, 1 / (of_s + of_t + regularization), 0)
     solve_fn = factor_fn(weights)
 
+    def longest(rates: Array) -> Array:
+        return fraction / jnp.where(pairs, rates, 0).max(initial=fraction)
+
     def newton(last: Corrected) -> Corrected:
         change = jnp.where(pairs, last.target - products, 0)
         for_s, for_t = change / duals
         dx, dz = solve_fn(residual + for_s - for_t)
         d_duals = jnp.stack([dz, jnp.where(sides.soft, -dz, 0)])
         d_slacks = (change - now.slacks * d_duals) / duals
-        rates = jnp.where(
-            pairs, -jnp.stack([d_slacks / now.slacks, d_duals / duals]), 0
-        )
-        rates = rates.reshape(1 if equal_steps else 2, -1)
-        sizes = fraction / rates.max(1, initial=fraction)
-        primal, dual = sizes[0], sizes[-1]
+        rates = -d_slacks / now.slacks, -d_duals / duals
+        if equal_steps:
+            primal = dual = longest(jnp.maximum(*rates))
+        else:
+            primal, dual = map(longest, rates)
         moved = Interior(
             jax.tree.map(lambda x, dx: x + primal * dx, now.x, dx),
             now.slacks + primal * d_slacks,
@@ -122,8 +124,9 @@ def mehrotra_step(
         )
         reached = (moved.slacks * moved.duals / unit).sum() / count
         center = mu * jnp.fmin(reached / mu, 1) ** 3
-        target = target_fn(center, d_slacks * d_duals, sizes.min())
-        return Corrected(moved, sizes.min(), dz, last.dz, target)
+        step_size = jnp.minimum(primal, dual)
+        target = target_fn(center, d_slacks * d_duals, step_size)
+        return Corrected(moved, step_size, dz, last.dz, target)
 
     first = Corrected(now, mu, weights, weights, jnp.zeros_like(products))
     return repeat(2, newton, first)
