@@ -27,8 +27,6 @@ from jaxopt_suite.control._stages import Stages
 _STEPS = 40
 # A warm start lies near the boundary, so steps may go nearer than from a cold one.
 _FRACTION_TO_BOUNDARY = 0.999
-# In a linear program the barrier supplies the curvature: this fraction of the cost.
-_LEAST_CURVATURE = 0.01
 
 
 class _State(NamedTuple):
@@ -86,8 +84,7 @@ def solve(stages: Stages, task: Subproblem) -> tuple[Array, Array, Array]:
     sides = Sides(jnp.where(used, limit, 0), used, used, used & jnp.isfinite(penalty))
     rows = RowScales(*(stages.split(scale)[1] for scale in task.row_scales))
     # Without this, the rows' weights would cancel all else in the factors.
-    curvature = jnp.maximum(rows.curvature, _LEAST_CURVATURE * rows.cost)
-    regularization = jnp.finfo(limit.dtype).eps ** 0.6 * rows.norm**2 / curvature
+    regularization = jnp.finfo(limit.dtype).eps ** 0.6 * rows.norm**2 / rows.curvature
 
     def with_residuals(now: Interior) -> _State:
         d, costates = now.x

@@ -43,6 +43,9 @@ _WEIGHT_MARGIN, _LEAST_WEIGHT = 1.5, 0.05
 _COST_OF_FEASIBILITY = 30
 # The QP's tolerance is error^1.5 / 100, for superlinear convergence, and at most this.
 _LOOSEST_QP = 1e-3
+# The QP's regularization is relative to a curvature of at least the first fraction of
+# the cost. In a linear block, the interior point's barrier supplies the second.
+_LEAST_CURVATURE, _BARRIER_CURVATURE = 1e-7, 1e-2
 # A multiplier above this fraction of its penalty counts as having reached it.
 _SATURATION = 0.9
 # A step has overshot if its end rises at this fraction of the rate that its start fell.
@@ -160,6 +163,14 @@ def subproblem(
     infeasibility = jnp.minimum(point.infeasibility, violated)
     cost = point.cost + _COST_OF_FEASIBILITY * scales.cost * infeasibility
     row_cost = row_mean(quadratic, scales.length, cost)
+    curved = block_max(quadratic, scales.block, quadratic.diagonal()) > 0
+    least = cost * jnp.where(curved, _LEAST_CURVATURE, _BARRIER_CURVATURE)
+    rows = point.row_scales._replace(
+        cost=search.tightening * row_cost,
+        curvature=row_mean(
+            quadratic, scales.length, jnp.maximum(point.curvature, least)
+        ),
+    )
     tightest = jnp.maximum(rtol / 5, eps)
     return Subproblem(
         lower=model.lower - point.c,
@@ -170,7 +181,7 @@ def subproblem(
         accuracy=jnp.clip(point.stationarity**1.5 / 100, tightest, _LOOSEST_QP),
         length=scales.length,
         cost=search.tightening * cost,
-        row_scales=point.row_scales._replace(cost=search.tightening * row_cost),
+        row_scales=rows,
     )
 
 
