@@ -43,7 +43,7 @@ from jaxopt_suite._numerics.host_linalg import (
 from jaxopt_suite._numerics.least_size import least_size
 from jaxopt_suite.layers._pinet._dual import Dual, Piece, by_piece, release, rounding
 from jaxopt_suite.layers._pinet._elimination import eliminate
-from jaxopt_suite.layers._pinet._lockstep import where_needed
+from jaxopt_suite.layers._pinet._lockstep import in_chunks, where_needed
 from jaxopt_suite.layers._pinet._optimality import Problem
 
 # Each solve resolves about five more digits in float32, so these span 1e10 in size.
@@ -72,7 +72,6 @@ def _inward(dual: Dual, w: Array, x: Array) -> Array:
 class _System(NamedTuple):
     """The linearized conditions at a solution."""
 
-    problem: Problem
     dual: Dual
     z: Array
     mu: Array
@@ -131,10 +130,10 @@ def _solve_reduced(system: _System, rhs: Array) -> tuple[Array, Array]:
 
 
 def _solve_by_elimination(
-    cutoff: float, _: Primal, system: _System, f: Array, g: Array, h: Array
+    cutoff: float, _: Primal, problem: Problem, system: _System, rhs: Primal
 ) -> Primal:
     """In the eigenvectors of D a row is inactive, active, or active with a slack."""
-    problem, dual, z, mu, _rtol = system
+    (dual, z, mu, _rtol), (f, g, h) = system, rhs
     flat = sum(x.size for x in dual.pieces if x.linear)
     inactive = system.inward(jnp.ones_like(z))[:flat] > 0
     rows = jnp.concatenate([problem.A, problem.C])
@@ -172,24 +171,24 @@ def _solve_by_elimination(
 
 
 def _solve_linearized(
-    system: _System, rhs: Primal, trusted: Array, cutoff: float
+    problem: Problem, system: _System, rhs: Primal, trusted: Array, cutoff: float
 ) -> Primal:
     """Solves the conditions with any right-hand side in place of E h."""
-    fixed = lax.stop_gradient(system)
-    A, C, factors = fixed.problem.A, fixed.problem.C, fixed.problem.factors
+    data, fixed = lax.stop_gradient((problem, system))
+    A, C, factors = data.A, data.C, data.factors
 
     def core(f: Array, g: Array, h: Array) -> Primal:
         y0 = f + apply(factors.inverse, g - apply(A, f))
         mu, fails = h, ~trusted
         if len(h):
             c = jnp.where(trusted, fixed.outward(apply(C, y0) - h), 0)
-            mu, missed = _solve_reduced(fixed, c)
+            mu, missed = in_chunks(_solve_reduced, c.nbytes)(fixed, c)
             fails |= missed
         nu = dot(f - y0, factors.inverse) - dot(mu, factors.coupling)
         again = where_needed(functools.partial(_solve_by_elimination, cutoff))
         # Without nu, which then costs nothing unless it is used.
         found = Primal(y0 - dot(mu, factors.rows), jnp.zeros_like(g), mu)
-        found = again(fails, found, fixed, f, g, h)
+        found = again(fails, found, data, fixed, Primal(f, g, h))
         return found._replace(nu=jnp.where(fails, found.nu, nu))
 
     def solve(rhs: Primal) -> Primal:
@@ -202,7 +201,7 @@ def _solve_linearized(
         return Primal(y, nu, mu + fixed.inward(apply(C, y) + mu - rhs.mu))
 
     def matvec(x: Primal) -> Primal:
-        A, C = system.problem.A, system.problem.C
+        A, C = problem.A, problem.C
         return Primal(
             x.y + dot(x.nu, A) + dot(x.mu, C),
             apply(A, x.y),
@@ -272,9 +271,9 @@ def with_derivative(
         rtol *= jnp.minimum(1, _USUAL_GROWTH / growth)
         least = rounding(z.dtype)
         z, dual = linearized(solution, z, problem, dual)
-        system = _System(problem, dual, z, solution.mu, jnp.maximum(rtol, least))
+        system = _System(dual, z, solution.mu, jnp.maximum(rtol, least))
         trusted = (_DRIFT * rtol >= least) & (growth <= _MOST_GROWTH)
-        return solution, _solve_linearized(system, change, trusted, cutoff)
+        return solution, _solve_linearized(problem, system, change, trusted, cutoff)
 
     root.defjvp(root_jvp, symbolic_zeros=True)
     return keep_rule(root)(solution, leaves, (z, dual, rtol))
