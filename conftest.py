@@ -20,10 +20,12 @@ MOST_PROGRAMS = 1500
 
 
 def pytest_configure(config):
-    # Compilation is nearly all of the tests' time, and these flags halve it. The claims
-    # and the examples run as a user's program does.
+    # Compilation is most of the tests' time, so these flags turn optimizations off. The
+    # claims, the examples and `make fuzz` run as a user's program does.
     if config.option.markexpr not in ("claims", "examples", "download"):
         flags = "--xla_backend_optimization_level=0"
+        flags += " --xla_disable_hlo_passes="
+        flags += "while-loop-invariant-code-motion,simplify-while-loops"
         if jax.__version_info__ < (0, 11):
             flags += " --xla_cpu_use_fusion_emitters=false"
             flags += " --xla_cpu_parallel_codegen_split_count=1"

@@ -148,7 +148,9 @@ def big_m(rng, shape):
     j, stored = rng.integers(shape[0]), shape[1] + shape[2]
     if len(idle := _idle_inequalities(p, shape)):
         p.C[idle[0], j] = -(10 ** rng.uniform(4, 7)) * np.sign(p.x[j])
-        p.lower[idle[0]], p.upper[idle[0]] = -np.inf, abs(p.C[idle[0]]) @ abs(p.x) / 1e3
+        row = p.C[idle[0]]
+        slack = abs(row) @ abs(p.x) / 1e3
+        p.lower[idle[0]], p.upper[idle[0]] = -np.inf, max(row @ p.x, 0) + slack
     loose = np.isinf(p.upper) & (np.arange(len(p.C)) >= stored)
     p.upper[loose] = 10 ** rng.uniform(4, 12)
     return p
