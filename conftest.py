@@ -25,7 +25,8 @@ def pytest_configure(config):
     if config.option.markexpr not in ("claims", "examples", "download"):
         flags = "--xla_backend_optimization_level=0"
         flags += " --xla_disable_hlo_passes="
-        flags += "while-loop-invariant-code-motion,simplify-while-loops"
+        flags += "while-loop-invariant-code-motion,simplify-while-loops,"
+        flags += "while-loop-trip-count-annotator"
         if jax.__version_info__ < (0, 11):
             flags += " --xla_cpu_use_fusion_emitters=false"
             flags += " --xla_cpu_parallel_codegen_split_count=1"

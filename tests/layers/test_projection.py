@@ -178,6 +178,10 @@ def test_a_large_batch_keeps_each_samples_own_status_and_multipliers():
     }
     balance = found.x - raw + found.multipliers @ np.vstack([C, A])
     assert np.abs(balance[found.success]).max() <= 1e-4
+    slopes = jax.grad(lambda raw: jax.vmap(layer)(raw)[:258, 0].sum())(raw)
     for i in 0, 129, 130, 257:
         expected = nearest(layer.constraints.values(), raw[i])
         np.testing.assert_allclose(found.x[i], expected, atol=2e-4)
+        active = np.vstack([C[C @ expected > 1 - 1e-5], A[:1]])
+        tangent = np.eye(6) - np.linalg.pinv(active) @ active
+        np.testing.assert_allclose(slopes[i], tangent[0], atol=1e-3)
