@@ -1,6 +1,6 @@
 # Builds the native kernels. Without a usable compiler it builds nothing and still
 # succeeds: the package then runs on its pure-JAX path.
-cmake_minimum_required(VERSION 3.19)
+cmake_minimum_required(VERSION 3.21)
 project(jaxopt_suite LANGUAGES NONE)
 
 option(JAXOPT_SUITE_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
@@ -26,6 +26,16 @@ execute_process(
   OUTPUT_VARIABLE jaxlib_dir
   OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 
+# Eigen orders the sparse factorization. Its wheel keeps the headers under cmeel.prefix.
+execute_process(
+  COMMAND "${Python_EXECUTABLE}" -c
+          "import sys; print(';'.join(x + '/cmeel.prefix/include' for x in sys.path))"
+  OUTPUT_VARIABLE wheel_includes OUTPUT_STRIP_TRAILING_WHITESPACE)
+find_path(EIGEN_HEADERS Eigen/OrderingMethods HINTS ${wheel_includes} PATH_SUFFIXES eigen3 NO_CACHE)
+if(NOT EIGEN_HEADERS)
+  message(FATAL_ERROR "Eigen's headers were not found: pip install cmeel-eigen.")
+endif()
+
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
@@ -42,11 +52,12 @@ set(csrc "${CMAKE_CURRENT_SOURCE_DIR}/jaxopt_suite/_kernels/csrc")
 set(dp_handlers "${csrc}/cuda/handler.cc" "${csrc}/inventory_handler.cc"
                 "${csrc}/minplus_handler.cc" "${csrc}/parabolas_handler.cc"
                 "${csrc}/simplices_handler.cc" "${csrc}/split_handler.cc")
-add_library(kernels MODULE "${csrc}/dispatch.cc" "${csrc}/qp_handler.cc" ${dp_handlers})
+add_library(kernels MODULE "${csrc}/dispatch.cc" "${csrc}/qp_handler.cc"
+            "${csrc}/qp_analysis.cc" "${csrc}/qp_ordering.cc" ${dp_handlers})
 # XLA's header is most of a handler's compile time, so these read it once between them.
 set_source_files_properties(${dp_handlers} PROPERTIES UNITY_GROUP dp)
 set_target_properties(kernels PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
-target_include_directories(kernels SYSTEM PRIVATE "${jaxlib_dir}/include")
+target_include_directories(kernels SYSTEM PRIVATE "${jaxlib_dir}/include" "${EIGEN_HEADERS}")
 set_target_properties(kernels PROPERTIES PREFIX "" OUTPUT_NAME libkernels SUFFIX ".so")
 
 # The SIMD code is compiled once for each instruction set, and chosen at run time.

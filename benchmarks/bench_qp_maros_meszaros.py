@@ -1,57 +1,83 @@
-"""The Maros-Meszaros problems, beside PIQP."""
+"""The Maros-Meszaros problems beside PIQP, to 1e-6 and with set-up included."""
 
 import functools
-import importlib
+import multiprocessing
 from collections.abc import Iterator
 
 import jax
 import numpy as np
 
+from benchmarks import qp_peers
 from benchmarks.harness import Figure, data_file, timed
-from benchmarks.qp_problems import Problem, disguised, read_maros_meszaros, residuals
+from benchmarks.qp_problems import (
+    Problem,
+    as_rows,
+    by_kind,
+    read_maros_meszaros,
+    residuals,
+)
 from jaxopt_suite import qp
 
+_TOLERANCE, _MOST_SECONDS, _SHIFT = 1e-6, 20, 0.01
 
-def _piqp(p: Problem) -> tuple[np.ndarray, np.ndarray]:
-    solver = importlib.import_module("piqp").SparseSolver()
-    solver.settings.eps_abs = solver.settings.eps_duality_gap_abs = 1e-6
-    solver.settings.eps_rel = solver.settings.eps_duality_gap_rel = 0
-    equal, rows = p["h"] == p["h_lower"], p["G"].tocsr()
-    equalities = rows[equal].tocsc(), p["h"][equal]
-    others = rows[~equal].tocsc(), p["h_lower"][~equal], p["h"][~equal]
-    solver.setup(p["P"], p["q"], *equalities, *others)
-    solver.solve()
-    z = np.zeros(len(equal))
-    z[equal], z[~equal] = solver.result.y, solver.result.z_u - solver.result.z_l
-    return np.array(solver.result.x), z
+
+def _piqp(p: Problem) -> tuple[float, bool]:
+    seconds, point = timed(
+        lambda: qp_peers.piqp_point(qp_peers.piqp_solver(p, _TOLERANCE))
+    )
+    return seconds, residuals(as_rows(p), *point).max() < _TOLERANCE
+
+
+def _ours(name: str, p: Problem) -> tuple[float, bool, bool]:
+    """Returns the time, whether it is solved, and whether it is falsely SOLVED."""
+    solve = functools.partial(qp.solve_qp, rtol=0, atol=_TOLERANCE)
+    # This compiles, but ends before the kernel has analysed the pattern.
+    timed(lambda: solve(**p | {"P": p["P"] * np.nan}))
+    seconds, found = timed(lambda: solve(**p))
+    multipliers = np.concatenate([found.y, found.z, found.z_box])
+    right = residuals(as_rows(p), found.x, multipliers).max() < _TOLERANCE
+    if not (found.success and right):
+        print(f"  {name}: {found}, {seconds:.2f} s", flush=True)
+    solved = found.success and right and seconds < _MOST_SECONDS
+    return seconds, solved, found.success and not right
 
 
 def _figures(title: str, problems: dict[str, Problem]) -> Iterator[Figure]:
-    totals = np.zeros(5)
+    # PIQP has no time limit, so it runs in a process that can be ended.
+    context, ours, theirs = multiprocessing.get_context("spawn"), [], []
+    pool = context.Pool(1)
     for name, p in problems.items():
-        solve = functools.partial(qp.solve_qp, **p, rtol=0, atol=1e-6)
-        timed(solve)
-        seconds, found = timed(solve)
-        theirs, point = timed(functools.partial(_piqp, p))
-        right = residuals(p, found.x, found.z).max() < 1e-6
-        solved, wrong = found.success and right, found.success and not right
-        if not solved:
-            print(f"  {name}: {found}")
-        totals += solved, wrong, residuals(p, *point).max() < 1e-6, seconds, theirs
-    cause = "the P of VALUES is not semidefinite, so it is NON_CONVEX"
-    yield Figure(f"{title}: solved to 1e-6", totals[0], at_least=36, known_miss=cause)
-    yield Figure(f"{title}: falsely SOLVED", totals[1], at_most=0)
-    yield Figure(f"{title}: solved by PIQP", totals[2])
-    yield Figure(f"{title}: seconds without compilation", totals[3])
-    yield Figure(f"{title}: seconds of PIQP", totals[4])
+        pool.apply(_piqp, [min(problems.values(), key=lambda x: len(x["q"]))])
+        ours.append(_ours(name, p))
+        try:
+            theirs.append(pool.apply_async(_piqp, [p]).get(_MOST_SECONDS))
+        except multiprocessing.TimeoutError:
+            theirs.append((_MOST_SECONDS, False))
+            pool.terminate()
+            pool = context.Pool(1)
+    pool.terminate()
+    (seconds, solved, false), (peer, peer_solved) = map(np.transpose, (ours, theirs))
+    means = [np.exp(np.log(x + _SHIFT).mean()) - _SHIFT for x in (seconds, peer)]
+    both = (solved * peer_solved) > 0
+    yield Figure(f"{title}: solved by PIQP, of {len(peer)}", peer_solved.sum())
+    yield Figure(f"{title}: solved", solved.sum(), at_least=peer_solved.sum())
+    yield Figure(f"{title}: falsely SOLVED", false.sum(), at_most=0)
+    yield Figure(f"{title}: seconds of PIQP", peer.sum())
+    yield Figure(f"{title}: seconds", seconds.sum(), at_most=peer.sum() / 2)
+    yield Figure(
+        f"{title}: time over PIQP's, where both solve",
+        seconds[both].sum() / peer[both].sum(),
+    )
+    yield Figure(f"{title}: PIQP's shifted geometric mean in ms", 1e3 * means[1])
+    yield Figure(f"{title}: ours", 1e3 * means[0], at_most=1e3 * means[1])
 
 
 def run() -> Iterator[Figure]:
-    if not (folder := data_file("maros_meszaros")):
+    small, large = data_file("maros_meszaros"), data_file("maros_meszaros_large")
+    if not small or not large:
         return
-    given = {x.stem: read_maros_meszaros(x) for x in sorted(folder.glob("*.npz"))}
-    rng = np.random.default_rng(0)
-    others = {name: disguised(p, rng) for name, p in given.items()}
+    paths = [*sorted(small.glob("*.npz")), *sorted(large.glob("*.mat"))]
     with jax.enable_x64(True):
-        figures = [*_figures("Maros-Meszaros", given), *_figures("rescaled", others)]
+        given = {x.stem: by_kind(read_maros_meszaros(x)) for x in paths}
+        figures = [*_figures("Maros-Meszaros", given)]
     yield from figures

@@ -1,48 +1,88 @@
-"""A sparse portfolio of 20,000 variables, beside OSQP."""
+"""Large sparse QPs beside PIQP, to 1e-6 and with set-up included."""
 
 import functools
-import importlib
 from collections.abc import Iterator
 from typing import Any
 
 import jax
 import numpy as np
+from sklearn.datasets import load_svmlight_file
 
-from benchmarks.harness import Figure, timed
-from benchmarks.qp_problems import portfolio, residuals
+from benchmarks import qp_peers, qp_problems
+from benchmarks.harness import Figure, compare, data_file, timed
+from benchmarks.qp_problems import Problem, as_rows, residuals
 from jaxopt_suite import qp
 
+_TOLERANCE = 1e-6
 
-def _portfolio() -> Iterator[Figure]:
-    p = portfolio(19_800, 200)
 
-    def ours(q: Any) -> tuple[Any, Any]:
-        found = qp.solve_qp(**p | {"q": q}, rtol=0, atol=1e-3)
-        return found.x, found.z
+def _ours(p: Problem) -> tuple[Any, Any]:
+    found = qp.solve_qp(**p, rtol=0, atol=_TOLERANCE)
+    return found.x, np.concatenate([found.y, found.z, found.z_box])
 
-    def osqp() -> tuple[Any, Any]:
-        solver = importlib.import_module("osqp").OSQP()
-        data = (p[k] for k in ("P", "q", "G", "h_lower", "h"))
-        solver.setup(*data, eps_abs=1e-3, eps_rel=0, max_iter=20_000, verbose=False)
-        found = solver.solve(raise_error=False)
-        return found.x, found.y
 
-    compiled = jax.jit(ours).lower(p["q"]).compile()
-    calls = {"default": functools.partial(compiled, p["q"]), "OSQP": osqp}
-    for name, call in calls.items():
-        seconds, point = timed(call)
-        bar = 1e-3 if name == "default" else np.inf
-        yield Figure(
-            f"portfolio, {name}: residual", residuals(p, *point).max(), at_most=bar
-        )
-        yield Figure(f"portfolio, {name}: seconds", seconds)
-    memory: Any = compiled.memory_analysis()
-    yield Figure(
-        "portfolio: work memory in GB", memory.temp_size_in_bytes / 1e9, at_most=2
-    )
+def _reordered(p: Problem, rng: np.random.Generator) -> Problem:
+    """Swaps two variables, so that the kernel has to analyse the pattern anew."""
+    order = np.arange(len(p["q"]))
+    first = rng.integers(len(order) // 2)
+    order[[first, -1 - first]] = order[[-1 - first, first]]
+    matrices = {name: p[name][:, order] for name in "PAG"}
+    matrices["P"] = matrices["P"][order]
+    return p | matrices | {name: p[name][order] for name in ("q", "lb", "ub")}
+
+
+def _race(title: str, problem: Problem) -> float:
+    """Returns our speed over PIQP's."""
+    rng, rounds = np.random.default_rng(0), 3
+    copies = [_reordered(problem, rng) for _ in range(rounds + 1)]
+    ours, theirs = iter(copies), iter(copies)
+
+    def accurate(results: dict[str, Any]) -> None:
+        for name, point in results.items():
+            assert residuals(as_rows(copies[0]), *point).max() < _TOLERANCE, name
+
+    calls = {
+        "solve_qp": lambda: _ours(next(ours)),
+        "PIQP": lambda: qp_peers.piqp_point(
+            qp_peers.piqp_solver(next(theirs), _TOLERANCE)
+        ),
+    }
+    times = compare(title, calls, check_fn=accurate, rounds=rounds)
+    return times["PIQP"] / times["solve_qp"]
+
+
+def _figures() -> Iterator[Figure]:
+    label = "{}: times the speed of PIQP".format
+    if path := data_file("libsvm/a9a.bz2"):
+        features, labels, *_ = load_svmlight_file(str(path))
+        svm = qp_problems.svm(features, labels)
+        yield Figure(label("SVM"), _race("An SVM on a9a", svm), at_least=1.5)
+    for features, samples in (500, 49_000), (20_000, 10_000):
+        title = f"A lasso of {features} features and {samples} samples"
+        lasso = qp_problems.lasso(features, samples, 5 if features < samples else 2)
+        yield Figure(label(title), _race(title, lasso), at_least=1.5)
+    portfolio = qp_problems.by_kind(qp_problems.portfolio(19_800, 200))
+    yield Figure(label("portfolio"), _race("A portfolio of 20,000", portfolio))
+
+    # PIQP takes over a minute here.
+    filling = qp_problems.random_sparse(5000)
+    timed(lambda: _ours(filling))
+    seconds, point = timed(lambda: _ours(filling))
+    assert residuals(as_rows(filling), *point).max() < _TOLERANCE
+    yield Figure("a factor that is nearly dense: seconds", seconds)
+
+    problems = {f"{n} variables": qp_problems.banded(n) for n in (20_000, 200_000)}
+
+    def accurate(results: dict[str, Any]) -> None:
+        for name, point in results.items():
+            assert residuals(as_rows(problems[name]), *point).max() < _TOLERANCE, name
+
+    calls = {name: functools.partial(_ours, p) for name, p in problems.items()}
+    small, large = compare("Banded", calls, check_fn=accurate, rounds=3).values()
+    yield Figure("banded: time for ten times the size", large / small, at_most=12)
 
 
 def run() -> Iterator[Figure]:
     with jax.enable_x64(True):
-        figures = [*_portfolio()]
+        figures = [*_figures()]
     yield from figures

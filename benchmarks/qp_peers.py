@@ -89,6 +89,24 @@ def moreau(problem: Problem) -> Callable[[], Any]:
     return call
 
 
+def piqp_solver(problem: Problem, tolerance: float) -> Any:
+    """Returns PIQP's sparse solver, set up for a problem from `by_kind`."""
+    solver = importlib.import_module("piqp").SparseSolver()
+    solver.settings.eps_abs = solver.settings.eps_duality_gap_abs = tolerance
+    solver.settings.eps_rel = solver.settings.eps_duality_gap_rel = 0
+    names = "P", "q", "A", "b", "G", "h_lower", "h", "lb", "ub"
+    solver.setup(*(problem[name] for name in names))
+    return solver
+
+
+def piqp_point(solver: Any) -> tuple[np.ndarray, np.ndarray]:
+    """Solves, and returns x and all the multipliers."""
+    solver.solve()
+    found = solver.result
+    parts = found.y, found.z_u - found.z_l, found.z_bu - found.z_bl
+    return np.array(found.x), np.concatenate(parts)
+
+
 def accurate(problem: Problem) -> Callable[[dict[str, Any]], None]:
     def check(results: dict[str, Any]) -> None:
         for name, result in results.items():

@@ -13,16 +13,15 @@ from jax import Array
 from jax.experimental import sparse
 
 from jaxopt_suite._core import Status, checks, is_among
-from jaxopt_suite.qp._forms import Block, Coo, is_triangular
+from jaxopt_suite.qp._forms import Block, Coo, fits_densely, is_triangular, to_dense
 from jaxopt_suite.qp._problem import Data
 from jaxopt_suite.qp._result import QPSolution
 
 BLOCKS = ("eq", "ineq", "box")
 # Other solvers write 1e20 for a missing bound, and float32 rounds that.
 _NO_BOUND = 0.999e20
-# Sparse matrices are made dense up to this many variables and entries of A and G.
-_DENSE_VARIABLES = 1500
-_DENSE_ENTRIES = 5_000_000
+# With fewer variables, or a larger fraction of entries stored, dense methods are faster.
+_LEAST_SPARSE, _MOST_DENSITY = 64, 0.2
 
 
 class Vectors(NamedTuple):
@@ -64,11 +63,18 @@ class Matrices(NamedTuple):
         return [x.values if isinstance(x, Coo) else x for x in self]
 
     @property
-    def stay_sparse(self) -> bool:
-        """Whether the problem is solved without forming a dense matrix."""
+    def only_sparse(self) -> bool:
+        """Whether the problem is sparse, and too large to be made dense."""
         eq, ineq, n = self.sizes
-        large = n > _DENSE_VARIABLES or n * (eq + ineq) > _DENSE_ENTRIES
-        return large and any(isinstance(x, Coo) for x in self)
+        return any(isinstance(x, Coo) for x in self) and not fits_densely(n, eq + ineq)
+
+    @property
+    def best_sparse(self) -> bool:
+        """Whether a sparse factorization suits the problem."""
+        eq, ineq, n = self.sizes
+        stored = sum(x.size for x in self if x is not None)
+        few = n >= _LEAST_SPARSE and stored <= _MOST_DENSITY * n * (n + eq + ineq)
+        return few or self.only_sparse
 
 
 def _matrix(name: str, value: Any) -> Any:
@@ -100,11 +106,23 @@ def _refuse_triangle(P: Block) -> None:
         )
 
 
-def matrices(P: Any, G: Any, A: Any) -> Matrices:
+def _no_curvature(G: Any, A: Any, q: Any) -> Block:
+    """Returns the P of a linear program."""
+    blocks = [_matrix(k, x) for k, x in {"G": G, "A": A}.items() if x is not None]
+    shapes = [x.shape for x in blocks] + [np.shape(q)] * (q is not None)
+    if not shapes or not shapes[0] or not shapes[0][-1]:
+        raise ValueError(
+            f"With P=None, G, A or q must tell the number of variables, got {shapes}."
+        )
+    n, none = shapes[0][-1], np.zeros(0, np.int32)
+    if fits_densely(n, 0) and not any(isinstance(x, Coo) for x in blocks):
+        return jnp.zeros((n, n), bool)  # which leaves the dtype to the other data
+    return Coo(*map(jnp.asarray, (none, none, none)), (n, n))
+
+
+def matrices(P: Any, G: Any, A: Any, q: Any = None) -> Matrices:
     """Returns P, A and G, checked."""
-    if P is None:
-        raise TypeError("P must be a matrix, of zeros for a linear program, got None.")
-    P = _matrix("P", P)
+    P = _no_curvature(G, A, q) if P is None else _matrix("P", P)
     if len(P.shape) != 2 or P.shape[0] != P.shape[1] or P.shape[0] == 0:
         raise ValueError(
             f"P must be a square matrix that is not empty, got shape {P.shape}. For a "
@@ -123,9 +141,11 @@ def matrices(P: Any, G: Any, A: Any) -> Matrices:
     return Matrices(P, rows("A", A), rows("G", G))
 
 
-def converted(blocks: Matrices, dtype: Any) -> tuple[Block, Block, Block]:
-    """Returns P, A and G in a dtype, and dense unless they stay sparse."""
-    keep, n = blocks.stay_sparse, blocks.sizes.n
+def converted(
+    blocks: Matrices, dtype: Any, *, keep_sparse: bool
+) -> tuple[Block, Block, Block]:
+    """Returns P, A and G in a dtype."""
+    n = blocks.sizes.n
 
     def convert(block: Block | None) -> Block:
         if block is None or block.shape[0] == 0:
@@ -137,9 +157,8 @@ def converted(blocks: Matrices, dtype: Any) -> tuple[Block, Block, Block]:
         inside = (row >= 0) & (row < block.shape[0]) & (column >= 0) & (column < n)
         values = jnp.where(inside, block.values.astype(dtype), 0)
         row, column = jnp.where(inside, row, 0), jnp.where(inside, column, 0)
-        if keep:
-            return Coo(values, row, column, block.shape)
-        return jnp.zeros(block.shape, dtype).at[row, column].add(values)
+        block = Coo(values, row, column, block.shape)
+        return block if keep_sparse else to_dense(block)
 
     P, A, G = map(convert, blocks)
     return P, A, G
@@ -231,7 +250,12 @@ def stacked(
 
 
 def as_data(
-    blocks: Matrices, vectors: Vectors, penalties: tuple[Any, ...], dtype: Any
+    blocks: Matrices,
+    vectors: Vectors,
+    penalties: tuple[Any, ...],
+    dtype: Any,
+    *,
+    keep_sparse: bool,
 ) -> tuple[Data, tuple[Array, Array], Array]:
     """Returns the problem, its rows' bounds as given, and by how much those cross."""
     q, h, h_lower, b, lb, ub = vectors
@@ -244,7 +268,8 @@ def as_data(
     penalty = joined(penalties, fill=jnp.inf)
     given = joined((b, h_lower, lb), fill=-jnp.inf), joined((b, h, ub), fill=jnp.inf)
     lower, upper, overlap = _intervals(*given, penalty)
-    data = Data(*converted(blocks, dtype), q.astype(dtype), lower, upper, penalty)
+    P, A, G = converted(blocks, dtype, keep_sparse=keep_sparse)
+    data = Data(P, A, G, q.astype(dtype), lower, upper, penalty)
     return data, given, overlap
 
 

@@ -33,19 +33,32 @@ from jaxopt_suite.qp._scaling import Scaling, equilibrate_blocks, power_of_two
 
 Matrices = tuple[Block, Block, Block]
 # In the order of `Method` in csrc/qp_solver.h.
-_METHODS = ("active_set", "interior_point", "admm")
+_METHODS = ("active_set", "interior_point", "admm", "auto")
+
+
+def _call(
+    kernel: str, results: Any, matrices: Any, vectors: Any, impl: Any, **attributes: Any
+) -> tuple[Array, ...]:
+    """A sparse matrix is three operands: its values, rows and columns."""
+    n, eq, ineq = (np.int64(x.shape[-2]) for x in matrices)
+    attributes |= {"n": n, "equalities": eq, "inequalities": ineq}
+    operands = jax.tree.leaves((matrices, vectors))
+    return native_call(
+        kernel, results, operands, impl, constants=for_kernel(operands[0]), **attributes
+    )
 
 
 def on_backend(data: Data, inputs: Inputs, settings: Settings) -> Outcome:
     """Solves one problem, so that `vmap` still makes one call of the kernel."""
 
     def native(data: Any, inputs: Any) -> Outcome:
-        operands = [*data, inputs.x, inputs.y, inputs.tolerances]
-        if factors := inputs.factors:
+        operands = [data.lower, data.upper, data.penalty, data.q]
+        operands += inputs.x, inputs.y, inputs.tolerances
+        if (factors := inputs.factors) and settings.native_method == "active_set":
             scaling = factors.scaling
             operands += scaling.cost, scaling.variables, scaling.rows
             operands += factors.cholesky, factors.whitened
-        size = batch_size(operands)
+        size = batch_size((data, inputs))
 
         def result(*shape: int, dtype: Any = data.q.dtype) -> jax.ShapeDtypeStruct:
             return jax.ShapeDtypeStruct((size, *shape), dtype)
@@ -53,15 +66,15 @@ def on_backend(data: Data, inputs: Inputs, settings: Settings) -> Outcome:
         n, m = data.q.shape[1], data.lower.shape[1]
         rows, states = result(m), result(m, dtype=jnp.int32)
         real, integer = result(), result(dtype=jnp.int32)
-        found = native_call(
+        found = _call(
             "qp",
             (result(n), rows, rows, states, real, real, real, integer, integer),
+            data.matrices,
             operands,
             settings.impl,
-            method=np.int32(_METHODS.index(settings.method)),
+            method=np.int32(_METHODS.index(settings.native_method)),
             max_steps=np.int32(min(settings.max_steps, 2**30)),
             exact=settings.exact,
-            constants=for_kernel(data.q),
         )
         return Outcome._make((*found, None))
 
@@ -125,10 +138,9 @@ def solve_linearized(
     """
 
     def native(matrices: Any, delta: Array, f: Array, g: Array) -> tuple[Array, ...]:
-        operands = *matrices, delta, f, g
-        size = batch_size(operands)
+        size = batch_size((matrices, delta, f, g))
         results = [jax.ShapeDtypeStruct((size, x.shape[1]), x.dtype) for x in (f, g)]
-        return native_call("qp_kkt", results, operands, impl, constants=for_kernel(f))
+        return _call("qp_kkt", results, matrices, (delta, f, g), impl)
 
     def one(matrices: Matrices, delta: Array, f: Array, g: Array) -> Any:
         return _solve_factored(_factor(matrices, delta), f, g)

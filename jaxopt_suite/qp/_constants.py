@@ -75,6 +75,7 @@ class Tuning(NamedTuple):
     # The ADMM. The first is OSQP's (Stellato et al., 2020).
     relaxation: float = 1.6
     equality_rho: float = 100  # over the rho of an inequality
+    iterative_equality_rho: float = 10  # the same where CG solves, which it slows
     free_rho: float = 1e-6  # likewise, for a row without bounds
     check_every: int = 10  # steps
     first_review: int = 50  # steps before a polish and a new rho; later, up to 10 times

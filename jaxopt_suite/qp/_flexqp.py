@@ -49,7 +49,6 @@ from jaxopt_suite.qp._problem import Problem
 
 _CLOSE = 30  # within this many tolerances, more steps cost less than a polish
 _CG_RTOL = 0.1
-_CG_EQUALITY_RHO = 10  # with more, conjugate gradients converge too slowly
 
 
 class Iterate(NamedTuple):
@@ -105,7 +104,7 @@ _Sweep = Callable[[Array, Iterate], Iterate]
 def _factor(problem: Problem, rho: Array) -> _Sweep:
     """Returns a function that takes a number of steps with this rho."""
     form = problem.form
-    boost = TUNING.equality_rho if form.direct else _CG_EQUALITY_RHO
+    boost = TUNING.equality_rho if form.direct else TUNING.iterative_equality_rho
     free = jnp.isinf(problem.lower) & jnp.isinf(problem.upper)
     of_others = jnp.where(free, TUNING.free_rho * rho, rho)
     rho = jnp.where(problem.lower == problem.upper, boost * rho, of_others)

@@ -36,6 +36,9 @@ _CONVEXITY_STEPS = 10_000
 # OpenBLAS wakes its own threads for a larger triangular solve. On a small problem that
 # costs more than the solve, and many times more on a busy machine.
 _UNTHREADED_ENTRIES = 1000
+# JAX makes sparse matrices dense up to this many variables and entries of A and G.
+_DENSE_VARIABLES = 1500
+_DENSE_ENTRIES = 5_000_000
 
 
 class Coo(eqx.Module):
@@ -50,6 +53,11 @@ class Coo(eqx.Module):
     def dtype(self) -> Any:
         """The type of the values."""
         return self.values.dtype
+
+    @property
+    def size(self) -> int:
+        """The number of stored entries."""
+        return self.values.size
 
 
 Block = Array | Coo
@@ -335,8 +343,23 @@ def is_triangular(P: Block, xp: Any = jnp) -> Array:
     return (sides > 0).any() != (sides < 0).any()
 
 
+def fits_densely(n: int, rows: int) -> bool:
+    """Whether a sparse problem is small enough to be made dense."""
+    return n <= _DENSE_VARIABLES and n * rows <= _DENSE_ENTRIES
+
+
+def to_dense(block: Block) -> Array:
+    """Returns the block as an array."""
+    if not isinstance(block, Coo):
+        return block
+    zeros = jnp.zeros(block.shape, block.dtype)
+    return zeros.at[block.row, block.column].add(block.values)
+
+
 def make_form(P: Block, A: Block, G: Block, *, box: bool) -> Form:
-    """Returns the form to solve in: dense unless a block is sparse."""
-    if isinstance(P, Coo) or isinstance(A, Coo) or isinstance(G, Coo):
+    """Returns the form that JAX solves in: dense, unless it is large and sparse."""
+    sparse = any(isinstance(x, Coo) for x in (P, A, G))
+    if sparse and not fits_densely(P.shape[0], A.shape[0] + G.shape[0]):
         return Form(box, P, (A, G))
+    P, A, G = map(to_dense, (P, A, G))
     return Dense(box, (P + P.T) / 2, (jnp.concatenate([A, G]),))

@@ -48,9 +48,10 @@ from jaxopt_suite.qp._problem import (
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
-    """The static settings. `method` is never "auto" here."""
+    """The static settings. Only the kernel takes "auto", for a sparse problem."""
 
     method: str
+    native_method: str
     impl: Implementation
     max_steps: int
     exact: bool  # whether the tolerances are the default ones
@@ -170,7 +171,9 @@ def _check(data: Data, inputs: Inputs, factors: Factors, problem: Problem) -> Ar
 @functools.partial(jax.jit, static_argnames="settings")
 def solve_in_jax(data: Data, inputs: Inputs, settings: Settings) -> Outcome:
     """Solves one problem. Not differentiable."""
-    factors, form = inputs.factors or factors_for(data, settings), data.form()
+    factors, form = inputs.factors, data.form()
+    if factors is None or (settings.method == "active_set" and factors.gram is None):
+        factors = factors_for(data, settings)
     problem = scale(data, form, factors, *inputs.tolerances, exact=settings.exact)
     status = _check(data, inputs, factors, problem)
     valid, infinity = status == RUNNING, jnp.asarray(jnp.inf, data.q.dtype)

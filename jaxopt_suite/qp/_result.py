@@ -51,4 +51,4 @@ class FactoredQP(eqx.Module):
     """
 
     _matrices: tuple[Block, Block, Block]
-    _factors: Factors
+    _factors: Factors | None

@@ -18,7 +18,7 @@ from jaxopt_suite import _kernels
 from jaxopt_suite._core import Status, checks, is_valid
 from jaxopt_suite._numerics import finite_or_zero
 from jaxopt_suite.qp import _arguments, _derivative
-from jaxopt_suite.qp._arguments import Matrices, Sizes, Vectors
+from jaxopt_suite.qp._arguments import Matrices, Vectors
 from jaxopt_suite.qp._constants import precision_of
 from jaxopt_suite.qp._forms import make_form
 from jaxopt_suite.qp._jax_solver import Inputs, Settings
@@ -29,6 +29,8 @@ from jaxopt_suite.qp._result import FactoredQP, QPSolution, Violation
 # "auto" tries the active set up to here: beyond it a failed try costs too much.
 _ACTIVE_SET_VARIABLES = 600
 _ACTIVE_SET_ROWS = 2000
+# In JAX it stores a square matrix with a row for each constraint.
+_MOST_GRAM_ROWS = 20_000
 
 
 def solve_qp(
@@ -68,10 +70,10 @@ def solve_qp(
     no solution, those of x are NaN, unless the loss masks the problem out.
 
     Args:
-        P: The positive semidefinite matrix, (n, n). Its symmetric part is used. One
-            triangle alone is refused, or gives `INVALID_INPUT` if it is traced. Any
-            matrix may be dense, a BCOO or SciPy sparse. Or the result of `factor_qp`,
-            which then supplies G and A too.
+        P: The positive semidefinite matrix, (n, n), or None for a linear program. Its
+            symmetric part is used. One triangle alone is refused, or gives
+            `INVALID_INPUT` if it is traced. Any matrix may be dense, a BCOO or SciPy
+            sparse. Or the result of `factor_qp`, which then supplies G and A too.
         q: The linear term, (n,).
         G: The matrix of the inequalities, (rows, n).
         h: Their upper bounds. Any bound is a vector, or one number for all; inf, or
@@ -87,10 +89,10 @@ def solve_qp(
             A negative entry gives `INVALID_INPUT`.
         method: "active_set" is the fastest for small problems with a definite P, and
             hands any that it cannot solve to "interior_point", the most robust.
-            "admm" has the cheapest steps, and alone takes large sparse problems.
-            "auto" chooses by size.
-        backend: "native" is the CPU kernel, for dense problems, and "jax" runs
-            anywhere. "auto" takes the kernel where it can.
+            "admm" has the cheapest steps, and in pure JAX it alone takes large sparse
+            problems. "auto" chooses by size and sparsity.
+        backend: "native" is the CPU kernel, which has a sparse factorization, and
+            "jax" runs anywhere. "auto" takes the kernel where it can.
         init: An earlier solution to start from. The interior-point method tries its
             active rows, and otherwise starts afresh.
         policy: A `DeepFlexQP` that chooses the ADMM's parameters for its first steps.
@@ -141,7 +143,7 @@ def solve_qp(
             )
         blocks, factors = Matrices(*P._matrices), P._factors
     else:
-        blocks = _arguments.matrices(P, G, A)
+        blocks = _arguments.matrices(P, G, A, q)
     vectors = _arguments.vectors(blocks, q=q, h=h, h_lower=h_lower, b=b, lb=lb, ub=ub)
     counts = blocks.sizes
     _arguments.check_soft_blocks(penalty, blocks, vectors)
@@ -152,14 +154,14 @@ def solve_qp(
         if not isinstance(given, list | tuple)
     ]
     dtype = checks.float_dtype(*blocks.entries, *typed)
-    if factors is not None:
+    if isinstance(P, FactoredQP):
         dtype = blocks.P.dtype
 
-    sparse = blocks.stay_sparse
     watched = checks.flag("history", history) | checks.flag("progress", progress)
+    impl = _choose_implementation(backend, watched or policy is not None)
     settings = Settings(
-        _choose_method(method, counts, sparse, policy),
-        _choose_implementation(backend, sparse, watched or policy is not None),
+        *_choose_methods(method, blocks, impl, policy),
+        impl,
         checks.count("max_steps", max_steps),
         exact=rtol is None and atol is None,
         history=bool(history),
@@ -167,7 +169,7 @@ def solve_qp(
     )
     if smoothing is not None:
         smoothing = checks.scalar("smoothing", smoothing, ends="()")
-        if sparse:
+        if blocks.only_sparse:
             raise ValueError(
                 "smoothing needs a problem small enough to be dense, got a large "
                 "sparse one."
@@ -187,34 +189,44 @@ def solve_qp(
     )
 
 
-def _choose_method(method: str, counts: Sizes, sparse: bool, policy: Any) -> str:
+def _choose_methods(
+    method: str, blocks: Matrices, impl: _kernels.Implementation, policy: Any
+) -> tuple[str, str]:
+    """Returns the method in JAX, and that in the kernel."""
     checks.choice("method", method, get_args(_kernels.QPMethod))
+    eq, ineq, n = blocks.sizes
+    on_cpu = impl.cpu_only or jax.default_backend() == "cpu"
+    in_jax = impl.simd is None or not on_cpu
+
+    def refuse(allowed: str, cause: str) -> ValueError:
+        return ValueError(f"method must be {allowed} {cause}, got {method!r}.")
+
     if policy is not None:
         checks.instance("policy", policy, DeepFlexQP, "a DeepFlexQP")
-    if policy is not None or sparse:
-        if method in ("auto", "admm"):
-            return "admm"
-        cause = "for a large sparse problem" if policy is None else "with a policy"
-        advice = " Pass dense matrices to use it." if policy is None else ""
-        raise ValueError(
-            f"method must be 'auto' or 'admm' {cause}, got {method!r}.{advice}"
-        )
+        if method not in ("auto", "admm"):
+            raise refuse("'auto' or 'admm'", "with a policy")
+        return "admm", "admm"
+    if blocks.only_sparse and in_jax and method not in ("auto", "admm"):
+        raise refuse("'auto' or 'admm'", "for a large sparse problem in pure JAX")
+    many = in_jax and eq + ineq > _MOST_GRAM_ROWS
+    if method == "active_set" and (blocks.only_sparse or many):
+        size = f"{n} variables and {eq + ineq} rows"
+        raise refuse("'auto', 'interior_point' or 'admm'", f"for {size}")
     if method != "auto":
-        return method
-    small = (
-        counts.n <= _ACTIVE_SET_VARIABLES
-        and counts.eq + counts.ineq <= _ACTIVE_SET_ROWS
-    )
-    return "active_set" if small else "interior_point"
+        return method, method
+    small = n <= _ACTIVE_SET_VARIABLES and eq + ineq <= _ACTIVE_SET_ROWS
+    dense = "active_set" if small else "interior_point"
+    native = "auto" if blocks.best_sparse else dense
+    return "admm" if blocks.only_sparse else dense, native
 
 
-def _choose_implementation(
-    backend: Any, sparse: bool, watched: bool
-) -> _kernels.Implementation:
-    if backend == "native" and (sparse or watched):
-        need = "a large sparse problem" if sparse else "history, progress or a policy"
-        raise ValueError(f"backend must be 'auto' or 'jax' for {need}, got 'native'.")
-    pure = backend == "auto" and (sparse or watched)
+def _choose_implementation(backend: Any, watched: bool) -> _kernels.Implementation:
+    if backend == "native" and watched:
+        raise ValueError(
+            "backend must be 'auto' or 'jax' for history, progress or a policy, got "
+            "'native'."
+        )
+    pure = backend == "auto" and watched
     return _kernels.choose_implementation("jax" if pure else backend)
 
 
@@ -231,8 +243,9 @@ def _in_standard_form(
     settings: Settings,
 ) -> QPSolution:
     (rtol, atol), dtype = tolerances, tolerances[0].dtype
+    keep_sparse = blocks.best_sparse and settings.native_method != "active_set"
     data, (lower, upper), overlap = _arguments.as_data(
-        blocks, vectors, penalties, dtype
+        blocks, vectors, penalties, dtype, keep_sparse=keep_sparse
     )
     penalty, (eq, ineq, n) = data.penalty, blocks.sizes
     x, *y = start or (jnp.zeros(n, dtype), None, None, None)
@@ -288,6 +301,7 @@ def factor_qp(P: Any, G: Any = None, A: Any = None) -> FactoredQP:
     active-set method uses. Pass the result to `solve_qp` in place of P. Solves are
     in the dtype of the matrices, and their derivatives reach the matrices through it.
     `jax.vmap` over the vectors alone needs no such step: it factors once by itself.
+    Sparse matrices stay sparse, and the kernel analyses their pattern only once.
 
     Args:
         P: As for `solve_qp`.
@@ -309,8 +323,14 @@ def factor_qp(P: Any, G: Any = None, A: Any = None) -> FactoredQP:
 
 @functools.partial(jax.jit, static_argnames="dtype")
 def _factor(blocks: Matrices, dtype: Any) -> FactoredQP:
-    def one(*matrices: Any) -> Factors:
-        return factorize(make_form(*matrices, box=True), gram=True)
+    eq, ineq, n = blocks.sizes
 
-    matrices = _arguments.converted(blocks, dtype)
+    def one(*matrices: Any) -> Factors:
+        factors = factorize(make_form(*matrices, box=True), gram=True)
+        tall = eq + ineq > max(_ACTIVE_SET_ROWS, 2 * n)
+        return factors._replace(gram=None) if tall else factors
+
+    matrices = _arguments.converted(blocks, dtype, keep_sparse=blocks.best_sparse)
+    if blocks.best_sparse and not blocks.only_sparse:  # JAX's factors would be dense
+        return FactoredQP(matrices, None)
     return FactoredQP(matrices, _kernels.run_looped(one, *lax.stop_gradient(matrices)))

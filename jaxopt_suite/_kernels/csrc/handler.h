@@ -64,18 +64,19 @@ ffi::Future parallel_for(ffi::ThreadPool& pool, int64_t tasks, bool worth_thread
   auto next = std::make_shared<std::atomic<int64_t>>(0);
   auto work = [=]() mutable {
     constexpr std::align_val_t alignment{kScratchAlignment};
-    void* scratch = operator new(scratch_bytes, alignment, std::nothrow);
-    if (!scratch) {
-      promise.CountDown(ffi::Error(
-          ffi::ErrorCode::kResourceExhausted,
-          "cannot allocate " + std::to_string(scratch_bytes) + " bytes of scratch memory"));
-      return;
-    }
-    for (int64_t task; (task = next->fetch_add(1, std::memory_order_relaxed)) < tasks;) {
-      body(task, scratch);
+    void* scratch = nullptr;
+    ffi::Error error = ffi::Error::Success();
+    try {
+      scratch = operator new(scratch_bytes, alignment);
+      for (int64_t task; (task = next->fetch_add(1, std::memory_order_relaxed)) < tasks;) {
+        body(task, scratch);
+      }
+    } catch (const std::bad_alloc&) {
+      error = ffi::Error(ffi::ErrorCode::kResourceExhausted,
+                         "out of memory, with " + std::to_string(scratch_bytes) + " bytes of scratch");
     }
     operator delete(scratch, alignment);
-    promise.CountDown();
+    promise.CountDown(error);
   };
   for (int64_t w = 1; w < workers; ++w) pool.Schedule(decltype(work)(work));
   work();

@@ -4,7 +4,7 @@
 // library: the linker keeps one copy of each, and could keep the AVX-512 one.
 #include "inventory.h"
 #include "kernels.h"
-#include "linalg.h"
+#include "ldl.h"
 #include "minplus.h"
 #include "simplices.h"
 #include "split.h"
@@ -17,6 +17,11 @@ constexpr Kernels<T> kKernels = {split_scratch_bytes<T>, split<T>,
                                  inventory_scratch_bytes<T>, inventory<T>,
                                  simplices_scratch_bytes<T>, simplices<T>};
 
-extern const KernelTable kTable = {kKernels<float>, kKernels<double>, linalg::kLinalg};
+constexpr Linalg kLinalg = {
+    linalg::combine,        linalg::multiply,    linalg::add_gram,    linalg::cholesky,
+    linalg::whiten,         linalg::solve_lower, linalg::solve_upper, linalg::multiply_squares,
+    linalg::add_magnitudes, linalg::rescale,     ldl::factor,         ldl::solve};
+
+extern const KernelTable kTable = {kKernels<float>, kKernels<double>, kLinalg};
 
 }  // namespace jaxopt_suite::SIMD_NAMESPACE

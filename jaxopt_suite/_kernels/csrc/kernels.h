@@ -8,7 +8,7 @@
 namespace jaxopt_suite {
 
 // Must equal ABI_VERSION in _loader.py. Raise both when a handler's operands change.
-constexpr int32_t kAbiVersion = 2;
+constexpr int32_t kAbiVersion = 3;
 
 // Bits of a split's marks, one byte for each position of the tour.
 constexpr uint8_t kRouteStart = 1;
@@ -97,6 +97,37 @@ struct Kernels {
 constexpr int64_t kPad = 8;
 static constexpr int64_t padded(int64_t n) { return (n + kPad - 1) / kPad * kPad; }
 
+// Consecutive columns of a sparse factor that have the same rows. Its panel is dense, with a
+// row for each of those columns. The next supernode's fields end its own.
+struct Supernode {
+  int32_t first, rows, entries, updates;  // its first column, and where its lists begin
+  int64_t values;                         // where its panel begins
+};
+constexpr int64_t kWidestSupernode = 64;
+
+// The rows of `source` from `begin` to `end` are columns of the supernode that it updates.
+struct Update {
+  int32_t source, begin, end;
+};
+
+// A sparse factorization, in the order of elimination.
+struct Ldl {
+  const Supernode* nodes;
+  const int32_t* rows;  // ascending; a supernode's own columns come first
+  const Update* updates;
+  const int32_t* offsets;  // in its panel, of each of the matrix's entries off the diagonal
+  const double *entries, *diagonal;
+  double *values, *inverse;  // the panels, and 1 / D
+  int32_t *done, stamp;      // a supernode is factored once its `done` is the stamp
+  double least;              // a pivot under this fraction of its terms is raised
+};
+
+// One thread's: for each unknown, for the longest panel, and the widest one squared.
+struct LdlScratch {
+  int32_t *where, *places;
+  double* factors;
+};
+
 // What the QP solver spends its time in. Matrices are row-major and padded both ways;
 // where no stride is given it is padded(n). A factor U of U'U is kept without its
 // diagonal, whose inverse is apart.
@@ -130,6 +161,10 @@ struct Linalg {
   // matrix = diag(left) matrix diag(right).
   void (*rescale)(double* matrix, int64_t stride, const double* left, const double* right,
                   int64_t rows);
+  // Factors a run of supernodes, and waits for those that it needs. False if a pivot was raised.
+  bool (*factor_ldl)(const Ldl&, int32_t first, int32_t end, const LdlScratch&);
+  // In place. `local` is scratch for the longest panel.
+  void (*solve_ldl)(const Ldl&, int32_t nodes, double* x, double* local);
 };
 
 struct KernelTable {

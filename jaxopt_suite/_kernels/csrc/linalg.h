@@ -250,7 +250,4 @@ inline void rescale(double* matrix, int64_t stride, const double* left, const do
   }
 }
 
-constexpr Linalg kLinalg = {combine,     multiply,    add_gram,         cholesky,       whiten,
-                            solve_lower, solve_upper, multiply_squares, add_magnitudes, rescale};
-
 }  // namespace jaxopt_suite::SIMD_NAMESPACE::linalg

@@ -28,6 +28,7 @@ class Admm {
       bool passed = false;
       while (!passed && budget.steps - first < review) {
         if (budget.spent()) return kMaxSteps;
+        if (form_.iterated_enough()) return kStalled;
         copy(dx_, x_, n_), copy(dy_, y_, m_);
         for (int k = 0; k < c_.check_every && !budget.spent(); ++k, ++budget.steps) step();
         for (int64_t j = 0; j < n_; ++j) dx_[j] = x_[j] - dx_[j];
@@ -41,8 +42,10 @@ class Admm {
         if (status != kRunning) return status;
       }
       if (best.passes() && !p_.exact) return kSolved;
-      const int rounds = c_.few_rounds + review / c_.steps_for_a_round;
-      const Status status = conclusion_.from_point(x_, y_, states_, rounds, best);
+      // With conjugate gradients, a round costs as much as hundreds of steps.
+      const int rounds = c_.few_rounds + (form_.iterates() ? 0 : review / c_.steps_for_a_round);
+      const bool due = !form_.iterates() || passed || (p_.exact && best.merit() <= c_.polish_merit);
+      const Status status = !due ? kRunning : conclusion_.from_point(x_, y_, states_, rounds, best);
       if (status != kRunning) return status;
 
       form_.hvp(x_, slope_), zero(dx_, n_), form_.add_vjp(y_, dx_);
@@ -61,7 +64,7 @@ class Admm {
   void factor(double rho) {
     for (int64_t i = 0; i < m_; ++i) {
       const bool free = p_.lower[i] == -kInf && p_.upper[i] == kInf;
-      rho_[i] = rho * (p_.lower[i] == p_.upper[i] ? c_.equality_rho : free ? c_.free_rho : 1);
+      rho_[i] = rho * (p_.equality(i) ? (form_.iterates() ? c_.iterative_equality_rho : c_.equality_rho) : free ? c_.free_rho : 1);
     }
     form_.factor(c_.proximal, rho_);
   }
@@ -70,8 +73,7 @@ class Admm {
     for (int64_t i = 0; i < m_; ++i) work_[i] = y_[i] + rho_[i] * (rows_[i] - z_[i]);
     form_.hvp(x_, slope_);
     for (int64_t j = 0; j < n_; ++j) slope_[j] += p_.q[j];
-    form_.add_vjp(work_, slope_);
-    form_.solve(slope_);
+    form_.solve(slope_, work_);
     for (int64_t j = 0; j < n_; ++j) x_[j] -= slope_[j];
     form_.jvp(x_, rows_);
     for (int64_t i = 0; i < m_; ++i) {

@@ -23,14 +23,22 @@ class Conclusion {
     return from_step(dx_, dy_, radius, best, polisher_.slopes);
   }
 
+  // The same from a start that may have many rows in the wrong state.
+  Status from_guess(Point& best, Budget& budget) {
+    std::copy_n(best.states, m_, states_);
+    if (!polisher_.settle(p_, x_, y_, states_, budget)) return kRunning;
+    return from_point(x_, y_, states_, c_.few_rounds, best);
+  }
+
   // Tries for a certificate if a step rules out all solutions within the radius, which grows
   // if there is none. kUnbounded stands for a descent ray, and promises no feasible point.
   Status from_step(const double* dx, const double* dy, double& radius, const Point& best,
                    bool slopes = false) {
     doubt_ = c_.slope * (slopes ? 0.25 : c_.cancellation);
-    const bool conflict = suggests_conflict(dy, radius);
+    const double length = radius * std::max((n_ + m_) / 100.0, 1.0);  // it bounds a 1-norm
+    const bool conflict = suggests_conflict(dy, length);
     if (conflict && proves_conflict(best)) return kInfeasible;
-    const bool ray = suggests_ray(dx, radius);
+    const bool ray = suggests_ray(dx, length);
     if (ray && proves_ray()) return kUnbounded;
     if (conflict || ray) radius *= c_.radius_growth;
     return kRunning;

@@ -18,6 +18,22 @@ struct Batched {
   int64_t stride = 0;
 };
 
+// A dense matrix, or the values, rows and columns of a sparse one.
+struct BatchedMatrix {
+  template <class T>
+  Given<T> at(int64_t problem) const {
+    return {values.at<T>(problem), row.at<int32_t>(problem), column.at<int32_t>(problem), count};
+  }
+  bool shared() const { return values.stride + row.stride + column.stride == 0; }
+  Batched values, row, column;
+  int64_t count;
+};
+
+struct BatchedMatrices {
+  bool shared() const { return P.shared() && A.shared() && G.shared(); }
+  BatchedMatrix P, A, G;
+};
+
 // Checks a call's buffers in order, the operands and then the results.
 class Buffers {
  public:
@@ -31,14 +47,17 @@ class Buffers {
     ok_ = all_.size() == args.size() + rets.size() && args.size() > 4 && rets.size() > 0;
   }
 
-  size_t operands() const { return operands_; }
+  int64_t operands_left() const { return int64_t(operands_) - int64_t(next_); }
   ffi::DataType real() const { return ok_ ? all_[0].element_type() : ffi::DataType::INVALID; }
   int64_t batch() const { return size(operands_, 0); }
   bool all_fit() const { return ok_ && next_ == all_.size(); }
 
-  // The shape of the problems, from P, A, G and a buffer with an entry for each row.
-  Shape shape(size_t rows) const {
-    return {size(0, 1), size(1, 1), size(2, 1), size(rows, 1) > size(1, 1) + size(2, 1)};
+  // Takes P, A and G. Completes the shape from them, and from the rows of the next buffer.
+  BatchedMatrices matrices(Shape& shape) {
+    const BatchedMatrices found = {matrix(shape.n, shape), matrix(shape.equalities, shape), matrix(shape.inequalities, shape)};
+    ok_ &= shape.n > 0 && shape.equalities >= 0 && shape.inequalities >= 0;
+    shape.box = size(next_, 1) > shape.stored();
+    return found;
   }
 
   Batched next(std::initializer_list<int64_t> shape, bool integer = false) {
@@ -54,6 +73,15 @@ class Buffers {
   }
 
  private:
+  BatchedMatrix matrix(int64_t rows, Shape& shape) {
+    if (next_ < all_.size() && all_[next_].dimensions().size() == 3) return {next({rows, shape.n}), {}, {}, -1};
+    const int64_t count = size(next_, 1);
+    shape.sparse = true, ok_ &= count < kMostEntries && shape.n + shape.stored() < kMostEntries;
+    return {next({count}), next({count}, true), next({count}, true), count};
+  }
+
+  static constexpr int64_t kMostEntries = 1 << 28;  // so that 32 bits index the KKT matrix
+
   int64_t size(size_t index, size_t axis) const {
     const bool exists = index < all_.size() && axis < all_[index].dimensions().size();
     return exists ? all_[index].dimensions()[axis] : 0;
@@ -64,56 +92,59 @@ class Buffers {
   bool ok_;
 };
 
-// Runs body(first, end, scratch) on runs of the batch, short enough to even out the load.
+// A lone problem is solved before its handler returns, and may use the other threads.
+Helpers helpers_for(ffi::ThreadPool& pool, int64_t batch) {
+  if (batch > 1) return {};
+  return {std::clamp<int64_t>(pool.num_threads() - 1, 0, 15), [&pool](std::function<void()> job) { pool.Schedule(std::move(job)); }};
+}
+
+// Runs body(first, end) on runs of the batch, short enough to even out the load.
 template <class Body>
-ffi::Future over_batch(ffi::ThreadPool& pool, int64_t batch, Shape shape, size_t bytes, Body body) {
+ffi::Future over_batch(ffi::ThreadPool& pool, int64_t batch, Shape shape, Body body) {
   const int64_t run = std::clamp<int64_t>(batch / (8 * std::max<int64_t>(pool.num_threads(), 1)), 1, 64);
   const bool worth_threads = batch * (shape.n + 8) * (shape.n + shape.rows()) > 10'000;
-  return parallel_for(pool, ceil_div(batch, run), worth_threads, bytes,
-                      [=](int64_t task, void* scratch) {
-                        body(task * run, std::min((task + 1) * run, batch), scratch);
-                      });
+  return parallel_for(pool, ceil_div(batch, run), worth_threads, 0,
+                      [=](int64_t task, void*) { body(task * run, std::min((task + 1) * run, batch)); });
 }
 
 template <class T>
-ffi::Future solve_all(ffi::ThreadPool& pool, const Linalg* linalg, Buffers& b,
+ffi::Future solve_all(ffi::ThreadPool& pool, const Linalg* linalg, Buffers& b, Shape shape,
                       const Settings& settings) {
-  const Shape shape = b.shape(4);
+  const BatchedMatrices matrices = b.matrices(shape);
   const int64_t n = shape.n, m = shape.rows(), stored = shape.stored();
-  const bool factored = b.operands() > 10;
-  const Batched P = b.next({n, n}), A = b.next({shape.equalities, n});
-  const Batched G = b.next({shape.inequalities, n}), q = b.next({n}), lower = b.next({m});
-  const Batched upper = b.next({m}), penalty = b.next({m}), start_x = b.next({n});
-  const Batched start_y = b.next({m}), tolerances = b.next({2});
+  const Batched lower = b.next({m}), upper = b.next({m}), penalty = b.next({m}), q = b.next({n});
+  const Batched start_x = b.next({n}), start_y = b.next({m}), tolerances = b.next({2});
   Batched cost, variables, rows, root, white;
-  if (factored) {
+  if (b.operands_left() > 0) {
     cost = b.next({}), variables = b.next({n}), rows = b.next({stored});
     root = b.next({n, n}), white = b.next({n, stored + n});
   }
+  const bool complete = b.operands_left() == 0;
   const Batched x = b.next({n}), y = b.next({m}), violation = b.next({m});
   const Batched states = b.next({m}, true), objective = b.next({}), residual = b.next({});
   const Batched weight = b.next({}), status = b.next({}, true), steps = b.next({}, true);
-  if (!b.all_fit() || n == 0 || b.operands() != (factored ? 15 : 10)) {
+  if (!b.all_fit() || !complete) {
     return refuse("qp: the operands' shapes or types do not agree");
   }
+  if (shape.sparse && settings.method == kActiveSet) return refuse("qp: the active set needs dense matrices");
 
-  const bool shared = P.stride + A.stride + G.stride + root.stride == 0;
+  const bool shared = matrices.shared() && root.stride == 0;
+  const Helpers helpers = helpers_for(pool, b.batch());
   Arena counter;
-  Solver<T>(counter, *linalg, shape, settings);
-  return over_batch(pool, b.batch(), shape, counter.used(), [=](int64_t i, int64_t end, void* scratch) {
-    std::optional<Solver<T>> solver;
+  Solver<T>(counter, *linalg, shape, settings, helpers);
+  return over_batch(pool, b.batch(), shape, [=, bytes = counter.used()](int64_t i, int64_t end) {
+    std::optional<WithArena<Solver<T>>> solver;
     for (; i < end; ++i) {
       const Task<T> task = {
-          P.at<T>(i), A.at<T>(i), G.at<T>(i), q.at<T>(i), lower.at<T>(i), upper.at<T>(i),
+          matrices.P.at<T>(i), matrices.A.at<T>(i), matrices.G.at<T>(i), q.at<T>(i), lower.at<T>(i), upper.at<T>(i),
           penalty.at<T>(i), start_x.at<T>(i), start_y.at<T>(i), tolerances.at<T>(i), cost.at<T>(i),
           variables.at<T>(i), rows.at<T>(i), root.at<T>(i), white.at<T>(i), x.at<T>(i), y.at<T>(i),
           violation.at<T>(i), states.at<int32_t>(i), objective.at<T>(i), residual.at<T>(i),
           weight.at<T>(i), status.at<int32_t>(i), steps.at<int32_t>(i)};
       const bool fresh = !solver;
-      Arena arena(scratch);
-      if (fresh) solver.emplace(arena, *linalg, shape, settings);
-      if (fresh || !shared) solver->prepare(task);
-      if (!solver->solve(task)) solver.reset();
+      if (fresh) solver.emplace(bytes, *linalg, shape, settings, helpers);
+      if (fresh || !shared) solver->object.prepare(task);
+      if (!solver->object.solve(task)) solver.reset();
     }
   });
 }
@@ -122,19 +153,18 @@ ffi::Future solve_all(ffi::ThreadPool& pool, const Linalg* linalg, Buffers& b,
 template <class T>
 class Linearized {
  public:
-  Linearized(Arena& arena, const Linalg& linalg, Shape shape, const Constants& constants)
-      : form_(arena, linalg, shape, constants), s_(arena, form_), kkt_(arena, form_),
+  Linearized(Arena& arena, const Linalg& linalg, Shape shape, const Constants& constants, const Helpers& helpers)
+      : form_(arena, linalg, shape, constants, helpers), s_(arena, form_), kkt_(arena, form_),
         x_(arena.take(form_.n)), y_(arena.take(form_.m)), trial_x_(arena.take(form_.n)),
         trial_y_(arena.take(form_.m)), sizes_(arena.take(form_.n + 1)) {}
 
-  void factor(const T* P, const T* A, const T* G, const T* delta) {
+  void factor(Given<T> P, Given<T> A, Given<T> G, const T* delta) {
     form_.load(P, A, G);
     // An inactive row is no part of the system, and must not distort its scaling.
     for (int64_t i = 0; i < form_.stored; ++i) {
-      if (!(delta[i] < kInf)) zero(form_.C.row(i), form_.n);
+      if (!(delta[i] < kInf)) form_.C.clear_row(i);
     }
-    form_.C.list();
-    s_.equilibrate_blocks();
+    s_.equilibrate_blocks(), form_.start_iterating();
     for (int64_t i = 0; i < form_.m; ++i) {
       kkt_.delta[i] = delta[i] * s_.rows[i] * s_.rows[i] / s_.cost[s_.row_block[i]];
     }
@@ -164,6 +194,8 @@ class Linearized {
     // go on until one converges to rounding, and otherwise the least backward error counts.
     double least = kInf;
     for (int attempt = 0, level = 0; least > 0 && s_.finite && level < Kkt::kLevels; ++attempt) {
+      if (level > 0 && least == kInf && form_.stop_iterating()) level = attempt = 0, level_ = -1;
+      if (level > 0 && least < kInf && form_.iterates()) break;
       if (level != level_) kkt_.factor(level_ = level);
       if (level == 0) zero(trial_x_, form_.n), zero(trial_y_, form_.m);
       double left = kkt_.solve(trial_x_, trial_y_);
@@ -195,28 +227,28 @@ class Linearized {
 };
 
 template <class T>
-ffi::Future solve_all_kkt(ffi::ThreadPool& pool, const Linalg* linalg, Buffers& b,
+ffi::Future solve_all_kkt(ffi::ThreadPool& pool, const Linalg* linalg, Buffers& b, Shape shape,
                           const Constants& constants) {
-  const Shape shape = b.shape(3);
+  const BatchedMatrices matrices = b.matrices(shape);
   const int64_t n = shape.n, m = shape.rows();
-  const Batched P = b.next({n, n}), A = b.next({shape.equalities, n});
-  const Batched G = b.next({shape.inequalities, n}), delta = b.next({m});
-  const Batched f = b.next({n}), g = b.next({m}), x = b.next({n}), y = b.next({m});
-  if (!b.all_fit() || n == 0 || b.operands() != 6) {
+  const Batched delta = b.next({m}), f = b.next({n}), g = b.next({m});
+  const bool complete = b.operands_left() == 0;
+  const Batched x = b.next({n}), y = b.next({m});
+  if (!b.all_fit() || !complete) {
     return refuse("qp_kkt: the operands' shapes or types do not agree");
   }
 
-  const bool shared = P.stride + A.stride + G.stride + delta.stride == 0;
+  const bool shared = matrices.shared() && delta.stride == 0;
+  const Helpers helpers = helpers_for(pool, b.batch());
   Arena counter;
-  Linearized<T>(counter, *linalg, shape, constants);
-  return over_batch(pool, b.batch(), shape, counter.used(), [=](int64_t i, int64_t end, void* scratch) {
-    std::optional<Linearized<T>> system;
+  Linearized<T>(counter, *linalg, shape, constants, helpers);
+  return over_batch(pool, b.batch(), shape, [=, bytes = counter.used()](int64_t i, int64_t end) {
+    std::optional<WithArena<Linearized<T>>> system;
     for (; i < end; ++i) {
       const bool fresh = !system;
-      Arena arena(scratch);
-      if (fresh) system.emplace(arena, *linalg, shape, constants);
-      if (fresh || !shared) system->factor(P.at<T>(i), A.at<T>(i), G.at<T>(i), delta.at<T>(i));
-      if (!system->solve(f.at<T>(i), g.at<T>(i), x.at<T>(i), y.at<T>(i))) system.reset();
+      if (fresh) system.emplace(bytes, *linalg, shape, constants, helpers);
+      if (fresh || !shared) system->object.factor(matrices.P.at<T>(i), matrices.A.at<T>(i), matrices.G.at<T>(i), delta.at<T>(i));
+      if (!system->object.solve(f.at<T>(i), g.at<T>(i), x.at<T>(i), y.at<T>(i))) system.reset();
     }
   });
 }
@@ -232,29 +264,33 @@ std::optional<Constants> read_constants(const ffi::Dictionary& given) {
 }
 
 ffi::Future handle(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRets rets,
-                   int32_t simd, int32_t method, int32_t max_steps, bool exact,
+                   int32_t simd, int64_t n, int64_t equalities, int64_t inequalities,
+                   int32_t method, int32_t max_steps, bool exact,
                    ffi::Dictionary given) {
   const KernelTable* table = kernel_table(simd);
   if (!table) return refuse("qp: this CPU lacks the requested instruction set");
-  if (method < kActiveSet || method > kAdmm) return refuse("qp: the method is out of range");
+  if (method < kActiveSet || method > kAuto) return refuse("qp: the method is out of range");
   const auto constants = read_constants(given);
   if (!constants) return refuse("qp: a constant is missing");
   Buffers buffers(args, rets);
+  const Shape shape = {n, equalities, inequalities, false, false};
   const Settings settings = {Method(method), max_steps, exact, *constants};
-  if (buffers.real() == ffi::F32) return solve_all<float>(pool, &table->linalg, buffers, settings);
-  if (buffers.real() == ffi::F64) return solve_all<double>(pool, &table->linalg, buffers, settings);
+  if (buffers.real() == ffi::F32) return solve_all<float>(pool, &table->linalg, buffers, shape, settings);
+  if (buffers.real() == ffi::F64) return solve_all<double>(pool, &table->linalg, buffers, shape, settings);
   return refuse("qp: only float32 and float64 are supported");
 }
 
 ffi::Future handle_kkt(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRets rets,
-                       int32_t simd, ffi::Dictionary given) {
+                       int32_t simd, int64_t n, int64_t equalities, int64_t inequalities,
+                       ffi::Dictionary given) {
   const KernelTable* table = kernel_table(simd);
   if (!table) return refuse("qp_kkt: this CPU lacks the requested instruction set");
   const auto constants = read_constants(given);
   if (!constants) return refuse("qp_kkt: a constant is missing");
   Buffers b(args, rets);
-  if (b.real() == ffi::F32) return solve_all_kkt<float>(pool, &table->linalg, b, *constants);
-  if (b.real() == ffi::F64) return solve_all_kkt<double>(pool, &table->linalg, b, *constants);
+  const Shape shape = {n, equalities, inequalities, false, false};
+  if (b.real() == ffi::F32) return solve_all_kkt<float>(pool, &table->linalg, b, shape, *constants);
+  if (b.real() == ffi::F64) return solve_all_kkt<double>(pool, &table->linalg, b, shape, *constants);
   return refuse("qp_kkt: only float32 and float64 are supported");
 }
 
@@ -266,6 +302,9 @@ EXPORT_HANDLER(jaxopt_suite_qp, handle,
                    .RemainingArgs()
                    .RemainingRets()
                    .Attr<int32_t>("simd")
+                   .Attr<int64_t>("n")
+                   .Attr<int64_t>("equalities")
+                   .Attr<int64_t>("inequalities")
                    .Attr<int32_t>("method")
                    .Attr<int32_t>("max_steps")
                    .Attr<bool>("exact")
@@ -277,6 +316,9 @@ EXPORT_HANDLER(jaxopt_suite_qp_kkt, handle_kkt,
                    .RemainingArgs()
                    .RemainingRets()
                    .Attr<int32_t>("simd")
+                   .Attr<int64_t>("n")
+                   .Attr<int64_t>("equalities")
+                   .Attr<int64_t>("inequalities")
                    .Attr<ffi::Dictionary>("constants"));
 
 }  // namespace jaxopt_suite::qp

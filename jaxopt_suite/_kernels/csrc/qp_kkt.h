@@ -12,6 +12,7 @@ class Kkt {
   // suits another ratio of the multipliers to x.
   static constexpr int kLevels = 5;
   static constexpr double kRatios[kLevels] = {1, 1e4, 1e-4, 1e8, 1e-8};
+  static constexpr double kIterativeRegularization = 1e-2;  // with less, CG is too slow
 
   Kkt(Arena& arena, Matrices& form)
       : delta(arena.take(form.m)), f(arena.take(form.n)), g(arena.take(form.m)), form_(form),
@@ -21,7 +22,8 @@ class Kkt {
 
   void factor(int level) {
     const double ratio = kRatios[level] * size();
-    for (int64_t i = 0; i < m_; ++i) weights_[i] = 1 / (delta[i] + kDualRegularization / ratio);
+    const double dual = form_.iterates() ? kIterativeRegularization / size() : kDualRegularization / ratio;
+    for (int64_t i = 0; i < m_; ++i) weights_[i] = 1 / (delta[i] + dual);
     shift_ = c_.regularization / 100 * std::min(ratio, size());
     form_.factor(shift_, weights_);
   }
@@ -65,7 +67,7 @@ class Kkt {
   // After `solve`: whether x rests on a curvature that cancelling multipliers hide.
   bool curvature_is_lost(const double* x) {
     for (int64_t j = 0; j < n_; ++j) {
-      const double own = form_.P.row(j)[j] * std::abs(x[j]);
+      const double own = form_.P.diagonal(j) * std::abs(x[j]);
       const bool hidden = own > 0 && own < 10 * kRounding * gradient_terms_[j];
       dual_[j] = flushed_[j] = hidden ? std::sin(std::pow(j + 1.0, 1.5)) : 0;
     }
@@ -112,6 +114,8 @@ class Kkt {
     return true;
   }
 
+  const double* weights() const { return weights_; }
+
   double *delta, *f, *g;
 
  private:
@@ -129,9 +133,7 @@ class Kkt {
 
   void correct(double* x, double* y) {
     for (int64_t i = 0; i < m_; ++i) work_[i] = weights_[i] * primal_[i];
-    form_.add_vjp(work_, dual_);
-    form_.solve(dual_);
-    form_.jvp(dual_, work_);
+    form_.solve(dual_, work_, work_);
     for (int64_t j = 0; j < n_; ++j) x[j] += dual_[j];
     for (int64_t i = 0; i < m_; ++i) y[i] += weights_[i] * (work_[i] - primal_[i]);
   }

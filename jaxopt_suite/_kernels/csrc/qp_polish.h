@@ -18,7 +18,7 @@ class Polisher {
         terms_(arena.take(n_)), rest_(arena.take(n_)), flat_(arena.take(n_)),
         flat_y_(arena.take(m_)), states_(arena.take<int32_t>(m_)), next_(arena.take<int32_t>(m_)) {}
 
-  int many_rounds() const { return int(std::min<int64_t>(2 * (n_ + m_) + 10, c_.most_rounds)); }
+  int many_rounds() const { return int(std::min<int64_t>(2 * (n_ + m_) + 10, n_ + m_ > 200 && form_.augmented() ? kMostSparseRounds : c_.most_rounds)); }
 
   // Starts from (x, y) and a guess of the rows' states. What beats `best` replaces it.
   void run(Problem& p, const double* x, const double* y, const int32_t* states, int rounds,
@@ -71,11 +71,44 @@ class Polisher {
     }
   }
 
+  // Changes the states of all rows at once, until none changes: the primal-dual active-set method
+  // (Hintermueller, Ito and Kunisch, 2002). It is fast or it fails, so it gives up early. If it
+  // returns true, `run` must follow from its result.
+  bool settle(const Problem& p, double* x, double* y, int32_t* states, Budget& budget) {
+    const double* weights = kkt_.weights();
+    for (int64_t round = 0, fewest = m_ + 1, waited = 0; round < kMostSparseRounds && waited < kPatience && !budget.spent(); ++round) {
+      ++budget.steps;
+      for (int64_t i = 0; i < m_; ++i) kkt_.delta[i] = std::abs(states[i]) == kActive ? 0 : kInf;
+      kkt_.factor(0);
+      for (int64_t i = 0; i < m_; ++i) {
+        y[i] = weights[i] ? 0 : -p.fixed(i, states[i]), rows_[i] = weights[i] ? weights[i] * p.bound(i, states[i]) : 0;
+      }
+      for (int64_t j = 0; j < n_; ++j) x[j] = -p.q[j];
+      if (largest(y, m_) > 0) form_.add_vjp(y, x);
+      form_.solve(x, rows_, target_rows_), form_.jvp(x, rows_);
+      int64_t changes = 0;
+      for (int64_t i = 0; i < m_; ++i) {
+        const int32_t state = states[i], side = state < 0 ? -1 : 1;
+        y[i] = weights[i] ? weights[i] * (target_rows_[i] - p.bound(i, state)) : -y[i];
+        if (state == 0) states[i] = (rows_[i] > p.upper[i] + kDualRegularization) - (rows_[i] < p.lower[i] - kDualRegularization);
+        else if (!weights[i]) states[i] = side * (rows_[i] - p.bound(i, state)) < 0 ? side : state;
+        else if (side * y[i] < 0 && !p.equality(i)) states[i] = 0;
+        else if (std::abs(y[i]) > p.penalty[i]) states[i] = y[i] > 0 ? kSaturated : -kSaturated;
+        changes += states[i] != state;
+      }
+      if (changes == 0) return factored_ = std::isfinite(std::accumulate(x, x + n_, 0.0));
+      waited = changes < fewest ? 0 : waited + 1, fewest = std::min(fewest, changes);
+    }
+    return false;
+  }
+
   bool slopes = false;  // whether the objective is known to fall along dx
   double *dx, *dy;  // the last step, which may point to a certificate
   double* drift;    // the largest flat part that was removed from a point
 
  private:
+  static constexpr double kMostSparseRounds = 20;  // each is a large factorization
+  static constexpr int kPatience = 4;              // rounds of `settle` without fewer changes
   static constexpr double kGoal = 16 * kRounding;
   // An error in the gradient that passes the test, but is more than float32 data is rounded by.
   static constexpr double kTilted = 0.1;
@@ -92,7 +125,7 @@ class Polisher {
       if (!active) y_[i] = p.fixed(i, states_[i]);
     }
     copy(dx, x_, n_), copy(dy, y_, m_);
-    kkt_.factor(level);
+    if (!std::exchange(factored_, false)) kkt_.factor(level);
     kkt_.solve(dx, dy, noise);
   }
 
@@ -240,6 +273,7 @@ class Polisher {
   double *x_, *y_, *rows_, *target_rows_, *row_terms_, *lengths_, *work_, *terms_;
   double *rest_, *flat_, *flat_y_;
   int32_t *states_, *next_;
+  bool factored_ = false;  // whether `settle` has left the factor of the next round
   bool is_level_ = false;  // whether the objective has no slope along the flat part
 };
 

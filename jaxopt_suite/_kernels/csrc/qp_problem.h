@@ -66,7 +66,7 @@ class Problem {
       q[j] = s.cost[s.variable_block[j]] * s.variables[j] * given_q[j];
       Sizes& own = sizes_[s.variable_block[j]];
       own.gradient = std::max(own.gradient, std::abs(q[j]));
-      if (form.P.row(j)[j] > 0) own.unbounded = std::max(own.unbounded, std::abs(q[j]));
+      if (form.P.diagonal(j) > 0) own.unbounded = std::max(own.unbounded, std::abs(q[j]));
     }
     for (int64_t i = 0; i < m; ++i) {
       lower[i] = s.rows[i] * given_lower[i], upper[i] = s.rows[i] * given_upper[i];
@@ -90,14 +90,14 @@ class Problem {
       const Sizes& own = sizes_[s.variable_block[j]];
       q[j] /= own.gradient, x_unit[j] = own.length * s.variables[j];
       x_cost[j] = own.length * (own.gradient / s.cost[s.variable_block[j]]);
-      Px_[j] = own.curvature * inverse_or_one(form.curvature), Cty_[j] = 1;
+      Px_[j] = own.curvature > 0 ? own.curvature / form.curvature : 1;
     }
     for (int64_t i = 0; i < m; ++i) {
       const Sizes& own = sizes_[s.row_block[i]];
       lower[i] /= own.length, upper[i] /= own.length, row_unit[i] = own.length / s.rows[i];
       row_cost[i] = own.length * (own.gradient / s.cost[s.row_block[i]]);
     }
-    if (s.blocks > 1) form.P.rescale(Px_, Cty_);
+    form.weigh_rows_of_p(Px_);
   }
 
   // Fills in a point from its x and y. An error under `enough` may be an overestimate.
@@ -172,6 +172,7 @@ class Problem {
     for (int64_t j = 0; j < n; ++j) gradient_terms_[j] = std::abs(Px_[j]) + std::abs(Cty_[j]);
     judge(p);
     if (p.error() <= enough && largest(p.violation, m) == 0) return false;
+    if (rtol == 0 && p.merit() > 1e3 * kEps && form.augmented()) return false;  // they would not count
     form.magnitudes(p.x, p.y, row_terms_, gradient_terms_);
     return judge(p);
   }

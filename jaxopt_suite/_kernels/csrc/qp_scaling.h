@@ -19,7 +19,7 @@ class Scaling {
   // Ruiz's method on the matrices as one block.
   void equilibrate() {
     reset();
-    apply(find_ruiz());
+    apply(find_ruiz(c_.scaling_passes));
   }
 
   // The same, with scales that were found before.
@@ -37,11 +37,11 @@ class Scaling {
   void equilibrate_blocks() {
     reset();
     find_blocks();
-    find_ruiz();
-    if (finite && (passes_ > 1 || !even_)) {
+    find_ruiz(1);
+    if (finite && !even_) {
       find_geometric();
       apply(0);
-      find_ruiz();
+      find_ruiz(c_.scaling_passes);
     }
     apply(0);
   }
@@ -64,7 +64,7 @@ class Scaling {
     zero(curvature, blocks);
     for (int64_t j = 0; j < n_; ++j) {
       double& most = curvature[variable_block[j]];
-      most = std::max(most, std::abs(form_.P.row(j)[j]) * d_[j] * d_[j]);
+      most = std::max(most, std::abs(form_.P.diagonal(j)) * d_[j] * d_[j]);
     }
     for (int32_t k = 0; k < blocks; ++k) {
       cost[k] *= sums_[k] = common_cost ? common_cost : power_of_two(inverse_or_one(curvature[k]));
@@ -118,22 +118,24 @@ class Scaling {
     every([&](int64_t i, int64_t j, double value) {
       totals_[i] += std::abs(value), totals_[all + j] += std::abs(value);
     });
-    const auto each = [&](auto visit) {
-      every([&](int64_t i, int64_t j, double value) {
-        const double noise = c_.noise * std::min(totals_[i], totals_[all + j]);
-        if (std::abs(value) > std::max(noise, c_.roundoff * totals_[i])) visit(i, j, value);
-      });
-    };
     zero(sums_, 2 * all + n_), zero(counts_, all + n_), zero(d_, n_);
-    each([&](int64_t i, int64_t j, double value) {
-      const double size = std::logb(value);
-      row_sums[i] += size, column_sums[j] += size, ++counts_[i], ++counts_[all + j];
+    std::vector<int32_t>& columns = counted_;
+    columns.clear();
+    every([&](int64_t i, int64_t j, double value) {
+      const double noise = c_.noise * std::min(totals_[i], totals_[all + j]);
+      if (!(std::abs(value) > std::max(noise, c_.roundoff * totals_[i]))) return;
+      const double size = exponent(value);
+      row_sums[i] += size, column_sums[j] += size, ++counts_[i], ++counts_[all + j], columns.push_back(j);
     });
     for (int pass = 0; pass < c_.scaling_passes; ++pass) {
-      copy(row_logs, row_sums, all), copy(of_p_, column_sums, n_);
-      each([&](int64_t i, int64_t j, double) { row_logs[i] += d_[j]; });
-      for (int64_t i = 0; i < all; ++i) row_logs[i] /= -std::max(counts_[i], 1.0);
-      each([&](int64_t i, int64_t j, double) { of_p_[j] += row_logs[i]; });
+      copy(of_p_, column_sums, n_);
+      for (int64_t i = 0, first = 0; i < all; first += counts_[i++]) {
+        const int32_t *begin = columns.data() + first, *end = begin + int64_t(counts_[i]);
+        double total = row_sums[i];
+        for (const int32_t* j = begin; j != end; ++j) total += d_[*j];
+        total = row_logs[i] = total / -std::max(counts_[i], 1.0);
+        for (const int32_t* j = begin; j != end; ++j) of_p_[*j] += total;
+      }
       double change = 0;
       for (int64_t j = 0; j < n_; ++j) {
         const double next = -of_p_[j] / std::max(counts_[all + j], 1.0);
@@ -146,11 +148,11 @@ class Scaling {
   }
 
   // Sets d_ and e_, and returns the cost, by Ruiz's method in the 2-norm. The loop works on their squares.
-  double find_ruiz() {
+  double find_ruiz(int passes) {
     double *d = d_, size = 0;
     const double limit = c_.scale_limit * c_.scale_limit;
     std::fill_n(d, n_, 1.0);
-    for (passes_ = 1;; ++passes_) {
+    for (int pass = 1;; ++pass) {
       zero(norms_, padded(n_));
       form_.P.multiply_squares(d, of_p_, nullptr);
       form_.C.multiply_squares(d, e_, norms_);
@@ -172,7 +174,8 @@ class Scaling {
       const bool uneven = std::any_of(norms_, norms_ + n_, [=](double norm) {
         return norm > 4 * mean || (norm > 0 && norm < mean / 4);
       });
-      if (!finite || !uneven || passes_ == c_.scaling_passes) break;
+      even_ &= !uneven;
+      if (!finite || !uneven || pass == passes) break;
       for (int64_t j = 0; j < n_; ++j) {
         if (norms_[j] > 0) d[j] = clip(d[j] * std::sqrt(mean / norms_[j]), 1 / limit, limit);
       }
@@ -188,7 +191,7 @@ class Scaling {
   const Constants& c_ = form_.constants;
   const int64_t n_, stored_;
   double *d_, *e_, *of_p_, *norms_, *sums_, *counts_, *totals_;
-  int passes_ = 0;
+  std::vector<int32_t> counted_;  // the columns of the entries that the geometric scaling goes by
   bool even_ = false;  // whether the last pass found C's columns of similar size, and P's too
 };
 

@@ -7,7 +7,8 @@
 
 namespace jaxopt_suite::qp {
 
-enum Method : int32_t { kActiveSet, kInteriorPoint, kAdmm };
+// kAuto is the interior-point method, after a try of the matrix-free ADMM if the factor is costly.
+enum Method : int32_t { kActiveSet, kInteriorPoint, kAdmm, kAuto };
 
 struct Settings {
   Method method;
@@ -19,7 +20,8 @@ struct Settings {
 // One problem's operands and results, in the order of qp/_backend.py.
 template <class T>
 struct Task {
-  const T *P, *A, *G, *q, *lower, *upper, *penalty, *start_x, *start_y, *tolerances;
+  Given<T> P, A, G;
+  const T *q, *lower, *upper, *penalty, *start_x, *start_y, *tolerances;
   const T *cost_scale, *variable_scale, *row_scale, *cholesky, *whitened;  // or null
   T *x, *y, *violation;
   int32_t* states;
@@ -30,9 +32,9 @@ struct Task {
 template <class T>
 class Solver {
  public:
-  Solver(Arena& arena, const Linalg& linalg, Shape shape, const Settings& settings)
+  Solver(Arena& arena, const Linalg& linalg, Shape shape, const Settings& settings, const Helpers& helpers)
       : settings_(settings), n_(shape.n), m_(shape.rows()),
-        form_(arena, linalg, shape, settings.constants), scaling_(arena, form_), p_(arena, form_),
+        form_(arena, linalg, shape, settings.constants, helpers), scaling_(arena, form_), p_(arena, form_),
         conclusion_(arena, p_),
         active_set_(arena, p_, settings.method == kActiveSet), interior_(arena, p_, conclusion_),
         admm_(arena, p_, conclusion_), best_(arena, n_, m_), guess_x_(arena.take(n_)),
@@ -42,7 +44,7 @@ class Solver {
 
   // Does the work that depends on the matrices alone.
   void prepare(const Task<T>& task) {
-    equilibrate(task);
+    settings_.method == kActiveSet ? equilibrate(task) : equilibrate_blocks(task);
     if (!scaling_.finite) return;
     if (settings_.method != kActiveSet) form_.definite = form_.is_definite();
     else if (task.cholesky) form_.definite = active_set_.adopt(task.cholesky, task.whitened);
@@ -88,6 +90,12 @@ class Solver {
     if (task.cholesky) scaling_.adopt(*task.cost_scale, task.variable_scale, task.row_scale);
     else scaling_.equilibrate();
     by_blocks_ = false;
+  }
+
+  // That of the other methods.
+  void equilibrate_blocks(const Task<T>& task) {
+    form_.load(task.P, task.A, task.G);
+    scaling_.equilibrate_blocks(), by_blocks_ = true;
   }
 
   // Scales the problem, with one penalty in the user's units for the hard rows of each block.
@@ -143,13 +151,17 @@ class Solver {
         guess_y_[i] = finite_or_zero(best_.y[i] * (p_.row_cost[i] / p_.row_unit[i]));
       }
     }
-    form_.load(task.P, task.A, task.G);
-    scaling_.equilibrate_blocks(), by_blocks_ = true;
+    if (!by_blocks_) equilibrate_blocks(task);
     pose(task, weight, without_q);
     const bool warm = fast ? start_from(guess_x_, guess_y_) : start_from(task.start_x, task.start_y);
     p_.measure(best_);
     if (best_.passes()) return kSolved;
-    if (best_.error() <= 1 || (warm && !budget.spent() && settings_.method != kAdmm)) {
+    if (form_.start_iterating(settings_.method == kInteriorPoint)) {
+      const Status status = admm_.run(best_, budget);
+      if (status != kStalled || !form_.stop_iterating()) return status;
+    } else if (form_.augmented() && settings_.method != kAdmm && best_.error() > 1 && (warm || form_.definite)) {
+      if (const Status status = conclusion_.from_guess(best_, budget); status != kRunning) return status;
+    } else if (best_.error() <= 1 || (warm && !budget.spent() && settings_.method != kAdmm)) {
       const int rounds = best_.error() <= 1 ? c_.most_rounds : c_.few_rounds;
       const Status status = conclusion_.from_point(best_.x, best_.y, best_.states, rounds, best_);
       if (status != kRunning) return status;

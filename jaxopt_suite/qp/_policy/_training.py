@@ -134,12 +134,14 @@ def checked(problems: Any) -> dict[str, Any]:
 
 
 def _scaled(arguments: dict[str, Any]) -> Scaled:
-    blocks = _arguments.matrices(*map(arguments.get, "PGA"))
+    blocks = _arguments.matrices(*map(arguments.get, "PGAq"))
     given = {name: arguments.get(name) for name in _arguments.Vectors._fields}
     vectors = _arguments.vectors(blocks, **given)
     dtype = checks.float_dtype(*blocks.entries, *vectors)
     penalties = _arguments.penalties(arguments.get("penalty"), blocks.sizes)
-    data, *_ = _arguments.as_data(blocks, vectors, penalties, dtype)
+    data, *_ = _arguments.as_data(
+        blocks, vectors, penalties, dtype, keep_sparse=blocks.only_sparse
+    )
     form = data.form()
     factors = factorize(form, gram=False)
     rtol = jnp.asarray(precision_of(data.q).policy_floor, data.q.dtype)

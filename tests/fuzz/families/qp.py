@@ -42,8 +42,8 @@ def draw(shape, rng, units, dtype):
     return (data, d * weights), (kind.__name__, p, d, e, weights)
 
 
-def _solve_matrix_free(*, P, **arguments):
-    with mock.patch("jaxopt_suite.qp._arguments._DENSE_VARIABLES", 0):
+def _solve_sparse(*, P, **arguments):
+    with mock.patch("jaxopt_suite.qp._forms._DENSE_VARIABLES", 0):
         return qp.solve_qp(BCOO.fromdense(P, nse=P.size), **arguments)
 
 
@@ -203,5 +203,14 @@ FAMILIES = [
     family(
         "jax, admm", SMALL, (0.8, 0.9), backend="jax", method="admm", max_steps=2000
     ),
-    family("matrix-free", SMALL, (0.8, 0.9), solver=_solve_matrix_free, max_steps=2000),
+    family("sparse", SMALL, KERNEL, solver=_solve_sparse),
+    family("sparse, medium", MEDIUM, KERNEL, solver=_solve_sparse),
+    family(
+        "matrix-free",
+        SMALL,
+        (0.8, 0.9),
+        solver=_solve_sparse,
+        backend="jax",
+        max_steps=2000,
+    ),
 ]
