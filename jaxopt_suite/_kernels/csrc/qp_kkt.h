@@ -24,7 +24,8 @@ class Kkt {
     const double ratio = kRatios[level] * size();
     const double dual = form_.iterates() ? kIterativeRegularization / size() : kDualRegularization / ratio;
     for (int64_t i = 0; i < m_; ++i) weights_[i] = 1 / (delta[i] + dual);
-    shift_ = c_.regularization / 100 * std::min(ratio, size());
+    // Without pivoting, the augmented system needs more.
+    shift_ = c_.regularization / (form_.augmented() ? 1 : 100) * std::min(ratio, size());
     form_.factor(shift_, weights_);
   }
 
