@@ -7,14 +7,14 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import scipy.sparse
 from jax import Array
-from jax.experimental import sparse
+from jax.experimental.sparse import BCSR
 from jax.typing import ArrayLike
 
 from jaxopt_suite import qp
 from jaxopt_suite._core import Status, checks
 from jaxopt_suite._kernels import Backend, QPMethod
+from jaxopt_suite._numerics.sparse_matrices import array_or_bcoo, map_floats
 from jaxopt_suite.layers._frozen import freeze, thaw
 
 _FIELDS = ("P", "G", "h", "A", "b", "lb", "ub", "h_lower", "penalty")
@@ -31,7 +31,7 @@ class QPLayer(eqx.Module):
     varies by sample, or is learned, as `data` at the call.
 
     Args:
-        P: The positive semidefinite matrix, (n, n). Any matrix may be sparse.
+        P: The positive semidefinite matrix, (n, n), or None. Any matrix may be sparse.
         G: The matrix of the inequalities.
         h: Their upper bounds.
         A: The matrix of the equalities.
@@ -83,15 +83,8 @@ class QPLayer(eqx.Module):
     ) -> None:
         given = zip(_FIELDS, (P, G, h, A, b, lb, ub, h_lower, penalty), strict=True)
         fields = {name: _as_pytree(name, value) for name, value in given}
-        settings = {"smoothing": smoothing, "rtol": rtol, "atol": atol}
-        settings = {
-            name: checks.scalar(name, value, ends="()" if name == "smoothing" else "[)")
-            for name, value in settings.items()
-            if value is not None
-        }
-        self._fields, self._settings = freeze(
-            jax.tree.map(_at_least_float32, (fields, settings))
-        )
+        self._fields = freeze(jax.tree.map(_at_least_float32, fields))
+        self._settings = freeze(checked_settings(smoothing, rtol, atol))
         self.method, self.backend = method, backend
         self.max_steps = checks.count("max_steps", max_steps)
 
@@ -136,16 +129,26 @@ class QPLayer(eqx.Module):
         return _solve(self, q, {k: _as_pytree(k, v) for k, v in data.items()}, init)
 
 
+def checked_settings(smoothing: Any, rtol: Any, atol: Any) -> dict[str, Array]:
+    """Returns those of a QP's traced settings that were given."""
+    given = {"smoothing": smoothing, "rtol": rtol, "atol": atol}
+    return {
+        name: _at_least_float32(
+            checks.scalar(name, value, ends="()" if name == "smoothing" else "[)")
+        )
+        for name, value in given.items()
+        if value is not None
+    }
+
+
 def _as_pytree(name: str, value: Any) -> Any:
-    if value is None or isinstance(value, sparse.BCOO | sparse.BCSR):
+    if value is None or isinstance(value, BCSR):  # saved layers hold one as it is
         return value
-    if scipy.sparse.issparse(value):
-        return sparse.BCOO.from_scipy_sparse(value)
     if name == "penalty" and isinstance(value, Mapping):
         return {key: _as_pytree(f"penalty[{key!r}]", x) for key, x in value.items()}
     if name.startswith("penalty"):
         checks.in_range(name, value, ends="[]")
-    return checks.real_array(name, value)
+    return array_or_bcoo(name, value)
 
 
 def _at_least_float32(leaf: Array) -> Array:
@@ -156,10 +159,7 @@ def _at_least_float32(leaf: Array) -> Array:
 @jax.jit
 def _solve(layer: QPLayer, q: Array, data: dict[str, Any], init: Any) -> qp.QPSolution:
     cast = functools.partial(jnp.asarray, dtype=checks.float_dtype(q))
-    arguments = jax.tree.map(
-        lambda x: cast(x) if eqx.is_inexact_array(x) else x,
-        thaw(layer._fields) | data | thaw(layer._settings),
-    )
+    arguments = map_floats(cast, thaw(layer._fields) | data | thaw(layer._settings))
     return qp.solve_qp(
         q=cast(q),
         **arguments,

@@ -1,5 +1,6 @@
 """Convex quadratic programs: batched, differentiable, and answered when infeasible."""
 
+from jaxopt_suite.qp._cvxpy import cvxpy_solver
 from jaxopt_suite.qp._policy._certificate import (
     Certificate,
     StochasticPolicy,
@@ -18,6 +19,7 @@ __all__ = [
     "QPSolution",
     "StochasticPolicy",
     "Violation",
+    "cvxpy_solver",
     "factor_qp",
     "pac_bayes_bound",
     "solve_qp",

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
 from jax import Array
-from jax.experimental import sparse
 
 from jaxopt_suite._core import Status, checks, is_among
+from jaxopt_suite._numerics.sparse_matrices import array_or_bcoo, is_sparse
 from jaxopt_suite.qp._forms import Block, Coo, fits_densely, is_triangular, to_dense
 from jaxopt_suite.qp._problem import Data
 from jaxopt_suite.qp._result import QPSolution
@@ -78,22 +78,14 @@ class Matrices(NamedTuple):
 
 
 def _matrix(name: str, value: Any) -> Any:
-    if isinstance(value, sparse.BCSR):
-        value = value.to_bcoo()
-    if isinstance(value, sparse.BCOO):
-        if value.n_batch or value.n_dense or value.ndim != 2:
-            raise ValueError(
-                f"{name} must be a BCOO of just two sparse axes, got {value}."
-            )
-        row, column = value.indices.T
-        shape: Any = value.shape
-        return Coo(checks.real_array(name, value.data), row, column, shape)
-    if scipy.sparse.issparse(value):
-        if value.ndim != 2:
-            raise ValueError(f"{name} must be a matrix, got shape {value.shape}.")
+    if scipy.sparse.issparse(value) and value.ndim == 2:  # with no detour by the device
         coo = value.tocoo()
         return Coo(checks.real_array(name, coo.data), coo.row, coo.col, coo.shape)
-    return checks.real_array(name, value)
+    matrix = array_or_bcoo(name, value)
+    if not is_sparse(matrix):
+        return matrix
+    row, column = matrix.indices.T
+    return Coo(matrix.data, row, column, matrix.shape)
 
 
 def _refuse_triangle(P: Block) -> None:

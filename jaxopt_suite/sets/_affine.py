@@ -1,6 +1,7 @@
 """Sets that constrain an affine image of the point."""
 
 import functools
+import math
 from typing import Any
 
 import jax
@@ -20,9 +21,12 @@ from jaxopt_suite._numerics.host_linalg import (
     pinv,
 )
 from jaxopt_suite._numerics.projections import onto_cone
+from jaxopt_suite._numerics.sparse_matrices import densified, is_sparse, times
 from jaxopt_suite.sets import _fields
 from jaxopt_suite.sets._base import ConvexSet, excess
 from jaxopt_suite.sets._rows import Cones, Rows, between
+
+_MOST_DENSE_ENTRIES = 2**25
 
 
 @functools.partial(jax.jit, static_argnums=3)
@@ -39,7 +43,7 @@ class Equality(ConvexSet):
     """The points with `A x = b`. Rows may depend on each other.
 
     Args:
-        A: A matrix of shape `(rows, n)`.
+        A: A matrix of shape `(rows, n)`: dense, a BCOO or SciPy sparse.
         b: One number for each row, or one for all.
 
     Examples:
@@ -48,27 +52,32 @@ class Equality(ConvexSet):
         [1.5 0.5]
     """
 
-    A: Array
+    A: Any
     b: Array
 
-    def __init__(self, A: ArrayLike, b: ArrayLike) -> None:
-        self.A = _fields.shaped("A", A, "rows", "n")
+    def __init__(self, A: Any, b: ArrayLike) -> None:
+        self.A = _fields.matrix("A", A)
         because = f"to match A of shape {self.A.shape}"
         self.b = _fields.entries("b", b, len(self.A), because=because)
 
     def project(self, x: ArrayLike) -> Array:
         """Returns the nearest point of the set, or NaN if the rows conflict.
 
-        Each call factors A. A `ProjectionLayer` does that once.
+        Each call factors A as a dense matrix. A `ProjectionLayer` does that once.
         """
         cast, x = _fields.point(self, x)
         cutoff = max(negligible(self.A.dtype), negligible(x.dtype))
-        return _onto_plane(cast.A, cast.b, x, cutoff)
+        if is_sparse(self.A) and math.prod(self.A.shape) > _MOST_DENSE_ENTRIES:
+            raise ValueError(
+                f"project needs A as a dense matrix, got one of shape {self.A.shape}. "
+                "Use layers.ProjectionLayer."
+            )
+        return _onto_plane(densified(cast.A), cast.b, x, cutoff)
 
     def violation(self, x: ArrayLike) -> Array:
         """Returns `|A x - b|` for each row."""
         cast, x = _fields.point(self, x)
-        return abs(dot(cast.A, x) - cast.b)
+        return abs(times(cast.A, x) - cast.b)
 
     def rows(self, n: int) -> list[Rows]:
         return [Rows(self.A, -self.b)]
@@ -84,7 +93,7 @@ class Inequality(ConvexSet):
     """The points with `lower <= C x <= upper`. Project with a `ProjectionLayer`.
 
     Args:
-        C: A matrix of shape `(rows, n)`.
+        C: A matrix of shape `(rows, n)`: dense, a BCOO or SciPy sparse.
         lower: One bound for each row, or one for all. None or -inf is no bound.
         upper: Likewise. None or +inf is no bound.
 
@@ -94,17 +103,17 @@ class Inequality(ConvexSet):
         [3. 0.]
     """
 
-    C: Array
+    C: Any
     lower: Array | None
     upper: Array | None
 
     def __init__(
         self,
-        C: ArrayLike,
+        C: Any,
         lower: ArrayLike | None = None,
         upper: ArrayLike | None = None,
     ) -> None:
-        self.C = _fields.shaped("C", C, "rows", "n")
+        self.C = _fields.matrix("C", C)
         because = f"to match C of shape {self.C.shape}"
         self.lower = _fields.optional("lower", lower, len(self.C), because=because)
         self.upper = _fields.optional("upper", upper, len(self.C), because=because)
@@ -112,7 +121,7 @@ class Inequality(ConvexSet):
     def violation(self, x: ArrayLike) -> Array:
         """Returns how far each row of `C x` lies outside its bounds."""
         cast, x = _fields.point(self, x)
-        return excess(dot(cast.C, x), cast.lower, cast.upper)
+        return excess(times(cast.C, x), cast.lower, cast.upper)
 
     def rows(self, n: int) -> list[Rows]:
         return [between(self.C, self.lower, self.upper)]

@@ -9,8 +9,9 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxopt_suite._core import checks
-from jaxopt_suite._numerics.host_linalg import dot, norm
-from jaxopt_suite.sets._rows import Cones, Multiple, NormBall, Rows
+from jaxopt_suite._numerics.host_linalg import norm
+from jaxopt_suite._numerics.sparse_matrices import times
+from jaxopt_suite.sets._rows import Cones, Multiple, NormBall, Rows, selection
 
 
 class ConvexSet(eqx.Module):
@@ -44,7 +45,7 @@ class ConvexSet(eqx.Module):
         if not hasattr(self, "project"):
             name = type(self).__name__
             raise TypeError(f"{name} must define `project` or `rows`, got neither.")
-        return [Rows(np.eye(n), within=self)]
+        return [Rows(selection(np.arange(n), n), within=self)]
 
     def violation(self, x: ArrayLike) -> Array:
         """Returns by how much x breaks each of the set's constraints; 0 if met.
@@ -53,7 +54,7 @@ class ConvexSet(eqx.Module):
         """
         (x,), parts = checks.floats(x=x), []
         for matrix, offset, lower, upper, within in checked_rows(self, len(x)):
-            z = dot(matrix, x).astype(x.dtype) + (0 if offset is None else offset)
+            z = times(matrix, x).astype(x.dtype) + (0 if offset is None else offset)
             if within is not None:
                 parts.append(norm(z - within.project(z))[None])
             elif lower is None and upper is None:

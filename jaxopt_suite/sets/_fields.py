@@ -6,8 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.experimental.sparse import BCOO
 
 from jaxopt_suite._core import checks
+from jaxopt_suite._numerics.sparse_matrices import as_bcoo, cast, is_sparse
 from jaxopt_suite.sets._base import ConvexSet
 
 Set = TypeVar("Set", bound=ConvexSet)
@@ -27,6 +29,14 @@ def floats(name: str, value: Any) -> Array:
 def shaped(name: str, value: Any, *shape: int | str, because: str = "") -> Array:
     """Accepts an array of the given shape."""
     return floats(name, checks.shaped(name, value, *shape, because=because))
+
+
+def matrix(name: str, value: Any) -> Any:
+    """Accepts a matrix, which stays sparse if it is."""
+    if not is_sparse(value):
+        return shaped(name, value, "rows", "n")
+    found = as_bcoo(name, value)
+    return BCOO((floats(name, found.data), found.indices), shape=found.shape)
 
 
 def entries(name: str, value: Any, *shape: int | str, because: str = "") -> Array:
@@ -62,8 +72,7 @@ def point(convex_set: Set, x: Any, name: str = "x") -> tuple[Set, Array]:
     """Checks a point, and returns the set and the point in the point's dtype."""
     x = checks.shaped(name, x, "n", because="(use jax.vmap for a batch)")
     convex_set._check_length(name, len(x))
-    dtype = checks.float_dtype(x)
-    return jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype), (convex_set, x))
+    return cast((convex_set, x), checks.float_dtype(x))
 
 
 def size(name: str, value: Any) -> Array:

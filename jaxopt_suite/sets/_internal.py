@@ -10,10 +10,11 @@ from jaxopt_suite.sets._pytrees import (
     refuse_class,
     violation,
 )
-from jaxopt_suite.sets._rows import Kind, kind_of
+from jaxopt_suite.sets._rows import MOST_DENSE_LENGTH, Kind, kind_of
 from jaxopt_suite.sets._simple import SimpleSet
 
 __all__ = [
+    "MOST_DENSE_LENGTH",
     "BudgetSet",
     "Kind",
     "SimpleSet",

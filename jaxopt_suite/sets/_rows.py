@@ -5,9 +5,13 @@ from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxopt_suite._numerics import projections
+from jaxopt_suite._numerics.sparse_matrices import from_entries
+
+MOST_DENSE_LENGTH = 2000
 
 
 class Rows(NamedTuple):
@@ -16,7 +20,7 @@ class Rows(NamedTuple):
     Give bounds, or `within`, or neither for rows that must be 0.
 
     Attributes:
-        matrix: Of shape `(rows, n)`.
+        matrix: Of shape `(rows, n)`, dense or a BCOO.
         offset: One number for each row, or one for all. None is 0.
         lower: The rows' lower bounds, likewise.
         upper: Their upper bounds.
@@ -28,6 +32,14 @@ class Rows(NamedTuple):
     lower: Any = None
     upper: Any = None
     within: Any = None
+
+
+def selection(chosen: np.ndarray, n: int) -> Any:
+    """Returns some rows of the identity, which are sparse if they are long."""
+    if n <= MOST_DENSE_LENGTH:
+        return (chosen[:, None] == np.arange(n)).astype(float)
+    count = len(chosen)
+    return from_entries(np.ones(count), np.arange(count), chosen, (count, n))
 
 
 def between(matrix: Any, lower: Any, upper: Any) -> Rows:

@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -15,7 +15,7 @@ from jaxopt_suite._numerics.host_linalg import norm
 from jaxopt_suite.sets import _fields
 from jaxopt_suite.sets._base import ConvexSet, excess, is_empty
 from jaxopt_suite.sets._oracle import ball_vertex, interval_vertex
-from jaxopt_suite.sets._rows import Kind, NormBall, Rows, between
+from jaxopt_suite.sets._rows import Kind, NormBall, Rows, between, selection
 
 Indices = Sequence[int] | np.ndarray | None
 
@@ -60,9 +60,11 @@ class SimpleSet(ConvexSet):
     def _size(self) -> int | str:
         return "n" if self.indices is None else len(self.indices)
 
-    def _selection(self, n: int) -> np.ndarray:
-        chosen = np.arange(n) if self.indices is None else np.array(self.indices)
-        return (chosen[:, None] == np.arange(n)).astype(float)
+    def _chosen(self, n: int) -> np.ndarray:
+        return np.arange(n) if self.indices is None else np.array(self.indices)
+
+    def _selection(self, n: int) -> Any:
+        return selection(self._chosen(n), n)
 
     def _matrix_fields(self) -> list[str]:
         return []
@@ -173,8 +175,8 @@ class Simplex(SimpleSet):
         self.radius = _fields.shaped("radius", radius)
 
     def rows(self, n: int) -> list[Rows]:
-        entries = self._selection(n)
-        return [Rows(entries.sum(0)[None], -self.radius), Rows(entries, lower=0.0)]
+        total = np.isin(np.arange(n), self._chosen(n))[None].astype(float)
+        return [Rows(total, -self.radius), Rows(self._selection(n), lower=0.0)]
 
     def _nearest(self, part: Array) -> Array:
         nearest = projections.onto_simplex(part, self.radius)

@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 
 from jaxopt_suite._core import Status, checks
 from jaxopt_suite.layers._frozen import thaw
-from jaxopt_suite.layers._pinet._layer import Data, ProjectionLayer
+from jaxopt_suite.layers._pinet._layer import Data, ProjectionLayer, method_for
 
 # About what a Newton step on one sample costs, in splitting steps of a batch.
 _NEWTON_COST = 20
@@ -53,6 +53,8 @@ def autotune(
     raw = checks.shaped("raw", raw, "samples", "n")
     if any(checks.concrete(x) is None for x in jax.tree.leaves((layer, raw, data))):
         raise TypeError("autotune needs concrete arguments, got traced ones.")
+    if method_for(layer.method, thaw(layer._sets), raw.shape[1]) == "qp":
+        raise ValueError("layer must use splitting, got one that solves a sparse QP.")
     constraints, (rtol, atol, _) = layer.constraints, thaw(layer._settings)
 
     def tried(rho: float) -> _Trial:

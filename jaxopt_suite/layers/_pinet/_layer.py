@@ -7,14 +7,20 @@ from typing import Any
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxopt_suite._core import checks
 from jaxopt_suite._numerics.host_linalg import negligible
+from jaxopt_suite._numerics.sparse_matrices import array_or_bcoo, cast, densified
 from jaxopt_suite.layers._frozen import as_constants, freeze, thaw
+from jaxopt_suite.layers._pinet._as_qp import (
+    MOST_SPLITTING_LENGTH,
+    is_polyhedron,
+    project_as_qp,
+    suits_qp,
+)
 from jaxopt_suite.layers._pinet._dual import to_blocks
 from jaxopt_suite.layers._pinet._factors import factorize
 from jaxopt_suite.layers._pinet._method import Options
@@ -30,7 +36,7 @@ from jaxopt_suite.sets._internal import refuse_class
 Constraints = ConvexSet | Sequence[ConvexSet] | Mapping[str, ConvexSet]
 Data = Mapping[Any, Mapping[str, Any]]
 
-_DEFAULT_RHO = {"reduced": 2.0, "lifted": 5.0}
+_DEFAULT_RHO = {"auto": 2.0, "reduced": 2.0, "lifted": 5.0, "qp": 2.0}
 # Tighter in float32 than the library's default, as feasibility is the layer's purpose.
 _DEFAULT_RTOL = {"float32": 3e-6, "float64": 1e-8}
 
@@ -56,7 +62,10 @@ class ProjectionLayer(eqx.Module):
         constraints: One of the `sets`, a list of them, or a dict of them by name. Add
             your own as a subclass of `sets.ConvexSet`.
         method: "reduced" iterates on the inequality rows alone. "lifted" is the paper's
-            iteration, on the variables too.
+            iteration, on the variables too. "qp" takes a polyhedron to `qp.solve_qp`,
+            sparsely, and has no use for `rho` and `newton_after`. "auto" is "qp" for
+            over 2000 outputs with few entries in their rows, unless `rho` is given, and
+            otherwise "reduced".
         rtol: The error to accept in a row, relative to that row's own terms. None is
             3e-6 in float32 and 1e-8 in float64.
         atol: The same for a row of unit length, in the units of the output. None is 0.
@@ -91,7 +100,7 @@ class ProjectionLayer(eqx.Module):
         self,
         constraints: Constraints,
         *,
-        method: str = "reduced",
+        method: str = "auto",
         rtol: ArrayLike | None = None,
         atol: ArrayLike | None = None,
         max_steps: int = 500,
@@ -99,7 +108,9 @@ class ProjectionLayer(eqx.Module):
         newton_after: int | None = 200,
     ) -> None:
         checks.choice("method", method, tuple(_DEFAULT_RHO))
-        self.method = method
+        if method == "qp" and rho is not None:
+            raise ValueError(f"rho must be None with method='qp', got {rho!r}.")
+        self.method = "reduced" if method == "auto" and rho is not None else method
         self.max_steps = checks.count("max_steps", max_steps)
         self.newton_after = (
             None if newton_after is None else checks.count("newton_after", newton_after)
@@ -121,10 +132,14 @@ class ProjectionLayer(eqx.Module):
         if n is not None and not has_closed_form(listed):
             for one in listed:
                 one._check_length("A point of the other constraints", n)
-            blocks, _ = to_blocks(jax.tree.map(_widest, listed), n)
-            with np.errstate(all="ignore"):  # bad values get a status at the call
-                cutoff = negligible(_coarsest(listed))
-                factors = factorize(blocks, n, method, rho, cutoff)
+            if method_for(self.method, listed, n) != "qp":
+                blocks, _ = to_blocks(jax.tree.map(_widest, densified(listed)), n)
+                blocks = [
+                    x._replace(matrix=_widest(x.matrix)) for x in densified(blocks)
+                ]
+                with np.errstate(all="ignore"):  # bad values get a status at the call
+                    cutoff = negligible(_coarsest(listed))
+                    factors = factorize(blocks, n, method, rho, cutoff)
         self._factors = freeze(factors)
 
     @property
@@ -214,7 +229,7 @@ class ProjectionLayer(eqx.Module):
                         f"data[{label!r}] must name fields of the {type(one).__name__} "
                         f"once each, among {known}, got {name!r}."
                     )
-                change[name] = checks.real_array(name, value)
+                change[name] = array_or_bcoo(name, value)
         return raw, changes, None if init is None else init.multipliers
 
 
@@ -237,6 +252,23 @@ def _listed(constraints: Any) -> tuple[tuple[str, ...] | None, tuple[ConvexSet, 
             )
         checks.instance("constraints", one, ConvexSet, expected)
     return names, tuple(listed)
+
+
+def method_for(method: str, constraints: Sequence[ConvexSet], n: int) -> str:
+    """Resolves "auto", and refuses a method that cannot take these sets."""
+    if has_closed_form(constraints):
+        return "reduced"
+    blocks, _ = to_blocks(constraints, n)
+    if method == "qp" and not is_polyhedron(blocks):
+        raise ValueError("method='qp' needs linear rows alone, got a ball or a cone.")
+    if method == "qp" or (method == "auto" and suits_qp(blocks, n)):
+        return "qp"
+    if n > MOST_SPLITTING_LENGTH:
+        raise ValueError(
+            f"Splitting stores matrices of n x n, for n up to {MOST_SPLITTING_LENGTH}, "
+            f"got {n}. Use method='qp', which takes linear rows alone."
+        )
+    return "reduced" if method == "auto" else method
 
 
 def _widest(x: Any) -> Any:
@@ -285,13 +317,15 @@ def _run(
     rtol, atol, rho = thaw(layer._settings)
     settings = Settings(_DEFAULT_RTOL[dtype.name] if rtol is None else rtol, atol, rho)
     precision = _coarsest(constraints, dtype)
-    constraints, raw, start, settings = jax.tree.map(
-        lambda x: jnp.asarray(x, dtype),
-        (constraints, raw, lax.stop_gradient(start), settings),
+    constraints, raw, start, settings = cast(
+        (constraints, raw, lax.stop_gradient(start), settings), dtype
     )
+    method = method_for(layer.method, constraints, len(raw))
     options = Options(
-        layer.method, layer.max_steps, layer.newton_after, history, progress, precision
+        method, layer.max_steps, layer.newton_after, history, progress, precision
     )
+    if method == "qp":
+        return project_as_qp(constraints, raw, start, settings, options)
     return project(constraints, factors, raw, start, settings, options)
 
 

@@ -25,6 +25,7 @@ from jaxopt_suite._numerics.host_linalg import (
     inverse_or_one,
     largest,
 )
+from jaxopt_suite._numerics.sparse_matrices import densified, is_sparse
 from jaxopt_suite.layers._pinet._derivative import Primal, with_derivative
 from jaxopt_suite.layers._pinet._dual import (
     reduce,
@@ -89,11 +90,25 @@ def _cleaned(one: ConvexSet) -> tuple[ConvexSet, Array]:
     fields, valid = {}, jnp.array(True)
     for field in dataclasses.fields(one):
         value = getattr(one, field.name)
-        if isinstance(value, jax.Array):
+        if is_sparse(value):
+            legal = jnp.isfinite(value.data)
+            entries = jnp.where(legal, value.data, 0), value.indices
+            fields[field.name] = type(value)(entries, shape=value.shape)
+            valid &= legal.all()
+        elif isinstance(value, jax.Array):
             bound = field.name in _BOUND_FIELDS and not isinstance(one, sets.Simplex)
             legal = ~jnp.isnan(value) if bound else jnp.isfinite(value)
             fields[field.name], valid = jnp.where(legal, value, 0), valid & legal.all()
     return dataclasses.replace(one, **fields), valid
+
+
+def without_bad_numbers(
+    constraints: Sequence[ConvexSet], raw: Array
+) -> tuple[list[ConvexSet], Array, Array]:
+    """Returns the sets and the point with zeros for illegal numbers, and if none was."""
+    pairs = [_cleaned(one) for one in constraints]
+    valid = jnp.stack([jnp.isfinite(raw).all(), *(legal for _, legal in pairs)]).all()
+    return [one for one, _ in pairs], jnp.where(jnp.isfinite(raw), raw, 0), valid
 
 
 def _without_steps(status: Array, dtype: Any, options: Options) -> Found:
@@ -151,7 +166,7 @@ def _iterative(
     settings: Settings,
     options: Options,
 ) -> tuple[Array, Array, Found]:
-    blocks, order = to_blocks(constraints, len(raw))
+    blocks, order = densified(to_blocks(constraints, len(raw)))
     fresh, cutoff, rho = factors is None, options.cutoff, constant(settings.rho)
     if factors is None:
         matrices = [x._replace(matrix=constant(x.matrix)) for x in blocks]
@@ -203,13 +218,7 @@ def project(
         settings: The numbers.
         options: The static settings.
     """
-    valid = jnp.isfinite(raw).all()
-    raw = jnp.where(jnp.isfinite(raw), raw, 0)
-    cleaned = []
-    for one in constraints:
-        one, legal = _cleaned(one)
-        cleaned.append(one)
-        valid &= legal
+    cleaned, raw, valid = without_bad_numbers(constraints, raw)
     rtol, atol, rho = settings
     in_range = (rtol >= 0) & (atol >= 0) & (rho > 0) & jnp.isfinite(rtol + atol + rho)
 
@@ -227,20 +236,35 @@ def project(
         ),
         (True, found.status),
     )
+    counts = status, found.steps, found.residual, found.history
+    return masked(cleaned, raw, y, multipliers, *counts)
+
+
+def masked(
+    constraints: Sequence[ConvexSet],
+    raw: Array,
+    y: Array,
+    multipliers: Array,
+    status: Array,
+    steps: Array,
+    residual: Array,
+    history: Any,
+) -> tuple[ProjectionSolution, Array]:
+    """Returns what `project` does, with no derivative for a sample that failed."""
     usable, shown = is_among(status, Status.SOLVED, Status.MAX_STEPS), is_valid(status)
 
     def result(x: Array) -> Array:
         # Selects, so that not even a NaN flows back into a failed sample.
         return jnp.where(usable, x, jnp.where(shown, lax.stop_gradient(x), jnp.nan))
 
-    violation = jnp.concatenate([y[:0], *(one.violation(y) for one in cleaned)])
+    violation = jnp.concatenate([y[:0], *(one.violation(y) for one in constraints)])
     solution = ProjectionSolution(
         x=result(y),
         value=result(((y - raw) ** 2).sum() / 2),
         status=status,
-        steps=found.steps,
-        residual=jnp.where(shown, found.residual, jnp.nan),
-        history=found.history,
+        steps=steps,
+        residual=jnp.where(shown, residual, jnp.nan),
+        history=history,
         violation=result(violation),
         multipliers=result(multipliers),
     )
