@@ -281,6 +281,12 @@ _MODULES = [
         lambda: qp.factor_qp(ROWS.T @ ROWS, G=100 * ROWS[:2], A=ROWS[2:3]),
         lambda factored: qp.solve_qp(factored, 9 * POINT, h=-POINT[:2], b=[1.0]).x,
     ),
+    # Version 1 wrote this from the same matrices in sparse form. Dense ones open it.
+    Thing(
+        "qp.FactoredQP:sparse",
+        lambda: qp.factor_qp(np.eye(64, dtype="f4"), G=np.eye(2, 64, dtype="f4")),
+        lambda factored: qp.solve_qp(factored, -np.ones(64, "f4"), h=[0.5, 2]).x,
+    ),
     Thing(
         "transport.ClusterIndex",
         lambda: transport.cluster_index(ROWS, key=KEY),

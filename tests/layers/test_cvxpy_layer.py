@@ -55,7 +55,7 @@ def test_attributes_of_variables_and_parameters_are_kept():
     D, M = cp.Parameter((2, 2), diag=True), cp.Parameter((2, 3))
     x, X = cp.Variable(2, bounds=[-1, cap]), cp.Variable((2, 2), symmetric=True)
     Y, Z = cp.Variable((2, 2), diag=True), cp.Variable((2, 3), nonpos=True)
-    cost = cp.quad_form(x, S) - 9 * cp.sum(x) + cp.sum_squares(Z - M)
+    cost = cp.quad_form(X[0], S) + cp.sum_squares(x - 4) + cp.sum_squares(Z - M)
     cost += cp.sum_squares(X - M[:, :2] - D) + cp.sum_squares(Y - M[:, 1:])
     problem, listed = cp.Problem(cp.Minimize(cost)), ([M, cap, S, D], [Z, x, Y, X])
     values = [[[1, -2, 3], [-4, 5, 6]], [0.5, 9], [[2, 1], [1, 3]], np.diag([1, 2])]

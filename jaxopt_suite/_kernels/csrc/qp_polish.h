@@ -18,7 +18,10 @@ class Polisher {
         terms_(arena.take(n_)), rest_(arena.take(n_)), flat_(arena.take(n_)),
         flat_y_(arena.take(m_)), states_(arena.take<int32_t>(m_)), next_(arena.take<int32_t>(m_)) {}
 
-  int many_rounds() const { return int(std::min<int64_t>(2 * (n_ + m_) + 10, n_ + m_ > 200 && form_.augmented() ? kMostSparseRounds : c_.most_rounds)); }
+  int many_rounds() const {
+    const double affordable = form_.augmented() ? std::max(1e5 / (n_ + m_), kFewRounds) : kInf;
+    return int(std::min({2.0 * (n_ + m_) + 10, c_.most_rounds, affordable}));
+  }
 
   // Starts from (x, y) and a guess of the rows' states. What beats `best` replaces it.
   void run(Problem& p, const double* x, const double* y, const int32_t* states, int rounds,
@@ -76,7 +79,7 @@ class Polisher {
   // returns true, `run` must follow from its result.
   bool settle(const Problem& p, double* x, double* y, int32_t* states, Budget& budget) {
     const double* weights = kkt_.weights();
-    for (int64_t round = 0, fewest = m_ + 1, waited = 0; round < kMostSparseRounds && waited < kPatience && !budget.spent(); ++round) {
+    for (int64_t round = 0, fewest = m_ + 1, waited = 0; round < kFewRounds && waited < kPatience && !budget.spent(); ++round) {
       ++budget.steps;
       for (int64_t i = 0; i < m_; ++i) kkt_.delta[i] = std::abs(states[i]) == kActive ? 0 : kInf;
       kkt_.factor(0);
@@ -107,7 +110,7 @@ class Polisher {
   double* drift;    // the largest flat part that was removed from a point
 
  private:
-  static constexpr double kMostSparseRounds = 20;  // each is a large factorization
+  static constexpr double kFewRounds = 20;  // for a large sparse problem, as each is a factorization
   static constexpr int kPatience = 4;              // rounds of `settle` without fewer changes
   static constexpr double kGoal = 16 * kRounding;
   // An error in the gradient that passes the test, but is more than float32 data is rounded by.

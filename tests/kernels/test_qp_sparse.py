@@ -1,0 +1,131 @@
+import equinox as eqx
+import jax
+import numpy as np
+import pytest
+import scipy.optimize
+import scipy.sparse
+from jax.experimental.sparse import BCOO
+
+from benchmarks import qp_problems
+from benchmarks.qp_problems import as_rows, by_kind, read_maros_meszaros, residuals
+from jaxopt_suite import Status, _kernels, qp
+from jaxopt_suite._kernels._loader import available_simd
+from jaxopt_suite.qp._backend import solve_linearized
+from jaxopt_suite.qp._forms import Coo
+from tests.support import data_path
+
+pytestmark = pytest.mark.usefixtures("x64")
+
+
+def worst_residual(problem, found):
+    multipliers = np.concatenate([found.y, found.z, found.z_box])
+    return residuals(as_rows(problem), found.check().x, multipliers).max()
+
+
+def messy(rng, shape, count):
+    """Unsorted entries with repeats, some outside, and many empty rows and columns."""
+    used = [rng.integers(-2, size + 2, rng.integers(1, 2 * size)) for size in shape]
+    row, column = (rng.choice(x, count).astype(np.int32) for x in used)
+    return rng.normal(size=count) * (rng.random(count) < 0.9), row, column
+
+
+def dense(values, row, column, shape):
+    inside = (row >= 0) & (row < shape[0]) & (column >= 0) & (column < shape[1])
+    entries = values[inside], (row[inside], column[inside])
+    return scipy.sparse.coo_array(entries, shape=shape).toarray()
+
+
+@pytest.mark.parametrize("simd", available_simd())
+@pytest.mark.parametrize(("n", "count"), [(1, 3), (30, 60), (150, 2500)])
+def test_the_factor_solves_kkt_systems_of_any_pattern(monkeypatch, simd, n, count):
+    monkeypatch.setenv("JAXOPT_SUITE_SIMD", simd)
+    rng, impl = np.random.default_rng(0), _kernels.choose_implementation("native")
+    shapes = (n, n), (n // 3 + 1, n), (n + 2, n)
+    solve = jax.jit(lambda *x: solve_linearized(*x, impl))
+    for _ in range(8):
+        P, A, G = (messy(rng, shape, count) for shape in shapes)
+        whole = abs(dense(*P, shapes[0]))
+        diagonal = 1 + whole.sum(0) + whole.sum(1), *2 * [np.arange(n, dtype=np.int32)]
+        blocks = tuple(map(np.append, P, diagonal)), A, G
+        P, A, G = (dense(*x, shape) for x, shape in zip(blocks, shapes, strict=True))
+        delta = rng.choice([0.1, 3, np.inf], len(A) + len(G))
+        f, g, kept = rng.normal(size=n), rng.normal(size=len(delta)), delta < np.inf
+        C = np.vstack([A, G])[kept]
+        kkt = np.block([[(P + P.T) / 2, C.T], [C, -np.diag(delta[kept])]])
+        matrices = tuple(
+            Coo(*x, shape) for x, shape in zip(blocks, shapes, strict=True)
+        )
+        x, y = solve(matrices, delta, f, g)
+        expected = np.linalg.solve(kkt, np.append(f, g[kept]))
+        np.testing.assert_allclose(np.append(x, y[kept]), expected, atol=1e-9)
+
+
+def test_a_batch_of_linear_programs_with_a_pattern_each_matches_highs():
+    rng, shape = np.random.default_rng(0), (90, 70)
+    entries = [messy(rng, shape, 200) for _ in range(24)]
+    values, *indices = map(np.stack, zip(*entries, strict=True))
+    q, h = rng.normal(size=(24, 70)), rng.random((24, 90))
+    h[0], values[1], q[2, 0] = -1, np.nan, np.inf
+
+    def solve(values, indices, q, h):
+        G = BCOO((values, indices), shape=shape)
+        return qp.solve_qp(None, q, G, h, lb=-1.0, ub=2.0, backend="native")
+
+    found = jax.vmap(solve)(values, np.stack(indices, -1), q, h)
+    assert found.status[:3].tolist() == [Status.INFEASIBLE, *2 * [Status.NON_FINITE]]
+    assert found.success[3:].all()
+    for i in range(3, 24):
+        G = dense(*entries[i], shape)
+        expected = scipy.optimize.linprog(q[i], G, h[i], bounds=(-1, 2)).fun
+        assert found.value[i] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    "problem",
+    [
+        lambda: qp_problems.lasso(60, 4000),  # dense columns
+        lambda: by_kind(qp_problems.portfolio(4000, 100)),  # dense rows
+        lambda: qp_problems.random_sparse(600),  # wide supernodes, on both threads
+        lambda: qp_problems.random_sparse(4500),  # too much fill to factor
+    ],
+    ids=["lasso", "portfolio", "fill", "matrix-free"],
+)
+def test_large_problems_meet_their_tolerance_and_repeat_bit_for_bit(problem):
+    p = problem()
+    first, second = (qp.solve_qp(**p, rtol=0, atol=1e-6) for _ in range(2))
+    assert worst_residual(p, first) < 1e-6
+    np.testing.assert_array_equal(first.x, second.x)
+
+
+@pytest.mark.parametrize("name", ["QSHIP04L", "STADAT3", "YAO", "AUG2DCQP"])
+def test_hard_maros_meszaros_problems(name):
+    p = by_kind(read_maros_meszaros(data_path(f"maros_meszaros_large/{name}.mat")))
+    assert worst_residual(p, qp.solve_qp(**p, rtol=0, atol=1e-6)) < 1e-6
+
+
+def test_a_sparse_saddle_and_a_sparse_ray_are_told():
+    n = 2000
+    bands = scipy.sparse.diags_array([-1.0, 2, -1], offsets=[-1, 0, 1], shape=(n, n))
+    shifted = bands - 1e-3 * scipy.sparse.eye_array(n)
+    assert qp.solve_qp(shifted, np.ones(n)).status == Status.NON_CONVEX
+    ends = scipy.sparse.coo_array(([1.0, 1], 2 * ([0, n - 1],)))
+    assert qp.solve_qp(bands - ends, np.ones(n)).status == Status.UNBOUNDED
+
+
+def test_the_factors_of_many_rows_stay_small():
+    shape = jax.ShapeDtypeStruct
+    tall = jax.eval_shape(qp.factor_qp, shape((10, 10), "f4"), shape((10**5, 10), "f4"))
+    assert sum(x.size for x in jax.tree.leaves(tall)) < 3 * 10**6
+
+
+def test_factors_saved_with_a_gram_matrix_open_beside_one(monkeypatch, tmp_path):
+    G = np.random.default_rng(0).normal(size=(11, 2))
+    saved = qp.factor_qp(np.eye(2), G)
+    eqx.tree_serialise_leaves(tmp_path / "factors.eqx", saved)
+    monkeypatch.setattr("jaxopt_suite.qp._solve._ACTIVE_SET_ROWS", 5)
+    # Without its own jit, which has seen these shapes.
+    monkeypatch.setattr(qp._solve, "_factor", qp._solve._factor.__wrapped__)
+    like = qp.factor_qp(np.eye(2), G), np.zeros((11 + 2, 11 + 2))
+    loaded = eqx.tree_deserialise_leaves(tmp_path / "factors.eqx", like)
+    assert eqx.tree_equal(jax.tree.leaves(loaded[0]), jax.tree.leaves(saved)[:-1])
+    assert qp.solve_qp(loaded[0], np.ones(2), h=1.0).success
