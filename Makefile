@@ -78,7 +78,7 @@ cuda: $(VENV)/has-test
 	$(BIN)/python -m benchmarks.cuda_kernels --replay
 
 # Installs nothing, so it needs no network. It needs CMake and nvcc, and PYTHON must have
-# the package's dependencies with a jax for CUDA.
+# the package's dependencies and cmeel-eigen, with a jax for CUDA.
 test-gpu:
 	cmake -S . -B build/gpu -DCMAKE_BUILD_TYPE=Release -DJAXOPT_SUITE_CUDA=ON \
 	    -DPython_EXECUTABLE="$$($(PYTHON) -c 'import sys; print(sys.executable)')"

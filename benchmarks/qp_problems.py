@@ -150,7 +150,10 @@ def portfolio(assets: int, factors: int, per_asset: int = 5) -> Problem:
 def _sparse_problem(diagonal: Any, q: Any, **given: Any) -> Problem:
     """Completes a problem with a diagonal P to the form of `by_kind`."""
     n, none = len(q), np.zeros(0)
-    p = {"A": scipy.sparse.csc_matrix((0, n)), "G": scipy.sparse.csc_matrix((0, n))}
+    p: Problem = {
+        "A": scipy.sparse.csc_matrix((0, n)),
+        "G": scipy.sparse.csc_matrix((0, n)),
+    }
     p |= {"b": none, "h": none, "lb": np.full(n, -np.inf), "ub": np.full(n, np.inf)}
     p |= {"P": scipy.sparse.diags_array(diagonal), "q": q} | given
     p |= {name: scipy.sparse.csc_matrix(p[name]) for name in "PAG"}
@@ -181,9 +184,9 @@ def lasso(features: int, samples: int, per_sample: int = 5) -> Problem:
     y = X @ weights + rng.standard_normal(samples)
     counts, one = [features, samples, features], eye(features)
     rows = [[X, -eye(samples), None], [one, None, -one], [-one, None, -one]]
-    rows = scipy.sparse.block_array(rows, format="csr")
+    stacked: Any = scipy.sparse.block_array(rows, format="csr")
     q = np.repeat([0, 0, abs(X.T @ y).max() / 5], counts)
-    given = {"A": rows[:samples], "b": y, "G": rows[samples:]}
+    given = {"A": stacked[:samples], "b": y, "G": stacked[samples:]}
     return _sparse_problem(
         np.repeat([0.0, 2, 0], counts), q, h=np.zeros(2 * features), **given
     )
@@ -222,8 +225,9 @@ def mpc(horizon: int, state: np.ndarray) -> Problem:
 def banded(n: int) -> Problem:
     """Tracks a noisy wave with limits on its value, its slope and its local means."""
     wave = 2 * np.sin(np.arange(n) / 20) + np.random.default_rng(0).standard_normal(n)
-    slopes = scipy.sparse.diags_array([-1.0, 1], offsets=[0, 1], shape=(n - 1, n))
-    means = scipy.sparse.diags_array([0.2] * 5, offsets=range(5), shape=(n - 4, n))
+    bands: Any = scipy.sparse.diags_array
+    slopes = bands([-1.0, 1], offsets=[0, 1], shape=(n - 1, n))
+    means = bands([0.2] * 5, offsets=range(5), shape=(n - 4, n))
     h, one = np.repeat([0.3, 1.2], [n - 1, n - 4]), np.ones(n)
     G = scipy.sparse.vstack([slopes, means])
     return _sparse_problem(one, -wave, G=G, h=h, h_lower=-h, lb=-1.5 * one)

@@ -85,4 +85,5 @@ def stack_rows(matrices: Sequence[Any], n: int, dtype: Any) -> BCOO:
             values, (row, column) = matrix.ravel(), jnp.indices(matrix.shape)
         parts.append((values.astype(dtype), count + row.ravel(), column.ravel()))
         count += len(matrix)
-    return from_entries(*map(jnp.concatenate, zip(*parts, strict=True)), (count, n))
+    values, row, column = map(jnp.concatenate, zip(*parts, strict=True))
+    return from_entries(values, row, column, (count, n))

@@ -20,7 +20,7 @@ from jaxopt_suite.qp._result import QPSolution
 BLOCKS = ("eq", "ineq", "box")
 # Other solvers write 1e20 for a missing bound, and float32 rounds that.
 _NO_BOUND = 0.999e20
-# With fewer variables, or a larger fraction of entries stored, dense methods are faster.
+# With fewer variables, or a larger fraction stored, dense methods are faster.
 _LEAST_SPARSE, _MOST_DENSITY = 64, 0.2
 
 
@@ -106,10 +106,10 @@ def _no_curvature(G: Any, A: Any, q: Any) -> Block:
         raise ValueError(
             f"With P=None, G, A or q must tell the number of variables, got {shapes}."
         )
-    n, none = shapes[0][-1], np.zeros(0, np.int32)
+    n, none = shapes[0][-1], jnp.zeros(0, jnp.int32)
     if fits_densely(n, 0) and not any(isinstance(x, Coo) for x in blocks):
         return jnp.zeros((n, n), bool)  # which leaves the dtype to the other data
-    return Coo(*map(jnp.asarray, (none, none, none)), (n, n))
+    return Coo(none, none, none, (n, n))
 
 
 def matrices(P: Any, G: Any, A: Any, q: Any = None) -> Matrices:

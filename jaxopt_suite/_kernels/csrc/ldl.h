@@ -27,7 +27,8 @@ struct Elimination {
 };
 
 template <int kWide>
-SIMD_INLINE void subtract_tile(const Elimination& e, const double* factors, int64_t j, int64_t end, int64_t i) {
+SIMD_INLINE void subtract_tile(const Elimination& e, const double* factors, int64_t j, int64_t end,
+                               int64_t i) {
   V total[kGroup][kWide] = {};
   const double* from = e.from + i;
   for (int64_t k = 0; k < e.depth; ++k, from += e.length) {
@@ -62,7 +63,8 @@ SIMD_INLINE void subtract_tile(const Elimination& e, const double* factors, int6
 }
 
 template <int kWide>
-inline void subtract_tiles(const Elimination& e, const double* factors, int64_t begin, int64_t end, int64_t i) {
+inline void subtract_tiles(const Elimination& e, const double* factors, int64_t begin, int64_t end,
+                           int64_t i) {
   for (; i + (kWide - 1) * kLanes < e.length; i += kWide * kLanes) {
     for (int64_t j = begin; j < min(end, i + kWide * kLanes); j += kGroup) {
       subtract_tile<kWide>(e, factors + (j - begin) * e.depth, j, end, i);
@@ -111,7 +113,8 @@ SIMD_INLINE void subtract_column(const Elimination& e, int64_t j, int64_t end) {
 // row[begin:end] -= factor * from[begin:end]
 SIMD_INLINE void subtract_row(double* row, double factor, const double* from, int64_t begin, int64_t end) {
   const V negated = splat(-factor);
-  for (; begin + kLanes <= end; begin += kLanes) store(row + begin, fused(negated, load(from + begin), load(row + begin)));
+  for (; begin + kLanes <= end; begin += kLanes)
+    store(row + begin, fused(negated, load(from + begin), load(row + begin)));
   for (; begin < end; ++begin) row[begin] -= factor * from[begin];
 }
 
@@ -190,7 +193,8 @@ inline void solve(const Ldl& f, int32_t nodes, double* x, double* local) {
       const int64_t end = min(first + kPad, width);
       for (int64_t i = width; i < length; i += kLanes) {
         V total = first ? load(local + i) : V{};
-        for (int64_t k = first; k < end; ++k) total = fused(splat(local[k]), load(row + k * length + i), total);
+        for (int64_t k = first; k < end; ++k)
+          total = fused(splat(local[k]), load(row + k * length + i), total);
         store(local + i, total);
       }
     }
@@ -213,7 +217,8 @@ inline void solve(const Ldl& f, int32_t nodes, double* x, double* local) {
     for (int64_t k = 0; k < width; ++k) {
       const double* row = panel + k * length;
       V totals = {};
-      for (int64_t i = width; i < whole; i += kLanes) totals = fused(load(row + i), load(local + i), totals);
+      for (int64_t i = width; i < whole; i += kLanes)
+        totals = fused(load(row + i), load(local + i), totals);
       double total = whole > width ? linalg::sum(totals) : 0;
       for (int64_t i = whole; i < length; ++i) total += row[i] * local[i];
       own[k] -= total;

@@ -64,7 +64,9 @@ class Admm {
   void factor(double rho) {
     for (int64_t i = 0; i < m_; ++i) {
       const bool free = p_.lower[i] == -kInf && p_.upper[i] == kInf;
-      rho_[i] = rho * (p_.equality(i) ? (form_.iterates() ? c_.iterative_equality_rho : c_.equality_rho) : free ? c_.free_rho : 1);
+      rho_[i] = rho * (p_.equality(i) ? (form_.iterates() ? c_.iterative_equality_rho : c_.equality_rho)
+                       : free         ? c_.free_rho
+                                      : 1);
     }
     form_.factor(c_.proximal, rho_);
   }

@@ -18,7 +18,8 @@ Graph kkt_graph(const Pattern& P, const Pattern& C) {
   const int32_t n = P.starts.size() - 1, m = C.starts.size() - 1;
   const auto each_edge = [&](auto visit) {
     for (int32_t i = 0; i < n; ++i) {
-      for (int32_t k = P.starts[i]; k < P.starts[i + 1]; ++k) if (P.columns[k] != i) visit(i, P.columns[k], k);
+      for (int32_t k = P.starts[i]; k < P.starts[i + 1]; ++k)
+        if (P.columns[k] != i) visit(i, P.columns[k], k);
     }
     for (int32_t i = 0, first = P.columns.size(); i < m; ++i) {
       for (int32_t k = C.starts[i]; k < C.starts[i + 1]; ++k) {
@@ -41,7 +42,8 @@ Graph kkt_graph(const Pattern& P, const Pattern& C) {
 
 // The elimination tree of an order, whose steps are renumbered so that each subtree is a run.
 struct Tree {
-  Tree(const Graph& graph, Indices given) : graph(graph), size(graph.size()), order(size), step(size), parent(size, kNone), first(size) {
+  Tree(const Graph& graph, Indices given)
+      : graph(graph), size(graph.size()), order(size), step(size), parent(size, kNone), first(size) {
     for (int32_t k = 0; k < size; ++k) step[given[k]] = k;
     Indices above(size, kNone), ancestor(size, kNone), count(size, 1), label(size);
     for (int32_t k = 0; k < size; ++k) {  // Liu (1990)
@@ -66,7 +68,8 @@ struct Tree {
   // Calls visit(the neighbour's step, the edge's source).
   template <class Visit>
   void each_neighbour(int32_t k, Visit visit) const {
-    for (int32_t e = graph.starts[order[k]]; e < graph.starts[order[k] + 1]; ++e) visit(step[graph.neighbours[e]], graph.sources[e]);
+    for (int32_t e = graph.starts[order[k]]; e < graph.starts[order[k] + 1]; ++e)
+      visit(step[graph.neighbours[e]], graph.sources[e]);
   }
 
   // The entries in each column of L, by Gilbert, Ng and Peyton (1994): a row's subtree adds 1
@@ -103,7 +106,8 @@ Indices find_supernodes(const Tree& tree, const Indices& counts, Analysis& a) {
   Supernode node = {};
   for (int32_t j = 0; j < tree.size; node.first = j) {
     int64_t width = 1, length = counts[j], zeros = 0;
-    for (node_of[j++] = a.nodes.size(); j < tree.size && tree.parent[j - 1] == j; node_of[j++] = a.nodes.size()) {
+    for (node_of[j++] = a.nodes.size(); j < tree.size && tree.parent[j - 1] == j;
+         node_of[j++] = a.nodes.size()) {
       const int64_t longer = width + counts[j], added = width * (longer - length);
       const int64_t stored = (width + 1) * longer - width * (width + 1) / 2;
       const bool few = added == 0 || zeros + added <= (width < 8 ? 0.3 : 0.1) * stored;
@@ -129,7 +133,8 @@ void find_rows(const Tree& tree, const Indices& node_of, Analysis& a) {
       a.rows[a.nodes[s].rows + filled[s]++] = j;
       tree.each_neighbour(j, [&](int32_t i, int32_t) { count += i > j; });
     }
-    a.nodes[s + 1].entries = count, above[s] = tree.parent[end - 1] == kNone ? kNone : node_of[tree.parent[end - 1]];
+    a.nodes[s + 1].entries = count,
+                above[s] = tree.parent[end - 1] == kNone ? kNone : node_of[tree.parent[end - 1]];
   }
   a.offsets.resize(a.nodes.back().entries), a.sources.resize(a.offsets.size());
   for (int32_t i = 0; i < tree.size; ++i) {
@@ -137,10 +142,12 @@ void find_rows(const Tree& tree, const Indices& node_of, Analysis& a) {
     tree.each_neighbour(i, [&](int32_t j, int32_t source) {
       if (j > i) return;
       const int32_t own = node_of[j];
-      for (int32_t s = own; seen[s] != i; s = above[s]) seen[s] = i, a.rows[a.nodes[s].rows + filled[s]++] = i;
+      for (int32_t s = own; seen[s] != i; s = above[s])
+        seen[s] = i, a.rows[a.nodes[s].rows + filled[s]++] = i;
       const Supernode& node = a.nodes[own];
       const int32_t position = own == node_of[i] ? i - node.first : filled[own] - 1, at = next_entry[own]++;
-      a.offsets[at] = (j - node.first) * (a.nodes[own + 1].rows - node.rows) + position, a.sources[at] = source;
+      a.offsets[at] = (j - node.first) * (a.nodes[own + 1].rows - node.rows) + position,
+      a.sources[at] = source;
     });
   }
 }
@@ -168,10 +175,12 @@ void find_updates(const Indices& node_of, Analysis& a) {
 // Small subtrees come first, and then the supernodes above them, which overlap as a pipeline.
 void find_tasks(const Tree& tree, const Indices& node_of, Analysis& a) {
   // Costs are in nanoseconds, roughly.
-  constexpr double kOfProduct = 0.06, kOfEntry = 1, kOfUpdate = 15, kLeastForThreads = 4e5, kLeastTask = 1e4;
+  constexpr double kOfProduct = 0.06, kOfEntry = 1, kOfUpdate = 15, kLeastForThreads = 4e5,
+                   kLeastTask = 1e4;
   const int32_t nodes = a.nodes.size() - 1;
   const auto cost = [&](int32_t s, double begin, double end) {
-    const double depth = a.nodes[s + 1].first - a.nodes[s].first, length = a.nodes[s + 1].rows - a.nodes[s].rows;
+    const double depth = a.nodes[s + 1].first - a.nodes[s].first,
+                 length = a.nodes[s + 1].rows - a.nodes[s].rows;
     return kOfUpdate + (end - begin) * (length - (begin + end) / 2) * (kOfEntry + kOfProduct * depth);
   };
   std::vector<double> before(nodes + 1), finish(nodes);  // the latter with unlimited threads
@@ -190,7 +199,9 @@ void find_tasks(const Tree& tree, const Indices& node_of, Analysis& a) {
     a.tasks = {{0, nodes}};
     return;
   }
-  const auto is_low = [&](int32_t s) { return before[s + 1] - before[node_of[tree.first[a.nodes[s + 1].first - 1]]] <= small; };
+  const auto is_low = [&](int32_t s) {
+    return before[s + 1] - before[node_of[tree.first[a.nodes[s + 1].first - 1]]] <= small;
+  };
   const auto ends_subtree = [&](int32_t s) {
     const int32_t parent = tree.parent[a.nodes[s + 1].first - 1];
     return parent == kNone || !is_low(node_of[parent]);
@@ -199,7 +210,8 @@ void find_tasks(const Tree& tree, const Indices& node_of, Analysis& a) {
     for (int32_t s = 0; s < nodes; ++s) {
       if (is_low(s) != low) continue;
       const bool joins = !a.tasks.empty() && a.tasks.back().second == s && is_low(s - 1) == low &&
-                         (before[s] - before[a.tasks.back().first] < (low ? small : kLeastTask) || (low && !ends_subtree(s - 1)));
+                         (before[s] - before[a.tasks.back().first] < (low ? small : kLeastTask) ||
+                          (low && !ends_subtree(s - 1)));
       if (joins) ++a.tasks.back().second;
       else a.tasks.emplace_back(s, s + 1);
     }
@@ -221,7 +233,8 @@ std::shared_ptr<const Analysis> analyse_afresh(const Pattern& P, const Pattern& 
 }
 
 size_t bytes(const Analysis& a) {
-  return 12 * (a.P.columns.size() + a.C.columns.size() + a.updates.size()) + 4 * a.rows.size() + 40 * a.order.size();
+  return 12 * (a.P.columns.size() + a.C.columns.size() + a.updates.size()) + 4 * a.rows.size() +
+         40 * a.order.size();
 }
 
 }  // namespace
@@ -231,7 +244,8 @@ std::shared_ptr<const Analysis> analyse(const Pattern& P, const Pattern& C) {
   static std::mutex mutex;
   static std::list<std::shared_ptr<const Analysis>> kept;
   const auto recall = [&] {
-    const auto at = std::find_if(kept.begin(), kept.end(), [&](const auto& a) { return a->P == P && a->C == C; });
+    const auto at =
+        std::find_if(kept.begin(), kept.end(), [&](const auto& a) { return a->P == P && a->C == C; });
     if (at == kept.end()) return false;
     kept.splice(kept.begin(), kept, at);
     return true;
@@ -243,7 +257,9 @@ std::shared_ptr<const Analysis> analyse(const Pattern& P, const Pattern& C) {
   lock.lock();
   if (!recall()) kept.push_front(std::move(found));
   size_t count = 1, total = bytes(*kept.front());
-  for (auto at = std::next(kept.begin()); at != kept.end() && count < kMostKept && (total += bytes(**at)) <= kMostBytes; ++at) ++count;
+  for (auto at = std::next(kept.begin());
+       at != kept.end() && count < kMostKept && (total += bytes(**at)) <= kMostBytes; ++at)
+    ++count;
   kept.resize(count);
   return kept.front();
 }

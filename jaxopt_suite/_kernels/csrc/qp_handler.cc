@@ -54,7 +54,8 @@ class Buffers {
 
   // Takes P, A and G. Completes the shape from them, and from the rows of the next buffer.
   BatchedMatrices matrices(Shape& shape) {
-    const BatchedMatrices found = {matrix(shape.n, shape), matrix(shape.equalities, shape), matrix(shape.inequalities, shape)};
+    const BatchedMatrices found = {matrix(shape.n, shape), matrix(shape.equalities, shape),
+                                   matrix(shape.inequalities, shape)};
     ok_ &= shape.n > 0 && shape.equalities >= 0 && shape.inequalities >= 0;
     shape.box = size(next_, 1) > shape.stored();
     return found;
@@ -74,7 +75,8 @@ class Buffers {
 
  private:
   BatchedMatrix matrix(int64_t rows, Shape& shape) {
-    if (next_ < all_.size() && all_[next_].dimensions().size() == 3) return {next({rows, shape.n}), {}, {}, -1};
+    if (next_ < all_.size() && all_[next_].dimensions().size() == 3)
+      return {next({rows, shape.n}), {}, {}, -1};
     const int64_t count = size(next_, 1);
     shape.sparse = true, ok_ &= count < kMostEntries && shape.n + shape.stored() < kMostEntries;
     return {next({count}), next({count}, true), next({count}, true), count};
@@ -95,16 +97,29 @@ class Buffers {
 // A lone problem is solved before its handler returns, and may use the other threads.
 Helpers helpers_for(ffi::ThreadPool& pool, int64_t batch) {
   if (batch > 1) return {};
-  return {std::clamp<int64_t>(pool.num_threads() - 1, 0, 15), [&pool](std::function<void()> job) { pool.Schedule(std::move(job)); }};
+  return {std::clamp<int64_t>(pool.num_threads() - 1, 0, 15),
+          [&pool](std::function<void()> job) { pool.Schedule(std::move(job)); }};
 }
 
-// Runs body(first, end) on runs of the batch, short enough to even out the load.
-template <class Body>
-ffi::Future over_batch(ffi::ThreadPool& pool, int64_t batch, Shape shape, Body body) {
-  const int64_t run = std::clamp<int64_t>(batch / (8 * std::max<int64_t>(pool.num_threads(), 1)), 1, 64);
-  const bool worth_threads = batch * (shape.n + 8) * (shape.n + shape.rows()) > 10'000;
-  return parallel_for(pool, ceil_div(batch, run), worth_threads, 0,
-                      [=](int64_t task, void*) { body(task * run, std::min((task + 1) * run, batch)); });
+// Runs body(object, problem, whether the object is new) on each problem. A thread keeps its
+// object for as long as that returns true.
+template <class Object, class Settings, class Body>
+ffi::Future over_batch(ffi::ThreadPool& pool, int64_t batch, const Linalg* linalg, Shape shape,
+                       const Settings& settings, Body body) {
+  const Helpers helpers = helpers_for(pool, batch);
+  Arena counter;
+  Object(counter, *linalg, shape, settings, helpers);
+  const int64_t run = std::clamp<int64_t>(batch / (64 * std::max<int64_t>(pool.num_threads(), 1)), 1, 64);
+  const bool worth_threads = batch * (shape.n + 8.0) * (shape.n + shape.rows()) > 10'000;
+  std::shared_ptr<WithArena<Object>> own;  // each thread has a copy of the closure
+  const auto solve_run = [=, bytes = counter.used()](int64_t task, void*) mutable {
+    for (int64_t i = task * run; i < std::min((task + 1) * run, batch); ++i) {
+      const bool fresh = !own;
+      if (fresh) own = std::make_shared<WithArena<Object>>(bytes, *linalg, shape, settings, helpers);
+      if (!body(own->object, i, fresh)) own.reset();
+    }
+  };
+  return parallel_for(pool, ceil_div(batch, run), worth_threads, 0, solve_run);
 }
 
 template <class T>
@@ -126,37 +141,37 @@ ffi::Future solve_all(ffi::ThreadPool& pool, const Linalg* linalg, Buffers& b, S
   if (!b.all_fit() || !complete) {
     return refuse("qp: the operands' shapes or types do not agree");
   }
-  if (shape.sparse && settings.method == kActiveSet) return refuse("qp: the active set needs dense matrices");
+  if (shape.sparse && settings.method == kActiveSet)
+    return refuse("qp: the active set needs dense matrices");
 
   const bool shared = matrices.shared() && root.stride == 0;
-  const Helpers helpers = helpers_for(pool, b.batch());
-  Arena counter;
-  Solver<T>(counter, *linalg, shape, settings, helpers);
-  return over_batch(pool, b.batch(), shape, [=, bytes = counter.used()](int64_t i, int64_t end) {
-    std::optional<WithArena<Solver<T>>> solver;
-    for (; i < end; ++i) {
-      const Task<T> task = {
-          matrices.P.at<T>(i), matrices.A.at<T>(i), matrices.G.at<T>(i), q.at<T>(i), lower.at<T>(i), upper.at<T>(i),
-          penalty.at<T>(i), start_x.at<T>(i), start_y.at<T>(i), tolerances.at<T>(i), cost.at<T>(i),
-          variables.at<T>(i), rows.at<T>(i), root.at<T>(i), white.at<T>(i), x.at<T>(i), y.at<T>(i),
-          violation.at<T>(i), states.at<int32_t>(i), objective.at<T>(i), residual.at<T>(i),
-          weight.at<T>(i), status.at<int32_t>(i), steps.at<int32_t>(i)};
-      const bool fresh = !solver;
-      if (fresh) solver.emplace(bytes, *linalg, shape, settings, helpers);
-      if (fresh || !shared) solver->object.prepare(task);
-      if (!solver->object.solve(task)) solver.reset();
-    }
-  });
+  const auto one = [=](Solver<T>& solver, int64_t i, bool fresh) {
+    const Task<T> task = {
+        matrices.P.at<T>(i), matrices.A.at<T>(i), matrices.G.at<T>(i), q.at<T>(i), lower.at<T>(i),
+        upper.at<T>(i), penalty.at<T>(i), start_x.at<T>(i), start_y.at<T>(i), tolerances.at<T>(i),
+        cost.at<T>(i), variables.at<T>(i), rows.at<T>(i), root.at<T>(i), white.at<T>(i), x.at<T>(i),
+        y.at<T>(i), violation.at<T>(i), states.at<int32_t>(i), objective.at<T>(i), residual.at<T>(i),
+        weight.at<T>(i), status.at<int32_t>(i), steps.at<int32_t>(i)};
+    if (fresh || !shared) solver.prepare(task);
+    return solver.solve(task);
+  };
+  return over_batch<Solver<T>>(pool, b.batch(), linalg, shape, settings, one);
 }
 
 // The linear system of a derivative, in the user's units.
 template <class T>
 class Linearized {
  public:
-  Linearized(Arena& arena, const Linalg& linalg, Shape shape, const Constants& constants, const Helpers& helpers)
-      : form_(arena, linalg, shape, constants, helpers), s_(arena, form_), kkt_(arena, form_),
-        x_(arena.take(form_.n)), y_(arena.take(form_.m)), trial_x_(arena.take(form_.n)),
-        trial_y_(arena.take(form_.m)), sizes_(arena.take(form_.n + 1)) {}
+  Linearized(Arena& arena, const Linalg& linalg, Shape shape, const Constants& constants,
+             const Helpers& helpers)
+      : form_(arena, linalg, shape, constants, helpers),
+        s_(arena, form_),
+        kkt_(arena, form_),
+        x_(arena.take(form_.n)),
+        y_(arena.take(form_.m)),
+        trial_x_(arena.take(form_.n)),
+        trial_y_(arena.take(form_.m)),
+        sizes_(arena.take(form_.n + 1)) {}
 
   void factor(Given<T> P, Given<T> A, Given<T> G, const T* delta) {
     form_.load(P, A, G);
@@ -239,18 +254,12 @@ ffi::Future solve_all_kkt(ffi::ThreadPool& pool, const Linalg* linalg, Buffers& 
   }
 
   const bool shared = matrices.shared() && delta.stride == 0;
-  const Helpers helpers = helpers_for(pool, b.batch());
-  Arena counter;
-  Linearized<T>(counter, *linalg, shape, constants, helpers);
-  return over_batch(pool, b.batch(), shape, [=, bytes = counter.used()](int64_t i, int64_t end) {
-    std::optional<WithArena<Linearized<T>>> system;
-    for (; i < end; ++i) {
-      const bool fresh = !system;
-      if (fresh) system.emplace(bytes, *linalg, shape, constants, helpers);
-      if (fresh || !shared) system->object.factor(matrices.P.at<T>(i), matrices.A.at<T>(i), matrices.G.at<T>(i), delta.at<T>(i));
-      if (!system->object.solve(f.at<T>(i), g.at<T>(i), x.at<T>(i), y.at<T>(i))) system.reset();
-    }
-  });
+  const auto one = [=](Linearized<T>& system, int64_t i, bool fresh) {
+    const auto& [P, A, G] = matrices;
+    if (fresh || !shared) system.factor(P.at<T>(i), A.at<T>(i), G.at<T>(i), delta.at<T>(i));
+    return system.solve(f.at<T>(i), g.at<T>(i), x.at<T>(i), y.at<T>(i));
+  };
+  return over_batch<Linearized<T>>(pool, b.batch(), linalg, shape, constants, one);
 }
 
 std::optional<Constants> read_constants(const ffi::Dictionary& given) {

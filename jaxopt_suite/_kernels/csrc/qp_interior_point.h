@@ -129,7 +129,8 @@ class InteriorPoint {
     form_.solve(x_, rows_);
     form_.jvp(x_, rows_);
     for (int64_t k = 0; k < s_.count; ++k) {
-      s_.slack[k] = s_.limit[k] - s_.sign[k] * rows_[s_.row[k]], violation = std::max(violation, -s_.slack[k]);
+      s_.slack[k] = s_.limit[k] - s_.sign[k] * rows_[s_.row[k]],
+      violation = std::max(violation, -s_.slack[k]);
     }
     const double margin = sparse_ ? 0.1 : 1;
     least = std::max(least * margin, margin + violation);
@@ -152,7 +153,8 @@ class InteriorPoint {
 
   // The Newton direction for the sides' wanted changes of product.
   void direction(int solves) {
-    for (int64_t k = 0; k < s_.paired; ++k) s_.dz[k] = s_.weight[k] * (s_.primal[k] + s_.slack_change[k] * s_.inverse_z[k]);
+    for (int64_t k = 0; k < s_.paired; ++k)
+      s_.dz[k] = s_.weight[k] * (s_.primal[k] + s_.slack_change[k] * s_.inverse_z[k]);
     for (int64_t k = 0; k < s_.soft; ++k) s_.dz[k] -= s_.weight[k] * s_.excess_change[k] / s_.w[k];
     for (int64_t k = s_.paired; k < s_.count; ++k) s_.dz[k] = s_.weight[k] * s_.primal[k];
     to_rows(s_.dz, dy_);
@@ -160,16 +162,20 @@ class InteriorPoint {
     for (int64_t j = 0; j < n_; ++j) dx_[j] = -dx_[j];
     for (int64_t k = 0; k < s_.count; ++k) s_.dz[k] -= s_.weight[k] * s_.sign[k] * implied_[s_.row[k]];
     while (--solves && refine()) {}
-    for (int64_t k = 0; k < s_.paired; ++k) s_.d_slack[k] = (s_.slack_change[k] - s_.slack[k] * s_.dz[k]) * s_.inverse_z[k];
-    for (int64_t k = 0; k < s_.soft; ++k) s_.d_excess[k] = (s_.excess_change[k] + s_.excess[k] * s_.dz[k]) / s_.w[k];
+    for (int64_t k = 0; k < s_.paired; ++k)
+      s_.d_slack[k] = (s_.slack_change[k] - s_.slack[k] * s_.dz[k]) * s_.inverse_z[k];
+    for (int64_t k = 0; k < s_.soft; ++k)
+      s_.d_excess[k] = (s_.excess_change[k] + s_.excess[k] * s_.dz[k]) / s_.w[k];
 
     const auto shorten = [](double& length, double value, double change) {
       if (value + length * change < 0) length = -value / change;
     };
     const double fraction = clip(sparse_ ? 1 - gap_ / cost_ : 0, c_.fraction_to_boundary, 0.9999);
     double primal = 1 / fraction, dual = 1 / fraction;
-    for (int64_t k = 0; k < s_.paired; ++k) shorten(primal, s_.slack[k], s_.d_slack[k]), shorten(dual, s_.z[k], s_.dz[k]);
-    for (int64_t k = 0; k < s_.soft; ++k) shorten(primal, s_.excess[k], s_.d_excess[k]), shorten(dual, s_.w[k], -s_.dz[k]);
+    for (int64_t k = 0; k < s_.paired; ++k)
+      shorten(primal, s_.slack[k], s_.d_slack[k]), shorten(dual, s_.z[k], s_.dz[k]);
+    for (int64_t k = 0; k < s_.soft; ++k)
+      shorten(primal, s_.excess[k], s_.d_excess[k]), shorten(dual, s_.w[k], -s_.dz[k]);
     primal_length_ = fraction * primal, dual_length_ = fraction * dual;
   }
 
@@ -211,8 +217,10 @@ class InteriorPoint {
   double products() const {
     const double primal = primal_length_, dual = dual_length_;
     double total = 0;
-    for (int64_t k = 0; k < s_.paired; ++k) total += (s_.slack[k] + primal * s_.d_slack[k]) * (s_.z[k] + dual * s_.dz[k]);
-    for (int64_t k = 0; k < s_.soft; ++k) total += (s_.excess[k] + primal * s_.d_excess[k]) * (s_.w[k] - dual * s_.dz[k]);
+    for (int64_t k = 0; k < s_.paired; ++k)
+      total += (s_.slack[k] + primal * s_.d_slack[k]) * (s_.z[k] + dual * s_.dz[k]);
+    for (int64_t k = 0; k < s_.soft; ++k)
+      total += (s_.excess[k] + primal * s_.d_excess[k]) * (s_.w[k] - dual * s_.dz[k]);
     return total;
   }
 
@@ -220,12 +228,14 @@ class InteriorPoint {
     form_.jvp(x_, rows_);
     form_.hvp(x_, dual_);
     double quadratic = 0, linear = 0;
-    for (int64_t j = 0; j < n_; ++j) quadratic += x_[j] * dual_[j], linear += x_[j] * p_.q[j], dual_[j] += p_.q[j];
+    for (int64_t j = 0; j < n_; ++j)
+      quadratic += x_[j] * dual_[j], linear += x_[j] * p_.q[j], dual_[j] += p_.q[j];
     form_.add_vjp(y_, dual_);
     double total = 0;
     for (int64_t k = 0; k < s_.count; ++k) s_.primal[k] = s_.sign[k] * rows_[s_.row[k]] - s_.limit[k];
     for (int64_t k = 0; k < s_.paired; ++k) {
-      s_.primal[k] += s_.slack[k], s_.inverse_z[k] = 1 / s_.z[k], s_.weight[k] = s_.slack[k] * s_.inverse_z[k];
+      s_.primal[k] += s_.slack[k], s_.inverse_z[k] = 1 / s_.z[k],
+                                   s_.weight[k] = s_.slack[k] * s_.inverse_z[k];
       total -= s_.slack_change[k] = -s_.slack[k] * s_.z[k];
     }
     for (int64_t k = 0; k < s_.soft; ++k) {
@@ -236,7 +246,8 @@ class InteriorPoint {
     zero(s_.weight + s_.paired, s_.count - s_.paired), zero(weights_, m_);
     for (int64_t k = 0; k < s_.count; ++k) s_.weight[k] = 1 / (s_.weight[k] + delta_);
     for (int64_t k = 0; k < s_.count; ++k) weights_[s_.row[k]] += s_.weight[k];
-    const bool regular = form_.factor(sparse_ ? shift_ : c_.regularization / 100 / (1 + largest(x_, n_)), weights_);
+    const bool regular =
+        form_.factor(sparse_ ? shift_ : c_.regularization / 100 / (1 + largest(x_, n_)), weights_);
 
     direction(sparse_ && s_.paired ? 1 : kSolves);
     guess_states();
@@ -244,8 +255,10 @@ class InteriorPoint {
       const double ratio = std::fmin(products() / total, 1), centre = mean_product_ * ratio * ratio * ratio;
       // The second-order term belongs to a full step, and misleads where hardly any is possible.
       const double damp = sparse_ && length() < kShortStep / 10 ? length() : 1;
-      for (int64_t k = 0; k < s_.paired; ++k) s_.slack_change[k] += centre - damp * s_.d_slack[k] * s_.dz[k];
-      for (int64_t k = 0; k < s_.soft; ++k) s_.excess_change[k] += centre + damp * s_.d_excess[k] * s_.dz[k];
+      for (int64_t k = 0; k < s_.paired; ++k)
+        s_.slack_change[k] += centre - damp * s_.d_slack[k] * s_.dz[k];
+      for (int64_t k = 0; k < s_.soft; ++k)
+        s_.excess_change[k] += centre + damp * s_.d_excess[k] * s_.dz[k];
       direction(kSolves);
     }
 
@@ -263,7 +276,8 @@ class InteriorPoint {
     for (int64_t j = 0; j < n_; ++j) x_[j] += primal_length_ * dx_[j];
     for (int64_t k = 0; k < s_.paired; ++k) s_.slack[k] += primal_length_ * s_.d_slack[k];
     for (int64_t k = 0; k < s_.count; ++k) s_.z[k] += dual_length_ * s_.dz[k];
-    for (int64_t k = 0; k < s_.soft; ++k) s_.excess[k] += primal_length_ * s_.d_excess[k], s_.w[k] -= dual_length_ * s_.dz[k];
+    for (int64_t k = 0; k < s_.soft; ++k)
+      s_.excess[k] += primal_length_ * s_.d_excess[k], s_.w[k] -= dual_length_ * s_.dz[k];
   }
 
   // The products have become too small for the way that is left. So each slack and multiplier
@@ -292,7 +306,9 @@ class InteriorPoint {
   }
 
   // Whether the dual regularization times |dz| exceeds half the primal residual.
-  bool delta_limits_progress() const { return delta_ * largest(s_.dz, s_.count) > 0.5 * largest(s_.primal, s_.count); }
+  bool delta_limits_progress() const {
+    return delta_ * largest(s_.dz, s_.count) > 0.5 * largest(s_.primal, s_.count);
+  }
 
   // Each falls once it holds its residual up. Pivots that are lost to rounding raise delta again.
   void adapt_regularizations(bool regular) {

@@ -16,7 +16,9 @@ class IterativeSystem final : public System {
     weights_.assign(weights, weights ? weights + C_.rows() : weights), rows_.resize(weights_.size());
     for (auto* vector : {&inverse_, &residual_, &direction_, &image_}) vector->resize(n_);
     for (int64_t j = 0; j < n_; ++j) inverse_[j] = scale * P_.diagonal(j) + diagonal[j];
-    if (weights) C_.for_each([&](int64_t i, int64_t j, double value) { inverse_[j] += weights[i] * value * value; });
+    if (weights)
+      C_.for_each(
+          [&](int64_t i, int64_t j, double value) { inverse_[j] += weights[i] * value * value; });
     for (double& entry : inverse_) entry = 1 / entry;
     if (weights) return true;
     std::vector<double> probe(n_);
@@ -54,7 +56,8 @@ class IterativeSystem final : public System {
         x[j] += length * direction_[j], residual_[j] -= length * image_[j];
         size += inverse_[j] * residual_[j] * residual_[j];
       }
-      for (int64_t j = 0; j < n_; ++j) direction_[j] = inverse_[j] * residual_[j] + size / last * direction_[j];
+      for (int64_t j = 0; j < n_; ++j)
+        direction_[j] = inverse_[j] * residual_[j] + size / last * direction_[j];
     }
     return true;
   }

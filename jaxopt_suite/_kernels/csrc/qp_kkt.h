@@ -37,7 +37,8 @@ class Kkt {
       if (count > 0 || largest(x, n_) > 0) {
         form_.magnitudes(x, y, row_terms_, gradient_terms_);
         const double left = unresolved(x, y, tolerance, tolerance);
-        if (left == 0 || count == c_.refinements || (count > 2 && !(left < c_.progress * last))) return left;
+        if (left == 0 || count == c_.refinements || (count > 2 && !(left < c_.progress * last)))
+          return left;
         last = left;
       }
       correct(x, y);

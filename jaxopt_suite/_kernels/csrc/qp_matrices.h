@@ -55,13 +55,24 @@ struct Shape {
 
 class Matrices {
  public:
-  Matrices(Arena& arena, const Linalg& linalg, Shape shape, const Constants& constants, const Helpers& helpers)
-      : linalg(linalg), constants(constants), shape(shape), n(shape.n), stored(shape.stored()),
-        m(shape.rows()), P(arena, linalg, n, n, shape.sparse), C(arena, linalg, stored, n, shape.sparse),
-        dense_(arena, linalg, P, C, shape.sparse ? 0 : n), sparse_(linalg, P, &C, helpers),
-        sparse_p_(linalg, P, nullptr, helpers), iterative_(P, C),
-        of_p_(arena.take(n)), norms_(arena.take(n)),
-        diagonal_(arena.take(n)), row_factors_(arena.take(n)) {}
+  Matrices(Arena& arena, const Linalg& linalg, Shape shape, const Constants& constants,
+           const Helpers& helpers)
+      : linalg(linalg),
+        constants(constants),
+        shape(shape),
+        n(shape.n),
+        stored(shape.stored()),
+        m(shape.rows()),
+        P(arena, linalg, n, n, shape.sparse),
+        C(arena, linalg, stored, n, shape.sparse),
+        dense_(arena, linalg, P, C, shape.sparse ? 0 : n),
+        sparse_(linalg, P, &C, helpers),
+        sparse_p_(linalg, P, nullptr, helpers),
+        iterative_(P, C),
+        of_p_(arena.take(n)),
+        norms_(arena.take(n)),
+        diagonal_(arena.take(n)),
+        row_factors_(arena.take(n)) {}
 
   template <class T>
   void load(Given<T> p, Given<T> a, Given<T> g) {
@@ -202,16 +213,21 @@ class Matrices {
   bool triangular = false;  // whether P was given with entries on one side of its diagonal only
 
  private:
-  bool is_sparse(const Matrix& matrix) const { return shape.sparse || (n >= kLeastSparse && matrix.listed()); }
+  bool is_sparse(const Matrix& matrix) const {
+    return shape.sparse || (n >= kLeastSparse && matrix.listed());
+  }
 
   System& system_of_p() {
     if (!is_sparse(P)) return dense_;
-    return shape.sparse && steps_for(sparse_p_.analysis()) > kLeastSteps ? static_cast<System&>(iterative_) : sparse_p_;
+    return shape.sparse && steps_for(sparse_p_.analysis()) > kLeastSteps
+               ? static_cast<System&>(iterative_)
+               : sparse_p_;
   }
 
   // How many steps of conjugate gradients cost as much as five factorizations.
   static double steps_for(const Analysis& a) {
-    const double entries = a.P.columns.size() + 2 * a.C.columns.size() + 3 * a.P.starts.size() + a.C.starts.size();
+    const double entries =
+        a.P.columns.size() + 2 * a.C.columns.size() + 3 * a.P.starts.size() + a.C.starts.size();
     return a.fits() ? 5 * a.products / (25 * entries) : kInf;
   }
   static constexpr double kLeastSteps = 3000;  // that are worth a try
@@ -266,7 +282,8 @@ class Matrices {
     });
     C.gather([&](auto visit) {
       a.for_each(shape.equalities, n, visit);
-      g.for_each(shape.inequalities, n, [&](int64_t i, int64_t j, double value) { visit(shape.equalities + i, j, value); });
+      g.for_each(shape.inequalities, n,
+                 [&](int64_t i, int64_t j, double value) { visit(shape.equalities + i, j, value); });
     });
     triangular = upper != lower;
   }

@@ -15,10 +15,12 @@ struct Given {
   template <class Visit>
   void for_each(int64_t rows, int64_t columns, Visit visit) const {
     for (int64_t k = 0; k < count; ++k) {
-      if (row[k] >= 0 && row[k] < rows && column[k] >= 0 && column[k] < columns) visit(row[k], column[k], values[k]);
+      if (row[k] >= 0 && row[k] < rows && column[k] >= 0 && column[k] < columns)
+        visit(row[k], column[k], values[k]);
     }
     for (int64_t i = 0; count < 0 && i < rows; ++i) {
-      for (int64_t j = 0; j < columns; ++j) if (values[i * columns + j] != 0) visit(i, j, values[i * columns + j]);
+      for (int64_t j = 0; j < columns; ++j)
+        if (values[i * columns + j] != 0) visit(i, j, values[i * columns + j]);
     }
   }
 
@@ -151,7 +153,10 @@ class Matrix {
       double total = rows[i];
       in_row(i, [&](int64_t j, double value) { total += std::abs(value * x[j]); });
       rows[i] = total;
-      if (y) in_row(i, [columns, factor = y[i]](int64_t j, double value) { columns[j] += std::abs(value * factor); });
+      if (y)
+        in_row(i, [columns, factor = y[i]](int64_t j, double value) {
+          columns[j] += std::abs(value * factor);
+        });
     }
   }
 
@@ -173,7 +178,8 @@ class Matrix {
   void in_row(int64_t i, Visit visit) const {
     const int32_t* columns = pattern_.columns.data();
     const double* values = values_.data();
-    for (int32_t k = pattern_.starts[i], end = pattern_.starts[i + 1]; k < end; ++k) visit(columns[k], values[k]);
+    for (int32_t k = pattern_.starts[i], end = pattern_.starts[i + 1]; k < end; ++k)
+      visit(columns[k], values[k]);
   }
 
   const Linalg& linalg_;

@@ -22,7 +22,8 @@ std::vector<int32_t> fill_reducing_order(const Graph& graph) {
   const double edges = graph.neighbours.size();
   const double many = std::max({12 * edges / size, std::sqrt(size) / 2, 32.0});
   for (int32_t i = 0; i < size; ++i) if (degrees[i] > many) dense.push_back(i);
-  std::stable_sort(dense.begin(), dense.end(), [&](int32_t a, int32_t b) { return degrees[a] < degrees[b]; });
+  std::stable_sort(dense.begin(), dense.end(),
+                   [&](int32_t a, int32_t b) { return degrees[a] < degrees[b]; });
   dense.erase(dense.begin(), dense.end() - std::min<int64_t>(dense.size(), 2 * std::sqrt(edges)));
   for (const int32_t i : dense) degrees[i] = kGone;
 
@@ -30,7 +31,8 @@ std::vector<int32_t> fill_reducing_order(const Graph& graph) {
   for (int32_t first = 0; first < size; ++first) {
     for (int32_t i = first; i <= first && (degrees[i] == 0 || degrees[i] == 1);) {
       order.push_back(i), degrees[i] = kGone;
-      const auto begin = graph.neighbours.begin() + graph.starts[i], end = graph.neighbours.begin() + graph.starts[i + 1];
+      const auto begin = graph.neighbours.begin() + graph.starts[i],
+                 end = graph.neighbours.begin() + graph.starts[i + 1];
       const auto other = std::find_if(begin, end, [&](int32_t j) { return degrees[j] != kGone; });
       if (other != end) --degrees[i = *other];
     }
@@ -39,7 +41,8 @@ std::vector<int32_t> fill_reducing_order(const Graph& graph) {
   std::vector<int32_t> label(size, kGone), starts = {0}, indices;
   for (int32_t i = 0; i < size; ++i) {
     if (degrees[i] == kGone) continue;
-    const auto begin = graph.neighbours.begin() + graph.starts[i], end = graph.neighbours.begin() + graph.starts[i + 1];
+    const auto begin = graph.neighbours.begin() + graph.starts[i],
+               end = graph.neighbours.begin() + graph.starts[i + 1];
     if (std::all_of(begin, end, [&](int32_t j) { return degrees[j] == kGone; })) order.push_back(i);
     else label[i] = inner.size(), inner.push_back(i);
   }
@@ -52,7 +55,8 @@ std::vector<int32_t> fill_reducing_order(const Graph& graph) {
   if (!inner.empty()) {
     using Sparse = Eigen::SparseMatrix<int8_t, Eigen::ColMajor, int32_t>;
     const std::vector<int8_t> ones(indices.size(), 1);
-    const Eigen::Map<const Sparse> lower(inner.size(), inner.size(), indices.size(), starts.data(), indices.data(), ones.data());
+    const Eigen::Map<const Sparse> lower(inner.size(), inner.size(), indices.size(), starts.data(),
+                                         indices.data(), ones.data());
     Eigen::PermutationMatrix<Eigen::Dynamic, Eigen::Dynamic, int32_t> found;
     Eigen::AMDOrdering<int32_t>()(lower.selfadjointView<Eigen::Lower>(), found);
     for (size_t k = 0; k < inner.size(); ++k) order.push_back(inner[found.indices()[k]]);

@@ -79,12 +79,14 @@ class Polisher {
   // returns true, `run` must follow from its result.
   bool settle(const Problem& p, double* x, double* y, int32_t* states, Budget& budget) {
     const double* weights = kkt_.weights();
-    for (int64_t round = 0, fewest = m_ + 1, waited = 0; round < kFewRounds && waited < kPatience && !budget.spent(); ++round) {
+    for (int64_t round = 0, fewest = m_ + 1, most = 0, waited = 0;
+         round < kFewRounds && waited < kPatience && !budget.spent(); ++round) {
       ++budget.steps;
       for (int64_t i = 0; i < m_; ++i) kkt_.delta[i] = std::abs(states[i]) == kActive ? 0 : kInf;
       kkt_.factor(0);
       for (int64_t i = 0; i < m_; ++i) {
-        y[i] = weights[i] ? 0 : -p.fixed(i, states[i]), rows_[i] = weights[i] ? weights[i] * p.bound(i, states[i]) : 0;
+        y[i] = weights[i] ? 0 : -p.fixed(i, states[i]),
+        rows_[i] = weights[i] ? weights[i] * p.bound(i, states[i]) : 0;
       }
       for (int64_t j = 0; j < n_; ++j) x[j] = -p.q[j];
       if (largest(y, m_) > 0) form_.add_vjp(y, x);
@@ -93,13 +95,17 @@ class Polisher {
       for (int64_t i = 0; i < m_; ++i) {
         const int32_t state = states[i], side = state < 0 ? -1 : 1;
         y[i] = weights[i] ? weights[i] * (target_rows_[i] - p.bound(i, state)) : -y[i];
-        if (state == 0) states[i] = (rows_[i] > p.upper[i] + kDualRegularization) - (rows_[i] < p.lower[i] - kDualRegularization);
+        if (state == 0)
+          states[i] = (rows_[i] > p.upper[i] + kDualRegularization) -
+                      (rows_[i] < p.lower[i] - kDualRegularization);
         else if (!weights[i]) states[i] = side * (rows_[i] - p.bound(i, state)) < 0 ? side : state;
         else if (side * y[i] < 0 && !p.equality(i)) states[i] = 0;
         else if (std::abs(y[i]) > p.penalty[i]) states[i] = y[i] > 0 ? kSaturated : -kSaturated;
         changes += states[i] != state;
       }
       if (changes == 0) return factored_ = std::isfinite(std::accumulate(x, x + n_, 0.0));
+      // Many changes must about halve in each round.
+      if (changes > std::max<int64_t>((most = std::max(most, changes)) * 4 >> round, kFewChanges)) break;
       waited = changes < fewest ? 0 : waited + 1, fewest = std::min(fewest, changes);
     }
     return false;
@@ -112,6 +118,7 @@ class Polisher {
  private:
   static constexpr double kFewRounds = 20;  // for a large sparse problem, as each is a factorization
   static constexpr int kPatience = 4;              // rounds of `settle` without fewer changes
+  static constexpr int kFewChanges = 30;
   static constexpr double kGoal = 16 * kRounding;
   // An error in the gradient that passes the test, but is more than float32 data is rounded by.
   static constexpr double kTilted = 0.1;

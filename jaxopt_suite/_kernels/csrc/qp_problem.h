@@ -83,7 +83,8 @@ class Problem {
       const double limit = allowed > 0 ? clip(1, nearest, allowed) : unbounded;
       const double guess = s.curvature[k] ? std::min(gradient, limit) : limit;
       length = std::max(length, guess), length = power_of_two(length > 0 ? length : 1);
-      gradient = std::max(gradient, s.curvature[k] * length), gradient = power_of_two(gradient > 0 ? gradient : 1);
+      gradient = std::max(gradient, s.curvature[k] * length),
+      gradient = power_of_two(gradient > 0 ? gradient : 1);
       form.curvature = std::max(form.curvature, curvature = s.curvature[k] * length / gradient);
     }
     for (int64_t j = 0; j < n; ++j) {
@@ -190,7 +191,8 @@ class Problem {
     double user_gap = 0, user_terms = 0, user_cost = 0;  // in the user's units
     for (int64_t i = 0; i < m; ++i) {
       const double row = p.rows[i], y = p.y[i];
-      const double tolerance = atol / row_unit[i] + rtol * row_terms_[i] + floor * std::min(size, c_.floor_size) + kTiny;
+      const double tolerance =
+          atol / row_unit[i] + rtol * row_terms_[i] + floor * std::min(size, c_.floor_size) + kTiny;
       const double excess = row - clip(row, lower[i], upper[i]);
       const double slack = y == 0 ? 0 : std::max(y > 0 ? upper[i] - row : row - lower[i], 0.0);
       const double w = penalty[i] - (excess > 0 ? y : -y);

@@ -159,7 +159,8 @@ class Solver {
     if (form_.start_iterating(settings_.method == kInteriorPoint)) {
       const Status status = admm_.run(best_, budget);
       if (status != kStalled || !form_.stop_iterating()) return status;
-    } else if (form_.augmented() && settings_.method != kAdmm && best_.error() > 1 && (warm || form_.definite)) {
+    } else if (form_.augmented() && settings_.method != kAdmm && best_.error() > 1 &&
+               (warm || form_.definite)) {
       if (const Status status = conclusion_.from_guess(best_, budget); status != kRunning) return status;
     } else if (best_.error() <= 1 || (warm && !budget.spent() && settings_.method != kAdmm)) {
       const int rounds = best_.error() <= 1 ? c_.most_rounds : c_.few_rounds;

@@ -38,7 +38,8 @@ class SparseSystem final : public System {
     if (!values_) allocate();
     const int64_t version = P_.version() + (C_ ? C_->version() : 0), of_p = a.P.columns.size();
     for (size_t k = 0; (version != version_ || scale != scale_) && k < a.sources.size(); ++k) {
-      entries_[k] = a.sources[k] < of_p ? scale * P_.values()[a.sources[k]] : C_->values()[a.sources[k] - of_p];
+      entries_[k] =
+          a.sources[k] < of_p ? scale * P_.values()[a.sources[k]] : C_->values()[a.sources[k] - of_p];
     }
     version_ = version, scale_ = scale;
     for (int64_t j = 0; j < n_; ++j) diagonal_[steps_[j]] = std::abs(scale * P_.diagonal(j) + diagonal[j]);
@@ -60,7 +61,8 @@ class SparseSystem final : public System {
       for (int64_t task; (task = progress->taken++) < tasks; ++progress->finished) {
         const auto [first, end] = a_->tasks[task];
         Workspace& own = workspaces_[worker];
-        if (!linalg_.factor_ldl(f_, first, end, {own.where.get(), own.places.get(), own.factors.get()})) progress->regular = false;
+        if (!linalg_.factor_ldl(f_, first, end, {own.where.get(), own.places.get(), own.factors.get()}))
+          progress->regular = false;
       }
     };
     for (size_t k = 1; k < workspaces_.size(); ++k) helpers_.start(work);
@@ -75,7 +77,8 @@ class SparseSystem final : public System {
     for (int64_t i = 0; i < size_ - n_; ++i) work_[of_rows[i]] = y ? y[i] * deltas_[i] : 0;
     linalg_.solve_ldl(f_, a_->nodes.size() - 1, work_.get(), local_.get());
     for (int64_t j = 0; j < n_; ++j) x[j] = work_[steps_[j]];
-    for (int64_t i = 0; rows && i < size_ - n_; ++i) rows[i] = (work_[of_rows[i]] + (y ? y[i] : 0)) * deltas_[i];
+    for (int64_t i = 0; rows && i < size_ - n_; ++i)
+      rows[i] = (work_[of_rows[i]] + (y ? y[i] : 0)) * deltas_[i];
   }
 
  private:
@@ -94,9 +97,20 @@ class SparseSystem final : public System {
     for (int64_t k = 0; k < size_; ++k) steps_[a.order[k]] = k;
     workspaces_.resize(std::min<int64_t>(1 + helpers_.count, a.tasks.size()));
     for (Workspace& own : workspaces_) {
-      own = {Buffer<int32_t>(size_), Buffer<int32_t>(a.longest), Buffer<double>(kWidestSupernode * kWidestSupernode)};
+      own = {Buffer<int32_t>(size_), Buffer<int32_t>(a.longest),
+             Buffer<double>(kWidestSupernode * kWidestSupernode)};
     }
-    f_ = {a.nodes.data(), a.rows.data(), a.updates.data(), a.offsets.data(), entries_.get(), diagonal_.get(), values_.get(), inverse_.get(), done_.data(), 0, 0};
+    f_ = {a.nodes.data(),
+          a.rows.data(),
+          a.updates.data(),
+          a.offsets.data(),
+          entries_.get(),
+          diagonal_.get(),
+          values_.get(),
+          inverse_.get(),
+          done_.data(),
+          0,
+          0};
   }
 
   const Linalg& linalg_;

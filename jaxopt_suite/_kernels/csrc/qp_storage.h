@@ -1,6 +1,8 @@
 // The QP solver's scratch memory, and its vectors.
 #pragma once
 
+#include <sys/mman.h>
+
 #include <algorithm>
 #include <cmath>
 #include <cstdlib>
@@ -17,6 +19,16 @@ namespace jaxopt_suite::qp {
 constexpr double kInf = std::numeric_limits<double>::infinity();
 constexpr double kEps = std::numeric_limits<double>::epsilon();
 
+// Huge pages spare a large problem most of its page faults. This is only a hint.
+inline void advise_huge_pages([[maybe_unused]] void* memory, [[maybe_unused]] size_t bytes) {
+#ifdef MADV_HUGEPAGE
+  constexpr uintptr_t kPage = 1 << 21;
+  const uintptr_t skipped = -reinterpret_cast<uintptr_t>(memory) % kPage;
+  if (bytes < 2 * kPage) return;
+  madvise(static_cast<char*>(memory) + skipped, (bytes - skipped) / kPage * kPage, MADV_HUGEPAGE);
+#endif
+}
+
 // Hands out zeroed pieces of memory; without any, it only counts them. Large pieces come as fresh
 // pages, so those that are never used cost nothing.
 class Arena {
@@ -24,6 +36,7 @@ class Arena {
   Arena() = default;
   explicit Arena(size_t bytes) : memory_(std::calloc(bytes + kScratchAlignment, 1)) {
     if (!memory_) throw std::bad_alloc();
+    advise_huge_pages(memory_, bytes);
     used_ = -reinterpret_cast<uintptr_t>(memory_) % kScratchAlignment;
   }
   Arena(const Arena&) = delete;
@@ -46,7 +59,8 @@ class Arena {
 template <class Object>
 struct WithArena {
   template <class... Arguments>
-  explicit WithArena(size_t bytes, const Arguments&... arguments) : arena(bytes), object(arena, arguments...) {}
+  explicit WithArena(size_t bytes, const Arguments&... arguments)
+      : arena(bytes), object(arena, arguments...) {}
   Arena arena;
   Object object;
 };
@@ -76,7 +90,9 @@ inline void zero(double* x, int64_t count) { std::fill_n(x, count, 0.0); }
 template <class T>
 struct Buffer : std::unique_ptr<T[]> {
   Buffer() = default;
-  explicit Buffer(int64_t count) : std::unique_ptr<T[]>(new T[count]) {}
+  explicit Buffer(int64_t count) : std::unique_ptr<T[]>(new T[count]) {
+    advise_huge_pages(this->get(), count * sizeof(T));
+  }
 };
 
 }  // namespace jaxopt_suite::qp

@@ -29,7 +29,8 @@ class System {
  public:
   // Null weights leave C out. Returns whether every pivot is over `least` times its terms.
   // With `mend` the others are raised, and the factor can be used all the same.
-  virtual bool factor(double scale, const double* diagonal, const double* weights, double least, bool mend) = 0;
+  virtual bool factor(double scale, const double* diagonal, const double* weights, double least,
+                      bool mend) = 0;
 
   // Solves in place, for the right-hand side x + C'y, and sets `rows` to C x wherever there is
   // a weight. Both may be null, and they may be the same.
@@ -45,7 +46,8 @@ class DenseSystem final : public System {
   DenseSystem(Arena& arena, const Linalg& linalg, const Matrix& P, const Matrix& C, int64_t n)
       : P_(P), C_(C), n_(n), root_(arena, linalg, n) {}
 
-  bool factor(double scale, const double* diagonal, const double* weights, double least, bool mend) override {
+  bool factor(double scale, const double* diagonal, const double* weights, double least,
+              bool mend) override {
     for (int64_t k = 0; k < root_.stride * root_.stride; ++k) root_.u[k] = scale * P_.row(0)[k];
     if (weights) C_.add_gram(weights, root_.u, n_);
     for (int64_t j = 0; j < n_; ++j) {

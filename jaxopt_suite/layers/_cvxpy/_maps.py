@@ -1,7 +1,7 @@
-"""The affine maps from a CVXPY problem's parameters to its QP, and from x to its variables.
+"""The affine maps from a CVXPY problem's parameters to its QP, and back from x.
 
-Under the rules of disciplined parametrized programming (DPP) these are fixed: Agrawal et
-al., "Differentiable convex optimization layers" (2019). CVXPY finds them on the host.
+Under the rules of disciplined parametrized programming (DPP) they are fixed. CVXPY
+finds them: Agrawal et al., "Differentiable convex optimization layers" (2019).
 """
 
 import math
@@ -74,7 +74,7 @@ def _reduced(problem: Any, parameters: Any, variables: Any) -> tuple[Any, Any]:
     _check_leaves("variables", variables, problem.variables(), cp.Variable)
     if sorted(x.id for x in parameters) != sorted(x.id for x in problem.parameters()):
         raise ValueError(
-            f"parameters must list each of {problem.parameters()} once, got {parameters}."
+            f"parameters must be each of {problem.parameters()}, got {parameters}."
         )
     if any(x.is_complex() for x in (*parameters, *problem.variables())):
         raise ValueError("problem must be real, got a complex variable or parameter.")
@@ -154,13 +154,13 @@ def find_maps(problem: Any, parameters: Any, variables: Any) -> Maps:
         )
         return Affine(constant, tuple(terms), **more)
 
-    def entries(tensor: Any) -> tuple[np.ndarray, ...]:
+    def entries(tensor: Any) -> tuple[Any, ...]:
         found = scipy.sparse.coo_array((0, 1) if tensor is None else tensor)
         kept = found.data != 0
         return np.int64(found.row[kept]), found.col[kept], np.float64(found.data[kept])
 
     def block(tensor: Any, height: int, rows: range, of: range, sign: int) -> Affine:
-        """A part of the matrix of that height whose entries a tensor's rows are."""
+        """A part of a matrix, whose entries by columns are the tensor's rows."""
         flat, column, value = entries(tensor)
         j, i = np.divmod(flat, max(height, 1))
         own = (i >= rows.start) & (i < rows.stop) & (j >= of.start) & (j < of.stop)
@@ -176,7 +176,7 @@ def find_maps(problem: Any, parameters: Any, variables: Any) -> Maps:
         own = (i >= rows.start) & (i < rows.stop)
         return affine(len(rows), i[own] - rows.start, column[own], value[own])
 
-    # CVXPY's constraints are M x + v = 0 and then M x + v >= 0, with v as a last column.
+    # CVXPY's rows are M x + v = 0 and then M x + v >= 0, with v as a last column.
     every, vector = range(n), range(n, n + 1)
     arguments = {
         "P": block(program.P, n, every, every, 1),

@@ -1,4 +1,4 @@
-"""The projection onto a large polyhedron as a sparse QP, which needs no dense factors."""
+"""The projection onto a large polyhedron as a sparse QP, with no dense factors."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -105,7 +105,7 @@ def _cleaned(one: ConvexSet) -> tuple[ConvexSet, Array]:
 def without_bad_numbers(
     constraints: Sequence[ConvexSet], raw: Array
 ) -> tuple[list[ConvexSet], Array, Array]:
-    """Returns the sets and the point with zeros for illegal numbers, and if none was."""
+    """Returns both with zeros for illegal numbers, and whether they had none."""
     pairs = [_cleaned(one) for one in constraints]
     valid = jnp.stack([jnp.isfinite(raw).all(), *(legal for _, legal in pairs)]).all()
     return [one for one, _ in pairs], jnp.where(jnp.isfinite(raw), raw, 0), valid
