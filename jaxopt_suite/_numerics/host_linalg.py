@@ -75,15 +75,18 @@ def pinv(matrix: Any, cutoff: float) -> Any:
 
     @inverse_fn.defjvp
     def _(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-        # Golub and Pereyra (1973), theorem 4.3.
         (a,), (change,) = primals, tangents
         p = keep_rule(inverse_fn)(a)
-        off_range = change.T - dot(dot(change.T, a), p)
-        in_null_space = change.T - dot(p, dot(a, change.T))
-        return p, (
-            dot(dot(p, p.T), off_range)
-            + dot(in_null_space, dot(p.T, p))
-            - dot(dot(p, change), p)
-        )
+        if len(a) > len(p):
+            return p, _change_of_pinv(a.T, p.T, change.T).T
+        return p, _change_of_pinv(a, p, change)
 
     return keep_rule(inverse_fn)(matrix)
+
+
+def _change_of_pinv(a: Array, p: Array, change: Array) -> Array:
+    """Golub and Pereyra (1973), theorem 4.3. Its squares have a side of `len(a)`."""
+    off_range = change.T - dot(change.T, dot(a, p))
+    in_null_space = change.T - dot(p, dot(a, change.T))
+    in_row_space = dot(p, dot(p.T, off_range) - dot(change, p))
+    return in_row_space + dot(in_null_space, dot(p.T, p))

@@ -21,13 +21,14 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxopt_suite._core import checks, per_device, scan, stop_gradient
+from jaxopt_suite._core import checkpoint, checks, per_device, scan, stop_gradient
 from jaxopt_suite._numerics import cosines, maximum, safe_norm
 
 _LEAST_DIVISOR = 1e-3  # keeps the energy finite at a score of -1
+_CELLS_AT_ONCE = 1024  # of a reference, each against all cells of the image
 
 
 class Reference(NamedTuple):
@@ -101,12 +102,20 @@ def _score(
         return (cover >= 0.5 * cover.max()) & (cover > 0), places - centre
 
     (inside, here), (wanted, there) = cells(region, features), cells(mask, known)
-    allowed = wanted[:, None] & inside
-    if window is not None:
-        allowed &= abs(there[:, None] - here).max(2) < window + 0.5
-    table = cosines(*(x.reshape(-1, x.shape[2]) for x in (known, features)))
-    matched = allowed.any(1)
-    total = jnp.where(matched, maximum(jnp.where(allowed, table, -2), 1), 0).sum()
+    known, features = (x.reshape(-1, x.shape[2]) for x in (known, features))
+
+    def best_match(cell: tuple[Array, Array, Array]) -> tuple[Array, Array]:
+        feature, is_wanted, place = cell
+        allowed = is_wanted & inside
+        if window is not None:
+            allowed &= abs(place - here).max(1) < window + 0.5
+        row = cosines(feature[None], features)[0]
+        return maximum(jnp.where(allowed, row, -2), 0), allowed.any()
+
+    best, matched = lax.map(
+        checkpoint(best_match), (known, wanted, there), batch_size=_CELLS_AT_ONCE
+    )
+    total = jnp.where(matched, best, 0).sum()
     return total / jnp.maximum(matched.sum(), 1).astype(total.dtype)
 
 

@@ -22,13 +22,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxopt_suite._core import (
     Progress,
     Solution,
     Status,
+    checkpoint,
     checks,
     first_status,
     grad,
@@ -41,6 +42,7 @@ _NODES = {"grid": 361, "hermite": 14, "monte_carlo": 20_000}
 # Limits on a rule: its nodes in all, and Gauss-Hermite's along an axis.
 _MOST_NODES, _MOST_HERMITE = 10**7, 300
 _GRID_END = 9  # in standard deviations
+_AXES_AT_ONCE = 128  # of a divergence
 _RATE = 0.01  # of gradient descent, by default
 
 
@@ -481,9 +483,17 @@ def implicit_score_loss(
 def _implicit(score_fn: Any, samples: Array, times: Array, key: Array | None) -> Array:
     def one(x: Array, t: Array) -> Array:
         score, slope_fn = linearize(lambda x: _score(score_fn, x, t), x)
-        axes = jnp.eye(x.size, dtype=x.dtype).reshape(x.size, *x.shape)
-        divergence = jax.vmap(lambda axis: (slope_fn(axis) * axis).sum())(axes).sum()
-        return (score**2).sum() + 2 * divergence
+
+        def slope_along(index: Array) -> Array:
+            axis = jax.nn.one_hot(index, x.size, dtype=x.dtype).reshape(x.shape)
+            return (slope_fn(axis) * axis).sum()
+
+        indices = jnp.arange(x.size)
+        if x.size <= _AXES_AT_ONCE:
+            slopes = jax.vmap(slope_along)(indices)
+        else:
+            slopes = lax.map(checkpoint(slope_along), indices, batch_size=_AXES_AT_ONCE)
+        return (score**2).sum() + 2 * slopes.sum()
 
     if key is None:
         return jnp.where(

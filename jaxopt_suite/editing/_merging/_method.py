@@ -266,8 +266,16 @@ def linear_cka(x: ArrayLike, y: ArrayLike) -> Array:
 @jax.jit
 def _cka(x: Array, y: Array) -> Array:
     x, y = (unit(z - z.mean(0), None) for z in (x, y))
-    sizes = safe_norm(matmul(x.T, x)) * safe_norm(matmul(y.T, y))
+    sizes = safe_norm(_gram(x)) * safe_norm(_gram(y))
+    if len(x) ** 2 < x.shape[1] * y.shape[1]:
+        products = (matmul(x, x.T) * matmul(y, y.T)).sum()
+        return ratio(jnp.maximum(products, 0), sizes)
     return ratio((matmul(y.T, x) ** 2).sum(), sizes)
+
+
+def _gram(x: Array) -> Array:
+    """Returns the smaller of X'X and XX', which have the same norm."""
+    return matmul(x, x.T) if len(x) < x.shape[1] else matmul(x.T, x)
 
 
 def branch_and_merge(
