@@ -20,6 +20,9 @@ from jax import Array
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
+# 256 GiB in float32, and a method that factors a matrix holds several of its size.
+MOST_DENSE_ENTRIES = 2**36
+
 
 def concrete(value: Any) -> np.ndarray | None:
     """Returns the value on the host, or None if it is traced or spans processes."""
@@ -185,6 +188,15 @@ def shaped(name: str, value: Any, *expected: Any, because: str = "") -> Array:
     array = real_array(name, value)
     shape(name, array, *expected, because=because)
     return array
+
+
+def dense_size(name: str, rows: int, columns: int, instead: str) -> None:
+    """Refuses a dense matrix that is too large to work with, and names the way out."""
+    if rows * columns > MOST_DENSE_ENTRIES:
+        raise ValueError(
+            f"{name} needs a dense matrix of {rows:,} x {columns:,}, and the limit is "
+            f"{MOST_DENSE_ENTRIES:,} entries. {instead}"
+        )
 
 
 def positive_array(name: str, value: Any) -> Array:

@@ -12,9 +12,12 @@ import jax
 import jax.numpy as jnp
 import jax.scipy.linalg
 from jax import Array, lax
+from jax.extend.core import Primitive
 from jax.flatten_util import ravel_pytree
+from jax.interpreters import ad, batching, mlir
 from jaxtyping import PyTree
 
+from jaxopt_suite._core import _checks as checks
 from jaxopt_suite._core._workarounds import lapack, lineax_solve
 from jaxopt_suite._kernels import vary_like
 
@@ -55,6 +58,8 @@ def linear_solve(
 
     zero = jnp.zeros_like(lax.stop_gradient(flat))
     flat, zero = vary_like((flat, zero), matvec(zero))
+    if linear_solver is None and flat.size**2 > checks.MOST_DENSE_ENTRIES:
+        return unravel(_too_large.bind(flat, size=flat.size))
     if linear_solver is None:
         solves = _dense_lu(matvec, zero, shift)
     elif callable(linear_solver):
@@ -68,6 +73,24 @@ def linear_solve(
 
     solve, transposed = map(guarded, solves)
     return unravel(lax.custom_linear_solve(matvec, flat, solve, transposed))
+
+
+def _refuse(*_: Any, size: int) -> Any:
+    instead = (
+        "Differentiate the solution's value alone, or pass an iterative linear_solver "
+        "to a solver that takes one."
+    )
+    checks.dense_size("The derivative of a solution", size, size, instead)
+
+
+# Stands in for a solve above the limit, and raises only if its result is used: the
+# derivative of an optimal value traces the solve too, and then drops it.
+_too_large = Primitive("too_large_to_factor")
+_too_large.def_abstract_eval(lambda b, size: b)
+_too_large.def_impl(_refuse)
+mlir.register_lowering(_too_large, _refuse)
+ad.deflinear2(_too_large, _refuse)
+batching.defvectorized(_too_large)
 
 
 def _matrix(matvec: _Solve, zero: Array) -> Array:

@@ -12,7 +12,12 @@ from jaxopt_suite._numerics._dct import (
     idct_makhoul,
     solve_poisson,
 )
-from jaxopt_suite._numerics._gauss_newton import GaussNewton, method_for, unit_images
+from jaxopt_suite._numerics._gauss_newton import (
+    GaussNewton,
+    check_factored,
+    method_for,
+    unit_images,
+)
 from jaxopt_suite._numerics._kmeans import Clusters, clusters_of, kmeans, lloyd
 from jaxopt_suite._numerics._krylov import (
     conjugate_gradients,
@@ -76,6 +81,7 @@ __all__ = [
     "apply_gradients",
     "assignment",
     "backtrack",
+    "check_factored",
     "cholesky",
     "cholesky_solve",
     "clusters_of",

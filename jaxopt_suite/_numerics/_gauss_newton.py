@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxopt_suite._core import linearize
+from jaxopt_suite._core import checks, linearize
 from jaxopt_suite._kernels import vary_like
 from jaxopt_suite._numerics._linalg import eigh, matmul, shifted_solve
 from jaxopt_suite._numerics._norms import safe_norm
@@ -24,6 +24,12 @@ def method_for(outputs: int, parameters: int) -> str:
     if side > _MOST_FACTORED or outputs * parameters > _MOST_ENTRIES:
         return "cg"
     return "dual" if outputs < parameters else "primal"
+
+
+def check_factored(side: int, outputs: int, parameters: int) -> None:
+    """Refuses a system of this side if it, or the Jacobian, is too large to form."""
+    longest = max(outputs, parameters)
+    checks.dense_size("A Gauss-Newton step", side, longest, 'Use method="cg".')
 
 
 def unit_images(linear_fn: _Linear, like: Array) -> Array:
@@ -84,6 +90,7 @@ class GaussNewton:
 
     def matrix(self) -> Array:
         """Forms G."""
+        check_factored(self._x.size, self.outputs.size, self._x.size)
         jacobian = self.jacobian()
         return matmul(jacobian.T, self._weighted(jacobian))
 
@@ -104,6 +111,7 @@ class GaussNewton:
 
     def solve_dual(self, b: Array, damping: ArrayLike) -> Array:
         """Returns (G + damping I)^-1 b, by a system as large as the outputs."""
+        check_factored(self.outputs.size, self.outputs.size, self._x.size)
         jacobian = self.jacobian()
         excess = self._excess(jacobian, b)
         excess = jnp.where(excess == 0, 0, excess / damping)
@@ -127,6 +135,7 @@ class GaussNewton:
         if not self._squares or self._x.size <= self.outputs.size:
             values, vectors = decompose(self.matrix())
             return matmul(vectors, matmul(b, vectors) / (values + damping))
+        check_factored(self.outputs.size, self.outputs.size, self._x.size)
         jacobian = self.jacobian()
         values, vectors = decompose(matmul(jacobian, jacobian.T))
         excess = matmul(jacobian, self._excess(jacobian, b))

@@ -10,6 +10,7 @@ from jax import Array
 from jax.scipy.linalg import cho_solve
 
 from jaxopt_suite import qp
+from jaxopt_suite._core import checks
 from jaxopt_suite._numerics import cholesky, matmul
 from jaxopt_suite.control._sqp._model import (
     Model,
@@ -101,6 +102,13 @@ def dense_model(
 ) -> Model:
     """Returns the model of `x -> f, equalities, inequalities`."""
     _, equalities, inequalities = (a.size for a in jax.eval_shape(problem_fn, x))
+    checks.dense_size(
+        "solve_nlp",
+        max(x.size, equalities + inequalities),
+        x.size,
+        "Use control.solve_ocp for a problem in stages, qp.solve_qp for a sparse QP, "
+        "or solvers.regularized_newton without constraints.",
+    )
     lb, ub = bounds or (jnp.full_like(x, -jnp.inf), jnp.full_like(x, jnp.inf))
 
     def joined(eq: Any, ineq: Any, box: Array) -> Array:

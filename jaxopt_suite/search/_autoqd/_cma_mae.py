@@ -115,7 +115,11 @@ class CMAMAE(Searcher):
         self.step_size = jnp.asarray(steps, dtype)
         self._set(dtype, learning_rate=learning_rate, min_score=min_score)
         checks.choice("covariance", covariance, ("auto", "full", "diagonal"))
-        large = sum(x.size for x in leaves) > _LARGEST_FULL
+        size = sum(x.size for x in leaves)
+        if covariance == "full":
+            instead = 'Use covariance="diagonal".'
+            checks.dense_size('covariance="full"', size, size, instead)
+        large = size > _LARGEST_FULL
         self._diagonal = large if covariance == "auto" else covariance == "diagonal"
 
     def _invalid(self) -> Array:

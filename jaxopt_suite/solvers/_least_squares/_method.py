@@ -43,6 +43,7 @@ from jaxopt_suite._core import (
 from jaxopt_suite._numerics import (
     GaussNewton,
     actual_reduction,
+    check_factored,
     cholesky,
     cholesky_solve,
     conjugate_gradients,
@@ -256,7 +257,12 @@ class LevenbergMarquardt(Method):
         method = (
             method_for(residuals, unknowns) if self.method == "auto" else self.method
         )
-        return "primal" if method == "dual" and residuals >= unknowns else method
+        if method == "dual" and residuals >= unknowns:
+            method = "primal"
+        if method != "cg":
+            side = unknowns if method == "primal" else residuals
+            check_factored(side, residuals, unknowns)
+        return method
 
     def _scales(self, state: _State) -> Array:
         """Returns the diagonal of D."""

@@ -31,6 +31,7 @@ from jaxopt_suite._core import (
     Report,
     Solution,
     Status,
+    checks,
     first_status,
     linear_solve,
     only_if,
@@ -199,6 +200,8 @@ class RegularizedNewton(Method):
         )
 
     def prepare(self, problem: Objective, x: Array) -> _Problem:
+        if self._factors(x):
+            checks.dense_size('method="cholesky"', len(x), len(x), 'Use method="cg".')
         return _Problem(problem, magnification(problem(x)), Metric.of(self.metric))
 
     def init(self, problem: _Problem, x: Array, warm: Solution | None) -> _State:

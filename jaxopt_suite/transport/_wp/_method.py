@@ -370,4 +370,6 @@ def exact_wp(
     points, metric = check_points(
         {"x": x, "y": y}, metric_fn, args, distances, square=False
     )
+    sizes = len(points[0]), len(points[1])
+    checks.dense_size("exact_wp", *sizes, "Use transport.wp_transport.")
     return _exact(_check_problem(points, metric, a, b, p))
