@@ -115,8 +115,11 @@ def _is_regular(diagonal: Array, factor: Array) -> Array:
     return eigenvalue > precision_of(factor).pivot / 4
 
 
-def factorize(form: Form, *, gram: bool) -> Factors:
-    """Scales and tests the matrices; with `gram`, also for the active-set method."""
+def factorize(form: Form, *, gram: bool, tall: bool = False) -> Factors:
+    """Scales and tests the matrices; with `gram`, also for the active-set method.
+
+    A `tall` problem has too many rows for W'W itself.
+    """
     scaling = equilibrate(form)
     form = scaling.apply(form)
     if not isinstance(form, Dense):
@@ -136,9 +139,8 @@ def factorize(form: Form, *, gram: bool) -> Factors:
     if not gram:
         return Factors(scaling, convex, definite)
     whitened = form.whiten(lower)
-    return Factors(
-        scaling, convex, definite, lower, whitened, matmul(whitened.T, whitened)
-    )
+    square = None if tall else matmul(whitened.T, whitened)
+    return Factors(scaling, convex, definite, lower, whitened, square)
 
 
 class _Whole:

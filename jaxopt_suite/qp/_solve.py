@@ -326,9 +326,8 @@ def _factor(blocks: Matrices, dtype: Any) -> FactoredQP:
     eq, ineq, n = blocks.sizes
 
     def one(*matrices: Any) -> Factors:
-        factors = factorize(make_form(*matrices, box=True), gram=True)
         tall = eq + ineq > max(_ACTIVE_SET_ROWS, 2 * n)
-        return factors._replace(gram=None) if tall else factors
+        return factorize(make_form(*matrices, box=True), gram=True, tall=tall)
 
     matrices = _arguments.converted(blocks, dtype, keep_sparse=blocks.best_sparse)
     if blocks.best_sparse and not blocks.only_sparse:  # JAX's factors would be dense

@@ -24,7 +24,7 @@ from jaxopt_suite._numerics.projections import onto_cone
 from jaxopt_suite._numerics.sparse_matrices import densified, is_sparse, times
 from jaxopt_suite.sets import _fields
 from jaxopt_suite.sets._base import ConvexSet, excess
-from jaxopt_suite.sets._rows import Cones, Rows, between
+from jaxopt_suite.sets._rows import Cones, Rows, between, selection
 
 _MOST_DENSE_ENTRIES = 2**25
 
@@ -204,7 +204,7 @@ class SecondOrderCone(ConvexSet):
 
     def rows(self, n: int) -> list[Rows]:
         if self.F is None:
-            return [Rows(np.eye(n), within=Cones(n))]
+            return [Rows(selection(np.arange(n), n), within=Cones(n))]
         dtype = self.F.dtype
 
         def stacked(top: Any, last: Any, shape: tuple[int, ...], axis: int) -> Any:

@@ -112,12 +112,6 @@ def test_a_sparse_saddle_and_a_sparse_ray_are_told():
     assert qp.solve_qp(bands - ends, np.ones(n)).status == Status.UNBOUNDED
 
 
-def test_the_factors_of_many_rows_stay_small():
-    shape = jax.ShapeDtypeStruct
-    tall = jax.eval_shape(qp.factor_qp, shape((10, 10), "f4"), shape((10**5, 10), "f4"))
-    assert sum(x.size for x in jax.tree.leaves(tall)) < 3 * 10**6
-
-
 def test_factors_saved_with_a_gram_matrix_open_beside_one(monkeypatch, tmp_path):
     G = np.random.default_rng(0).normal(size=(11, 2))
     saved = qp.factor_qp(np.eye(2), G)

@@ -61,7 +61,7 @@ def test_memory_follows_the_constraints_at_50_000_outputs():
     np.testing.assert_allclose(found.x, expected, atol=1e-4)
     np.testing.assert_allclose(A @ expected, [1e4, 4e3], rtol=1e-5)
     with pytest.raises(ValueError, match=r"up to 20000, got 50000.*method='qp'"):
-        layers.ProjectionLayer([sets.Equality(A, 0), sets.L2Ball(1)])
+        layers.ProjectionLayer([sets.Equality(A, 0), sets.SecondOrderCone()])
 
 
 def test_dense_factors_that_were_saved_open_with_the_reduced_method(
