@@ -75,6 +75,7 @@ def on_backend(data: Data, inputs: Inputs, settings: Settings) -> Outcome:
             method=np.int32(_METHODS.index(settings.native_method)),
             max_steps=np.int32(min(settings.max_steps, 2**30)),
             exact=settings.exact,
+            differentiated=settings.differentiated,
         )
         return Outcome._make((*found, None))
 

@@ -6,6 +6,7 @@ problem needs no special case. The smoothed derivative has the same equations, w
 dual regularization delta for each row.
 """
 
+import dataclasses
 import functools
 from typing import Any, NamedTuple
 
@@ -135,10 +136,13 @@ def _with_penalties(
 @_with_penalties.defjvp
 def _(settings: Settings, primals: Any, tangents: Any) -> tuple[Outcome, Outcome]:
     (data, inputs, smoothing), d_data = primals, tangents[0]
+    if smoothing is None and not settings.exact and settings.impl.simd is not None:
+        settings = dataclasses.replace(settings, differentiated=True)
     found = with_derivative(data, inputs, smoothing, settings)
     usable = is_among(
         found.status, Status.SOLVED, Status.MAX_STEPS, Status.STALLED, Status.INFEASIBLE
     )
+    usable &= ~jnp.isnan(found.weight)
     form = data.operator().map_entries(lambda x: jnp.where(usable, x, 0))
     at = exact = _exact(found)
     if smoothing is not None:

@@ -57,6 +57,7 @@ class Settings:
     exact: bool  # whether the tolerances are the default ones
     history: bool = False
     progress: bool = False
+    differentiated: bool = False  # so that the kernel confirms the rows' states
 
 
 class Inputs(NamedTuple):
@@ -78,7 +79,7 @@ class Outcome(NamedTuple):
     states: Array  # 0 for an inactive row, or as `Point.states`
     objective: Array
     residual: Array
-    weight: Array  # what `relaxed` gave the hard rows, or inf
+    weight: Array  # of the relaxed hard rows, or inf; NaN if the states are unconfirmed
     status: Any = None
     steps: Any = None
     history: History | None = None

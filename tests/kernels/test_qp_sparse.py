@@ -123,3 +123,39 @@ def test_factors_saved_with_a_gram_matrix_open_beside_one(monkeypatch, tmp_path)
     loaded = eqx.tree_deserialise_leaves(tmp_path / "factors.eqx", like)
     assert eqx.tree_equal(jax.tree.leaves(loaded[0]), jax.tree.leaves(saved)[:-1])
     assert qp.solve_qp(loaded[0], np.ones(2), h=1.0).success
+
+
+def test_a_loose_tolerance_gives_the_derivative_of_the_solution():
+    rng, shape = np.random.default_rng(0), (140, 100)
+    G = scipy.sparse.random_array(
+        shape, density=0.04, rng=rng, data_sampler=rng.standard_normal
+    )
+    q, h = rng.normal(size=(16, 100)), rng.random((16, 140))
+
+    @jax.vmap
+    def slopes(q, h):
+        def value(h):
+            return q @ qp.solve_qp(None, q, G, h, lb=-3.0, ub=3.0, rtol=1e-2).x
+
+        return jax.grad(value)(h)
+
+    for found, *problem in zip(slopes(q, h), q, h, strict=True):
+        oracle = scipy.optimize.linprog(problem[0], G, problem[1], bounds=(-3, 3))
+        np.testing.assert_allclose(found, oracle.ineqlin.marginals, atol=1e-7)
+
+
+@pytest.mark.parametrize("cap", [np.inf, 1e10])
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_degenerate_network_flow_is_solved_with_huge_bounds_or_none(dtype, cap):
+    rng, eye = np.random.default_rng(0), scipy.sparse.eye_array(30)
+    path = scipy.sparse.diags_array([1.0, -1], offsets=[0, 1], shape=(29, 30))
+    arcs = scipy.sparse.vstack(
+        [scipy.sparse.kron(*x) for x in [(eye, path), (path, eye)]]
+    )
+    A = scipy.sparse.hstack([arcs.T, -arcs.T]).astype(dtype)
+    costs, b = rng.integers(1, 9, A.shape[1]), rng.integers(-5, 6, 900)
+    b[0] -= b.sum()
+    found = qp.solve_qp(None, costs, A=A, b=b, lb=0.0, ub=cap).check()
+    assert found.value == pytest.approx(
+        scipy.optimize.linprog(costs, A_eq=A, b_eq=b).fun
+    )

@@ -69,14 +69,19 @@ def test_attributes_of_variables_and_parameters_are_kept():
 
 
 def test_a_failure_is_nan_with_its_status_and_a_warm_start_takes_no_step():
-    x, floor, price = cp.Variable(), cp.Parameter(), cp.Parameter(nonneg=True)
+    x, floor, price = (
+        cp.Variable(),
+        cp.Parameter(bounds=[0, 3]),
+        cp.Parameter(nonneg=True),
+    )
     problem = cp.Problem(cp.Minimize(x**2 + price * cp.abs(x)), [x >= floor, x <= 1])
     layer = layers.CvxpyLayer(problem, [floor, price], [x])
-    values = np.array([[0.5, 2, 0.5, np.nan], [1, 1, -1, 1]])
+    values = np.array([[0.5, 2, 0.5, -1, np.nan], [1, 1, -1, 1, 1]])
     found = jax.vmap(layer.solve)(*values)
-    statuses = "SOLVED", "INFEASIBLE", "INVALID_INPUT", "NON_FINITE"
+    statuses = "SOLVED", "INFEASIBLE", *2 * ["INVALID_INPUT"], "NON_FINITE"
     assert found.status.tolist() == [Status[name] for name in statuses]
-    np.testing.assert_allclose(jax.vmap(layer)(*values)[0], [0.5, *[np.nan] * 3])
+    np.testing.assert_allclose(jax.vmap(layer)(*values)[0], [0.5, *[np.nan] * 4])
+    assert found.value[:2].tolist() == [pytest.approx(0.75), np.inf]
     again = jax.vmap(lambda *x, init: layer.solve(*x, init=init))(*values, init=found)
     assert again.steps[0] == 0
 

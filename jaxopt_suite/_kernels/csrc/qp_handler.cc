@@ -274,7 +274,7 @@ std::optional<Constants> read_constants(const ffi::Dictionary& given) {
 
 ffi::Future handle(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRets rets,
                    int32_t simd, int64_t n, int64_t equalities, int64_t inequalities,
-                   int32_t method, int32_t max_steps, bool exact,
+                   int32_t method, int32_t max_steps, bool exact, bool differentiated,
                    ffi::Dictionary given) {
   const KernelTable* table = kernel_table(simd);
   if (!table) return refuse("qp: this CPU lacks the requested instruction set");
@@ -283,7 +283,7 @@ ffi::Future handle(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::Remaining
   if (!constants) return refuse("qp: a constant is missing");
   Buffers buffers(args, rets);
   const Shape shape = {n, equalities, inequalities, false, false};
-  const Settings settings = {Method(method), max_steps, exact, *constants};
+  const Settings settings = {Method(method), max_steps, exact, differentiated, *constants};
   if (buffers.real() == ffi::F32) return solve_all<float>(pool, &table->linalg, buffers, shape, settings);
   if (buffers.real() == ffi::F64) return solve_all<double>(pool, &table->linalg, buffers, shape, settings);
   return refuse("qp: only float32 and float64 are supported");
@@ -317,6 +317,7 @@ EXPORT_HANDLER(jaxopt_suite_qp, handle,
                    .Attr<int32_t>("method")
                    .Attr<int32_t>("max_steps")
                    .Attr<bool>("exact")
+                   .Attr<bool>("differentiated")
                    .Attr<ffi::Dictionary>("constants"));
 
 EXPORT_HANDLER(jaxopt_suite_qp_kkt, handle_kkt,

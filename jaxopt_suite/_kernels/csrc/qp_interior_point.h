@@ -138,7 +138,8 @@ class InteriorPoint {
       double* quartile = s_.dz + 3 * s_.paired / 4;
       std::transform(s_.slack, s_.slack + s_.paired, s_.dz, finite_or_zero);
       std::nth_element(s_.dz, quartile, s_.dz + s_.paired);
-      least = std::max(least, *quartile / 10);
+      // Those that are farther still may stand for none, so only a second try goes by them.
+      if (*quartile < c_.large_start * least) least = std::max(least, *quartile / 10);
     }
     shift_ = c_.regularization / least, delta_ = kDualRegularization * (sparse_ ? least : 1);
     const double product = least * std::sqrt(1 + penalty) * (sparse_ ? std::max(violation, 1.0) : 1);

@@ -265,6 +265,10 @@ class Polisher {
   bool multipliers_cancel(const Problem& p, double size) {
     zero(work_, n_), form_.add_vjp(flat_y_, work_);
     if (largest(work_, n_) > 16 * c_.rounding * size) return false;
+    // A row at a time, a large problem would run out of rounds. So there that part stays if it is
+    // moderate, or if the point would pass without its terms.
+    const bool unused = largest(work_, n_) < p.rtol && trial_.error() * size < 1;
+    if (n_ + m_ > c_.most_rounds && (size <= c_.oversize || unused)) return false;
     zero(rest_, n_), form_.magnitudes(rest_, flat_y_, rows_, work_);
     for (int64_t i = 0; i < m_; ++i) target_rows_[i] = trial_.y[i] - flat_y_[i];
     form_.magnitudes(trial_.x, target_rows_, rows_, terms_);

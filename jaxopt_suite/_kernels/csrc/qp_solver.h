@@ -13,7 +13,7 @@ enum Method : int32_t { kActiveSet, kInteriorPoint, kAdmm, kAuto };
 struct Settings {
   Method method;
   int32_t max_steps;
-  bool exact;
+  bool exact, differentiated;
   Constants constants;
 };
 
@@ -39,7 +39,7 @@ class Solver {
         active_set_(arena, p_, settings.method == kActiveSet), interior_(arena, p_, conclusion_),
         admm_(arena, p_, conclusion_), best_(arena, n_, m_), guess_x_(arena.take(n_)),
         guess_y_(arena.take(m_)), extremes_(arena.take(2 * (n_ + 1))) {
-    p_.exact = settings.exact, p_.rounds_to_single = sizeof(T) == 4 && !settings.exact;
+    aim(settings.exact);
   }
 
   // Does the work that depends on the matrices alone.
@@ -56,7 +56,9 @@ class Solver {
   bool solve(const Task<T>& task) {
     Budget budget = {0, settings_.max_steps};
     Status status = check(task);
+    on_active_rows_ = false;
     if (status == kRunning) status = search(task, budget);
+    if (status == kSolved && settings_.differentiated && !p_.exact && !on_active_rows_) confirm_states(task);
     if (status == kNonConvex || status == kNonFinite || status == kInvalidInput) {
       std::fill_n(task.x, n_, 0), std::fill_n(task.y, m_, 0);
       std::fill_n(task.violation, m_, 0), std::fill_n(task.states, m_, 0);
@@ -68,6 +70,19 @@ class Solver {
   }
 
  private:
+  void aim(bool exact) { p_.exact = exact, p_.rounds_to_single = sizeof(T) == 4 && !exact; }
+
+  // A point within a loose tolerance may have other active rows than the solution, and so another
+  // derivative. This goes on to the solution for its states alone. Failing, it makes the weight NaN.
+  void confirm_states(Task<T> task) {
+    Budget budget = {0, std::max(settings_.max_steps, kStepsToConfirm)};
+    task.start_x = std::exchange(task.x, nullptr), task.start_y = task.y;
+    aim(true), p_.rtol = c_.rtol, p_.atol = 0;
+    if (search(task, budget) != kSolved) *task.weight = std::nan(""), troubled_ = true;
+    aim(false);
+  }
+  static constexpr int32_t kStepsToConfirm = 10'000;
+
   Status check(const Task<T>& task) {
     const auto finite = [](T x) { return std::isfinite(x); };
     bool sound = scaling_.finite && std::all_of(task.q, task.q + n_, finite) &&
@@ -134,7 +149,7 @@ class Solver {
     if (best_.passes()) return kSolved;
     copy(guess_y_, best_.y, m_);
     const Status status = active_set_.run(guess_y_, best_, budget);
-    if (status == kSolved) return status;
+    if ((on_active_rows_ = status == kSolved)) return status;
     troubled_ = true;
     double radius = 0;
     zero(guess_x_, n_);
@@ -203,12 +218,13 @@ class Solver {
   }
 
   void write(const Task<T>& task, double weight) const {
+    std::copy_n(best_.states, m_, task.states);
+    if (!task.x) return;
     const auto narrow = [](double x) { return T(finite_or_zero(T(x))); };
     for (int64_t j = 0; j < n_; ++j) task.x[j] = narrow(best_.x[j] * p_.x_unit[j]);
     for (int64_t i = 0; i < m_; ++i) {
       task.y[i] = narrow(best_.y[i] * (p_.row_cost[i] / p_.row_unit[i]));
       task.violation[i] = narrow(best_.violation[i] * p_.row_unit[i]);
-      task.states[i] = best_.states[i];
     }
     double objective = best_.quadratic;
     for (int64_t j = 0; j < n_; ++j) objective += task.q[j] * (best_.x[j] * p_.x_unit[j]);
@@ -230,6 +246,7 @@ class Solver {
   Point best_;
   double *guess_x_, *guess_y_, *extremes_;
   bool convex_ = false, troubled_ = false, by_blocks_ = false;
+  bool on_active_rows_ = false;  // whether the active-set method has found the point
 };
 
 }  // namespace jaxopt_suite::qp

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
+import scipy.sparse
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -20,7 +22,8 @@ from jaxopt_suite.layers._qp_layer import checked_settings
 class CvxpySolution(Solution):
     """What `CvxpyLayer.solve` returns.
 
-    `x` is a tuple with the variables' values, and `value` the problem's objective.
+    `x` is a tuple with the variables' values, and `value` the problem's objective. As in
+    CVXPY, that is infinite for a problem that is infeasible or unbounded.
 
     Attributes:
         qp_solution: That of the QP which CVXPY reduces the problem to.
@@ -32,49 +35,50 @@ class CvxpySolution(Solution):
 class _Parameter(NamedTuple):
     name: str
     shape: tuple[int, ...]
-    nonneg: bool
-    nonpos: bool
     symmetric: bool
 
 
 class CvxpyLayer(eqx.Module):
     """Maps the parameters of a CVXPY problem to its optimal variables.
 
-    CVXPY reduces the problem to a QP once, here. A call applies the affine maps from
-    the parameters to that QP's data in JAX, and then `qp.solve_qp`, densely or sparsely
-    as suits it. So it needs no callback, and has derivatives in both modes and at
-    second order. It is written for one example: batch it with `jax.vmap`. No optimizer
-    changes the problem's constants. It needs the extra `cvxpy`.
+        CVXPY reduces the problem to a QP once, here. A call applies the affine maps from
+        the parameters to that QP's data in JAX, and then `qp.solve_qp`, densely or sparsely
+        as suits it. So it needs no callback, and has derivatives in both modes and at
+        second order. It is written for one example: batch it with `jax.vmap`. No optimizer
+        changes the problem's constants. It needs the extra `cvxpy`.
 
-    Args:
-        problem: A `cvxpy.Problem` that is DPP, and needs no cone.
-        parameters: All of its parameters, in the order of a call's values.
-        variables: Those to return.
-        method: As for `qp.solve_qp`, like all that follow.
-        backend: The implementation.
-        smoothing: Gives a linear program a derivative in its costs.
-        rtol: The relative tolerance.
-        atol: The absolute tolerance.
-        max_steps: The step limit.
+        Args:
+            problem: A `cvxpy.Problem` that is DPP, and needs no cone.
+            parameters: All of its parameters, in the order of a call's values.
+            variables: Those to return.
+            method: As for `qp.solve_qp`, like all that follow.
+            backend: The implementation.
+            smoothing: Gives a linear program a derivative in its costs.
+            rtol: The relative tolerance.
+            atol: The absolute tolerance.
+            max_steps: The step limit.
 
-    Examples:
-        >>> import cvxpy as cp
-        >>> import jax
-        >>> import jax.numpy as jnp
-        >>> from jaxopt_suite import layers
-        >>> x, y, price = cp.Variable(3), cp.Parameter(3), cp.Parameter(nonneg=True)
-        >>> cost = cp.sum_squares(x - y) / 2 + price * cp.norm1(x)
-        >>> layer = layers.CvxpyLayer(cp.Problem(cp.Minimize(cost)), [y, price], [x])
-        >>> (shrunk,) = layer(jnp.array([3.0, 0.5, -2.0]), 1.0)
-        >>> print(shrunk.round(3) + 0)
-        [ 2.  0. -1.]
-        >>> slope = jax.grad(lambda price: layer(shrunk, price)[0][0])(0.5)
-        >>> print(slope.round(3))
-        -1.0
+        Examples:
+            >>> import cvxpy as cp
+            >>> import jax
+            >>> import jax.numpy as jnp
+    import numpy as np
+    import scipy.sparse
+            >>> from jaxopt_suite import layers
+            >>> x, y, price = cp.Variable(3), cp.Parameter(3), cp.Parameter(nonneg=True)
+            >>> cost = cp.sum_squares(x - y) / 2 + price * cp.norm1(x)
+            >>> layer = layers.CvxpyLayer(cp.Problem(cp.Minimize(cost)), [y, price], [x])
+            >>> (shrunk,) = layer(jnp.array([3.0, 0.5, -2.0]), 1.0)
+            >>> print(shrunk.round(3) + 0)
+            [ 2.  0. -1.]
+            >>> slope = jax.grad(lambda price: layer(shrunk, price)[0][0])(0.5)
+            >>> print(slope.round(3))
+            -1.0
     """
 
     _maps: Any
     _settings: dict[str, Any]
+    _limits: Any
     _parameters: tuple[_Parameter, ...] = eqx.field(static=True)
     _maximizes: bool = eqx.field(static=True)
     method: QPMethod = eqx.field(static=True)
@@ -98,13 +102,12 @@ class CvxpyLayer(eqx.Module):
         self.method, self.backend = method, backend
         self.max_steps = checks.count("max_steps", max_steps)
         self._maps = freeze(find_maps(problem, parameters, variables))
+        self._limits = freeze([_limits(x) for x in parameters])
         self._maximizes = problem.objective.NAME == "maximize"
         self._parameters = tuple(
             _Parameter(
                 x.name(),
                 x.shape,
-                x.is_nonneg(),
-                x.is_nonpos(),
                 any(x.attributes[kind] for kind in ("symmetric", "PSD", "NSD")),
             )
             for x in parameters
@@ -133,7 +136,7 @@ class CvxpyLayer(eqx.Module):
     ) -> CvxpySolution:
         """Like calling the layer, but also returns the objective and the status.
 
-        A value against its parameter's declared sign gives `INVALID_INPUT`.
+        A value against its parameter's declared sign or bounds gives `INVALID_INPUT`.
         """
         if len(values) != len(self._parameters):
             names = [x.name for x in self._parameters]
@@ -150,19 +153,30 @@ class CvxpyLayer(eqx.Module):
         return _solve(self, arrays, None if init is None else init.qp_solution)
 
 
+def _limits(parameter: Any) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the bounds that a parameter was declared with, and its sign as one."""
+    lower, upper = (
+        x.toarray() if scipy.sparse.issparse(x) else np.asarray(x, float)
+        for x in parameter.get_bounds()
+    )
+    return (
+        np.maximum(lower, 0 if parameter.is_nonneg() else -np.inf),
+        np.minimum(upper, 0 if parameter.is_nonpos() else np.inf),
+    )
+
+
 @jax.jit
 def _solve(layer: CvxpyLayer, values: list[Array], init: Any) -> CvxpySolution:
     maps, dtype = thaw(layer._maps), checks.float_dtype(*values)
-    flat, wrong_sign = [], jnp.array(False)
-    for parameter, value in zip(layer._parameters, values, strict=True):
+    flat, outside = [], jnp.array(False)
+    given = zip(layer._parameters, thaw(layer._limits), values, strict=True)
+    for parameter, (lower, upper), value in given:
         value = value.astype(dtype)
-        # CVXPY's reduction rests on these signs.
-        wrong_sign |= (
-            parameter.nonneg & (value < 0) | parameter.nonpos & (value > 0)
-        ).any()
+        # CVXPY's reduction may rest on these.
+        outside |= ((value < lower.astype(dtype)) | (value > upper.astype(dtype))).any()
         flat.append(((value + value.mT) / 2 if parameter.symmetric else value).ravel())
     arguments = {name: fn(flat, dtype) for name, fn in maps.arguments.items()}
-    arguments["q"] = jnp.where(wrong_sign, jnp.nan, arguments["q"])
+    arguments["q"] = jnp.where(outside, jnp.nan, arguments["q"])
     found = qp.solve_qp(
         **arguments,
         **thaw(layer._settings),
@@ -171,11 +185,13 @@ def _solve(layer: CvxpyLayer, values: list[Array], init: Any) -> CvxpySolution:
         init=init,
         max_steps=layer.max_steps,
     )
-    value = found.value + maps.offset(flat, dtype)[0]
+    value = jnp.where(found.status == Status.UNBOUNDED, -jnp.inf, found.value)
+    value = jnp.where(found.status == Status.INFEASIBLE, jnp.inf, value)
+    value += maps.offset(flat, dtype)[0]
     return CvxpySolution(
         x=pick(found.x, maps.outputs),
         value=-value if layer._maximizes else value,
-        status=jnp.where(wrong_sign, jnp.int32(Status.INVALID_INPUT), found.status),
+        status=jnp.where(outside, jnp.int32(Status.INVALID_INPUT), found.status),
         steps=found.steps,
         residual=found.residual,
         history=None,
