@@ -126,10 +126,11 @@ def _attempt(
     left_out = matmul(problem.q - current.q, point.x * problem.x_cost)
     point = point._replace(objective=point.objective + left_out)
 
-    # Far along a ray, a row's terms would excuse any conflict.
+    # Far along a ray or a flat direction, a row's terms would excuse any conflict.
     excess = jnp.maximum(point.Cx - problem.upper, problem.lower - point.Cx)
     far = excess > problem.atol / problem.row_unit + problem.rtol * TUNING.usual_terms
-    violated = (point.violation != 0) | (search.ray & far)
+    drifts = search.ray | (is_relaxed & ~problem.exact & ~problem.definite)
+    violated = (point.violation != 0) | (drifts & far)
     violated = (jnp.isinf(problem.penalty) & violated).any()
     unbounded = status == Status.UNBOUNDED
     conflict = search.conflict | (status == Status.INFEASIBLE)

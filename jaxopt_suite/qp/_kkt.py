@@ -66,8 +66,8 @@ def unresolved(
 ) -> Array:
     """The largest residual among the equations that miss a fraction of their terms.
 
-    An equation with no right-hand side may have only noise for terms, so it is allowed
-    `noise` times the largest ones.
+    An equation with next to no right-hand side may have only noise for terms, so it is
+    allowed `noise` times the largest ones.
     """
     (x, y), size, blocks = point, system.size, system.blocks
     row_terms, gradient_terms = system.form.magnitudes(x, y)
@@ -82,7 +82,8 @@ def unresolved(
         of_gradient, of_rows = of_gradient[blocks.variables], of_rows[blocks.rows]
 
     def missed(residual: Array, terms: Array, given: Array, most: Array) -> Array:
-        floor = jnp.where(given == 0, noise * most, 0)
+        floor = noise * most
+        floor = jnp.where(abs(given) <= TUNING.coupling * floor, floor, 0)
         met = abs(residual) <= tolerance * (terms + abs(given)) + floor
         return largest(jnp.where(met, 0, residual))
 

@@ -249,7 +249,11 @@ def _evaluate(problem: Problem, x: Array, y: Array) -> tuple[Point, _Failures]:
     rows = _test_rows(problem, Cx, y, terms.rows, sizes)
     dual = _test_gradient(problem, x, Px, Cty, terms.gradient, sizes.y)
     residuals, relative, errors, large_gap = _with_gap(problem, rows, dual)
-    doubtful = ~problem.definite & (problem.exact | large_gap)
+    # Along a flat direction x may drift until a loose tolerance excuses a conflict.
+    excess = jnp.maximum(Cx - problem.upper, problem.lower - Cx)
+    usual = problem.atol / problem.row_unit + problem.rtol * TUNING.usual_terms
+    strained = (jnp.isinf(problem.penalty) & (excess > usual)).any()
+    doubtful = ~problem.definite & (problem.exact | large_gap | strained)
     # The multipliers of dependent rows can also be huge, and cancel.
     doubtful |= problem.exact & (sizes.y > precision_of(x).oversize * dual.size)
 

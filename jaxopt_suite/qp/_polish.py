@@ -134,7 +134,9 @@ def _flat_part(
     # Does a row hold only by the tolerance that the flat part adds?
     excess = jnp.maximum(point.Cx - problem.upper, problem.lower - point.Cx)
     excess += precision.rounding / 4 * form.magnitudes(flat, flat_y).rows
-    rest = jnp.clip(form.magnitudes(point.x - flat, flat_y).rows, 1, precision.oversize)
+    most = jnp.where(problem.exact, precision.oversize, TUNING.usual_terms)
+    rest = form.magnitudes(point.x - flat, flat_y).rows
+    rest = jnp.clip(rest, 1, most.astype(rest.dtype))
     outside = excess > problem.atol / problem.row_unit + problem.rtol * rest
     far = (outside & (point.violation == 0)).any() & (size > TUNING.usual_size)
     # Large multipliers are harmless if they neither cancel nor excuse an error.

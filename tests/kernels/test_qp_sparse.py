@@ -144,18 +144,38 @@ def test_a_loose_tolerance_gives_the_derivative_of_the_solution():
         np.testing.assert_allclose(found, oracle.ineqlin.marginals, atol=1e-7)
 
 
+def grid_network(side):
+    """The incidence matrix of a grid, with an arc each way between neighbours."""
+    path = scipy.sparse.diags_array([1.0, -1], offsets=[0, 1], shape=(side - 1, side))
+    eye, kron = scipy.sparse.eye_array(side), scipy.sparse.kron
+    arcs = scipy.sparse.vstack([kron(eye, path), kron(path, eye)])
+    return scipy.sparse.hstack([arcs.T, -arcs.T])
+
+
 @pytest.mark.parametrize("cap", [np.inf, 1e10])
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_a_degenerate_network_flow_is_solved_with_huge_bounds_or_none(dtype, cap):
-    rng, eye = np.random.default_rng(0), scipy.sparse.eye_array(30)
-    path = scipy.sparse.diags_array([1.0, -1], offsets=[0, 1], shape=(29, 30))
-    arcs = scipy.sparse.vstack(
-        [scipy.sparse.kron(*x) for x in [(eye, path), (path, eye)]]
-    )
-    A = scipy.sparse.hstack([arcs.T, -arcs.T]).astype(dtype)
+    rng, A = np.random.default_rng(0), grid_network(30).astype(dtype)
     costs, b = rng.integers(1, 9, A.shape[1]), rng.integers(-5, 6, 900)
     b[0] -= b.sum()
     found = qp.solve_qp(None, costs, A=A, b=b, lb=0.0, ub=cap).check()
-    assert found.value == pytest.approx(
-        scipy.optimize.linprog(costs, A_eq=A, b_eq=b).fun
-    )
+    oracle = scipy.optimize.linprog(costs, A_eq=A, b_eq=b)
+    assert found.value == pytest.approx(oracle.fun)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_flow_around_a_free_cycle_excuses_no_imbalance_at_a_loose_tolerance(dtype):
+    rng, A = np.random.default_rng(0), grid_network(10).astype(dtype)
+    costs, b = rng.uniform(1, 100, (12, 360)), rng.integers(-900, 900, (12, 100))
+    costs[:, 5], b[:, 0] = -costs[:, 185], 50 - b[:, 1:].sum(1)
+    solve = jax.vmap(lambda q, b: qp.solve_qp(None, q, A=A, b=b, lb=0.0, rtol=1e-3))
+    assert not solve(costs.astype(dtype), b).success.any()
+
+
+def test_noise_in_a_pinned_variable_does_not_spoil_a_derivative():
+    rng, A = np.random.default_rng(0), grid_network(5)
+    laplacian, delta = (A @ A.T).toarray(), np.zeros(1)
+    f, impl = rng.normal(size=25), _kernels.choose_implementation("native")
+    matrices = laplacian, np.eye(1, 25), np.zeros((0, 25))
+    x, _ = solve_linearized(matrices, delta, f, np.array([1e-31]), impl)
+    np.testing.assert_allclose(x[1:], np.linalg.solve(laplacian[1:, 1:], f[1:]))

@@ -151,7 +151,7 @@ class Kkt {
     const double gradient_floor = noise * std::max(gradient, c_.coupling * length * size());
     double found = 0;
     const auto note = [&](double residual, double terms, double given, double floor) {
-      const double allowed = tolerance * (terms + std::abs(given)) + (given == 0 ? floor : 0);
+      const double allowed = tolerance * (terms + std::abs(given)) + (std::abs(given) <= c_.coupling * floor ? floor : 0);
       if (std::abs(residual) > allowed) found = std::max(found, std::abs(residual));
     };
     for (int64_t j = 0; j < n_; ++j) note(dual_[j], gradient_terms_[j], f[j], gradient_floor);

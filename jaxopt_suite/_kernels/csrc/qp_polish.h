@@ -254,7 +254,7 @@ class Polisher {
     form_.magnitudes(flat_, flat_y_, row_terms_, terms_);
     for (int64_t i = 0; i < m_; ++i) {
       const double excess = std::max(trial_.rows[i] - p.upper[i], p.lower[i] - trial_.rows[i]);
-      const double rest = clip(rows_[i], 1, c_.oversize);
+      const double rest = clip(rows_[i], 1, p.exact ? c_.oversize : c_.usual_terms);
       const double tolerance = p.atol / p.row_unit[i] + p.rtol * rest;
       if (trial_.violation[i] == 0 && excess + kEps * row_terms_[i] > tolerance) return true;
     }

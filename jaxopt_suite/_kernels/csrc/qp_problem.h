@@ -188,6 +188,7 @@ class Problem {
     const double size = std::max(largest(p.x, n), 1.0), y_size = std::max(largest(p.y, m), 1.0);
     double support_sum = 0, gap = 0, failed_row = 0, failed_pair = 0, failed_entry = 0, extent = 1;
     double of_rows = 0, of_objective = 0;  // the terms of y'C x, and of x'(P x + q)
+    bool strained = false;  // whether a row needs more tolerance than usual terms would give it
     double user_gap = 0, user_terms = 0, user_cost = 0;  // in the user's units
     for (int64_t i = 0; i < m; ++i) {
       const double row = p.rows[i], y = p.y[i];
@@ -202,6 +203,7 @@ class Problem {
       };
       const double outside = error(std::abs(excess), w), inside = error(slack, std::abs(y));
       p.violation[i] = std::abs(excess) > tolerance ? excess : 0;
+      strained |= hard(i) && std::abs(excess) > atol / row_unit[i] + rtol * c_.usual_terms;
       if (hard(i)) note(kPrimal, std::abs(excess), row_unit[i], outside);
       note(kGap, 0, 0, hard(i) ? inside : std::max(inside, outside));
       inactive_[i] = inside > 1 && std::abs(y) < slack;
@@ -243,7 +245,7 @@ class Problem {
     p.relative[kGap] = std::abs(gap) / std::max(cost, 1.0);
     for (double& error : p.errors) error = std::min(error, 1e300);
     if (!std::isfinite(gap)) p.forget();
-    p.doubtful = !form.definite && (exact || (user_gap > atol && std::abs(gap) > c_.doubtful_gap * cost));
+    p.doubtful = !form.definite && (exact || strained || (user_gap > atol && std::abs(gap) > c_.doubtful_gap * cost));
     p.doubtful |= exact && y_size > c_.oversize * gradient_size;
     // Double precision can solve rows that only their rounding parts, in any scaling.
     p.doubtful |= exact && of_objective > 0 && of_rows > 10 * c_.oversize * of_objective;

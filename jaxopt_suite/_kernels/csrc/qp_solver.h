@@ -193,10 +193,11 @@ class Solver {
       if (best_.error() == kInf) return kNonFinite;
       // Rows that conflict can meet far away, where their rounding has opened a wedge.
       bool violated = ray && c_.rounding * largest(best_.x, n_) > 1 / c_.oversize;
+      const bool drifts = ray || (stage > 0 && !p_.exact && !form_.definite);
       for (int64_t i = 0; i < m_; ++i) {
-        // Far along a ray, a row's terms would excuse any conflict.
+        // Far along a ray or a flat direction, a row's terms would excuse any conflict.
         const double excess = std::max(best_.rows[i] - p_.upper[i], p_.lower[i] - best_.rows[i]);
-        const bool far = ray && excess > p_.atol / p_.row_unit[i] + p_.rtol * c_.usual_terms;
+        const bool far = drifts && excess > p_.atol / p_.row_unit[i] + p_.rtol * c_.usual_terms;
         violated |= hard(task, i) && (best_.violation[i] != 0 || far);
       }
       const bool relaxed = stage > 0, unbounded = found == kUnbounded, last = stage == c_.penalty_stages;

@@ -22,8 +22,8 @@ from jaxopt_suite.layers._qp_layer import checked_settings
 class CvxpySolution(Solution):
     """What `CvxpyLayer.solve` returns.
 
-    `x` is a tuple with the variables' values, and `value` the problem's objective. As in
-    CVXPY, that is infinite for a problem that is infeasible or unbounded.
+    `x` is a tuple with the variables' values, and `value` the problem's objective. As
+    in CVXPY, that is infinite for a problem that is infeasible or unbounded.
 
     Attributes:
         qp_solution: That of the QP which CVXPY reduces the problem to.
@@ -41,39 +41,37 @@ class _Parameter(NamedTuple):
 class CvxpyLayer(eqx.Module):
     """Maps the parameters of a CVXPY problem to its optimal variables.
 
-        CVXPY reduces the problem to a QP once, here. A call applies the affine maps from
-        the parameters to that QP's data in JAX, and then `qp.solve_qp`, densely or sparsely
-        as suits it. So it needs no callback, and has derivatives in both modes and at
-        second order. It is written for one example: batch it with `jax.vmap`. No optimizer
-        changes the problem's constants. It needs the extra `cvxpy`.
+    CVXPY reduces the problem to a QP once, here. A call applies the affine maps from
+    the parameters to that QP's data in JAX, and then `qp.solve_qp`, densely or sparsely
+    as suits it. So it needs no callback, and has derivatives in both modes and at
+    second order. It is written for one example: batch it with `jax.vmap`. No optimizer
+    changes the problem's constants. It needs the extra `cvxpy`.
 
-        Args:
-            problem: A `cvxpy.Problem` that is DPP, and needs no cone.
-            parameters: All of its parameters, in the order of a call's values.
-            variables: Those to return.
-            method: As for `qp.solve_qp`, like all that follow.
-            backend: The implementation.
-            smoothing: Gives a linear program a derivative in its costs.
-            rtol: The relative tolerance.
-            atol: The absolute tolerance.
-            max_steps: The step limit.
+    Args:
+        problem: A `cvxpy.Problem` that is DPP, and needs no cone.
+        parameters: All of its parameters, in the order of a call's values.
+        variables: Those to return.
+        method: As for `qp.solve_qp`, like all that follow.
+        backend: The implementation.
+        smoothing: Gives a linear program a derivative in its costs.
+        rtol: The relative tolerance.
+        atol: The absolute tolerance.
+        max_steps: The step limit.
 
-        Examples:
-            >>> import cvxpy as cp
-            >>> import jax
-            >>> import jax.numpy as jnp
-    import numpy as np
-    import scipy.sparse
-            >>> from jaxopt_suite import layers
-            >>> x, y, price = cp.Variable(3), cp.Parameter(3), cp.Parameter(nonneg=True)
-            >>> cost = cp.sum_squares(x - y) / 2 + price * cp.norm1(x)
-            >>> layer = layers.CvxpyLayer(cp.Problem(cp.Minimize(cost)), [y, price], [x])
-            >>> (shrunk,) = layer(jnp.array([3.0, 0.5, -2.0]), 1.0)
-            >>> print(shrunk.round(3) + 0)
-            [ 2.  0. -1.]
-            >>> slope = jax.grad(lambda price: layer(shrunk, price)[0][0])(0.5)
-            >>> print(slope.round(3))
-            -1.0
+    Examples:
+        >>> import cvxpy as cp
+        >>> import jax
+        >>> import jax.numpy as jnp
+        >>> from jaxopt_suite import layers
+        >>> x, y, price = cp.Variable(3), cp.Parameter(3), cp.Parameter(nonneg=True)
+        >>> cost = cp.sum_squares(x - y) / 2 + price * cp.norm1(x)
+        >>> layer = layers.CvxpyLayer(cp.Problem(cp.Minimize(cost)), [y, price], [x])
+        >>> (shrunk,) = layer(jnp.array([3.0, 0.5, -2.0]), 1.0)
+        >>> print(shrunk.round(3) + 0)
+        [ 2.  0. -1.]
+        >>> slope = jax.grad(lambda price: layer(shrunk, price)[0][0])(0.5)
+        >>> print(slope.round(3))
+        -1.0
     """
 
     _maps: Any
