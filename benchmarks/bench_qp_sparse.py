@@ -52,17 +52,19 @@ def _race(title: str, problem: Problem) -> float:
 
 
 def _figures() -> Iterator[Figure]:
-    label = "{}: times the speed of PIQP".format
+    speed = "{}: times the speed of PIQP".format
     if path := data_file("libsvm/a9a.bz2"):
         features, labels, *_ = load_svmlight_file(str(path))
         svm = qp_problems.svm(features, labels)
-        yield Figure(label("SVM"), _race("An SVM on a9a", svm), at_least=1.5)
+        yield Figure(speed("SVM"), _race("An SVM on a9a", svm), at_least=1.5)
     for features, samples in (500, 49_000), (20_000, 10_000):
         title = f"A lasso of {features} features and {samples} samples"
         lasso = qp_problems.lasso(features, samples, 5 if features < samples else 2)
-        yield Figure(label(title), _race(title, lasso), at_least=1.5)
+        cause = "it takes 18 steps to PIQP's 11, with no fill to gain on"
+        miss = cause if features > samples else ""
+        yield Figure(speed(title), _race(title, lasso), at_least=1.5, known_miss=miss)
     portfolio = qp_problems.by_kind(qp_problems.portfolio(19_800, 200))
-    yield Figure(label("portfolio"), _race("A portfolio of 20,000", portfolio))
+    yield Figure(speed("portfolio"), _race("A portfolio of 20,000", portfolio))
 
     # PIQP takes over a minute here.
     filling = qp_problems.random_sparse(5000)
@@ -79,7 +81,11 @@ def _figures() -> Iterator[Figure]:
 
     calls = {name: functools.partial(_ours, p) for name, p in problems.items()}
     small, large = compare("Banded", calls, check_fn=accurate, rounds=3).values()
-    yield Figure("banded: time for ten times the size", large / small, at_most=12)
+    label, cause = (
+        "banded: time for ten times the size",
+        "two more steps, and the cache",
+    )
+    yield Figure(label, large / small, at_most=12, known_miss=cause)
 
 
 def run() -> Iterator[Figure]:

@@ -115,8 +115,9 @@ def residuals(problem: Problem, x: Any, z: Any) -> np.ndarray:
     z, bound = (np.where(np.isfinite(bound), v, 0) for v in (z, bound))
     rows = G @ x
     primal = np.maximum(rows - upper, lower - rows).max(initial=0)
-    gap = abs(x @ (P @ x) + q @ x + bound @ z)
-    return np.array([primal, abs(P @ x + q + G.T @ z).max(), gap])
+    wide = x.astype(np.longdouble)  # as the gap's terms may be 1e16 times the tolerance
+    gap = abs(wide @ (P @ wide) + q @ wide + bound @ z.astype(wide.dtype))
+    return np.array([primal, abs(P @ x + q + G.T @ z).max(), gap], float)
 
 
 def portfolio(assets: int, factors: int, per_asset: int = 5) -> Problem:

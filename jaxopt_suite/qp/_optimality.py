@@ -253,6 +253,7 @@ def _evaluate(problem: Problem, x: Array, y: Array) -> tuple[Point, _Failures]:
     excess = jnp.maximum(Cx - problem.upper, problem.lower - Cx)
     usual = problem.atol / problem.row_unit + problem.rtol * TUNING.usual_terms
     strained = (jnp.isinf(problem.penalty) & (excess > usual)).any()
+    strained |= (problem.rtol > 0) & (sizes.x > precision_of(x).oversize)
     doubtful = ~problem.definite & (problem.exact | large_gap | strained)
     # The multipliers of dependent rows can also be huge, and cancel.
     doubtful |= problem.exact & (sizes.y > precision_of(x).oversize * dual.size)

@@ -30,6 +30,7 @@ class IterativeSystem final : public System {
     if (y) C_.add_transposed(y, x);
     iterate(x, rows ? 1e-4 : 0.1, std::clamp<double>(steps_left, 0, 500));  // an ADMM step needs little
     if (rows) C_.multiply(x, rows);
+    steps_left -= 2;  // for the products around a solve
   }
 
   double steps_left = kInf;

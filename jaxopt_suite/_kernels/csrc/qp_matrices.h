@@ -191,11 +191,12 @@ class Matrices {
     return costly;
   }
   bool iterates() const { return system_ == &iterative_; }
+  bool can_factor() const { return iterative_.steps_left < kInf; }
   bool iterated_enough() const { return iterates() && iterative_.steps_left <= 0; }
 
   // Returns whether there is a factor to go on with.
   bool stop_iterating() {
-    if (!iterates() || iterative_.steps_left == kInf) return false;
+    if (!iterates() || !can_factor()) return false;
     system_ = &sparse_;
     return true;
   }

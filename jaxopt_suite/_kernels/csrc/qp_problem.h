@@ -188,7 +188,8 @@ class Problem {
     const double size = std::max(largest(p.x, n), 1.0), y_size = std::max(largest(p.y, m), 1.0);
     double support_sum = 0, gap = 0, failed_row = 0, failed_pair = 0, failed_entry = 0, extent = 1;
     double of_rows = 0, of_objective = 0;  // the terms of y'C x, and of x'(P x + q)
-    bool strained = false;  // whether a row needs more tolerance than usual terms would give it
+    // Whether x is far, or a row needs more tolerance than usual terms would give it.
+    bool strained = rtol > 0 && size > c_.oversize;
     double user_gap = 0, user_terms = 0, user_cost = 0;  // in the user's units
     for (int64_t i = 0; i < m; ++i) {
       const double row = p.rows[i], y = p.y[i];

@@ -172,8 +172,11 @@ class Solver {
     p_.measure(best_);
     if (best_.passes()) return kSolved;
     if (form_.start_iterating(settings_.method == kInteriorPoint)) {
-      const Status status = admm_.run(best_, budget);
-      if (status != kStalled || !form_.stop_iterating()) return status;
+      Budget own = budget;  // leaves steps for the factor, if there can be one
+      if (form_.can_factor()) own.limit -= (budget.limit - budget.steps) / 2;
+      const Status status = admm_.run(best_, own);
+      budget.steps = own.steps;
+      if ((status != kStalled && status != kMaxSteps) || !form_.stop_iterating()) return status;
     } else if (form_.augmented() && settings_.method != kAdmm && best_.error() > 1 &&
                (warm || form_.definite)) {
       if (const Status status = conclusion_.from_guess(best_, budget); status != kRunning) return status;
