@@ -13,6 +13,7 @@ from benchmarks.qp_problems import (
     Problem,
     as_rows,
     by_kind,
+    disguised,
     read_maros_meszaros,
     residuals,
 )
@@ -42,7 +43,9 @@ def _ours(name: str, p: Problem) -> tuple[float, bool, bool]:
     return seconds, solved, found.success and not right
 
 
-def _figures(title: str, problems: dict[str, Problem]) -> Iterator[Figure]:
+def _figures(
+    title: str, problems: dict[str, Problem], share: float
+) -> Iterator[Figure]:
     # PIQP has no time limit, so it runs in a process that can be ended.
     context, ours, theirs = multiprocessing.get_context("spawn"), [], []
     pool = context.Pool(1)
@@ -63,7 +66,7 @@ def _figures(title: str, problems: dict[str, Problem]) -> Iterator[Figure]:
     yield Figure(f"{title}: solved", solved.sum(), at_least=peer_solved.sum())
     yield Figure(f"{title}: falsely SOLVED", false.sum(), at_most=0)
     yield Figure(f"{title}: seconds of PIQP", peer.sum())
-    yield Figure(f"{title}: seconds", seconds.sum(), at_most=peer.sum() / 2)
+    yield Figure(f"{title}: seconds", seconds.sum(), at_most=peer.sum() * share)
     yield Figure(
         f"{title}: time over PIQP's, where both solve",
         seconds[both].sum() / peer[both].sum(),
@@ -77,7 +80,14 @@ def run() -> Iterator[Figure]:
     if not small or not large:
         return
     paths = [*sorted(small.glob("*.npz")), *sorted(large.glob("*.mat"))]
+    rng, read = np.random.default_rng(1), {x: read_maros_meszaros(x) for x in paths}
+    given = {x.stem: by_kind(p) for x, p in read.items()}
+    others = {
+        x.stem: by_kind(disguised(p, rng)) for x, p in read.items() if x.parent == small
+    }
     with jax.enable_x64(True):
-        given = {x.stem: by_kind(read_maros_meszaros(x)) for x in paths}
-        figures = [*_figures("Maros-Meszaros", given)]
+        figures = [
+            *_figures("Maros-Meszaros", given, 0.5),
+            *_figures("rescaled", others, 1),
+        ]
     yield from figures

@@ -66,8 +66,8 @@ def unresolved(
 ) -> Array:
     """The largest residual among the equations that miss a fraction of their terms.
 
-    An equation with next to no right-hand side may have only noise for terms, so it is
-    allowed `noise` times the largest ones.
+    An equation with no right-hand side may have only noise for terms, so it is allowed
+    `noise` times the largest ones.
     """
     (x, y), size, blocks = point, system.size, system.blocks
     row_terms, gradient_terms = system.form.magnitudes(x, y)
@@ -78,12 +78,14 @@ def unresolved(
         length, gradient = (blocks.largest(abs(a), 0.0) for a in (x, gradient_terms))
     of_gradient = jnp.maximum(gradient, TUNING.coupling * length * size)
     of_rows = jnp.maximum(length, TUNING.coupling * gradient / size)
+    # A derivative's right-hand side may be a tangent times the noise in x.
+    negligible = 0 if blocks is None else TUNING.coupling
     if blocks is not None:
         of_gradient, of_rows = of_gradient[blocks.variables], of_rows[blocks.rows]
 
     def missed(residual: Array, terms: Array, given: Array, most: Array) -> Array:
         floor = noise * most
-        floor = jnp.where(abs(given) <= TUNING.coupling * floor, floor, 0)
+        floor = jnp.where(abs(given) <= negligible * floor, floor, 0)
         met = abs(residual) <= tolerance * (terms + abs(given)) + floor
         return largest(jnp.where(met, 0, residual))
 

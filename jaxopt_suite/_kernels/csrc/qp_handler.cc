@@ -171,7 +171,9 @@ class Linearized {
         y_(arena.take(form_.m)),
         trial_x_(arena.take(form_.n)),
         trial_y_(arena.take(form_.m)),
-        sizes_(arena.take(form_.n + 1)) {}
+        sizes_(arena.take(form_.n + 1)) {
+    kkt_.negligible = constants.coupling;  // a tangent times the noise in x
+  }
 
   void factor(Given<T> P, Given<T> A, Given<T> G, const T* delta) {
     form_.load(P, A, G);

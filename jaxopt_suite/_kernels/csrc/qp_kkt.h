@@ -119,6 +119,7 @@ class Kkt {
   const double* weights() const { return weights_; }
 
   double *delta, *f, *g;
+  double negligible = 0;  // a right-hand side under this fraction of the noise counts as 0
 
  private:
   double size() const { return form_.curvature > 0 ? form_.curvature : 1; }
@@ -151,7 +152,7 @@ class Kkt {
     const double gradient_floor = noise * std::max(gradient, c_.coupling * length * size());
     double found = 0;
     const auto note = [&](double residual, double terms, double given, double floor) {
-      const double allowed = tolerance * (terms + std::abs(given)) + (std::abs(given) <= c_.coupling * floor ? floor : 0);
+      const double allowed = tolerance * (terms + std::abs(given)) + (std::abs(given) <= negligible * floor ? floor : 0);
       if (std::abs(residual) > allowed) found = std::max(found, std::abs(residual));
     };
     for (int64_t j = 0; j < n_; ++j) note(dual_[j], gradient_terms_[j], f[j], gradient_floor);
