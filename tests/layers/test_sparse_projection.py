@@ -2,6 +2,7 @@ import equinox as eqx
 import jax
 import numpy as np
 import pytest
+import scipy.optimize
 import scipy.sparse
 from jax.experimental.sparse import BCOO
 
@@ -75,3 +76,23 @@ def test_dense_factors_that_were_saved_open_with_the_reduced_method(
     like = layers.ProjectionLayer(constraints, method="reduced")
     loaded = eqx.tree_deserialise_leaves(tmp_path / "layer.eqx", like)
     assert eqx.tree_equal(jax.tree.leaves(loaded), jax.tree.leaves(saved))
+
+
+@pytest.mark.parametrize(("dtype", "offset"), [("float32", 100), ("float64", 1e6)])
+def test_a_common_offset_does_not_change_a_projection_onto_a_simplex(dtype, offset):
+    rng = np.random.default_rng(0)
+    raw = (offset + 1e-3 * rng.normal(size=4000)).astype(dtype)
+    near = np.float64(raw) - offset
+    level = scipy.optimize.brentq(
+        lambda t: np.clip(near - t, 0, 0.01).sum() - 1, -1, 1, xtol=1e-15
+    )
+    expected = np.clip(near - level, 0, 0.01)
+    free = (expected > 0) & (expected < 0.01)
+    tangent = rng.normal(size=4000).astype(dtype)
+    with jax.enable_x64(dtype == "float64"):
+        layer = layers.ProjectionLayer([sets.Simplex(), sets.Box(0, 0.01)])
+        found, slopes = jax.jvp(layer, (raw,), (tangent,))
+    np.testing.assert_allclose(found, expected, atol=1e-8)
+    np.testing.assert_allclose(
+        slopes, free * (tangent - tangent[free].mean()), atol=1e-5
+    )

@@ -23,6 +23,8 @@ class Conclusion {
     return from_step(dx_, dy_, radius, best, polisher_.slopes);
   }
 
+  bool settled() const { return polisher_.settled; }
+
   // The same from a start that may have many rows in the wrong state.
   Status from_guess(Point& best, Budget& budget) {
     std::copy_n(best.states, m_, states_);

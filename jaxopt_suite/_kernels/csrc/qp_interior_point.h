@@ -28,6 +28,7 @@ class InteriorPoint {
 
  private:
   static constexpr int kSolves = 3;  // for each direction: one, and its refinements
+  static constexpr int kExtraSteps = 8;
   static constexpr double kLeastDelta = 100 * kEps;
   static constexpr double kShortStep = 0.1;  // so many in a row are a jam, which is undone so often
   static constexpr int kJam = 3, kMostJams = 5;
@@ -36,7 +37,8 @@ class InteriorPoint {
     begin(least_slack);
     double records[3] = {kInf, kInf, kInf}, least_merit = kInf, radius = c_.first_radius;
     bool tried = false;  // whether the guessed states have been polished
-    for (int step = 1, waited = 0;; ++step) {
+    for (int step = 1, waited = 0, extra = 0;; ++step) {
+      if (extra && (extra++ > kExtraSteps || budget.spent()) && best.passes()) return kSolved;
       if (budget.spent()) return kMaxSteps;
       ++budget.steps, ++waited;
       advance();
@@ -67,13 +69,15 @@ class InteriorPoint {
       const bool stalled = merit == kInf || waited >= c_.patience || step >= c_.interior_steps;
       // Without atol an interior point passes late, as every inactive row has a multiplier.
       const bool early = p_.atol == 0 && merit <= c_.polish_merit && steady && !tried;
-      Status status = passed || merit == kInf ? kRunning : conclusion_.from_step(dx_, dy_, radius, best);
+      Status status = passed || extra || merit == kInf ? kRunning : conclusion_.from_step(dx_, dy_, radius, best);
       if (status == kRunning && (passed || stalled || early) && least_merit < kInf) {
         const int rounds = stalled ? c_.most_rounds : c_.few_rounds;
         status = stalled && best.error() <= 1
                      ? conclusion_.from_point(best.x, best.y, best.states, rounds, best)
                      : conclusion_.from_point(guess_x_, guess_y_, guess_, rounds, best);
         tried = true;
+        // The polish has too few rounds to sort out many rows, which a few more steps will.
+        if (sparse_ && status == kSolved && !stalled && !conclusion_.settled()) status = kRunning, extra += !extra;
       }
       if (status != kRunning || stalled) return status != kRunning ? status : kStalled;
     }

@@ -34,7 +34,7 @@ class Polisher {
     // Later levels are spent only on more than the rounding of the data.
     const double enough = sought == kSolution && !confirms ? 16 * c_.rounding / p.rtol : kInf;
     bool passed = false, inflated = false, shrunk = false;
-    slopes = false;
+    slopes = settled = false;
     zero(drift, n_);
     for (int round = 0, level = 0; round < rounds; ++round) {
       solve_on_active_rows(p, level, noise);
@@ -67,6 +67,7 @@ class Polisher {
       }
       const double length = first_block(p, sought, noise);
       move(length);
+      settled |= error <= 1 && !shrinks && (length == 1 || error <= goal);
       if (shrinks) level = 0;
       else if (error <= goal) return;
       else if (length < 1 || (passed && tilted && slides(p, level, noise))) continue;
@@ -111,6 +112,7 @@ class Polisher {
     return false;
   }
 
+  bool settled = false;  // whether a point has passed with no row left to change its state
   bool slopes = false;  // whether the objective is known to fall along dx
   double *dx, *dy;  // the last step, which may point to a certificate
   double* drift;    // the largest flat part that was removed from a point

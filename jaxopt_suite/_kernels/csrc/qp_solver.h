@@ -73,7 +73,8 @@ class Solver {
   void aim(bool exact) { p_.exact = exact, p_.rounds_to_single = sizeof(T) == 4 && !exact; }
 
   // A point within a loose tolerance may have other active rows than the solution, and so another
-  // derivative. This goes on to the solution for its states alone. Failing, it makes the weight NaN.
+  // derivative. This goes on to the solution for its states alone, as a task without an x, whose
+  // start is polished even if it passes. Failing, it makes the weight NaN.
   void confirm_states(Task<T> task) {
     Budget budget = {0, std::max(settings_.max_steps, kStepsToConfirm)};
     task.start_x = std::exchange(task.x, nullptr), task.start_y = task.y;
@@ -146,7 +147,7 @@ class Solver {
     pose(task, weight, false);
     if (start_from(task.start_x, task.start_y)) p_.measure(best_);
     else best_.forget();
-    if (best_.passes()) return kSolved;
+    if (best_.passes() && task.x) return kSolved;
     copy(guess_y_, best_.y, m_);
     const Status status = active_set_.run(guess_y_, best_, budget);
     if ((on_active_rows_ = status == kSolved)) return status;
@@ -170,7 +171,7 @@ class Solver {
     pose(task, weight, without_q);
     const bool warm = fast ? start_from(guess_x_, guess_y_) : start_from(task.start_x, task.start_y);
     p_.measure(best_);
-    if (best_.passes()) return kSolved;
+    if (best_.passes() && task.x) return kSolved;
     if (form_.start_iterating(settings_.method == kInteriorPoint)) {
       Budget own = budget;  // leaves steps for the factor, if there can be one
       if (form_.can_factor()) own.limit -= (budget.limit - budget.steps) / 2;

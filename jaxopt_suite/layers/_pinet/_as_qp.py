@@ -15,7 +15,6 @@ from jaxopt_suite.layers._pinet._dual import stack_field, to_blocks
 from jaxopt_suite.layers._pinet._method import Options
 from jaxopt_suite.layers._pinet._project import (
     ProjectionSolution,
-    Settings,
     masked,
     without_bad_numbers,
 )
@@ -59,10 +58,10 @@ def project_as_qp(
     constraints: Sequence[ConvexSet],
     raw: Array,
     start: Array | None,
-    settings: Settings,
+    tolerances: dict[str, Any],
     options: Options,
 ) -> tuple[ProjectionSolution, Array]:
-    """Like `project`."""
+    """Like `project`. Without `tolerances` the point is polished to its rounding."""
     n, dtype = len(raw), raw.dtype
     cleaned, clean_raw, valid = without_bad_numbers(constraints, raw)
     blocks, order = to_blocks(cleaned, n)
@@ -92,8 +91,7 @@ def project_as_qp(
         -of_a * stack_field(equal, "offset", 0, dtype),
         h_lower=lower,
         init=init,
-        rtol=settings.rtol,
-        atol=settings.atol,
+        **tolerances,
         max_steps=options.max_steps,
         history=options.history,
         progress=options.progress,

@@ -67,7 +67,7 @@ class ProjectionLayer(eqx.Module):
             over 2000 outputs with few entries in their rows, unless `rho` is given, and
             otherwise "reduced".
         rtol: The error to accept in a row, relative to that row's own terms. None is
-            3e-6 in float32 and 1e-8 in float64.
+            3e-6 in float32 and 1e-8 in float64, or with "qp" that solver's default.
         atol: The same for a row of unit length, in the units of the output. None is 0.
         max_steps: The limit on the steps of all methods together.
         rho: The penalty of the splitting, 1 / (2 sigma) in the paper. It changes the
@@ -92,6 +92,7 @@ class ProjectionLayer(eqx.Module):
     _factors: Any
     _settings: Any  # rtol or None, atol, rho
     _names: tuple[str, ...] | None = eqx.field(static=True)
+    _exact: bool = eqx.field(static=True)  # whether no tolerance was given
     method: str = eqx.field(static=True)
     max_steps: int = eqx.field(static=True)
     newton_after: int | None = eqx.field(static=True)
@@ -116,6 +117,7 @@ class ProjectionLayer(eqx.Module):
             None if newton_after is None else checks.count("newton_after", newton_after)
         )
         self._names, listed = _listed(constraints)
+        self._exact = rtol is None and atol is None
         settings = (
             None if rtol is None else checks.scalar("rtol", rtol),
             checks.scalar("atol", 0.0 if atol is None else atol),
@@ -325,7 +327,8 @@ def _run(
         method, layer.max_steps, layer.newton_after, history, progress, precision
     )
     if method == "qp":
-        return project_as_qp(constraints, raw, start, settings, options)
+        given = {} if layer._exact else {"rtol": settings.rtol, "atol": settings.atol}
+        return project_as_qp(constraints, raw, start, given, options)
     return project(constraints, factors, raw, start, settings, options)
 
 
