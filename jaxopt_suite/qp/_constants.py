@@ -122,6 +122,8 @@ class Tuning(NamedTuple):
     # Far along a flat direction the terms of P x excuse any slope. The duality gap is
     # then about the whole objective, and not under this fraction of it.
     doubtful_gap: float = 0.01
+    # From a loose tolerance on to the default one, for a derivative's active rows.
+    steps_to_confirm: int = 10_000
 
 
 TUNING = Tuning()

@@ -136,7 +136,7 @@ def _with_penalties(
 @_with_penalties.defjvp
 def _(settings: Settings, primals: Any, tangents: Any) -> tuple[Outcome, Outcome]:
     (data, inputs, smoothing), d_data = primals, tangents[0]
-    if smoothing is None and not settings.exact and settings.impl.simd is not None:
+    if smoothing is None and not settings.exact:
         settings = dataclasses.replace(settings, differentiated=True)
     found = with_derivative(data, inputs, smoothing, settings)
     usable = is_among(

@@ -57,7 +57,7 @@ class Settings:
     exact: bool  # whether the tolerances are the default ones
     history: bool = False
     progress: bool = False
-    differentiated: bool = False  # so that the kernel confirms the rows' states
+    differentiated: bool = False  # so that the rows' states are confirmed
 
 
 class Inputs(NamedTuple):
@@ -215,4 +215,27 @@ def solve_in_jax(data: Data, inputs: Inputs, settings: Settings) -> Outcome:
     if bar:
         bar.close(log.steps, objective)
     numbers = objective, residual, answer.weight, status, log.steps
-    return Outcome._make((*vectors, *numbers, log.history))
+    found = Outcome._make((*vectors, *numbers, log.history))
+    return (
+        _confirm(data, found, factors, settings) if settings.differentiated else found
+    )
+
+
+def _confirm(
+    data: Data, found: Outcome, factors: Factors, settings: Settings
+) -> Outcome:
+    """Goes on to the default tolerance, for the rows' states alone.
+
+    A point within a loose tolerance may have other active rows than the solution, and
+    so another derivative. A failure makes the weight NaN.
+    """
+    max_steps = max(settings.max_steps, TUNING.steps_to_confirm)
+    exact = Settings(settings.method, settings.method, settings.impl, max_steps, True)
+    tolerances = jnp.array([precision_of(data.q).rtol, 0], data.q.dtype)
+
+    def solve_on() -> Outcome:
+        end = solve_in_jax(data, Inputs(found.x, found.y, tolerances, factors), exact)
+        weight = jnp.where(end.status == Status.SOLVED, end.weight, jnp.nan)
+        return found._replace(states=end.states, weight=weight)
+
+    return only_if(found.status == Status.SOLVED, solve_on, found)

@@ -125,7 +125,8 @@ def test_factors_saved_with_a_gram_matrix_open_beside_one(monkeypatch, tmp_path)
     assert qp.solve_qp(loaded[0], np.ones(2), h=1.0).success
 
 
-def test_a_loose_tolerance_gives_the_derivative_of_the_solution():
+@pytest.mark.parametrize("backend", ["native", "jax"])
+def test_a_loose_tolerance_gives_the_derivative_of_the_solution(backend):
     rng, shape = np.random.default_rng(0), (140, 100)
     G = scipy.sparse.random_array(
         shape, density=0.04, rng=rng, data_sampler=rng.standard_normal
@@ -135,7 +136,8 @@ def test_a_loose_tolerance_gives_the_derivative_of_the_solution():
     @jax.vmap
     def slopes(q, h):
         def value(h):
-            return q @ qp.solve_qp(None, q, G, h, lb=-3.0, ub=3.0, rtol=1e-2).x
+            box = {"lb": -3.0, "ub": 3.0}
+            return q @ qp.solve_qp(None, q, G, h, **box, rtol=1e-2, backend=backend).x
 
         return jax.grad(value)(h)
 

@@ -18,8 +18,8 @@ namespace jaxopt_suite::qp {
   X(progress) X(patience) X(few_rounds) X(most_rounds) X(usual_size) X(needless_size)            \
   X(refinements) X(coupling) X(first_radius) X(radius_growth) X(paid_rate) X(cancellation)       \
   X(vanished) X(penalty_stages) X(usual_terms) X(scaling_passes) X(noise) X(roundoff)            \
-  X(safe_pivot) X(floor) X(floor_size) X(negligible_terms) X(cleaning_passes) X(doubtful_gap) \
-  X(iterative_equality_rho)
+  X(safe_pivot) X(floor) X(floor_size) X(negligible_terms) X(cleaning_passes) X(doubtful_gap)    \
+  X(steps_to_confirm) X(iterative_equality_rho)
 
 struct Constants {
 #define QP_DECLARE(name) double name;

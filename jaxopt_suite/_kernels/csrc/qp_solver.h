@@ -76,13 +76,12 @@ class Solver {
   // derivative. This goes on to the solution for its states alone, as a task without an x, whose
   // start is polished even if it passes. Failing, it makes the weight NaN.
   void confirm_states(Task<T> task) {
-    Budget budget = {0, std::max(settings_.max_steps, kStepsToConfirm)};
+    Budget budget = {0, std::max(settings_.max_steps, int32_t(c_.steps_to_confirm))};
     task.start_x = std::exchange(task.x, nullptr), task.start_y = task.y;
     aim(true), p_.rtol = c_.rtol, p_.atol = 0;
     if (search(task, budget) != kSolved) *task.weight = std::nan(""), troubled_ = true;
     aim(false);
   }
-  static constexpr int32_t kStepsToConfirm = 10'000;
 
   Status check(const Task<T>& task) {
     const auto finite = [](T x) { return std::isfinite(x); };
