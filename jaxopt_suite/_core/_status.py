@@ -63,7 +63,8 @@ _MESSAGES = {
     ),
     Status.UNBOUNDED: (
         "The objective falls without limit, or the iterates diverge. Look for a "
-        "missing constraint, a wrong sign or too large a step."
+        "missing constraint, a wrong sign, too large a step, or a curvature too slight "
+        "for float32."
     ),
     Status.NON_CONVEX: (
         "The method needs a convex problem, and met negative curvature. Check the "

@@ -16,11 +16,15 @@ import optax
 from jax import Array
 
 from jaxopt_suite._core import FALSE, RUNNING, Status, first_status, only_if, while_loop
-from jaxopt_suite._numerics import largest, summarize
-from jaxopt_suite.qp._constants import TUNING, precision_of
+from jaxopt_suite._numerics import largest, matmul, summarize
+from jaxopt_suite.qp._constants import DOUBLE, TUNING, precision_of
+from jaxopt_suite.qp._forms import Coo
 from jaxopt_suite.qp._optimality import Point, admissible, blank_point, support
 from jaxopt_suite.qp._polish import FARKAS, RAY, SOLUTION, Guess, many_rounds, polish
 from jaxopt_suite.qp._problem import Problem
+
+# From this size on a matrix counts as sparse if under a tenth of it is not 0.
+_LEAST_SPARSE = 64
 
 
 class Candidates(NamedTuple):
@@ -110,6 +114,22 @@ def _exceeds_tolerance(problem: Problem, y: Array, x: Array) -> Array:
     return (support(problem, y) + allowed).sum() < 0
 
 
+def _is_straight(problem: Problem, x: Array) -> Array:
+    """Whether rounding explains the curvature along a ray.
+
+    The test allows for roundings of P that all add up, and so passes a slight but real
+    curvature. Only independent ones may explain it, and none in a sparse P: a stencil's
+    curvature is that slight.
+    """
+    form, rtol = problem.form, precision_of(x).certificate
+    curvature, squares = matmul(x, form.hvp(x)), form.map_entries(jnp.square)
+    norm = jnp.sqrt(matmul(x**2, squares.hvp(x**2)))
+    entries = form.P.values if isinstance(form.P, Coo) else form.P
+    sparse = jnp.count_nonzero(entries) < (len(x) >= _LEAST_SPARSE) * len(x) ** 2 / 10
+    exact = abs(curvature) <= DOUBLE.certificate * norm
+    return jnp.where(sparse, exact, curvature <= rtol / 3 * norm)
+
+
 def conclude(
     problem: Problem, guess: Guess, rounds: Array, candidates: Candidates, best: Point
 ) -> tuple[Point, Array]:
@@ -145,10 +165,11 @@ def conclude(
         candidates = find_candidates(problem, *step, radius, slopes)
         proven = (found.error <= 1) & (largest(jnp.concatenate(step)) > TUNING.vanished)
         conflict = proven & _exceeds_tolerance(problem, found.y, now.best.x)
+        descends = proven & candidates.ray & _is_straight(problem, found.x)
         status = first_status(
             (now.unpolished & found.passes, Status.SOLVED),
             ((sought == FARKAS) & conflict, Status.INFEASIBLE),
-            ((sought == RAY) & proven & candidates.ray, Status.UNBOUNDED),
+            ((sought == RAY) & descends, Status.UNBOUNDED),
         )
         # If a conflict was tried first, a ray is left.
         ray = now.candidates.ray & now.candidates.conflict

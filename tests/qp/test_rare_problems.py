@@ -3,8 +3,9 @@
 import jax
 import numpy as np
 import pytest
+import scipy.sparse
 
-from jaxopt_suite import qp
+from jaxopt_suite import Status, qp
 from tests.fuzz.harness import families
 
 RARE = {
@@ -64,3 +65,26 @@ def test_cancelling_multipliers_do_not_hide_a_wrong_derivative(backend):
         beyond_float32 = backend == "jax" and small < 1
         if not (beyond_float32 and np.isnan(found).all()):
             np.testing.assert_allclose(found, exact, rtol=5e-3)
+
+
+def smoother(weight, n=300):
+    """The Hodrick-Prescott filter's P, which is exact in float32, and a series."""
+    D = scipy.sparse.diags_array([1.0, -2, 1], offsets=[0, 1, 2], shape=(n - 2, n))
+    series = 1000 + np.cumsum(10 * np.random.default_rng(0).normal(size=n))
+    return scipy.sparse.eye_array(n) + weight * D.T @ D, series.astype(np.float32)
+
+
+@pytest.mark.parametrize("dense", [False, True])
+@pytest.mark.parametrize("weight", [14_400, 129_600])
+def test_an_ill_conditioned_smoother_in_float32_follows_a_small_change(weight, dense):
+    P, series = smoother(weight)
+    found, expected = None, np.linalg.solve(P.toarray(), series)
+    for factor in (1, 1.01):
+        found = qp.solve_qp(P.toarray() if dense else P, -factor * series, init=found)
+        np.testing.assert_allclose(found.check().x, factor * expected, 1e-5)
+
+
+@pytest.mark.parametrize(("backend", "weight"), [("native", 1e6), ("jax", 129_600)])
+def test_a_slight_curvature_is_no_ray(backend, weight):
+    P, series = smoother(weight, 100)
+    assert qp.solve_qp(P, -series, backend=backend).status != Status.UNBOUNDED

@@ -133,7 +133,12 @@ class Conclusion {
   bool proves_ray() {
     if (!solves_cone()) return false;
     copy(rows_, found_.rows, m_);
-    return fall(found_.x) > 0;
+    // The test allows for roundings that all add up, and so passes a slight but real curvature.
+    // Only independent ones may explain it, and none in a sparse P: a stencil's is that slight.
+    const auto along = form_.curvature_along(found_.x);
+    const bool sparse = n_ >= kLeastSparse && along.count < n_ * n_ / 10.0;
+    const double excess = sparse ? std::abs(along.sum) : along.sum - c_.certificate / 3 * along.norm;
+    return fall(found_.x) > 0 && excess <= (c_.certificate * c_.certificate + kRounding) * along.sizes;
   }
 
   // In double precision, a ray that rounding has curved ends at a far solution. The ray is that

@@ -132,7 +132,27 @@ class Matrices {
         squares += of_p_[j] * of_p_[j] * P.diagonal(j), of_p_[j] *= P.diagonal(j);
       }
     }
-    return std::sqrt(size[0] / size[1]) > constants.pivot / 4;
+    const double eigenvalue = std::sqrt(size[0] / size[1]), least = constants.pivot / 4;
+    if (!(eigenvalue > least / 10 && eigenvalue <= least)) return eigenvalue > least;
+    // Roundings average out along a vector that is spread over many entries, as a stencil's is.
+    for (int64_t j = 0; j < n; ++j) of_p_[j] /= P.diagonal(j);
+    const Curvature along = curvature_along(of_p_);
+    return along.sum > least * std::max(along.norm, size[1] / 10);
+  }
+
+  // The terms of x'P x: their number, their sum, that of their sizes, and their 2-norm, with
+  // which independent roundings grow.
+  struct Curvature {
+    double count = 0, sum = 0, sizes = 0, norm = 0;
+  };
+  Curvature curvature_along(const double* x) const {
+    Curvature c;
+    P.for_each([&](int64_t i, int64_t j, double value) {
+      const double term = x[i] * value * x[j];
+      ++c.count, c.sum += term, c.sizes += std::abs(term), c.norm += term * term;
+    });
+    c.norm = std::sqrt(c.norm);
+    return c;
   }
 
   // Sets `of_rows` to |C| |x| and `of_columns` to |P| |x| + |C'| |y|.

@@ -37,7 +37,7 @@ class Polisher {
     slopes = settled = false;
     zero(drift, n_);
     for (int round = 0, level = 0; round < rounds; ++round) {
-      solve_on_active_rows(p, level, noise);
+      solve_on_active_rows(p, level, p.exact && form_.definite ? kRounding : noise);
       if (!std::isfinite(std::accumulate(dx, dx + n_, 0.0))) copy(dx, x_, n_), copy(dy, y_, m_);
       copy(trial_.x, dx, n_), copy(trial_.y, dy, m_);
       if (sought != kSolution) sought == kRay ? zero(trial_.y, m_) : zero(trial_.x, n_);

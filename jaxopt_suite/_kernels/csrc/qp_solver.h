@@ -141,12 +141,18 @@ class Solver {
     return largest(best_.x, n_) > 0;
   }
 
+  // Under an ill-conditioned P, the solution of quite another problem may pass the test. So at
+  // the default tolerance a Newton step confirms a start, unless it is exact.
+  bool start_will_do(const Task<T>& task) const {
+    return task.x && best_.passes() && (!p_.exact || best_.error() * p_.rtol <= 16 * kRounding);
+  }
+
   Status try_active_set(const Task<T>& task, double weight, Budget& budget) {
     if (by_blocks_) equilibrate(task);
     pose(task, weight, false);
     if (start_from(task.start_x, task.start_y)) p_.measure(best_);
     else best_.forget();
-    if (best_.passes() && task.x) return kSolved;
+    if (start_will_do(task)) return kSolved;
     copy(guess_y_, best_.y, m_);
     const Status status = active_set_.run(guess_y_, best_, budget);
     if ((on_active_rows_ = status == kSolved)) return status;
@@ -170,7 +176,7 @@ class Solver {
     pose(task, weight, without_q);
     const bool warm = fast ? start_from(guess_x_, guess_y_) : start_from(task.start_x, task.start_y);
     p_.measure(best_);
-    if (best_.passes() && task.x) return kSolved;
+    if (start_will_do(task)) return kSolved;
     if (form_.start_iterating(settings_.method == kInteriorPoint)) {
       Budget own = budget;  // leaves steps for the factor, if there can be one
       if (form_.can_factor()) own.limit -= (budget.limit - budget.steps) / 2;
