@@ -3,6 +3,8 @@
 #pragma once
 
 #include <atomic>
+#include <chrono>
+#include <ctime>
 #include <functional>
 #include <thread>
 
@@ -14,6 +16,35 @@ namespace jaxopt_suite::qp {
 struct Helpers {
   int64_t count = 0;
   std::function<void(std::function<void()>)> start;
+};
+
+using Clock = std::chrono::steady_clock;
+
+// Tells whether the calling thread has been kept from running since the watch was made.
+class CoreWatch {
+ public:
+  explicit CoreWatch(bool on) : on_(on) {
+    if (on) offset_ = (checked_ = Clock::now()).time_since_epoch() - cpu_time();
+  }
+
+  bool lost_its_core() {
+    if (!on_ || Clock::now() - checked_ < kSlice) return false;  // the thread's clock is slow to read
+    const auto offset = (checked_ = Clock::now()).time_since_epoch() - cpu_time();
+    return offset - std::exchange(offset_, offset) > kSlice;
+  }
+
+ private:
+  static constexpr std::chrono::milliseconds kSlice{1};  // a scheduler's is longer
+
+  static std::chrono::nanoseconds cpu_time() {
+    timespec time;
+    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
+    return std::chrono::seconds(time.tv_sec) + std::chrono::nanoseconds(time.tv_nsec);
+  }
+
+  const bool on_;
+  Clock::time_point checked_;
+  std::chrono::nanoseconds offset_{};
 };
 
 class SparseSystem final : public System {
@@ -51,23 +82,29 @@ class SparseSystem final : public System {
 
     // A helper that starts late finds no task, and touches nothing but `progress`.
     struct Progress {
-      std::atomic<int64_t> taken = 0, finished = 0, workers = 0;
-      std::atomic<bool> regular = true;
+      std::atomic<int64_t> taken = 0, finished = 0;
+      std::atomic<bool> regular = true, contended = false;
     };
     const int64_t tasks = a.tasks.size();
     const auto progress = std::make_shared<Progress>();
-    const auto work = [this, progress, tasks] {
-      const int64_t worker = progress->workers++;
-      for (int64_t task; (task = progress->taken++) < tasks; ++progress->finished) {
+    const auto work = [this, progress, tasks](int64_t worker) {
+      CoreWatch watch(tasks > 1);
+      for (int64_t task; !(worker && progress->contended) && (task = progress->taken++) < tasks;
+           ++progress->finished) {
         const auto [first, end] = a_->tasks[task];
         Workspace& own = workspaces_[worker];
         if (!linalg_.factor_ldl(f_, first, end, {own.where.get(), own.places.get(), own.factors.get()}))
           progress->regular = false;
+        if (watch.lost_its_core()) progress->contended = true;
       }
     };
-    for (size_t k = 1; k < workspaces_.size(); ++k) helpers_.start(work);
-    work();
+    // On a busy machine each wait for another thread costs a time slice, so there the helpers rest.
+    const bool alone = Clock::now() < alone_until_;
+    for (size_t k = 1; !alone && k < workspaces_.size(); ++k) helpers_.start([work, k] { work(k); });
+    work(0);
+    CoreWatch watch(progress->finished < tasks);
     while (progress->finished < tasks) std::this_thread::yield();
+    if (!alone && (progress->contended || watch.lost_its_core())) alone_until_ = Clock::now() + kRest;
     return progress->regular;
   }
 
@@ -82,6 +119,9 @@ class SparseSystem final : public System {
   }
 
  private:
+  static constexpr std::chrono::milliseconds kRest{100};
+  Clock::time_point alone_until_;
+
   struct Workspace {
     Buffer<int32_t> where, places;
     Buffer<double> factors;
