@@ -53,7 +53,12 @@ def _group(item):
 
 @pytest.hookimpl(trylast=True)
 def pytest_runtest_teardown(item, nextitem):
-    """Bounds memory by dropping compiled programs, between groups."""
+    """Bounds memory by dropping compiled programs, between groups.
+
+    A claim compiles so many that a few would use up the process's memory maps.
+    """
+    if item.get_closest_marker("claims"):
+        jax.clear_caches()
     if nextitem is None or _group(item) == _group(nextitem):
         return
     if len(jax.extend.backend.get_backend().live_executables()) > MOST_PROGRAMS:
