@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 4
 SOURCES := pyproject.toml CMakeLists.txt $(shell find jaxopt_suite/_kernels/csrc -type f)
 
-.PHONY: demo test fuzz download lint examples claims bench docs sanitize no-compiler installs newest cuda test-gpu clean
+.PHONY: demo test test-devices fuzz download lint examples claims bench docs sanitize no-compiler installs newest cuda test-gpu clean
 
 demo: $(VENV)/has-examples
 	$(BIN)/python examples/quickstart.py $(if $(INSTANCE),--data "$(INSTANCE)")
@@ -13,6 +13,10 @@ demo: $(VENV)/has-examples
 # ONLY narrows a target: make test ONLY=tests/dp, make bench ONLY=dp.
 test: $(VENV)/has-test
 	$(PYTEST) $(ONLY)
+
+# Sharding over four CPU devices, and all that a CPU can check for a GPU or a TPU.
+test-devices: $(VENV)/has-test
+	$(PYTEST) -m devices $(ONLY)
 
 # Random problems with known answers: make fuzz ONLY=solve_qp FUZZ="--count 10000 --seed 1".
 fuzz: $(VENV)/has-test

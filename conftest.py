@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 
 os.environ["MPLBACKEND"] = "agg"
-jax.config.update("jax_num_cpu_devices", 2)
 # Lowering would otherwise copy pytest's deep stack into every operation.
 jax.config.update("jax_traceback_in_locations_limit", 0)
 # The doctests must not depend on a float32's last bit, which differs between CPUs.
@@ -20,6 +19,8 @@ MOST_PROGRAMS = 1500
 
 
 def pytest_configure(config):
+    devices = 4 if config.option.markexpr == "devices" else 2
+    jax.config.update("jax_num_cpu_devices", devices)
     # Compilation is most of the tests' time, so these flags turn optimizations off. The
     # claims, the examples and `make fuzz` run as a user's program does.
     if config.option.markexpr not in ("claims", "examples", "download"):
