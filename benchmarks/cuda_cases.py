@@ -102,6 +102,7 @@ SPLIT = [
     _split(1, 45, 401, "i4", return_routes=True),
     _split(3, 9, 130, "f8", max_vehicles=4, return_routes=True),
     _split(2, 31, 33, "f4", max_duration=90.0, service_time=2.0),
+    _split(1, 920, 35, "f4", return_routes=True),  # too large for shared memory
 ]
 MINPLUS = [
     _minplus((131, 37), (37, 70), "f4", True),
@@ -113,5 +114,6 @@ INVENTORY = [
     _inventory((401, 7, 5), "f4", False),
     _inventory((131, 3, 2), "f4", True, return_plan=False),
     _inventory((67, 35, 1), "f8", False, shared_first_day=True),
+    _inventory((35, 5, 200), "f4", False),  # too large for shared memory
 ]
 CASES = [*SPLIT, *MINPLUS, *INVENTORY]

@@ -83,7 +83,7 @@ def main() -> int:
     jaxopt_suite.show_config()
     with replaying_cuda() if replay else contextlib.nullcontext():
         try:
-            _kernels.choose_implementation("cuda", has_cuda=True)
+            _kernels.choose_with_cuda("cuda", "split")
         except RuntimeError as error:
             sys.exit(f"Nothing was tested. {error}")
         if failures := check(cuda_cases.CASES):

@@ -3,6 +3,7 @@
 from jaxopt_suite._kernels import _digits as digits
 from jaxopt_suite._kernels._batch import batch_size, map_batch, run_batched, run_looped
 from jaxopt_suite._kernels._call import native_call
+from jaxopt_suite._kernels._cuda import choose_with_cuda
 from jaxopt_suite._kernels._inventory import (
     ANY_OPTION,
     NO_VISIT,
@@ -41,6 +42,7 @@ __all__ = [
     "SplitPlan",
     "batch_size",
     "choose_implementation",
+    "choose_with_cuda",
     "describe",
     "digits",
     "in_shard_map",

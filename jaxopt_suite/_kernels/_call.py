@@ -1,5 +1,6 @@
 """How kernels are called: the native call, and the choice of implementation."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -10,26 +11,30 @@ from jax import Array, lax
 from jaxopt_suite._kernels._loader import Implementation
 from jaxopt_suite._kernels._varying import vary_like
 
-# The scenarios of a CUDA block; csrc/cuda/block.h has the same.
-_LANES = 128
-# Blocks take one tile after another, so scratch need not grow with the scenarios. This
-# many fill the 132 multiprocessors of an H100.
-_MOST_BLOCKS = 2048
+# csrc/cuda/ has the same: the scenarios of a block, and the blocks of a launch.
+_LANES, _MOST_BLOCKS = 32, 132 * 32
+# The shared memory of a block on the oldest device that the kernels are built for.
+_LEAST_SHARED_BYTES = 2**16
 _MOST_SCRATCH_BYTES = 2**29
 
 
 class Scratch(NamedTuple):
-    """The memory of a CUDA kernel with a thread for each scenario of each problem."""
+    """The working memory of a CUDA kernel with a thread for each scenario.
+
+    The kernel keeps it in shared memory if the device has enough, and else in scratch.
+    """
 
     problems: int
     scenarios: int
-    entries: int  # that one thread needs
+    thread_bytes: int  # at most, with its share of the block's arrays
 
-    def shape(self, dtype: np.dtype) -> tuple[int, ...]:
-        """Returns the blocks, the entries and the lanes."""
+    @property
+    def shape(self) -> tuple[int, int]:
+        """The blocks that get scratch, and the bytes of each."""
+        size = _LANES * self.thread_bytes + 256  # and the arrays' alignment
         tiles = self.problems * -(-self.scenarios // _LANES)
-        fitting = _MOST_SCRATCH_BYTES // (self.entries * _LANES * dtype.itemsize)
-        return min(tiles, _MOST_BLOCKS, max(fitting, 1)), self.entries, _LANES
+        blocks = min(tiles, _MOST_BLOCKS, max(_MOST_SCRATCH_BYTES // size, 1))
+        return blocks if size > _LEAST_SHARED_BYTES else 0, size
 
 
 def native_call(
@@ -46,8 +51,7 @@ def native_call(
         call = jax.ffi.ffi_call(f"jaxopt_suite_{kernel}", results)
         outputs = call(*operands, simd=np.int32(impl.simd), **attributes)
     else:
-        dtype = results[0].dtype
-        memory = jax.ShapeDtypeStruct(scratch.shape(dtype) if scratch else (0,), dtype)
+        memory = jax.ShapeDtypeStruct(scratch.shape if scratch else (0,), np.uint8)
         call = jax.ffi.ffi_call(impl.cuda_target, (*results, memory))
         attributes = {"kernel": kernel, "max_vehicles": np.int64(0)} | attributes
         *outputs, _ = call(*operands, **attributes)
@@ -80,6 +84,7 @@ def dispatch(
     # With no other device at hand, tracing its code would only cost time.
     if on_cpu is elsewhere or jax.default_backend() == "cpu":
         return varying(on_cpu)(*operands)
-    return lax.platform_dependent(
-        *operands, cpu=varying(on_cpu), default=varying(elsewhere)
-    )
+    forms = {"cpu": on_cpu, "default": elsewhere}
+    if impl.on_cuda:
+        forms["cuda"] = functools.partial(native, impl=impl.on_cuda)
+    return lax.platform_dependent(*operands, **jax.tree.map(varying, forms))

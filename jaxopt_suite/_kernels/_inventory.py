@@ -6,6 +6,7 @@ state, then to the lowest option.
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -93,13 +94,14 @@ def solve_inventory(
 
 def _native(*operands: Array, track: bool, impl: Implementation) -> tuple[Array, ...]:
     _, _, detours, _ = operands
-    size, (_, days, options) = batch_size(operands), detours.shape
+    size, days = batch_size(operands), detours.shape[1]
     results = (
         jax.ShapeDtypeStruct((size,), detours.dtype),
         jax.ShapeDtypeStruct((size, days if track else 0), jnp.int32),
     )
-    entries = len(Customer._fields) + days + 2 * days * options + 4 * (days + 1)
-    return native_call("inventory", results, operands, impl, Scratch(1, size, entries))
+    entries = sum(math.prod(x.shape[1:]) + 1 for x in operands) + 4 * (days + 1)
+    scratch = Scratch(1, size, entries * detours.dtype.itemsize)
+    return native_call("inventory", results, operands, impl, scratch)
 
 
 class _Day(NamedTuple):

@@ -15,7 +15,7 @@ Backend = Literal["auto", "native", "cuda", "jax"]
 QPMethod = Literal["auto", "active_set", "interior_point", "admm"]
 
 # Must equal the one in csrc/kernels.h.
-ABI_VERSION = 3
+ABI_VERSION = 4
 SIMD_LEVELS = ("portable", "avx2", "avx512")
 _TARGETS = (
     "jaxopt_suite_inventory",
@@ -39,11 +39,13 @@ class Implementation:
         cpu_only: Whether to use the kernel even if the code is lowered for another
             platform, where it then fails, in place of falling back to pure JAX.
         cuda_target: The handler that runs the CUDA kernels, if they are asked for.
+        on_cuda: What runs in place of the fallback if the code is lowered for CUDA.
     """
 
     simd: int | None = None
     cpu_only: bool = False
     cuda_target: str | None = None
+    on_cuda: "Implementation | None" = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,7 +54,8 @@ class _Library:
     failure: str | None = None
 
 
-def _find_library() -> str:
+def find_library() -> str:
+    """Returns the path of the native library."""
     if path := os.environ.get("JAXOPT_SUITE_KERNELS"):
         return path
     beside = importlib.resources.files("jaxopt_suite._kernels") / _FILE
@@ -69,12 +72,13 @@ def _find_library() -> str:
 @functools.cache
 def _load() -> _Library:
     try:
-        library = ctypes.CDLL(_find_library())
+        library = ctypes.CDLL(find_library())
         if library.jaxopt_suite_abi_version() != ABI_VERSION:
             raise OSError("they were built from another version of the package")
         # If XLA refuses a handler that was registered before the backend started, all
         # of JAX fails to start. Afterwards, the refusal is an ordinary exception.
-        jax.devices("cpu")
+        # This starts every backend; under JAX_PLATFORMS=cuda the CPU is not among them.
+        jax.devices()
         for name in _TARGETS:
             capsule = jax.ffi.pycapsule(getattr(library, name))
             jax.ffi.register_ffi_target(name, capsule, platform="cpu")
@@ -84,39 +88,10 @@ def _load() -> _Library:
     return _Library(tuple(name for i, name in enumerate(SIMD_LEVELS) if supports(i)))
 
 
-def _find_cuda_library() -> str | None:
-    path = os.path.join(os.path.dirname(_find_library()), _CUDA_FILE)
+def find_cuda_library() -> str | None:
+    """Returns the path of the CUDA kernels, if they were built."""
+    path = os.path.join(os.path.dirname(find_library()), _CUDA_FILE)
     return path if os.path.isfile(path) else None
-
-
-@functools.cache
-def _load_cuda() -> str:
-    """Registers the CUDA handler, and returns its name."""
-    try:
-        if not available_simd():
-            raise OSError(_missing_message())
-        if (path := _find_cuda_library()) is None:
-            raise OSError(
-                "this build has no CUDA kernels. Reinstall the package with nvcc on "
-                "the PATH to build them."
-            )
-        find_launcher = ctypes.CDLL(path).jaxopt_suite_cuda_launcher
-        find_launcher.restype = ctypes.c_void_p
-        if not (launcher := find_launcher(ABI_VERSION)):
-            raise OSError("its kernels were built from another version of the package.")
-        try:
-            jax.devices("cuda")  # as for the CPU, this comes before registering
-        except RuntimeError as error:
-            raise OSError("JAX sees no CUDA device.") from error
-        library = ctypes.CDLL(_find_library())
-        library.jaxopt_suite_set_launcher(ctypes.c_void_p(launcher))
-        capsule = jax.ffi.pycapsule(library.jaxopt_suite_cuda)
-        jax.ffi.register_ffi_target("jaxopt_suite_cuda", capsule, platform="CUDA")
-    except (OSError, AttributeError, RuntimeError) as error:
-        raise RuntimeError(
-            f"backend='cuda' is not available: {error} backend='auto' runs anywhere."
-        ) from error
-    return "jaxopt_suite_cuda"
 
 
 def available_simd() -> tuple[str, ...]:
@@ -134,7 +109,8 @@ def _chosen_simd() -> str:
     return wanted
 
 
-def _missing_message() -> str:
+def missing_message() -> str:
+    """Says why there is no native library."""
     return (
         f"jaxopt_suite's native kernels are not available ({_load().failure}). "
         "Reinstall the package with GCC or Clang on the PATH to build them."
@@ -144,24 +120,20 @@ def _missing_message() -> str:
 @functools.cache
 def _warn_once() -> None:
     warnings.warn(
-        f"{_missing_message()} Using the slower pure-JAX path; pass backend='jax' to "
+        f"{missing_message()} Using the slower pure-JAX path; pass backend='jax' to "
         "choose it without this warning.",
         RuntimeWarning,
         stacklevel=4,
     )
 
 
-def choose_implementation(
-    backend: Backend, *, has_cuda: bool = False
-) -> Implementation:
+def choose_implementation(backend: Backend) -> Implementation:
     """Resolves a user's `backend`. One that is asked for by name and missing raises."""
     if backend not in get_args(Backend):
         raise ValueError(
             f"backend must be one of {get_args(Backend)}, got {backend!r}."
         )
     if backend == "cuda":
-        if has_cuda:
-            return Implementation(cuda_target=_load_cuda())
         raise RuntimeError(
             "backend='cuda' is not available: this method has no CUDA kernel. On a "
             "GPU, backend='auto' runs the pure-JAX path."
@@ -170,7 +142,7 @@ def choose_implementation(
         return Implementation()
     if not available_simd():
         if backend == "native":
-            raise RuntimeError(f"backend='native': {_missing_message()}")
+            raise RuntimeError(f"backend='native': {missing_message()}")
         _warn_once()
         return Implementation()
     return Implementation(
@@ -182,6 +154,6 @@ def describe() -> str:
     """Says in one line which kernels are loaded, or why none is."""
     if not available_simd():
         return f"none, using pure JAX ({_load().failure})"
-    cuda = "built, for backend='cuda'" if _find_cuda_library() else "not built"
+    cuda = "built" if find_cuda_library() else "not built"
     levels = ", ".join(available_simd())
     return f"native CPU, {_chosen_simd()} (available: {levels}); CUDA {cuda}"

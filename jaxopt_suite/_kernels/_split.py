@@ -95,8 +95,9 @@ def _native(
         jax.ShapeDtypeStruct((tours, scenarios), plans.cut_cost.dtype),
         jax.ShapeDtypeStruct((tours, scenarios, n if marks else 0), jnp.uint8),
     )
-    arrays = 3 + ((max_vehicles or 1) if marks else 0)
-    scratch = Scratch(tours, scenarios, entries=(n + 1) * arrays)
+    values = plans.cut_cost.dtype.itemsize * (3 if max_vehicles else 2)
+    predecessors = 4 * (max_vehicles or 1) if marks else 0
+    scratch = Scratch(tours, scenarios, (n + 2) * (values + predecessors + 1))
     limit = np.int64(max_vehicles or 0)
     return native_call(
         "split", results, (*plans, demands), impl, scratch, max_vehicles=limit

@@ -20,7 +20,7 @@ from jaxopt_suite._kernels import (
     Backend,
     Customer,
     Implementation,
-    choose_implementation,
+    choose_with_cuda,
     solve_inventory,
 )
 from jaxopt_suite.dp._method import broadcast_map
@@ -269,7 +269,7 @@ def inventory_reinsertion(
     if method == "grid":
         levels = _grid_levels(top, backend)
         backend = "jax" if backend == "auto" else backend
-    solver = Reinserter(choose_implementation(backend, has_cuda=True), levels)
+    solver = Reinserter(choose_with_cuda(backend, "inventory"), levels)
     plan = checks.flag("return_plan", return_plan)
     return _reinsert(settings, scenario, solver, shared, axis_name, plan, rounded)
 

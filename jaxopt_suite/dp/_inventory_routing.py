@@ -29,7 +29,7 @@ from jaxopt_suite._core import (
     settings,
     solve,
 )
-from jaxopt_suite._kernels import NO_VISIT, Backend, Customer, choose_implementation
+from jaxopt_suite._kernels import NO_VISIT, Backend, Customer, choose_with_cuda
 from jaxopt_suite.dp import _delivery_plan as plans
 from jaxopt_suite.dp._delivery_plan import InventoryProblem, Outcome, Plan
 from jaxopt_suite.dp._inventory import (
@@ -462,7 +462,7 @@ def optimize_inventory_routing(
     first_day = first_day if fixed else np.zeros((fleet, nodes - 1), np.int32)
     first_day = _checked_routes("first_day", first_day, fleet, nodes - 1)
     planning = _Planning(problem, rounded, first_day, jnp.asarray(fixed), start)
-    solver = Reinserter(choose_implementation(backend, has_cuda=True))
+    solver = Reinserter(choose_with_cuda(backend, "inventory"))
     search = DeliverySearch(checks.key(key), solver, patience)
     return solve(search, planning, init, max_steps, history, progress)
 

@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, PyTree
 
 from jaxopt_suite._core import checkpoint, checks
-from jaxopt_suite._kernels import Backend, Implementation, choose_implementation
+from jaxopt_suite._kernels import Backend, Implementation, choose_with_cuda
 from jaxopt_suite.dp._method import (
     LayeredResult,
     Stage,
@@ -106,7 +106,7 @@ def layered_dp(
         raise ValueError(f"initial must hold a state, got shape {initial.shape}.")
     options = (
         checks.flag("return_path", return_path),
-        choose_implementation(backend, has_cuda=True),
+        choose_with_cuda(backend, "minplus"),
     )
 
     if callable(transitions):

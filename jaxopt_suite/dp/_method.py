@@ -28,7 +28,7 @@ from jaxopt_suite._core import checkpoint, checks, keep_rule, scan
 from jaxopt_suite._kernels import (
     Backend,
     Implementation,
-    choose_implementation,
+    choose_with_cuda,
     minplus,
 )
 
@@ -242,7 +242,7 @@ def minplus_matmul(
     checks.broadcast_batch(x=x.shape[:-1], A=A.shape[:-2])
     track = checks.flag("return_argmin", return_argmin)
     value, argmin = _broadcast_product(
-        x, A, track, choose_implementation(backend, has_cuda=True)
+        x, A, track, choose_with_cuda(backend, "minplus")
     )
     return (value, argmin) if track else value
 

@@ -22,7 +22,7 @@ from jaxopt_suite._kernels import (
     Backend,
     Implementation,
     SplitPlan,
-    choose_implementation,
+    choose_with_cuda,
     plan_split,
     solve_split,
     tour_legs,
@@ -246,7 +246,7 @@ def _run_kernel(
             # What this plan rules out is then too long in whole numbers, too.
             own = planned(limit * (1 + 4 * jnp.finfo(limit.dtype).eps))[0]
         demands = problem.demands if exact.demands is None else exact.demands
-        impl = choose_implementation("jax")
+        impl = Implementation()
         return solve(exact_plan(own, exact), demands, impl=impl)
 
     plan, valid_data = planned(limit)
@@ -354,7 +354,7 @@ def checked_problem(
         service_time,
         None,
         max_vehicles,
-        choose_implementation(backend, has_cuda=True),
+        choose_with_cuda(backend, "split"),
     )
     return dataclasses.replace(problem, in_digits=whole_numbers(*given, problem.dtype))
 

@@ -41,12 +41,12 @@ def test_the_instruction_set_can_be_forced(monkeypatch, capsys):
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="there may be a GPU")
 def test_cuda_raises_with_the_reason_and_jax_goes_on(monkeypatch):
-    reason = "no CUDA device" if _loader._find_cuda_library() else "no CUDA kernels"
+    reason = "no CUDA device" if _loader.find_cuda_library() else "no CUDA kernels"
     with pytest.raises(
         RuntimeError, match=f"backend='cuda' is not available.*{reason}"
     ):
         dp.minplus_matmul([1], [[1]], backend="cuda")
-    monkeypatch.setattr(_loader, "_find_cuda_library", lambda: None)
+    monkeypatch.setattr(_loader, "find_cuda_library", lambda: None)
     with pytest.raises(RuntimeError, match="Reinstall the package with nvcc"):
         dp.minplus_matmul([1], [[1]], backend="cuda")
     with pytest.raises(RuntimeError, match="this method has no CUDA kernel"):

@@ -85,7 +85,7 @@ ffi::Future parallel_for(ffi::ThreadPool& pool, int64_t tasks, bool worth_thread
 
 }  // namespace jaxopt_suite
 
-#define EXPORT_HANDLER(symbol, function, binding)                           \
+#define EXPORT_HANDLER(symbol, function, ...)                               \
   extern "C" __attribute__((visibility("default"))) XLA_FFI_Error* symbol( \
       XLA_FFI_CallFrame*);                                                  \
-  XLA_FFI_DEFINE_HANDLER_SYMBOL(symbol, function, binding)
+  XLA_FFI_DEFINE_HANDLER_SYMBOL(symbol, function, __VA_ARGS__)

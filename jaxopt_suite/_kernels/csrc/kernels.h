@@ -8,7 +8,7 @@
 namespace jaxopt_suite {
 
 // Must equal ABI_VERSION in _loader.py. Raise both when a handler's operands change.
-constexpr int32_t kAbiVersion = 3;
+constexpr int32_t kAbiVersion = 4;
 
 // Bits of a split's marks, one byte for each position of the tour.
 constexpr uint8_t kRouteStart = 1;

@@ -1,16 +1,18 @@
 // What the CUDA kernels are written in, so that a CPU can replay them.
 //
-// A kernel is a struct of its operands with kThreads, a type Shared for its shared
-// memory, and `run(block, shared, item)`, which does one of its `items()`. It is a series
-// of phases: `block.each(f)` calls f(thread) in every thread, and ends in a barrier. Code
-// between the phases is the same in all threads. What a thread keeps from one phase to
-// the next is a `Block::Own<X>`, indexed by the thread.
+// A kernel is a struct of its operands with kThreads, `shared_bytes()`, and
+// `run(block, shared, item)`, which does one of its `items()`. It is a series of phases:
+// `block.each(f)` calls f(thread) in every thread, and ends in a barrier. Code between the
+// phases is the same in all threads. What a thread keeps from one phase to the next is a
+// `Block::Own<X>`, indexed by the thread. `block.load` and `block.store` reach global
+// memory so that the replay can count the bytes.
 //
 // launch.cu has the GPU's Block, and handler.cc the CPU's.
 #pragma once
 
 #include <cmath>
 #include <limits>
+#include <type_traits>
 
 #include "../batches.h"
 
@@ -33,61 +35,85 @@ DEVICE T greater(T a, T b) {
   return a > b ? a : b;
 }
 
-// The scenarios of a block, where a thread takes one. _cuda.py has the same.
-constexpr int kLanes = 128;
+// The scenarios of a block, where a thread takes one. _call.py has the same. Shared memory
+// limits how many threads run at once, and blocks of one warp waste the least of it.
+constexpr int kLanes = 32;
 
-// One thread's array in scratch laid out [index][lane], where neighbours coalesce.
+// What such kernels have in common. A block's working arrays lie in its shared memory, or, where
+// they do not fit, in its part of `scratch`.
+template <bool kOnChip>
+struct ByScenario {
+  static constexpr int kThreads = kLanes;
+  using Index = std::conditional_t<kOnChip, int32_t, int64_t>;
+
+  int64_t bytes = 0;
+  char* scratch = nullptr;  // [blocks, bytes]
+
+  int64_t shared_bytes() const { return kOnChip ? bytes : 0; }
+
+  template <class X>
+  struct Array {
+    Index offset;
+    DEVICE X* in(char* memory) const { return reinterpret_cast<X*>(memory + offset); }
+  };
+
+  template <class X>
+  void reserve(Array<X>& array, int64_t entries) {
+    array.offset = Index(bytes), bytes += (entries * sizeof(X) + 15) / 16 * 16;
+  }
+
+  template <class Block>
+  DEVICE char* memory(const Block& block, char* shared) const {
+    return kOnChip ? shared : scratch + block.index * bytes;
+  }
+};
+
+// One thread's array, laid out [index][lane]: each lane has its own bank, whatever the index.
 template <class T>
-struct Strided {
+struct Lane {
   T* data;
-  int64_t stride = kLanes;
 
-  DEVICE T& operator[](int64_t index) const { return data[index * stride]; }
+  template <class Index>
+  DEVICE T& operator[](Index index) const {
+    return data[index * kLanes];
+  }
 };
 
-// Rows pass through this on their way to and from scratch. The odd width keeps a
-// column's entries in different banks.
-constexpr int kStageColumns = 32;
-template <class T>
-struct Stage {
-  T tile[kLanes][kStageColumns + 1];
-};
+// The stride of rows that threads read in step. It keeps a column's entries in different banks.
+template <class Index>
+DEVICE Index odd(Index columns) {
+  return columns | 1;
+}
 
-// Transposes the first `columns` entries of `count` rows into out[column][lane].
-// Neighbouring threads read neighbouring addresses, and write them too.
-template <class Block, class T, class Stored>
-DEVICE void read_rows(const Block& block, Stage<T>& stage, const Stored* rows, int64_t stride,
-                      int count, int64_t columns, T* out) {
-  for (int64_t first = 0; first < columns; first += kStageColumns) {
-    const int width = lesser<int64_t>(kStageColumns, columns - first);
-    block.each([&](int thread) {
-      for (int e = thread; e < count * width; e += kLanes) {
-        stage.tile[e / width][e % width] = T(rows[e / width * stride + first + e % width]);
-      }
-    });
-    block.each([&](int thread) {
-      if (thread >= count) return;
-      for (int c = 0; c < width; ++c) out[(first + c) * kLanes + thread] = stage.tile[thread][c];
-    });
+// Calls visit(entry, place) for a thread's share of contiguous rows, where `place` is for the odd
+// stride. Neighbouring threads take neighbouring entries, so that global accesses coalesce.
+template <class Index, class Visit>
+DEVICE void for_entries(int thread, int rows, Index columns, Visit visit) {
+  if (columns == 0) return;
+  const Index padding = odd(columns) - columns, down = kLanes / columns, across = kLanes % columns;
+  Index row = thread / columns, column = thread % columns;
+#ifdef __CUDACC__
+#pragma unroll 16  // few warps are resident, so each must have many loads in flight
+#endif
+  for (Index entry = thread; entry < rows * columns; entry += kLanes) {
+    visit(entry, entry + row * padding);
+    row += down, column += across;
+    if (column >= columns) ++row, column -= columns;
   }
 }
 
-// The reverse, into whole rows.
-template <class Block, class T, class Stored>
-DEVICE void write_rows(const Block& block, Stage<T>& stage, const T* in, int count,
-                       int64_t columns, Stored* rows) {
-  for (int64_t first = 0; first < columns; first += kStageColumns) {
-    const int width = lesser<int64_t>(kStageColumns, columns - first);
-    block.each([&](int thread) {
-      if (thread >= count) return;
-      for (int c = 0; c < width; ++c) stage.tile[thread][c] = in[(first + c) * kLanes + thread];
-    });
-    block.each([&](int thread) {
-      for (int e = thread; e < count * width; e += kLanes) {
-        rows[e / width * columns + first + e % width] = Stored(stage.tile[e / width][e % width]);
-      }
-    });
-  }
+template <class Block, class Index, class Stored, class T>
+DEVICE void read_rows(const Block& block, int thread, const Stored* from, int rows, Index columns,
+                      T* to) {
+  for_entries(thread, rows, columns,
+              [&](Index entry, Index place) { to[place] = T(block.load(from + entry)); });
+}
+
+template <class Block, class Index, class T>
+DEVICE void write_rows(const Block& block, int thread, const T* from, int rows, Index columns,
+                       T* to) {
+  for_entries(thread, rows, columns,
+              [&](Index entry, Index place) { block.store(to + entry, from[place]); });
 }
 
 }  // namespace jaxopt_suite::cuda

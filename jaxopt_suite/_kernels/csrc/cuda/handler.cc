@@ -1,7 +1,7 @@
 // The XLA custom call of the CUDA kernels, and one that replays them on a CPU.
 //
 // Both take the operands and results of the CPU's call that `kernel` names, and scratch
-// memory of shape [blocks, entries, kLanes] as one more result.
+// memory as one more result.
 #include <cstring>
 #include <string_view>
 #include <vector>
@@ -14,29 +14,32 @@ namespace {
 
 using Buffers = std::vector<ffi::AnyBuffer>;
 
+// A block of a kernel by scenario takes one tile after another. This many fill the 132
+// multiprocessors of an H100, and _call.py has the same.
+constexpr int64_t kMostBlocks = 132 * 32;
+
 struct Queue {
-  Launcher launcher;
+  const Launcher& launcher;
   void* stream;
 
   template <class Kernel>
   const char* start(const Kernel& kernel, int64_t most_blocks = 1 << 20) const {
     const int64_t blocks = std::min(kernel.items(), most_blocks);
-    return blocks > 0 ? launcher(kernel, blocks, stream) : nullptr;
+    return blocks > 0 ? launcher.launch(kernel, blocks, stream) : nullptr;
   }
 };
 
-template <class Kernel, class Operands>
-const char* start_by_scenario(const Queue& queue, const Operands& in,
-                              const ffi::AnyBuffer& scratch) {
-  Kernel kernel;
-  if (const char* fault = read(in, kernel.batch)) return fault;
-  const int64_t blocks = scratch.dimensions().size() == 3 ? scratch.dimensions()[0] : 0;
-  if (kernel.items() == 0) return nullptr;
-  if (blocks < 1 ||
-      !has(scratch, in.cost.element_type(), {blocks, kernel.scratch_entries(), kLanes})) {
-    return "the scratch memory has the wrong shape or type";
+template <template <class, bool> class Kernel, class T, class Operands>
+const char* start_by_scenario(const Queue& queue, const Operands& in, const ffi::AnyBuffer& scratch) {
+  decltype(Kernel<T, true>::batch) batch;
+  if (const char* fault = read(in, batch)) return fault;
+  if (const Kernel<T, true> kernel(batch); kernel.bytes <= queue.launcher.shared_limit()) {
+    return queue.start(kernel, kMostBlocks);
   }
-  kernel.scratch = static_cast<decltype(kernel.scratch)>(scratch.untyped_data());
+  Kernel<T, false> kernel(batch);
+  const int64_t blocks = scratch.size_bytes() / kernel.bytes;
+  if (blocks < 1 && kernel.items() > 0) return "the scratch memory is too small";
+  kernel.scratch = data<char>(scratch);
   return queue.start(kernel, blocks);
 }
 
@@ -59,11 +62,11 @@ const char* start(const Queue& queue, std::string_view kernel, const Buffers& in
   if (kernel == "split" && in.size() == 8) {
     const SplitOperands operands{in[0], in[1], in[2],  in[3],  in[4],       in[5],
                                  in[6], in[7], out[0], out[1], max_vehicles};
-    return start_by_scenario<SplitKernel<T>>(queue, operands, out[2]);
+    return start_by_scenario<SplitKernel, T>(queue, operands, out[2]);
   }
   if (kernel == "inventory" && in.size() == 4) {
     const InventoryOperands operands{in[0], in[1], in[2], in[3], out[0], out[1]};
-    return start_by_scenario<InventoryKernel<T>>(queue, operands, out[2]);
+    return start_by_scenario<InventoryKernel, T>(queue, operands, out[2]);
   }
   if (kernel == "minplus" && in.size() == 2) {
     return start_minplus<T>(queue, {in[0], in[1], out[0], out[1]});
@@ -94,6 +97,8 @@ ffi::Error handle(const Queue& queue, ffi::RemainingArgs args, ffi::RemainingRet
                : ffi::Error::Success();
 }
 
+std::atomic<int64_t> replayed_bytes = -1;  // of global memory, or -1 while they are not counted
+
 // Threads take turns, in an order that flips with each phase, so that one which relies
 // on another's work within a phase gets a wrong result.
 template <int kThreads>
@@ -101,43 +106,61 @@ struct HostBlock {
   template <class X>
   using Own = X[kThreads];
 
-  int64_t index;
+  int64_t index, count;
   mutable bool reversed;
+  mutable int64_t bytes = 0;
 
   template <class Phase>
   void each(Phase phase) const {
     reversed = !reversed;
     for (int i = 0; i < kThreads; ++i) phase(reversed ? kThreads - 1 - i : i);
   }
+
+  template <class X>
+  X load(const X* from) const {
+    return bytes += sizeof(X), *from;
+  }
+
+  template <class X>
+  void store(X* to, X value) const {
+    bytes += sizeof(X), *to = value;
+  }
 };
 
-// Few blocks, so that each takes several items, on shared memory that starts as NaN.
+// Shared memory starts as NaN. Few blocks run, so that each takes several items, unless their
+// traffic is counted. That of scratch counts as if each byte were written once and read once.
 const char* replay(const AnyKernel& any, int64_t blocks, void*) {
-  blocks = std::min<int64_t>(blocks, 2);
+  const bool counts = replayed_bytes >= 0;
+  if (!counts) blocks = std::min<int64_t>(blocks, 2);
   const auto run = [&](const auto& kernel) {
     using Kernel = std::decay_t<decltype(kernel)>;
-    const auto shared = std::make_unique<typename Kernel::Shared>();
+    int64_t bytes = 0;
+    if constexpr (std::is_base_of_v<ByScenario<false>, Kernel>) bytes = 2 * kernel.items() * kernel.bytes;
     for (int64_t index = blocks - 1; index >= 0; --index) {
-      std::memset(shared.get(), 0xff, sizeof *shared);
-      run_block(kernel, HostBlock<Kernel::kThreads>{index, index % 2 == 1}, *shared, blocks);
+      std::vector<char> shared(kernel.shared_bytes(), -1);
+      const HostBlock<Kernel::kThreads> block{index, blocks, index % 2 == 1};
+      run_block(kernel, block, shared.data());
+      bytes += block.bytes;
     }
+    if (counts) replayed_bytes += bytes;
   };
   std::visit(run, any);
   return nullptr;
 }
 
-std::atomic<Launcher> device_launcher{nullptr};
+constexpr Launcher kReplay = {[]() -> int64_t { return 227 * 1024; }, replay};  // an H100's limit
+std::atomic<const Launcher*> device_launcher{nullptr};
 
 ffi::Error on_device(void* stream, ffi::RemainingArgs args, ffi::RemainingRets results,
                      std::string_view kernel, int64_t max_vehicles) {
-  const Launcher launcher = device_launcher;
+  const Launcher* launcher = device_launcher;
   if (!launcher) return ffi::Error::Internal("the CUDA kernels are not loaded");
-  return handle({launcher, stream}, args, results, kernel, max_vehicles);
+  return handle({*launcher, stream}, args, results, kernel, max_vehicles);
 }
 
 ffi::Error on_host(ffi::RemainingArgs args, ffi::RemainingRets results, std::string_view kernel,
                    int64_t max_vehicles) {
-  return handle({replay, nullptr}, args, results, kernel, max_vehicles);
+  return handle({kReplay, nullptr}, args, results, kernel, max_vehicles);
 }
 
 template <class Binding>
@@ -152,12 +175,18 @@ auto with_operands(Binding binding) {
 }  // namespace
 
 extern "C" __attribute__((visibility("default"))) void jaxopt_suite_set_launcher(
-    Launcher launcher) {
+    const Launcher* launcher) {
   device_launcher = launcher;
 }
 
+// Returns the bytes of global memory that replays have moved since the last call, if that began a count.
+extern "C" __attribute__((visibility("default"))) int64_t jaxopt_suite_count_traffic(bool begin) {
+  return replayed_bytes.exchange(begin ? 0 : -1);
+}
+
 EXPORT_HANDLER(jaxopt_suite_cuda, on_device,
-               with_operands(ffi::Ffi::Bind().Ctx<ffi::PlatformStream<void*>>()));
+               with_operands(ffi::Ffi::Bind().Ctx<ffi::PlatformStream<void*>>()),
+               {ffi::Traits::kCmdBufferCompatible});
 EXPORT_HANDLER(jaxopt_suite_replay, on_host, with_operands(ffi::Ffi::Bind()));
 
 }  // namespace jaxopt_suite::cuda

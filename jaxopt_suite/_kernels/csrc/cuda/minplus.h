@@ -47,8 +47,11 @@ struct MinplusTiles {
   DEVICE int64_t across() const { return (batch.whole.columns + kTile - 1) / kTile; }
   DEVICE int64_t items() const { return batch.matrices * down() * across(); }
 
+  int64_t shared_bytes() const { return sizeof(Shared); }
+
   template <class Block>
-  DEVICE void run(const Block& block, Shared& shared, int64_t item) const {
+  DEVICE void run(const Block& block, char* memory, int64_t item) const {
+    Shared& shared = *reinterpret_cast<Shared*>(memory);
     const int64_t column = item % across() * kTile, row = item / across() % down() * kTile;
     const MinplusTask<T> task = batch.task(item / across() / down(), row, batch.whole.rows - row,
                                            column, batch.whole.columns - column);
@@ -130,8 +133,11 @@ struct MinplusReduction {
   DEVICE int64_t across() const { return (batch.whole.columns + width() - 1) / width(); }
   DEVICE int64_t items() const { return batch.matrices * batch.whole.rows * across(); }
 
+  int64_t shared_bytes() const { return sizeof(Shared); }
+
   template <class Block>
-  DEVICE void run(const Block& block, Shared& shared, int64_t item) const {
+  DEVICE void run(const Block& block, char* memory, int64_t item) const {
+    Shared& shared = *reinterpret_cast<Shared*>(memory);
     const int wide = width();
     const int64_t column = item % across() * wide, row = item / across(), rows = batch.whole.rows;
     const MinplusTask<T> task =
