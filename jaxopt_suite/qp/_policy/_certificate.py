@@ -161,9 +161,10 @@ def pac_bayes_bound(
     """Bounds a stochastic policy's expected loss on new problems of a family.
 
     The error after k steps from a cold start is the least `rtol` at which `solve_qp`
-    would have stopped by then. The loss is `1 - log(error) / log(floor)`, clipped to
-    [0, 1], where the floor is 1e-8, or 1e-5 in float32. For N problems, M draws and K
-    steps, with probability `1 - delta` the expected loss at every step is at most::
+    would have stopped by then, or a bound on it above 1e-3. The loss is
+    `1 - log(error) / log(floor)`, clipped to [0, 1], where the floor is 1e-8, or 1e-5
+    in float32. For N problems, M draws and K steps, with probability `1 - delta` the
+    expected loss at every step is at most::
 
         kl_inverse(kl_inverse(mean loss, log(2 K / delta) / M),
                    (KL(posterior, prior) + log(4 K sqrt(N) / delta)) / N)

@@ -65,7 +65,10 @@ def test_the_certified_loss_is_that_of_the_solver():
         settings = {"policy": policy, "rtol": rtol, "max_steps": 6}
         return jax.vmap(lambda x: qp.solve_qp(**x, **settings).success)(problems)
 
-    loss = 1 - solved(np.logspace(-8, 0, 81)).mean()
+    tolerances = np.logspace(-8, 0, 81)
+    assert 1 - solved(tolerances).mean() <= certificate.losses[-1]
+    # A looser tolerance also lets the solver take more entries for zeros.
+    loss = 1 - solved(np.minimum(tolerances, 1e-3)).mean()
     assert 0.1 < loss < 0.9
     assert float(certificate.losses[-1]) == pytest.approx(float(loss), abs=0.03)
 
