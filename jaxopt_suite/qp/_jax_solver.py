@@ -132,6 +132,7 @@ def _attempt(
     drifts = search.ray | (is_relaxed & ~problem.exact & ~problem.definite)
     violated = (point.violation != 0) | (drifts & far)
     violated = (jnp.isinf(problem.penalty) & violated).any()
+    violated |= is_relaxed & point.overpriced
     unbounded = status == Status.UNBOUNDED
     conflict = search.conflict | (status == Status.INFEASIBLE)
     feasible = (status == Status.SOLVED) & ~violated & ~conflict

@@ -45,6 +45,7 @@ class Point(NamedTuple):
     errors: Array  # the same as multiples of each entry's own tolerance
     objective: Array  # without the penalties, in the user's units
     doubtful: Array  # whether only a polish can tell if small errors mean anything
+    overpriced: Array  # whether the excess that a loose rtol excuses is worth much
 
     @property
     def error(self) -> Array:
@@ -73,7 +74,7 @@ def blank_point(problem: Problem) -> Point:
     """Returns a point that every other beats."""
     x, y = jnp.zeros_like(problem.q), jnp.zeros_like(problem.lower)
     worst, states = jnp.full(3, jnp.inf, x.dtype), jnp.zeros(len(y), jnp.int32)
-    return Point(x, y, y, y, states, worst, worst, worst, x[0], FALSE)
+    return Point(x, y, y, y, states, worst, worst, worst, x[0], FALSE, FALSE)
 
 
 def beats(new: Point, old: Point) -> Array:
@@ -128,6 +129,8 @@ class _RowTest(NamedTuple):
     gap: Array
     user_gap: Array
     user_terms: Array
+    price: Array  # of the hard rows' excess that the tolerance excuses, at y
+    soft_price: Array
 
 
 def _test_rows(
@@ -150,6 +153,7 @@ def _test_rows(
     paid = jnp.where(hard, 0, problem.penalty) * abs(violation)
     primal = jnp.where(hard, excess, 0)
     gaps = support(problem, y) - y * Cx + paid
+    prices = abs(y * (excess - violation))
     totals = summarize(
         largest_of=[
             primal * problem.row_unit,
@@ -165,6 +169,8 @@ def _test_rows(
             gaps,
             gaps * problem.row_cost,
             abs(y) * terms * problem.row_cost,
+            jnp.where(hard, prices, 0),
+            jnp.where(hard, 0, prices),
         ],
     )
     return _RowTest(tolerance, violation, slack, w, failed, inactive, *totals)
@@ -186,6 +192,7 @@ class _GradientTest(NamedTuple):
     user_qx: Array
     user_gap: Array
     user_terms: Array
+    objective_terms: Array
 
 
 def _test_gradient(
@@ -204,6 +211,7 @@ def _test_gradient(
         sums_of=[
             *(x * Px, x * q, x * dual),
             *(weights * Px, weights * q, weights * dual, abs(weights) * terms),
+            abs(x) * (abs(Px) + abs(q)),
         ],
     )
     return _GradientTest(errors, *totals)
@@ -249,6 +257,12 @@ def _evaluate(problem: Problem, x: Array, y: Array) -> tuple[Point, _Failures]:
     rows = _test_rows(problem, Cx, y, terms.rows, sizes)
     dual = _test_gradient(problem, x, Px, Cty, terms.gradient, sizes.y)
     residuals, relative, errors, large_gap = _with_gap(problem, rows, dual)
+    # Where a row's terms cancel, a loose rtol of them can exceed all that it is about.
+    fair = jnp.maximum(TUNING.doubtful_gap, problem.rtol) * dual.objective_terms
+    fair += TUNING.usual_terms * problem.rtol
+    fair = jnp.where(problem.rtol > precision_of(x).rtol, fair, jnp.inf)
+    errors = errors.at[PRIMAL].max(2 * (rows.price > fair).astype(errors.dtype))
+    overpriced = rows.price + rows.soft_price > fair
     # Along a flat direction x may drift until a loose tolerance excuses a conflict.
     excess = jnp.maximum(Cx - problem.upper, problem.lower - Cx)
     usual = problem.atol / problem.row_unit + problem.rtol * TUNING.usual_terms
@@ -267,7 +281,7 @@ def _evaluate(problem: Problem, x: Array, y: Array) -> tuple[Point, _Failures]:
     )
     measures = residuals, relative, errors, dual.user_xPx / 2 + dual.user_qx, doubtful
     states = _states(problem, y, rows)
-    return Point(x, y, Cx, rows.violation, states, *measures), failures
+    return Point(x, y, Cx, rows.violation, states, *measures, overpriced), failures
 
 
 def is_far(problem: Problem, x: Array, y: Array) -> Array:

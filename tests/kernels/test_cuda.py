@@ -53,9 +53,7 @@ def test_the_parallel_fallback_gives_the_bits_of_the_cpu_kernel(case, monkeypatc
 
 @pytest.mark.usefixtures("accelerator")
 @pytest.mark.parametrize("kernel", CALLS)
-def test_cuda_lowers_to_the_kernel_and_auto_needs_a_device(
-    kernel, monkeypatch
-):
+def test_cuda_lowers_to_the_kernel_and_auto_needs_a_device(kernel, monkeypatch):
     assert "@jaxopt_suite" not in lowered(CALLS[kernel], ONES, "cuda", "auto")
     monkeypatch.setattr(_cuda, "_load", lambda: "jaxopt_suite_cuda")
     text = lowered(CALLS[kernel], ONES, "cuda", "cuda")

@@ -1,5 +1,6 @@
 """Hard problems, most of which `make fuzz` draws about once in 100,000."""
 
+import cvxpy as cp
 import jax
 import numpy as np
 import pytest
@@ -88,3 +89,36 @@ def test_an_ill_conditioned_smoother_in_float32_follows_a_small_change(weight, d
 def test_a_slight_curvature_is_no_ray(backend, weight):
     P, series = smoother(weight, 100)
     assert qp.solve_qp(P, -series, backend=backend).status != Status.UNBOUNDED
+
+
+@pytest.mark.usefixtures("x64")
+@pytest.mark.parametrize("speed", [200, 600])
+def test_a_landing_in_newtons_is_proven_infeasible(speed):
+    height, velocity, thrust = cp.Variable(41), cp.Variable(41), cp.Variable(40)
+    gain = thrust / 25_000 - 9.81
+    rows = [height[0] == 2000, velocity[0] == -speed, height[-1] == 0]
+    rows += [cp.diff(velocity) == gain, cp.diff(height) == velocity[:-1] + gain / 2]
+    rows += [velocity[-1] == 0, height >= 0, thrust >= 0, thrust <= 3.6e5]
+    problem = cp.Problem(cp.Minimize(cp.sum_squares(thrust)), rows)
+    problem.solve(solver=qp.cvxpy_solver())
+    assert problem.status == "infeasible"
+
+
+@pytest.mark.usefixtures("x64")
+def test_stiff_lines_excuse_no_shortage_of_power_at_a_loose_tolerance():
+    rng, n, statuses = np.random.default_rng(0), 60, []
+    for _ in range(8):
+        ends = np.c_[1:n, rng.integers(np.arange(1, n))], rng.integers(n, size=(30, 2))
+        incidence = np.subtract(*np.eye(n)[np.vstack(ends).T])
+        flows = 10 ** rng.uniform(2.5, 5.5, (len(incidence), 1)) * incidence
+        A, G = np.c_[np.eye(n), -incidence.T @ flows], np.c_[0 * flows, flows]
+        demand, free = rng.uniform(10, 100, n), np.full(n, np.inf)
+        capacity = 0.7 * demand.sum() * rng.dirichlet(np.ones(n))
+        bounds = {"lb": np.r_[0 * demand, -free], "ub": np.r_[capacity, free]}
+        q = np.r_[rng.uniform(10, 80, n), 0 * demand]
+        found = qp.solve_qp(
+            None, q, G, 250.0, A, demand, h_lower=-250.0, **bounds, rtol=1e-3
+        )
+        statuses.append(found.status)
+    assert Status.SOLVED not in statuses
+    assert statuses.count(Status.INFEASIBLE) >= 6

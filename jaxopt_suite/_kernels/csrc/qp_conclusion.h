@@ -39,14 +39,22 @@ class Conclusion {
     doubt_ = c_.slope * (slopes ? 0.25 : c_.cancellation);
     const double length = radius * std::max((n_ + m_) / 100.0, 1.0);  // it bounds a 1-norm
     const bool conflict = suggests_conflict(dy, length);
-    if (conflict && proves_conflict(best)) return kInfeasible;
+    if (conflict && proves_conflict(best, first_cutoff())) return kInfeasible;
     const bool ray = suggests_ray(dx, length);
     if (ray && proves_ray()) return kUnbounded;
     if (conflict || ray) radius *= c_.radius_growth;
     return kRunning;
   }
 
+  // Whether a point's multipliers are a Farkas vector, once those that are noise count as 0.
+  bool from_multipliers(const Point& point) {
+    return suggests_conflict(point.y, 0) && proves_conflict(point, c_.floor);
+  }
+
  private:
+  // Entries under this fraction of a direction's largest first count as 0.
+  double first_cutoff() const { return std::cbrt(c_.regularization * c_.regularization); }
+
   double margin(const double* y) const {
     double total = 0;
     for (int64_t i = 0; i < m_; ++i) total -= p_.support(i, y[i]);
@@ -91,10 +99,8 @@ class Conclusion {
   }
 
   // Polishes (x_, y_) on the problem without q and right-hand sides.
-  bool solves_cone() {
+  bool solves_cone(double small) {
     const double length = largest(x_, n_), y_size = largest(y_, m_), size = std::max(length, y_size);
-    // Entries under this fraction of a direction's largest first count as 0.
-    const double small = std::cbrt(c_.regularization * c_.regularization);
     cone_.rtol = c_.certificate;
     for (int64_t j = 0; j < n_; ++j) x_[j] /= size, cone_.x_unit[j] = cone_.x_cost[j] = 1;
     form_.jvp(x_, rows_);
@@ -111,13 +117,17 @@ class Conclusion {
       states_[i] = active || cone_.equality(i) ? side : 0;
     }
     found_.forget();
-    polisher_.run(cone_, x_, y_, states_, c_.few_rounds, found_, y_size > 0 ? kFarkas : kRay);
+    if (small < first_cutoff()) {  // the entries are accurate, and may do as they are
+      for (int64_t i = 0; i < m_; ++i) found_.y[i] = std::abs(y_[i]) > small ? y_[i] : 0;
+      zero(found_.x, n_), cone_.measure(found_);
+    }
+    if (found_.error() > 1) polisher_.run(cone_, x_, y_, states_, c_.few_rounds, found_, y_size > 0 ? kFarkas : kRay);
     return found_.error() <= 1 && std::max(largest(found_.x, n_), largest(found_.y, m_)) > c_.vanished;
   }
 
   // Farkas: where C'y = 0, a feasible x would have 0 = y'C x <= support(y).
-  bool proves_conflict(const Point& best) {
-    if (!solves_cone()) return false;
+  bool proves_conflict(const Point& best, double small) {
+    if (!solves_cone(small)) return false;
     form_.magnitudes(best.x, found_.y, rows_, columns_);
     const double rtol = std::max(p_.rtol / 2, c_.rounding / 2);
     double allowed = 0;
@@ -131,7 +141,7 @@ class Conclusion {
   }
 
   bool proves_ray() {
-    if (!solves_cone()) return false;
+    if (!solves_cone(first_cutoff())) return false;
     copy(rows_, found_.rows, m_);
     // The test allows for roundings that all add up, and so passes a slight but real curvature.
     // Only independent ones may explain it, and none in a sparse P: a stencil's is that slight.

@@ -41,6 +41,7 @@ struct Point {
   double residuals[3] = {}, relative[3] = {}, errors[3] = {};  // primal, dual, complementarity
   double quadratic = 0;  // x'Px / 2, in the user's units
   bool doubtful = false;
+  bool overpriced = false;  // whether the excess that a loose tolerance excuses is worth much
 };
 
 struct Budget {
@@ -187,6 +188,7 @@ class Problem {
     };
     const double size = std::max(largest(p.x, n), 1.0), y_size = std::max(largest(p.y, m), 1.0);
     double support_sum = 0, gap = 0, failed_row = 0, failed_pair = 0, failed_entry = 0, extent = 1;
+    double price = 0, soft_price = 0;  // of the excess that the tolerance excuses, at its multipliers
     double of_rows = 0, of_objective = 0;  // the terms of y'C x, and of x'(P x + q)
     // Whether x is far, or a row needs more tolerance than usual terms would give it.
     bool strained = rtol > 0 && size > c_.oversize;
@@ -206,6 +208,7 @@ class Problem {
       p.violation[i] = std::abs(excess) > tolerance ? excess : 0;
       strained |= hard(i) && std::abs(excess) > atol / row_unit[i] + rtol * c_.usual_terms;
       if (hard(i)) note(kPrimal, std::abs(excess), row_unit[i], outside);
+      (hard(i) ? price : soft_price) += std::abs(y * (excess - p.violation[i]));
       note(kGap, 0, 0, hard(i) ? inside : std::max(inside, outside));
       inactive_[i] = inside > 1 && std::abs(y) < slack;
       failed_pair = std::max(failed_pair, inactive_[i] * std::abs(y));
@@ -242,6 +245,10 @@ class Problem {
     user_gap = std::abs(user_gap) + 2 * kEps * std::max(2 * p.quadratic, std::abs(user_cost));
     p.residuals[kGap] = user_gap;
     if (atol > 0) p.errors[kGap] = std::max(p.errors[kGap], user_gap / (atol + rtol * user_terms));
+    // Where a row's terms cancel, a loose rtol of them can be more than all that the row is about.
+    const double fair = rtol > c_.rtol ? std::max(c_.doubtful_gap, rtol) * of_objective + c_.usual_terms * rtol : kInf;
+    if (price > fair) p.errors[kPrimal] = std::max(p.errors[kPrimal], 2.0);
+    p.overpriced = price + soft_price > fair;
     p.relative[kPrimal] /= extent, p.relative[kDual] /= gradient_size;
     p.relative[kGap] = std::abs(gap) / std::max(cost, 1.0);
     for (double& error : p.errors) error = std::min(error, 1e300);

@@ -194,14 +194,35 @@ class Solver {
     return settings_.method == kAdmm ? admm_.run(best_, budget) : interior_.run(best_, budget);
   }
 
+  // The objective can keep a method from finding a Farkas vector. Without it, the least total
+  // violation is a well-scaled linear program, whose multipliers are one.
+  bool phase_one_proves_conflict(const Task<T>& task, Budget& budget) {
+    if (form_.iterates()) return false;
+    pose(task, kInf, true);
+    const bool definite = std::exchange(form_.definite, false), exact = p_.exact;
+    const double rtol = std::exchange(p_.rtol, c_.rtol), atol = std::exchange(p_.atol, 0);
+    form_.curvature = 0, aim(true), best_.forget();
+    for (int64_t i = 0; i < m_; ++i) {
+      if (hard(task, i)) p_.penalty[i] = 1;
+      else p_.lower[i] = -kInf, p_.upper[i] = kInf;
+    }
+    interior_.run(best_, budget);
+    p_.atol = atol, pose(task, kInf, true);
+    const bool proven = conclusion_.from_multipliers(best_);
+    form_.definite = definite, p_.rtol = rtol, aim(exact);
+    return proven;
+  }
+
   Status search(const Task<T>& task, Budget& budget) {
     bool conflict = false, ray = false;  // what has been proven
+    bool tried_phase_one = false;
     for (int stage = 0;;) {
       const double weight = stage ? c_.penalty * std::pow(c_.growth, stage - 1) : kInf;
       const Status found = attempt(task, weight, ray, budget);
       if (best_.error() == kInf) return kNonFinite;
       // Rows that conflict can meet far away, where their rounding has opened a wedge.
       bool violated = ray && c_.rounding * largest(best_.x, n_) > 1 / c_.oversize;
+      violated |= stage > 0 && best_.overpriced;
       const bool drifts = ray || (stage > 0 && !p_.exact && !form_.definite);
       for (int64_t i = 0; i < m_; ++i) {
         // Far along a ray or a flat direction, a row's terms would excuse any conflict.
@@ -218,6 +239,12 @@ class Solver {
       else if (last ? !conflict : !relaxed && !conflict && !unbounded && !violated) status = kStalled;
       if (!relaxed || (status != kRunning && status != kMaxSteps && status != kStalled)) {
         write(task, weight);
+      }
+      // At a loose tolerance the penalties come first, as they may find a point that will do.
+      const bool stuck = status == kStalled || (p_.exact && !relaxed && status == kRunning && found == kStalled);
+      if (stuck && (violated || relaxed) && !std::exchange(tried_phase_one, true) && phase_one_proves_conflict(task, budget)) {
+        conflict = troubled_ = true, stage = 1;
+        continue;
       }
       if (status != kRunning) return status;
       // Along a ray only feasibility is left to decide.
