@@ -5,6 +5,7 @@ import importlib
 import inspect
 import os
 import pathlib
+import re
 import subprocess
 import sys
 
@@ -103,3 +104,15 @@ def assert_close(found, expected, tolerance=1e-5):
         )
 
     jax.tree.map_with_path(compare, found, expected)
+
+
+def sharded(tree, mesh, *names):
+    """Divides the first axis of each leaf over some of a mesh's axes, or its first."""
+    spec = jax.sharding.PartitionSpec(names or mesh.axis_names[0])
+    return jax.device_put(tree, jax.sharding.NamedSharding(mesh, spec))
+
+
+def gathers(compiled):
+    """Returns the instructions with which a program moves arrays between devices."""
+    moves = "all-gather|all-to-all|collective-permute"
+    return re.findall(rf"(\w+\[[\d,]*\])\S* ({moves})(?:-start)?\(", compiled.as_text())

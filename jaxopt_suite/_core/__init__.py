@@ -28,6 +28,7 @@ from jaxopt_suite._core._flow import (
     while_loop,
 )
 from jaxopt_suite._core._implicit import closure_jvp, envelope, implicit_root
+from jaxopt_suite._core._jit import filter_jit, jit
 from jaxopt_suite._core._linear import linear_solve
 from jaxopt_suite._core._loop import RUNNING, Report, first_status
 from jaxopt_suite._core._manifold import Manifold
@@ -37,6 +38,7 @@ from jaxopt_suite._core._progress import Progress
 from jaxopt_suite._core._solution import History, Solution
 from jaxopt_suite._core._solve import solve
 from jaxopt_suite._core._status import Status, is_among, is_valid
+from jaxopt_suite._core._stragglers import narrowing_while_loop, where_needed
 from jaxopt_suite._core._workarounds import (
     checkpoint,
     keep_rule,
@@ -67,6 +69,7 @@ __all__ = [
     "detached",
     "do_while",
     "envelope",
+    "filter_jit",
     "first_status",
     "flatten",
     "fori_loop",
@@ -75,11 +78,13 @@ __all__ = [
     "import_extra",
     "is_among",
     "is_valid",
+    "jit",
     "jvp",
     "keep_rule",
     "lapack",
     "linear_solve",
     "linearize",
+    "narrowing_while_loop",
     "only_if",
     "per_device",
     "pure_callback",
@@ -94,6 +99,7 @@ __all__ = [
     "unfused",
     "value_and_grad",
     "vjp",
+    "where_needed",
     "while_loop",
     "with_derivative_of",
 ]

@@ -14,7 +14,7 @@ import jax
 import jax.core
 from jax import lax
 
-from jaxopt_suite._kernels import in_shard_map, run_looped, vary_like
+from jaxopt_suite._kernels import in_shard_map, may_be_sharded, run_looped, vary_like
 
 Tree = TypeVar("Tree")
 
@@ -98,5 +98,7 @@ def detached(
         closure = [moving.get(i, x) for i, x in enumerate(fixed)]
         return jax.core.eval_jaxpr(traced.jaxpr, closure)
 
-    outputs = run_looped(opened, moving) if looped and moving else opened(moving)
+    # A trace that knows of a mesh cannot be run on each device apart.
+    looped = looped and bool(moving) and not may_be_sharded(moving)
+    outputs = run_looped(opened, moving) if looped else opened(moving)
     return eqx.combine(jax.tree.unflatten(jax.tree.structure(shapes), outputs), others)

@@ -11,6 +11,7 @@ import numpy as np
 from jaxopt_suite._core import _checks as checks
 from jaxopt_suite._core import _settings as settings
 from jaxopt_suite._core._autodiff import detached
+from jaxopt_suite._core._jit import filter_jit
 from jaxopt_suite._core._loop import Report, first_status, iterate
 from jaxopt_suite._core._method import Method
 from jaxopt_suite._core._problem import Problem
@@ -62,10 +63,13 @@ def solve(
         # No shape depends on it, so a new limit need not compile again.
         options["max_steps"] = np.array(options["max_steps"], np.int32)
     method = settings.in_dtype(method, problem.dtype)
-    return _solve(method, problem, init, stride=stride, **options)
+    # An accelerator would round the operands of the products in the user's functions.
+    precision = jax.config.jax_default_matmul_precision or "highest"
+    with jax.default_matmul_precision(precision):
+        return _solve(method, problem, init, stride=stride, **options)
 
 
-@eqx.filter_jit
+@filter_jit
 def _solve(method: Method, problem: Problem, init: Any, **options: Any) -> Solution:
     refusal = method.refusal(problem)
     found, state, fields = detached(

@@ -43,6 +43,9 @@ def is_among(status: Array, *codes: Status) -> Array:
     return functools.reduce(operator.or_, (status == code for code in codes))
 
 
+_ROUNDED_PRODUCTS = (
+    "On an accelerator, jax_default_matmul_precision must be unset or 'highest'."
+)
 _MESSAGES = {
     Status.SOLVED: "The optimality test passed at the returned point.",
     Status.FINISHED: (
@@ -51,11 +54,11 @@ _MESSAGES = {
     ),
     Status.MAX_STEPS: (
         "The step limit came before the tolerance. Raise max_steps, loosen rtol or "
-        "atol, or go on with init=solution."
+        "atol, or go on with init=solution. " + _ROUNDED_PRODUCTS
     ),
     Status.STALLED: (
         "The steps became too small before the optimality test passed. Loosen the "
-        "tolerance, rescale the problem, or use float64."
+        "tolerance, rescale the problem, or use float64. " + _ROUNDED_PRODUCTS
     ),
     Status.INFEASIBLE: (
         "No point that meets all constraints was found. Look for constraints that "

@@ -8,12 +8,13 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxopt_suite._kernels import vary_like
+from jaxopt_suite._kernels import vary_like, with_batch_rule
 
 # JAX documents it, but does not mark it as public for type checkers.
 checkpoint = jax.checkpoint  # pyright: ignore[reportPrivateImportUsage]
@@ -37,7 +38,12 @@ def lapack(fn: Callable[..., Any], *arrays: Any) -> Any:
     Batched LAPACK calls can deadlock XLA on a small CPU.
     """
     arrays = vary_like(arrays, arrays)
-    looped = jax.custom_batching.sequential_vmap(fn)
+
+    def batch(batched: Any, *arrays: Any) -> Any:
+        own, shared = eqx.partition(arrays, batched)
+        return lax.map(lambda own: looped(*eqx.combine(own, shared)), own)
+
+    looped = with_batch_rule(fn, batch)
     if jax.default_backend() == "cpu":  # and spare the time to trace both
         return looped(*arrays)
     return lax.platform_dependent(*arrays, cpu=looped, default=fn)

@@ -1,7 +1,13 @@
 """Native kernels, their loader, and the JAX fallback of each."""
 
 from jaxopt_suite._kernels import _digits as digits
-from jaxopt_suite._kernels._batch import batch_size, map_batch, run_batched, run_looped
+from jaxopt_suite._kernels._batch import (
+    batch_size,
+    map_batch,
+    run_batched,
+    run_looped,
+    with_batch_rule,
+)
 from jaxopt_suite._kernels._call import native_call
 from jaxopt_suite._kernels._cuda import choose_with_cuda
 from jaxopt_suite._kernels._inventory import (
@@ -19,6 +25,7 @@ from jaxopt_suite._kernels._loader import (
 )
 from jaxopt_suite._kernels._minplus import minplus
 from jaxopt_suite._kernels._parabolas import lower_envelope
+from jaxopt_suite._kernels._shards import may_be_sharded, mesh_of
 from jaxopt_suite._kernels._simplices import simplex_thresholds
 from jaxopt_suite._kernels._split import solve_split
 from jaxopt_suite._kernels._split_plan import (
@@ -48,6 +55,8 @@ __all__ = [
     "in_shard_map",
     "lower_envelope",
     "map_batch",
+    "may_be_sharded",
+    "mesh_of",
     "minplus",
     "native_call",
     "plan_split",
@@ -58,4 +67,5 @@ __all__ = [
     "solve_split",
     "tour_legs",
     "vary_like",
+    "with_batch_rule",
 ]

@@ -14,6 +14,7 @@ from jax import Array, lax
 
 from jaxopt_suite._kernels._call import dispatch
 from jaxopt_suite._kernels._loader import Implementation
+from jaxopt_suite._kernels._shards import may_be_sharded, on_shards
 
 
 def batch_size(operands: Any) -> int:
@@ -65,18 +66,12 @@ def map_chunks(fn: Callable[..., Any], most: int, *operands: Array) -> Any:
     return jax.tree.map(join, lax.map(solve, starts))
 
 
-def run_batched(
-    impl: Implementation,
-    native: Callable[..., Any],
-    fallback: Callable[..., Any],
-    *operands: Any,
-    parallel: Callable[..., Any] | None = None,
-) -> Any:
-    """Applies a kernel to one problem, so that `vmap` still makes one call."""
+def _with_one_axis(batch_fn: Callable[..., Any]) -> Callable[..., Any]:
+    """Returns a function of a batch, for which `vmap` only makes the batch longer."""
 
     @jax.custom_batching.custom_vmap
     def kernel(*operands: Any) -> Any:
-        return dispatch(impl, native, fallback, parallel, *operands)
+        return on_shards(batch_fn, 1, *operands)
 
     @kernel.def_vmap
     def _(size: int, batched: Any, *operands: Any) -> tuple[Any, Any]:
@@ -95,6 +90,20 @@ def run_batched(
         outputs = jax.tree.map(lambda x: x.reshape(size, inner, *x.shape[1:]), outputs)
         return outputs, jax.tree.map(lambda _: True, outputs)
 
+    return kernel
+
+
+def run_batched(
+    impl: Implementation,
+    native: Callable[..., Any],
+    fallback: Callable[..., Any],
+    *operands: Any,
+    parallel: Callable[..., Any] | None = None,
+) -> Any:
+    """Applies a kernel to one problem, so that `vmap` still makes one call."""
+    kernel = _with_one_axis(
+        functools.partial(dispatch, impl, native, fallback, parallel)
+    )
     outputs = kernel(*jax.tree.map(lambda x: x[None], operands))
     return jax.tree.map(lambda x: x[0], outputs)
 
@@ -103,3 +112,32 @@ def run_looped(fn: Callable[..., Any], *operands: Any) -> Any:
     """Calls pure JAX on one problem, so that `vmap` becomes `map_batch`."""
     fallback = functools.partial(map_batch, fn)
     return run_batched(Implementation(), fallback, fallback, *operands)
+
+
+def with_batch_rule(fn: Callable[..., Any], batch_fn: Callable[..., Any]) -> Any:
+    """Returns `fn`, whose `vmap` is `batch_fn(batched, *operands)` on each device.
+
+    `batched` says of each leaf whether it starts with the batch's axis, as results do.
+    Both functions must close over no traced value.
+    """
+    function = jax.custom_batching.custom_vmap(fn)
+
+    def with_flags(*operands: Any) -> Any:
+        size = batch_size(operands)
+        batched = jax.tree.map(lambda x: len(x) == size, operands)
+        operands = jax.tree.map(lambda x: x if len(x) == size else x[0], operands)
+        return batch_fn(batched, *operands)
+
+    @function.def_vmap
+    def _(size: int, batched: Any, *operands: Any) -> tuple[Any, Any]:
+        batched = tuple(batched)
+        if may_be_sharded(operands):
+            operands = jax.tree.map(
+                lambda x, has: x if has else jnp.expand_dims(x, 0), operands, batched
+            )
+            found = _with_one_axis(with_flags)(*operands)
+        else:
+            found = batch_fn(batched, *operands)
+        return found, jax.tree.map(lambda _: True, found)
+
+    return function

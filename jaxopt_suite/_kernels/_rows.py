@@ -6,6 +6,7 @@ vectors). It takes problems with a leading axis P and rows with leading axes (P,
 of `_batch.py` has one axis, so it would copy the rows for each problem.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +16,7 @@ from jax import Array, lax
 
 from jaxopt_suite._kernels._call import dispatch
 from jaxopt_suite._kernels._loader import Implementation
+from jaxopt_suite._kernels._shards import on_shards
 
 Kernel = Callable[[Any, Array], Any]
 
@@ -53,7 +55,8 @@ def run_on_rows(
 
     @jax.custom_batching.custom_vmap
     def kernel(problems: Any, rows: Array) -> Any:
-        return dispatch(impl, native, fallback, parallel, problems, rows)
+        run = functools.partial(dispatch, impl, native, fallback, parallel)
+        return on_shards(run, (1, 2), problems, rows)
 
     @kernel.def_vmap
     def _(size: int, batched: Any, problems: Any, rows: Array) -> tuple[Any, Any]:

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxopt_suite._core import checks
+from jaxopt_suite._core import checks, jit
 from jaxopt_suite.conformal._method import allowed_misses
 
 _MOST_CANDIDATES = 2**18
@@ -98,7 +98,7 @@ def efficiency_bound(
     return _bound(n, m, alpha, _weights(weights))
 
 
-@jax.jit
+@jit
 def _bound(n: Array, m: Array, alpha: Array, weights: Array | None) -> EfficiencyBound:
     n, m, alpha = jnp.broadcast_arrays(n, m, alpha)
     terms = jnp.stack(
@@ -141,7 +141,7 @@ def recommend_split(
     )
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(jit, static_argnums=0)
 def _recommend(size: int, alpha: Array, weights: Array | None) -> DataSplit:
     # The bound is not convex in n, so every n is tried, or an even grid of very many.
     n = jnp.arange(1, size, -(-size // _MOST_CANDIDATES), np.int32)

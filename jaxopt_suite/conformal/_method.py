@@ -25,7 +25,7 @@ import optax
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxopt_suite._core import checks
+from jaxopt_suite._core import checks, filter_jit, jit
 from jaxopt_suite._numerics import all_finite, descend, safe_norm
 
 _SPREAD_QUANTILE = 0.8  # of the labels' distances from their median
@@ -146,7 +146,7 @@ def conformal_quantile(
     return _quantile(scores, alpha, mask)
 
 
-@jax.jit
+@jit
 def _quantile(scores: Array, alpha: Array, mask: Array) -> Array:
     scores, count = jnp.where(mask, scores, jnp.inf), mask.sum()
     ranked = jnp.sort(jnp.pad(scores, (0, 1), constant_values=jnp.inf))
@@ -290,7 +290,7 @@ def fit_conformal(
     )
 
 
-@eqx.filter_jit
+@filter_jit
 def _fit(
     X: Array,
     y: Array,
@@ -414,7 +414,7 @@ def fit_quantiles(
     )
 
 
-@eqx.filter_jit
+@filter_jit
 def _fit_quantiles(
     params: Any,
     rest: Any,

@@ -10,7 +10,15 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int, PyTree
 
 from jaxopt_suite import qp
-from jaxopt_suite._core import Objective, Solution, checks, detached, settings, solve
+from jaxopt_suite._core import (
+    Objective,
+    Solution,
+    checks,
+    detached,
+    filter_jit,
+    settings,
+    solve,
+)
 from jaxopt_suite.control import _arguments, _dense
 from jaxopt_suite.control._sqp._method import convexify, subproblem
 from jaxopt_suite.control._sqp._model import Model
@@ -158,7 +166,7 @@ def nlp_subproblem(
     return _first_qp(_Program(f, x0, args, eq_fn, ineq_fn, lb, ub), init)
 
 
-@eqx.filter_jit
+@filter_jit
 def _first_qp(problem: "_Program", init: NLPSolution | None) -> dict[str, Any]:
     def build() -> dict[str, Any]:
         method = settings.in_dtype(SQP(None, None), problem.dtype)

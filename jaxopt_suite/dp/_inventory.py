@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxopt_suite._core import checks, keep_rule, scan, stop_gradient
+from jaxopt_suite._core import checks, jit, keep_rule, scan, stop_gradient
 from jaxopt_suite._kernels import (
     ANY_OPTION,
     NO_VISIT,
@@ -300,7 +300,7 @@ def _grid_levels(max_level: Array, backend: Backend) -> int:
     return int(known) + 1
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3, 4, 5))
+@functools.partial(jit, static_argnums=(2, 3, 4, 5))
 def _reinsert(
     settings: tuple[Array, ...],
     scenarios: Scenario,

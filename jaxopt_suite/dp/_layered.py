@@ -13,7 +13,7 @@ from jax import lax
 from jax.typing import ArrayLike
 from jaxtyping import Array, PyTree
 
-from jaxopt_suite._core import checkpoint, checks
+from jaxopt_suite._core import checkpoint, checks, filter_jit, jit
 from jaxopt_suite._kernels import Backend, Implementation, choose_with_cuda
 from jaxopt_suite.dp._method import (
     LayeredResult,
@@ -149,7 +149,7 @@ def _checked_scenarios(scenarios: Any) -> Any:
     return scenarios if shapes else None
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4))
+@functools.partial(jit, static_argnums=(3, 4))
 def _solve_stored(
     initial: Array,
     terminal: Array,
@@ -198,7 +198,7 @@ class _StageFunction(eqx.Module):
         return jax.tree.map(jnp.asarray, stage)
 
 
-@eqx.filter_jit
+@filter_jit
 def _solve_generated(
     initial: Array,
     terminal: Array,

@@ -24,7 +24,7 @@ from jax import lax
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int
 
-from jaxopt_suite._core import checkpoint, checks, keep_rule, scan
+from jaxopt_suite._core import checkpoint, checks, jit, keep_rule, scan
 from jaxopt_suite._kernels import (
     Backend,
     Implementation,
@@ -247,7 +247,7 @@ def minplus_matmul(
     return (value, argmin) if track else value
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3))
+@functools.partial(jit, static_argnums=(2, 3))
 def _broadcast_product(
     x: Array, A: Array, track: bool, impl: Implementation
 ) -> tuple[Array, Array]:

@@ -14,7 +14,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int, PyTree
 
-from jaxopt_suite._core import Progress, checkpoint, checks
+from jaxopt_suite._core import Progress, checkpoint, checks, filter_jit, jit
 
 # Scenarios drawn at a time: what a CPU's cache holds, and what fills a GPU.
 _CHUNK, _WIDE_CHUNK = 4096, 2**18
@@ -141,7 +141,7 @@ def saa_estimate(
     return _estimate_stored(costs, baseline, mask, checked_axis(axis_name))
 
 
-@functools.partial(jax.jit, static_argnums=3)
+@functools.partial(jit, static_argnums=3)
 def _estimate_stored(
     costs: Array, baseline: Array | None, mask: Array, axis_name: Hashable | None
 ) -> SAAEstimate:
@@ -216,7 +216,7 @@ def saa_evaluate(
     return _evaluate(cost, _placed(scenarios, mesh), mesh)
 
 
-@eqx.filter_jit
+@filter_jit
 def _evaluate(cost: _Cost, scenarios: Any, mesh: Mesh | None) -> SAAEstimate:
     costs = jnp.moveaxis(_spread(jax.vmap(cost), scenarios, mesh), 0, -1)
     return _estimate(_moments(costs, jnp.array(True)))
@@ -283,7 +283,7 @@ def saa_simulate(
     )
 
 
-@eqx.filter_jit
+@filter_jit
 def _simulate(
     cost: _Cost,
     key: Array,

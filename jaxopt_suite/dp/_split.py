@@ -15,7 +15,7 @@ from jax import lax
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int, Real
 
-from jaxopt_suite._core import Problem, checks, keep_rule, only_if
+from jaxopt_suite._core import Problem, checks, jit, keep_rule, only_if
 from jaxopt_suite._kernels import (
     OVERLOADED,
     ROUTE_START,
@@ -192,7 +192,7 @@ def split(
     return _split(tour, problem, checks.flag("return_routes", return_routes))
 
 
-@functools.partial(jax.jit, static_argnums=2)
+@functools.partial(jit, static_argnums=2)
 def _split(tour: Array, problem: RoutingProblem, return_routes: bool) -> SplitResult:
     problem = problem.in_one_dtype()
     batch, n = problem.demands.shape[:-1], problem.num_customers

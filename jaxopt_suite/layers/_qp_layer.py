@@ -12,7 +12,7 @@ from jax.experimental.sparse import BCSR
 from jax.typing import ArrayLike
 
 from jaxopt_suite import qp
-from jaxopt_suite._core import Status, checks
+from jaxopt_suite._core import Status, checks, jit
 from jaxopt_suite._kernels import Backend, QPMethod
 from jaxopt_suite._numerics.sparse_matrices import array_or_bcoo, map_floats
 from jaxopt_suite.layers._frozen import freeze, thaw
@@ -156,7 +156,7 @@ def _at_least_float32(leaf: Array) -> Array:
     return leaf.astype(jnp.float32) if narrow else leaf
 
 
-@jax.jit
+@jit
 def _solve(layer: QPLayer, q: Array, data: dict[str, Any], init: Any) -> qp.QPSolution:
     cast = functools.partial(jnp.asarray, dtype=checks.float_dtype(q))
     arguments = map_floats(cast, thaw(layer._fields) | data | thaw(layer._settings))

@@ -29,6 +29,7 @@ from jaxopt_suite._core import (
     Status,
     checks,
     cond,
+    filter_jit,
     first_status,
     settings,
     solve,
@@ -359,13 +360,13 @@ class KMeansManifold(Manifold):
         self._pair(name, x)
 
 
-@eqx.filter_jit
+@filter_jit
 def _retract(v: Array, q: Array, k: int) -> Pair:
     v = v - v.mean(0)
     return v * ((k - 1) ** 0.5 / safe_norm(v)), polar_factor(q)
 
 
-@eqx.filter_jit
+@filter_jit
 def _random_point(key: Array, n: int, k: int, rank: int) -> Pair:
     members = jax.nn.one_hot(jax.random.permutation(key, n) % rank, rank)
     sizes = members.sum(0)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxopt_suite._core import Manifold, checks
+from jaxopt_suite._core import Manifold, checks, filter_jit, jit
 from jaxopt_suite._numerics import matmul, maximum
 from jaxopt_suite.manifolds._matrices import (
     inverse,
@@ -95,10 +95,10 @@ class Stiefel(Manifold):
         return polished(polished(x + v))
 
 
-_polar = jax.jit(polar_factor)
+_polar = jit(polar_factor)
 
 
-@eqx.filter_jit
+@filter_jit
 def _retract(x: Array, v: Array, retraction: Retraction) -> Array:
     if retraction == "cayley":
         return _cayley(x, v)

@@ -31,8 +31,10 @@ from jaxopt_suite._core import (
     Status,
     checkpoint,
     checks,
+    filter_jit,
     first_status,
     grad,
+    jit,
     linearize,
     scan,
 )
@@ -196,7 +198,7 @@ def population_score_loss(
     return _population(offsets, checks.scalar("t", t), *rule)
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3))
+@functools.partial(jit, static_argnums=(2, 3))
 def _population(
     offsets: Array, t: Array, quadrature: str, size: int, key: Any
 ) -> Array:
@@ -295,7 +297,7 @@ def fit_score(
     )
 
 
-@eqx.filter_jit
+@filter_jit
 def _fit(
     means: Array,
     target: Array,
@@ -438,7 +440,7 @@ def denoising_score_loss(
     )
 
 
-@eqx.filter_jit
+@filter_jit
 def _denoising(score_fn: Any, samples: Array, times: Array, key: Array) -> Array:
     def one(x: Array, t: Array, noise: Array) -> Array:
         x, sigma = _noised(x, t, noise)
@@ -479,7 +481,7 @@ def implicit_score_loss(
     return _implicit(score_fn, *_checked_samples(score_fn, samples, t, "[)"), key)
 
 
-@eqx.filter_jit
+@filter_jit
 def _implicit(score_fn: Any, samples: Array, times: Array, key: Array | None) -> Array:
     def one(x: Array, t: Array) -> Array:
         score, slope_fn = linearize(lambda x: _score(score_fn, x, t), x)

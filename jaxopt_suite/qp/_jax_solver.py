@@ -23,8 +23,8 @@ from jaxopt_suite._core import (
     Status,
     first_status,
     is_among,
+    narrowing_while_loop,
     only_if,
-    while_loop,
 )
 from jaxopt_suite._kernels import Implementation
 from jaxopt_suite._numerics import finite_or_zero, matmul
@@ -199,7 +199,7 @@ def solve_in_jax(data: Data, inputs: Inputs, settings: Settings) -> Outcome:
         balanced = problem  # a policy keeps the scaling that it was trained in
         if inputs.policy is None:
             balanced = scale_blocks(data, form, factors, problem)
-        last = while_loop(
+        last = narrowing_while_loop(
             lambda search: search.status == RUNNING,
             functools.partial(_attempt, balanced, inputs, settings),
             _Search(answer, status, log, guess),

@@ -15,7 +15,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxopt_suite import _kernels
-from jaxopt_suite._core import Status, checks, is_valid
+from jaxopt_suite._core import Status, checks, is_valid, jit
 from jaxopt_suite._numerics import finite_or_zero
 from jaxopt_suite.qp import _arguments, _derivative
 from jaxopt_suite.qp._arguments import Matrices, Vectors
@@ -230,7 +230,7 @@ def _choose_implementation(backend: Any, watched: bool) -> _kernels.Implementati
     return _kernels.choose_implementation("jax" if pure else backend)
 
 
-@functools.partial(jax.jit, static_argnames="settings")
+@functools.partial(jit, static_argnames="settings")
 def _in_standard_form(
     blocks: Matrices,
     vectors: Vectors,
@@ -321,7 +321,7 @@ def factor_qp(P: Any, G: Any = None, A: Any = None) -> FactoredQP:
     return _factor(blocks, checks.float_dtype(*blocks.entries))
 
 
-@functools.partial(jax.jit, static_argnames="dtype")
+@functools.partial(jit, static_argnames="dtype")
 def _factor(blocks: Matrices, dtype: Any) -> FactoredQP:
     eq, ineq, n = blocks.sizes
 

@@ -22,7 +22,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxopt_suite._core import checks
+from jaxopt_suite._core import checks, jit
 from jaxopt_suite._numerics import safe_norm
 from jaxopt_suite.rotations import _quaternions as quaternions
 from jaxopt_suite.rotations._eigen import Lowest, lowest, rounding_gap
@@ -314,7 +314,7 @@ def wahba(
     return _wahba(pairs, method, solver)
 
 
-@functools.partial(jax.jit, static_argnames=("method", "solver"))
+@functools.partial(jit, static_argnames=("method", "solver"))
 def _wahba(pairs: Pairs, method: str, solver: str) -> Alignment:
     def align(*data: Array) -> tuple[Array, ...]:
         pairs = Pairs(*data).cleaned()

@@ -4,16 +4,15 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxopt_suite._core import checks
+from jaxopt_suite._core import checks, jit
 
 
 def batched(signature: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """Compiles a function of one problem, and maps it over leading axes."""
-    return lambda fn: jax.jit(jnp.vectorize(fn, signature=signature))
+    return lambda fn: jit(jnp.vectorize(fn, signature=signature))
 
 
 def floats(name: str, value: Any, *shape: int | str) -> Array:

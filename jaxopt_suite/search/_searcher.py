@@ -20,6 +20,7 @@ from jaxopt_suite._core import (
     Solution,
     Status,
     checks,
+    filter_jit,
     first_status,
     refuse_derivative,
     scan,
@@ -137,7 +138,7 @@ class Searcher(eqx.Module):
 
 def compiled(method: Function) -> Function:
     """`eqx.filter_jit`, which alone would hide a bound method's signature and help."""
-    jitted = eqx.filter_jit(method)
+    jitted = filter_jit(method)
     wrapper = functools.wraps(method)(lambda *args, **kwargs: jitted(*args, **kwargs))
     return cast(Function, wrapper)
 
@@ -244,7 +245,7 @@ def maximize(
     )
 
 
-@eqx.filter_jit
+@filter_jit
 def _run(
     f: Callable[..., Any],
     searcher: Searcher,

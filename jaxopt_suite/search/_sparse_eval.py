@@ -27,7 +27,7 @@ import optax
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxopt_suite._core import checks, grad, refuse_derivative, scan
+from jaxopt_suite._core import checks, filter_jit, grad, jit, refuse_derivative, scan
 from jaxopt_suite._numerics import descend, eigh, kmeans, matmul
 
 _FOLD = 5  # one complete row in so many validates
@@ -345,7 +345,7 @@ def _beats(network: _Fitted, rival: _Fitted, valid: Rows) -> Array:
     return (count > 1) & (gain > jnp.sqrt(variance / (count - 1)))
 
 
-@eqx.filter_jit
+@filter_jit
 def _fit(
     scores: Array,
     weights: Array,
@@ -499,7 +499,7 @@ def train_layers(
     return best.layers, best.error
 
 
-@jax.jit
+@jit
 def _estimate(model: AnchorModel, x: Array) -> Array:
     found = jnp.clip(predict(model._linear, x), 0, 1)
     if model._network:
@@ -542,6 +542,6 @@ def kendall_tau(a: ArrayLike, b: ArrayLike) -> Array:
     return _kendall(a, b, jnp.ones(len(a), checks.float_dtype(a, b)))
 
 
-@jax.jit
+@jit
 def _kendall(a: Array, b: Array, live: Array) -> Array:
     return jnp.where((jnp.isnan(a) | jnp.isnan(b)).any(), jnp.nan, tau(a, b, live))

@@ -4,13 +4,12 @@ import functools
 import math
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxopt_suite._core import checks
+from jaxopt_suite._core import checks, jit
 from jaxopt_suite._numerics import largest
 from jaxopt_suite._numerics.host_linalg import (
     dot,
@@ -29,7 +28,7 @@ from jaxopt_suite.sets._rows import Cones, Rows, between, selection
 _MOST_DENSE_ENTRIES = 2**25
 
 
-@functools.partial(jax.jit, static_argnums=3)
+@functools.partial(jit, static_argnums=3)
 def _onto_plane(a: Array, b: Array, x: Array, cutoff: float) -> Array:
     scale = inverse_or_one(norm(a))
     a, b = scale[:, None] * a, scale * b

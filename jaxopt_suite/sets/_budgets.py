@@ -2,12 +2,11 @@
 
 import abc
 
-import equinox as eqx
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxopt_suite._core import checks
+from jaxopt_suite._core import checks, filter_jit
 from jaxopt_suite._numerics import Budget
 from jaxopt_suite.sets import _fields
 from jaxopt_suite.sets._base import excess
@@ -45,13 +44,13 @@ class BudgetSet(VectorSet):
         return _round(*self._with("x", x), checks.key(key))
 
 
-@eqx.filter_jit
+@filter_jit
 def _project(limits: BudgetSet, x: Array) -> Array:
     valid = limits._valid() & jnp.isfinite(x).all()
     return jnp.where(valid, limits._budget().project(x), jnp.nan)
 
 
-@eqx.filter_jit
+@filter_jit
 def _round(limits: BudgetSet, x: Array, key: Array) -> Array:
     return limits._budget().round(_project(limits, x), key, 1)[0]
 

@@ -8,11 +8,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxopt_suite._core import checks, linear_solve
+from jaxopt_suite._core import checks, jit, linear_solve
 from jaxopt_suite._numerics import inverse_cholesky, matmul
 from jaxopt_suite.sets import _fields
 from jaxopt_suite.sets._base import excess
 from jaxopt_suite.sets._oracle import VectorSet, ball_vertex, p_norm
+
+_inverse_root = jit(inverse_cholesky)
 
 
 class LpBall(VectorSet):
@@ -88,7 +90,7 @@ class Ellipsoid(VectorSet):
         self.center = _fields.entries(
             "center", 0.0 if center is None else center, n, because="to match matrix"
         )
-        self._root = inverse_cholesky(lax.stop_gradient(self.matrix))
+        self._root = _inverse_root(lax.stop_gradient(self.matrix))
 
     def _length(self) -> int:
         return len(self.matrix)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxopt_suite._core import checks
+from jaxopt_suite._core import checks, filter_jit
 from jaxopt_suite._numerics import maximum
 
 
@@ -59,12 +59,12 @@ class OracleSet(eqx.Module):
         return in_dtype(self, dtype), jnp.asarray(x, dtype)
 
 
-@eqx.filter_jit
+@filter_jit
 def _vertex(one: OracleSet, c: Array) -> Array:
     return jnp.where(jnp.isfinite(c).all() & one._valid(), one._vertex(c), jnp.nan)
 
 
-@eqx.filter_jit
+@filter_jit
 def _violation(one: OracleSet, x: Array) -> Array:
     return one._violation(x)
 

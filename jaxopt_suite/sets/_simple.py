@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxopt_suite._core import filter_jit
 from jaxopt_suite._numerics import projections
 from jaxopt_suite._numerics.host_linalg import norm
 from jaxopt_suite.sets import _fields
@@ -79,7 +80,7 @@ class SimpleSet(ConvexSet):
             )
 
 
-@eqx.filter_jit
+@filter_jit
 def _project(simple: SimpleSet, x: Array) -> Array:
     nearest = simple._nearest(simple._part(x))
     if simple.indices is None:
@@ -87,7 +88,7 @@ def _project(simple: SimpleSet, x: Array) -> Array:
     return x.at[np.array(simple.indices)].set(nearest)
 
 
-@eqx.filter_jit
+@filter_jit
 def _linear_min(simple: SimpleSet, c: Array) -> Array:
     vertex = simple._vertex(simple._part(c))
     if simple.indices is not None:

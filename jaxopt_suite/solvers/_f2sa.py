@@ -32,6 +32,7 @@ from jaxopt_suite._core import (
     Solution,
     Status,
     checks,
+    filter_jit,
     first_status,
     flatten,
     per_device,
@@ -225,7 +226,7 @@ class F2SA(eqx.Module):
         (in_x, in_y), f = jax.grad(loss_fn, (0, 1), has_aux=True)(x, y, batch)
         return _Node(y, state, in_x, f, norms[0], _tree_norm(in_y))
 
-    @eqx.filter_jit
+    @filter_jit
     def _step(
         self, state: F2SAState, args: tuple[Any, ...], key: Any
     ) -> tuple[F2SAState, F2SAInfo]:

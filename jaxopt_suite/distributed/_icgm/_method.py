@@ -27,6 +27,7 @@ from jaxopt_suite._core import (
     Report,
     Status,
     checks,
+    filter_jit,
     first_status,
     fori_loop,
     per_device,
@@ -242,7 +243,7 @@ class ICGM(eqx.Module):
         _check_delegate(self._delegate, problem.count)
         return problem
 
-    @eqx.filter_jit
+    @filter_jit
     def _run(self, problem: Clients, state: Any, key: Array) -> FederatedState:
         def run(local: Clients, method: ICGM, state: Any, key: Array) -> Any:
             step = functools.partial(method._step, local, key=key)
@@ -340,7 +341,7 @@ def _similarity_at(clients: Clients, x: Array, delegate: int) -> Similarity:
     return Similarity(gap, spread, smoothness)
 
 
-@eqx.filter_jit
+@filter_jit
 def _estimate(problem: Clients, delegate: int) -> Similarity:
     found = problem.on_each_device(
         lambda local: _similarity_at(local, local.x0, delegate)

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
@@ -12,7 +11,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxopt_suite import qp
-from jaxopt_suite._core import Solution, Status, checks
+from jaxopt_suite._core import Solution, Status, checks, jit
 from jaxopt_suite._kernels import Backend, QPMethod
 from jaxopt_suite.layers._cvxpy._maps import find_maps, pick
 from jaxopt_suite.layers._frozen import freeze, thaw
@@ -163,7 +162,7 @@ def _limits(parameter: Any) -> tuple[np.ndarray, np.ndarray]:
     )
 
 
-@jax.jit
+@jit
 def _solve(layer: CvxpyLayer, values: list[Array], init: Any) -> CvxpySolution:
     maps, dtype = thaw(layer._maps), checks.float_dtype(*values)
     flat, outside = [], jnp.array(False)

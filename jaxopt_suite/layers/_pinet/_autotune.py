@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxopt_suite._core import Status, checks
+from jaxopt_suite._core import Status, checks, jit
 from jaxopt_suite.layers._frozen import thaw
 from jaxopt_suite.layers._pinet._layer import Data, ProjectionLayer, method_for
 
@@ -21,7 +21,7 @@ class _Trial(NamedTuple):
     layer: ProjectionLayer
 
 
-@jax.jit
+@jit
 def _effort(layer: ProjectionLayer, raw: Array, data: Any) -> tuple[Array, ...]:
     solution = jax.vmap(layer.solve)(raw, data)
     return solution.status, solution.steps, solution.residual

@@ -28,6 +28,7 @@ from jaxopt_suite._core import (
     closure_jvp,
     jvp,
     keep_rule,
+    where_needed,
     while_loop,
     with_derivative_of,
 )
@@ -43,7 +44,7 @@ from jaxopt_suite._numerics.host_linalg import (
 from jaxopt_suite._numerics.least_size import least_size
 from jaxopt_suite.layers._pinet._dual import Dual, Piece, by_piece, release, rounding
 from jaxopt_suite.layers._pinet._elimination import eliminate
-from jaxopt_suite.layers._pinet._lockstep import in_chunks, where_needed
+from jaxopt_suite.layers._pinet._lockstep import in_chunks
 from jaxopt_suite.layers._pinet._optimality import Problem
 
 # Each solve resolves about five more digits in float32, so these span 1e10 in size.

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxopt_suite._core import checks
+from jaxopt_suite._core import checks, jit
 from jaxopt_suite._numerics.host_linalg import negligible
 from jaxopt_suite._numerics.sparse_matrices import array_or_bcoo, cast, densified
 from jaxopt_suite.layers._frozen import as_constants, freeze, thaw
@@ -332,11 +332,11 @@ def _run(
     return project(constraints, factors, raw, start, settings, options)
 
 
-@jax.jit
+@jit
 def _output(*args: Any) -> Array:
     return _run(*args)[1]
 
 
-@functools.partial(jax.jit, static_argnums=(4, 5))
+@functools.partial(jit, static_argnums=(4, 5))
 def _solution(*args: Any) -> ProjectionSolution:
     return _run(*args)[0]

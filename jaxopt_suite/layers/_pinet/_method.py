@@ -35,6 +35,7 @@ from jaxopt_suite._core import (
     cond,
     first_status,
     fori_loop,
+    where_needed,
     while_loop,
 )
 from jaxopt_suite._numerics.host_linalg import (
@@ -56,7 +57,7 @@ from jaxopt_suite.layers._pinet._finish import (
     finish,
     stop_if_empty,
 )
-from jaxopt_suite.layers._pinet._lockstep import in_chunks, where_needed
+from jaxopt_suite.layers._pinet._lockstep import in_chunks
 from jaxopt_suite.layers._pinet._optimality import Problem
 
 # omega. The second is the paper's.

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxopt_suite._core import checks, detached, fori_loop, settings
+from jaxopt_suite._core import checks, detached, filter_jit, fori_loop, settings
 from jaxopt_suite._kernels import Backend, Implementation, choose_implementation
 from jaxopt_suite._numerics import all_finite
 from jaxopt_suite.manifolds._rim._method import Projection
@@ -50,7 +50,7 @@ class _Denoiser(eqx.Module):
         x, _, _ = fori_loop(0, self.num_steps, step, first)
         return jnp.where(valid, x, jnp.nan)
 
-    @eqx.filter_jit
+    @filter_jit
     def __call__(self, image: Array) -> Array:
         channels = jnp.moveaxis(jnp.atleast_3d(image), 2, 0)
         smoothed = detached(

@@ -27,6 +27,8 @@ from jaxopt_suite._core import (
     RUNNING,
     Manifold,
     checks,
+    filter_jit,
+    jit,
     keep_rule,
     refuse_derivative,
     stop_gradient,
@@ -418,7 +420,7 @@ class RIMManifold(Manifold):
         return x + v
 
 
-@eqx.filter_jit
+@filter_jit
 def _nearest(z: Array, sums: Sums, method: str, impl: Implementation) -> Array:
     valid = all_finite(z) & (sums.status() == RUNNING)
     # Zeros need no iteration.
@@ -428,7 +430,7 @@ def _nearest(z: Array, sums: Sums, method: str, impl: Implementation) -> Array:
     return jnp.where(valid, x, jnp.nan)
 
 
-@jax.jit
+@jit
 def _sinkhorn(x: Array, v: Array, sums: Sums) -> Array:
     x, v, sums = refuse_derivative(
         (x, v, sums), 'The "sinkhorn" retraction has no derivative: use "dual".'

@@ -28,7 +28,13 @@ import optax
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxopt_suite._core import checkpoint, checks, fori_loop, per_device
+from jaxopt_suite._core import (
+    checkpoint,
+    checks,
+    fori_loop,
+    jit,
+    per_device,
+)
 from jaxopt_suite._numerics import matmul, unit
 
 _ADAGRAD_EPS = 1e-10  # keeps the step of an empty slot at 0
@@ -95,7 +101,7 @@ class NeuCLIPState(NamedTuple):
         return _remember(self, unit(lax.stop_gradient(pairs)).astype(self.recent.dtype))
 
 
-@functools.partial(jax.jit, static_argnums=(5, 6, 7))
+@functools.partial(jit, static_argnums=(5, 6, 7))
 def _loss(
     old: NeuCLIPState,
     pairs: Array,
@@ -399,7 +405,7 @@ def clip_loss(
     return _clip(*checked_batch(a, b, temperature, axis_name), axis_name)
 
 
-@functools.partial(jax.jit, static_argnums=2)
+@functools.partial(jit, static_argnums=2)
 def _clip(pairs: Array, temperature: Array, axis_name: Hashable) -> Array:
     size = pairs.shape[1] * (1 if axis_name is None else lax.axis_size(axis_name))
     return jax.nn.softplus(
@@ -428,7 +434,7 @@ def exact_log_normalizers(a: ArrayLike, b: ArrayLike, temperature: ArrayLike) ->
     return _exact(*checked_batch(a, b, temperature, None))
 
 
-@jax.jit
+@jit
 def _exact(pairs: Array, temperature: Array) -> Array:
     pairs, rows = unit(pairs), jnp.arange(pairs.shape[1])
 
@@ -479,7 +485,7 @@ def sogclr_loss(
     return _sogclr(averages, indices, pairs, temperature, gamma, axis_name)
 
 
-@functools.partial(jax.jit, static_argnums=5)
+@functools.partial(jit, static_argnums=5)
 def _sogclr(
     averages: Array,
     indices: Array,

@@ -10,7 +10,7 @@ import optax
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxopt_suite._core import checks, value_and_grad
+from jaxopt_suite._core import checks, filter_jit, value_and_grad
 from jaxopt_suite._numerics import all_finite, apply_gradients
 from jaxopt_suite.objectives._neuclip._method import (
     clip_loss,
@@ -227,7 +227,7 @@ class ContrastiveTrainer(eqx.Module):
             axis_name=axis,
         )
 
-    @eqx.filter_jit
+    @filter_jit
     def step(
         self,
         state: ContrastiveState,

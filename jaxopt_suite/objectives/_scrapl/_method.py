@@ -27,7 +27,9 @@ from jax.typing import ArrayLike
 from jaxopt_suite._core import (
     Progress,
     checks,
+    filter_jit,
     fori_loop,
+    jit,
     jvp,
     per_device,
     refuse_derivative,
@@ -81,7 +83,7 @@ def scrapl_loss(
     return jtfs.num_paths * found if squared else found
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3, 4))
+@functools.partial(jit, static_argnums=(2, 3, 4))
 def _distance(
     first: Array, second: Array, axes: int, squared: bool, log: bool
 ) -> Array:
@@ -147,7 +149,7 @@ def theta_importance(
     )
 
 
-@eqx.filter_jit
+@filter_jit
 def _importance(
     params: Any,
     rest: Any,
@@ -284,7 +286,7 @@ def _spectrogram(x: Array, size: int) -> Array:
     return modulus(spectrum.real, spectrum.imag)
 
 
-@functools.partial(jax.jit, static_argnums=2)
+@functools.partial(jit, static_argnums=2)
 def _stft_loss(x: Array, y: Array, sizes: tuple[int, ...]) -> Array:
     def at(size: int) -> Array:
         a, b = _spectrogram(x, size), _spectrogram(y, size)

@@ -12,7 +12,7 @@ from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 from jax.typing import ArrayLike
 
-from jaxopt_suite._core import checkpoint, checks, cond, scan
+from jaxopt_suite._core import checkpoint, checks, cond, jit, scan
 from jaxopt_suite._numerics import matmul
 from jaxopt_suite.objectives._scrapl._filter_banks import Banks, banks
 
@@ -109,7 +109,7 @@ def _spectrum(filters: Banks, x: Array) -> tuple[Array, Array]:
     return jnp.fft.rfft(x, norm="forward"), peak[..., None]
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(jit, static_argnums=0)
 def _one_path(filters: Banks, x: Array, path: Array) -> Array:
     wavelet, along = jnp.divmod(path, len(filters.along_frequency))
     scales = list(filters.second_bands)
@@ -147,7 +147,7 @@ def _one_path(filters: Banks, x: Array, path: Array) -> Array:
     return found.reshape(*x.shape[:-1], *found.shape[1:])
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(jit, static_argnums=0)
 def _all_paths(filters: Banks, x: Array) -> Array:
     spectrum, peak = _spectrum(filters, x)
     envelopes = {j: _envelope(x, spectrum) for j, x in _first_bands(filters).items()}

@@ -16,7 +16,7 @@ from jax.scipy.special import rel_entr
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
-from jaxopt_suite._core import checks, fori_loop, refuse_derivative
+from jaxopt_suite._core import checks, fori_loop, jit, refuse_derivative
 from jaxopt_suite.qp._optimality import measure
 from jaxopt_suite.qp._policy._method import unroll
 from jaxopt_suite.qp._policy._network import DeepFlexQP
@@ -216,7 +216,7 @@ def pac_bayes_bound(
     )
 
 
-@functools.partial(jax.jit, static_argnames=("unroll_length", "num_samples"))
+@functools.partial(jit, static_argnames=("unroll_length", "num_samples"))
 def _certify(
     posterior: StochasticPolicy,
     prior: StochasticPolicy,
@@ -349,7 +349,7 @@ def train_certified_policy(
     )
 
 
-@functools.partial(jax.jit, static_argnames=("num_steps", "unroll_length", "progress"))
+@functools.partial(jit, static_argnames=("num_steps", "unroll_length", "progress"))
 def _train_posterior(
     prior: StochasticPolicy,
     family: Scaled,

@@ -10,7 +10,7 @@ import optax
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxopt_suite._core import checks
+from jaxopt_suite._core import checks, jit
 from jaxopt_suite._numerics import descend
 from jaxopt_suite.qp import _arguments
 from jaxopt_suite.qp._constants import precision_of
@@ -151,7 +151,7 @@ def _scaled(arguments: dict[str, Any]) -> Scaled:
     return Scaled(problem, valid)
 
 
-@jax.jit
+@jit
 def scaled(problems: dict[str, Any]) -> Scaled:
     """Scales each problem, and tests it."""
     return lax.map(_scaled, problems)
@@ -197,7 +197,7 @@ def run_adam(
 
 
 @functools.partial(
-    jax.jit, static_argnames=("num_steps", "unroll_length", "batch_size", "progress")
+    jit, static_argnames=("num_steps", "unroll_length", "batch_size", "progress")
 )
 def _train(
     policy: DeepFlexQP,

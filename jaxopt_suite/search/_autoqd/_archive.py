@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxopt_suite._core import checks
+from jaxopt_suite._core import checks, filter_jit
 
 
 class Archive(eqx.Module):
@@ -141,7 +141,7 @@ def grid(bounds: Any, cells: Any, dtype: Any) -> tuple[Array, tuple[int, ...]]:
     return jnp.asarray(bounds, dtype), shape
 
 
-@eqx.filter_jit
+@filter_jit
 def _add(archive: Archive, x: Any, scores: Array, descriptors: Array) -> Archive:
     cells, size = archive.cell(descriptors), len(archive.scores)
     live = jnp.isfinite(scores) & jnp.isfinite(descriptors).all(1)

@@ -19,7 +19,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxopt_suite._core import checks, cond, flatten, settings
+from jaxopt_suite._core import checks, cond, filter_jit, flatten, settings
 from jaxopt_suite._numerics import cholesky
 from jaxopt_suite.search._autoqd import _cma_es as cma
 from jaxopt_suite.search._autoqd._archive import Archive, grid
@@ -297,7 +297,7 @@ def adapt(
     return state._replace(tally=state.tally.after(gains > -jnp.inf))
 
 
-@eqx.filter_jit
+@filter_jit
 def _tell(
     mae: CMAMAE, state: CMAMAEState, x: Any, scores: Array, descriptors: Array
 ) -> CMAMAEState:

@@ -25,7 +25,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxopt_suite._core import checks, cond, settings
+from jaxopt_suite._core import checks, cond, filter_jit, jit, settings
 from jaxopt_suite._numerics import eigh, matmul, unit
 from jaxopt_suite.search._autoqd import _cma_mae as mae
 from jaxopt_suite.search._searcher import (
@@ -80,7 +80,7 @@ class AutoQDState(NamedTuple):
         return self.inner.tally
 
 
-@eqx.filter_jit
+@filter_jit
 def _tell(
     qd: "AutoQD", state: AutoQDState, x: Any, scores: Array, steps: Array, mask: Array
 ) -> AutoQDState:
@@ -374,7 +374,7 @@ class AutoQD(Searcher):
     def vendi_score(self, state: AutoQDState) -> Array:
         """Returns the effective number of distinct behaviours among the elites."""
         occupied = self._checked(state).inner.archive.occupied
-        return jax.jit(vendi_score)(state.embeddings, occupied)
+        return jit(vendi_score)(state.embeddings, occupied)
 
     def _steps(
         self, trajectories: Any, mask: Any, count: int | str

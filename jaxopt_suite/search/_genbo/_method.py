@@ -24,7 +24,7 @@ import optax
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxopt_suite._core import checks, settings
+from jaxopt_suite._core import checks, filter_jit, settings
 from jaxopt_suite.search._genbo._proposals import (
     check_methods,
     checked_candidates,
@@ -344,7 +344,7 @@ def _distinct(x: Array) -> Array:
     return 1 + (hashes[1:] != hashes[:-1]).sum(dtype=jnp.int32)
 
 
-@eqx.filter_jit
+@filter_jit
 def _tell(
     genbo: GenBO, state: GenBOState, x: Array, scores: Array
 ) -> tuple[GenBOState, Array]:

@@ -12,7 +12,7 @@ import optax
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxopt_suite._core import checks, scan
+from jaxopt_suite._core import checks, filter_jit, scan
 from jaxopt_suite._numerics import all_finite, descend, draw
 from jaxopt_suite.search._searcher import chosen_dtype
 
@@ -277,7 +277,7 @@ def fit_prior(
     return fitted
 
 
-@eqx.filter_jit
+@filter_jit
 def _fit_prior(
     proposal: Any, x: Array, rate: Array, penalty: Array, num_steps: int
 ) -> tuple[Any, Array]:

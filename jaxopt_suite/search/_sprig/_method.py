@@ -23,7 +23,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxopt_suite._core import checks, scan, settings
+from jaxopt_suite._core import checks, filter_jit, scan, settings
 from jaxopt_suite._numerics import draw
 from jaxopt_suite.search._searcher import (
     Searcher,
@@ -379,7 +379,7 @@ def _repeats(genomes: Array) -> Array:
     return jnp.tril(edits.matches(genomes, genomes), -1).any(-1)
 
 
-@eqx.filter_jit
+@filter_jit
 def _tell(sprig: Sprig, state: SprigState, x: Array, scores: Array) -> SprigState:
     valid = ((x >= -1) & (x < sprig._size)).all(1)
     scores = jnp.where(valid, no_derivative(scores), jnp.nan)

@@ -3,14 +3,19 @@
 from collections.abc import Callable
 from typing import Any, Literal
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 from jaxtyping import Array, PyTree
 
-from jaxopt_suite._core import Objective, checks, fori_loop, refuse_derivative
+from jaxopt_suite._core import (
+    Objective,
+    checks,
+    filter_jit,
+    fori_loop,
+    refuse_derivative,
+)
 from jaxopt_suite._numerics import matmul, safe_norm
 from jaxopt_suite.solvers._newton._curvature import (
     Metric,
@@ -21,7 +26,7 @@ from jaxopt_suite.solvers._newton._curvature import (
 )
 
 
-@eqx.filter_jit
+@filter_jit
 def _estimate(
     problem: Objective,
     curvature: Any,

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxopt_suite._core import checks
+from jaxopt_suite._core import checks, filter_jit
 from jaxopt_suite._numerics import all_finite
 from jaxopt_suite.solvers._submodular._incidence import Dense, Sparse, incidence
 
@@ -91,7 +91,7 @@ class ConcaveOverModular(eqx.Module):
         return ~all_finite(data, cap), negative | (cap <= 0).any()
 
 
-@eqx.filter_jit
+@filter_jit
 def _evaluate(function: ConcaveOverModular, x: Array) -> Array:
     rows = Rows(function, None)
     value = rows.value(x, rows.loads(x))

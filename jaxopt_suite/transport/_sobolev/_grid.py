@@ -3,14 +3,12 @@
 import itertools
 from typing import Any, Literal
 
-import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxopt_suite._core import checks, scan
+from jaxopt_suite._core import checks, filter_jit, jit, scan
 from jaxopt_suite._kernels import (
     Backend,
     Implementation,
@@ -108,7 +106,7 @@ def splat(density: Array, transformed: Array, spacing: Array) -> Array:
     return scan(add_sample, empty, offsets.astype(density.dtype))[0].reshape(shape)
 
 
-@eqx.filter_jit
+@filter_jit
 def _c_transform(
     potential: Array, spacing: Array, impl: Implementation
 ) -> tuple[Array, Array]:
@@ -154,7 +152,7 @@ def c_transform(
     return _c_transform(jnp.asarray(potential, dtype), spacing, impl)[0]
 
 
-@eqx.filter_jit
+@filter_jit
 def _pushforward(
     density: Array, potential: Array, spacing: Array, method: str, impl: Implementation
 ) -> Array:
@@ -212,7 +210,7 @@ def pushforward(
     )
 
 
-_poisson = jax.jit(solve_poisson)
+_poisson = jit(solve_poisson)
 
 
 def poisson_neumann(source: ArrayLike, *, spacing: ArrayLike | None = None) -> Array:

@@ -15,8 +15,10 @@ from jaxopt_suite._core import (
     Status,
     checks,
     do_while,
+    filter_jit,
     first_status,
     fori_loop,
+    jit,
     refuse_derivative,
     scan,
     stop_gradient,
@@ -169,7 +171,7 @@ def build_index(
     return do_while(redraw, (jnp.int32(0), empty), max_steps=_MOST_DRAWS)[1]
 
 
-@eqx.filter_jit
+@filter_jit
 def _cluster_index(
     points: Array, metric: Metric, key: Array, num_levels: int
 ) -> ClusterIndex:
@@ -230,7 +232,7 @@ def to_radius(distance: Array, index: ClusterIndex, eps: Array) -> Array:
     return jnp.where(distance > 0, jnp.maximum(radius, distance), distance)
 
 
-@jax.jit
+@jit
 def _proxy_distance(index: ClusterIndex, i: Array, j: Array, eps: Array) -> Array:
     eps = refuse_derivative(eps, "proxy_distance has no derivative in eps.")
 

@@ -29,6 +29,7 @@ from jaxopt_suite._core import (
     Solution,
     Status,
     checks,
+    filter_jit,
     first_status,
     refuse_derivative,
     stop_gradient,
@@ -67,7 +68,7 @@ class _Problem(NamedTuple):
     mass_eps: float  # the precision in which the masses came
 
 
-@eqx.filter_jit
+@filter_jit
 def _approximate(
     problem: _Problem,
     clusters: ClusterIndex | Array,
@@ -103,7 +104,7 @@ def _approximate(
     return _solution(problem, status, found, (factor, (1 + _SLACK) * promised))
 
 
-@eqx.filter_jit
+@filter_jit
 def _exact(problem: _Problem) -> TransportSolution:
     problem = _fill_padding(problem)
     (x, y, a, b, p, metric, mass_eps), status = _fixed(problem)
