@@ -63,9 +63,9 @@ def solve(
         # No shape depends on it, so a new limit need not compile again.
         options["max_steps"] = np.array(options["max_steps"], np.int32)
     method = settings.in_dtype(method, problem.dtype)
-    # An accelerator would round the operands of the products in the user's functions.
-    precision = jax.config.jax_default_matmul_precision or "highest"
-    with jax.default_matmul_precision(precision):
+    # An accelerator would round the operands of the products in the user's functions,
+    # and the test would then pass at the optimum of the rounded data.
+    with jax.default_matmul_precision("highest"):
         return _solve(method, problem, init, stride=stride, **options)
 
 

@@ -43,9 +43,6 @@ def is_among(status: Array, *codes: Status) -> Array:
     return functools.reduce(operator.or_, (status == code for code in codes))
 
 
-_ROUNDED_PRODUCTS = (
-    "On an accelerator, jax_default_matmul_precision must be unset or 'highest'."
-)
 _MESSAGES = {
     Status.SOLVED: "The optimality test passed at the returned point.",
     Status.FINISHED: (
@@ -54,11 +51,13 @@ _MESSAGES = {
     ),
     Status.MAX_STEPS: (
         "The step limit came before the tolerance. Raise max_steps, loosen rtol or "
-        "atol, or go on with init=solution. " + _ROUNDED_PRODUCTS
+        "atol, or go on with init=solution."
     ),
     Status.STALLED: (
         "The steps became too small before the optimality test passed. Loosen the "
-        "tolerance, rescale the problem, or use float64. " + _ROUNDED_PRODUCTS
+        "tolerance, rescale the problem, or use float64. On an accelerator, your "
+        "functions must not lower a product's precision, by its argument or by "
+        "jax_default_matmul_precision."
     ),
     Status.INFEASIBLE: (
         "No point that meets all constraints was found. Look for constraints that "

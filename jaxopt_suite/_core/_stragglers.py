@@ -12,21 +12,27 @@ from typing import Any, TypeVar
 import jax
 import jax.core
 import jax.numpy as jnp
+import optax
 from jax import Array, lax
 
-from jaxopt_suite._core._flow import cond, while_loop
-from jaxopt_suite._kernels import in_shard_map, vary_like, with_batch_rule
+from jaxopt_suite._core._flow import anywhere, cond, while_loop
+from jaxopt_suite._kernels import (
+    in_shard_map,
+    may_be_sharded,
+    vary_like,
+    with_batch_rule,
+)
 
 Carry = TypeVar("Carry")
 
-# The small batch is this fraction of the whole. A straggler may cost as much as 100
-# ordinary elements.
-_FRACTION = 1 / 256
-# Up to this many elements in all, an accelerator gains nothing by a smaller batch.
-_LEAST_BATCH = 256
+# A loop's small batch is this many times narrower, as a straggler may cost as much as
+# 100 ordinary elements.
+_NARROWING = 256
+# A branch takes this many elements at a time, until only a few are left.
+_WIDTH, _FEW = 64, 3
 
 
-def batch_size(batched: Any, operands: Any) -> int:
+def _batch_size(batched: Any, operands: Any) -> int:
     """Returns the length of the axis that the marked leaves start with."""
     pairs = zip(jax.tree.leaves(batched), jax.tree.leaves(operands), strict=True)
     return next(len(x) for has, x in pairs if has)
@@ -43,35 +49,22 @@ def _take(batched: Any, tree: Any, index: Array) -> Any:
     return jax.tree.map(lambda has, x: x[index] if has else x, batched, tree)
 
 
-def _over(fn: Callable[..., Any], batched: Any, args: Any) -> Callable[[Any], Any]:
-    """Returns `carry -> fn(carry, *args)` for a batch of carries."""
-    leaves, structure = jax.tree.flatten(args)
+def _mapped(fn: Callable[..., Any], batched: Any, operands: Any) -> Any:
+    """Calls `fn` under a `vmap` over the marked leaves."""
+    leaves, structure = jax.tree.flatten(operands)
     axes = [0 if has else None for has in jax.tree.leaves(batched)]
-    one = jax.vmap(lambda x, leaves: fn(x, *structure.unflatten(leaves)), (0, axes))
-    return lambda carry: one(carry, leaves)
-
-
-def _select(flags: Array, new: Any, old: Any) -> Any:
-    def select(new: Array, old: Array) -> Array:
-        return jnp.where(jnp.expand_dims(flags, range(1, new.ndim)), new, old)
-
-    return jax.tree.map(select, new, old)
+    return jax.vmap(lambda *x: fn(*structure.unflatten(x)), tuple(axes))(*leaves)
 
 
 def _on_few(
-    fn: Callable[..., Any], due: Array, batched: Any, carry: Any, args: Any
+    fn: Callable[..., Any], size: int, batched: Any, args: Any, due: Array, carry: Any
 ) -> tuple[Array, Any]:
-    """Applies `fn` to a small batch of those that are due. Returns who still is."""
-    size = int(len(due) * _FRACTION)
+    """Applies `fn` to `size` of those that are due. Returns who still is."""
     (index,) = jnp.nonzero(due, size=size, fill_value=due.argmax())
-    own = jax.tree.map(lambda x: x[index], carry)
-    found = _over(fn, batched, _take(batched, args, index))(own)
+    batched = jax.tree.map(lambda _: True, carry), *batched
+    found = _mapped(fn, batched, _take(batched, (carry, *args), index))
     carry = jax.tree.map(lambda x, new: x.at[index].set(new), carry, found)
     return due.at[index].set(False), carry
-
-
-def _is_wide(size: int) -> bool:
-    return size > _LEAST_BATCH and jax.default_backend() != "cpu"
 
 
 def where_needed(fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -84,7 +77,7 @@ def where_needed(fn: Callable[..., Any]) -> Callable[..., Any]:
         return cond(needed, lambda: fn(result, *args), lambda: result)
 
     def batch(batched: Any, *operands: Any) -> Any:
-        size, args = batch_size(batched, operands), operands[2:]
+        size, args = _batch_size(batched, operands), operands[2:]
         needed, results = _spread(batched[:2], operands[:2], size)
 
         def visit(carry: tuple[Array, Any]) -> tuple[Array, Any]:
@@ -95,13 +88,11 @@ def where_needed(fn: Callable[..., Any]) -> Callable[..., Any]:
             results = jax.tree.map(lambda x, new: x.at[i].set(new), results, own)
             return needed.at[i].set(False), results
 
-        def visit_few(carry: tuple[Array, Any]) -> tuple[Array, Any]:
-            return _on_few(fn, carry[0], batched[2:], carry[1], args)
-
-        if not size:
-            return results
-        step = visit_few if _is_wide(size) else visit
-        return while_loop(lambda x: x[0].any(), step, (needed, results))[1]
+        carry = needed, results
+        if size > _WIDTH and jax.default_backend() != "cpu":
+            some = functools.partial(_on_few, fn, _WIDTH, batched[2:], args)
+            carry = while_loop(lambda x: x[0].sum() > _FEW, lambda x: some(*x), carry)
+        return while_loop(lambda x: x[0].any(), visit, carry)[1] if size else results
 
     guarded = with_batch_rule(one, batch)
     return guarded
@@ -122,15 +113,32 @@ def _opened(fn: Callable[[Any], Any], x: Any) -> tuple[Callable[..., Any], list[
     return opened, [traced.consts[i] for i in places]
 
 
-def narrowing_while_loop(
-    cond_fn: Callable[[Carry], Any], body_fn: Callable[[Carry], Carry], first: Carry
-) -> Carry:
-    """As `while_loop`. On an accelerator, the last few of a batch go on alone.
+@jax.custom_batching.custom_vmap
+def _many(flag: Array) -> Array:
+    """Under `vmap`, whether more elements have the flag than fit the small batch."""
+    return flag
 
-    It compiles the body twice there, and is not differentiable.
+
+@_many.def_vmap
+def _(size: int, batched: list[bool], flag: Array) -> tuple[Any, bool]:
+    return flag.sum() > size // _NARROWING, False
+
+
+def narrowing_while_loop(
+    cond_fn: Callable[[Carry], Any],
+    body_fn: Callable[[Carry], Carry],
+    first: Carry,
+    *,
+    lockstep: bool = False,
+) -> Carry:
+    """As `while_loop`. On an accelerator, the last few of a large batch go on alone.
+
+    It compiles the body twice there, and is not differentiable. With `lockstep`, the
+    body itself leaves a finished element's result alone, as `anywhere` describes.
     """
+    together = anywhere if lockstep else lambda flag: flag
     if jax.default_backend() == "cpu":
-        return while_loop(cond_fn, body_fn, first)
+        return while_loop(lambda x: together(cond_fn(x)), body_fn, first)
     first = jax.tree.map(jnp.asarray, first)
     if in_shard_map():
         first = vary_like(first, first, cond_fn(first), body_fn(first))
@@ -138,30 +146,30 @@ def narrowing_while_loop(
         _opened(fn, first) for fn in (cond_fn, lambda x: vary_like(body_fn(x), first))
     )
 
-    def is_open(carry: Any, tested: Any, _: Any) -> Array:
-        return test(carry, tested)
-
     def loop(carry: Any, tested: Any, used: Any) -> Any:
-        return lax.while_loop(lambda x: test(x, tested), lambda x: step(x, used), carry)
+        return lax.while_loop(
+            lambda x: together(test(x, tested)), lambda x: step(x, used), carry
+        )
+
+    def wide(carry: Any, tested: Any, used: Any) -> tuple[Array, Any]:
+        def advance(x: Any) -> Any:
+            new = step(x, used)
+            return new if lockstep else optax.tree.where(test(x, tested), new, x)
+
+        carry = lax.while_loop(lambda x: _many(test(x, tested)), advance, carry)
+        return test(carry, tested), carry
 
     function = jax.custom_batching.custom_vmap(loop)
 
     @function.def_vmap
-    def _(size: int, batched: Any, carry: Any, *args: Any) -> tuple[Any, Any]:
-        carry, flags = _spread(batched[0], carry, size), tuple(batched[1:])
-        running = _over(is_open, flags, args)
-        advance = _over(lambda x, _, used: step(x, used), flags, args)
-        if not _is_wide(size):
-            carry = _over(loop, flags, args)(carry)
+    def _(size: int, batched: Any, *operands: Any) -> tuple[Any, Any]:
+        batched, few = tuple(batched), size // _NARROWING
+        if few < 2 or may_be_sharded(operands):
+            carry = _mapped(loop, batched, operands)
         else:
-            carry = lax.while_loop(
-                lambda x: running(x).sum() > int(size * _FRACTION),
-                lambda x: _select(running(x), advance(x), x),
-                carry,
-            )
-            due = running(carry)
-            rest = functools.partial(_on_few, loop, due, flags, carry, args)
-            carry = lax.cond(due.any(), lambda: rest()[1], lambda: carry)
+            due, last = _mapped(wide, batched, operands)
+            rest = functools.partial(_on_few, loop, few, batched[1:], operands[1:], due)
+            carry = lax.cond(due.any(), lambda x: rest(x)[1], lambda x: x, last)
         return carry, jax.tree.map(lambda _: True, carry)
 
     return function(first, tested, used)

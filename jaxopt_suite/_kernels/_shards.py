@@ -65,23 +65,27 @@ def on_shards(fn: Callable[..., Any], ranks: Any, *operands: Any) -> Any:
         return fn(*operands)
     whole = jax.jit(lambda *operands: fn(*operands))
     traced, shapes = jax.make_jaxpr(whole, return_shape=True)(*operands)
-    leaves, ranks = jax.tree.leaves(operands), jax.tree.broadcast(ranks, operands)
-    # An empty array cannot be divided, so it is made again on the other side.
-    given = [x for x in leaves if x.size]
-    ranks = [r for r, x in zip(jax.tree.leaves(ranks), leaves, strict=True) if x.size]
     results = [x for x in jax.tree.leaves(shapes) if x.size]
     if traced.effects or not results:  # a progress bar counts for all devices
         return whole(*operands)
-    types, x64 = jax.eval_shape(lambda: operands), jax.config.jax_enable_x64
-
-    def with_empty(like: Any, arrays: Any) -> Any:
-        rest = iter(arrays)
-        return jax.tree.map(
-            lambda x: next(rest) if x.size else jnp.zeros(x.shape, x.dtype), like
-        )
+    ranks = jax.tree.leaves(jax.tree.broadcast(ranks, operands))
+    leaves, structure = jax.tree.flatten(operands)
+    # XLA cannot divide an empty array, so only its batch's axes cross.
+    tails = [
+        None if x.size else x.shape[r:] for x, r in zip(leaves, ranks, strict=True)
+    ]
+    given = [
+        x if x.size else jnp.zeros(x.shape[:r], x.dtype)
+        for x, r in zip(leaves, ranks, strict=True)
+    ]
+    x64 = jax.config.jax_enable_x64
 
     def run(*arrays: Any) -> list[Any]:
-        found = whole(*with_empty(types, arrays))
+        leaves = [
+            x if tail is None else jnp.zeros(x.shape + tail, x.dtype)
+            for x, tail in zip(arrays, tails, strict=True)
+        ]
+        found = whole(*structure.unflatten(leaves))
         return [x for x in jax.tree.leaves(found) if x.size]
 
     def on_device(*arrays: Any) -> list[Any]:  # is traced while XLA compiles
@@ -100,4 +104,7 @@ def on_shards(fn: Callable[..., Any], ranks: Any, *operands: Any) -> Any:
 
     call = custom_partitioning(run)
     call.def_partition(partition, sharding_rule=_rule(given, ranks, results))
-    return with_empty(shapes, call(*given))
+    found = iter(call(*given))
+    return jax.tree.map(
+        lambda x: next(found) if x.size else jnp.zeros(x.shape, x.dtype), shapes
+    )

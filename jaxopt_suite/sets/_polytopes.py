@@ -2,11 +2,11 @@
 
 import equinox as eqx
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike
 
 from jaxopt_suite._core import checks
-from jaxopt_suite._numerics import matmul
+from jaxopt_suite._numerics import matmul, top_indices
 from jaxopt_suite.sets import _fields
 from jaxopt_suite.sets._base import excess
 from jaxopt_suite.sets._oracle import VectorSet
@@ -14,7 +14,7 @@ from jaxopt_suite.sets._oracle import VectorSet
 
 def _largest(values: Array, k: int) -> Array:
     """Returns the mask of the k largest values."""
-    indices = lax.top_k(lax.stop_gradient(values), k)[1]
+    indices = top_indices(values, k)
     return jnp.zeros_like(values, bool).at[indices].set(True)
 
 

@@ -1,5 +1,6 @@
-"""What a CPU can check for accelerators (rows A1 to A3), and for a sharded batch (E7)."""
+"""What a CPU can check for accelerators (rows A1 to A3), and sharded batches (E7)."""
 
+import inspect
 import re
 
 import jax
@@ -16,6 +17,27 @@ from tests.support import ROOT, assert_close, gathers, sharded, stack
 pytestmark = pytest.mark.devices
 PACKAGE = str(ROOT / "jaxopt_suite")
 PRODUCTS = "dot_general", "conv_general_dilated"
+# The known exceptions, which docs/devices.md names.
+NETWORKS = (
+    "layers.FeatureProjector",
+    "pretrained.",
+    "rl.evaluate_learner",
+    "rl.train_gpo",
+)
+DEFAULT_DTYPE = (  # random draws, new weights and constants follow jax_enable_x64
+    *("layers.FeatureProjector", "layers.CvxpyLayer", "layers.QPLayer"),
+    *("layers.ProjectionLayer", "rotations.RotationHead"),
+    *("distributed.icgm", "distributed.federated_baseline"),
+    *("search.GenBO", "search.Sprig", "search.AutoQD"),
+)
+GATHERED = (  # XLA does not divide an FFT, and a callback runs on one host
+    *("objectives.JTFS", "objectives.scrapl_loss", "objectives.jtfs_loss"),
+    *(
+        "objectives.multiscale_stft_loss",
+        "transport.wp_transport",
+        "transport.exact_wp",
+    ),
+)
 
 
 def batched_with_gradient(case):
@@ -39,10 +61,10 @@ def equations(jaxpr, seen):
 
 
 def origin(equation):
-    """The innermost line of this project that made an equation."""
-    frames = equation.source_info.traceback.frames
-    ours = (x for x in frames if x.file_name.startswith((PACKAGE, str(ROOT / "tests"))))
-    return next((f"{x.file_name}:{x.line_num}" for x in ours), "")
+    """The innermost line outside JAX that made an equation."""
+    frames = getattr(equation.source_info.traceback, "frames", ())
+    outside = (x for x in frames if "/jax/" not in x.file_name)
+    return next((f"{x.file_name}:{x.line_num}" for x in outside), "")
 
 
 @row("A1", Function)
@@ -60,12 +82,15 @@ def test_a1_a2_it_lowers_for_accelerators_with_exact_products(case, monkeypatch)
         wide = getattr(x, "dtype", None) in (np.float64, np.complex128)
         return wide and not x.weak_type
 
-    assert not {origin(x) for x in found if any(is_wide(v.aval) for v in x.outvars)}
+    leaves = [x for x in found if not list(jax.extend.core.jaxprs_in_params(x.params))]
+    wide = {origin(x) for x in leaves if any(is_wide(v.aval) for v in x.outvars)}
+    wide = {x for x in wide if x.startswith(PACKAGE)}
+    assert bool(wide) == case.name.startswith(DEFAULT_DTYPE), wide
     products = [x for x in found if x.primitive.name in PRODUCTS]
     rounded = {origin(x) for x in products if x.params["precision"] is None}
     if not isinstance(case, Solver):  # a solver also answers for the user's functions
         rounded = {x for x in rounded if x.startswith(PACKAGE)}
-    assert bool(rounded) == ("A2" in case.exempt), rounded
+    assert bool(rounded) == case.name.startswith(NETWORKS), rounded
 
     if any("callback" in x.primitive.name for x in found):  # which only a device lowers
         on_host = (ROOT / "docs/limits.md").read_text().partition("on the host.**")[2]
@@ -87,25 +112,30 @@ def tf32(monkeypatch):
         return bind(*operands, precision=precision, **params)
 
     monkeypatch.setattr(lax.dot_general_p, "bind", rounding)
-    with jax.default_matmul_precision("tensorfloat32"):  # so no other trace is reused
-        yield
 
 
 def takes_functions(case):
-    return case.is_optimal and any(map(callable, case.static.values()))
+    return case.is_optimal and any(map(inspect.isfunction, case.static.values()))
 
 
 @row("A3", Solver, takes_functions)
 @pytest.mark.usefixtures("tf32")
 def test_a3_rounded_products_of_the_users_give_no_false_solution(case):
-    assert "jax_default_matmul_precision" in Status.STALLED.message
-    assert "jax_default_matmul_precision" in Status.MAX_STEPS.message
+    def lowered(fn):
+        def rounding(*args):
+            with jax.default_matmul_precision("tensorfloat32"):
+                return fn(*args)
+
+        return rounding
+
+    names = (k for k, x in case.static.items() if inspect.isfunction(x))
+    changes = {name: lowered(case.static[name]) for name in names}
     for seed in range(8):
-        data = case.sample(seed)
-        found = case(data)
-        if found.status not in (Status.STALLED, Status.MAX_STEPS):
-            assert found.status == Status.SOLVED
-            assert case.is_optimal(data, found), seed
+        found = case(case.sample(seed), **changes)
+        if found.status in (Status.STALLED, Status.MAX_STEPS):
+            assert "jax_default_matmul_precision" in Status.STALLED.message
+        else:  # the functions themselves are no more accurate than this
+            assert_close(found.check().x, case(case.sample(seed)).x, 1e-2)
 
 
 def check_sharded(case, axis_type):
@@ -115,9 +145,15 @@ def check_sharded(case, axis_type):
     with jax.set_mesh(mesh):
         compiled = fn.lower(data := sharded(data, mesh)).compile()
         assert_close(compiled(data), expected, 10 * case.tolerance)
-    assert bool(gathers(compiled)) == ("E7 gathers" in case.exempt), gathers(compiled)
+    assert bool(gathers(compiled)) == (case.name in GATHERED), gathers(compiled)
 
 
 @row("E7", Function)
 def test_e7_a_batch_is_solved_where_it_lies_with_explicit_axes(case):
     check_sharded(case, jax.sharding.AxisType.Explicit)
+
+
+# Inside an entry point the axes are always Auto, so a few cases stand for the rest.
+@row("E7", Function, lambda case: case.name.startswith(("dp.split", "layers.", "rl.")))
+def test_e7_a_batch_is_solved_where_it_lies_with_auto_axes(case):
+    check_sharded(case, jax.sharding.AxisType.Auto)

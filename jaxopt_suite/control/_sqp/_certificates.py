@@ -1,6 +1,7 @@
 """The proofs behind `SOLVED`, `INFEASIBLE` and `UNBOUNDED`."""
 
 import functools
+import math
 from typing import NamedTuple
 
 import jax
@@ -195,7 +196,7 @@ def _beside_a_singularity(
     before = abs(quadratic.gradient + quadratic.vjp(y))
     counted = jnp.isfinite(after) & ~model.unused
     changes = ~(change <= 10 * rtol * terms) & (before > rtol * point.terms)
-    remains = abs(after) > jnp.maximum(np.exp(-1) * before, rtol * point.terms)
+    remains = abs(after) > jnp.maximum(math.exp(-1) * before, rtol * point.terms)
     return (counted & changes).any(), (counted & (change > terms / 4) & remains).any()
 
 
@@ -214,7 +215,7 @@ def _mend_steep_rows(local: LocalModel, rtol: Array) -> _Descent:
     (_, c), (_, Jd) = jax.jvp(model.evaluate, (x,), (x - point.x,))
     terms = quadratic.absolute.jvp(abs(x - point.x))
     bends = abs(Jd - quadratic.jvp(x - point.x)) > terms / 4
-    stays = (excess != 0) & (model.violation(c) > np.exp(-1) * abs(excess))
+    stays = (excess != 0) & (model.violation(c) > math.exp(-1) * abs(excess))
     return _Descent(x, (bends & stays).any())
 
 

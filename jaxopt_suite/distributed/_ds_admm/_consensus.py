@@ -371,7 +371,8 @@ class Decentralized(Method):
         nodes, f, g = problem.nodes, state.loss, state.regularizer
         loss, regularizer, curved = nodes.loss, nodes.regularizer, problem.diagonal > 0
         diagonal = jnp.where(curved, problem.diagonal, problem.curvature)
-        free = nodes.mean(~regularizer.each(regularizer.term._kinks, g.x)) > 0
+        smooth = ~regularizer.each(regularizer.term._kinks, g.x)
+        free = nodes.mean(smooth.astype(g.x.dtype)) > 0
         copies = jnp.broadcast_to(mean, g.x.shape)
         # The subgradients were taken at the copies. The Hessian moves them to the mean.
         change = loss.hessian_product(copies, mean - f.x)

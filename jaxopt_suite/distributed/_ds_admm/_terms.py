@@ -288,7 +288,9 @@ class RowLoss(Term):
         """Returns the features, the targets, and weights that sum to 1."""
         because = "to match the network and x0"
         checks.shape("features", self.features, nodes, "rows", len(x), because=because)
-        weights = jnp.ones(self.targets.shape) if self.weights is None else self.weights
+        weights = (
+            jnp.ones(self.targets.shape, bool) if self.weights is None else self.weights
+        )
         features, targets, weights = (
             jnp.asarray(a, x.dtype) for a in (self.features, self.targets, weights)
         )

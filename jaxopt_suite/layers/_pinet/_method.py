@@ -35,8 +35,8 @@ from jaxopt_suite._core import (
     cond,
     first_status,
     fori_loop,
+    narrowing_while_loop,
     where_needed,
-    while_loop,
 )
 from jaxopt_suite._numerics.host_linalg import (
     apply,
@@ -215,10 +215,12 @@ def _split(
 
     def unfinished(carry: tuple[Found, Array, Array]) -> Array:
         found, _, taken = carry
-        return anywhere(found.status == RUNNING) & (taken < budget)
+        return (found.status == RUNNING) & (taken < budget)
 
     carry = found, start, jnp.int32(0)
-    found, state, _ = while_loop(unfinished, advance, carry) if budget else carry
+    if budget:
+        carry = narrowing_while_loop(unfinished, advance, carry, lockstep=True)
+    found, state, _ = carry
     return found, step_fn(state)[1] if budget == options.max_steps else None
 
 

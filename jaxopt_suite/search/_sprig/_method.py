@@ -20,11 +20,11 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxopt_suite._core import checks, filter_jit, scan, settings
-from jaxopt_suite._numerics import draw
+from jaxopt_suite._numerics import draw, top_indices
 from jaxopt_suite.search._searcher import (
     Searcher,
     SearchSolution,
@@ -82,7 +82,7 @@ def _genetic_step(
             sprig.surrogate_steps,
             sprig.learning_rate,
         )
-    _, best = lax.top_k(jnp.where(live, targets, -jnp.inf), sprig.batch_size)
+    best = top_indices(jnp.where(live, targets, -jnp.inf), sprig.batch_size)
     pool = jnp.concatenate([state.population, record.x[best], x])
     kept = sprig.population_size // 2
     ranked = _ranked(sprig, model, record, pool)[:kept]
@@ -106,7 +106,7 @@ def _beam_step(
     record, live = state.record, state.record.counts > 0
     _, spread = standardized_scores(record.scores, live)
     bandit = credit(state.model, record, x, scores)
-    _, best = lax.top_k(sprig._merit(state), min(sprig.beam_width, len(live)))
+    best = top_indices(sprig._merit(state), min(sprig.beam_width, len(live)))
     width = jnp.minimum(live.sum(dtype=jnp.int32), len(best))
     arms = favored(bandit, spread, state.available, bandit_key)
     count = sprig.population_size
@@ -332,7 +332,8 @@ class Sprig(Searcher):
             order = jnp.where(leads, -1, u[:, 0])
         batch = pool[jnp.argsort(order + 2 * len(pool) * seen)[:size]]
         if self.noisy:
-            merit, rows = lax.top_k(self._merit(state), size)
+            rows = top_indices(merits := self._merit(state), size)
+            merit = merits[rows]
             left = self.max_evaluations - tally.evaluations
             final = (left > 0) & (left < 2 * size) & jnp.isfinite(merit)
             batch = jnp.where(final[:, None], state.record.x[rows], batch)

@@ -6,10 +6,10 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import optax
-from jax import Array, lax
+from jax import Array
 
 from jaxopt_suite._core import checks
-from jaxopt_suite._numerics import descend, draw, matmul, shifted_solve
+from jaxopt_suite._numerics import descend, draw, matmul, shifted_solve, top_indices
 from jaxopt_suite.search._sprig import _edits as edits
 from jaxopt_suite.search._sprig._edits import length
 from jaxopt_suite.search._statistics import score_floor
@@ -67,7 +67,7 @@ def favored(bandit: Array, spread: Array, available: Array, key: Array) -> Array
     bounds = gains / spread / counts + jnp.sqrt(2 * jnp.log(counts.sum()) / counts)
     bounds += _TIE_BREAK * jax.random.uniform(key, bounds.shape, bounds.dtype)
     arms = min(_MOST_ARMS, max(len(bounds) // 5, 5), len(bounds))
-    _, best = lax.top_k(jnp.where(available, bounds, -jnp.inf), arms)
+    best = top_indices(jnp.where(available, bounds, -jnp.inf), arms)
     return jnp.zeros_like(available).at[best].set(True) & available
 
 

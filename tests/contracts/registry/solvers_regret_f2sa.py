@@ -131,7 +131,7 @@ CASES = [
         },
         integers=("payoff",),
         wrong={"payoff": np.ones(3)},
-        loss=lambda solution: solution.value + solution.x[0] @ solution.x[0],
+        loss=lambda solution: solution.value + (solution.x[0] ** 2).sum(),
         wrt=("payoff",),
         is_optimal=game_is_solved,
         rescaled=lambda data, c: {"payoff": c * data["payoff"]},
