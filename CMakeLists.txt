@@ -4,6 +4,7 @@ cmake_minimum_required(VERSION 3.21)
 project(jaxopt_suite LANGUAGES NONE)
 
 option(JAXOPT_SUITE_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
+option(JAXOPT_SUITE_EIGEN "OFF leaves sparse QPs unordered and slow, for a GPU's checks" ON)
 set(JAXOPT_SUITE_CUDA AUTO CACHE STRING
     "AUTO builds the CUDA kernels if it can, ON fails if it cannot, OFF leaves them out")
 
@@ -32,7 +33,10 @@ execute_process(
           "import sys; print(';'.join(x + '/cmeel.prefix/include' for x in sys.path))"
   OUTPUT_VARIABLE wheel_includes OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_path(EIGEN_HEADERS Eigen/OrderingMethods HINTS ${wheel_includes} PATH_SUFFIXES eigen3 NO_CACHE)
-if(NOT EIGEN_HEADERS)
+if(NOT JAXOPT_SUITE_EIGEN)
+  set(EIGEN_HEADERS)
+  add_compile_definitions(WITHOUT_EIGEN)
+elseif(NOT EIGEN_HEADERS)
   message(FATAL_ERROR "Eigen's headers were not found: pip install cmeel-eigen.")
 endif()
 
@@ -57,7 +61,7 @@ add_library(kernels MODULE "${csrc}/dispatch.cc" "${csrc}/qp_handler.cc"
 # XLA's header is most of a handler's compile time, so these read it once between them.
 set_source_files_properties(${dp_handlers} PROPERTIES UNITY_GROUP dp)
 set_target_properties(kernels PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
-target_include_directories(kernels SYSTEM PRIVATE "${jaxlib_dir}/include" "${EIGEN_HEADERS}")
+target_include_directories(kernels SYSTEM PRIVATE "${jaxlib_dir}/include" ${EIGEN_HEADERS})
 set_target_properties(kernels PROPERTIES PREFIX "" OUTPUT_NAME libkernels SUFFIX ".so")
 
 # The SIMD code is compiled once for each instruction set, and chosen at run time.

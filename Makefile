@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 4
 SOURCES := pyproject.toml CMakeLists.txt $(shell find jaxopt_suite/_kernels/csrc -type f)
 
-.PHONY: demo test test-devices fuzz download lint examples claims bench docs sanitize no-compiler installs newest cuda test-gpu clean
+.PHONY: demo test test-devices fuzz download lint examples claims bench docs sanitize no-compiler installs colab lowest newest cuda test-gpu clean
 
 demo: $(VENV)/has-examples
 	$(BIN)/python examples/quickstart.py $(if $(INSTANCE),--data "$(INSTANCE)")
@@ -68,6 +68,14 @@ no-compiler: $(VENV)/has-test
 installs:
 	PYTHON=$(PYTHON) bash .ci/installs
 
+# The notebooks in a copy of Colab's environment: make colab ONLY=safe_control.
+colab:
+	bash .ci/colab $(ONLY)
+
+# A smoke test on the lowest versions that pyproject.toml allows.
+lowest: $(VENV)/has-test
+	PYTHON=$(abspath $(BIN))/python bash .ci/lowest
+
 # The whole suite on the newest jax, for which PYTHON must be 3.12 or later. gymnax asks for
 # an older one, so pip reports a conflict; only examples use it.
 newest:
@@ -82,13 +90,9 @@ cuda: $(VENV)/has-test
 	$(BIN)/python -m benchmarks.cuda_kernels --replay
 
 # Installs nothing, so it needs no network. It needs CMake and nvcc, and PYTHON must have
-# the package's dependencies and cmeel-eigen, with a jax for CUDA.
+# the package's dependencies with a jax for CUDA, and pytest, its plug-ins and chex.
 test-gpu:
-	cmake -S . -B build/gpu -DCMAKE_BUILD_TYPE=Release -DJAXOPT_SUITE_CUDA=ON \
-	    -DPython_EXECUTABLE="$$($(PYTHON) -c 'import sys; print(sys.executable)')"
-	cmake --build build/gpu --parallel 4
-	JAXOPT_SUITE_KERNELS=$(abspath build/gpu/libkernels.so) $(PYTHON) -m benchmarks.cuda_kernels
-	JAXOPT_SUITE_KERNELS=$(abspath build/gpu/libkernels.so) $(PYTHON) -m benchmarks.gpu_methods
+	PYTHON=$(PYTHON) bash .ci/gpu
 
 clean:
 	rm -rf build outputs $(VENV)

@@ -1,8 +1,10 @@
 """Settings for the tests and the doctests alike."""
 
 import gc
+import importlib.util
 import os
 import sys
+import types
 
 import jax
 import jax.extend
@@ -18,7 +20,22 @@ np.set_printoptions(precision=6)
 MOST_PROGRAMS = 1500
 
 
+class _Missing(types.ModuleType):
+    def __getattr__(self, name):
+        if name.startswith("__"):
+            raise AttributeError(name)
+        pytest.skip(f"{self.__name__} is not installed", allow_module_level=True)
+
+
+def pytest_addoption(parser):
+    text = "skip a test that needs an oracle or an extra which is not installed"
+    parser.addoption("--skip-missing", action="store_true", help=text)
+
+
 def pytest_configure(config):
+    for name in ("clarabel", "cvxpy", "ot") * config.option.skip_missing:
+        if not importlib.util.find_spec(name):
+            sys.modules[name] = _Missing(name)
     devices = 4 if config.option.markexpr == "devices" else 2
     jax.config.update("jax_num_cpu_devices", devices)
     # Compilation is most of the tests' time, so these flags turn optimizations off. The

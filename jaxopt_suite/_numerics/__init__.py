@@ -60,6 +60,7 @@ from jaxopt_suite._numerics._sampling import (
     minibatch,
     probes,
     probes_on_device,
+    top_indices,
 )
 from jaxopt_suite._numerics._training import (
     Descent,
@@ -120,6 +121,7 @@ __all__ = [
     "solve_lower",
     "solve_poisson",
     "summarize",
+    "top_indices",
     "unit",
     "unit_images",
 ]

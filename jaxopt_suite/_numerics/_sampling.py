@@ -9,11 +9,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxopt_suite._core import checks
-from jaxopt_suite._kernels import vary_like
+from jaxopt_suite._kernels import vary_like, with_batch_rule
 
 
 def draw(weights: Array, uniform: Array) -> Array:
@@ -51,3 +51,12 @@ def probes_on_device(count: int, like: Array) -> Array:
     # No key that a user would choose: a start drawn with it would share its directions.
     key = jax.random.fold_in(jax.random.key(0x5EED), 0x7A9E31C5)
     return jax.random.normal(key, (count, like.size), like.dtype)
+
+
+def top_indices(values: Array, count: int) -> Array:
+    """Those of the largest entries. For `lax.top_k`, XLA gathers a sharded batch."""
+
+    def indices(values: Array) -> Array:
+        return lax.top_k(values, count)[1]
+
+    return with_batch_rule(indices, lambda _, x: indices(x))(lax.stop_gradient(values))

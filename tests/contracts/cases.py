@@ -8,6 +8,7 @@ import dataclasses
 import functools
 import importlib
 import pathlib
+import types
 from collections.abc import Callable
 
 import jax
@@ -120,9 +121,14 @@ class Reader(Case):
 @functools.cache
 def registry():
     files = sorted((pathlib.Path(__file__).parent / "registry").glob("*.py"))
-    return [
-        importlib.import_module(f"tests.contracts.registry.{x.stem}") for x in files
-    ]
+    return [_load(f"tests.contracts.registry.{x.stem}") for x in files]
+
+
+def _load(name):
+    try:
+        return importlib.import_module(name)
+    except pytest.skip.Exception as skip:  # with --skip-missing
+        return types.SimpleNamespace(CASES=[], SKIPPED=skip.msg)
 
 
 def row(name, kind, applies=lambda case: True):
@@ -134,6 +140,8 @@ def row(name, kind, applies=lambda case: True):
         for case in module.CASES
         if isinstance(case, kind) and name not in case.exempt and applies(case)
     ]
+    for reason in (x.SKIPPED for x in registry() if hasattr(x, "SKIPPED")):
+        cases.append(pytest.param(None, id=reason, marks=pytest.mark.skip(reason)))
     return pytest.mark.parametrize("case", cases)
 
 

@@ -1,8 +1,10 @@
 // An order of elimination with little fill: Eigen's approximate minimum degree (Amestoy,
 // Davis and Duff, 1996), on what is left without the trees and the dense nodes.
+#ifndef WITHOUT_EIGEN
 #define EIGEN_MPL2_ONLY
 #include <Eigen/OrderingMethods>
 #include <Eigen/SparseCore>
+#endif
 #include <algorithm>
 #include <cmath>
 
@@ -52,6 +54,9 @@ std::vector<int32_t> fill_reducing_order(const Graph& graph) {
     }
     indices.push_back(label[i]), starts.push_back(indices.size());
   }
+#ifdef WITHOUT_EIGEN
+  order.insert(order.end(), inner.begin(), inner.end());
+#else
   if (!inner.empty()) {
     using Sparse = Eigen::SparseMatrix<int8_t, Eigen::ColMajor, int32_t>;
     const std::vector<int8_t> ones(indices.size(), 1);
@@ -61,6 +66,7 @@ std::vector<int32_t> fill_reducing_order(const Graph& graph) {
     Eigen::AMDOrdering<int32_t>()(lower.selfadjointView<Eigen::Lower>(), found);
     for (size_t k = 0; k < inner.size(); ++k) order.push_back(inner[found.indices()[k]]);
   }
+#endif
   order.insert(order.end(), dense.begin(), dense.end());
   return order;
 }
