@@ -126,7 +126,7 @@ def _is_straight(problem: Problem, x: Array) -> Array:
     norm = jnp.sqrt(matmul(x**2, squares.hvp(x**2)))
     entries = form.P.values if isinstance(form.P, Coo) else form.P
     sparse = jnp.count_nonzero(entries) < (len(x) >= _LEAST_SPARSE) * len(x) ** 2 / 10
-    exact = abs(curvature) <= DOUBLE.certificate * norm
+    exact = abs(curvature) <= 4 * DOUBLE.rounding * norm
     return jnp.where(sparse, exact, curvature <= rtol / 3 * norm)
 
 

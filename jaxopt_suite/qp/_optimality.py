@@ -234,6 +234,9 @@ def _with_gap(
     sizes = jnp.stack([jnp.maximum(rows.size, 1), dual.size, jnp.maximum(cost, 1)])
     relative = jnp.stack([rows.residual, dual.residual, gap]) / sizes
     gap_error = jnp.maximum(gap_error, rows.pair_error)
+    # Under an ill-conditioned P the terms excuse a large error in x, but not the gap.
+    wide = jnp.where(problem.exact, relative[GAP] / precision_of(gap).polish_merit, 0)
+    gap_error = jnp.maximum(gap_error, wide)
     errors = jnp.stack([rows.error, dual.error, gap_error])
     relative, errors = (
         jnp.where(jnp.isfinite(gap), jnp.fmin(a, info.max), jnp.inf)

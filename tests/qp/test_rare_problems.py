@@ -122,3 +122,13 @@ def test_stiff_lines_excuse_no_shortage_of_power_at_a_loose_tolerance():
         statuses.append(found.status)
     assert Status.SOLVED not in statuses
     assert statuses.count(Status.INFEASIBLE) >= 6
+
+
+@pytest.mark.usefixtures("x64")
+def test_a_beam_of_condition_1e14_has_its_deflection_and_its_reaction():
+    n = 3000
+    D = scipy.sparse.diags_array([1.0, -2, 1], offsets=[-2, -1, 0], shape=(n, n))
+    load, tip = -np.eye(1, n, n - 1)[0], n * (n + 1) * (2 * n + 1) / 6
+    free, stopped = (qp.solve_qp(D.T @ D, load, ub=x) for x in (2 * tip, tip / 2))
+    np.testing.assert_allclose(free.check().x[-1], tip, 1e-3)
+    np.testing.assert_allclose(stopped.check().z_box.sum(), 0.5, 1e-3)

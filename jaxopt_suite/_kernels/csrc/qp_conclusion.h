@@ -148,7 +148,7 @@ class Conclusion {
     const auto along = form_.curvature_along(found_.x);
     const bool sparse = n_ >= kLeastSparse && along.count < n_ * n_ / 10.0;
     const double excess = sparse ? std::abs(along.sum) : along.sum - c_.certificate / 3 * along.norm;
-    return fall(found_.x) > 0 && excess <= (c_.certificate * c_.certificate + kRounding) * along.sizes;
+    return fall(found_.x) > 0 && excess <= c_.certificate * c_.certificate * along.sizes + kRounding * along.norm;
   }
 
   // In double precision, a ray that rounding has curved ends at a far solution. The ray is that

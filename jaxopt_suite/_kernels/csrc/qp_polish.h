@@ -34,15 +34,20 @@ class Polisher {
     // Later levels are spent only on more than the rounding of the data.
     const double enough = sought == kSolution && !confirms ? 16 * c_.rounding / p.rtol : kInf;
     bool passed = false, inflated = false, shrunk = false;
+    double gap = 0;  // of the last point, if all else passes
     slopes = settled = false;
     zero(drift, n_);
     for (int round = 0, level = 0; round < rounds; ++round) {
       solve_on_active_rows(p, level, p.exact && form_.definite ? kRounding : noise);
+      // Under an ill-conditioned P, refinement stops at an error that only the gap shows.
+      if (level > 0 && gap > kWideGap) kkt_.iterate(dx, dy, kFewRefinements);
       if (!std::isfinite(std::accumulate(dx, dx + n_, 0.0))) copy(dx, x_, n_), copy(dy, y_, m_);
       copy(trial_.x, dx, n_), copy(trial_.y, dy, m_);
       if (sought != kSolution) sought == kRay ? zero(trial_.y, m_) : zero(trial_.x, n_);
       p.measure(trial_, goal);
       const double error = trial_.error();
+      const bool solves = std::max(trial_.errors[kPrimal], trial_.errors[kDual]) <= 1;
+      gap = p.exact && solves && form_.curvature > 0 ? trial_.relative[kGap] : 0;
       const bool tilted = sought == kSolution && !form_.definite && trial_.errors[kDual] > kTilted;
       bool shrinks = false;
       if (error <= 1) rounds = many_rounds();
@@ -71,7 +76,7 @@ class Polisher {
       if (shrinks) level = 0;
       else if (error <= goal) return;
       else if (length < 1 || (passed && tilted && slides(p, level, noise))) continue;
-      else if ((passed && error <= enough) || ++level == Kkt::kLevels) return;
+      else if ((passed && error <= enough && gap <= kWideGap) || ++level == Kkt::kLevels) return;
     }
   }
 
@@ -121,6 +126,8 @@ class Polisher {
   static constexpr double kFewRounds = 20;  // for a large sparse problem, as each is a factorization
   static constexpr int kPatience = 4;              // rounds of `settle` without fewer changes
   static constexpr int kFewChanges = 30;
+  static constexpr double kWideGap = 1e-7;  // beside the objective, after a Newton step
+  static constexpr int kFewRefinements = 8;
   static constexpr double kGoal = 16 * kRounding;
   // An error in the gradient that passes the test, but is more than float32 data is rounded by.
   static constexpr double kTilted = 0.1;
