@@ -58,7 +58,10 @@ class InventoryInstance(eqx.Module):
 
 
 def read_irp(
-    path: _text.Path, *, rounding: Literal["nearest", "none"] = "nearest"
+    path: _text.Path,
+    *,
+    rounding: Literal["nearest", "none"] = "nearest",
+    encoding: str = "utf-8",
 ) -> InventoryInstance:
     """Reads an inventory routing instance of at most 20,001 nodes and 10,000 days.
 
@@ -72,6 +75,7 @@ def read_irp(
         path: The file.
         rounding: Whether the Euclidean distances are rounded to the nearest integer, as
             that set expects.
+        encoding: The file's. A comment may hold bytes that do not fit it.
 
     Returns:
         The instance. The files give no price for lost demand.
@@ -93,7 +97,7 @@ def read_irp(
     """
     checks.choice("rounding", rounding, ("nearest", "none"))
     with _text.naming(path):
-        text = _text.read_text(path)
+        text = _text.read_text(path, encoding, comment=".*#")
         fields = (line.partition("#")[0].split() for line in text.split("\n"))
         lines = [(number, words) for number, words in enumerate(fields, 1) if words]
         if not lines:

@@ -1,6 +1,8 @@
 """Preference pairs in JSON Lines."""
 
 import json
+import os
+import re
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,11 +11,16 @@ from jaxopt_suite.io._text import Path, naming, read_text
 
 _TEXTS = "prompt", "chosen", "rejected"
 _SCORES = "score_chosen", "score_rejected"
+_OPTIONAL = {"scores": "score_chosen", 'a "prompt"': "prompt"}
 _LARGEST = float(np.finfo(np.float32).max)
+# Plain text, or the messages of a chat.
+Text = str | list[dict[str, Any]]
 
 
 class PreferencePairs(NamedTuple):
     """What `read_preferences` returns. Each field has an entry for each pair.
+
+    A pair's three texts are all strings, or all lists of messages.
 
     Attributes:
         prompt: The prompts.
@@ -24,9 +31,9 @@ class PreferencePairs(NamedTuple):
         extra: A dict of each line's other fields.
     """
 
-    prompt: list[str]
-    chosen: list[str]
-    rejected: list[str]
+    prompt: list[Text]
+    chosen: list[Text]
+    rejected: list[Text]
     score_chosen: np.ndarray | None
     score_rejected: np.ndarray | None
     extra: list[dict[str, Any]]
@@ -43,6 +50,46 @@ def _unique(items: list[tuple[str, Any]]) -> dict[str, Any]:
     return record
 
 
+def _is_chat(value: Any) -> bool:
+    def is_message(x: Any) -> bool:
+        fields = "role", "content"
+        return isinstance(x, dict) and all(isinstance(x.get(k), str) for k in fields)
+
+    return isinstance(value, list) and bool(value) and all(map(is_message, value))
+
+
+def _shared_length(chosen: Any, rejected: Any) -> int:
+    """Counts the whole messages, or the letters of the whole words, that both share."""
+    if isinstance(chosen, str):
+        shared = os.path.commonprefix([chosen, rejected])
+        last_space = re.search(r"(?<=\S)\s+\S*\Z", shared)
+        return last_space.start() if last_space else len(shared)
+    differs = (a != b for a, b in zip(chosen[:-1], rejected[:-1], strict=False))
+    return [*differs, True].index(True)
+
+
+def _separated(prompt: Any, chosen: Any, rejected: Any) -> tuple[Text, Text, Text]:
+    """Returns a prompt, and answers of its kind that do not repeat it."""
+    if type(chosen) is not type(rejected):
+        raise ValueError('must have "chosen" and "rejected" both as text or messages')
+    if isinstance(chosen, str) and isinstance(prompt, str):
+        return prompt, chosen, rejected
+    if isinstance(chosen, str) and prompt:
+        a, b = ([{"role": "assistant", "content": x}] for x in (chosen, rejected))
+        return prompt, a, b
+    shared = _shared_length(chosen, rejected)
+    if isinstance(prompt, list):
+        repeated = shared >= len(prompt) and chosen[: len(prompt)] == prompt
+        cut = len(prompt) if repeated else 0
+        return prompt, chosen[cut:], rejected[cut:]
+    if prompt is not None and chosen[0]["role"] == rejected[0]["role"] == "assistant":
+        return [{"role": "user", "content": prompt}], chosen, rejected
+    if not shared:
+        lack = 'has no "prompt", and its' if prompt is None else "has chats whose"
+        raise ValueError(f'{lack} "chosen" and "rejected" do not begin alike')
+    return chosen[:shared], chosen[shared:], rejected[shared:]
+
+
 def _record(line: str) -> dict[str, Any]:
     try:
         record = json.loads(line, object_pairs_hook=_unique, strict=False)
@@ -54,10 +101,15 @@ def _record(line: str) -> dict[str, Any]:
     if not isinstance(record, dict):
         raise ValueError(f"must be a JSON object, got {line.strip()[:40]}")
     for name in _TEXTS:
+        if name == "prompt" and record.get(name) is None:
+            continue
         if name not in record:
             raise ValueError(f'has no "{name}"')
-        if not isinstance(record[name], str):
-            raise ValueError(f'must have text as "{name}", got {record[name]!r:.40}')
+        if not (isinstance(record[name], str) or _is_chat(record[name])):
+            raise ValueError(
+                f'must have text as "{name}", or messages with a "role" and a '
+                f'"content", got {record[name]!r:.40}'
+            )
     if any(record.get(name) is not None for name in _SCORES):
         for name in _SCORES:
             value = record.get(name)
@@ -68,15 +120,20 @@ def _record(line: str) -> dict[str, Any]:
     return record
 
 
-def read_preferences(path: Path) -> PreferencePairs:
+def read_preferences(path: Path, *, encoding: str = "utf-8") -> PreferencePairs:
     """Reads JSON Lines of `prompt`, `chosen` and `rejected`, with optional scores.
 
-    The numbers `score_chosen` and `score_rejected` must be on every line or on none.
+    It takes the forms of TRL. A text is a string, or a list of messages with a "role"
+    and a "content". Without a prompt, or where the answers are whole chats, the prompt
+    is the words or messages with which both answers begin. The prompt, and the numbers
+    `score_chosen` and `score_rejected`, must be on every line or on none.
+
     Blank lines are skipped. The format has no end mark, so a file that was cut exactly
     between two lines reads as a shorter one.
 
     Args:
         path: A text file with one JSON object on each line.
+        encoding: The file's, such as "cp1252". It is never guessed.
 
     Raises:
         ValueError: With the file's name, the line's number and the cause.
@@ -91,26 +148,28 @@ def read_preferences(path: Path) -> PreferencePairs:
         ['4']
     """
     with naming(path):
-        records, scored = [], None
+        records, texts, first = [], [], None
         # Not splitlines(), which also splits at separators that JSON strings may hold.
-        for number, line in enumerate(read_text(path).split("\n"), 1):
+        for number, line in enumerate(read_text(path, encoding).split("\n"), 1):
             if not line.strip():
                 continue
             try:
                 record = _record(line.removeprefix("\ufeff"))
+                has = {k: record.get(v) is not None for k, v in _OPTIONAL.items()}
+                first = first or has
+                for what in has:
+                    if has[what] != first[what]:
+                        which = "has" if has[what] else "lacks"
+                        raise ValueError(f"{which} {what}, unlike those before")
+                texts.append(_separated(*(record.pop(x, None) for x in _TEXTS)))
             except ValueError as error:
                 raise ValueError(f"line {number} {error}.") from None
-            has_scores = record.get(_SCORES[0]) is not None
-            if scored not in (None, has_scores):
-                which = "has" if has_scores else "lacks"
-                raise ValueError(f"line {number} {which} scores, unlike those before.")
-            scored = has_scores
             records.append(record)
-        if not records:
+        if not first:
             raise ValueError("it holds no pairs.")
-    prompt, chosen, rejected, better, worse = (
-        [record.pop(name, None) for record in records] for name in _TEXTS + _SCORES
-    )
+    prompt, chosen, rejected = map(list, zip(*texts, strict=True))
+    better, worse = ([x.pop(name, None) for x in records] for name in _SCORES)
+    scored = first["scores"]
     return PreferencePairs(
         prompt,
         chosen,

@@ -184,7 +184,10 @@ class RoutingInstance(eqx.Module):
 
 
 def read_vrplib(
-    path: _text.Path, *, rounding: Literal["nearest", "none"] = "nearest"
+    path: _text.Path,
+    *,
+    rounding: Literal["nearest", "none"] = "nearest",
+    encoding: str = "utf-8",
 ) -> RoutingInstance:
     """Reads a CVRP instance from a `.vrp` file of at most 20,001 nodes.
 
@@ -199,6 +202,7 @@ def read_vrplib(
             type says, which for EUC_2D is to the nearest integer. "none" does not
             round, as the CMT and Golden sets expect although their files do not say so.
             A matrix in the file is never rounded.
+        encoding: The file's. A comment may hold bytes that do not fit it.
 
     Returns:
         The instance.
@@ -223,7 +227,7 @@ def read_vrplib(
     """
     checks.choice("rounding", rounding, ("nearest", "none"))
     with _text.naming(path):
-        text = _text.read_text(path)
+        text = _text.read_text(path, encoding, comment=r"(?i).*#|\s*COMMENT\b")
         document = parse(text)
         instance = _instance(document, rounding)
         last = next(reversed(document.sections))

@@ -61,3 +61,15 @@ def test_another_encoding_or_an_archive_is_refused_by_name(case, tmp_path):
     for content in case.text.encode("utf-16"), gzip.compress(case.text.encode()):
         with pytest.raises(ValueError, match=r"other\.txt.*utf-8"):
             read(case, tmp_path / "other.txt", content)
+
+
+@row("Files", Reader, lambda case: case.name.startswith("io."))
+def test_a_stray_byte_is_read_in_a_comment_and_placed_elsewhere(case, tmp_path):
+    text = case.text.encode()
+    clean = read(case, tmp_path / "clean", text)
+    noted = b"# caf\xe9\n" + re.sub(rb"(?m)^COMMENT.*", b"\\g<0> \x96", text)
+    assert eqx.tree_equal(read(case, tmp_path / "noted", noted), clean)
+    with pytest.raises(ValueError, match=r"other\.txt: line 2 .* 0xa0 at column 1"):
+        read(case, tmp_path / "other.txt", text.replace(b"\n", b"\n\xa0", 1))
+    (tmp_path / "wide").write_text(case.text, "utf-16")
+    assert eqx.tree_equal(case.fn(tmp_path / "wide", encoding="utf-16"), clean)

@@ -1,3 +1,5 @@
+import json
+
 import equinox as eqx
 import pytest
 
@@ -41,6 +43,9 @@ def test_scores_are_optional_and_names_may_have_capitals(tmp_path):
         *((FIRST.replace("2.5", x), "must have a finite") for x in ("NaN", "1e39")),
         *((FIRST.replace("2.5", x), "must have a finite") for x in ("null", '"2"')),
         ('{"prompt":"","chosen":"","rejected":""}', "lacks scores"),
+        (FIRST.replace('"prompt"', '"question"'), 'lacks a "prompt"'),
+        (FIRST.replace('"p"', '[{"from":"human"}]'), 'must have text as "prompt", or'),
+        (FIRST.replace('""', '[{"role":"","content":""}]'), "must have .* both as"),
     ],
     ids=lambda x: x[-20:],
 )
@@ -52,3 +57,44 @@ def test_a_malformed_line_is_named_by_its_number(line, cause, tmp_path):
 def test_an_empty_file_is_refused(tmp_path):
     with pytest.raises(ValueError, match="no pairs"):
         read(tmp_path, b"\n")
+
+
+def test_another_encoding_is_refused_with_the_place_and_read_on_request(tmp_path):
+    text = FIRST.replace("\u2028", " 5 €")
+    with pytest.raises(ValueError, match=r"pairs.jsonl: line 2 .* 0x80 at column 29"):
+        read(tmp_path, f"{text}\n".encode() + text.encode("cp1252"))
+    for encoding in ("cp1252", "utf-16"):
+        (path := tmp_path / "other.jsonl").write_text(text, encoding)
+        assert io.read_preferences(path, encoding=encoding).chosen == ["a 5 €b"]
+
+
+SYSTEM, ASK = {"role": "system", "content": "s"}, {"role": "user", "content": "p"}
+YES, NO = ({"role": "assistant", "content": x} for x in ("yes", "no"))
+CHAT = [ASK], [YES], [NO]
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        (CHAT, CHAT),
+        (("p", [ASK, YES], [ASK, NO]), CHAT),
+        (([ASK], [ASK, YES], [ASK, NO]), CHAT),
+        (("p", [YES], [NO]), CHAT),
+        (([ASK], "yes", "no"), CHAT),
+        (("p", [SYSTEM, ASK, YES], [SYSTEM, ASK, NO]), ([SYSTEM, ASK], [YES], [NO])),
+        (([ASK, YES], [ASK, NO]), CHAT),
+        (([ASK, YES], [ASK, YES]), ([ASK], [YES], [YES])),
+        (([ASK, NO, ASK, YES], [ASK, NO, ASK, NO]), ([ASK, NO, ASK], [YES], [NO])),
+        (("It is blue.", "It is black."), ("It is", " blue.", " black.")),
+        (("天是蓝的", "天是绿的"), ("天是", "蓝的", "绿的")),
+    ],
+)
+def test_the_forms_of_trl_give_a_prompt_and_two_answers(given, expected, tmp_path):
+    record = dict(zip(("rejected", "chosen", "prompt"), given[::-1], strict=False))
+    pairs = read(tmp_path, json.dumps(record).encode())
+    assert pairs == (*([x] for x in expected), None, None, [{}])
+
+
+def test_answers_with_no_prompt_in_them_are_refused(tmp_path):
+    with pytest.raises(ValueError, match='line 1 has no "prompt"'):
+        read(tmp_path, b'{"question": "p", "chosen": "yes", "rejected": "no"}')
