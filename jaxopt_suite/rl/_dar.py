@@ -97,7 +97,7 @@ def dar_loss(
             derivation needs sums over the tokens, though means can be passed too.
         logp_ref: The same under the starting policy.
         logp_old: The same under the policy that drew them. It may be `logp` itself.
-        advantages: Such as `group_advantages(rewards, scale="batch")`.
+        advantages: Such as `group_advantages(rewards, mask, scale="batch")`.
         mask: False at answers that are padding, which may hold anything.
         alpha: The starting policy's weight in the penalty, from 0 to 1.
         beta: The strength of the penalty.
@@ -252,9 +252,7 @@ def _train(
         scored = jnp.isfinite(rewards).all(1, keepdims=True)
         mask = jnp.broadcast_to(scored, rewards.shape)
         fraction = scored.mean(dtype=rewards.dtype)
-        advantages = group_advantages(jnp.where(mask, rewards, 0), scale=scale)
-        if scale == "batch":  # the zeros must not count in the spread
-            advantages *= jnp.sqrt(fraction)
+        advantages = group_advantages(rewards, mask, scale=scale)
         logp = log_prob_fn(eqx.combine(moving, fixed), samples, *args)
         loss, aux = dar_loss(logp, logp_ref, logp, advantages, mask, **settings)
         del aux["weights"]

@@ -10,10 +10,11 @@ Let a be a trajectory's reward less its group's mean, and b the penalty. A token
     A = -b           if a = 0,
     A = (1 + b) a    if a < 0.
 
-That is `_shaped_advantages`. The loss is PPO's on A.
+That is `_shaped_advantages`. The loss is PPO's on A, with a dual clip where A < 0.
 """
 
 import functools
+import math
 from typing import Any
 
 import jax
@@ -64,7 +65,8 @@ def gvpo_advantages(
     Args:
         rewards: The outcome of each trajectory, shape (..., G).
         failed: Shape (..., G, T), true at the tokens of a failed step.
-        mask: False at the environment's tokens and at padding, which get 0.
+        mask: False at the environment's tokens and at padding, which get 0. A
+            trajectory that is masked out whole does not count in its group.
         penalty: The paper's b.
         shaping: "gvpo", or the ablations "additive", `a - penalty` in every failed
             step, and "none".
@@ -78,15 +80,17 @@ def gvpo_advantages(
         >>> [[round(x, 3) for x in row] for row in found.tolist()]
         [[0.5, 0.0], [0.0, -0.2], [-0.5, -0.6]]
     """
-    outcome = group_advantages(rewards, scale=scale)
+    rewards = checks.shaped("rewards", rewards, ..., "G")
     failed = checks.shaped(
-        "failed", failed, *outcome.shape, "T", because="to match rewards"
+        "failed", failed, *rewards.shape, "T", because="to match rewards"
     )
+    mask = flags("mask", mask, failed.shape)
+    outcome = group_advantages(rewards, mask.any(-1), scale=scale)
     checks.choice("shaping", shaping, ("gvpo", "additive", "none"))
     return _shaped_advantages(
         outcome,
         failed,
-        flags("mask", mask, failed.shape),
+        mask,
         setting("penalty", penalty, outcome.dtype),
         setting("atol", atol, outcome.dtype),
         shaping,
@@ -106,6 +110,7 @@ def gvpo_loss(
     atol: ArrayLike = 0.0,
     clip_low: ArrayLike = 0.2,
     clip_high: ArrayLike = 0.28,
+    dual_clip: ArrayLike = 3.0,
     reduction: str = "sequence_mean",
     logp_ref: ArrayLike | None = None,
     kl_weight: ArrayLike | None = None,
@@ -120,13 +125,15 @@ def gvpo_loss(
         logp_old: The same under the policy that drew them.
         rewards: The outcome of each trajectory, shape (..., G).
         failed: True at the tokens of a failed step; see `steps_to_tokens`.
-        mask: False at the environment's tokens and at padding.
+        mask: False at the environment's tokens and at padding. A trajectory that is
+            masked out whole does not count in its group, whatever its reward.
         penalty: As in `gvpo_advantages`.
         shaping: As in `gvpo_advantages`.
         scale: As in `group_advantages`.
         atol: As in `gvpo_advantages`.
         clip_low: As in `clipped_policy_loss`.
         clip_high: As in `clipped_policy_loss`.
+        dual_clip: As in `clipped_policy_loss`.
         reduction: As in `clipped_policy_loss`.
         logp_ref: As in `clipped_policy_loss`.
         kl_weight: As in `clipped_policy_loss`.
@@ -160,6 +167,7 @@ def gvpo_loss(
         mask,
         clip_low=clip_low,
         clip_high=clip_high,
+        dual_clip=dual_clip,
         reduction=reduction,
         logp_ref=logp_ref,
         kl_weight=kl_weight,
@@ -195,6 +203,7 @@ def grpo_loss(
     *,
     clip_low: ArrayLike = 0.2,
     clip_high: ArrayLike = 0.2,
+    dual_clip: ArrayLike = math.inf,
     reduction: str = "sequence_mean",
     logp_ref: ArrayLike | None = None,
     kl_weight: ArrayLike | None = None,
@@ -208,9 +217,11 @@ def grpo_loss(
         logp: The policy's log-probability of each token, shape (..., G, T).
         logp_old: The same under the policy that drew them.
         rewards: The outcome of each trajectory, shape (..., G).
-        mask: False at the environment's tokens and at padding.
+        mask: False at the environment's tokens and at padding. A trajectory that is
+            masked out whole does not count in its group, whatever its reward.
         clip_low: As in `clipped_policy_loss`.
         clip_high: As in `clipped_policy_loss`.
+        dual_clip: As in `clipped_policy_loss`.
         reduction: As in `clipped_policy_loss`.
         logp_ref: As in `clipped_policy_loss`.
         kl_weight: As in `clipped_policy_loss`.
@@ -222,7 +233,8 @@ def grpo_loss(
         -0.1
     """
     logp, rewards = _tokens_and_rewards(logp, rewards)
-    advantages = group_advantages(rewards, scale="group")
+    mask = flags("mask", mask, logp.shape)
+    advantages = group_advantages(rewards, mask.any(-1), scale="group")
     return clipped_policy_loss(
         logp,
         logp_old,
@@ -230,6 +242,7 @@ def grpo_loss(
         mask,
         clip_low=clip_low,
         clip_high=clip_high,
+        dual_clip=dual_clip,
         reduction=reduction,
         logp_ref=logp_ref,
         kl_weight=kl_weight,

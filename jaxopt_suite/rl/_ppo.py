@@ -38,6 +38,7 @@ def clipped_policy_loss(
     *,
     clip_low: ArrayLike = 0.2,
     clip_high: ArrayLike = 0.28,
+    dual_clip: ArrayLike = math.inf,
     reduction: str = "sequence_mean",
     logp_ref: ArrayLike | None = None,
     kl_weight: ArrayLike | None = None,
@@ -54,6 +55,7 @@ def clipped_policy_loss(
         mask: False at tokens that are not the policy's own, which may hold anything.
         clip_low: How far the ratio may fall.
         clip_high: How far it may rise.
+        dual_clip: Above 1. Where A < 0, a token's loss is at most `-dual_clip * A`.
         reduction: "sequence_mean" averages each sequence and then the sequences,
             "sequence_mean_token_sum" sums each instead, and "token_mean" averages all
             tokens at once. An empty sequence is not counted.
@@ -84,24 +86,27 @@ def clipped_policy_loss(
         flags("mask", mask, arrays[0].shape),
         setting("clip_low", clip_low, dtype, 0, 1, "[]"),
         setting("clip_high", clip_high, dtype, 0, math.inf, "[]"),
+        setting("dual_clip", dual_clip, dtype, 1, math.inf, "(]"),
         None if kl_weight is None else setting("kl_weight", kl_weight, dtype),
         reduction,
     )
 
 
-@functools.partial(jax.jit, static_argnums=5)
+@functools.partial(jax.jit, static_argnums=6)
 def _clipped_loss(
     arrays: list[Array],
     mask: Array,
     low: Array,
     high: Array,
+    dual: Array,
     kl_weight: Array | None,
     reduction: str,
 ) -> tuple[Array, dict[str, Array]]:
     logp, *fixed = (jnp.where(mask, x, 0) for x in arrays)
     logp_old, advantages, *reference = lax.stop_gradient(fixed)
     ratio = jnp.exp(jnp.minimum(logp - logp_old, _MAX_LOG_RATIO))
-    losses = surrogate(ratio, ratio, advantages, low, high)
+    capped = jnp.where(advantages < 0, jnp.minimum(ratio, dual), ratio)
+    losses = surrogate(capped, capped, advantages, low, high)
     if kl_weight is not None:
         losses += kl_weight * _kl_estimate(reference[0] - logp)
     if reduction == "token_mean":
@@ -111,7 +116,7 @@ def _clipped_loss(
     else:
         loss = masked_mean(losses.sum(-1), mask.any(-1))
     clipped = jnp.where(advantages > 0, ratio > 1 + high, ratio < 1 - low)
-    clipped &= advantages != 0
+    clipped = (clipped & (advantages != 0)) | (capped < ratio)
     aux = {
         "clipped_share": masked_mean(clipped.astype(loss.dtype), mask),
         "approx_kl": masked_mean(_kl_estimate(logp - logp_old), mask),
@@ -119,7 +124,9 @@ def _clipped_loss(
     return loss, lax.stop_gradient(aux)
 
 
-def group_advantages(rewards: ArrayLike, *, scale: str = "none") -> Array:
+def group_advantages(
+    rewards: ArrayLike, mask: ArrayLike | None = None, *, scale: str = "none"
+) -> Array:
     """Returns each reward less the mean of its group.
 
     An advantage within the rounding error of its group's rewards is exactly 0, so equal
@@ -127,6 +134,8 @@ def group_advantages(rewards: ArrayLike, *, scale: str = "none") -> Array:
 
     Args:
         rewards: Shape (..., G), with the answers to one prompt along the last axis.
+        mask: False at answers to leave out. They may hold anything, count in neither
+            the mean nor the scale, and get 0.
         scale: Divides by the advantages' root mean square over the "group", as GRPO
             does, over the whole "batch", as DAR does, or by "none".
 
@@ -139,21 +148,24 @@ def group_advantages(rewards: ArrayLike, *, scale: str = "none") -> Array:
     checks.shape("rewards", rewards, ..., "G")
     checks.count("the last size of rewards", rewards.shape[-1], 1)
     checks.choice("scale", scale, ("none", "group", "batch"))
-    return _group_advantages(rewards, scale)
+    return _group_advantages(rewards, flags("mask", mask, rewards.shape), scale)
 
 
-@functools.partial(jax.jit, static_argnums=1)
-def _group_advantages(rewards: Array, scale: str) -> Array:
-    shifted = rewards - rewards[..., :1]
-    centered = shifted - shifted.mean(-1, keepdims=True)
+@functools.partial(jax.jit, static_argnums=2)
+def _group_advantages(rewards: Array, mask: Array, scale: str) -> Array:
+    rewards = jnp.where(mask, rewards, 0)
+    first = rewards.sum(-1, where=mask & (mask.cumsum(-1) == 1), keepdims=True)
+    shifted = jnp.where(mask, rewards - first, 0)
+    centered = jnp.where(mask, shifted - masked_mean(shifted, mask, -1)[..., None], 0)
     size = (abs(rewards) + 2 * abs(shifted)).max(-1, keepdims=True)
     noise = abs(centered) < jnp.finfo(rewards.dtype).eps * size
     centered -= lax.stop_gradient(jnp.where(noise, centered, 0))
     if scale == "none":
         return centered
-    axis, count = (-1, rewards.shape[-1]) if scale == "group" else (None, rewards.size)
+    axis = -1 if scale == "group" else None
+    count = jnp.maximum(mask.sum(axis, keepdims=True), 1).astype(rewards.dtype)
     spread = safe_norm(centered, axis, keepdims=True) / count**0.5
-    return centered / jnp.where(spread == 0, 1, spread)
+    return jnp.where(mask, centered / jnp.where(spread == 0, 1, spread), 0)
 
 
 def gae(

@@ -189,3 +189,35 @@ def test_a_mask_of_other_numbers_is_refused():
         ValueError, match="mask must hold booleans, or 0 and 1, got -inf"
     ):
         rl.token_log_probs(np.zeros((2, 2)), [0, 1], mask=[0, -np.inf])
+
+
+@pytest.mark.parametrize("name", ["grpo", "gvpo"])
+def test_an_answer_that_is_masked_out_whole_leaves_its_group(name):
+    @jax.jit
+    @jax.value_and_grad
+    def loss(logp, rewards, mask):
+        failed = [jnp.arange(2) == jnp.zeros_like(logp)] if name == "gvpo" else []
+        return getattr(rl, f"{name}_loss")(logp, logp, rewards, *failed, mask)[0]
+
+    ones = np.ones((3, 2), "f4")
+    value, slopes = loss(-ones[1:], np.array([1, 0.8]), ones[1:] > 0)
+    for filler in (np.nan, 0.0, 1e30):
+        found = loss(-ones, np.array([filler, 1, 0.8]), ones * [[0], [1], [1]] > 0)
+        assert_close(found, (value, np.vstack([[0, 0], slopes])))
+
+
+def test_masked_rewards_count_in_neither_the_mean_nor_the_scale():
+    rewards = np.array([[np.nan, 1, 3], [np.nan] * 3])
+    found = rl.group_advantages(rewards, ~np.isnan(rewards), scale="batch")
+    assert_close(found, [[0, -1, 1], [0, 0, 0]])
+
+
+def test_the_dual_clip_bounds_the_loss_of_a_negative_advantage():
+    def loss(logp):  # the advantages are 0.5 and -0.5
+        return rl.gvpo_loss(logp, 0 * logp, [1.0, 0.0], np.zeros((2, 2), bool))
+
+    fn = jax.jit(jax.value_and_grad(loss, has_aux=True))
+    (value, aux), slopes = fn(np.log([[1.0, 5.0], [2.0, 5.0]]))
+    assert_close(value, 0.5 * (-1 - 1.28 + 2 + 3) / 4)
+    assert_close(slopes, [[-0.5 / 4, 0], [0.5 * 2 / 4, 0]])
+    assert aux["clipped_share"] == 0.5
