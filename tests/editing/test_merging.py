@@ -6,7 +6,7 @@ import numpy as np
 import optax
 import pytest
 
-from jaxopt_suite import editing
+from jaxopt_suite import editing, pretrained
 from tests.support import assert_close
 
 KEY = np.array([0, 1], np.uint32)
@@ -33,15 +33,39 @@ def test_task_arithmetic_at_one_nth_is_the_mean():
     assert_close(editing.average(tuned, [1, 0, 3]), np.average(tuned, 0, [1, 0, 3]))
 
 
-def test_ties_by_hand_trims_over_all_leaves():
+def test_ties_by_hand_trims_each_tensor_and_each_layer_of_a_stack():
     tasks = np.array([[4, -3, 2, 0.1, 1, 0], [2, 5, 0.5, 0.2, -1, 3]], "f4")
-    found = editing.ties_merge(
-        np.split(np.ones(6, "f4"), 2),
-        [np.split(1 + x, 2) for x in tasks],
-        2,
-        density=0.5,
-    )
-    assert_close(np.concatenate(found), 1 + 2 * np.array([3, 5, 2, 0, 0, 3]))
+
+    def merged(split_fn, scale, density, **options):
+        base, *tuned = ({"w": split_fn(1 + x)} for x in (0 * tasks[0], *tasks))
+        found = editing.ties_merge(base, tuned, scale, density=density, **options)
+        return np.ravel(found["w"]) - 1
+
+    ways = {None: lambda x: np.split(x, 2), ("w",): lambda x: x.reshape(2, 3)}
+    for stacked, halves in ways.items():
+        found = merged(halves, 2, 0.5, stacked=stacked)
+        assert_close(found, 2 * np.array([3, 5, 0, 0.1, 0, 3]))
+        found = merged(halves, [1, 0.5], [1, 0.3], stacked=stacked)
+        assert_close(found, [4, -3, 2, 0.1, 1, 1.5])
+    with pytest.raises(ValueError, match="stacked must name subtrees, got 'v'"):
+        merged(halves, 1, 0.5, stacked=["v"])
+    with pytest.raises(ValueError, match="density must be in"):
+        merged(halves, 1, [0.5, 0])
+
+
+def test_ties_trims_a_fine_tune_that_touched_one_layer_of_one_map():
+    base = pretrained.random_language_model(key=KEY)
+    change = np.random.default_rng(0).normal(size=(64, 16)).astype("f4")
+    merged = editing.ties_merge(base, [base.add_to_projection(1, change)], density=0.25)
+    kept = np.where(abs(change) >= np.sort(abs(change), None)[-256], change, 0)
+    assert_close(merged, base.add_to_projection(1, kept))
+
+
+def test_ties_needs_less_than_one_model_in_temporaries():
+    model = [jax.ShapeDtypeStruct((1000, 1000), jnp.bfloat16)] * 5
+    merge = jax.jit(lambda base, *tuned: editing.ties_merge(base, tuned))
+    memory = merge.lower(model, model, model).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < memory.output_size_in_bytes
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxopt_suite._core import checks, while_loop
+from jaxopt_suite._core import checks, only_if, reduce_together, while_loop
 from jaxopt_suite._numerics import assignment, least_level, matmul
 
 Axes = tuple[tuple[str | None, ...], ...]
@@ -86,11 +87,15 @@ def _named(models: Any) -> dict[str, Any]:
     return {f"models[{i}]": model for i, model in enumerate(models)}
 
 
+def _weights(model: Any) -> list[Array]:
+    return list(filter(is_weight, jax.tree.leaves(model)))
+
+
 def _merged(rule: Callable[..., Any], models: dict[str, Any], *settings: Any) -> Any:
     """Applies a rule to each model's list of weights, in float32 at least."""
     same_structure(**models)
     leaves, structure = jax.tree.flatten(next(iter(models.values())))
-    weights = [list(filter(is_weight, jax.tree.leaves(x))) for x in models.values()]
+    weights = [_weights(x) for x in models.values()]
     found = iter(_apply(rule, weights, settings))
     return structure.unflatten(next(found) if is_weight(x) else x for x in leaves)
 
@@ -136,32 +141,59 @@ def _arithmetic(models: list, scales: Array) -> list[Array]:
     ]
 
 
-def _largest(tasks: list[Array], density: Array) -> Array:
-    """Returns the least size that is kept, with no sort and no copy of the leaves."""
-    count = jnp.ceil(density * float(sum(x.size for x in tasks)) * (1 - 1e-6))
-    sizes = [abs(lax.stop_gradient(x)).astype(jnp.float32) for x in tasks]
+def _least_kept(x: Array, base: Array, density: Array, stacked: bool) -> Array:
+    """Returns the least size of a change that is kept in a tensor, or in each layer."""
+    axes = tuple(range(stacked, x.ndim))
+    shape = tuple(1 if i in axes else n for i, n in enumerate(x.shape))
+    count = jnp.ceil(density * float(x.size // max(math.prod(shape), 1)) * (1 - 1e-6))
+    zeros = jnp.zeros(shape, jnp.float32)
 
-    def too_low(level: Array) -> Array:
-        return sum((x > level).sum().astype(jnp.float32) for x in sizes) >= count
+    def search() -> Array:
+        dtype = jnp.promote_types(base.dtype, jnp.float32)
+        sizes = abs(x.astype(dtype) - base.astype(dtype)).astype(jnp.float32)
+        return least_level(
+            lambda y: (sizes > y).sum(axes, keepdims=True) >= count, zeros
+        )
 
-    return least_level(too_low, jnp.zeros((), jnp.float32))
+    # The branch skips an untouched tensor, and frees the sizes after the search.
+    changed, _ = reduce_together((jnp.logical_or,) * 2, [x != base] * 2)
+    return only_if(changed & (density < 1), search, zeros)
 
 
-def _ties(models: list, scale: Array, density: Array) -> list[Array]:
-    base, trimmed = models[0], []
-    for model in models[1:]:
-        task = [x - b for x, b in zip(model, base, strict=True)]
-        least = _largest(task, density)
-        trimmed.append([jnp.where(abs(x).astype("f4") < least, 0, x) for x in task])
-    scale = jnp.where((density > 0) & (density <= 1), scale, jnp.nan)
+@functools.partial(jax.jit, static_argnums=3)
+def _thresholds(
+    base: list, models: list, densities: Array, stacked: tuple[bool, ...]
+) -> list[list[Array]]:
+    base, models, densities = lax.stop_gradient((base, models, densities))
+    return [
+        [_least_kept(x, b, d, flag) for x, d in zip(tuned, densities, strict=True)]
+        for flag, b, *tuned in zip(stacked, base, *models, strict=True)
+    ]
+
+
+def _ties(models: list, scales: Array, thresholds: list[list[Array]]) -> list[Array]:
     merged = []
-    for b, *tasks in zip(base, *trimmed, strict=True):
+    for levels, b, *tuned in zip(thresholds, *models, strict=True):
+        tasks = [
+            scale * jnp.where(abs(x - b).astype("f4") < least, 0, x - b)
+            for x, least, scale in zip(tuned, levels, scales, strict=True)
+        ]
         sign = jnp.sign(sum(tasks))
         agree = [jnp.sign(x) * sign > 0 for x in tasks]
         total = sum(x * a for x, a in zip(tasks, agree, strict=True))
         votes = jnp.maximum(sum(a.astype(b.dtype) for a in agree), 1)
-        merged.append(jnp.where(jnp.isnan(sign), sign, b + scale * total / votes))
+        merged.append(jnp.where(jnp.isnan(sign), sign, b + total / votes))
     return merged
+
+
+def _for_each(name: str, value: Any, count: int, *interval: Any) -> Array:
+    """Accepts one number, or one for each model."""
+    array = checks.real_array(name, value)
+    if array.ndim:
+        checks.shape(name, array, count, because="like models")
+    for number in value if isinstance(value, list | tuple) else [value]:
+        checks.in_range(name, number, *interval)
+    return jnp.broadcast_to(array, count)
 
 
 def interpolate(a: Any, b: Any, alpha: ArrayLike = 0.5) -> Any:
@@ -225,12 +257,9 @@ def task_arithmetic(base: Any, models: Sequence[Any], scale: ArrayLike = 1.0) ->
         >>> editing.task_arithmetic(jnp.zeros(2), list(jnp.eye(2)), [1.0, -0.5])
         Array([ 1. , -0.5], dtype=float32)
     """
-    named, scale = _named(models), checks.real_array("scale", scale)
-    if scale.ndim:
-        checks.shape("scale", scale, len(named), because="like models")
-    return _merged(
-        _arithmetic, {"base": base} | named, jnp.broadcast_to(scale, len(named))
-    )
+    named = _named(models)
+    scales = _for_each("scale", scale, len(named), -jnp.inf, jnp.inf, "()")
+    return _merged(_arithmetic, {"base": base} | named, scales)
 
 
 def ties_merge(
@@ -239,19 +268,23 @@ def ties_merge(
     scale: ArrayLike = 1.0,
     *,
     density: ArrayLike = 0.2,
+    stacked: Sequence[str] | None = None,
 ) -> Any:
     """Merges the large changes that agree in sign.
 
-    Of each `model - base` it keeps the largest entries over all leaves, and their
-    equals. Each weight takes the sign of the sum of what is kept, and moves by `scale`
-    times the mean of the entries with that sign. From "TIES-Merging: Resolving
-    Interference When Merging Models" (NeurIPS 2023).
+    Of each `model - base` it keeps the largest entries of each tensor, and their
+    equals, times the model's `scale`. Each weight takes the sign of the sum of what is
+    kept, and moves by the mean of the entries with that sign. From "TIES-Merging:
+    Resolving Interference When Merging Models" (NeurIPS 2023).
 
     Args:
         base: The pytree or Equinox model that the others were tuned from.
         models: A list of the tuned ones.
-        scale: Multiplies the merged change.
-        density: The fraction of entries to keep, above 0 and up to 1.
+        scale: One number, or one for each model.
+        density: The fraction of a tensor's entries to keep, above 0 and up to 1. One
+            number, or one for each model.
+        stacked: The paths, such as "blocks", of the subtrees whose leaves hold a tensor
+            for each layer along their first axis. A `LanguageModel` knows its own.
 
     Examples:
         >>> import jax.numpy as jnp
@@ -260,9 +293,30 @@ def ties_merge(
         >>> editing.ties_merge(jnp.zeros(2), models, density=0.5)
         Array([3., 0.], dtype=float32)
     """
-    scale = checks.scalar("scale", scale, -jnp.inf, ends="()")
-    density = checks.scalar("density", density, 0, 1, "(]")
-    return _merged(_ties, {"base": base} | _named(models), scale, density)
+    named = {"base": base} | _named(models)
+    same_structure(**named)
+    scales = _for_each("scale", scale, len(models), -jnp.inf, jnp.inf, "()")
+    densities = _for_each("density", density, len(models), 0, 1, "(]")
+    first, *tuned = map(_weights, named.values())
+    thresholds = _thresholds(first, tuned, densities, _stacks(base, stacked))
+    scales = jnp.where(checks.within(densities, 0, 1, "(]"), scales, jnp.nan)
+    return _merged(_ties, named, scales, thresholds)
+
+
+def _stacks(model: Any, stacked: Sequence[str] | None) -> tuple[bool, ...]:
+    """Says of each weight whether its first axis counts layers."""
+    stacked = getattr(type(model), "stacked", ()) if stacked is None else stacked
+    checks.instance("stacked", stacked, list | tuple, "a list of paths")
+    paths = [
+        jax.tree_util.keystr(path, simple=True, separator=".") + "."
+        for path, leaf in jax.tree.leaves_with_path(model)
+        if is_weight(leaf)
+    ]
+    starts = tuple(f"{name}." for name in stacked)
+    for start in starts:
+        if not any(path.startswith(start) for path in paths):
+            raise ValueError(f"stacked must name subtrees, got {start[:-1]!r}.")
+    return tuple(path.startswith(starts) for path in paths)
 
 
 def _mlp_axes(model: Any) -> dict[str, tuple[str | None, ...]]:
