@@ -1,7 +1,7 @@
 """Writes many facts into distilgpt2 (a download of 353 MB), by EAMET and by MEMIT.
 
 Both get the same settings, and the same sweep of the steps, which trade locality for
-efficacy. With --data it takes CounterFact as JSON lines.
+efficacy. With --data it takes counterfact.json, as the authors of ROME publish it.
 """
 
 import dataclasses
@@ -54,8 +54,9 @@ def experiment(
     model = pretrained.load_language_model(name)
     tokenizer = pretrained.load_tokenizer(name)
     settings: dict[str, Any] = SETTINGS | changes | {"score": False, "progress": True}
+    form = {"add_start_token": settings.get("add_start_token")}
     covariances = editing.key_covariances(
-        model, tokenizer, keep, settings["layers"], progress=True
+        model, tokenizer, keep, settings["layers"], progress=True, **form
     )
     brief = [dataclasses.replace(fact, paraphrases=()) for fact in facts]
     print(f"{swept:>24}" + "".join(f"{x:>13}" for x in Row._fields))
@@ -65,9 +66,9 @@ def experiment(
         found = editing.edit_facts(model, tokenizer, facts, covariances, **options)
         models = found.model, model, tokenizer
         if value == values[len(values) // 2]:
-            scores = editing.score_facts(*models, facts)
+            scores = editing.score_facts(*models, facts, **form)
         else:
-            scores = editing.score_facts(*models, brief, prefix=None)
+            scores = editing.score_facts(*models, brief, prefix=None, **form)
         row = Row(*scores[:4], found.misalignment, found.residual_error)
         cells = "".join(f"{x:13.3f}" for x in row).replace("nan", "  -")
         print(f"{method:12}{value:12g}{cells}", flush=True)
@@ -95,12 +96,16 @@ def main() -> None:
     parser.add_argument("--data", help="default: facts about made-up places")
     parser.add_argument("--facts", type=int, default=96, help="the rest is kept")
     parser.add_argument("--model", default="distilbert/distilgpt2", help="or a folder")
+    parser.add_argument(
+        "--start-token", action="store_true", help="default: with it and without"
+    )
     options = parser.parse_args()
     facts, keep = _counterfact.load(options.data, options.facts)
-    steps, changes = STEPS, {}
+    changes: dict[str, Any] = {"add_start_token": options.start_token or None}
+    steps = STEPS
     if options.quick:
         facts, keep, steps = facts[:2], keep[:2], STEPS[-1:]
-        changes = {"layers": [3]}
+        changes["layers"] = [3]
     table = experiment(options.model, facts, keep, "max_steps", steps, **changes)
     plot_trade_off(table)
 

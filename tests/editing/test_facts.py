@@ -1,3 +1,5 @@
+import json
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -112,7 +114,7 @@ def test_a_model_of_the_users_own_is_edited_through_an_adapter():
     np.testing.assert_array_equal(free.residuals, memit.residuals)
     assert not np.allclose(eamet.residuals, memit.residuals, atol=0.01)
     np.testing.assert_array_equal(memit.residuals[0], memit.residuals[2])
-    assert memit.residual_error < 0.05
+    assert memit.residual_error < 0.15
     chex.assert_trees_all_equal(model, toy())
     assert memit.model["up"] is model["up"]
 
@@ -125,10 +127,23 @@ def test_a_model_of_the_users_own_is_edited_through_an_adapter():
     assert score(memit.model) == (1, 1, 1, 1, ())
 
 
+def test_a_fact_counts_only_if_it_holds_with_the_start_token_and_without():
+    model = toy()
+    model["embedding"][0] = 3 * model["embedding"][24]  # the start token says "x"
+
+    def efficacy(started):
+        options = {"prefix": None, "adapter": Running, "add_start_token": started}
+        facts = [Fact("a b", "a", "x")]
+        return editing.score_facts(model, model, Letters(), facts, **options).efficacy
+
+    model["embedding"][24] *= 4
+    assert [efficacy(x) for x in (True, False, None)] == [1, 0, 0]
+
+
 def test_the_covariance_tames_the_start_and_leaves_out_the_padding():
     model = toy()
     found = editing.key_covariances(
-        model, Letters(), ["bcd", "g"], [0], adapter=Running
+        model, Letters(), ["bcd", "g"], [0], add_start_token=True, adapter=Running
     )[0]
     keys = np.sin(model["embedding"][[0, 2, 3, 4, 0, 7]] @ model["up"][0])
     lengths = np.linalg.norm(keys, axis=1)
@@ -138,7 +153,7 @@ def test_the_covariance_tames_the_start_and_leaves_out_the_padding():
 
 
 def test_a_whole_word_is_the_subject_and_a_target_may_be_long():
-    found = _facts.context(Letters(), Fact("ab a c", "a", "de"), "f")
+    found = _facts.context(_facts.Form(Letters(), 0), Fact("ab a c", "a", "de"), "f")
     assert found == ([0, 6, 1, 2, 1, 3, 4], 4, [4, 5])
 
 
@@ -158,14 +173,14 @@ class Bytes:
     ],
 )
 def test_a_prompt_is_read_as_given_after_one_start_token(prompt, tokens, target):
-    found = _facts.context(Bytes(), Fact(prompt, "a", "cd"), "")
+    found = _facts.context(_facts.Form(Bytes(), 0), Fact(prompt, "a", "cd"), "")
     assert found == (list(tokens), 1, list(target))
 
 
 def test_texts_to_keep_are_cut_to_the_length_that_the_model_takes():
     model = pretrained.random_language_model(max_length=7, key=jax.random.key(0))
     long, cut = (
-        editing.key_covariances(model, Letters(), texts, [0])[0]
+        editing.key_covariances(model, Letters(), texts, [0], add_start_token=True)[0]
         for texts in (["abcdefghij"], ["abcde", "fghij"])
     )
     assert_close(long, cut)
@@ -207,10 +222,12 @@ def test_distilgpt2_learns_long_targets_and_two_facts_of_one_subject():
         "score": False,
     }
     edited = editing.edit_facts(model, tokenizer, facts, keep, **options).model
-    prompts = tokenizer.encode_batch([x.prompt for x in facts], add_start_token=True)
-    tokens = pretrained.generate(edited, *prompts, max_tokens=2, temperature=0).tokens
-    for fact, text in zip(facts, tokenizer.decode(tokens), strict=True):
-        assert text.lstrip(" ").startswith(fact.target)
+    for started in (False, True):
+        texts = [x.prompt for x in facts]
+        prompts = tokenizer.encode_batch(texts, length=8, add_start_token=started)
+        reply = pretrained.generate(edited, *prompts, max_tokens=2, temperature=0)
+        for fact, text in zip(facts, tokenizer.decode(reply.tokens), strict=True):
+            assert text.lstrip(" ").startswith(fact.target)
     changed = jax.tree.map(lambda a, b: not np.array_equal(a, b), edited, model)
     assert sum(jax.tree.leaves(changed)) == 1
     old, new = (np.delete(x.blocks.down.weight, 2, 0) for x in (model, edited))
@@ -262,3 +279,22 @@ def test_alignment_does_not_steer_the_first_step_from_zero():
         for x in ("eamet", "memit")
     )
     assert_close(eamet, memit)
+
+
+def test_the_example_reads_counterfact_as_its_authors_publish_it(tmp_path):
+    def record(subject):
+        rewrite = {"prompt": "{} is in", "subject": subject}
+        rewrite |= {"target_new": {"str": "x"}, "target_true": {"str": "y"}}
+        prompts = {"paraphrase_prompts": [f"See {subject} in"]}
+        return {
+            "requested_rewrite": rewrite,
+            "neighborhood_prompts": ["m", "n"],
+        } | prompts
+
+    load, path = load_example("editing/_counterfact").load, tmp_path / "facts.json"
+    path.write_text(json.dumps([record("A"), record("B")], indent=2))
+    fact = Fact("A is in", "A", "x", ["See A in"], ["m", "n"])
+    assert load(path, 1) == ([fact], ["B is in y", "See B in y"])
+    path.write_text(json.dumps([record("A"), {"requested_rewrite": {}}]))
+    with pytest.raises(SystemExit, match=r"record 2 has no text for .*subject"):
+        load(path, 1)

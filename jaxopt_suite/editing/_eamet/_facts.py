@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -95,22 +96,41 @@ def check_facts(facts: Any) -> None:
             )
 
 
-def encode(tokenizer: Any, text: str) -> list[int]:
-    """Returns a text's tokens, led by the start token if there is one."""
-    start, tokens = getattr(tokenizer, "start_token", None), [*tokenizer.encode(text)]
-    return tokens if start is None or tokens[:1] == [start] else [start, *tokens]
+class Form(NamedTuple):
+    """One way in which a model is given text: after a start token, or without."""
+
+    tokenizer: Any
+    start: int | None
+
+    def encode(self, text: str) -> list[int]:
+        """Returns a text's tokens. One that spells out the start token gets none."""
+        tokens = [*self.tokenizer.encode(text)]
+        plain = self.start is None or tokens[:1] == [self.start]
+        return tokens if plain else [self.start, *tokens]
 
 
-def _target(tokenizer: Any, prompt: str, fact: Fact) -> tuple[list[int], list[int]]:
-    tokens, target = encode(tokenizer, prompt), fact.target.strip()
+def forms_of(tokenizer: Any, add_start_token: bool | None) -> list[Form]:
+    """Returns the forms in which a model will be used, the usual one first."""
+    start = getattr(tokenizer, "start_token", None)
+    plain, started = Form(tokenizer, None), Form(tokenizer, start)
+    if add_start_token is not None:
+        return [started if checks.flag("add_start_token", add_start_token) else plain]
+    if start is None:
+        return [plain]
+    expected = getattr(tokenizer, "adds_start_token", True)
+    return [started, plain] if expected else [plain, started]
+
+
+def _target(form: Form, prompt: str, fact: Fact) -> tuple[list[int], list[int]]:
+    tokens, target = form.encode(prompt), fact.target.strip()
     if prompt[-1:].isspace():  # apart, or the target's first token would absorb a space
-        whole = [*tokens, *tokenizer.encode(target)]
+        whole = [*tokens, *form.tokenizer.encode(target)]
     else:
-        whole = encode(tokenizer, f"{prompt} {target}")
+        whole = form.encode(f"{prompt} {target}")
     return whole[:-1], whole[len(tokens) :]
 
 
-def context(tokenizer: Any, fact: Fact, prefix: str) -> Context:
+def context(form: Form, fact: Fact, prefix: str) -> Context:
     """Tokenizes a fact after a prefix. A whole word is preferred as the subject."""
     subject, prompt = fact.subject.strip(), fact.prompt
     starts = [i for i in range(len(prompt)) if prompt.startswith(subject, i)]
@@ -120,8 +140,9 @@ def context(tokenizer: Any, fact: Fact, prefix: str) -> Context:
         key=lambda i: around[i].isalnum() + around[i + len(subject) + 1].isalnum(),
     )
     lead = f"{prefix.rstrip()} " if prefix else ""
-    tokens, target = _target(tokenizer, lead + prompt, fact)
-    position = len(encode(tokenizer, lead + prompt[: start + len(subject)])) - 1
+    tokens, target = _target(form, lead + prompt, fact)
+    # All positions attend to the first, whose state is an outlier: the next serves.
+    position = max(len(form.encode(lead + prompt[: start + len(subject)])) - 1, 1)
     return Context(tokens, min(position, len(tokens) - len(target)), target)
 
 
@@ -141,6 +162,7 @@ def score_facts(
     facts: Sequence[Fact],
     *,
     prefix: str | None = "It rained all day.",
+    add_start_token: bool | None = None,
     adapter: Any = None,
 ) -> FactScores:
     """Scores a model strictly: its greedy output must be the target. Runs on the host.
@@ -151,6 +173,8 @@ def score_facts(
         tokenizer: As for `edit_facts`.
         facts: A list of `Fact`.
         prefix: The unrelated sentence for the score `prefixed`, or None to skip it.
+        add_start_token: As for `edit_facts`. By default a prompt counts only if it
+            holds both with the start token and without.
         adapter: An `Adapter`. By default the model's own methods.
 
     Examples:
@@ -159,6 +183,7 @@ def score_facts(
     """
     adapter = adapter_for(edited, adapter)
     check_facts(facts)
+    forms = forms_of(tokenizer, add_start_token)
 
     def answers(model: Any, rows: list[list[int]]) -> np.ndarray:
         fn = functools.partial(_likeliest, adapter, model)
@@ -170,22 +195,23 @@ def score_facts(
             )
         return found
 
-    def hits(pairs: list[tuple[str, Fact]]) -> np.ndarray:
+    def hits(pairs: list[tuple[str, Fact]], forms: list[Form]) -> np.ndarray:
         rows, wanted, owners = [], [], []
-        for i, (prompt, fact) in enumerate(pairs):
-            tokens, target = _target(tokenizer, prompt, fact)
+        for (i, (prompt, fact)), form in itertools.product(enumerate(pairs), forms):
+            tokens, target = _target(form, prompt, fact)
             rows += [tokens[: len(tokens) - j] for j in range(len(target))]
             wanted += target[::-1]
             owners += [i] * len(target)
         wrong = np.array(owners, int)[answers(edited, rows) != wanted]
         return np.bincount(wrong, minlength=len(pairs)) == 0
 
-    near = [encode(tokenizer, text) for fact in facts for text in fact.neighbors]
+    near = [form.encode(x) for fact in facts for x in fact.neighbors for form in forms]
+    unchanged = answers(edited, near) == answers(original, near)
     found = (
-        hits([(fact.prompt, fact) for fact in facts]),
-        hits([(f"{prefix} {fact.prompt}", fact) for fact in facts if prefix]),
-        hits([(text, fact) for fact in facts for text in fact.paraphrases]),
-        answers(edited, near) == answers(original, near),
+        hits([(fact.prompt, fact) for fact in facts], forms),
+        hits([(f"{prefix} {x.prompt}", x) for x in facts if prefix], forms[:1]),
+        hits([(text, fact) for fact in facts for text in fact.paraphrases], forms),
+        unchanged.reshape(-1, len(forms)).all(1),
     )
     a, b, c, d = (float(x.mean()) if len(x) else np.nan for x in found)
     return FactScores(a, b, c, d, tuple(np.flatnonzero(~found[0]).tolist()))

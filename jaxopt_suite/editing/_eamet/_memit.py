@@ -19,7 +19,7 @@ from jaxopt_suite.editing._eamet._facts import (
     adapter_for,
     at_row_ends,
     batches,
-    encode,
+    forms_of,
     rounded,
     strings,
 )
@@ -88,6 +88,7 @@ def key_covariances(
     layers: Sequence[int],
     *,
     ridge: float = 0.01,
+    add_start_token: bool | None = None,
     adapter: Any = None,
     progress: bool = False,
 ) -> dict[int, np.ndarray]:
@@ -106,6 +107,7 @@ def key_covariances(
         texts: A list of strings.
         layers: The blocks that will be edited.
         ridge: The fraction of its mean diagonal entry that is added to each diagonal.
+        add_start_token: As for `edit_facts`. By default every other text gets it.
         adapter: An `Adapter`. By default the model's own methods.
         progress: Whether to show a bar.
 
@@ -116,7 +118,8 @@ def key_covariances(
     adapter, layers = adapter_for(model, adapter), check_layers(layers)
     strings("texts", texts)
     checks.scalar("ridge", ridge)
-    rows = [encode(tokenizer, text) for text in texts]
+    forms = forms_of(tokenizer, add_start_token)
+    rows = [forms[i % len(forms)].encode(text) for i, text in enumerate(texts)]
     limit = getattr(model, "max_length", _PIECE)
     step = max((n for n in range(_PIECE) if rounded(n + 1) <= limit), default=1)
     rows = [[x[0], *x[i : i + step]] for x in rows for i in range(1, len(x), step)]

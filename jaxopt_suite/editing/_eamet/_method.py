@@ -32,7 +32,7 @@ from jaxopt_suite.editing._eamet._facts import (
     adapter_for,
     check_facts,
     context,
-    encode,
+    forms_of,
     score_facts,
     strings,
 )
@@ -112,6 +112,7 @@ def edit_facts(
     alignment_weights: tuple[float, float] | None = None,
     keep_weight: float = 0.0625,
     prefixes: Sequence[str] = ("I agree.", "Here is the news:"),
+    add_start_token: bool | None = None,
     contexts_per_step: int = 1,
     max_steps: int = 60,
     margin: float = 2.0,
@@ -139,8 +140,7 @@ def edit_facts(
     Args:
         model: A causal language model. It is not changed.
         tokenizer: Has `encode(text)`, which returns a list of tokens, and may have a
-            `start_token`. That is put before each text that lacks it, so sample from
-            the edited model with it too.
+            `start_token`.
         facts: A list of `Fact`. Those with one subject share a residual.
         keep: Texts on which the model should not change, or their `key_covariances`.
         layers: The blocks to edit, counted from 0. The model's last cannot serve.
@@ -152,6 +152,8 @@ def edit_facts(
         alignment_weights: EAMET's a and b. By default the paper's 2 and 8.
         keep_weight: See above. At 0 its term is not computed.
         prefixes: Texts after which each prompt is also seen, to make the edit robust.
+        add_start_token: Whether the model will get its prompts after the start token.
+            By default each fact is written and scored both with it and without.
         contexts_per_step: How many of a prompt's contexts a step takes, in turn.
         max_steps: The most steps for each fact.
         margin: A residual stops growing once its targets lead all other tokens by this
@@ -185,11 +187,15 @@ def edit_facts(
     checks.scalar("covariance_weight", covariance_weight)
     checks.scalar("radius", radius, ends="()")
     per_step = checks.count("contexts_per_step", contexts_per_step, 1)
-    checks.in_range("contexts_per_step", per_step, 1, len(prefixes) + 1, "[]")
+    forms = forms_of(tokenizer, add_start_token)
+    settings = [(form, "") for form in forms] + [(forms[0], x) for x in prefixes]
+    checks.in_range("contexts_per_step", per_step, 1, len(settings), "[]")
     block_size, last = checks.count("block_size", block_size, 1), layers[-1]
     if last + 1 == getattr(model, "num_layers", None):
         raise ValueError(f"layers must leave a block above them, got {list(layers)}.")
     num_corrections = checks.count("num_corrections", num_corrections)
+    if isinstance(optimizer, optax.MultiSteps):
+        optimizer = optimizer.gradient_transformation()
     if not isinstance(optimizer, optax.GradientTransformation):
         checks.scalar("optimizer", optimizer, ends="()")
     search = Search(
@@ -202,13 +208,16 @@ def edit_facts(
         _alignment_weights(alignment_weights, method),
     )
 
-    contexts = [[context(tokenizer, x, p) for p in ("", *prefixes)] for x in facts]
-    bare = [encode(tokenizer, fact.subject.strip()) for fact in facts]
+    contexts = [[context(form, x, lead) for form, lead in settings] for x in facts]
+    alone = forms_of(tokenizer, add_start_token is not False)[0]
+    bare = [alone.encode(fact.subject.strip()) for fact in facts]
+    shared = {"add_start_token": add_start_token, "adapter": adapter}
     keys, hidden = before = at_subjects(adapter, model, last, contexts)
     if not isinstance(keep, Mapping):
         strings("keep", keep)
-        options = {"adapter": adapter, "progress": progress}
-        keep = key_covariances(model, tokenizer, keep, layers, **options)
+        keep = key_covariances(
+            model, tokenizer, keep, layers, progress=progress, **shared
+        )
     if not set(layers) <= set(keep):
         raise ValueError(f"keep must have the layers {layers}, got {tuple(keep)}.")
     lengths = np.linalg.norm(keys if radius_unit == "key" else hidden, axis=1)
@@ -237,6 +246,6 @@ def edit_facts(
 
     scores = None
     if score:
-        scores = score_facts(edited, model, tokenizer, facts, adapter=adapter)
+        scores = score_facts(edited, model, tokenizer, facts, **shared)
     divergence = float(misalignment(keys, residuals))
     return EditResult(edited, scores, residuals, divergence, float(error))

@@ -11,6 +11,7 @@ pytestmark = pytest.mark.claims
 def run(count, *sweep, **changes):
     path = data_path("counterfact/counterfact_2k.jsonl")
     facts, keep = load_example("editing/_counterfact").load(path, 1000)
+    changes["add_start_token"] = True
     experiment = load_example("editing/facts").experiment
     return fetch(
         lambda name: experiment(name, facts[:count], keep, *sweep, **changes),
