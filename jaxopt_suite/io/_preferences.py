@@ -1,7 +1,6 @@
 """Preference pairs in JSON Lines."""
 
 import json
-import os
 import re
 from typing import Any, NamedTuple
 
@@ -60,12 +59,12 @@ def _is_chat(value: Any) -> bool:
 
 def _shared_length(chosen: Any, rejected: Any) -> int:
     """Counts the whole messages, or the letters of the whole words, that both share."""
-    if isinstance(chosen, str):
-        shared = os.path.commonprefix([chosen, rejected])
-        last_space = re.search(r"(?<=\S)\s+\S*\Z", shared)
-        return last_space.start() if last_space else len(shared)
-    differs = (a != b for a, b in zip(chosen[:-1], rejected[:-1], strict=False))
-    return [*differs, True].index(True)
+    differs = (a != b for a, b in zip(chosen, rejected, strict=False))
+    count = [*differs, True].index(True)
+    if isinstance(chosen, list):  # equal chats still end in an answer
+        return min(count, len(chosen) - 1, len(rejected) - 1)
+    last_space = re.search(r"(?<=\S)\s+\S*\Z", chosen[:count])
+    return last_space.start() if last_space else count
 
 
 def _separated(prompt: Any, chosen: Any, rejected: Any) -> tuple[Text, Text, Text]:

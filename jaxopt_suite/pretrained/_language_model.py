@@ -1,8 +1,8 @@
-"""A decoder in GPT-2's or Llama's form, whose stacked blocks run in one `scan`."""
+"""One decoder for GPT-2, Llama, Qwen and Mistral, whose blocks run in one `scan`."""
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import equinox as eqx
 import jax
@@ -10,98 +10,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxopt_suite._core import checks, scan
+from jaxopt_suite._core import checkpoint, checks, scan
+from jaxopt_suite.pretrained._blocks import PROJECTION, Block, KeysValues, Norm, project
+from jaxopt_suite.pretrained._head import token_scores
 
-# Attention's keys and values, each [heads, positions, head size].
-KeysValues = tuple[Array, Array]
-
-
-class Linear(eqx.Module):
-    """`x @ weight + bias`, and a low-rank term if `add_lora` gave it one."""
-
-    weight: Array
-    bias: Array | None = None
-    lora_a: Array | None = None
-    lora_b: Array | None = None
-    lora_scale: float = eqx.field(static=True, default=1.0)
-
-    def __call__(self, x: Array) -> Array:
-        y = x @ self.weight
-        if self.lora_a is not None and self.lora_b is not None:
-            y += self.lora_scale * (x @ self.lora_a) @ self.lora_b
-        return y if self.bias is None else y + self.bias
-
-
-class Norm(eqx.Module):
-    """LayerNorm, or RMSNorm if there is no bias."""
-
-    weight: Array
-    bias: Array | None
-    eps: float = eqx.field(static=True)
-
-    def __call__(self, x: Array) -> Array:
-        if self.bias is not None:
-            x -= x.mean(-1, keepdims=True)
-        x *= lax.rsqrt((x * x).mean(-1, keepdims=True) + self.eps) * self.weight
-        return x if self.bias is None else x + self.bias
-
-
-def _rotate(x: Array, positions: Array, base: float) -> Array:
-    """Rotary positions, which pair the first half of a head with the second."""
-    half = x.shape[-1] // 2
-    rates = base ** (-jnp.arange(half, dtype=x.dtype) / half)
-    angles = positions[:, None].astype(x.dtype) * rates
-    cos, sin, a, b = jnp.cos(angles), jnp.sin(angles), x[..., :half], x[..., half:]
-    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1)
-
-
-class Block(eqx.Module):
-    """Attention and an MLP, each after a norm. GPT-2 has no gate and no rotary base."""
-
-    attention_norm: Norm
-    query: Linear
-    key: Linear
-    value: Linear
-    output: Linear
-    mlp_norm: Norm
-    gate: Linear | None
-    up: Linear
-    down: Linear
-    head_size: int = eqx.field(static=True)
-    rotary_base: float | None = eqx.field(static=True)
-
-    def __call__(
-        self, x: Array, positions: Array, visible: Array, past: KeysValues | None
-    ) -> tuple[Array, Array, KeysValues]:
-        """Returns the output, the input of `down`, and the new keys and values.
-
-        `visible[t, s]` says whether position t sees s, with those of `past` first.
-        """
-        normed = self.attention_norm(x)
-        q, k, v = (
-            layer(normed).reshape(len(x), -1, self.head_size).swapaxes(0, 1)
-            for layer in (self.query, self.key, self.value)
-        )
-        if self.rotary_base is not None:
-            q, k = (_rotate(y, positions, self.rotary_base) for y in (q, k))
-        # Several heads of queries may share one of keys. The past is kept apart from
-        # the present, so that a past which a batch shares is not copied for each row.
-        q = q.reshape(len(k), -1, *q.shape[1:]) * self.head_size**-0.5
-        parts = [(k, v)] if past is None else [past, (k, v)]
-        scores = [jnp.einsum("hgtd,hsd->hgts", q, keys) for keys, _ in parts]
-        scores = jnp.where(visible, jnp.concatenate(scores, -1), -1e30)
-        probs = jax.nn.softmax(scores)
-        mixed = jnp.einsum("hgts,hsd->thgd", probs[..., -len(x) :], v)
-        if past is not None:
-            mixed += jnp.einsum("hgts,hsd->thgd", probs[..., : -len(x)], past[1])
-        x += self.output(mixed.reshape(len(x), -1))
-
-        normed = self.mlp_norm(x)
-        if self.gate is None:
-            inner = jax.nn.gelu(self.up(normed))
-        else:
-            inner = jax.nn.silu(self.gate(normed)) * self.up(normed)
-        return x + self.down(inner), inner, (k, v)
+# A gradient keeps the blocks' projections up to this many numbers, 1.5 GB of float32.
+# Beyond it, it keeps each block's input alone, and runs the block again.
+_KEPT_NUMBERS = 375_000_000
 
 
 class Cache(NamedTuple):
@@ -128,14 +43,34 @@ def over_rows(fn: Callable[..., Any], tokens: Array) -> Callable[..., Any]:
     return functools.reduce(lambda fn, _: jax.vmap(fn), tokens.shape[:-1], fn)
 
 
+def latest(mask: Array) -> Array:
+    """Returns for each position the last true one up to it, or -1."""
+    axis = mask.ndim - 1
+    return lax.cummax(jnp.where(mask, jnp.arange(mask.shape[axis]), -1), axis)
+
+
+def previous(mask: Array) -> Array:
+    """Returns for each position the last true one before it, or -1."""
+    first = jnp.arange(mask.shape[-1]) == 0
+    return jnp.where(first, -1, jnp.roll(latest(mask), 1, -1))
+
+
+class _Layout(NamedTuple):
+    """Each token's position [T], and which tokens it sees [T, cached + T]."""
+
+    positions: Array
+    visible: Array
+
+
 class LanguageModel(eqx.Module):
-    """GPT-2 or Llama, as `load_language_model` returns it.
+    """A causal decoder, as `load_language_model` returns it.
 
     Every leaf is a weight, so the model can be an argument of `jax.jit`; closed over,
     it would be compiled in as a constant. A `mask` is false at padding, which may stand
     anywhere and changes nothing. A token outside the vocabulary gives NaN.
 
-    The methods from `activations` on make the class an `editing.Adapter`.
+    The methods from `activations` on make the class an `editing.Adapter`, and
+    `trainable` and `packed_log_probs` serve `rl.train_dpo`.
 
     Attributes:
         embedding: Shape (vocabulary, width).
@@ -154,6 +89,7 @@ class LanguageModel(eqx.Module):
     norm: Norm
     head: Array | None
     max_length: int = eqx.field(static=True)
+    stacked: ClassVar[tuple[str, ...]] = ("blocks",)
 
     @property
     def num_layers(self) -> int:
@@ -172,8 +108,37 @@ class LanguageModel(eqx.Module):
 
     def logits(self, hidden: Array) -> Array:
         """Turns states [..., width] into logits [..., vocabulary]."""
-        head = self.embedding if self.head is None else self.head
-        return jnp.einsum("...d,vd->...v", hidden, head)
+        return project(hidden, self._head, 1)
+
+    def trainable(self) -> Any:
+        """Returns a filter for `eqx.partition`: the LoRA factors, or if none, all."""
+        chosen = jax.tree.map_with_path(
+            lambda path, _: path[-1].name in ("lora_a", "lora_b"), self
+        )
+        return chosen if any(jax.tree.leaves(chosen)) else True
+
+    def packed_log_probs(self, tokens: Array, branch: Array, scored: Array) -> Array:
+        """Scores rows [..., T] that hold a prompt once, and then two continuations.
+
+        `branch` is 0 in the prompt, 1 and 2 in the continuations, which do not see each
+        other, and -1 at padding. Tokens that are not `scored` get 0. The caller checks
+        the lengths, since a row may be longer than `max_length`.
+        """
+
+        def run(tokens: Array, branch: Array) -> tuple[Array, Array]:
+            first, second = ((branch == 0) | (branch == i) for i in (1, 2))
+            in_second = branch == 2
+            one, two = self._layout(first, None), self._layout(second, None)
+            layout = _Layout(
+                jnp.where(in_second, two.positions, one.positions),
+                jnp.where(in_second[:, None], two.visible, one.visible),
+            )
+            x = self._embed(tokens, branch >= 0, layout.positions)
+            x, _, _ = self._run(x, layout, None, slice(None), scored.size)
+            return self.norm(x), jnp.where(in_second, previous(second), previous(first))
+
+        hidden, before = over_rows(run, tokens)(tokens, branch)
+        return token_scores(self._head, hidden, tokens, before, scored & (before >= 0))
 
     def extend(
         self, tokens: ArrayLike, mask: ArrayLike | None = None, cache: Any = None
@@ -198,7 +163,7 @@ class LanguageModel(eqx.Module):
         self._check_length(len(tokens))
         mask = jnp.ones(len(tokens), bool)
         x = self._embed(tokens, mask, jnp.arange(len(tokens)))
-        x, inner, _ = self._run(x, mask, None, slice(layer + 1))
+        x, inner, _ = self._run(x, self._layout(mask, None), None, slice(layer + 1))
         return inner[-1], x
 
     def resume(
@@ -212,15 +177,15 @@ class LanguageModel(eqx.Module):
         if cache is not None:
             keys, values = cache
             cache = Cache(keys, values, jnp.arange(keys.shape[2]) < start)
-        mask = jnp.ones(len(hidden), bool)
-        hidden, _, _ = self._run(hidden, mask, cache, slice(layer + 1, None))
+        layout = self._layout(jnp.ones(len(hidden), bool), cache)
+        hidden, _, _ = self._run(hidden, layout, cache, slice(layer + 1, None))
         return self.norm(hidden)
 
     def remember(self, hidden: Array, layer: int) -> Any:
         """Returns the cache that a block's output [T, width] leaves in the rest."""
         self._check_layer(layer)
-        mask = jnp.ones(len(hidden), bool)
-        _, _, cache = self._run(hidden, mask, None, slice(layer + 1, None))
+        layout = self._layout(jnp.ones(len(hidden), bool), None)
+        _, _, cache = self._run(hidden, layout, None, slice(layer + 1, None))
         return cache
 
     def add_to_projection(self, layer: int, change: Array) -> "LanguageModel":
@@ -230,6 +195,10 @@ class LanguageModel(eqx.Module):
         checks.shape("change", change, *weight.shape[1:])
         weight = weight.at[layer].add(change.astype(weight.dtype))
         return eqx.tree_at(lambda model: model.blocks.down.weight, self, weight)
+
+    @property
+    def _head(self) -> Array:
+        return jnp.asarray(self.embedding if self.head is None else self.head)
 
     def _check_layer(self, layer: int) -> None:
         if checks.count("layer", layer) >= self.num_layers:
@@ -244,41 +213,59 @@ class LanguageModel(eqx.Module):
     def _embed(self, tokens: Array, mask: Array, positions: Array) -> Array:
         rows = jnp.asarray(self.embedding).at[jnp.where(mask, tokens, 0)]
         x = rows.get(mode="fill", wrap_negative_indices=False)
+        x = x.astype(jnp.promote_types(x.dtype, jnp.float32))
         if self.position_embedding is None:
             return x
         return x + jnp.asarray(self.position_embedding)[positions]
 
+    def _layout(self, mask: Array, cache: Cache | None) -> _Layout:
+        every = mask if cache is None else jnp.concatenate([cache.mask, mask])
+        places, cached = jnp.cumsum(every) - every, len(every) - len(mask)
+        visible = jnp.tri(len(mask), len(every), cached, dtype=bool) & every
+        if self.blocks.window is not None:
+            visible &= places[cached:, None] - places < self.blocks.window
+        return _Layout(places[cached:], visible)
+
     def _step(
-        self, tokens: Array, mask: Array, cache: Cache | None
+        self, tokens: Array, mask: Array, cache: Cache | None, total: int = 0
     ) -> tuple[Array, KeysValues]:
-        x = self._embed(tokens, mask, _positions(mask, cache))
-        x, _, new = self._run(x, mask, cache, slice(None))
+        layout = self._layout(mask, cache)
+        x = self._embed(tokens, mask, layout.positions)
+        x, _, new = self._run(x, layout, cache, slice(None), total)
         return self.norm(x), new
 
     def _run(
-        self, x: Array, mask: Array, cache: Cache | None, layers: slice
+        self,
+        x: Array,
+        layout: _Layout,
+        cache: Cache | None,
+        layers: slice,
+        total: int = 0,
     ) -> tuple[Array, Array, KeysValues]:
-        positions = _positions(mask, cache)
-        visible = jnp.tri(len(x), dtype=bool) & mask
-        if cache is not None:
-            visible = jnp.hstack([jnp.tile(cache.mask, (len(x), 1)), visible])
+        """Runs some blocks on one sequence, of a batch with `total` tokens."""
+        blocks = jax.tree.map(lambda weight: weight[layers], self.blocks)
+        rotation = blocks.rotation(layout.positions, x.dtype)
+        depth, inner_width, width = blocks.down.weight.shape
+        numbers = max(total, len(x)) * depth * (4 * width + 2 * inner_width)
+        kept = [PROJECTION] if numbers <= _KEPT_NUMBERS else []
+        policy = jax.checkpoint_policies.save_only_these_names(*kept)
 
+        @functools.partial(checkpoint, policy=policy, prevent_cse=False)
         def run_block(x: Array, layer: tuple[Block, Any]) -> tuple[Array, Any]:
             block, cached = layer
-            x, inner, new = block(x, positions, visible, cached)
+            x, inner, new = block(x, rotation, layout.visible, cached)
             return x, (inner, new)
 
-        blocks = jax.tree.map(lambda weight: weight[layers], self.blocks)
         stacked = blocks, None if cache is None else (cache.keys, cache.values)
         x, (inner, new) = scan(run_block, x, stacked)
         return x, inner, new
 
 
-def _positions(mask: Array, cache: Cache | None) -> Array:
-    return jnp.cumsum(mask) - mask + (0 if cache is None else cache.mask.sum())
-
-
 @jax.jit
 def _hidden(model: LanguageModel, tokens: Array, mask: Array) -> Array:
     model._check_length(tokens.shape[-1])
-    return over_rows(lambda x, m: model._step(x, m, None)[0], tokens)(tokens, mask)
+
+    def run(row: Array, mask: Array) -> Array:
+        return model._step(row, mask, None, tokens.size)[0]
+
+    return over_rows(run, tokens)(tokens, mask)

@@ -10,7 +10,8 @@ from jax import Array
 
 from jaxopt_suite._core import checks
 from jaxopt_suite._numerics import matmul
-from jaxopt_suite.pretrained._language_model import LanguageModel, Linear
+from jaxopt_suite.pretrained._blocks import Linear
+from jaxopt_suite.pretrained._language_model import LanguageModel
 
 _MAPS = ("query", "key", "value", "output", "gate", "up", "down")
 
@@ -26,14 +27,14 @@ def add_lora(
 ) -> LanguageModel:
     """Returns the model with `W + (alpha / rank) A B` for some maps of its blocks.
 
-    B starts at 0, so the outputs do not change. From "LoRA: Low-Rank Adaptation of
-    Large Language Models" (ICLR 2022).
+    B starts at 0, so the outputs do not change. The factors are float32 at least. From
+    "LoRA: Low-Rank Adaptation of Large Language Models" (ICLR 2022).
 
     Args:
         model: A `LanguageModel`. Its weights are shared, not copied.
         rank: The inner size of A B.
-        targets: Some of "query", "key", "value", "output", "up", "down" and, for a
-            Llama, "gate".
+        targets: Some of "query", "key", "value", "output", "up", "down" and, but for
+            GPT-2, "gate".
         layers: The blocks to adapt, counted from 0. By default all. In the others A is
             0 too, so neither factor gets a gradient.
         alpha: A static number. By default `rank`.
@@ -67,7 +68,8 @@ def add_lora(
         old = getattr(model.blocks, name)
         if old.lora_a is not None:
             raise ValueError(f"{name} has LoRA factors already: call merge_lora first.")
-        (depth, m, n), dtype = old.weight.shape, old.weight.dtype
+        depth, m, n = old.weight.shape
+        dtype = jnp.promote_types(old.weight.dtype, jnp.float32)
         subkey = jax.random.fold_in(key, _MAPS.index(name))
         a = jax.random.normal(subkey, (depth, m, rank), dtype) * m**-0.5
         b = jnp.zeros((depth, rank, n), dtype)
@@ -80,9 +82,7 @@ def split_lora(model: LanguageModel) -> tuple[LanguageModel, LanguageModel]:
     """Returns the LoRA factors, to train, and the rest, for `eqx.combine`.
 
     The rest by itself computes what the model did before `add_lora`, so a reference
-    policy costs no memory; `merge_lora` gives it that model's structure too. The
-    factors can be saved alone, but hold neither `alpha` nor `targets`: load them into
-    those of an `add_lora` with the same settings.
+    policy costs no memory; `merge_lora` gives it that model's structure too.
 
     Args:
         model: A result of `add_lora`.
@@ -97,16 +97,16 @@ def split_lora(model: LanguageModel) -> tuple[LanguageModel, LanguageModel]:
         512
     """
     checks.instance("model", model, LanguageModel, "a LanguageModel")
-    chosen = jax.tree.map_with_path(
-        lambda path, _: path[-1].name in ("lora_a", "lora_b"), model
-    )
-    if not any(jax.tree.leaves(chosen)):
+    chosen = model.trainable()
+    if chosen is True:
         raise ValueError("model has no LoRA factors: call add_lora first.")
     return eqx.partition(model, chosen)
 
 
 def merge_lora(model: LanguageModel) -> LanguageModel:
     """Returns a plain model, with the LoRA factors' products added to its weights.
+
+    The weights keep their dtype, and bfloat16 rounds a change under 0.2% of one away.
 
     Args:
         model: A result of `add_lora`.
@@ -127,6 +127,6 @@ def merge_lora(model: LanguageModel) -> LanguageModel:
         if node.lora_a is None or node.lora_b is None:
             return Linear(node.weight, node.bias)
         change = node.lora_scale * matmul(node.lora_a, node.lora_b)
-        return Linear(node.weight + change, node.bias)
+        return Linear((node.weight + change).astype(node.weight.dtype), node.bias)
 
     return jax.tree.map(merge, model, is_leaf=lambda x: isinstance(x, Linear))

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -10,24 +11,16 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxopt_suite._core import checks, while_loop
+from jaxopt_suite._numerics import least_level
+from jaxopt_suite.pretrained._head import log_prob, token_scores
 from jaxopt_suite.pretrained._language_model import (
     Cache,
     LanguageModel,
+    latest,
     over_rows,
     padded_tokens,
+    previous,
 )
-
-
-def _latest_real(mask: Array) -> Array:
-    """Returns for each position the last real one up to it, or -1."""
-    axis = mask.ndim - 1
-    return lax.cummax(jnp.where(mask, jnp.arange(mask.shape[axis]), -1), axis)
-
-
-def _log_prob(logits: Array, tokens: Array) -> Array:
-    tokens = jnp.where(tokens < 0, logits.shape[-1], tokens)  # out of bounds gives NaN
-    chosen = jnp.take_along_axis(logits, tokens[..., None], -1, mode="fill")
-    return chosen[..., 0] - jax.nn.logsumexp(logits, -1)
 
 
 def log_probs(
@@ -35,18 +28,21 @@ def log_probs(
     tokens: ArrayLike,
     mask: ArrayLike | None = None,
     *,
+    answer_mask: ArrayLike | None = None,
     last: int | None = None,
 ) -> Array:
     """Returns the log-probability of each token, given the real ones before it.
 
     Padding and a row's first real token get 0, so a row's sum is its log-likelihood.
+    The logits are computed for a few positions at a time, also in the gradient.
 
     Args:
         model: A `LanguageModel`.
         tokens: Shape (..., T).
         mask: Shape (..., T), false at padding, which may stand anywhere.
-        last: Scores this many positions at the end, such as a completion's, and
-            computes no logits for the others.
+        answer_mask: Shape (..., T), true at the tokens to score. The others get 0.
+        last: Returns this many positions at the end alone. It suits completions that
+            all start in one column; for other answers pass `answer_mask`.
 
     Returns:
         Shape (..., T), or (..., last).
@@ -65,16 +61,22 @@ def log_probs(
     length = tokens.shape[-1]
     last = length if last is None else checks.count("last", last, 1)
     checks.in_range("last", last, 1, length, "[]")
-    return _log_probs(model, tokens, mask, last)
+    scored = mask
+    if answer_mask is not None:
+        like = "like tokens"
+        scored &= (
+            checks.shaped("answer_mask", answer_mask, *mask.shape, because=like) != 0
+        )
+    return _log_probs(model, tokens, mask, scored, last)
 
 
-@functools.partial(jax.jit, static_argnums=3)
-def _log_probs(model: LanguageModel, tokens: Array, mask: Array, last: int) -> Array:
-    before = jnp.roll(_latest_real(mask), 1, -1).at[..., 0].set(-1)[..., -last:]
-    scored = mask[..., -last:] & (before >= 0)
-    hidden = jnp.take_along_axis(model.hidden(tokens, mask), before[..., None], -2)
-    found = _log_prob(model.logits(hidden), jnp.where(scored, tokens[..., -last:], 0))
-    return jnp.where(scored, found, 0)
+@functools.partial(jax.jit, static_argnums=4)
+def _log_probs(
+    model: LanguageModel, tokens: Array, mask: Array, scored: Array, last: int
+) -> Array:
+    before = previous(mask)
+    ends = (x[..., -last:] for x in (tokens, before, scored & (before >= 0)))
+    return token_scores(model._head, model.hidden(tokens, mask), *ends)
 
 
 class Completion(NamedTuple):
@@ -84,8 +86,8 @@ class Completion(NamedTuple):
         tokens: The new tokens, and 0 where `mask` is false.
         mask: True up to and including the stop token.
         log_probs: Each token's log-probability under the model itself, whatever the
-            temperature and `top_k`, and 0 where `mask` is false. NaN shows a prompt
-            that is empty or has a token outside the vocabulary.
+            temperature, `top_k` and `top_p`, and 0 where `mask` is false. NaN shows a
+            prompt that is empty or has a token outside the vocabulary.
     """
 
     tokens: Array
@@ -101,7 +103,8 @@ def generate(
     max_tokens: int,
     temperature: ArrayLike = 1.0,
     top_k: int | None = None,
-    stop_token: ArrayLike | None = None,
+    top_p: ArrayLike | None = None,
+    stop_token: ArrayLike | Sequence[int] | None = None,
     key: Array | None = None,
 ) -> Completion:
     """Continues a batch of prompts, and ends once every row has stopped.
@@ -116,7 +119,10 @@ def generate(
         max_tokens: The most tokens to add.
         temperature: Divides the logits. 0 takes the likeliest token.
         top_k: Draws among this many of the likeliest tokens.
-        stop_token: The token, or a list of the tokens, after which a row ends.
+        top_p: Draws among the fewest likeliest tokens, and their equals, that hold this
+            share of the probability, after the temperature and `top_k`.
+        stop_token: The token, or a list of the tokens, after which a row ends, such as
+            a tokenizer's `stop_tokens`.
         key: A random key. It is not needed at a temperature of 0.
 
     Examples:
@@ -133,20 +139,42 @@ def generate(
     temperature = checks.scalar("temperature", temperature)
     if top_k is not None:
         top_k = min(checks.count("top_k", top_k, 1), len(model.embedding))
-    stop = checks.integer_array("stop_token", -1 if stop_token is None else stop_token)
+    if top_p is not None:
+        top_p = checks.scalar("top_p", top_p, 0, 1, "(]")
+    none = stop_token is None or (isinstance(stop_token, tuple) and not stop_token)
+    stop = checks.integer_array("stop_token", -1 if none else stop_token)
     if key is not None or checks.concrete(temperature) != 0:
         key = checks.key(key)
-    return _generate(model, tokens, mask, temperature, stop, key, max_tokens, top_k)
+    settings = temperature, top_p, stop, key
+    return _generate(model, tokens, mask, *settings, max_tokens, top_k)
+
+
+def _nucleus(logits: Array, temperature: Array, top_p: Array) -> Array:
+    """Rules out the tokens beyond `top_p`, with no sort."""
+    gaps = lax.stop_gradient(logits - logits.max(-1, keepdims=True))
+    probs = jax.nn.softmax(gaps / jnp.where(temperature > 0, temperature, 1))
+
+    def too_low(level: Array) -> Array:
+        return probs.sum(-1, where=probs > level, keepdims=True) >= top_p
+
+    least = least_level(too_low, jnp.zeros_like(probs[:, :1]))
+    return jnp.where(probs < least, -jnp.inf, logits)
 
 
 def _draw(
-    logits: Array, temperature: Array, top_k: int | None, key: Array | None
+    logits: Array,
+    temperature: Array,
+    top_k: int | None,
+    top_p: Array | None,
+    key: Array | None,
 ) -> Array:
     if key is None:
         return logits.argmax(-1)
     names = None
     if top_k is not None:
         logits, names = lax.top_k(logits, top_k)
+    if top_p is not None:
+        logits = _nucleus(logits, temperature, top_p)
     # The Gumbel trick with the noise scaled, not the logits, also holds at 0.
     noise = jax.random.gumbel(key, logits.shape, logits.dtype)
     best = (logits + temperature.astype(logits.dtype) * noise).argmax(-1)
@@ -159,12 +187,13 @@ class _Decoding(NamedTuple):
     out: Completion
 
 
-@functools.partial(jax.jit, static_argnums=(6, 7))
+@functools.partial(jax.jit, static_argnums=(7, 8))
 def _generate(
     model: LanguageModel,
     tokens: Array,
     mask: Array,
     temperature: Array,
+    top_p: Array | None,
     stop: Array,
     key: Array | None,
     max_tokens: int,
@@ -175,8 +204,11 @@ def _generate(
     tokens, mask = tokens.reshape(rows, length), mask.reshape(rows, length)
     step = over_rows(model._step, tokens)
     hidden, new = step(tokens, mask, None)
-    hidden = hidden[jnp.arange(rows), _latest_real(mask)[:, -1]]
-    hidden = jnp.where(mask.any(1, keepdims=True) & (temperature >= 0), hidden, jnp.nan)
+    hidden = jnp.take_along_axis(hidden, latest(mask)[:, -1:, None], 1)[:, 0]
+    valid = mask.any(1, keepdims=True) & (temperature >= 0)
+    if top_p is not None:
+        valid &= checks.within(top_p, 0, 1, "(]")
+    hidden = jnp.where(valid, hidden, jnp.nan)
     new_slots = 0, max_tokens - 1
     keys, values = (jnp.pad(x, [(0, 0)] * 3 + [new_slots, (0, 0)]) for x in new)
     cache = Cache(keys, values, jnp.pad(mask, [(0, 0), new_slots]))
@@ -184,8 +216,8 @@ def _generate(
     def add(i: Array, hidden: Array, live: Array, out: Completion) -> Completion:
         logits = model.logits(hidden)
         subkey = None if key is None else jax.random.fold_in(key, i)
-        token = _draw(logits, temperature, top_k, subkey).astype(jnp.int32)
-        column = token * live, live, jnp.where(live, _log_prob(logits, token), 0)
+        token = _draw(logits, temperature, top_k, top_p, subkey).astype(jnp.int32)
+        column = token * live, live, jnp.where(live, log_prob(logits, token), 0)
         return Completion(
             *(x.at[:, i].set(y) for x, y in zip(out, column, strict=True))
         )

@@ -2,13 +2,29 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 from jax.typing import ArrayLike
 
 from jaxopt_suite._core import checks, import_extra
+from jaxopt_suite.pretrained._chat import compiled_template, read_template
 from jaxopt_suite.pretrained._files import Files, Name
+
+# All that belongs to a model but its weights. Some are read by transformers alone.
+TOKENIZER_FILES = (
+    "added_tokens.json",
+    "chat_template.jinja",
+    "config.json",
+    "generation_config.json",
+    "merges.txt",
+    "special_tokens_map.json",
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+    "vocab.json",
+)
+_ROLES = "bos", "eos", "unk", "sep", "pad", "cls", "mask"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,12 +34,19 @@ class Tokenizer:
     Attributes:
         start_token: The token that begins a text, or None. It is added only on request.
         stop_token: The token that ends a text or a turn of a chat, or None.
+        stop_tokens: That one first, and all others at which the publisher ends a reply.
+            Pass them to `generate`.
+        adds_start_token: Whether the model expects `start_token` before plain text, as
+            Llama does and GPT-2 does not. transformers then adds it by default.
     """
 
     start_token: int | None
     stop_token: int | None
+    stop_tokens: tuple[int, ...]
+    adds_start_token: bool
     _compiled: Any = dataclasses.field(repr=False)
-    _template: str | None = dataclasses.field(repr=False)
+    _templates: dict[str, str] = dataclasses.field(repr=False, hash=False)
+    _special: dict[str, str] = dataclasses.field(repr=False, hash=False)
 
     def encode(self, text: str) -> list[int]:
         """Returns a text's tokens. Special ones that it spells out are recognised."""
@@ -46,7 +69,7 @@ class Tokenizer:
                 text that is longer is refused, not cut.
             side: Where the padding goes, "left" or "right".
             add_start_token: Whether to put `start_token` before each text that lacks
-                it, as `editing.edit_facts` does.
+                it. `adds_start_token` says what the model expects.
         """
         if isinstance(texts, str):
             raise TypeError("texts must be a list of strings, got one string.")
@@ -78,7 +101,11 @@ class Tokenizer:
         return self._compiled.decode(tokens.tolist())
 
     def chat(
-        self, messages: str | Sequence[Mapping[str, str]], *, reply: bool = True
+        self,
+        messages: str | Sequence[Mapping[str, Any]],
+        *,
+        reply: bool = True,
+        **variables: Any,
     ) -> str:
         """Returns a conversation as the text that the model was tuned on.
 
@@ -88,8 +115,12 @@ class Tokenizer:
             messages: Dictionaries with a "role" ("system", "user" or "assistant") and a
                 "content", or one string from the user.
             reply: Whether to open the assistant's turn at the end.
+            **variables: For the template, such as `tools` or `enable_thinking`.
         """
-        if self._template is None:
+        template = self._templates.get("default")
+        if variables.get("tools") is not None:
+            template = self._templates.get("tool_use", template)
+        if template is None:
             raise ValueError(
                 "This model has no chat template. Pass it plain text, or load an "
                 "instruction-tuned one such as 'HuggingFaceTB/SmolLM2-135M-Instruct'."
@@ -101,32 +132,39 @@ class Tokenizer:
                 raise ValueError(
                     f"Each of messages must have a role and a content, got {message!r}."
                 )
-
-        def refuse(reason: str) -> NoReturn:
-            raise ValueError(f"The chat template refuses these messages: {reason}")
-
-        sandbox = import_extra("jinja2.sandbox", "pretrained")
-        jinja = sandbox.ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True
-        )
-        special = {"bos_token": self.start_token, "eos_token": self.stop_token}
-        return jinja.from_string(self._template).render(
+        return compiled_template(template).render(
+            self._special | {"tools": None, "documents": None} | variables,
             messages=messages,
             add_generation_prompt=checks.flag("reply", reply),
-            raise_exception=refuse,
-            **{
-                name: self._compiled.id_to_token(token)
-                for name, token in special.items()
-                if token is not None
-            },
         )
+
+
+def _special_tokens(files: Files, settings: dict[str, Any]) -> dict[str, str | None]:
+    """Returns the texts of "bos_token" and the like. None says that there is none."""
+    if "added_tokens_decoder" not in settings:  # an older layout, where this file wins
+        settings = settings | files.optional_settings("special_tokens_map.json")
+    named = {x: settings[x] for x in (f"{x}_token" for x in _ROLES) if x in settings}
+    return {k: x.get("content") if isinstance(x, dict) else x for k, x in named.items()}
+
+
+def _token_ids(files: Files, name: str) -> list[int]:
+    """Returns the ids that the generation config lists, or else the model's."""
+    for file in ("generation_config.json", "config.json"):
+        given = files.optional_settings(file).get(name)
+        ids = given if isinstance(given, list) else [given]
+        if given is None:
+            continue
+        if not all(type(x) is int for x in ids):
+            raise files.damaged(file, f"{name} must hold integers, got {given!r}.")
+        return [x for x in ids if x >= 0]
+    return []
 
 
 def load_tokenizer(name: Name, *, revision: str | None = None) -> Tokenizer:
     """Loads a language model's tokenizer. It raises as `load_language_model` does.
 
     Args:
-        name: A folder with config.json and tokenizer.json, or a name on the hub.
+        name: A folder with tokenizer.json and its configs, or a name on the hub.
         revision: The hub's branch, tag or commit.
 
     Examples:
@@ -135,23 +173,32 @@ def load_tokenizer(name: Name, *, revision: str | None = None) -> Tokenizer:
         >>> pretrained.load_tokenizer(name).encode("The city")  # doctest: +SKIP
         [464, 1748]
     """
-    files = Files(name, revision)
+    files = Files(name, revision, TOKENIZER_FILES)
     tokenizers = import_extra("tokenizers", "pretrained")
-    config, path = files.settings("config.json"), files.need("tokenizer.json")
+    text = files.text("tokenizer.json")
     try:
-        tokenizer = tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig"))
-        tokenizer.padding = tokenizer.truncation = None
-        compiled = tokenizer.compile()
+        tokenizer = tokenizers.Tokenizer.from_str(text)
+        if hasattr(tokenizer, "compile"):  # from version 1.0 on
+            tokenizer.padding = tokenizer.truncation = None
+            tokenizer = tokenizer.compile()
+        else:
+            tokenizer.no_padding()
+            tokenizer.no_truncation()
     except Exception as error:  # tokenizers has no class of its own for its errors
         raise files.damaged("tokenizer.json", error) from None
-    extras = "tokenizer_config.json"
-    template = files.find(extras) and files.settings(extras).get("chat_template")
-    if not isinstance(template, str):
-        try:
-            found = files.find("chat_template.jinja")
-        except (ConnectionError, FileNotFoundError):  # most models have no such file
-            found = None
-        template = found.read_text("utf-8-sig") if found else None
-    start, stop = (config.get(f"{x}_token_id") for x in ("bos", "eos"))
-    stop = stop[-1] if isinstance(stop, list) else stop
-    return Tokenizer(start, stop, compiled, template)
+    settings = files.optional_settings("tokenizer_config.json")
+    special = _special_tokens(files, settings)
+    for role in ("bos_token", "eos_token"):
+        if role not in special and (listed := _token_ids(files, f"{role}_id")):
+            special[role] = tokenizer.id_to_token(listed[-1])
+    special = {role: x for role, x in special.items() if x is not None}
+    start, stop = (
+        tokenizer.token_to_id(special[x]) if x in special else None
+        for x in ("bos_token", "eos_token")
+    )
+    stops = dict.fromkeys([stop, *_token_ids(files, "eos_token_id")])
+    stops = tuple(x for x in stops if x is not None)
+    leads = list(tokenizer.encode("", add_special_tokens=True).ids)[:1] == [start]
+    templates = read_template(files, settings)
+    stop = stops[0] if stops else None
+    return Tokenizer(start, stop, stops, leads, tokenizer, templates, special)

@@ -11,8 +11,12 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxopt_suite._core import checks
+from jaxopt_suite.pretrained._blocks import Linear
 from jaxopt_suite.pretrained._files import Files, Name, Settings
-from jaxopt_suite.pretrained._language_model import Linear
+
+_WEIGHTS = "diffusion_pytorch_model.safetensors"
+# The noise schedule, as seen from a pipeline, from a flat folder, and from "unet".
+_SCHEDULES = [f"{x}scheduler_config.json" for x in ("scheduler/", "", "../scheduler/")]
 
 
 class _Conv(eqx.Module):
@@ -230,9 +234,9 @@ def load_unet(
     """Loads a U-Net of DDPM's form. It raises as `load_language_model` does.
 
     Args:
-        name: A folder with config.json, scheduler_config.json and
-            diffusion_pytorch_model.safetensors, or a name on the hub, such as
-            "google/ddpm-cifar10-32".
+        name: A folder that diffusers saved a pipeline in, or its subfolder "unet", or
+            one with the files of "unet" and "scheduler" side by side. Or a name on the
+            hub, such as "google/ddpm-cifar10-32".
         feature_level: The level on the way up whose output is returned as features. The
             default has half the image's resolution.
         revision: The hub's branch, tag or commit.
@@ -242,8 +246,11 @@ def load_unet(
         >>> pretrained.load_unet("google/ddpm-cifar10-32").image_shape  # doctest: +SKIP
         (32, 32, 3)
     """
-    files = Files(name, revision)
-    config = files.settings("config.json")
+    wanted = "config.json", _WEIGHTS
+    patterns = [*wanted, *(f"unet/{x}" for x in wanted), *_SCHEDULES[:2]]
+    files = Files(name, revision, patterns)
+    inside = "unet/" if files.has("unet/config.json") else ""
+    config = files.settings(f"{inside}config.json")
     if config.get("_class_name") is None and "model_type" in config:
         raise config.error(f"it describes a {config['model_type']}, not a U-Net.")
     config.only(_class_name=("UNet2DModel",))
@@ -268,7 +275,7 @@ def load_unet(
         class_embed_type=(None,),
         num_class_embeds=(None,),
     )
-    schedule = files.settings("scheduler_config.json")
+    schedule = files.settings(next(filter(files.has, _SCHEDULES), _SCHEDULES[0]))
     schedule.only(
         beta_schedule=("linear",),
         trained_betas=(None,),
@@ -278,5 +285,5 @@ def load_unet(
     widths = config["block_out_channels"]
     level = checks.count("feature_level", feature_level, -len(widths))
     checks.in_range("feature_level", level, -len(widths), len(widths))
-    with files.weights("diffusion_pytorch_model.safetensors") as weight:
+    with files.weights(inside + _WEIGHTS) as weight:
         return _build(config, schedule, _Parts(config, weight), level)

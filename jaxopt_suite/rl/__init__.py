@@ -13,17 +13,22 @@ from jaxopt_suite.rl._dar import (
     dual_kl_optimal_policy,
     train_dar,
 )
+from jaxopt_suite.rl._dpo_trainer import train_dpo
 from jaxopt_suite.rl._gpo._method import gpo_loss, train_gpo, update_kl_weight
 from jaxopt_suite.rl._gpo._policy import Environment, GuidedPolicy, evaluate_learner
 from jaxopt_suite.rl._gvpo import grpo_loss, gvpo_advantages, gvpo_loss, steps_to_tokens
+from jaxopt_suite.rl._gvpo_trainer import AgentEnvironment, train_gvpo
 from jaxopt_suite.rl._log_probs import sequence_log_probs, token_log_probs
 from jaxopt_suite.rl._ppo import clipped_policy_loss, gae, group_advantages
+from jaxopt_suite.rl._token_pairs import TokenPairs
 from jaxopt_suite.rl._uni_dpo import dpo_loss, simpo_loss, uni_dpo_loss
 
 __all__ = [
     "ActiveDPOState",
+    "AgentEnvironment",
     "Environment",
     "GuidedPolicy",
+    "TokenPairs",
     "active_dpo_init",
     "active_dpo_select",
     "clipped_policy_loss",
@@ -45,7 +50,9 @@ __all__ = [
     "token_log_probs",
     "train_active_dpo",
     "train_dar",
+    "train_dpo",
     "train_gpo",
+    "train_gvpo",
     "uni_dpo_loss",
     "update_kl_weight",
 ]

@@ -29,7 +29,7 @@ from tqdm import tqdm
 
 from jaxopt_suite._core import checks, grad, refuse_derivative, scan, while_loop
 from jaxopt_suite._numerics import (
-    apply_finite_gradients,
+    descend,
     inverse_cholesky,
     matmul,
     unit,
@@ -420,9 +420,9 @@ def _train_step(
     pairs: _Pairs,
     beta: Array,
 ) -> tuple[Any, Any, Array]:
-    """One step. A `descend` over the epoch would compile anew as the labels grow."""
+    """One step. A loop over the whole epoch would compile anew as the labels grow."""
 
-    def loss(moving: Any) -> Array:
+    def loss(moving: Any, _: Array) -> Array:
         params = eqx.combine(moving, fixed)
         both = jax.tree.map(lambda *x: jnp.concatenate(x), pairs.first, pairs.second)
         found = jax.vmap(lambda x: policy.log_prob(params, x))(both)
@@ -431,8 +431,9 @@ def _train_step(
             chosen, rejected, pairs.ref_first, pairs.ref_second, beta=beta
         ).mean()
 
-    value, grads = jax.value_and_grad(loss)(moving)
-    return apply_finite_gradients(optimizer, moving, state, value, grads)
+    once = jnp.zeros(1)
+    found = descend(loss, optimizer, moving, once, state=state, skip_non_finite=True)
+    return found.params, found.state, found.losses[0]
 
 
 def train_active_dpo(

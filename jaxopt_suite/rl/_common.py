@@ -1,8 +1,9 @@
 """What the losses and the trainers share: checks, masked means and chunked maps."""
 
+import inspect
 import math
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import equinox as eqx
@@ -74,6 +75,32 @@ def split_trainable(params: Any, filter_spec: Any = None) -> tuple[Any, Any]:
     if not jax.tree.leaves(moving):
         raise ValueError("params must hold a float array to train, got none.")
     return jax.tree.map(jnp.asarray, moving), eqx.combine(fixed, rest)
+
+
+def own_filter(params: Any, filter_spec: Any) -> Any:
+    """Returns the user's filter, or else the one that a model gives for itself."""
+    trainable = getattr(params, "trainable", None)
+    return trainable() if filter_spec is None and callable(trainable) else filter_spec
+
+
+def loss_settings(
+    loss_fn: Callable[..., Any], data: Sequence[Any], given: dict[str, Any]
+) -> dict[str, Any]:
+    """Accepts settings that a loss takes on some data, and adds its defaults.
+
+    Numbers become arrays, so that new ones compile nothing.
+    """
+    parameters = inspect.signature(loss_fn).parameters.values()
+    known = {x.name: x.default for x in parameters if x.kind == x.KEYWORD_ONLY}
+    known = {name: x for name, x in known.items() if x is not None}
+    if unknown := given.keys() - known.keys():
+        raise TypeError(
+            f"{min(unknown)} is no argument of the trainer, and no setting of "
+            f"{loss_fn.__name__}, which has {', '.join(known)}."
+        )
+    jax.eval_shape(lambda: loss_fn(*data, **given))
+    settings = known | given
+    return {k: x if isinstance(x, str) else jnp.asarray(x) for k, x in settings.items()}
 
 
 def masked_mean(x: Array, mask: Array, axis: int | None = None) -> Array:

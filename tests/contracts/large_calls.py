@@ -406,6 +406,8 @@ def reinforcement_learning():
         grown("rl.gradient_features", {3: N}, static={"dim": 1024}),
         *each("rl", "active_dpo_init active_dpo_select", {2: N}),
         grown("rl.train_dar", {2: N}),
+        grown("rl.train_dpo", {3: N}),
+        grown("rl.train_gvpo", {2: N}),
         grown(
             "rl.evaluate_learner",
             {},

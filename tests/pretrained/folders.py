@@ -50,6 +50,69 @@ def write(folder, kind, **changes):
     return {k: v.astype(float) for k, v in weights.items()}
 
 
+VOCABULARY = ["<unk>", "<s>", "</s>", "<|end|>", "<pad>", "user", "assistant", *"abcd"]
+TEMPLATE = (
+    "{% for m in messages %}{{ m.role }} {{ m.content }}<|end|> {% endfor %}"
+    "{% if add_generation_prompt %}assistant {% endif %}"
+)
+
+
+def write_tokenizer(folder, adds_start=False, files=None, **changes):
+    """Saves a tokenizer of words, and more `files`, of text or JSON."""
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    start, text = {"id": "<s>", "type_id": 0}, {"id": "A", "type_id": 0}
+    leading = {
+        "type": "TemplateProcessing",
+        "single": [{"SpecialToken": start}, {"Sequence": text}],
+        "pair": [{"Sequence": text}, {"Sequence": text | {"id": "B"}}],
+        "special_tokens": {"<s>": {"id": "<s>", "ids": [1], "tokens": ["<s>"]}},
+    }
+    ids = {word: i for i, word in enumerate(VOCABULARY)}
+    tokenizer = {
+        "version": "1.0",
+        "added_tokens": [
+            {"id": i, "content": x, "special": True} | flags
+            for i, x in enumerate(VOCABULARY[:5])
+        ],
+        "pre_tokenizer": {"type": "Whitespace"},
+        "post_processor": leading if adds_start else None,
+        "model": {"type": "WordLevel", "vocab": ids, "unk_token": "<unk>"},
+    }
+    config = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "<pad>"}
+    config |= {"chat_template": TEMPLATE, "tokenizer_class": "PreTrainedTokenizerFast"}
+    contents = {"tokenizer.json": tokenizer, "tokenizer_config.json": config | changes}
+    for name, x in (contents | (files or {})).items():
+        (folder / name).write_text(x if isinstance(x, str) else json.dumps(x), "utf-8")
+
+
+_SAID = "{{ messages[0].content }}"
+# The arguments of `write_tokenizer`, and what a user's "a" becomes.
+CHATS = [
+    ({"chat_template": "{{ eos_token }}", "eos_token": "<|end|>"}, "<|end|>"),
+    (
+        {
+            "chat_template": "{{ eos_token }}{{ pad_token }}",
+            "files": {"generation_config.json": {"eos_token_id": [2, 3]}},
+        },
+        "</s><pad>",
+    ),
+    (
+        {
+            "chat_template": "{{ bos_token }}{{ unk_token }}",
+            "bos_token": {"__type": "AddedToken", "content": "<s>"},
+            "files": {"special_tokens_map.json": {"unk_token": "<unk>"}},
+        },
+        "<s><unk>",
+    ),
+    ({"files": {"chat_template.jinja": "new " + _SAID}}, "new a"),
+    ({"chat_template": [{"name": "default", "template": _SAID}]}, "a"),
+    ({"chat_template": "{% generation %}" + _SAID + "{% endgeneration %}"}, "a"),
+    ({"chat_template": "{% for x in 'ab' %}{{ x }}{% break %}{% endfor %}"}, "a"),
+    ({"chat_template": "{{ strftime_now('%%') }}{{ tools is none }}"}, "%True"),
+    ({"chat_template": "{{ {'b': '<é>', 'a': 1} | tojson }}"}, '{"b": "<é>", "a": 1}'),
+]
+
+
 def attend(q, k, v):
     """Takes arrays (positions, heads, size)."""
     out = np.zeros(q.shape)

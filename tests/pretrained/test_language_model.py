@@ -8,6 +8,7 @@ import pytest
 from scipy.special import log_softmax
 
 from jaxopt_suite import pretrained
+from jaxopt_suite.pretrained import _blocks, _head, _language_model, _sampling
 from tests.pretrained import folders
 from tests.support import assert_close
 
@@ -71,6 +72,48 @@ def test_draws_follow_the_tempered_top_k(pair):
     shares = np.exp(2 * logits) * (logits >= np.sort(logits)[-3])
     found = np.bincount(np.ravel(drawn), minlength=11) / 4000
     np.testing.assert_allclose(found, shares / shares.sum(), atol=0.03)
+
+
+@llama
+def test_draws_follow_the_tempered_nucleus(pair):
+    model, oracle = pair
+    options = {"max_tokens": 1, "temperature": 2.0, "top_p": 0.6, "key": KEY}
+    drawn = pretrained.generate(model, np.tile([3, 1], (4000, 1)), **options).tokens
+    shares = np.exp(log_softmax(oracle([3, 1])[-1] / 2))
+    shares *= (shares > shares[:, None]) @ shares < 0.6
+    found = np.bincount(np.ravel(drawn), minlength=11) / 4000
+    np.testing.assert_array_equal(found > 0, shares > 0)
+    np.testing.assert_allclose(found, shares / shares.sum(), atol=0.03)
+
+
+@llama
+def test_a_mask_of_the_answers_in_chunks_gives_the_plain_gradient(pair, monkeypatch):
+    answers = MASK & (np.arange(5) >= [[2], [4], [3]])
+
+    def plain(model):
+        total = 0
+        for tokens, mask, scored in zip(TOKENS, MASK, answers, strict=True):
+            real = np.pad(tokens[mask], (0, 4 - mask.sum()))
+            table = jax.nn.log_softmax(model(real))[np.arange(3), real[1:]]
+            total += table @ np.pad(scored[mask], (0, 4 - mask.sum()))[1:]
+        return total
+
+    def chunked(model):
+        return pretrained.log_probs(model, TOKENS, MASK, answer_mask=answers).sum()
+
+    def of_the_norm(norm, model):  # a frozen head has a rule of its own
+        return chunked(eqx.tree_at(lambda x: x.norm, model, norm))
+
+    value, grads = jax.jit(jax.value_and_grad(plain))(pair[0])
+    monkeypatch.setattr(_head, "_POSITIONS", 6)
+    monkeypatch.setattr(_head, "_LOGITS", 0)
+    monkeypatch.setattr(_blocks, "_SPAN", 2)
+    monkeypatch.setattr(_language_model, "_KEPT_NUMBERS", 0)
+    for cached in (_language_model._hidden, _sampling._log_probs):
+        cached.clear_cache()
+    assert_close(jax.jit(jax.value_and_grad(chunked))(pair[0]), (value, grads))
+    found = jax.jit(jax.value_and_grad(of_the_norm))(pair[0].norm, pair[0])
+    assert_close(found, (value, grads.norm))
 
 
 @llama

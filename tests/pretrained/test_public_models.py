@@ -1,11 +1,12 @@
 """The ports on the publishers' weights."""
 
+import equinox as eqx
 import jax
 import numpy as np
 import pytest
 from sklearn.datasets import load_sample_image
 
-from jaxopt_suite import pretrained
+from jaxopt_suite import pretrained, rl
 from tests.pretrained.hub import fetch
 
 pytestmark = pytest.mark.download
@@ -46,7 +47,7 @@ def test_a_chat_is_answered_and_ends():
         *tokenizer.encode_batch(texts, side="left"),
         max_tokens=10,
         temperature=0,
-        stop_token=tokenizer.stop_token,
+        stop_token=tokenizer.stop_tokens,
     )
     answers = tokenizer.decode(reply.tokens, reply.mask)
     assert answers[0] == "The capital of France is Paris."
@@ -59,6 +60,20 @@ def test_a_chat_is_answered_and_ends():
         tokenizer.chat(["Hi"])
     with pytest.raises(ValueError, match="no chat template"):
         fetch(pretrained.load_tokenizer, "distilbert/distilgpt2").chat("Hi")
+
+
+@pytest.mark.parametrize("length", [512, 1024])
+def test_a_dpo_gradient_on_eight_long_pairs_fits_in_4_gb(length):
+    model = fetch(pretrained.load_language_model, SMOL)
+    parts = pretrained.split_lora(pretrained.add_lora(model, 8, key=jax.random.key(0)))
+
+    def loss(factors, frozen, tokens):
+        logp = pretrained.log_probs(eqx.combine(factors, frozen), tokens).sum(-1).T
+        return rl.dpo_loss(*logp, *0 * logp).mean()
+
+    step = jax.jit(jax.grad(loss)).lower(*parts, np.zeros((8, 2, length), int))
+    memory = step.compile().memory_analysis()
+    assert memory.temp_size_in_bytes + memory.argument_size_in_bytes < 4e9
 
 
 def test_the_unet_finds_the_noise_in_a_photograph():

@@ -16,8 +16,10 @@ EXEMPT = {
         "cannot show; tests/io holds it to the other promises"
     ),
     "rl.ActiveDPOState": "a state type",
+    "rl.AgentEnvironment": "a record of functions",
     "rl.Environment": "a record of functions",
     "rl.GuidedPolicy": "joins through evaluate_learner and train_gpo",
+    "rl.TokenPairs": "a record of arrays",
     "rl.steps_to_tokens": "it has no floats; joins through gvpo_loss",
     "rl.train_active_dpo": "its rounds ask for labels on the host",
 }
@@ -122,6 +124,21 @@ BANDIT = {
     "optimizer": SGD,
     "num_steps": 1,
 }
+AGENT = {
+    "env": rl.AgentEnvironment(
+        lambda key: 0, lambda key, state, x: (state, x == 1, True), lambda state: 1.0
+    ),
+    "sample_fn": lambda params, key, state: 1,
+    "log_prob_fn": lambda params, state, action: params[action],
+    "optimizer": SGD,
+    **{"num_updates": 1, "max_steps": 1, "num_tasks": 1, "group_size": 2},
+}
+TOKENS = np.array([[[0, 1], [0, 2]]])
+BIGRAMS = {
+    "pairs": rl.TokenPairs(TOKENS, TOKENS >= 0, TOKENS > 0),
+    "logits_fn": lambda logits, tokens: jnp.broadcast_to(logits, (2, len(logits))),
+    "optimizer": SGD,
+}
 CASES = [
     case(rl.token_log_probs, text, {"labels": SHORT, "mask": SHORT}, ("logits",)),
     case(rl.sequence_log_probs, text, {"logits": SHORT, "average": 1}, ("logits",)),
@@ -172,6 +189,18 @@ CASES = [
         keyed(normal("params", shape=2, alpha=0.1)),
         {"optimizer": "adam", "num_steps": 0, "reward_fn": lambda arms: arms[0]},
         static=BANDIT,
+    ),
+    case(
+        rl.train_dpo,
+        keyed(normal("model", shape=3, beta=0.1)),
+        {"pairs": TOKENS, "method": "ipo", "beta": 0.0, "eta": 1.0, "logits_fn": None},
+        static=BIGRAMS,
+    ),
+    case(
+        rl.train_gvpo,
+        keyed(normal("params", shape=2, penalty=0.2)),
+        {"env": ENV, "group_size": 1, "num_minibatches": 2, "dual_clip": 1.0},
+        static=AGENT,
     ),
     case(
         rl.gvpo_advantages,

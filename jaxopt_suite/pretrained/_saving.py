@@ -1,0 +1,147 @@
+"""Folders that transformers and peft can open."""
+
+import contextlib
+import json
+import os
+import pathlib
+import shutil
+import tempfile
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxopt_suite._core import checks, import_extra
+from jaxopt_suite.pretrained._files import Files, Name, Settings, Weights
+from jaxopt_suite.pretrained._language_model import LanguageModel
+from jaxopt_suite.pretrained._language_weights import (
+    HEAD,
+    family_for,
+    family_of,
+    named_weights,
+)
+from jaxopt_suite.pretrained._lora import merge_lora
+from jaxopt_suite.pretrained._tokenizer import TOKENIZER_FILES
+
+_WEIGHTS = "model.safetensors"
+
+
+@contextlib.contextmanager
+def whole_folder(
+    folder: Name, replaceable: set[str] | None, source: pathlib.Path | None = None
+) -> Iterator[pathlib.Path]:
+    """Yields a hidden folder to fill, which then takes the place of `folder`.
+
+    An existing folder must be empty, or hold only files that are `replaceable`.
+    """
+    checks.instance("folder", folder, str | os.PathLike, "a path")
+    target = pathlib.Path(folder).expanduser().resolve()
+    if source is not None and target.exists() and target.samefile(source):
+        raise ValueError(f"folder must not be the source, {folder}. Choose another.")
+    held = {x.name for x in target.iterdir()} if target.exists() else set()
+    if held and replaceable is None:
+        raise FileExistsError(f"{folder} is not empty. Pass overwrite=True.")
+    if others := held - (replaceable or set()):
+        raise FileExistsError(
+            f"{folder} holds {min(others)}, which replacing it would delete. Choose "
+            "another folder."
+        )
+    target.parent.mkdir(parents=True, exist_ok=True)
+    hidden = tempfile.mkdtemp(".partial", f".{target.name}.", target.parent)
+    new, old = pathlib.Path(hidden, "new"), pathlib.Path(hidden, "old")
+    try:
+        new.mkdir()
+        yield new
+        for file in new.iterdir():
+            with file.open("r+b") as opened:
+                os.fsync(opened.fileno())
+        if target.exists():
+            target.rename(old)
+        new.rename(target)
+    finally:
+        if old.exists() and not target.exists():
+            old.rename(target)
+        shutil.rmtree(hidden)
+
+
+def write_weights(path: pathlib.Path, arrays: Mapping[str, Any], **notes: str) -> None:
+    """Writes a safetensors file as PyTorch does."""
+    save_fn = import_extra("safetensors.numpy", "pretrained").save_file
+    dense = {name: np.ascontiguousarray(x) for name, x in arrays.items()}
+    save_fn(dense, path, {"format": "pt"} | notes)
+
+
+def write_settings(path: pathlib.Path, settings: Mapping[str, Any]) -> None:
+    """Writes a config. It comes last, as a folder without it cannot be opened."""
+    path.write_text(json.dumps(settings, indent=2) + "\n", "utf-8")
+
+
+def _check_fit(
+    model: LanguageModel, arrays: dict[str, np.ndarray], config: Settings, like: str
+) -> None:
+    """Refuses a config by which the saved weights would compute something else."""
+
+    def error(cause: str) -> ValueError:
+        return ValueError(f"model must be like {like}, but {cause}")
+
+    def stub(name: str, *shape: int) -> np.ndarray:
+        weights(name, *shape)
+        return np.zeros([0] * len(shape))
+
+    if family_for(config) != family_of(model):
+        raise error(f"it is no {config['model_type']}.")
+    weights = Weights(arrays, arrays.__getitem__, error, model.embedding.dtype)
+    wanted = family_of(model).build_fn(config, stub, model.head is None)
+    if weights.unread:
+        raise error(f"it also has the weight {min(weights.unread)}.")
+    if jax.tree.structure(wanted) != jax.tree.structure(model):
+        raise error("its heads, positions, window or norms have other settings.")
+
+
+def save_language_model(
+    model: LanguageModel,
+    folder: Name,
+    *,
+    like: Name,
+    revision: str | None = None,
+    overwrite: bool = False,
+) -> None:
+    """Writes a folder that `AutoModelForCausalLM.from_pretrained` opens.
+
+    So do `AutoTokenizer` and our own loaders. The weights keep their dtype, and LoRA
+    factors are merged into them. The folder appears only once it is complete.
+
+    Args:
+        model: A `LanguageModel`.
+        folder: Where to write. It must not exist, or be empty.
+        like: The hub name or the folder that the model came from. It gives the config
+            and the tokenizer, and is never written to.
+        revision: The hub's branch, tag or commit of `like`.
+        overwrite: Whether to replace an earlier save. A folder that holds any other
+            file is still refused.
+
+    Raises:
+        FileExistsError: The folder holds files.
+        ValueError: The model does not fit the config of `like`, or that is the folder.
+
+    Examples:
+        >>> from jaxopt_suite import pretrained
+        >>> name = "distilbert/distilgpt2"
+        >>> pretrained.save_language_model(model, "tuned", like=name)  # doctest: +SKIP
+    """
+    checks.instance("like", like, str | os.PathLike, "a hub name or a folder")
+    model, source = merge_lora(model), Files(like, revision, TOKENIZER_FILES)
+    config, arrays = source.settings("config.json"), named_weights(model)
+    _check_fit(model, arrays, config, source.name)
+    # transformers takes the dtype and the tie from the config, not from the weights.
+    config |= dict.fromkeys(("dtype", "torch_dtype"), model.embedding.dtype.name)
+    config["tie_word_embeddings"] = model.head is None
+    prefix = family_of(model).prefix
+    arrays = {k if k == HEAD else prefix + k: x for k, x in arrays.items()}
+    ours = {*TOKENIZER_FILES, _WEIGHTS} if checks.flag("overwrite", overwrite) else None
+    with whole_folder(folder, ours, source.folder) as new:
+        write_weights(new / _WEIGHTS, arrays)
+        for file in filter(source.has, set(TOKENIZER_FILES) - {"config.json"}):
+            shutil.copyfile(source.need(file), new / file)
+        write_settings(new / "config.json", config)
