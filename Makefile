@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 4
 SOURCES := pyproject.toml CMakeLists.txt $(shell find jaxopt_suite/_kernels/csrc -type f)
 
-.PHONY: demo test test-devices fuzz download lint examples claims bench docs sanitize no-compiler installs colab lowest newest cuda test-gpu clean
+.PHONY: demo test test-devices fuzz download oracles bench-oracles lint examples claims bench docs sanitize no-compiler installs colab lowest newest cuda test-gpu clean
 
 demo: $(VENV)/has-examples
 	$(BIN)/python examples/quickstart.py $(if $(INSTANCE),--data "$(INSTANCE)")
@@ -25,6 +25,18 @@ fuzz: $(VENV)/has-test
 # Fetches 1.3 GB of public models once. With no network, the tests skip.
 download: $(VENV)/has-test
 	$(BIN)/python -m pytest -m download tests/pretrained tests/editing
+
+# Beside transformers, peft and diffusers, in an environment of their own, without kernels.
+oracles: .venv-oracles/has-oracles
+	.venv-oracles/bin/python -m pytest -m oracles tests/oracles
+
+bench-oracles: .venv-oracles/has-oracles
+	.venv-oracles/bin/python -m benchmarks rl_dpo
+
+.venv-oracles/has-oracles: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	CXX=false $(@D)/bin/python -m pip install -q --no-compile ".[oracles]"
+	touch $@
 
 lint: $(VENV)/has-dev
 	$(BIN)/ruff check .
@@ -95,7 +107,7 @@ test-gpu:
 	PYTHON=$(PYTHON) bash .ci/gpu
 
 clean:
-	rm -rf build outputs $(VENV)
+	rm -rf build outputs $(VENV) .venv-oracles
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -40,7 +40,7 @@ def pytest_configure(config):
     jax.config.update("jax_num_cpu_devices", devices)
     # Compilation is most of the tests' time, so these flags turn optimizations off. The
     # claims, the examples and `make fuzz` run as a user's program does.
-    if config.option.markexpr not in ("claims", "examples", "download"):
+    if config.option.markexpr not in ("claims", "examples", "download", "oracles"):
         flags = "--xla_backend_optimization_level=0"
         flags += " --xla_disable_hlo_passes="
         flags += "while-loop-invariant-code-motion,simplify-while-loops,"
