@@ -43,6 +43,19 @@ def over_rows(fn: Callable[..., Any], tokens: Array) -> Callable[..., Any]:
     return functools.reduce(lambda fn, _: jax.vmap(fn), tokens.shape[:-1], fn)
 
 
+def batch_sharded(fn: Callable[..., Any], model: Any, tokens: Array, *rest: Any) -> Any:
+    """Calls `fn(model, tokens, *rest)`, whose results start with the batch's axes.
+
+    On a mesh with Explicit axes a look-up of tokens has no sharding of its own, so the
+    compiler places all that is inside, and the results are sharded as the tokens are.
+    """
+    sharding = jax.typeof(tokens).sharding
+    if sharding.mesh.explicit_axes:
+        spec = jax.sharding.PartitionSpec(*sharding.spec[: tokens.ndim - 1])
+        fn = jax.sharding.auto_axes(fn, out_sharding=sharding.update(spec=spec))
+    return fn(model, tokens, *rest)
+
+
 def latest(mask: Array) -> Array:
     """Returns for each position the last true one up to it, or -1."""
     axis = mask.ndim - 1
@@ -104,7 +117,7 @@ class LanguageModel(eqx.Module):
 
     def hidden(self, tokens: ArrayLike, mask: ArrayLike | None = None) -> Array:
         """Returns the states after the last norm, [..., T, width], without logits."""
-        return _hidden(self, *padded_tokens(tokens, mask))
+        return batch_sharded(_hidden, self, *padded_tokens(tokens, mask))
 
     def logits(self, hidden: Array) -> Array:
         """Turns states [..., width] into logits [..., vocabulary]."""

@@ -16,6 +16,7 @@ from jaxopt_suite.pretrained._head import log_prob, token_scores
 from jaxopt_suite.pretrained._language_model import (
     Cache,
     LanguageModel,
+    batch_sharded,
     latest,
     over_rows,
     padded_tokens,
@@ -67,7 +68,8 @@ def log_probs(
         scored &= (
             checks.shaped("answer_mask", answer_mask, *mask.shape, because=like) != 0
         )
-    return _log_probs(model, tokens, mask, scored, last)
+    score_fn = functools.partial(_log_probs, last=last)
+    return batch_sharded(score_fn, model, tokens, mask, scored)
 
 
 @functools.partial(jax.jit, static_argnums=4)
@@ -118,7 +120,7 @@ def generate(
         mask: Shape (..., T), false at padding, which may stand anywhere.
         max_tokens: The most tokens to add.
         temperature: Divides the logits. 0 takes the likeliest token.
-        top_k: Draws among this many of the likeliest tokens.
+        top_k: Draws among this many of the likeliest tokens, and their equals.
         top_p: Draws among the fewest likeliest tokens, and their equals, that hold this
             share of the probability, after the temperature and `top_k`.
         stop_token: The token, or a list of the tokens, after which a row ends, such as
@@ -145,20 +147,21 @@ def generate(
     stop = checks.integer_array("stop_token", -1 if none else stop_token)
     if key is not None or checks.concrete(temperature) != 0:
         key = checks.key(key)
-    settings = temperature, top_p, stop, key
-    return _generate(model, tokens, mask, *settings, max_tokens, top_k)
+    draw_fn = functools.partial(_generate, max_tokens=max_tokens, top_k=top_k)
+    return batch_sharded(draw_fn, model, tokens, mask, temperature, top_p, stop, key)
 
 
-def _nucleus(logits: Array, temperature: Array, top_p: Array) -> Array:
-    """Rules out the tokens beyond `top_p`, with no sort."""
-    gaps = lax.stop_gradient(logits - logits.max(-1, keepdims=True))
-    probs = jax.nn.softmax(gaps / jnp.where(temperature > 0, temperature, 1))
+def _likeliest(gaps: Array, weights: Array, needed: Array | int) -> Array:
+    """Keeps the tokens of least gap whose weights add up to what is needed.
+
+    It searches for the last gap. XLA's `top_k` would gather a sharded batch.
+    """
 
     def too_low(level: Array) -> Array:
-        return probs.sum(-1, where=probs > level, keepdims=True) >= top_p
+        return weights.sum(-1, where=gaps <= level, keepdims=True) < needed
 
-    least = least_level(too_low, jnp.zeros_like(probs[:, :1]))
-    return jnp.where(probs < least, -jnp.inf, logits)
+    last = least_level(too_low, jnp.zeros_like(gaps[:, :1]))
+    return jnp.where(gaps > last, jnp.inf, gaps)
 
 
 def _draw(
@@ -170,15 +173,16 @@ def _draw(
 ) -> Array:
     if key is None:
         return logits.argmax(-1)
-    names = None
+    gaps = lax.stop_gradient(logits.max(-1, keepdims=True) - logits)
+    temperature = temperature.astype(logits.dtype)
     if top_k is not None:
-        logits, names = lax.top_k(logits, top_k)
+        gaps = _likeliest(gaps, jnp.ones_like(gaps), top_k)
     if top_p is not None:
-        logits = _nucleus(logits, temperature, top_p)
+        probs = jax.nn.softmax(-gaps / jnp.where(temperature > 0, temperature, 1))
+        gaps = _likeliest(gaps, probs, top_p)
     # The Gumbel trick with the noise scaled, not the logits, also holds at 0.
     noise = jax.random.gumbel(key, logits.shape, logits.dtype)
-    best = (logits + temperature.astype(logits.dtype) * noise).argmax(-1)
-    return best if names is None else jnp.take_along_axis(names, best[:, None], 1)[:, 0]
+    return (temperature * noise - gaps).argmax(-1)
 
 
 class _Decoding(NamedTuple):
