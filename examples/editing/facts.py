@@ -54,7 +54,7 @@ def experiment(
     model = pretrained.load_language_model(name)
     tokenizer = pretrained.load_tokenizer(name)
     settings: dict[str, Any] = SETTINGS | changes | {"score": False, "progress": True}
-    form = {"add_start_token": settings.get("add_start_token")}
+    form: dict[str, Any] = {"add_start_token": settings.get("add_start_token")}
     covariances = editing.key_covariances(
         model, tokenizer, keep, settings["layers"], progress=True, **form
     )

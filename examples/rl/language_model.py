@@ -143,6 +143,8 @@ def main() -> None:
         pairs = io.read_preferences(options.data) if options.data else pairs
     except (OSError, ValueError) as error:
         raise SystemExit(str(error)) from None
+    if not all(isinstance(x, str) for x in pairs.prompt):
+        raise SystemExit(f"{options.data} holds chats: run chat_model.py on those.")
     if quick:
         pairs = pairs._make(x if x is None else x[:16] for x in pairs)
     max_tokens = options.max_tokens or (24 if quick and not options.data else 40)

@@ -12,8 +12,6 @@ _TEXTS = "prompt", "chosen", "rejected"
 _SCORES = "score_chosen", "score_rejected"
 _OPTIONAL = {"scores": "score_chosen", 'a "prompt"': "prompt"}
 _LARGEST = float(np.finfo(np.float32).max)
-# Plain text, or the messages of a chat.
-Text = str | list[dict[str, Any]]
 
 
 class PreferencePairs(NamedTuple):
@@ -30,9 +28,9 @@ class PreferencePairs(NamedTuple):
         extra: A dict of each line's other fields.
     """
 
-    prompt: list[Text]
-    chosen: list[Text]
-    rejected: list[Text]
+    prompt: list[Any]
+    chosen: list[Any]
+    rejected: list[Any]
     score_chosen: np.ndarray | None
     score_rejected: np.ndarray | None
     extra: list[dict[str, Any]]
@@ -67,7 +65,7 @@ def _shared_length(chosen: Any, rejected: Any) -> int:
     return last_space.start() if last_space else count
 
 
-def _separated(prompt: Any, chosen: Any, rejected: Any) -> tuple[Text, Text, Text]:
+def _separated(prompt: Any, chosen: Any, rejected: Any) -> tuple[Any, Any, Any]:
     """Returns a prompt, and answers of its kind that do not repeat it."""
     if type(chosen) is not type(rejected):
         raise ValueError('must have "chosen" and "rejected" both as text or messages')
@@ -76,12 +74,13 @@ def _separated(prompt: Any, chosen: Any, rejected: Any) -> tuple[Text, Text, Tex
     if isinstance(chosen, str) and prompt:
         a, b = ([{"role": "assistant", "content": x}] for x in (chosen, rejected))
         return prompt, a, b
-    shared = _shared_length(chosen, rejected)
+    answers: list[Any] = [chosen, rejected]
+    shared = _shared_length(*answers)
     if isinstance(prompt, list):
         repeated = shared >= len(prompt) and chosen[: len(prompt)] == prompt
         cut = len(prompt) if repeated else 0
         return prompt, chosen[cut:], rejected[cut:]
-    if prompt is not None and chosen[0]["role"] == rejected[0]["role"] == "assistant":
+    if prompt is not None and all(x[0]["role"] == "assistant" for x in answers):
         return [{"role": "user", "content": prompt}], chosen, rejected
     if not shared:
         lack = 'has no "prompt", and its' if prompt is None else "has chats whose"

@@ -71,7 +71,7 @@ def _scores_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
         if isinstance(d_hidden, SymbolicZero):
             d_hidden = jnp.zeros_like(hidden)
         return jax.jvp(
-            lambda *x: _plain_scores(*x, tokens, scored),
+            lambda head, hidden: _plain_scores(head, hidden, tokens, scored),
             (head, hidden),
             (d_head, d_hidden),
         )

@@ -22,7 +22,7 @@ def _split(prompt: list[int], wholes: list[list[int]]) -> _Pair:
     return _Pair(prompt[:shared], [whole[shared:] for whole in wholes])
 
 
-def _from_text(tokenizer: Tokenizer, prompt: str, answers: Sequence[str]) -> _Pair:
+def _from_text(tokenizer: Tokenizer, prompt: str, answers: Sequence[Any]) -> _Pair:
     wholes = [tokenizer.encode(prompt + answer) for answer in answers]
     pair = _split(tokenizer.encode(prompt), wholes)
     start = tokenizer.start_token
@@ -35,7 +35,7 @@ def _from_text(tokenizer: Tokenizer, prompt: str, answers: Sequence[str]) -> _Pa
 def _from_chat(
     tokenizer: Tokenizer, prompt: Any, answers: Sequence[Any], extra: dict[str, Any]
 ) -> _Pair:
-    variables = {"tools": extra.get("tools")} | (
+    variables: dict[str, Any] = {"tools": extra.get("tools")} | (
         extra.get("chat_template_kwargs") or {}
     )
     wholes = [

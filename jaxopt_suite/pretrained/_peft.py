@@ -89,7 +89,7 @@ def save_lora(
             widths = [maps[adapted[0]].lora_b.shape[2]] * len(parts)
             factors[name] = _fused(list(maps.values()), widths)
             part_ranks |= {part: maps[part].lora_a.shape[2] for part in adapted}
-    used = np.any([a.any((1, 2)) for a, _, _ in factors.values()], 0)
+    used: Any = np.any([a.any((1, 2)) for a, _, _ in factors.values()], 0)
     layers = np.flatnonzero(used | ~used.any()).tolist()
     arrays = {
         f"{_PREFIX}{family.prefix}{family.layers}.{i}.{name}.lora_{side}.weight": x[i].T

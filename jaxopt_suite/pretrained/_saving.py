@@ -47,8 +47,11 @@ def whole_folder(
             f"{folder} holds {min(others)}, which replacing it would delete. Choose "
             "another folder."
         )
-    target.parent.mkdir(parents=True, exist_ok=True)
-    hidden = tempfile.mkdtemp(".partial", f".{target.name}.", target.parent)
+    # An empty folder is filled, not replaced: it may be a mount, or the working one.
+    filled = target.exists() and not held
+    beside = target if filled else target.parent
+    beside.mkdir(parents=True, exist_ok=True)
+    hidden = tempfile.mkdtemp(".partial", f".{target.name}.", beside)
     new, old = pathlib.Path(hidden, "new"), pathlib.Path(hidden, "old")
     try:
         new.mkdir()
@@ -56,9 +59,13 @@ def whole_folder(
         for file in new.iterdir():
             with file.open("r+b") as opened:
                 os.fsync(opened.fileno())
-        if target.exists():
-            target.rename(old)
-        new.rename(target)
+        if filled:  # nothing opens without its weights, so they come last
+            for file in sorted(new.iterdir(), key=lambda x: x.suffix == ".safetensors"):
+                file.rename(target / file.name)
+        else:
+            if held:
+                target.rename(old)
+            new.rename(target)
     finally:
         if old.exists() and not target.exists():
             old.rename(target)

@@ -151,7 +151,7 @@ def _token_ids(files: Files, name: str) -> list[int]:
     """Returns the ids that the generation config lists, or else the model's."""
     for file in ("generation_config.json", "config.json"):
         given = files.optional_settings(file).get(name)
-        ids = given if isinstance(given, list) else [given]
+        ids: list[Any] = given if isinstance(given, list) else [given]
         if given is None:
             continue
         if not all(type(x) is int for x in ids):

@@ -95,8 +95,8 @@ def loss_settings(
     known = {name: x for name, x in known.items() if x is not None}
     if unknown := given.keys() - known.keys():
         raise TypeError(
-            f"{min(unknown)} is no argument of the trainer, and no setting of "
-            f"{loss_fn.__name__}, which has {', '.join(known)}."
+            f"{min(unknown)} is no argument of the trainer. {loss_fn.__name__} has the "
+            f"settings {', '.join(known)}, got {', '.join(given)}."
         )
     jax.eval_shape(lambda: loss_fn(*data, **given))
     settings = known | given

@@ -54,7 +54,7 @@ def _lengths(pairs: TokenPairs) -> tuple[int, ...]:
 def train_dpo(
     model: Any,
     pairs: TokenPairs,
-    optimizer: optax.GradientTransformation | optax.MultiSteps,
+    optimizer: optax.GradientTransformation,
     *,
     key: Array,
     method: str = "dpo",
@@ -226,8 +226,8 @@ def _pair_losses(
     elif method == "simpo":
         losses = simpo_loss(*logp.T, **settings)
     else:
-        scores = chunk.score_chosen, chunk.score_rejected
-        losses, _ = uni_dpo_loss(*logp.T, *baseline.T, *scores, **settings)
+        data = *logp.T, *baseline.T, chunk.score_chosen, chunk.score_rejected
+        losses, _ = uni_dpo_loss(*data, **settings)
     chosen, rejected = settings["beta"].astype(logp.dtype) * (logp - baseline).T
     return {
         "loss": losses,

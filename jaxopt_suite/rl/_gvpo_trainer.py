@@ -74,7 +74,7 @@ def train_gvpo(
     sample_fn: Callable[..., Any],
     log_prob_fn: Callable[..., Any],
     params: Any,
-    optimizer: optax.GradientTransformation | optax.MultiSteps,
+    optimizer: optax.GradientTransformation,
     *,
     key: Array,
     num_updates: int,

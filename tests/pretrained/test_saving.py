@@ -67,7 +67,10 @@ def test_a_refused_or_interrupted_save_changes_nothing(tmp_path, monkeypatch):
         raise KeyboardInterrupt
 
     save("old")
+    (tmp_path / "used").mkdir()
+    monkeypatch.chdir(tmp_path / "used")
     save("used")
+    assert pretrained.load_language_model(".").num_layers == 2
     (tmp_path / "used" / "notes.txt").write_text("mine")
     (tmp_path / "link").symlink_to(like)
     before = contents(tmp_path), set(tmp_path.iterdir())

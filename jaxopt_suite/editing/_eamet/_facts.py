@@ -105,8 +105,8 @@ class Form(NamedTuple):
     def encode(self, text: str) -> list[int]:
         """Returns a text's tokens. One that spells out the start token gets none."""
         tokens = [*self.tokenizer.encode(text)]
-        plain = self.start is None or tokens[:1] == [self.start]
-        return tokens if plain else [self.start, *tokens]
+        start = self.start
+        return tokens if start is None or tokens[:1] == [start] else [start, *tokens]
 
 
 def forms_of(tokenizer: Any, add_start_token: bool | None) -> list[Form]:

@@ -303,7 +303,7 @@ def ties_merge(
     return _merged(_ties, named, scales, thresholds)
 
 
-def _stacks(model: Any, stacked: Sequence[str] | None) -> tuple[bool, ...]:
+def _stacks(model: Any, stacked: Any) -> tuple[bool, ...]:
     """Says of each weight whether its first axis counts layers."""
     stacked = getattr(type(model), "stacked", ()) if stacked is None else stacked
     checks.instance("stacked", stacked, list | tuple, "a list of paths")
