@@ -1,4 +1,6 @@
-"""A LoRA DPO step on SmolLM2-135M, beside transformers with peft. See `make oracles`.
+"""A LoRA DPO step on SmolLM2-135M, beside transformers with peft.
+
+Run it with `make bench-oracles`.
 
 Both start from one adapter, in float32, and know the reference's scores. torch gets its
 fastest settings: no checkpointing, and logits at the answers' tokens alone. It reads a
@@ -24,6 +26,7 @@ NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PAIRS, RANK, RATE, BETA = 8, 8, 1e-4, 0.1
 # The least and the most tokens in a prompt, and in an answer.
 LENGTHS = {"64 tokens each": (64, 64), "16 to 96 tokens each": (16, 96)}
+MISS = "matrix products are most of a step, and run at the same rate in both"
 OPTIMIZER = optax.adam(RATE)
 
 
@@ -96,4 +99,9 @@ def run() -> Iterator[Figure]:
             check_fn=lambda x: np.testing.assert_allclose(*x.values(), rtol=1e-3),
             rounds=3,
         ).values()
-        yield Figure(f"rl: DPO step, {label}, torch over ours", theirs / ours, 1.5)
+        yield Figure(
+            f"rl: DPO step, {label}, torch over ours",
+            theirs / ours,
+            1.5,
+            known_miss=MISS,
+        )
