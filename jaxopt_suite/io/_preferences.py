@@ -10,6 +10,8 @@ from jaxopt_suite.io._text import Path, naming, read_text
 
 _TEXTS = "prompt", "chosen", "rejected"
 _SCORES = "score_chosen", "score_rejected"
+# A template would write any other role out as it is, and the model would not know it.
+_ROLES = "system", "developer", "user", "assistant", "tool", "function", "ipython"
 _OPTIONAL = {"scores": "score_chosen", 'a "prompt"': "prompt"}
 _LARGEST = float(np.finfo(np.float32).max)
 
@@ -108,6 +110,12 @@ def _record(line: str) -> dict[str, Any]:
                 f'must have text as "{name}", or messages with a "role" and a '
                 f'"content", got {record[name]!r:.40}'
             )
+        for message in record[name] if isinstance(record[name], list) else ():
+            given, message["role"] = message["role"], message["role"].strip().lower()
+            if message["role"] not in _ROLES:
+                raise ValueError(
+                    f"must have roles among {', '.join(_ROLES)}, got {given!r:.40}"
+                )
     if any(record.get(name) is not None for name in _SCORES):
         for name in _SCORES:
             value = record.get(name)

@@ -45,7 +45,8 @@ def test_scores_are_optional_and_names_may_have_capitals(tmp_path):
         ('{"prompt":"","chosen":"","rejected":""}', "lacks scores"),
         (FIRST.replace('"prompt"', '"question"'), 'lacks a "prompt"'),
         (FIRST.replace('"p"', '[{"from":"human"}]'), 'must have text as "prompt", or'),
-        (FIRST.replace('""', '[{"role":"","content":""}]'), "must have .* both as"),
+        (FIRST.replace('""', '[{"role":"user","content":""}]'), "must have .* both as"),
+        (FIRST.replace('"p"', '[{"role":"human","content":""}]'), "must have roles"),
     ],
     ids=lambda x: x[-20:],
 )
@@ -77,6 +78,7 @@ CHAT = [ASK], [YES], [NO]
     ("given", "expected"),
     [
         (CHAT, CHAT),
+        (([ASK | {"role": "User "}], [YES], [NO]), CHAT),
         (("p", [ASK, YES], [ASK, NO]), CHAT),
         (([ASK], [ASK, YES], [ASK, NO]), CHAT),
         (("p", [YES], [NO]), CHAT),
