@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxopt_suite._core import checkpoint, checks, scan
+from jaxopt_suite._core import checkpoint, checks, jit, scan
 from jaxopt_suite.pretrained._blocks import PROJECTION, Block, KeysValues, Norm, project
 from jaxopt_suite.pretrained._head import token_scores
 
@@ -41,19 +41,6 @@ def padded_tokens(tokens: Any, mask: Any) -> tuple[Array, Array]:
 def over_rows(fn: Callable[..., Any], tokens: Array) -> Callable[..., Any]:
     """Maps a function of one sequence over the leading axes of `tokens`."""
     return functools.reduce(lambda fn, _: jax.vmap(fn), tokens.shape[:-1], fn)
-
-
-def batch_sharded(fn: Callable[..., Any], model: Any, tokens: Array, *rest: Any) -> Any:
-    """Calls `fn(model, tokens, *rest)`, whose results start with the batch's axes.
-
-    On a mesh with Explicit axes a look-up of tokens has no sharding of its own, so the
-    compiler places all that is inside, and the results are sharded as the tokens are.
-    """
-    sharding = jax.typeof(tokens).sharding
-    if sharding.mesh.explicit_axes:
-        spec = jax.sharding.PartitionSpec(*sharding.spec[: tokens.ndim - 1])
-        fn = jax.sharding.auto_axes(fn, out_sharding=sharding.update(spec=spec))
-    return fn(model, tokens, *rest)
 
 
 def latest(mask: Array) -> Array:
@@ -117,7 +104,7 @@ class LanguageModel(eqx.Module):
 
     def hidden(self, tokens: ArrayLike, mask: ArrayLike | None = None) -> Array:
         """Returns the states after the last norm, [..., T, width], without logits."""
-        return batch_sharded(_hidden, self, *padded_tokens(tokens, mask))
+        return _hidden(self, *padded_tokens(tokens, mask))
 
     def logits(self, hidden: Array) -> Array:
         """Turns states [..., width] into logits [..., vocabulary]."""
@@ -274,7 +261,7 @@ class LanguageModel(eqx.Module):
         return x, inner, new
 
 
-@jax.jit
+@jit
 def _hidden(model: LanguageModel, tokens: Array, mask: Array) -> Array:
     model._check_length(tokens.shape[-1])
 

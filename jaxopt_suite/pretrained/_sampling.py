@@ -10,13 +10,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxopt_suite._core import checks, while_loop
+from jaxopt_suite._core import checks, jit, while_loop
 from jaxopt_suite._numerics import least_level
 from jaxopt_suite.pretrained._head import log_prob, token_scores
 from jaxopt_suite.pretrained._language_model import (
     Cache,
     LanguageModel,
-    batch_sharded,
     latest,
     over_rows,
     padded_tokens,
@@ -68,11 +67,10 @@ def log_probs(
         scored &= (
             checks.shaped("answer_mask", answer_mask, *mask.shape, because=like) != 0
         )
-    score_fn = functools.partial(_log_probs, last=last)
-    return batch_sharded(score_fn, model, tokens, mask, scored)
+    return _log_probs(model, tokens, mask, scored, last)
 
 
-@functools.partial(jax.jit, static_argnums=4)
+@functools.partial(jit, static_argnums=4)
 def _log_probs(
     model: LanguageModel, tokens: Array, mask: Array, scored: Array, last: int
 ) -> Array:
@@ -147,8 +145,8 @@ def generate(
     stop = checks.integer_array("stop_token", -1 if none else stop_token)
     if key is not None or checks.concrete(temperature) != 0:
         key = checks.key(key)
-    draw_fn = functools.partial(_generate, max_tokens=max_tokens, top_k=top_k)
-    return batch_sharded(draw_fn, model, tokens, mask, temperature, top_p, stop, key)
+    settings = temperature, top_p, stop, key
+    return _generate(model, tokens, mask, *settings, max_tokens, top_k)
 
 
 def _likeliest(gaps: Array, weights: Array, needed: Array | int) -> Array:
@@ -191,7 +189,7 @@ class _Decoding(NamedTuple):
     out: Completion
 
 
-@functools.partial(jax.jit, static_argnums=(7, 8))
+@functools.partial(jit, static_argnums=(7, 8))
 def _generate(
     model: LanguageModel,
     tokens: Array,
