@@ -27,7 +27,15 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 from tqdm import tqdm
 
-from jaxopt_suite._core import checks, grad, refuse_derivative, scan, while_loop
+from jaxopt_suite._core import (
+    checks,
+    filter_jit,
+    grad,
+    jit,
+    refuse_derivative,
+    scan,
+    while_loop,
+)
 from jaxopt_suite._numerics import (
     descend,
     inverse_cholesky,
@@ -66,7 +74,7 @@ class _Search(NamedTuple):
     available: Array
 
 
-@functools.partial(jax.jit, static_argnums=3)
+@functools.partial(jit, static_argnums=3)
 def _select(
     design: Array, features: Array, available: Array, batch_size: int
 ) -> tuple[Array, Array, ActiveDPOState]:
@@ -264,7 +272,7 @@ def gradient_features(
     )
 
 
-@eqx.filter_jit
+@filter_jit
 def _features(
     policy: _Policy,
     moving: Any,
@@ -410,7 +418,7 @@ def _attaching_results(
         raise
 
 
-@eqx.filter_jit
+@filter_jit
 def _train_step(
     policy: _Policy,
     optimizer: optax.GradientTransformation,

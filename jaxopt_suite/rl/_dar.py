@@ -26,7 +26,7 @@ import optax
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxopt_suite._core import checks
+from jaxopt_suite._core import checks, filter_jit
 from jaxopt_suite._numerics import descend
 from jaxopt_suite.rl._common import (
     flags,
@@ -218,7 +218,7 @@ def train_dar(
     )
 
 
-@eqx.filter_jit
+@filter_jit
 def _train(
     fns: tuple[Callable[..., Any], ...],
     optimizer: optax.GradientTransformation,

@@ -11,7 +11,7 @@ import numpy as np
 import optax
 from jax import Array, lax
 
-from jaxopt_suite._core import Progress, checks, scan, value_and_grad
+from jaxopt_suite._core import Progress, checks, filter_jit, scan, value_and_grad
 from jaxopt_suite._numerics import descend
 from jaxopt_suite.rl._common import loss_settings, own_filter, split_trainable
 from jaxopt_suite.rl._token_pairs import (
@@ -193,7 +193,7 @@ def _at_own_length(
     return lax.switch(index, [functools.partial(run, n) for n in plan.lengths])
 
 
-@eqx.filter_jit
+@filter_jit
 def _reference_log_probs(
     reference: Any, pairs: TokenPairs, plan: _Plan, args: tuple[Any, ...]
 ) -> Array:
@@ -237,7 +237,7 @@ def _pair_losses(
     }
 
 
-@eqx.filter_jit
+@filter_jit
 def _train(
     moving: Any,
     fixed: Any,

@@ -10,7 +10,7 @@ import optax
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxopt_suite._core import Progress, checks, cond, scan
+from jaxopt_suite._core import Progress, checks, cond, filter_jit, scan
 from jaxopt_suite._numerics import descend
 from jaxopt_suite.rl._common import (
     flags,
@@ -187,6 +187,7 @@ def _roll_out(params: Any, key: Array, plan: _Plan, args: Any) -> tuple[_Traces,
     """Returns a batch of trajectories, and their rewards [tasks, group]."""
     env, groups = plan.env, (plan.num_tasks, plan.group_size)
     count = plan.num_tasks * plan.group_size
+    dtype = checks.float_dtype(*filter(eqx.is_array, jax.tree.leaves(params)))
 
     def run_step(key: Array, state: Any, action: Any, live: Array) -> Any:
         def run() -> Any:
@@ -205,8 +206,8 @@ def _roll_out(params: Any, key: Array, plan: _Plan, args: Any) -> tuple[_Traces,
         return (new, going), _Traces(states, actions, failed, live)
 
     def reward(state: Any) -> Array:
-        name = "the result of reward_fn"
-        return checks.floats(reward=checks.shaped(name, env.reward_fn(state)))[0]
+        found = checks.shaped("the result of reward_fn", env.reward_fn(state))
+        return jnp.asarray(found, dtype)
 
     drawing, stepping = jax.random.split(key)
     tasks = _in_turn(env.reset_fn, jax.random.split(drawing, plan.num_tasks))
@@ -236,7 +237,7 @@ def _token_log_probs(
     return logp, failed, mask
 
 
-@eqx.filter_jit
+@filter_jit
 def _train(
     moving: Any,
     fixed: Any,

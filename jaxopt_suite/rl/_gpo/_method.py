@@ -22,7 +22,7 @@ import optax
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxopt_suite._core import Progress, checks, scan
+from jaxopt_suite._core import Progress, checks, filter_jit, scan
 from jaxopt_suite._numerics import descend
 from jaxopt_suite.rl._common import flags, floats_alike, masked_mean, setting
 from jaxopt_suite.rl._gpo._policy import (
@@ -452,7 +452,7 @@ def _fit(
     return learning, jax.tree.map(jnp.mean, aux) | {"kl_weight": learning.kl_weight}
 
 
-@eqx.filter_jit
+@filter_jit
 def _train(
     env: Environment,
     policy: GuidedPolicy,

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxopt_suite._core import checks, while_loop
+from jaxopt_suite._core import checks, filter_jit, while_loop
 
 Distribution = Array | tuple[Array, Array]
 
@@ -163,7 +163,7 @@ class GuidedPolicy(eqx.Module):
 
     def _input(self, state: ArrayLike | None, obs: ArrayLike) -> Array:
         flag = jnp.full(1, state is not None)
-        state = jnp.zeros(self.state_size) if state is None else state
+        state = jnp.zeros(self.state_size, bool) if state is None else state
         state = checks.shaped("state", state, self.state_size)
         obs = checks.shaped("obs", obs, self.obs_size)
         return jnp.concatenate([state, obs, flag], dtype=float_type(self))
@@ -398,7 +398,7 @@ class _Episode(NamedTuple):
     ended: Array
 
 
-@eqx.filter_jit
+@filter_jit
 def _evaluate(
     env: Environment,
     policy: GuidedPolicy,

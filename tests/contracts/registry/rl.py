@@ -28,7 +28,7 @@ SGD = optax.sgd(0.1)
 ENV = rl.Environment(
     lambda key: 0,
     lambda key, world, action: (world, action[0], True, False),
-    lambda key, world: (jnp.ones(1), jnp.ones(1)),
+    lambda key, world: (jnp.ones(1, "f4"), jnp.ones(1, "f4")),
 )
 
 
