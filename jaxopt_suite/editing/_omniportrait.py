@@ -25,7 +25,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxopt_suite._core import checkpoint, checks, per_device, scan, stop_gradient
-from jaxopt_suite._numerics import cosines, maximum, safe_norm
+from jaxopt_suite._numerics import cosines, matmul, maximum, safe_norm
 
 _LEAST_DIVISOR = 1e-3  # keeps the energy finite at a score of -1
 _CELLS_AT_ONCE = 1024  # of a reference, each against all cells of the image
@@ -602,7 +602,7 @@ def _region_masks(cross: Array, spread: Array, threshold: Array, count: int) -> 
 
     maps = first = cross.reshape(-1, len(spread)).astype(checks.float_dtype(cross))
     for _ in range(count):
-        maps = scaled(maps) ** 2 @ spread.T
+        maps = matmul(scaled(maps) ** 2, spread.T)
     claims = scaled(maps) > threshold
     winner = jnp.where(claims, first, -jnp.inf).argmax(0)
     return (claims & (winner == jnp.arange(len(maps))[:, None])).reshape(cross.shape)

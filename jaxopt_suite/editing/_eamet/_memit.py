@@ -12,7 +12,7 @@ from jax import Array
 from jax.typing import ArrayLike
 from tqdm import tqdm
 
-from jaxopt_suite._core import checks, refuse_derivative
+from jaxopt_suite._core import checks, jit, refuse_derivative
 from jaxopt_suite._numerics import matmul, shifted_solve
 from jaxopt_suite.editing._eamet._facts import (
     Context,
@@ -54,7 +54,7 @@ def memit_update(
     return _memit_update(k, r, c, jnp.asarray(checks.scalar("weight", weight), k.dtype))
 
 
-@jax.jit
+@jit
 def _memit_update(*arrays: Array) -> Array:
     k, r, c, weight = refuse_derivative(arrays, "memit_update has no derivative.")
     if len(k) >= len(c):

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxopt_suite._core import checks, only_if, reduce_together, while_loop
+from jaxopt_suite._core import checks, jit, only_if, reduce_together, while_loop
 from jaxopt_suite._numerics import assignment, least_level, matmul
 
 Axes = tuple[tuple[str | None, ...], ...]
@@ -238,7 +238,8 @@ def average(models: Sequence[Any], weights: ArrayLike | None = None) -> Any:
         len(named),
         because="like models",
     )
-    return _merged(_weighted, named, weights)
+    dtype = checks.float_dtype(*_weights(models[0]))
+    return _merged(_weighted, named, jnp.asarray(weights, dtype))
 
 
 def task_arithmetic(base: Any, models: Sequence[Any], scale: ArrayLike = 1.0) -> Any:
@@ -403,7 +404,7 @@ class _Sweep(NamedTuple):
     changed: Array
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3))
+@functools.partial(jit, static_argnums=(2, 3))
 def _match(
     wanted: list[Array],
     leaves: list[Array],

@@ -22,7 +22,7 @@ import optax
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxopt_suite._core import checks, flatten, grad, scan
+from jaxopt_suite._core import checks, filter_jit, flatten, grad, scan
 from jaxopt_suite._numerics import descend, matmul, maximum, ratio, safe_norm, unit
 from jaxopt_suite.editing._merging._merge import (
     average,
@@ -142,7 +142,7 @@ def gradient_noise_trace(
     return _trace(loss_fn, model, examples, checks.arguments(args), min(counts), size)
 
 
-@eqx.filter_jit
+@filter_jit
 def _trace(
     loss_fn: Callable[..., Array],
     model: Any,
