@@ -21,8 +21,6 @@ PRODUCTS = "dot_general", "conv_general_dilated"
 NETWORKS = (
     "layers.FeatureProjector",
     "pretrained.",
-    "rl.evaluate_learner",
-    "rl.train_gpo",
 )
 DEFAULT_DTYPE = (  # random draws, new weights and constants follow jax_enable_x64
     *("layers.FeatureProjector", "layers.CvxpyLayer", "layers.QPLayer"),
