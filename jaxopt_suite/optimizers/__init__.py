@@ -10,13 +10,12 @@ from jaxopt_suite.optimizers._cautious_decay import (
     with_cautious_weight_decay,
 )
 from jaxopt_suite.optimizers._common import state_bytes
-from jaxopt_suite.optimizers._demo import (
+from jaxopt_suite.optimizers._demo import demo, scale_by_demo
+from jaxopt_suite.optimizers._demo_payload import (
     DemoPayload,
-    demo,
     demo_compress,
     demo_decompress,
     demo_payload_bytes,
-    scale_by_demo,
 )
 from jaxopt_suite.optimizers._dto._losses import distillation_loss, multi_value_and_grad
 from jaxopt_suite.optimizers._dto._method import (
@@ -34,6 +33,7 @@ from jaxopt_suite.optimizers._gauss_newton import (
     mode_errors,
     scale_by_gauss_newton,
 )
+from jaxopt_suite.optimizers._layout import Layout
 from jaxopt_suite.optimizers._o2nc import (
     derandomized_o2nc,
     restarted_sgdm,
@@ -43,6 +43,7 @@ from jaxopt_suite.optimizers._regret_matching import (
     regret_matching,
     scale_by_regret_matching,
 )
+from jaxopt_suite.optimizers._report import print_layout
 from jaxopt_suite.optimizers._riemannian import riemannian_sgd, scale_by_retraction
 from jaxopt_suite.optimizers._scrapl import scale_by_p_adam, scale_by_p_saga, scrapl
 from jaxopt_suite.optimizers._sobolev import scale_by_sobolev
@@ -56,6 +57,7 @@ from jaxopt_suite.optimizers._trion import (
 
 __all__ = [
     "DemoPayload",
+    "Layout",
     "adamw_cwd",
     "add_cautious_decayed_weights",
     "cautious_decay_share",
@@ -78,6 +80,7 @@ __all__ = [
     "mode_errors",
     "multi_value_and_grad",
     "muon_cwd",
+    "print_layout",
     "regret_matching",
     "restarted_sgdm",
     "riemannian_sgd",

@@ -10,7 +10,7 @@ That is `_decay`. The optimizers at the end of the file put it into AdamW, Lion,
 Muon, and are called as optax's are.
 """
 
-import functools
+from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -29,7 +29,16 @@ from jaxopt_suite.optimizers._common import (
     masked,
     scale_by_rate,
 )
-from jaxopt_suite.optimizers._matrices import is_layout_entry
+from jaxopt_suite.optimizers._layout import (
+    LayoutLike,
+    check_layout,
+    is_layout_entry,
+    matrices,
+    read_leaves,
+)
+from jaxopt_suite.optimizers._report import Reading, report
+from jaxopt_suite.optimizers._sharding import partitioned
+from jaxopt_suite.optimizers._wrappers import held_back, with_extra_args
 
 
 class CautiousDecayState(NamedTuple):
@@ -136,8 +145,8 @@ def with_cautious_weight_decay(
     Args:
         inner: A complete optimizer with its own weight decay off. `optax.adamw` and
             `optax.lion` decay by default. It gets the extra arguments of `update`, and
-            is static for `inject_hyperparams`. An `optax.MultiSteps` decays once for
-            each accumulated step.
+            is static for `inject_hyperparams`. Nothing decays while an
+            `optax.MultiSteps` in it accumulates, or an `optax.apply_if_finite` skips.
         learning_rate: The rate or schedule that `inner` uses.
         weight_decay: The strength, or a schedule of it.
         mask: As for `add_cautious_decayed_weights`.
@@ -166,30 +175,21 @@ def with_cautious_weight_decay(
 
     scheduled = callable(learning_rate) or callable(weight_decay)
     decay = _decay(rate if scheduled else rate(0), mask, finished=True)
-    if isinstance(inner, optax.MultiSteps):
-        return _after_accumulation(inner, decay)
-    return optax.chain(inner, decay)
-
-
-def _after_accumulation(
-    inner: optax.MultiSteps, decay: optax.GradientTransformation
-) -> optax.GradientTransformationExtraArgs:
-    """Decays only when `inner` steps: its zero updates would open every gate."""
+    optimizer = with_extra_args(inner)
 
     def update(
         updates: optax.Updates, state: Any, params: Any = None, **extra_args: Any
     ) -> tuple[optax.Updates, optax.OptState]:
-        inner_state, decay_state = state
-        updates, inner_state = inner.update(updates, inner_state, params, **extra_args)
-        updates, decay_state = optax.tree.where(
-            inner.has_updated(inner_state),
-            decay.update(updates, decay_state, params),
-            (updates, decay_state),
-        )
-        return updates, (inner_state, decay_state)
+        before, decay_state = state
+        updates, after = optimizer.update(updates, before, params, **extra_args)
+        found = decay.update(updates, decay_state, params)
+        # The zeros of a step that was held back would open every gate.
+        if (held := held_back(updates, before, after)) is not None:
+            found = optax.tree.where(held, (updates, decay_state), found)
+        return found[0], (after, found[1])
 
     return optax.GradientTransformationExtraArgs(
-        lambda params: (inner.init(params), decay.init(params)), update
+        lambda params: (optimizer.init(params), decay.init(params)), update
     )
 
 
@@ -406,6 +406,7 @@ def muon_cwd(
     adam_learning_rate: optax.ScalarOrSchedule | None = None,
     muon_weight_dimension_numbers: Any = None,
     consistent_rms: ArrayLike | None = None,
+    layout: LayoutLike = None,
 ) -> optax.GradientTransformationExtraArgs:
     """`optax.contrib.muon` with cautious weight decay, and the same arguments.
 
@@ -439,6 +440,7 @@ def muon_cwd(
             with None for Adam's leaves, or a function of the parameters that returns
             one. By default, Muon takes the leaves with two axes.
         consistent_rms: The root mean square to scale Muon's updates to, or None.
+        layout: In place of `muon_weight_dimension_numbers`, as for `scale_by_trion`.
 
     Returns:
         The optimizer.
@@ -467,47 +469,93 @@ def muon_cwd(
         checks.scalar("consistent_rms", consistent_rms, ends="()")
     options = ("frobenius", "spectral", "aol", "schatten")
     checks.choice("preconditioning", preconditioning, options)
-    if muon_weight_dimension_numbers is None:
-        muon_weight_dimension_numbers = _matrices
-    direction = optax.contrib.muon(
-        -1.0,  # optax negates it, which leaves the direction as it is
-        ns_coeffs,
-        checks.count("ns_steps", ns_steps, least=1),
-        beta,
-        eps,
-        mu_dtype=mu_dtype,
-        nesterov=checks.flag("nesterov", nesterov),
-        adaptive=checks.flag("adaptive", adaptive),
-        preconditioning=preconditioning,
-        adam_b1=adam_b1,
-        adam_b2=adam_b2,
-        adam_eps_root=adam_eps_root,
-        muon_weight_dimension_numbers=muon_weight_dimension_numbers,
-        consistent_rms=consistent_rms,
-    )
+    check_layout(layout)
+    if layout is not None and muon_weight_dimension_numbers is not None:
+        raise ValueError(
+            f"layout must be None with muon_weight_dimension_numbers, got {layout!r}."
+        )
+    settings = {
+        "ns_coeffs": ns_coeffs,
+        "ns_steps": checks.count("ns_steps", ns_steps, least=1),
+        "beta": beta,
+        "eps": eps,
+        "mu_dtype": mu_dtype,
+        "nesterov": checks.flag("nesterov", nesterov),
+        "adaptive": checks.flag("adaptive", adaptive),
+        "preconditioning": preconditioning,
+        "adam_b1": adam_b1,
+        "adam_b2": adam_b2,
+        "adam_eps_root": adam_eps_root,
+        "consistent_rms": consistent_rms,
+    }
+    _muon(None, settings)  # optax checks the coefficients
+
+    def numbers_of(params: optax.Params) -> Any:
+        given = muon_weight_dimension_numbers
+        if given is None:
+            return _dimension_numbers(params, layout)
+        return given(params) if callable(given) else given
+
+    def init(params: optax.Params) -> optax.OptState:
+        numbers = numbers_of(params)
+        report(params, _muon_readings(params, numbers))
+        return _muon(numbers, settings).init(params)
+
+    def update(updates: optax.Updates, state: Any, params: Any = None) -> Any:
+        arguments = updates, state, params, numbers_of(updates), settings
+        return partitioned(_muon_direction, (updates, state), *arguments)
 
     identity = optax.identity()
     steps: dict[Any, optax.GradientTransformation] = {
         "muon": _finish(identity, learning_rate, weight_decay, weight_decay_mask),
         "adam": _finish(identity, adam_learning_rate, adam_weight_decay, None),
     }
-    labels_fn = functools.partial(_muon_labels, muon_weight_dimension_numbers)
-    return optax.chain(keeping_dtypes(direction), optax.partition(steps, labels_fn))
+    return optax.chain(
+        optax.GradientTransformation(init, update),
+        optax.partition(steps, lambda params: _muon_labels(numbers_of(params), params)),
+    )
 
 
-def _matrices(params: optax.Params) -> Any:
-    """Optax's default, but for empty matrices, on which its Muon divides by zero."""
-    matrix = optax.contrib.MuonDimensionNumbers()
-    return jax.tree.map(lambda x: matrix if x.ndim == 2 and x.size else None, params)
+def _muon(numbers: Any, settings: dict[str, Any]) -> optax.GradientTransformation:
+    """Optax's Muon at a rate of -1, which leaves its direction as it is."""
+    return keeping_dtypes(
+        optax.contrib.muon(
+            -1.0, muon_weight_dimension_numbers=lambda _: numbers, **settings
+        )
+    )
 
 
-def _muon_labels(dimensions: Any, params: optax.Params) -> Any:
+def _muon_direction(
+    updates: optax.Updates, state: Any, params: Any, numbers: Any, settings: Any
+) -> tuple[optax.Updates, optax.OptState]:
+    return _muon(numbers, settings).update(updates, state, params)
+
+
+def _dimension_numbers(params: optax.Params, layout: LayoutLike) -> Any:
+    """Returns the layout as optax's Muon takes it."""
+    numbers: list[Any] = [x and x.numbers for x in matrices(params, layout)]
+    if layout is None:
+        # Optax's default takes every matrix that no model has declared, vocabularies
+        # too. On an empty one it would divide by zero.
+        for i, leaf in enumerate(read_leaves(params)):
+            shape = leaf.shape or ()
+            if leaf.axes is None and len(shape) == 2 and all(shape):
+                numbers[i] = optax.contrib.MuonDimensionNumbers()
+    return jax.tree.unflatten(jax.tree.structure(params), numbers)
+
+
+def _muon_readings(params: optax.Params, numbers: Any) -> Iterator[Reading]:
+    labels = jax.tree.leaves(_muon_labels(numbers, params))
+    yield from map(Reading, labels, matrices(params, lambda _: numbers, True))
+
+
+def _muon_labels(numbers: Any, params: optax.Params) -> Any:
     """Says for each leaf whether `optax.contrib.muon` gives it to Muon or to Adam."""
     return jax.tree.map(
         lambda own, part: jax.tree.map(
             lambda _: "adam" if own is None else "muon", part
         ),
-        dimensions(params) if callable(dimensions) else dimensions,
+        numbers,
         params,
         is_leaf=is_layout_entry,
     )

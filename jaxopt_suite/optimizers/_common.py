@@ -8,8 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array
+from jax.typing import DTypeLike
 
 from jaxopt_suite._core import checks
+from jaxopt_suite.optimizers._sharding import restructured
+from jaxopt_suite.optimizers._wrappers import with_extra_args
 
 Mask = Any | Callable[[optax.Params], Any] | None
 
@@ -74,7 +77,7 @@ def keeping_dtypes(
     Optax's moments take the gradients' dtype, so float32 gradients would change the
     state of bfloat16 parameters at the first step, which `scan` and checkpoints refuse.
     """
-    inner = optax.with_extra_args_support(inner)
+    inner = with_extra_args(inner)
 
     def update(
         updates: optax.Updates,
@@ -139,9 +142,22 @@ def state_dtype(leaf: Any) -> np.dtype:
     return np.dtype(jax.dtypes.canonicalize_dtype(np.float64 if wide else np.float32))
 
 
-def zeros(leaf: Any) -> Array:
+def checked_dtype(name: str, dtype: DTypeLike | None) -> np.dtype | None:
+    """Accepts None or a float dtype."""
+    if dtype is None:
+        return None
+    try:
+        found = np.dtype(dtype)
+    except TypeError:
+        found = None
+    if found is None or not jnp.issubdtype(found, jnp.floating):
+        raise TypeError(f"{name} must be a float dtype or None, got {dtype!r}.")
+    return np.dtype(jax.dtypes.canonicalize_dtype(found))
+
+
+def zeros(leaf: Any, dtype: np.dtype | None = None) -> Array:
     """Returns a moment's first value, sharded as the leaf is."""
-    return jnp.zeros_like(leaf, state_dtype(leaf))
+    return jnp.zeros_like(leaf, state_dtype(leaf) if dtype is None else dtype)
 
 
 def like_gradient(update: Array, gradient: Any) -> Array:
@@ -160,12 +176,15 @@ def map_leaves(
 ) -> list[Any]:
     """Calls `fn(leaf, plan, *state)` on each leaf, and returns a tree for each output.
 
-    States and outputs may hold None in the place of a leaf.
+    States and outputs may hold None in the place of a leaf. The last outputs are the
+    new states.
     """
     leaves, structure = real_leaves("updates", tree)
-    columns = map(structure.flatten_up_to, states)
+    columns = (structure.flatten_up_to(restructured(x, tree)) for x in states)
     rows = [fn(*row) for row in zip(leaves, plans, *columns, strict=True)]
-    return [structure.unflatten([row[i] for row in rows]) for i in range(outputs)]
+    trees = [structure.unflatten([row[i] for row in rows]) for i in range(outputs)]
+    first = outputs - len(states)
+    return [*trees[:first], *map(restructured, trees[first:], states)]
 
 
 def adam_step(
@@ -173,12 +192,13 @@ def adam_step(
 ) -> tuple[Array, Array, Array]:
     """Returns Adam's direction and moments at step `count`, which starts at 1."""
     gradient, count, b1, b2, eps = (
-        jnp.asarray(x, mu.dtype) for x in (gradient, count, b1, b2, eps)
+        jnp.asarray(x, nu.dtype) for x in (gradient, count, b1, b2, eps)
     )
-    mu = b1 * mu + (1 - b1) * gradient
+    mean = b1 * mu.astype(nu.dtype) + (1 - b1) * gradient
     nu = b2 * nu + (1 - b2) * gradient**2
     root = jnp.sqrt(nu / (1 - b2**count)) + eps
-    return mu / (1 - b1**count) / jnp.where(root == 0, 1, root), mu, nu
+    direction = mean / (1 - b1**count) / jnp.where(root == 0, 1, root)
+    return direction, mean.astype(mu.dtype), nu
 
 
 def state_bytes(optimizer: optax.GradientTransformation, params: Any) -> int:

@@ -16,6 +16,7 @@ from jaxopt_suite.optimizers._common import (
     state_dtype,
     zeros,
 )
+from jaxopt_suite.optimizers._sharding import partitioned
 from jaxopt_suite.sets._internal import check_set, linear_min
 
 _Method = Literal["optimistic", "vanilla", "heavy_ball"]
@@ -93,7 +94,7 @@ def scale_by_frank_wolfe(
         else:
             mean = towards(state.mean, jnp.maximum(state.count - 1, 0))
             cost = towards(mean, state.count)
-        vertex = linear_min(convex_set, cost)
+        vertex = partitioned(linear_min, cost, convex_set, cost)
         updates = jax.tree.map(
             lambda g, x, v: like_gradient(x - v, g), updates, params, vertex
         )

@@ -33,6 +33,8 @@ from jaxopt_suite._numerics import (
     safe_norm,
 )
 from jaxopt_suite.optimizers._common import at_step, check_params, scale_by_rate
+from jaxopt_suite.optimizers._sharding import replicated, sharded_like
+from jaxopt_suite.optimizers._wrappers import refuse_accumulation
 
 Method = Literal["auto", "primal", "dual", "eigh", "cg"]
 _Fn = Callable[[Any], Any]
@@ -73,11 +75,19 @@ def _precondition(
     return conjugate_gradients(lambda v: curvature.matvec(v) + mu * v, g, **cg).x
 
 
+def _flatten(name: str, tree: Any, dtype: Any = None) -> tuple[Array, _Fn]:
+    """As `flatten`, with a way back that restores the sharding."""
+    vector, unflatten = flatten(name, replicated(tree), dtype)
+    return vector, lambda vector: sharded_like(unflatten(vector), tree)
+
+
 class _Problem:
     """The user's functions, on vectors."""
 
     def __init__(self, params: Any, extra_args: dict[str, Any]) -> None:
         check_params("Gauss-Newton", params)
+        advice = "Give it functions of the whole batch, and update once."
+        refuse_accumulation("Gauss-Newton", "residual_fn or model_fn", advice)
         names = "residual_fn", "model_fn", "loss_fn"
         given = [name for name in names if extra_args.get(name) is not None]
         if given not in (["residual_fn"], ["model_fn", "loss_fn"]):
@@ -89,11 +99,11 @@ class _Problem:
             checks.function(name, extra_args[name])
         self._name, self._model_fn = given[0], extra_args[given[0]]
         self._loss_fn: _Fn | None = extra_args.get("loss_fn")
-        self.x, self._as_params = flatten("params", params)
+        self.x, self._as_params = _flatten("params", params)
 
     def _outputs(self, x: Array) -> Array:
         outputs = self._model_fn(self._as_params(x))
-        outputs, self._as_outputs = flatten(f"{self._name}'s result", outputs, x.dtype)
+        outputs, self._as_outputs = _flatten(f"{self._name}'s result", outputs, x.dtype)
         return outputs
 
     def _loss(self, outputs: Array) -> Array:
@@ -135,8 +145,8 @@ def scale_by_gauss_newton(
     - `model_fn(params)` and `loss_fn(outputs)`, for any loss that is convex in the
       outputs. This is the generalised Gauss-Newton matrix.
 
-    Residuals and outputs may be pytrees. These functions describe one batch, so
-    `optax.MultiSteps` does not apply. Under `optax.masked` they get the masked tree.
+    Residuals and outputs may be pytrees. These functions describe one batch, so it
+    refuses to run in `optax.MultiSteps`. Under `optax.masked` they get the masked tree.
 
     If a finite gradient gives an update that is not finite, 0 is returned and the
     state's `rejected` counts it. `cg_steps` is static for `inject_hyperparams`.
@@ -186,7 +196,7 @@ def scale_by_gauss_newton(
         checks.in_range('damping, without a cutoff or method="cg",', damping, ends="()")
 
     def init(params: optax.Params) -> Any:
-        x, _ = flatten("params", params)
+        x, _ = _flatten("params", params)
         return ScaleByGaussNewtonState(
             count=jnp.zeros((), jnp.int32),
             rejected=jnp.zeros((), jnp.int32),
@@ -199,7 +209,7 @@ def scale_by_gauss_newton(
         updates: optax.Updates, state: Any, params: Any = None, **extra_args: Any
     ) -> tuple[optax.Updates, Any]:
         problem = _Problem(params, extra_args)
-        g, as_updates = flatten("updates", updates, problem.x.dtype)
+        g, as_updates = _flatten("updates", updates, problem.x.dtype)
         checks.shape("updates", g, problem.x.size, because="as one vector, like params")
         curvature = problem.curvature(g)
         unit, eigenvector = 1, None
@@ -223,13 +233,14 @@ def scale_by_gauss_newton(
         finite, valid = jnp.isfinite(direction).all(), jnp.isfinite(g).all() & ~(mu < 0)
         direction = jnp.where(finite & valid, direction, 0)
         updates = as_updates(jnp.where(valid, direction, jnp.nan))
-        return updates, ScaleByGaussNewtonState(
+        new = ScaleByGaussNewtonState(
             count=jnp.asarray(optax.safe_increment(state.count)),
             rejected=state.rejected + (valid & ~finite),
             damping=mu,
             direction=None if state.direction is None else direction,
             eigenvector=eigenvector,
         )
+        return updates, sharded_like(new, state)
 
     return optax.GradientTransformationExtraArgs(init, update)
 
@@ -237,9 +248,9 @@ def scale_by_gauss_newton(
 def _armijo(problem: _Problem, grads: optax.Updates, updates: optax.Updates) -> Any:
     """Halves the updates until the loss falls enough, or returns 0 if it never does."""
     x = problem.x
-    step, as_updates = flatten("updates", updates, x.dtype)
+    step, as_updates = _flatten("updates", updates, x.dtype)
     value = problem.value(x)
-    slope = (flatten("updates", grads, x.dtype)[0] * step).sum()
+    slope = (_flatten("updates", grads, x.dtype)[0] * step).sum()
 
     def sufficient(length: Array) -> tuple[tuple[()], Array]:
         change = problem.value(x + length * step) - value
@@ -420,10 +431,10 @@ def empirical_ntk(
 
 @eqx.filter_jit
 def _kernel(model_fn: Callable[..., Any], params: Any, args: tuple[Any, ...]) -> Array:
-    x, as_params = flatten("params", params)
+    x, as_params = _flatten("params", params)
 
     def outputs(x: Array) -> Array:
-        return flatten("model_fn's result", model_fn(as_params(x), *args), x.dtype)[0]
+        return _flatten("model_fn's result", model_fn(as_params(x), *args), x.dtype)[0]
 
     jacobian = GaussNewton(outputs, per_device(outputs, x)).jacobian()
     return matmul(jacobian, jacobian.T)

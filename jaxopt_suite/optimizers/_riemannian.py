@@ -15,6 +15,7 @@ from jaxopt_suite.optimizers._common import (
     scale_by_rate,
     state_dtype,
 )
+from jaxopt_suite.optimizers._sharding import partitioned
 
 
 def _is_entry(node: Any) -> bool:
@@ -42,7 +43,10 @@ def _on_points(manifold: Any, retract: bool) -> optax.GradientTransformationExtr
         if space is None:
             return updates
         return jax.tree.map(
-            lambda x, u: on_point(space, x, u), params, updates, is_leaf=space._is_point
+            lambda x, u: partitioned(on_point, u, space, x, u),
+            params,
+            updates,
+            is_leaf=space._is_point,
         )
 
     def update(updates: optax.Updates, params: Any) -> optax.Updates:

@@ -18,7 +18,10 @@ from jaxopt_suite.optimizers._common import (
     decayed_weights,
     scale_by_rate,
     state_dtype,
+    zeros,
 )
+from jaxopt_suite.optimizers._sharding import Slot, allocate, partitioned, restructured
+from jaxopt_suite.optimizers._wrappers import refuse_accumulation
 
 
 class ScaleByPAdamState(NamedTuple):
@@ -39,12 +42,20 @@ class ScaleByPSagaState(NamedTuple):
     total: optax.Updates
 
 
-def _zeros(params: optax.Params, *rows: int) -> Any:
-    return jax.tree.map(lambda x: jnp.zeros((*rows, *x.shape), state_dtype(x)), params)
+def _tables(params: optax.Params, rows: int) -> Any:
+    """Returns zeros with a row for each path, each sharded as its parameter is."""
+
+    def slot(x: Array) -> Slot:
+        sources = (), *((axis,) for axis in range(x.ndim))
+        return Slot((rows, *x.shape), state_dtype(x), sources)
+
+    return allocate(params, list(map(slot, jax.tree.leaves(params))))
 
 
 def _checked(path: Any, num_paths: int) -> tuple[Array, Array]:
     """Returns the path, and whether it exists. If not, a write to it is dropped."""
+    advice = "Average the micro-batches' gradients of one path, and update once."
+    refuse_accumulation("SCRAPL", "path", advice)
     if path is None:
         raise TypeError("update needs path=, the index of this step's term, got None.")
     checks.in_range("path", path, 0, num_paths)
@@ -56,7 +67,9 @@ def _checked(path: Any, num_paths: int) -> tuple[Array, Array]:
 
 def _written(tables: Any, path: Array, rows: Any) -> Any:
     return jax.tree.map(
-        lambda x, row: jnp.asarray(x).at[path].set(row, mode="drop"), tables, rows
+        lambda x, row: jnp.asarray(x).at[path].set(row, mode="drop"),
+        tables,
+        restructured(rows, tables),
     )
 
 
@@ -104,15 +117,13 @@ def scale_by_p_adam(
     scale = checks.scalar("grad_scale", grad_scale, ends="()")
 
     def init(params: optax.Params) -> ScaleByPAdamState:
-        moments = _zeros(params, num_paths), _zeros(params, num_paths)
+        moments = _tables(params, num_paths), _tables(params, num_paths)
         return ScaleByPAdamState(
             jnp.zeros((), jnp.int32), jnp.zeros(num_paths, jnp.int32), *moments
         )
 
-    def update(
-        updates: Any, state: Any, params: Any = None, *, path: Any = None, **_: Any
-    ) -> tuple[Any, ScaleByPAdamState]:
-        path, valid = _checked(path, num_paths)
+    def advance(updates: Any, state: Any, path: Array, valid: Array, own: Any) -> Any:
+        decays, floor, scale = own
         count = jnp.asarray(optax.safe_increment(state.count))
 
         def new_weight(power: int, steps: Array, like: Array) -> Array:
@@ -125,7 +136,9 @@ def scale_by_p_adam(
                 elapsed = count - _read(state.last, path)
                 return old + new_weight(power, elapsed, old) * (new - old)
 
-            return jax.tree.map(blend, _read(tables, path), updates)
+            return jax.tree.map(
+                blend, restructured(_read(tables, path), updates), updates
+            )
 
         def ratio(g: Array, mu: Array, nu: Array) -> Array:
             root = jnp.sqrt(nu / new_weight(2, count, nu)) + floor.astype(nu.dtype)
@@ -135,6 +148,12 @@ def scale_by_p_adam(
         mu, nu = moment(1, state.mu), moment(2, state.nu)
         tables = _written((state.last, state.mu, state.nu), path, (count, mu, nu))
         return jax.tree.map(ratio, updates, mu, nu), ScaleByPAdamState(count, *tables)
+
+    def update(
+        updates: Any, state: Any, params: Any = None, *, path: Any = None, **_: Any
+    ) -> tuple[Any, ScaleByPAdamState]:
+        arguments = *_checked(path, num_paths), (decays, floor, scale)
+        return partitioned(advance, (updates, state), updates, state, *arguments)
 
     return optax.GradientTransformationExtraArgs(init, update)
 
@@ -165,15 +184,13 @@ def scale_by_p_saga(num_paths: int) -> optax.GradientTransformationExtraArgs:
 
     def init(params: optax.Params) -> ScaleByPSagaState:
         count, seen = jnp.zeros((), jnp.int32), jnp.zeros(num_paths, bool)
-        return ScaleByPSagaState(count, seen, _zeros(params, num_paths), _zeros(params))
+        total = jax.tree.map(zeros, params)
+        return ScaleByPSagaState(count, seen, _tables(params, num_paths), total)
 
-    def update(
-        updates: Any, state: Any, params: Any = None, *, path: Any = None, **_: Any
-    ) -> tuple[Any, ScaleByPSagaState]:
-        path, valid = _checked(path, num_paths)
+    def advance(updates: Any, state: Any, path: Array, valid: Array) -> Any:
         count = jnp.asarray(optax.safe_increment(state.count))
         new = optax.tree.cast_like(updates, state.total)
-        change = optax.tree.sub(new, _read(state.table, path))
+        change = optax.tree.sub(new, restructured(_read(state.table, path), new))
 
         def corrected(u: Array, change: Array, total: Array) -> Array:
             mean = total / jnp.maximum(state.seen.sum(), 1).astype(total.dtype)
@@ -183,13 +200,19 @@ def scale_by_p_saga(num_paths: int) -> optax.GradientTransformationExtraArgs:
         # Summing afresh, once in a round, clears the rounding that a large update left.
         total = lax.cond(
             count % num_paths == 0,
-            lambda: jax.tree.map(lambda x: x.sum(0), table),
+            lambda: restructured(jax.tree.map(lambda x: x.sum(0), table), new),
             lambda: jax.tree.map(
                 lambda x, d: x + jnp.where(valid, d, 0), state.total, change
             ),
         )
         found = jax.tree.map(corrected, updates, change, state.total)
         return found, ScaleByPSagaState(count, seen, table, total)
+
+    def update(
+        updates: Any, state: Any, params: Any = None, *, path: Any = None, **_: Any
+    ) -> tuple[Any, ScaleByPSagaState]:
+        arguments = _checked(path, num_paths)
+        return partitioned(advance, (updates, state), updates, state, *arguments)
 
     return optax.GradientTransformationExtraArgs(init, update)
 
@@ -210,7 +233,7 @@ def scrapl(
     It suits any finite sum of which each step draws one term ("SCRAPL: Scattering
     Transform with Random Paths for Machine Learning"). Call
     `update(grads, state, params, path=path)`. The path describes one batch, so this
-    does not work in `optax.MultiSteps`.
+    refuses to run in `optax.MultiSteps`.
 
     Args:
         learning_rate: A number or a schedule.

@@ -9,6 +9,7 @@ from jax.typing import ArrayLike
 from jaxopt_suite._core import checks
 from jaxopt_suite._numerics import solve_poisson
 from jaxopt_suite.optimizers._common import like_gradient
+from jaxopt_suite.optimizers._sharding import partitioned
 
 
 def scale_by_sobolev(
@@ -57,7 +58,8 @@ def scale_by_sobolev(
         dtype = checks.float_dtype(leaf)
         cell = 1 / max(leaf.shape[-axes:]) if sides is None else sides
         cell = jnp.broadcast_to(jnp.asarray(cell, dtype), axes)
-        return like_gradient(solve_poisson(leaf.astype(dtype), cell), leaf)
+        smoothed = partitioned(solve_poisson, leaf, leaf.astype(dtype), cell)
+        return like_gradient(smoothed, leaf)
 
     return optax.with_extra_args_support(
         optax.stateless(lambda updates, _: jax.tree.map(smooth, updates))

@@ -20,48 +20,48 @@ That is `_trion_step`. DCT-AdamW's, `_dct_adam_step`, has an error buffer E:
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax import Array, lax
-from jax.typing import ArrayLike
+from jax import Array
+from jax.typing import ArrayLike, DTypeLike
 
-from jaxopt_suite._core import checks
-from jaxopt_suite._numerics import dct_makhoul, dct_matrix, idct_makhoul, safe_norm
+from jaxopt_suite._core import checks, cond
+from jaxopt_suite._numerics import safe_norm
 from jaxopt_suite.optimizers._common import (
     Mask,
     adam_step,
     check_adam,
     check_period,
+    checked_dtype,
     decayed_weights,
     like_gradient,
     map_leaves,
+    real_leaves,
     scale_by_rate,
     state_dtype,
     zeros,
 )
-from jaxopt_suite.optimizers._matrices import (
-    SCALINGS,
-    Layout,
-    Matrix,
-    Scaling,
-    check_layout,
-    matrices,
-    newton_schulz,
+from jaxopt_suite.optimizers._layout import LayoutLike, check_layout, matrices
+from jaxopt_suite.optimizers._matrices import SCALINGS, Matrix, Scaling, newton_schulz
+from jaxopt_suite.optimizers._report import Reading, report
+from jaxopt_suite.optimizers._sharding import (
+    Slot,
+    allocate,
+    gathered,
+    partitioned,
+    spread,
+    whole_rows,
 )
+from jaxopt_suite.optimizers._subspace import Method, Norm, Subspace, positions, take
 
 ErrorFeedback = Literal["full", "int8", "int4"] | None
 Residual = Literal["frugal", "fira"] | None
 _BITS = {"int8": 8, "int4": 4}
-
-Method = Literal["auto", "matmul", "fft"]
-Norm = Literal["l1", "l2"]
-
-# From this side on the FFT is the faster path: benchmarks/bench_optimizers_dct_paths.py
-_FFT_FROM = 512
 
 
 # Under its own jit, leaves of one shape are traced and lowered once.
@@ -73,19 +73,23 @@ def _trion_step(
     ns_steps: ArrayLike,
     *,
     matrix: Matrix,
-    subspace: "Subspace",
+    subspace: Subspace,
     scaling: str,
 ) -> tuple[Array, Array]:
-    B = mu + gradient.astype(mu.dtype)
-    BQ = subspace.transform(matrix.fold(B))
+    subspace, dtype = dataclasses.replace(subspace, wide=matrix.wide), state_dtype(mu)
+    B = mu.astype(dtype) + gradient.astype(dtype)
+    layers = range(len(matrix.stack))
+    BQ = subspace.transform(spread(matrix.fold(B), [len(layers), *layers]))
     columns = subspace.select(BQ)
     b = take(BQ, columns)
 
+    # On a mesh the factors travel, and each device multiplies out its own shard.
     def restore(b: Array) -> Array:
-        return matrix.unfold(subspace.restore(b, columns, BQ.shape[-1]))
+        return matrix.unfold(subspace.restore(gathered(b), columns, BQ.shape[-1]))
 
     direction = restore(matrix.scale(scaling) * newton_schulz(b, ns_steps))
-    return direction, B - (1 - jnp.asarray(momentum, mu.dtype)) * restore(b)
+    remainder = B - (1 - jnp.asarray(momentum, dtype)) * restore(b)
+    return direction, remainder.astype(mu.dtype)
 
 
 @functools.partial(
@@ -94,111 +98,67 @@ def _trion_step(
 def _dct_adam_step(
     gradient: Array,
     state: tuple[Any, ...],
-    refresh: Array,
+    refresh: Array | None,
     adam: tuple[Any, ...],
     *,
     matrix: Matrix,
-    subspace: "Subspace",
+    subspace: Subspace,
     feedback: ErrorFeedback,
     residual: Residual,
 ) -> tuple[Any, ...]:
+    """`refresh` says whether to choose the columns again. None means at every step."""
+    subspace = dataclasses.replace(subspace, wide=matrix.wide)
     mu, nu, old, error, ends = state
-    gradient = matrix.fold(gradient.astype(mu.dtype))
-    side = gradient.shape[-1]
-    bits = _BITS.get(feedback or "")
+    side, bits = matrix.folded[-1], _BITS.get(feedback or "")
 
-    # The buffer stays in the DCT's basis, which saves a transform. There the columns
-    # just used are known to be 0, and are spared the quantiser's error.
-    spectrum = subspace.transform(gradient)
-    if error is not None and bits:
-        spectrum += _outside(dequantize_rows(error, ends, bits, side), old)
-    elif error is not None:
-        spectrum += error
-    columns = jnp.where(refresh, subspace.select(spectrum), old)
-    low = take(spectrum, columns)
-    if error is not None:
-        error = _outside(spectrum, columns)
-        if bits:
-            error, ends = quantize_rows(error, bits)
+    def rows() -> Array:
+        return whole_rows(matrix.fold(gradient.astype(nu.dtype)))
 
     # Q[:, old]' Q[:, columns] is a table of 0 and 1. As a product of floats it would
     # leak between columns.
-    source = jnp.take_along_axis(positions(old, side), columns, -1)
-    step, mu, nu = adam_step(low, take(mu, source), take(nu, source), *adam)
+    def chosen(spectrum: Array) -> tuple[Array, Array, Array]:
+        columns = subspace.select(spectrum)
+        source = jnp.take_along_axis(positions(old, side), columns, -1)
+        return columns, take(mu, source), take(nu, source)
+
+    def when_due(spectrum_fn: Callable[[], Array]) -> tuple[Array, Array, Array]:
+        if refresh is None:
+            return chosen(spectrum_fn())
+        return cond(refresh, lambda: chosen(spectrum_fn()), lambda: (old, mu, nu))
+
+    if refresh is not None and error is None:
+        columns, *moments = when_due(lambda: subspace.transform(rows()))
+        low = subspace.project(rows(), columns)
+    else:
+        # The buffer stays in the DCT's basis, which saves a transform. There the
+        # columns just used are known to be 0, and are spared the quantiser's error.
+        spectrum = subspace.transform(rows())
+        if error is not None and bits:
+            spectrum += _outside(dequantize_rows(error, ends, bits, side), old)
+        elif error is not None:
+            spectrum += error
+        columns, *moments = when_due(lambda: spectrum)
+        low = take(spectrum, columns)
+        if error is not None:
+            error = _outside(spectrum, columns)
+            if bits:
+                error, ends = quantize_rows(error, bits)
+
+    step, *moments = adam_step(low, *moments, *adam)
     direction = subspace.restore(step, columns, side)
     if residual and columns.shape[-1] < side:
         kept = subspace.restore(low, columns, side)
-        direction += _residual_step(residual, gradient, kept, low, step)
-    return matrix.unfold(direction), mu, nu, columns, error, ends
+        direction += _residual_step(residual, rows(), kept, low, step)
+    return matrix.unfold(direction), *moments, columns, error, ends
 
 
-@dataclasses.dataclass(frozen=True)
-class Subspace:
-    """How `rank` columns are chosen from the DCT of the rows of stacked matrices."""
+def _report(rule: str, params: Any, plans: list[Any], subspace: Subspace) -> None:
+    def reading(matrix: Matrix | None) -> Reading:
+        if matrix is None:
+            return Reading("adam")
+        return Reading(rule, matrix, subspace.size(matrix.folded[-1]))
 
-    rank: int | float
-    norm: Norm
-    method: Method
-    # 1 and 1.0 are equal, but as ranks they differ, and this is a key of jit's cache.
-    fraction: bool
-
-    @classmethod
-    def checked(cls, rank: int | float, norm: Norm, method: Method) -> "Subspace":
-        checks.choice("norm", norm, ("l1", "l2"))
-        checks.choice("method", method, ("auto", "matmul", "fft"))
-        if isinstance(rank, float | np.floating):
-            checks.in_range("rank, as a fraction,", rank, 0, 1, "(]")
-            return cls(float(rank), norm, method, fraction=True)
-        return cls(checks.count("rank", rank, least=1), norm, method, fraction=False)
-
-    def size(self, side: int) -> int:
-        """Returns the number of columns kept of `side`."""
-        wanted = round(self.rank * side) if self.fraction else int(self.rank)
-        return min(max(wanted, 1), side)
-
-    def _by_fft(self, side: int) -> bool:
-        return side >= _FFT_FROM if self.method == "auto" else self.method == "fft"
-
-    def transform(self, x: Array) -> Array:
-        """Returns the DCT of each row."""
-        side = x.shape[-1]
-        if self._by_fft(side):
-            return dct_makhoul(x)
-        return jnp.matmul(x, dct_matrix(side, x.dtype).T, precision="highest")
-
-    def select(self, spectrum: Array) -> Array:
-        """Returns the indices of the columns of largest norm, in ascending order."""
-        scores = abs(spectrum).sum(-2) if self.norm == "l1" else safe_norm(spectrum, -2)
-        return jnp.sort(lax.top_k(scores, self.size(spectrum.shape[-1]))[1])
-
-    def restore(self, low: Array, columns: Array, side: int) -> Array:
-        """Returns the matrix whose DCT is `low` in the given columns, and else 0."""
-        if self._by_fft(side):
-            return idct_makhoul(take(low, positions(columns, side)))
-        basis = jnp.asarray(dct_matrix(side, low.dtype))[columns]
-        return jnp.matmul(low, basis, precision="highest")
-
-
-def take(x: Array, columns: Array) -> Array:
-    """Returns some columns of each matrix. An index past the end gives zeros."""
-    # A whole column at a time, so that the gather needs no index for each entry.
-    one = jnp.vectorize(
-        lambda x, columns: jnp.take(x, columns, 1, mode="clip"),
-        signature="(m,n),(r)->(m,r)",
-    )
-    return jnp.where((columns < x.shape[-1])[..., None, :], one(x, columns), 0)
-
-
-def positions(columns: Array, side: int) -> Array:
-    """Returns where each of `side` indices is in `columns`, or else their number."""
-    rank = columns.shape[-1]
-
-    def one(columns: Array) -> Array:
-        places = jnp.arange(rank, dtype=jnp.int32)
-        absent = jnp.full(side, rank, jnp.int32)
-        return absent.at[columns].set(places, unique_indices=True)
-
-    return jnp.vectorize(one, signature="(r)->(n)")(columns)
+    report(params, map(reading, plans))
 
 
 class ScaleByTrionState(NamedTuple):
@@ -221,11 +181,12 @@ def scale_by_trion(
     scaling: Scaling = "muon",
     norm: Norm = "l1",
     method: Method = "auto",
-    layout: Layout = None,
+    layout: LayoutLike = None,
     low_rank_mask: Mask = None,
     adam_b1: ArrayLike = 0.9,
     adam_b2: ArrayLike = 0.95,
     adam_eps: ArrayLike = 1e-10,
+    mu_dtype: DTypeLike | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Orthogonalises the largest DCT columns of each matrix's momentum.
 
@@ -236,9 +197,9 @@ def scale_by_trion(
         M <- B - (1 - momentum) b Q[:, I]'
         direction = scale * NewtonSchulz(b) Q[:, I]'
 
-    Other leaves get Adam's direction. The state is float32, or float64 if the
-    parameters are. For `inject_hyperparams`, `rank` is static, and so is a `layout` or
-    a mask that is callable.
+    Other leaves get Adam's direction. By default the state is float32, or float64 if
+    the parameters are. For `inject_hyperparams`, `rank` and `mu_dtype` are static, and
+    so is a `layout` or a mask that is callable.
 
     Args:
         rank: The number of columns, or as a float their fraction of the short side. A
@@ -250,18 +211,21 @@ def scale_by_trion(
             0.2 sqrt(max(in, out)), and "none" is 1.
         norm: What ranks the columns: "l1" or "l2".
         method: How the DCT is computed: "matmul", "fft" (Makhoul's algorithm), or
-            "auto", which takes the FFT for a short side of 512 or more.
-        layout: Which axes are inputs and outputs. None takes the leaves with two axes,
-            as (in, out). "flax" also folds kernels (..., in, out) into matrices, and
-            "equinox" reads (out, in, ...). For stacked layers, give a tree of
-            `optax.contrib.MuonDimensionNumbers`, or a function of the parameters that
-            returns one: the axes that it does not name are mapped over.
+            "auto", which takes the FFT for a short side of 2048 or more.
+        layout: Which leaves are matrices. None takes those with two axes, as (in, out).
+            "flax" and "equinox" also fold kernels, and a `Layout` also names stacked
+            layers and embeddings. A tree of `optax.contrib.MuonDimensionNumbers`, or a
+            function of the parameters that returns one, gives each leaf's axes. If
+            half of the weights could be stacked layers as well as kernels, `init`
+            refuses until it is told.
         low_rank_mask: A tree of booleans, false for the matrices to leave to Adam, such
             as embeddings and heads; or a function of the parameters that returns one.
             By default those with a side of 32,000 or more are left.
         adam_b1: Adam's `b1`.
         adam_b2: Adam's `b2`.
         adam_eps: Adam's `eps`.
+        mu_dtype: The dtype in which the momentum and Adam's first moment are stored,
+            such as bfloat16. The step is computed in float32 or wider all the same.
 
     Returns:
         The transformation.
@@ -285,32 +249,38 @@ def scale_by_trion(
     checks.choice("scaling", scaling, SCALINGS)
     check_layout(layout)
     check_adam(adam_b1, adam_b2, adam_eps, "adam_")
+    mu_dtype = checked_dtype("mu_dtype", mu_dtype)
     matrix_step = functools.partial(_trion_step, subspace=subspace, scaling=scaling)
 
     def init(params: optax.Params) -> ScaleByTrionState:
         def start(leaf: Array, matrix: Matrix | None) -> tuple[Any, ...]:
-            return zeros(leaf), None if matrix else zeros(leaf)
+            return zeros(leaf, mu_dtype), None if matrix else zeros(leaf)
 
-        moments = map_leaves(start, 2, params, matrices(params, layout, low_rank_mask))
+        plans = matrices(params, layout, low_rank_mask)
+        _report("trion", params, plans, subspace)
+        moments = map_leaves(start, 2, params, plans)
         return ScaleByTrionState(jnp.zeros((), jnp.int32), *moments)
+
+    def advance(updates: Any, state: Any, plans: Any, settings: Any, adam: Any) -> Any:
+        count = jnp.asarray(optax.safe_increment(state.count))
+
+        def step(grad: Array, matrix: Matrix | None, mu: Array, nu: Any) -> Any:
+            if matrix:
+                direction, mu = matrix_step(grad, mu, *settings, matrix=matrix)
+            else:
+                direction, mu, nu = adam_step(grad, mu, nu, count, *adam)
+            return like_gradient(direction, grad), mu, nu
+
+        updates, *moments = map_leaves(step, 3, updates, plans, state.mu, state.nu)
+        return updates, ScaleByTrionState(count, *moments)
 
     def update(
         updates: optax.Updates, state: Any, params: Any = None, **extra_args: Any
     ) -> tuple[optax.Updates, ScaleByTrionState]:
         del params, extra_args
-        count = jnp.asarray(optax.safe_increment(state.count))
-
-        def step(grad: Array, matrix: Matrix | None, mu: Array, nu: Any) -> Any:
-            if matrix:
-                direction, mu = matrix_step(grad, mu, momentum, ns_steps, matrix=matrix)
-            else:
-                settings = adam_b1, adam_b2, adam_eps
-                direction, mu, nu = adam_step(grad, mu, nu, count, *settings)
-            return like_gradient(direction, grad), mu, nu
-
         plans = matrices(updates, layout, low_rank_mask)
-        updates, *moments = map_leaves(step, 3, updates, plans, state.mu, state.nu)
-        return updates, ScaleByTrionState(count, *moments)
+        settings = (momentum, ns_steps), (adam_b1, adam_b2, adam_eps)
+        return partitioned(advance, (updates, state), updates, state, plans, *settings)
 
     return optax.GradientTransformationExtraArgs(init, update)
 
@@ -326,12 +296,13 @@ def trion(
     scaling: Scaling = "muon",
     norm: Norm = "l1",
     method: Method = "auto",
-    layout: Layout = None,
+    layout: LayoutLike = None,
     low_rank_mask: Mask = None,
     adam_learning_rate: optax.ScalarOrSchedule | None = None,
     adam_b1: ArrayLike = 0.9,
     adam_b2: ArrayLike = 0.95,
     adam_eps: ArrayLike = 1e-10,
+    mu_dtype: DTypeLike | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Trion: a Muon whose Newton-Schulz steps see only `rank` columns.
 
@@ -340,8 +311,8 @@ def trion(
 
         x <- x - learning_rate * (u + weight_decay * x)
 
-    For `inject_hyperparams`, `rank` is static, and so is a `layout` or a mask that is
-    callable.
+    For `inject_hyperparams`, `rank` and `mu_dtype` are static, and so is a `layout` or
+    a mask that is callable.
 
     Args:
         learning_rate: The step size, or a schedule of it. The paper's is 0.02.
@@ -353,12 +324,15 @@ def trion(
         scaling: As for `scale_by_trion`.
         norm: What ranks the columns: "l1" or "l2".
         method: How the DCT is computed: "auto", "matmul" or "fft".
-        layout: As for `scale_by_trion`. Pass "equinox" for an Equinox model.
+        layout: As for `scale_by_trion`. Pass "equinox" for an Equinox model, and a
+            `Layout` for one with stacked layers.
         low_rank_mask: False for the matrices to leave to Adam; see `scale_by_trion`.
         adam_learning_rate: The step size of Adam's leaves. By default `learning_rate`.
         adam_b1: Adam's `b1`.
         adam_b2: Adam's `b2`.
         adam_eps: Adam's `eps`.
+        mu_dtype: The dtype in which the momentum and Adam's first moment are stored,
+            such as bfloat16. The step is computed in float32 or wider all the same.
 
     Returns:
         The optimizer.
@@ -388,6 +362,7 @@ def trion(
         adam_b1=adam_b1,
         adam_b2=adam_b2,
         adam_eps=adam_eps,
+        mu_dtype=mu_dtype,
     )
     if adam_learning_rate is None:
         adam_learning_rate = learning_rate
@@ -422,21 +397,30 @@ class ScaleByDCTAdamState(NamedTuple):
     error_range: Any
 
 
-def _start(
-    leaf: Array, matrix: Matrix | None, subspace: Subspace, feedback: ErrorFeedback
-) -> tuple[Any, ...]:
+def _slots(
+    leaf: Array,
+    matrix: Matrix | None,
+    subspace: Subspace,
+    feedback: ErrorFeedback,
+    mu_dtype: Any,
+) -> tuple[Slot | None, ...]:
+    """Returns a leaf's part of each tree of the state."""
+    dtype = state_dtype(leaf)
+    dtypes = dtype if mu_dtype is None else mu_dtype, dtype
     if not matrix:
-        return zeros(leaf), zeros(leaf), None, None, None
-    *stack, rows, side = matrix.folded
-    rank, dtype = subspace.size(side), state_dtype(leaf)
-    mu, nu = (jnp.zeros((*stack, rows, rank), dtype) for _ in range(2))
-    columns = jnp.broadcast_to(jnp.arange(rank, dtype=jnp.int32), (*stack, rank))
+        own = tuple((axis,) for axis in range(leaf.ndim))
+        return *(Slot(leaf.shape, x, own) for x in dtypes), None, None, None
+    *layers, _, side = matrix.folded
+    rank = subspace.size(side)
+    moments = [matrix.rows_of(rank, x) for x in dtypes]
+    sources = *((axis,) for axis in matrix.stack), ()
+    columns = Slot((*layers, rank), jnp.int32, sources, np.arange(rank))
     if feedback is None or rank == side:
-        return mu, nu, columns, None, None
+        return *moments, columns, None, None
     if feedback == "full":
-        return mu, nu, columns, jnp.zeros(matrix.folded, dtype), None
-    codes = jnp.zeros((*stack, rows, (side * _BITS[feedback] + 7) // 8), jnp.uint8)
-    return mu, nu, columns, codes, jnp.zeros((*stack, rows, 2), dtype)
+        return *moments, columns, matrix.rows_of(side, dtype), None
+    codes = matrix.rows_of((side * _BITS[feedback] + 7) // 8, jnp.uint8)
+    return *moments, columns, codes, matrix.rows_of(2, dtype)
 
 
 def _outside(spectrum: Array, columns: Array) -> Array:
@@ -469,8 +453,9 @@ def scale_by_dct_adam(
     residual: Residual = None,
     norm: Norm = "l1",
     method: Method = "auto",
-    layout: Layout = None,
+    layout: LayoutLike = None,
     low_rank_mask: Mask = None,
+    mu_dtype: DTypeLike | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Runs Adam on the largest DCT columns of each matrix's gradient.
 
@@ -483,9 +468,9 @@ def scale_by_dct_adam(
         direction = Adam(a) Q[:, I]'
 
     A column that stays selected keeps its moments, and a new one starts from 0. Other
-    leaves get plain Adam. The moments are float32, or float64 if the parameters are.
-    For `inject_hyperparams`, `rank` is static, and so is a `layout` or a mask that is
-    callable.
+    leaves get plain Adam. By default the moments are float32, or float64 if the
+    parameters are. For `inject_hyperparams`, `rank` and `mu_dtype` are static, and so
+    is a `layout` or a mask that is callable.
 
     Args:
         rank: The number of columns, or as a float their fraction of the short side. A
@@ -494,6 +479,7 @@ def scale_by_dct_adam(
         b2: The decay rate of the second moment.
         eps: Added to the denominator.
         update_every: The columns are chosen at step 1 and at the multiples of this.
+            Without a buffer, the steps between compute only those columns.
         error_feedback: How E is stored: "full", "int8", "int4", or None for no buffer.
         residual: Steps along the discarded part of G at once: "frugal" adds its sign to
             the direction, and "fira" adds it times `norm(Adam(a)) / norm(a)`. It
@@ -502,6 +488,7 @@ def scale_by_dct_adam(
         method: How the DCT is computed, as for `scale_by_trion`.
         layout: How leaves fold into matrices, as for `scale_by_trion`.
         low_rank_mask: False for the matrices to leave to Adam; see `scale_by_trion`.
+        mu_dtype: The dtype in which the first moment is stored, such as bfloat16.
 
     Returns:
         The transformation.
@@ -532,22 +519,28 @@ def scale_by_dct_adam(
             "residual must be None with error_feedback, as both apply the discarded "
             f"part of the gradient, got {residual!r}."
         )
-    start = functools.partial(_start, subspace=subspace, feedback=error_feedback)
+    mu_dtype = checked_dtype("mu_dtype", mu_dtype)
+    always = not isinstance(update_every, jax.Array) and update_every == 1
     matrix_step = functools.partial(
         _dct_adam_step, subspace=subspace, feedback=error_feedback, residual=residual
     )
 
     def init(params: optax.Params) -> ScaleByDCTAdamState:
-        fields = map_leaves(start, 5, params, matrices(params, layout, low_rank_mask))
+        leaves, structure = real_leaves("params", params)
+        plans = matrices(params, layout, low_rank_mask)
+        _report("dct_adam", params, plans, subspace)
+        slots = [
+            _slots(leaf, matrix, subspace, error_feedback, mu_dtype)
+            for leaf, matrix in zip(leaves, plans, strict=True)
+        ]
+        params = structure.unflatten(leaves)
+        fields = (allocate(params, [own[i] for own in slots]) for i in range(5))
         return ScaleByDCTAdamState(jnp.zeros((), jnp.int32), *fields)
 
-    def update(
-        updates: optax.Updates, state: Any, params: Any = None, **extra_args: Any
-    ) -> tuple[optax.Updates, ScaleByDCTAdamState]:
-        del params, extra_args
+    def advance(updates: Any, state: Any, plans: Any, period: Any, adam: Any) -> Any:
         count = jnp.asarray(optax.safe_increment(state.count))
-        refresh = (count == 1) | (count % update_every == 0)
-        adam = count, b1, b2, eps
+        refresh = None if always else (count == 1) | (count % period == 0)
+        adam = count, *adam
 
         def step(grad: Array, matrix: Matrix | None, *own: Any) -> tuple[Any, ...]:
             if matrix:
@@ -557,10 +550,17 @@ def scale_by_dct_adam(
                 direction, *new = *adam_step(grad, mu, nu, *adam), *unused
             return like_gradient(direction, grad), *new
 
-        plans = matrices(updates, layout, low_rank_mask)
         trees = state.mu, state.nu, state.columns, state.error, state.error_range
         updates, *fields = map_leaves(step, 6, updates, plans, *trees)
         return updates, ScaleByDCTAdamState(count, *fields)
+
+    def update(
+        updates: optax.Updates, state: Any, params: Any = None, **extra_args: Any
+    ) -> tuple[optax.Updates, ScaleByDCTAdamState]:
+        del params, extra_args
+        plans = matrices(updates, layout, low_rank_mask)
+        settings = update_every, (b1, b2, eps)
+        return partitioned(advance, (updates, state), updates, state, plans, *settings)
 
     return optax.GradientTransformationExtraArgs(init, update)
 
@@ -579,8 +579,9 @@ def dct_adamw(
     residual: Residual = None,
     norm: Norm = "l1",
     method: Method = "auto",
-    layout: Layout = None,
+    layout: LayoutLike = None,
     low_rank_mask: Mask = None,
+    mu_dtype: DTypeLike | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """DCT-AdamW: AdamW with moments for only `rank` columns of a matrix, and no SVD.
 
@@ -588,8 +589,8 @@ def dct_adamw(
 
         x <- x - learning_rate * (u + weight_decay * x)
 
-    For `inject_hyperparams`, `rank` is static, and so is a `layout` or a mask that is
-    callable.
+    For `inject_hyperparams`, `rank` and `mu_dtype` are static, and so is a `layout` or
+    a mask that is callable.
 
     Args:
         learning_rate: The step size, or a schedule of it.
@@ -607,6 +608,7 @@ def dct_adamw(
         method: How the DCT is computed: "auto", "matmul" or "fft".
         layout: How leaves fold into matrices, as for `scale_by_trion`.
         low_rank_mask: False for the matrices to leave to Adam; see `scale_by_trion`.
+        mu_dtype: The dtype in which the first moment is stored, such as bfloat16.
 
     Returns:
         The optimizer.
@@ -636,6 +638,7 @@ def dct_adamw(
         method=method,
         layout=layout,
         low_rank_mask=low_rank_mask,
+        mu_dtype=mu_dtype,
     )
     decay = decayed_weights(weight_decay, mask)
     return optax.chain(core, decay, scale_by_rate(learning_rate))

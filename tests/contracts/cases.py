@@ -99,6 +99,8 @@ class Transformation(Case):
     static_args: tuple[str, ...] = ()
     # Makes the extra arguments of `update` from the gradients and the parameters.
     extra_args: Callable = lambda grads, params: {}
+    # T1: whether those describe one batch, so that it must refuse MultiSteps.
+    one_batch: bool = False
     # T7: pairs of an argument and a value that must be refused by name.
     refused: tuple[tuple[str, object], ...]
     tolerance: float = 1e-5

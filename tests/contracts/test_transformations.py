@@ -10,7 +10,7 @@ import numpy as np
 import optax
 import orbax.checkpoint as ocp
 import pytest
-from jax.sharding import PartitionSpec
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from tests.contracts.cases import Transformation, row
 from tests.support import assert_close, stack, two_devices
@@ -107,9 +107,13 @@ def test_t1_wrappers_that_change_nothing(case):
         assert_close(found, expected, case.tolerance)
 
 
-@row("T1 MultiSteps", Transformation)
+@row("T1", Transformation)
 def test_t1_accumulation(case):
     accumulating = optax.MultiSteps(case.make(), 2).gradient_transformation()
+    if case.one_batch:
+        with pytest.raises(ValueError, match="last micro-batch alone"):
+            train(case, accumulating, draw(0))
+        return
     found = train(case, accumulating, draw(0), steps=8)
     assert_close(found, train(case, case.make(), draw(0)), case.tolerance)
 
@@ -234,3 +238,58 @@ def test_t7_numbers_out_of_range_are_refused(case):
     for name, value in (("learning_rate", -0.1), *case.refused):
         with pytest.raises((ValueError, TypeError), match=rf"\b{name}\b.*got"):
             case.make(**{name: value})
+
+
+# A tall and a wide matrix, each sharded along either side, and the vectors.
+SHARDED = {
+    "tall_by_rows": ((16, 8), PartitionSpec("devices")),
+    "tall_by_columns": ((16, 8), PartitionSpec(None, "devices")),
+    "wide_by_rows": ((8, 16), PartitionSpec("devices")),
+    "vector": ((8,), PartitionSpec("devices")),
+    "replicated": ((3,), PartitionSpec()),
+}
+
+
+def assert_same_shardings(found, expected):
+    def compare(path, x, y):
+        same = x.sharding.is_equivalent_to(y.sharding, x.ndim)
+        same |= x.is_fully_replicated and y.is_fully_replicated
+        assert same, (jax.tree_util.keystr(path), x.sharding, y.sharding)
+
+    jax.tree.map_with_path(compare, found, expected)
+
+
+@pytest.mark.devices
+@row("T8", Transformation)
+def test_t8_sharded_parameters(case):
+    shapes = {name: shape for name, (shape, _) in SHARDED.items()}
+
+    # A traced rate has the mesh in its type, as `inject_hyperparams` gives it.
+    @jax.jit
+    def run(params, state, rate):
+        floats = {k: v for k, v in case.settings.items() if type(v) is float}
+        floats = {
+            k: v + 0 * rate for k, v in floats.items() if k not in case.static_args
+        }
+        optimizer = case.make(rate, **floats)
+
+        def body(carry, _):
+            extra = case.extra_args(params, params)
+            return optimizer.update(params, carry[1], params, **extra), None
+
+        return jax.lax.scan(body, (params, state), length=2)[0]
+
+    whole = draw(0, shapes)
+    expected = run(whole, case.make().init(whole), jnp.float32(0.01))
+    for kind in (AxisType.Auto, AxisType.Explicit):
+        mesh = jax.make_mesh((4,), ("devices",), axis_types=(kind,))
+        places = {k: NamedSharding(mesh, spec) for k, (_, spec) in SHARDED.items()}
+        params = jax.device_put(whole, places)
+        with jax.set_mesh(mesh):
+            state = case.make().init(params)
+            found = run(params, state, jnp.float32(0.01))
+        assert_close(found[0], expected[0], 100 * case.tolerance)
+        assert_same_shardings(found, (params, state))
+        if "T8 state" not in case.exempt:
+            for leaf in jax.tree.leaves(state):
+                assert leaf.size <= 9 or leaf.addressable_data(0).size == leaf.size / 4

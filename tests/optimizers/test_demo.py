@@ -5,7 +5,7 @@ import pytest
 from jax.sharding import PartitionSpec
 
 from jaxopt_suite import optimizers
-from jaxopt_suite.optimizers._demo import random_orthogonal
+from jaxopt_suite.optimizers._demo_payload import random_orthogonal
 from tests.optimizers import oracles
 from tests.optimizers.oracles import descend, gradients, noise
 from tests.support import assert_close, stack, two_devices

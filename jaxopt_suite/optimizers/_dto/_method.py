@@ -21,7 +21,6 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxopt_suite._core import checks
-from jaxopt_suite._numerics import matmul
 from jaxopt_suite.optimizers._common import (
     Mask,
     adam_step,
@@ -38,6 +37,12 @@ from jaxopt_suite.optimizers._dto._losses import (
     weights_dtype,
 )
 from jaxopt_suite.optimizers._dto._min_norm import hull_weights, segment_weights
+from jaxopt_suite.optimizers._sharding import partitioned
+from jaxopt_suite.optimizers._wrappers import (
+    held_back,
+    refuse_accumulation,
+    with_extra_args,
+)
 
 _LOGIT_ADAM = 0.9, 0.999, 1e-8  # b1, b2 and eps: Adam's defaults
 
@@ -68,19 +73,40 @@ class DTOAmortizedState(NamedTuple):
 
 
 def _balance(rows: list[Array], least: Array) -> ScaleByDTOState:
-    """Weighs gradients that are given in pieces, each of shape (losses, entries)."""
+    """Weighs gradients that are given in pieces, each of shape (losses, ...)."""
+
+    # The pieces keep their shapes, as flattening would gather a sharded one.
+    def inner(x: Array, y: Array) -> Array:
+        axes = list(range(1, x.ndim))
+        return jnp.tensordot(x, y, (axes, axes), precision="highest")
+
     peak = jnp.stack([abs(x).max(initial=0) for x in rows]).max()
     rows = [x / jnp.where(peak == 0, 1, peak) for x in rows]
-    gram = jnp.stack([matmul(x, x.T) for x in rows]).sum(0)
+    gram = jnp.stack([inner(x, x) for x in rows]).sum(0)
     if len(gram) == 2:
         # From the difference itself: the Gram matrix loses it for similar gradients.
-        products = jnp.stack([(x * (x - x[::-1])).sum(1) for x in rows]).sum(0)
+        products = jnp.stack([jax.vmap(jnp.sum)(x * (x - x[::-1])) for x in rows]).sum(
+            0
+        )
         weights = segment_weights(products[::-1], least)
     else:
         weights = hull_weights(gram, least)
     norms = jnp.sqrt(jnp.diag(gram))
     divisors = jnp.where(norms == 0, 1, norms)
     return ScaleByDTOState(weights, peak * norms, gram / divisors / divisors[:, None])
+
+
+def _weighted_sums(
+    stacks: list[Array], divisors: Array, shared: list[bool], least: Array
+) -> tuple[list[Array], ScaleByDTOState]:
+    """Returns each leaf's direction, from its gradients of shape (losses, ...)."""
+    rows = [jax.vmap(jnp.divide)(x, divisors) for x in stacks]
+    state = _balance([x for x, flag in zip(rows, shared, strict=True) if flag], least)
+    weighted = (
+        jax.vmap(jnp.multiply)(state.weights, x) if flag else x
+        for x, flag in zip(rows, shared, strict=True)
+    )
+    return [x.sum(0) for x in weighted], state
 
 
 def _learn_weights(
@@ -144,7 +170,7 @@ def scale_by_dto(
     `multi_value_and_grad` returns. The result takes the place of `grads`, so this comes
     first in a chain. Losses below 1e-8 count as 1e-8, and one below -0.01 gives NaN.
 
-    The extra arguments describe one batch, so `optax.MultiSteps` does not apply.
+    The extra arguments describe one batch, so it refuses to run in `optax.MultiSteps`.
     `num_losses`, and a callable `shared`, are static for `inject_hyperparams`.
 
     Args:
@@ -192,6 +218,8 @@ def scale_by_dto(
         updates: optax.Updates, state: Any, params: Any = None, **extra_args: Any
     ) -> tuple[optax.Updates, ScaleByDTOState]:
         del params
+        advice = "Average the three results of multi_value_and_grad, and update once."
+        refuse_accumulation("DTO-KD", "values and loss_grads", advice)
         for name in ("values", "loss_grads")[not log_losses :]:
             if extra_args.get(name) is None:
                 raise TypeError(
@@ -204,28 +232,27 @@ def scale_by_dto(
                 loss_values("values", extra_args["values"], count, dtype)
             )
 
-        def as_rows(stacked: Any, leaf: Array) -> Array:
+        def checked(stacked: Any, leaf: Array) -> Array:
             stacked = checks.real_array("loss_grads", stacked)
             because = "with one gradient for each loss"
             checks.shape("loss_grads", stacked, count, *leaf.shape, because=because)
-            rows = jnp.asarray(stacked, dtype).reshape(count, leaf.size)
-            return rows / divisors[:, None]
+            return jnp.asarray(stacked, dtype)
 
         leaves, structure = jax.tree.flatten(jax.tree.map(jnp.asarray, updates))
         if not leaves:
             return updates, state
         stacks = _like_updates("loss_grads", extra_args["loss_grads"], updates)
-        rows, flags = list(map(as_rows, stacks, leaves)), _shared_flags(shared, updates)
+        stacks, flags = (
+            list(map(checked, stacks, leaves)),
+            _shared_flags(shared, updates),
+        )
         if not any(flags):
             raise ValueError("shared must be true for some leaf, got none.")
-        common = [x for x, flag in zip(rows, flags, strict=True) if flag]
-        state = _balance(common, least_weight(min_weight, count, dtype))
-
-        def combine(rows: Array, is_shared: bool, leaf: Array) -> Array:
-            total = (state.weights[:, None] * rows if is_shared else rows).sum(0)
-            return like_gradient(total.reshape(leaf.shape), leaf)
-
-        return structure.unflatten(map(combine, rows, flags, leaves)), state
+        least = least_weight(min_weight, count, dtype)
+        totals, state = partitioned(
+            _weighted_sums, (leaves, state), stacks, divisors, flags, least
+        )
+        return structure.unflatten(map(like_gradient, totals, leaves)), state
 
     return optax.GradientTransformationExtraArgs(init, update)
 
@@ -322,9 +349,10 @@ def dto_amortized(
         logits <- one Adam step on the gradient w * (d - w . d) + logit_decay * logits
 
     Nothing may follow it in a chain, as it judges the step that it returns. If d is not
-    finite, the weights stay. The extra arguments describe one batch, so
-    `optax.MultiSteps` does not apply. `inner` and `num_losses` are static for
-    `inject_hyperparams`.
+    finite, the weights stay. The extra arguments describe one batch, so it refuses to
+    run in `optax.MultiSteps`. `inner` may be one: the weights then move once for each
+    accumulated step, judged on its last micro-batch. `inner` and `num_losses` are
+    static for `inject_hyperparams`.
 
     Args:
         inner: A complete optimizer, best with a clip in front.
@@ -366,7 +394,7 @@ def dto_amortized(
     checks.scalar("logit_decay", logit_decay)
     checks.flag("normalize", normalize)
     checks.scalar("min_weight", min_weight, 0, 1 / size, "[]")
-    optimizer = optax.with_extra_args_support(inner)
+    optimizer = with_extra_args(inner)
 
     def init(params: optax.Params) -> DTOAmortizedState:
         dtype = weights_dtype(params)
@@ -377,6 +405,8 @@ def dto_amortized(
     def update(
         updates: optax.Updates, state: Any, params: Any = None, **extra_args: Any
     ) -> tuple[optax.Updates, DTOAmortizedState]:
+        advice = "Put it inside instead: dto_amortized(optax.MultiSteps(inner, k))."
+        refuse_accumulation("Amortized DTO-KD", "values and value_fn", advice)
         values = extra_args.pop("values", None)
         value_fn = extra_args.pop("value_fn", None)
         needed = {"params": params, "values": values, "value_fn": value_fn}
@@ -395,9 +425,10 @@ def dto_amortized(
         after = value_fn(optax.apply_updates(params, updates))
         after = floored(loss_values("value_fn's result", after, size, dtype))
         least = least_weight(min_weight, size, dtype)
-        state = _learn_weights(
-            state, jnp.log(before / after), logit_learning_rate, logit_decay, least
-        )
+        gains = jnp.log(before / after)
+        if (held := held_back(updates, state.inner_state, inner_state)) is not None:
+            gains = jnp.where(held, jnp.nan, gains)  # so the weights stay
+        state = _learn_weights(state, gains, logit_learning_rate, logit_decay, least)
         return updates, state._replace(inner_state=inner_state)
 
     return optax.GradientTransformationExtraArgs(init, update)

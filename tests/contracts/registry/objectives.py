@@ -168,6 +168,6 @@ CASES = [
         static_args=("num_paths",),
         extra_args=lambda grads, params: {"path": 1},
         refused=(("num_paths", 0), ("b1", 1.0), ("grad_scale", 0.0)),
-        exempt={"T1 MultiSteps": "the path describes one batch"},
+        one_batch=True,
     ),
 ]

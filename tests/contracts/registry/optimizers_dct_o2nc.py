@@ -8,6 +8,8 @@ from tests.contracts.cases import Function, Transformation
 
 EXEMPT = {
     "optimizers.DemoPayload": "a pair of arrays",
+    "optimizers.Layout": "names of subtrees, with no arrays",
+    "optimizers.print_layout": "a table from shapes alone",
     "optimizers.demo_payload_bytes": "an integer from shapes alone",
     "optimizers.state_bytes": "an integer from shapes alone",
 }
@@ -73,6 +75,7 @@ CASES = [
         ("momentum", 1.5),
         ("adam_learning_rate", -1.0),
         ("scaling", "rms"),
+        ("mu_dtype", "int8"),
         static_args=("rank",),
         rank=2,
         momentum=0.5,

@@ -12,7 +12,7 @@ EXEMPT = {
     "optimizers.scale_by_dto": "the first link of dto_kd, which is held to the rows",
     "optimizers.scale_by_gauss_newton": "the first link of both of its aliases",
 }
-ONE_BATCH = {"T1 MultiSteps": "its extra arguments describe one batch"}
+FLAT = {"T8 state": "it solves one dense system, and its state is a vector of that"}
 
 
 def least_squares(grads, params):
@@ -103,13 +103,14 @@ CASES = [
         settings={"damping": 0.1, "method": "cg"},
         static_args=("cg_steps",),
         extra_args=least_squares,
+        exempt=FLAT,
         refused=(
             ("damping", -1.0),
             ("method", "qr"),
             ("cg_steps", 0),
             ("cg_rtol", 1.0),
         ),
-        exempt=ONE_BATCH,
+        one_batch=True,
     ),
     Transformation(
         name="optimizers.gauss_newton",
@@ -117,8 +118,9 @@ CASES = [
         settings={"cutoff": 1e-3},
         static_args=("cg_steps",),
         extra_args=least_squares,
+        exempt=FLAT,
         refused=(("cutoff", -1.0), ("method", "cg"), ("line_search", "yes")),
-        exempt=ONE_BATCH,
+        one_batch=True,
     ),
     Transformation(
         name="optimizers.switch_optimizer",
@@ -138,7 +140,7 @@ CASES = [
             ("max_norm", 0.0),
             ("b1", 1.5),
         ),
-        exempt=ONE_BATCH,
+        one_batch=True,
     ),
     Transformation(
         name="optimizers.dto_amortized",
@@ -146,7 +148,7 @@ CASES = [
         settings={"logit_decay": 0.1},
         extra_args=both_losses,
         refused=(("logit_decay", -1.0), ("min_weight", 0.6)),
-        exempt=ONE_BATCH,
+        one_batch=True,
     ),
     Function(
         name="optimizers.multi_value_and_grad",

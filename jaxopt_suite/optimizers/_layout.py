@@ -1,0 +1,319 @@
+"""Which leaves of a model are matrices, which are stacked, and which are embeddings."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+import jax
+import numpy as np
+import optax
+from optax.contrib import MuonDimensionNumbers
+
+from jaxopt_suite._core import checks
+from jaxopt_suite.optimizers._common import Mask, real_leaves
+from jaxopt_suite.optimizers._matrices import Matrix
+from jaxopt_suite.optimizers._sharding import is_variable
+
+# A side this long is taken for a vocabulary.
+_VOCABULARY = 32_000
+# A leaf without two axes this long is too small to be a stack of weight matrices.
+_LEAST_SIDE = 4
+# The most leaves that an error lists.
+_LISTED = 6
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """Says which parts of a model are stacked layers, and which are embeddings.
+
+    A name is an attribute or a key anywhere on a leaf's path, or several in a row such
+    as "decoder.layers". One that is on no path is refused. A model that is a pytree
+    needs no `layout` argument if its class has a `parameter_layout` attribute with its
+    `Layout`. `print_layout` shows the outcome.
+
+    Attributes:
+        axes: "flax" reads a layer's weight as (..., in, out), or as (in, heads, size)
+            if its first axis is its longest. "equinox" reads (out, in, ...).
+        stacked: The names of subtrees whose leaves have a leading axis of layers, or
+            True for all leaves. A name inside another, such as of a layer's experts,
+            adds one more axis. Give `()` to say that nothing is stacked.
+        embeddings: The names of embeddings and output heads, which get the rule for
+            vectors. An unstacked matrix with a side of 32,000 or more needs no name.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from jaxopt_suite import optimizers
+        >>> params = {"embed": jnp.ones((50, 8)), "blocks": jnp.ones((3, 8, 32))}
+        >>> layout = optimizers.Layout(stacked="blocks", embeddings="embed")
+        >>> state = optimizers.scale_by_dct_adam(2, layout=layout).init(params)
+        >>> state.mu["embed"].shape, state.mu["blocks"].shape
+        ((50, 8), (3, 32, 2))
+    """
+
+    axes: Literal["flax", "equinox"] = "flax"
+    _: dataclasses.KW_ONLY
+    stacked: str | Sequence[str] | Literal[True] | None = None
+    embeddings: str | Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        checks.choice("axes", self.axes, ("flax", "equinox"))
+        object.__setattr__(self, "embeddings", _names("embeddings", self.embeddings))
+        if self.stacked is not None and self.stacked is not True:
+            object.__setattr__(self, "stacked", _names("stacked", self.stacked))
+
+
+LayoutLike = (
+    Layout | Literal["flax", "equinox"] | Any | Callable[[optax.Params], Any] | None
+)
+
+
+def _names(argument: str, names: Any) -> tuple[str, ...]:
+    names = names if isinstance(names, tuple | list) else [names]
+    for name in names:
+        checks.instance(argument, name, str, "a name or a tuple of names")
+    return tuple(names)
+
+
+@dataclasses.dataclass
+class Leaf:
+    """What is known of a leaf. `shape` is None for one that is filtered out."""
+
+    path: tuple[str, ...]
+    shape: tuple[int, ...] | None
+    axes: str | None = None
+    # The lengths of the paths of the stacks that hold it, or None if nobody said.
+    stacks: frozenset[int] | None = None
+    embedding: bool = False
+
+    @property
+    def name(self) -> str:
+        return ".".join(self.path) or "params"
+
+    @property
+    def depth(self) -> int:
+        """The number of leading axes that count layers."""
+        return len(self.stacks or ())
+
+
+def _declares(node: Any) -> bool:
+    return hasattr(type(node), "parameter_layout")
+
+
+def _is_absent(node: Any) -> bool:
+    return node is None or isinstance(node, optax.MaskedNode)
+
+
+def _walk(tree: Any, root: tuple[str, ...] = ()) -> list[Leaf]:
+    """Lists the leaves, with what the models among them declare."""
+
+    def stops(node: Any) -> bool:
+        inner_model = node is not tree and _declares(node)
+        return inner_model or _is_absent(node) or is_variable(node)
+
+    found = []
+    for keys, node in jax.tree.leaves_with_path(tree, is_leaf=stops):
+        text = jax.tree_util.keystr(keys, simple=True, separator=".")
+        path = root + _parts(text)
+        if _declares(node):
+            found += _walk(node, path)
+        else:
+            shapes = [np.shape(x) for x in jax.tree.leaves(node)] or [None]
+            found += [Leaf(path, shape) for shape in shapes]
+    if _declares(tree):
+        checks.instance("parameter_layout", tree.parameter_layout, Layout, "a Layout")
+        _apply(tree.parameter_layout, found, len(root))
+        for leaf in found:
+            leaf.stacks = leaf.stacks or frozenset()
+    return found
+
+
+def _parts(text: str) -> tuple[str, ...]:
+    return tuple(filter(None, text.replace("/", ".").split(".")))
+
+
+def _named(argument: str, name: str, leaves: list[Leaf], root: int) -> list[Any]:
+    """Returns each leaf with the name on its path, and where on it the name ends."""
+    parts, found = _parts(name), []
+    for leaf in leaves:
+        ends = range(root + len(parts), len(leaf.path) + 1)
+        ends = [end for end in ends if leaf.path[end - len(parts) : end] == parts]
+        found += [(leaf, end) for end in ends[:1] if parts]
+    if not found:
+        raise ValueError(
+            f"{argument} must name parts of the parameters, got {name!r}. The leaves "
+            f"are {_listing([leaf.name for leaf in leaves])}."
+        )
+    return found
+
+
+def _apply(layout: Layout, leaves: list[Leaf], root: int = 0) -> None:
+    """Adds a layout to what is known. The axes that a model declared stay."""
+    stacked: Any = layout.stacked
+    for leaf in leaves:
+        leaf.axes = leaf.axes or layout.axes
+        if stacked is not None:
+            leaf.stacks = leaf.stacks or frozenset()
+    if stacked is True:
+        inside = [(leaf, root) for leaf in leaves]
+    else:
+        inside = [
+            x for name in stacked or () for x in _named("stacked", name, leaves, root)
+        ]
+    for leaf, end in inside:
+        leaf.stacks = frozenset({end, *(leaf.stacks or ())})
+    for name in layout.embeddings:
+        for leaf, _ in _named("embeddings", name, leaves, root):
+            leaf.embedding = True
+
+
+def _listing(items: Sequence[str]) -> str:
+    more = f" and {len(items) - _LISTED} more" if len(items) > _LISTED else ""
+    return ", ".join(items[:_LISTED]) + more
+
+
+def is_by_name(layout: LayoutLike) -> bool:
+    """Whether a layout is a rule for all leaves, and not the axes of each."""
+    return layout is None or isinstance(layout, str | Layout)
+
+
+def read_leaves(params: Any, layout: LayoutLike = None) -> list[Leaf]:
+    """Returns a `Leaf` for each of `jax.tree.leaves(params)`."""
+    leaves = _walk(params)
+    if layout is not None and is_by_name(layout):
+        _apply(layout if isinstance(layout, Layout) else Layout(layout), leaves)  # type: ignore
+    present = [leaf for leaf in leaves if leaf.shape is not None]
+    for leaf in present:
+        if leaf.depth > len(leaf.shape or ()):
+            raise ValueError(
+                f"stacked must name leaves with an axis of layers, got {leaf.name} of "
+                f"shape {leaf.shape}."
+            )
+    return present
+
+
+def is_layout_entry(x: Any) -> bool:
+    """Whether a node is a leaf of a tree of `MuonDimensionNumbers` and None."""
+    return x is None or isinstance(x, MuonDimensionNumbers)
+
+
+def check_layout(layout: LayoutLike) -> None:
+    """Refuses what is no layout of any parameters."""
+    if isinstance(layout, str):
+        checks.choice("layout", layout, ("flax", "equinox"))
+    if is_by_name(layout):
+        return
+    for entry in jax.tree.leaves(layout, is_leaf=is_layout_entry):
+        if not (is_layout_entry(entry) or callable(entry)):
+            expected = "a Layout, 'flax', 'equinox' or a tree of MuonDimensionNumbers"
+            checks.instance("layout", entry, MuonDimensionNumbers, expected)
+
+
+def _for_each_leaf(name: str, setting: Any, params: Any) -> list[Any]:
+    """Spreads a prefix of the parameters' tree, or a function that gives one."""
+    # An Equinox module of booleans is callable too, but its leaves are not.
+    if callable(setting) and any(map(callable, jax.tree.leaves(setting))):
+        setting = setting(params)
+    entries, structure = jax.tree.flatten(setting, is_leaf=is_layout_entry)
+    try:
+        parts = structure.flatten_up_to(params)
+    except (ValueError, TypeError) as error:
+        raise ValueError(
+            f"{name} must have the structure of the parameters, got {structure}."
+        ) from error
+    pairs = zip(entries, parts, strict=True)
+    return [entry for entry, part in pairs for _ in jax.tree.leaves(part)]
+
+
+def _given_matrix(shape: tuple[int, ...], numbers: Any) -> Matrix | None:
+    """Reads a leaf by its `MuonDimensionNumbers`."""
+    ndim = len(shape)
+    if numbers is None or ndim < 2:
+        return None
+    checks.instance("layout", numbers, MuonDimensionNumbers, "MuonDimensionNumbers")
+    inputs, outputs = (np.atleast_1d(side).tolist() for side in numbers)
+    named = inputs + outputs
+    outside = any(not -ndim <= axis < ndim for axis in named)
+    if outside or len({axis % ndim for axis in named}) < len(named):
+        raise ValueError(
+            f"layout must name distinct axes of a leaf that has {ndim}, got {numbers}."
+        )
+    return Matrix.of(shape, *(sorted(x % ndim for x in xs) for xs in (inputs, outputs)))
+
+
+def _splits_heads(shape: tuple[int, ...]) -> bool:
+    """Whether a Flax kernel is (in, heads, size). No window or head count is longest."""
+    return shape[0] > max(shape[1:])
+
+
+def _named_matrix(leaf: Leaf) -> Matrix | None:
+    shape = leaf.shape or ()
+    axes = list(range(leaf.depth, len(shape)))
+    if leaf.embedding or len(axes) < 2 or (leaf.axes is None and len(axes) > 2):
+        return None
+    if leaf.axes == "equinox":
+        return Matrix.of(shape, axes[1:], axes[:1])
+    split = 1 if _splits_heads(shape[leaf.depth :]) else -1
+    return Matrix.of(shape, axes[:split], axes[split:])
+
+
+def _may_be_stacked(leaf: Leaf, leaves: list[Leaf]) -> bool:
+    """Whether nothing shows that a leaf with over two axes is one layer's kernel."""
+    shape = leaf.shape or ()
+    if leaf.stacks is not None or len(shape) < 3 or sorted(shape)[-2] < _LEAST_SIDE:
+        return False
+    if leaf.axes is None:
+        return True
+    if leaf.axes == "equinox":
+        outputs, is_kernel = shape[0], shape[-1] < shape[0]
+    else:
+        square_window = len(shape) > 3 and shape[0] == shape[1]
+        joins_heads = len(shape) == 3 and shape[0] * shape[1] == shape[2]
+        outputs = shape[-1]
+        is_kernel = square_window or joins_heads or _splits_heads(shape)
+    beside = (x.shape or () for x in leaves if x.path[:-1] == leaf.path[:-1])
+    has_bias = any(x[:1] == (outputs,) and math.prod(x) == outputs for x in beside)
+    # A bare array has no layers to name, and is the kernel that it is said to be.
+    return bool(leaf.path) and not (is_kernel or has_bias)
+
+
+def _refuse_ambiguity(leaves: list[Leaf], wanted: list[bool]) -> None:
+    def weights(leaves: list[Leaf]) -> int:
+        return sum(math.prod(leaf.shape or ()) for leaf in leaves)
+
+    counted = [leaf for leaf, flag in zip(leaves, wanted, strict=True) if flag]
+    unclear = [leaf for leaf in counted if _may_be_stacked(leaf, leaves)]
+    if not unclear or 2 * weights(unclear) < weights(counted):
+        return
+    unclear.sort(key=lambda leaf: -weights([leaf]))
+    path, axes = unclear[0].path, unclear[0].axes or "flax"
+    guess = repr(path[path[0] == "params" and len(path) > 1]) if path else True
+    raise ValueError(
+        "layout must say whether these leaves are stacked layers or kernels, as they "
+        f"hold {weights(unclear) / weights(counted):.0%} of the weights: "
+        f"{_listing([f'{leaf.name} {leaf.shape}' for leaf in unclear])}. Pass "
+        f"layout=optimizers.Layout({axes!r}, stacked={guess}) with the subtrees that "
+        "have an axis of layers, or with stacked=() if none has. Equinox's weights "
+        "need 'equinox', and Flax's 'flax'."
+    )
+
+
+def matrices(params: Any, layout: LayoutLike, mask: Mask = None) -> list[Matrix | None]:
+    """Returns for each leaf how it folds, or None if it is not treated as a matrix."""
+    arrays, structure = real_leaves("params", params)
+    chosen = None if mask is None else _for_each_leaf("low_rank_mask", mask, params)
+    if chosen is not None:
+        chosen = [x is not None and checks.flag("low_rank_mask", x) for x in chosen]
+    if is_by_name(layout):
+        leaves = read_leaves(structure.unflatten(arrays), layout)
+        found = list(map(_named_matrix, leaves))
+        if chosen is None:
+            chosen = [x.depth > 0 or max(x.shape or [0]) < _VOCABULARY for x in leaves]
+        pairs = zip(leaves, chosen, strict=True)
+        _refuse_ambiguity(leaves, [flag and not x.embedding for x, flag in pairs])
+    else:
+        numbers = _for_each_leaf("layout", layout, params)
+        found = list(map(_given_matrix, (x.shape for x in arrays), numbers))
+        if chosen is None:
+            chosen = [x is not None and x.folded[-2] < _VOCABULARY for x in found]
+    return [x if flag else None for x, flag in zip(found, chosen, strict=True)]
