@@ -58,36 +58,53 @@ class Subspace:
         few = self.method == "auto" and self.size(side) < _FFT_FROM_RANK
         return (self._all_by_fft(side) and not few) or side > _LONGEST_TABLE
 
+    def _stored(self, x: Array) -> Array:
+        return x.mT if self.wide else x
+
     def _times(self, x: Array, matrix: Array | np.ndarray) -> Array:
         if self.wide:
             return jnp.matmul(matrix.mT, x.mT, precision="highest").mT
         return jnp.matmul(x, matrix, precision="highest")
 
-    def transform(self, x: Array) -> Array:
-        """Returns the DCT of each row."""
+    def _interleaved(self, x: Array) -> list[Array]:
+        """Returns the DCT of each row: whole, or its even and its odd frequencies."""
         side, half = x.shape[-1], x.shape[-1] // 2
         if self._all_by_fft(side):
-            return on_shards(dct_makhoul, _rows_first(x), [x])
+            return [on_shards(dct_makhoul, _rows_first(x), [x])]
         basis = dct_matrix(side, x.dtype)
         if side % 2:
-            return self._times(x, basis.T)
+            return [self._times(x, basis.T)]
         # Even frequencies are symmetric and odd ones antisymmetric: half the work.
         axis = x.ndim - (2 if self.wide else 1)
-        stored = x.mT if self.wide else x
-        left, right = jnp.split(stored, 2, axis)
+        left, right = jnp.split(self._stored(x), 2, axis)
         right = jnp.flip(right, axis)
-        parts = (left + right, basis[::2, :half]), (left - right, basis[1::2, :half])
-        if self.wide:
-            both = [self._times(part.mT, rows.T).mT for part, rows in parts]
-        else:
-            both = [self._times(part, rows.T) for part, rows in parts]
-        spectrum = jnp.stack(both, axis + 1).reshape(stored.shape)
-        return spectrum.mT if self.wide else spectrum
+        return [
+            self._times(self._stored(part), basis[parity::2, :half].T)
+            for parity, part in enumerate((left + right, left - right))
+        ]
 
-    def select(self, spectrum: Array) -> Array:
-        """Returns the indices of the columns of largest norm, in ascending order."""
-        scores = abs(spectrum).sum(-2) if self.norm == "l1" else safe_norm(spectrum, -2)
-        return jnp.sort(lax.top_k(scores, self.size(spectrum.shape[-1]))[1])
+    def transform(self, x: Array) -> Array:
+        """Returns the DCT of each row."""
+        parts = list(map(self._stored, self._interleaved(x)))
+        joined = jnp.stack(parts, -2 if self.wide else -1)
+        return self._stored(joined.reshape(self._stored(x).shape))
+
+    def select(self, *parts: Array) -> Array:
+        """Returns the indices of the columns of largest norm, in ascending order.
+
+        The columns of several parts alternate.
+        """
+        norms = [abs(x).sum(-2) if self.norm == "l1" else safe_norm(x, -2) for x in parts]
+        scores = jnp.stack(norms, -1).reshape(*norms[0].shape[:-1], -1)
+        return jnp.sort(lax.top_k(scores, self.size(scores.shape[-1]))[1])
+
+    def largest(self, x: Array) -> tuple[Array, Array]:
+        """Returns the indices and the values of the DCT's columns of largest norm."""
+        parts = self._interleaved(x)
+        columns = self.select(*parts)
+        places, parity = jnp.divmod(columns, len(parts))
+        even, odd = (take(part, places) for part in (parts[0], parts[-1]))
+        return columns, jnp.where(parity[..., None, :] == 0, even, odd)
 
     def project(self, x: Array, columns: Array) -> Array:
         """Returns the given columns of the DCT, without computing the others."""
@@ -121,12 +138,10 @@ def _basis_rows(rows: Array, side: int, dtype: DTypeLike) -> Array:
 
 def take(x: Array, columns: Array) -> Array:
     """Returns some columns of each matrix. An index past the end gives zeros."""
-    # A whole column at a time, so that the gather needs no index for each entry.
-    one = jnp.vectorize(
-        lambda x, columns: jnp.take(x, columns, 1, mode="clip"),
-        signature="(m,n),(r)->(m,r)",
-    )
-    return jnp.where((columns < x.shape[-1])[..., None, :], one(x, columns), 0)
+    places = jnp.minimum(columns, x.shape[-1] - 1)[..., None, :]
+    places = jnp.broadcast_to(places, (*x.shape[:-1], columns.shape[-1]))
+    found = jnp.take_along_axis(x, places, -1, mode="promise_in_bounds", wrap_negative_indices=False)
+    return jnp.where((columns < x.shape[-1])[..., None, :], found, 0)
 
 
 def positions(columns: Array, side: int) -> Array:

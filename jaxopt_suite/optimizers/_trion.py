@@ -79,13 +79,11 @@ def _trion_step(
     subspace, dtype = dataclasses.replace(subspace, wide=matrix.wide), state_dtype(mu)
     B = mu.astype(dtype) + gradient.astype(dtype)
     layers = range(len(matrix.stack))
-    BQ = subspace.transform(spread(matrix.fold(B), [len(layers), *layers]))
-    columns = subspace.select(BQ)
-    b = take(BQ, columns)
+    columns, b = subspace.largest(spread(matrix.fold(B), [len(layers), *layers]))
 
     # On a mesh the factors travel, and each device multiplies out its own shard.
     def restore(b: Array) -> Array:
-        return matrix.unfold(subspace.restore(gathered(b), columns, BQ.shape[-1]))
+        return matrix.unfold(subspace.restore(gathered(b), columns, matrix.folded[-1]))
 
     direction = restore(matrix.scale(scaling) * newton_schulz(b, ns_steps))
     remainder = B - (1 - jnp.asarray(momentum, dtype)) * restore(b)
@@ -116,33 +114,31 @@ def _dct_adam_step(
 
     # Q[:, old]' Q[:, columns] is a table of 0 and 1. As a product of floats it would
     # leak between columns.
-    def chosen(spectrum: Array) -> tuple[Array, Array, Array]:
-        columns = subspace.select(spectrum)
+    def moved(columns: Array) -> tuple[Array, Array, Array]:
         source = jnp.take_along_axis(positions(old, side), columns, -1)
         return columns, take(mu, source), take(nu, source)
 
-    def when_due(spectrum_fn: Callable[[], Array]) -> tuple[Array, Array, Array]:
+    def when_due(columns_fn: Callable[[], Array]) -> tuple[Array, Array, Array]:
         if refresh is None:
-            return chosen(spectrum_fn())
-        return cond(refresh, lambda: chosen(spectrum_fn()), lambda: (old, mu, nu))
+            return moved(columns_fn())
+        return cond(refresh, lambda: moved(columns_fn()), lambda: (old, mu, nu))
 
-    if refresh is not None and error is None:
-        columns, *moments = when_due(lambda: subspace.transform(rows()))
+    if error is None and refresh is None:
+        columns, low = subspace.largest(rows())
+        moments = moved(columns)[1:]
+    elif error is None:
+        columns, *moments = when_due(lambda: subspace.largest(rows())[0])
         low = subspace.project(rows(), columns)
     else:
         # The buffer stays in the DCT's basis, which saves a transform. There the
         # columns just used are known to be 0, and are spared the quantiser's error.
-        spectrum = subspace.transform(rows())
-        if error is not None and bits:
-            spectrum += _outside(dequantize_rows(error, ends, bits, side), old)
-        elif error is not None:
-            spectrum += error
-        columns, *moments = when_due(lambda: spectrum)
-        low = take(spectrum, columns)
-        if error is not None:
-            error = _outside(spectrum, columns)
-            if bits:
-                error, ends = quantize_rows(error, bits)
+        if bits:
+            error = _outside(dequantize_rows(error, ends, bits, side), old)
+        spectrum = subspace.transform(rows()) + error
+        columns, *moments = when_due(lambda: subspace.select(spectrum))
+        low, error = take(spectrum, columns), _outside(spectrum, columns)
+        if bits:
+            error, ends = quantize_rows(error, bits)
 
     step, *moments = adam_step(low, *moments, *adam)
     direction = subspace.restore(step, columns, side)
