@@ -9,10 +9,11 @@ A worker with its own gradient g and momentum m takes the step
     m <- m - alpha inverse(q),
     x <- x - learning_rate sign(inverse(the mean of all workers' q)).
 
-That is the `advance` of `scale_by_demo`, up to the sign and the rate, which `demo` adds.
+That is `advance` in `scale_by_demo`, up to the sign and the rate, which `demo` adds.
 `_demo_payload` has the tiles and their transforms.
 """
 
+import functools
 from collections.abc import Hashable
 from typing import Any, Literal, NamedTuple
 
@@ -49,9 +50,10 @@ from jaxopt_suite.optimizers._report import Reading, report
 from jaxopt_suite.optimizers._sharding import (
     gathered,
     num_devices,
+    on_shards,
     partitioned,
-    spread,
 )
+from jaxopt_suite.optimizers._turns import Turns, after
 
 _NS_STEPS = 5  # Muon's number of Newton-Schulz steps
 
@@ -149,26 +151,27 @@ def scale_by_demo(
 
     def advance(updates: Any, state: Any, beta: Any, alpha: Any) -> Any:
         grads, structure = real_leaves("updates", updates)
-        stored = structure.flatten_up_to(state.mu)
-
-        def added(m: Array, g: Array) -> Array:
-            beta_, m, g = (jnp.asarray(x, state_dtype(m)) for x in (beta, m, g))
-            return beta_ * m + g
-
-        mu, step_key = list(map(added, stored, grads)), None
+        stored, step_key = structure.flatten_up_to(state.mu), None
         if impl is not None:
             step_key = jax.random.wrap_key_data(state.key, impl=impl)
             step_key = jax.random.fold_in(step_key, state.count)
-        codec = Codec(form._replace(key=step_key), mu, stack_depths(state.mu, layout))
-        parts = codec.encode(mu)
-        shared = sent = codec.decode(jax.tree.map(lambda x: x[None], parts), aggregate)
+        depths, turns = stack_depths(state.mu, layout), Turns()
+        codec = Codec(form._replace(key=step_key), stored, depths)
+        parts, shared, mu = [], [], []
+        for i, (old, grad) in enumerate(zip(stored, grads, strict=True)):
+            given = beta, alpha, old, grad
+            decay, share, m, g = (jnp.asarray(x, state_dtype(old)) for x in given)
+            m = after(turns.flag(), decay) * m + g
+            part = codec.encode(i, m)
+            sent = codec.decode(i, jax.tree.map(lambda x: x[None], part), aggregate)
+            if codec.plans[i]:
+                turns.finish(sent)
+            parts.append(part)
+            shared.append(sent)
+            mu.append((m - share * sent).astype(old.dtype))
         if axis_name is not None:
             payloads = _gather(codec.pack(parts), grads, axis_name)
-            shared = codec.decode(codec.unpack(payloads), aggregate)
-        mu = [
-            (m - jnp.asarray(alpha, m.dtype) * q).astype(old.dtype)
-            for m, q, old in zip(mu, sent, stored, strict=True)
-        ]
+            shared = codec.decompress(payloads, aggregate)
         count = jnp.asarray(optax.safe_increment(state.count))
         state = ScaleByDemoState(count, structure.unflatten(mu), state.key)
         return structure.unflatten(map(like_gradient, shared, grads)), state
@@ -205,12 +208,13 @@ def _gather(payload: DemoPayload, grads: list[Any], axis_name: Any) -> DemoPaylo
     def gather(x: Array) -> Array:
         if x.size == 0:
             return jnp.zeros((lax.axis_size(axis_name), 0), x.dtype)
-        # Where a worker has several devices, each sends its share of the payload.
-        shares = spread(jnp.pad(x, (0, -len(x) % num_devices(x))), [0])
         to = "invarying" if tracked else "varying"
-        return gathered(spread(lax.all_gather(shares, axis_name, to=to), [1]))[
-            :, : len(x)
-        ]
+        if (devices := num_devices(x)) == 1:
+            return lax.all_gather(x, axis_name, to=to)
+        # Each of a worker's devices sends its share, and they pool what they receive.
+        shares = jnp.pad(x, (0, -len(x) % devices))
+        send = functools.partial(lax.all_gather, axis_name=axis_name, axis=1, to=to)
+        return gathered(on_shards(send, [0], [shares]))[: len(x)].T
 
     return DemoPayload(*map(gather, payload))
 

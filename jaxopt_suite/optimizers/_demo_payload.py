@@ -19,7 +19,7 @@ from jaxopt_suite._core import checks, scan
 from jaxopt_suite._numerics import dct_matrix, safe_norm
 from jaxopt_suite.optimizers._common import real_leaves, state_dtype
 from jaxopt_suite.optimizers._layout import Layout, read_leaves
-from jaxopt_suite.optimizers._sharding import on_shards
+from jaxopt_suite.optimizers._sharding import gathered, on_shards
 
 # The orthogonal matrices for a tile's two axes, or None for no transform.
 Bases = tuple[Any, Any] | None
@@ -166,7 +166,9 @@ def decode(
     values = jnp.where(indices < area, values, jnp.nan)
     indices = jnp.minimum(indices, area - 1)
     if bases is not None and len(values) == 1 and plan.kept <= max(plan.tile):
-        return plan.join(_sum_of_products(indices[0], values[0], *bases))
+        # With the few coefficients at hand, each device rebuilds its own shard.
+        indices, values = gathered(indices[0]), gathered(values[0])
+        return plan.join(_sum_of_products(indices, values, *bases))
     mean = functools.partial(_mean_tiles, tile=plan.tile, by_senders=by_senders)
     sent = [jnp.moveaxis(x, 0, -2) for x in (indices, values)]
     return plan.join(on_shards(mean, _GRID, sent, bases))
@@ -253,12 +255,9 @@ class Codec:
             return None
         return self._matrix(0, plan.tile[0]), self._matrix(1, plan.tile[1])
 
-    def encode(self, leaves: Sequence[Array]) -> list[Part]:
-        wide = (jnp.asarray(leaf, self._wire) for leaf in leaves)
-        return [
-            encode(plan, self._bases(plan), leaf) if plan else (None, leaf)
-            for plan, leaf in zip(self.plans, wide, strict=True)
-        ]
+    def encode(self, index: int, leaf: Array) -> Part:
+        plan, leaf = self.plans[index], jnp.asarray(leaf, self._wire)
+        return encode(plan, self._bases(plan), leaf) if plan else (None, leaf)
 
     def pack(self, parts: list[Part]) -> DemoPayload:
         indices = [x.ravel() for x, _ in parts if x is not None]
@@ -268,7 +267,7 @@ class Codec:
             jnp.concatenate([jnp.zeros(0, self._wire), *values]),
         )
 
-    def unpack(self, payload: DemoPayload) -> list[Part]:
+    def _unpack(self, payload: DemoPayload) -> list[Part]:
         """Returns parts with a leading axis of workers, of one payload or a stack."""
         if not self.plans:
             return []
@@ -285,16 +284,17 @@ class Codec:
             parts.append((places.reshape(shape) if plan else None, sent.reshape(shape)))
         return parts
 
-    def decode(self, parts: list[Part], aggregate: Aggregate) -> list[Array]:
-        """Returns the leaves, from parts with a leading axis of workers."""
-        by_senders = aggregate == "senders"
-        leaves = (
-            decode(plan, self._bases(plan), *part, by_senders)
-            if plan
-            else part[1].mean(0)
-            for plan, part in zip(self.plans, parts, strict=True)
-        )
-        return [x.astype(dtype) for x, dtype in zip(leaves, self._dtypes, strict=True)]
+    def decode(self, index: int, part: Part, aggregate: Aggregate) -> Array:
+        """Returns a leaf, from its part with a leading axis of workers."""
+        if (plan := self.plans[index]) is None:
+            return part[1].mean(0).astype(self._dtypes[index])
+        leaf = decode(plan, self._bases(plan), *part, aggregate == "senders")
+        return leaf.astype(self._dtypes[index])
+
+    def decompress(self, payload: DemoPayload, aggregate: Aggregate) -> list[Array]:
+        """Returns the leaves, from one payload or from a stack of them."""
+        parts = enumerate(self._unpack(payload))
+        return [self.decode(index, part, aggregate) for index, part in parts]
 
 
 def demo_compress(
@@ -337,7 +337,7 @@ def demo_compress(
     form = Format.checked(top_k, chunk_size, basis, pad, key)
     leaves, structure = real_leaves("tree", tree)
     codec = Codec(form, leaves, stack_depths(structure.unflatten(leaves), layout))
-    return codec.pack(codec.encode(leaves))
+    return codec.pack([codec.encode(*pair) for pair in enumerate(leaves)])
 
 
 def demo_decompress(
@@ -400,7 +400,7 @@ def demo_decompress(
     checks.shape(
         "payload.indices", indices, *workers, codec.num_indices, because=because
     )
-    return structure.unflatten(codec.decode(codec.unpack(payload), aggregate))
+    return structure.unflatten(codec.decompress(payload, aggregate))
 
 
 def demo_payload_bytes(

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.experimental.shard_alike import shard_alike
 from jax.experimental.xla_metadata import set_xla_metadata
@@ -129,6 +130,15 @@ def spread(x: Array, axes: Sequence[int]) -> Array:
     return _constrained(x, _dealt(x, axes))
 
 
+def by_rows(x: Array) -> Array:
+    """Shares stacked matrices among all devices by rows, or else by layers."""
+    return spread(x, rows_first(x))
+
+
+def rows_first(x: Array) -> list[int]:
+    return [x.ndim - 2, *range(x.ndim - 2)]
+
+
 def gathered(x: Array) -> Array:
     """Gives every device the whole array."""
     return _constrained(x, PartitionSpec())
@@ -217,7 +227,10 @@ def _allocate(leaf: Any, slot: Slot | None) -> Array | None:
         return jnp.full(slot.shape, slot.fill, slot.dtype)
     sharding = NamedSharding(own.mesh, slot.spec(own.spec, own.mesh))
     if not isinstance(own.mesh, AbstractMesh):
-        return jnp.full(slot.shape, slot.fill, slot.dtype, device=sharding)
+        values = np.broadcast_to(np.asarray(slot.fill, slot.dtype), slot.shape)
+        return jax.make_array_from_callback(
+            slot.shape, sharding, lambda i: values[i].copy()
+        )
     full = jnp.full(slot.shape, slot.fill, slot.dtype)
     return jax.sharding.reshard(full, sharding) if own.mesh.explicit_axes else full
 

@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 
 from jaxopt_suite._core import checks
 from jaxopt_suite._numerics import dct_makhoul, dct_matrix, idct_makhoul, safe_norm
-from jaxopt_suite.optimizers._sharding import on_shards
+from jaxopt_suite.optimizers._sharding import on_shards, rows_first
 
 Method = Literal["auto", "matmul", "fft"]
 Norm = Literal["l1", "l2"]
@@ -70,7 +70,7 @@ class Subspace:
         """Returns the DCT of each row: whole, or its even and its odd frequencies."""
         side, half = x.shape[-1], x.shape[-1] // 2
         if self._all_by_fft(side):
-            return [on_shards(dct_makhoul, _rows_first(x), [x])]
+            return [on_shards(dct_makhoul, rows_first(x), [x])]
         basis = dct_matrix(side, x.dtype)
         if side % 2:
             return [self._times(x, basis.T)]
@@ -94,7 +94,9 @@ class Subspace:
 
         The columns of several parts alternate.
         """
-        norms = [abs(x).sum(-2) if self.norm == "l1" else safe_norm(x, -2) for x in parts]
+        norms = [
+            abs(x).sum(-2) if self.norm == "l1" else safe_norm(x, -2) for x in parts
+        ]
         scores = jnp.stack(norms, -1).reshape(*norms[0].shape[:-1], -1)
         return jnp.sort(lax.top_k(scores, self.size(scores.shape[-1]))[1])
 
@@ -117,12 +119,8 @@ class Subspace:
         """Returns the matrix whose DCT is `low` in the given columns, and else 0."""
         if self._some_by_fft(side):
             spectrum = take(low, positions(columns, side))
-            return on_shards(idct_makhoul, _rows_first(low), [spectrum])
+            return on_shards(idct_makhoul, rows_first(low), [spectrum])
         return self._times(low, _basis_rows(columns, side, low.dtype))
-
-
-def _rows_first(x: Array) -> list[int]:
-    return [x.ndim - 2, *range(x.ndim - 2)]
 
 
 def _basis_rows(rows: Array, side: int, dtype: DTypeLike) -> Array:
@@ -140,7 +138,9 @@ def take(x: Array, columns: Array) -> Array:
     """Returns some columns of each matrix. An index past the end gives zeros."""
     places = jnp.minimum(columns, x.shape[-1] - 1)[..., None, :]
     places = jnp.broadcast_to(places, (*x.shape[:-1], columns.shape[-1]))
-    found = jnp.take_along_axis(x, places, -1, mode="promise_in_bounds", wrap_negative_indices=False)
+    found = jnp.take_along_axis(
+        x, places, -1, mode="promise_in_bounds", wrap_negative_indices=False
+    )
     return jnp.where((columns < x.shape[-1])[..., None, :], found, 0)
 
 

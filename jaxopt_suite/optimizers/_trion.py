@@ -52,12 +52,13 @@ from jaxopt_suite.optimizers._report import Reading, report
 from jaxopt_suite.optimizers._sharding import (
     Slot,
     allocate,
+    by_rows,
     gathered,
     partitioned,
-    spread,
     whole_rows,
 )
 from jaxopt_suite.optimizers._subspace import Method, Norm, Subspace, positions, take
+from jaxopt_suite.optimizers._turns import Turns, after
 
 ErrorFeedback = Literal["full", "int8", "int4"] | None
 Residual = Literal["frugal", "fira"] | None
@@ -71,15 +72,16 @@ def _trion_step(
     mu: Array,
     momentum: ArrayLike,
     ns_steps: ArrayLike,
+    turn: Array | None,
     *,
     matrix: Matrix,
     subspace: Subspace,
     scaling: str,
 ) -> tuple[Array, Array]:
     subspace, dtype = dataclasses.replace(subspace, wide=matrix.wide), state_dtype(mu)
-    B = mu.astype(dtype) + gradient.astype(dtype)
-    layers = range(len(matrix.stack))
-    columns, b = subspace.largest(spread(matrix.fold(B), [len(layers), *layers]))
+    B = mu.astype(dtype) + after(turn, gradient).astype(dtype)
+    columns, b = subspace.largest(by_rows(matrix.fold(B)))
+    columns, b = gathered(columns), gathered(by_rows(b))
 
     # On a mesh the factors travel, and each device multiplies out its own shard.
     def restore(b: Array) -> Array:
@@ -98,6 +100,7 @@ def _dct_adam_step(
     state: tuple[Any, ...],
     refresh: Array | None,
     adam: tuple[Any, ...],
+    turn: Array | None,
     *,
     matrix: Matrix,
     subspace: Subspace,
@@ -124,17 +127,17 @@ def _dct_adam_step(
         return cond(refresh, lambda: moved(columns_fn()), lambda: (old, mu, nu))
 
     if error is None and refresh is None:
-        columns, low = subspace.largest(rows())
+        columns, low = subspace.largest(after(turn, rows()))
         moments = moved(columns)[1:]
     elif error is None:
-        columns, *moments = when_due(lambda: subspace.largest(rows())[0])
-        low = subspace.project(rows(), columns)
+        columns, *moments = when_due(lambda: subspace.largest(by_rows(rows()))[0])
+        low = subspace.project(rows(), after(turn, columns))
     else:
         # The buffer stays in the DCT's basis, which saves a transform. There the
         # columns just used are known to be 0, and are spared the quantiser's error.
         if bits:
             error = _outside(dequantize_rows(error, ends, bits, side), old)
-        spectrum = subspace.transform(rows()) + error
+        spectrum = subspace.transform(after(turn, rows())) + error
         columns, *moments = when_due(lambda: subspace.select(spectrum))
         low, error = take(spectrum, columns), _outside(spectrum, columns)
         if bits:
@@ -258,11 +261,14 @@ def scale_by_trion(
         return ScaleByTrionState(jnp.zeros((), jnp.int32), *moments)
 
     def advance(updates: Any, state: Any, plans: Any, settings: Any, adam: Any) -> Any:
-        count = jnp.asarray(optax.safe_increment(state.count))
+        count, turns = jnp.asarray(optax.safe_increment(state.count)), Turns()
 
         def step(grad: Array, matrix: Matrix | None, mu: Array, nu: Any) -> Any:
             if matrix:
-                direction, mu = matrix_step(grad, mu, *settings, matrix=matrix)
+                direction, mu = matrix_step(
+                    grad, mu, *settings, turns.flag(), matrix=matrix
+                )
+                turns.finish(direction)
             else:
                 direction, mu, nu = adam_step(grad, mu, nu, count, *adam)
             return like_gradient(direction, grad), mu, nu
@@ -534,13 +540,16 @@ def scale_by_dct_adam(
         return ScaleByDCTAdamState(jnp.zeros((), jnp.int32), *fields)
 
     def advance(updates: Any, state: Any, plans: Any, period: Any, adam: Any) -> Any:
-        count = jnp.asarray(optax.safe_increment(state.count))
+        count, turns = jnp.asarray(optax.safe_increment(state.count)), Turns()
         refresh = None if always else (count == 1) | (count % period == 0)
         adam = count, *adam
 
         def step(grad: Array, matrix: Matrix | None, *own: Any) -> tuple[Any, ...]:
             if matrix:
-                direction, *new = matrix_step(grad, own, refresh, adam, matrix=matrix)
+                direction, *new = matrix_step(
+                    grad, own, refresh, adam, turns.flag(), matrix=matrix
+                )
+                turns.finish(direction)
             else:
                 mu, nu, *unused = own
                 direction, *new = *adam_step(grad, mu, nu, *adam), *unused
