@@ -74,14 +74,16 @@ class Transformer(nnx.Module):
         self.places = nnx.Embed(CONTEXT, WIDTH, rngs=rngs, **HALF)
         keys = jax.random.split(rngs(), LAYERS)
         self.blocks = nnx.vmap(lambda key: Block(nnx.Rngs(key)))(keys)
+        self.norm = nnx.RMSNorm(WIDTH, rngs=rngs, **HALF)
         self.head = nnx.Linear(WIDTH, vocabulary, use_bias=False, rngs=rngs, **HALF)
 
     def __call__(self, tokens: Array) -> Array:
-        symbols, places, head = gathered((self.symbols, self.places, self.head))
-        chosen = jax.nn.one_hot(tokens, symbols.num_embeddings, dtype=jnp.bfloat16)
+        ends = self.symbols, self.places, self.norm, self.head
+        symbols, places, norm, head = gathered(ends)
+        chosen = jax.nn.one_hot(tokens, symbols.num_embeddings, dtype=symbols.dtype)
         x = chosen @ symbols.embedding[...] + places.embedding[...]
         x, _ = jax.lax.scan(lambda x, block: (gathered(block)(x), None), x, self.blocks)
-        return head(x).astype(jnp.float32)
+        return head(norm(x)).astype(jnp.float32)
 
 
 def shard(leaf: Array, mesh: Mesh) -> Array:

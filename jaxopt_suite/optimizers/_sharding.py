@@ -21,16 +21,15 @@ from jax.experimental.xla_metadata import set_xla_metadata
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
+from jaxopt_suite._kernels import mesh_of
+
 _ties = itertools.count()
 
 
 def _mesh(tree: Any) -> AbstractMesh | None:
     """Returns the mesh over which the arrays may be sharded, if there is one."""
-    arrays = (x for x in jax.tree.leaves(tree) if isinstance(x, jax.Array))
-    meshes = [jax.sharding.get_abstract_mesh()]
-    meshes += (jax.typeof(x).sharding.mesh for x in arrays)
-    mesh = next((x for x in meshes if not x.empty), None)
-    return mesh if mesh is not None and (mesh.auto_axes or mesh.explicit_axes) else None
+    mesh = mesh_of([x for x in jax.tree.leaves(tree) if isinstance(x, jax.Array)])
+    return mesh if mesh.auto_axes or mesh.explicit_axes else None
 
 
 def _spec(x: Any) -> PartitionSpec:

@@ -1,6 +1,7 @@
 """A few columns of the DCT of a matrix's rows: finding them, and the way back."""
 
 import dataclasses
+import functools
 from typing import Literal
 
 import jax.numpy as jnp
@@ -20,6 +21,9 @@ Norm = Literal["l1", "l2"]
 _FFT_FROM_SIDE, _FFT_FROM_RANK = 2048, 512
 # Up to this side the product of two indices of the DCT's matrix fits 32 bits.
 _LONGEST_TABLE = 2**15
+
+# Leaves share a side, and its cosines would take half of the time to trace a step.
+_basis = functools.lru_cache(maxsize=2)(dct_matrix)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,7 +75,7 @@ class Subspace:
         side, half = x.shape[-1], x.shape[-1] // 2
         if self._all_by_fft(side):
             return [on_shards(dct_makhoul, rows_first(x), [x])]
-        basis = dct_matrix(side, x.dtype)
+        basis = _basis(side, x.dtype)
         if side % 2:
             return [self._times(x, basis.T)]
         # Even frequencies are symmetric and odd ones antisymmetric: half the work.
@@ -118,7 +122,7 @@ class Subspace:
     def restore(self, low: Array, columns: Array, side: int) -> Array:
         """Returns the matrix whose DCT is `low` in the given columns, and else 0."""
         if self._some_by_fft(side):
-            spectrum = take(low, positions(columns, side))
+            spectrum = take(low, positions(jnp.arange(side), columns))
             return on_shards(idct_makhoul, rows_first(low), [spectrum])
         return self._times(low, _basis_rows(columns, side, low.dtype))
 
@@ -126,7 +130,7 @@ class Subspace:
 def _basis_rows(rows: Array, side: int, dtype: DTypeLike) -> Array:
     """Returns `dct_matrix(side)[rows]`."""
     if side < _FFT_FROM_SIDE:
-        return jnp.take(dct_matrix(side, dtype), rows, 0, mode="clip")
+        return jnp.take(_basis(side, dtype), rows, 0, mode="clip")
     # The matrix would be a large constant, and holds only one period of a cosine.
     cosines = np.sqrt(2 / side) * np.cos(np.arange(4 * side) * (np.pi / (2 * side)))
     places = rows[..., None] * (2 * jnp.arange(side, dtype=jnp.int32) + 1) % (4 * side)
@@ -144,13 +148,8 @@ def take(x: Array, columns: Array) -> Array:
     return jnp.where((columns < x.shape[-1])[..., None, :], found, 0)
 
 
-def positions(columns: Array, side: int) -> Array:
-    """Returns where each of `side` indices is in `columns`, or else their number."""
+def positions(wanted: Array, columns: Array) -> Array:
+    """Returns where each wanted index is in `columns`, or else their number."""
     rank = columns.shape[-1]
-
-    def one(columns: Array) -> Array:
-        places = jnp.arange(rank, dtype=jnp.int32)
-        absent = jnp.full(side, rank, jnp.int32)
-        return absent.at[columns].set(places, unique_indices=True)
-
-    return jnp.vectorize(one, signature="(r)->(n)")(columns)
+    places = jnp.arange(rank, dtype=jnp.int32)
+    return jnp.where(wanted[..., None] == columns[..., None, :], places, rank).min(-1)

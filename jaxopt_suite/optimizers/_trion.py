@@ -118,7 +118,7 @@ def _dct_adam_step(
     # Q[:, old]' Q[:, columns] is a table of 0 and 1. As a product of floats it would
     # leak between columns.
     def moved(columns: Array) -> tuple[Array, Array, Array]:
-        source = jnp.take_along_axis(positions(old, side), columns, -1)
+        source = positions(columns, old)
         return columns, take(mu, source), take(nu, source)
 
     def when_due(columns_fn: Callable[[], Array]) -> tuple[Array, Array, Array]:
@@ -427,7 +427,7 @@ def _slots(
 
 def _outside(spectrum: Array, columns: Array) -> Array:
     """Zeroes the given columns."""
-    inside = positions(columns, spectrum.shape[-1]) < columns.shape[-1]
+    inside = (jnp.arange(spectrum.shape[-1]) == columns[..., None]).any(-2)
     return jnp.where(inside[..., None, :], 0, spectrum)
 
 
