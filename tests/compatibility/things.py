@@ -32,6 +32,7 @@ from jaxopt_suite import (
 )
 from jaxopt_suite.pretrained import _unet
 from jaxopt_suite.pretrained._files import Settings
+from tests.compatibility import layouts
 from tests.contracts.cases import Solver, Transformation, registry
 from tests.contracts.test_transformations import draw, stepper
 
@@ -60,6 +61,16 @@ def _optimizer(case):
         return jax.tree.map(jnp.subtract, step(carry, 4)[0], carry[0])
 
     return Thing(case.name, make, jax.jit(use), max(1e-3, 100 * case.tolerance))
+
+
+def _stacked(name):
+    factory = layouts.OPTIMIZERS[name]
+    return Thing(
+        f"optimizers.{name}:stacked",
+        lambda: layouts.make(factory()),
+        lambda state: layouts.use(factory(), state),
+        1e-3,
+    )
 
 
 def _solver(case):
@@ -314,6 +325,7 @@ def _cases(kind):
 
 THINGS = [
     *map(_optimizer, _cases(Transformation)),
+    *map(_stacked, layouts.OPTIMIZERS),
     *(_solver(case) for case in _cases(Solver) if "S7" not in case.exempt),
     *_SEARCHES,
     *_LOOPS,
