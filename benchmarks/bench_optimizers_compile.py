@@ -28,6 +28,7 @@ def run() -> Iterator[Figure]:
         "optax.adamw": optax.adamw(1e-3),
         "trion": optimizers.trion(0.02, rank=256),
         "dct_adamw": optimizers.dct_adamw(1e-3, rank=256),
+        "dct_adamw, kept": optimizers.dct_adamw(1e-3, rank=256, update_every=200),
         "dct_adamw, int8": optimizers.dct_adamw(1e-3, rank=256, error_feedback="int8"),
         "demo": optimizers.demo(1e-3, top_k=8),
         "restarted_sgdm": optimizers.restarted_sgdm(0.1),
@@ -36,7 +37,7 @@ def run() -> Iterator[Figure]:
     for name, optimizer in contenders.items():
         state = jax.eval_shape(optimizer.init, params)
         seconds = _seconds(compiled_step(optimizer), params, state, params)
-        yield Figure(f"{name}: seconds to compile 48 matrices", seconds, at_most=30)
+        yield Figure(f"{name}: seconds to compile 48 matrices", seconds, at_most=2.5)
 
     trainer = distributed.demo_data_parallel(
         lambda params, batch: batch.sum() * optax.tree.norm(params, squared=True),

@@ -38,7 +38,8 @@ def switch_optimizer(
     Args:
         first: Such as `levenberg_marquardt`, which fits the training set quickly.
         second: Such as `optax.adamw`, which tends to generalise better.
-        at_step: The number of steps that `first` takes. It may be traced.
+        at_step: The number of steps that `first` takes, which for an
+            `optax.MultiSteps` are its micro-batches. It may be traced.
 
     Returns:
         The optimizer.
