@@ -29,7 +29,9 @@ def run() -> Iterator[Figure]:
             for name, optimizer in contenders.items()
         }
         title = "One step on six GPT-2 blocks, with donation"
-        return list(compare(title, steps, check_fn=each_descends, rounds=rounds).values())
+        return list(
+            compare(title, steps, check_fn=each_descends, rounds=rounds).values()
+        )
 
     kept, galore, _ = race(
         15,
@@ -43,13 +45,16 @@ def run() -> Iterator[Figure]:
             "dct_adamw": optimizers.dct_adamw(1e-3, rank=_RANK),
         },
     )
-    yield Figure("dct_adamw on kept columns: time over GaLore's", kept / galore, at_most=1)
+    yield Figure(
+        "dct_adamw on kept columns: time over GaLore's", kept / galore, at_most=1
+    )
 
     demo, adamw = race(9, {"demo": optimizers.demo(1e-3), "adamw": optax.adamw(1e-3)})
     cause = "XLA's top_k and the DCTs each take about twice as long as AdamW's step"
     yield Figure("demo: time over AdamW's", demo / adamw, at_most=5, known_miss=cause)
 
     trion, muon = race(
-        5, {"trion": optimizers.trion(0.02, rank=_RANK), "muon": optax.contrib.muon(0.02)}
+        5,
+        {"trion": optimizers.trion(0.02, rank=_RANK), "muon": optax.contrib.muon(0.02)},
     )
     yield Figure("trion: speed-up over optax.contrib.muon", muon / trion, at_least=5)

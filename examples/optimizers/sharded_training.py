@@ -33,7 +33,7 @@ LAYERS, WIDTH, HEADS = 4, 64, 4
 HALF: Any = {"dtype": jnp.bfloat16, "param_dtype": jnp.bfloat16}
 
 LAYOUT = optimizers.Layout(stacked="blocks", embeddings=("symbols", "places", "head"))
-NAMES = "trion", "dct_adamw", "muon_cwd", "demo", "optax.adamw"
+NAMES = ["trion", "dct_adamw", "muon_cwd", "demo", "optax.adamw"]
 
 
 def optimizer_named(name: str) -> optax.GradientTransformation:
@@ -64,7 +64,7 @@ class Block(nnx.Module):
 
 
 def gathered(module: Any) -> Any:
-    """Returns a module with whole weights, which FSDP holds only while they are used."""
+    """Returns a module with whole weights, which FSDP holds only while it runs."""
     return jax.sharding.reshard(module, PartitionSpec())
 
 
@@ -173,7 +173,7 @@ def main() -> None:
     parser.add_argument("--data", help="a text file; default: Python's own reference")
     options = parser.parse_args()
     jax.config.update("jax_num_cpu_devices", DEVICES)
-    names, steps = (["trion"], 4) if options.quick else (list(NAMES), 40)
+    names, steps = (["trion"], 4) if options.quick else (NAMES, 40)
     report(experiment(_char_mlp.load_corpus(options.data), names, steps))
 
 

@@ -1,4 +1,4 @@
-"""Keeping data-parallel workers in step: their updates, their skips and their states."""
+"""Keeping data-parallel workers in step: their updates, skips and states."""
 
 from typing import Any
 

@@ -1,5 +1,6 @@
 """A data-parallel training step in which the optimizer alone communicates."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -166,6 +167,14 @@ def _check_split(name: str, tree: Any, count: int, *, exactly: bool = False) -> 
             )
 
 
+def _local_rows(mesh: Mesh, axis_name: str, leaf: Any) -> Array:
+    """A worker's devices share its rows, unless those are too few, as its key is."""
+    others = (name for name in mesh.axis_names if name != axis_name)
+    even = len(leaf) % mesh.local_mesh.size == 0
+    spec = PartitionSpec((axis_name, *others) if even else axis_name)
+    return jax.make_array_from_process_local_data(NamedSharding(mesh, spec), leaf)
+
+
 def _worker(
     loss_fn: Any, optimizer: Any, has_aux: bool, has_state: bool, axis_name: str
 ) -> _Worker:
@@ -182,7 +191,7 @@ def _worker(
         params, model_state = shared
         gradient_fn = jax.value_and_grad(outputs, has_aux=True)
         (loss, (model_state, aux)), grads = gradient_fn(params, model_state, batch)
-        # The loss travels anyway, and carries the news of a gradient that is not finite.
+        # The loss travels anyway, and tells of a gradient that is not finite.
         loss = lax.pmean(jnp.where(all_finite(loss, grads), loss, jnp.nan), axis_name)
         finite = jnp.isfinite(loss)
         grads = jax.tree.map(lambda x: jnp.where(finite, x, jnp.nan), grads)
@@ -366,16 +375,6 @@ def demo_data_parallel(
             _check_split("batch", batch, count)
             return jax.device_put(batch)
         _check_split("batch", batch, mesh.local_mesh.shape[axis_name])
-
-        # A worker's devices share its rows, unless those are too few, as its key is.
-        def place(leaf: Any) -> Array:
-            others = (x for x in mesh.axis_names if x != axis_name)
-            even = len(leaf) % mesh.local_mesh.size == 0
-            spec = PartitionSpec((axis_name, *others) if even else axis_name)
-            return jax.make_array_from_process_local_data(
-                NamedSharding(mesh, spec), leaf
-            )
-
-        return jax.tree.map(place, batch)
+        return jax.tree.map(functools.partial(_local_rows, mesh, axis_name), batch)
 
     return DataParallel(init, step, shard)

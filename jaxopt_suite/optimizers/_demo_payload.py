@@ -15,11 +15,11 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from jaxopt_suite._core import checks, scan
+from jaxopt_suite._core import checks, jit, scan
 from jaxopt_suite._numerics import dct_matrix, safe_norm
 from jaxopt_suite.optimizers._common import real_leaves, state_dtype
 from jaxopt_suite.optimizers._layout import Layout, read_leaves
-from jaxopt_suite.optimizers._sharding import gathered, on_shards
+from jaxopt_suite.optimizers._sharding import gathered, on_shards, replicated
 
 # The orthogonal matrices for a tile's two axes, or None for no transform.
 Bases = tuple[Any, Any] | None
@@ -106,7 +106,7 @@ def _transform(tiles: Array, left: Any, right: Any) -> Array:
 
 
 # Under their own jit, leaves of one shape are traced and lowered once.
-@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(jit, static_argnums=0)
 def encode(plan: Tiling, bases: Bases, leaf: Array) -> Part:
     """Returns the flat indices and values of each tile's largest coefficients."""
 
@@ -157,7 +157,7 @@ def _mean_tiles(
     return total if bases is None else _transform(total, *(x.T for x in bases))
 
 
-@functools.partial(jax.jit, static_argnums=(0, 4))
+@functools.partial(jit, static_argnums=(0, 4))
 def decode(
     plan: Tiling, bases: Bases, indices: Array, values: Array, by_senders: bool
 ) -> Array:
@@ -260,6 +260,7 @@ class Codec:
         return encode(plan, self._bases(plan), leaf) if plan else (None, leaf)
 
     def pack(self, parts: list[Part]) -> DemoPayload:
+        parts = replicated(parts)
         indices = [x.ravel() for x, _ in parts if x is not None]
         values = [x.ravel() for _, x in parts]
         return DemoPayload(

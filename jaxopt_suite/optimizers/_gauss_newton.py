@@ -14,14 +14,20 @@ to Adam is in `_switch`, and its measures of spectral bias end this file.
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxopt_suite._core import checks, flatten, per_device, refuse_derivative
+from jaxopt_suite._core import (
+    checks,
+    filter_jit,
+    flatten,
+    jit,
+    per_device,
+    refuse_derivative,
+)
 from jaxopt_suite._numerics import (
     GaussNewton,
     backtrack,
@@ -429,7 +435,7 @@ def empirical_ntk(
     return _kernel(model_fn, params, checks.arguments(args))
 
 
-@eqx.filter_jit
+@filter_jit
 def _kernel(model_fn: Callable[..., Any], params: Any, args: tuple[Any, ...]) -> Array:
     x, as_params = _flatten("params", params)
 
@@ -464,7 +470,7 @@ def mode_errors(residuals: ArrayLike, kernel: ArrayLike) -> tuple[Array, Array]:
     return _mode_errors(errors, matrix)
 
 
-@jax.jit
+@jit
 def _mode_errors(residuals: Array, kernel: Array) -> tuple[Array, Array]:
     reason = "mode_errors has no derivative in the kernel: apply stop_gradient to it."
     values, vectors = eigh(refuse_derivative(kernel, reason))

@@ -242,7 +242,7 @@ def _given_matrix(shape: tuple[int, ...], numbers: Any) -> Matrix | None:
 
 
 def _splits_heads(shape: tuple[int, ...]) -> bool:
-    """Whether a Flax kernel is (in, heads, size). No window or head count is longest."""
+    """Whether a Flax kernel is (in, heads, size), as no window is longest."""
     return shape[0] > max(shape[1:])
 
 

@@ -71,7 +71,8 @@ def print_layout(optimizer: optax.GradientTransformation, params: Any) -> None:
         >>> from jaxopt_suite import optimizers
         >>> params = {"up": jnp.ones((3, 8, 32)), "scale": jnp.ones((3, 8))}
         >>> layout = optimizers.Layout(stacked=True)
-        >>> optimizers.print_layout(optimizers.trion(0.02, rank=2, layout=layout), params)
+        >>> trion = optimizers.trion(0.02, rank=2, layout=layout)
+        >>> optimizers.print_layout(trion, params)
         leaf   shape       rule   matrix       rank  state bytes
         scale  (3, 8)      adam   -               -          192
         up     (3, 8, 32)  trion  3 x (8, 32)     2        3,072

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
+import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -107,7 +108,8 @@ def _dealt(x: Array, axes: Sequence[int]) -> PartitionSpec | None:
     mesh = _mesh(x)
     if mesh is None:
         return None
-    lengths, names = list(x.shape), [()] * x.ndim
+    lengths = list(x.shape)
+    names: list[tuple[Any, ...]] = [()] * x.ndim
     for name in mesh.auto_axes:
         size = mesh.shape[name]
         axis = next((i for i in axes if lengths[i] % size == 0), None)

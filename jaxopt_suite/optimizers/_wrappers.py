@@ -29,7 +29,9 @@ def refuse_accumulation(name: str, arguments: str, advice: str) -> None:
 def with_extra_args(optimizer: Any) -> optax.GradientTransformationExtraArgs:
     """As `optax.with_extra_args_support`, which would drop those of a `MultiSteps`."""
     if isinstance(optimizer, optax.MultiSteps):
-        return optax.GradientTransformationExtraArgs(optimizer.init, optimizer.update)
+        return optax.GradientTransformationExtraArgs(
+            *optimizer.gradient_transformation()
+        )
     return optax.with_extra_args_support(optimizer)
 
 

@@ -11,6 +11,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxopt_suite._core import checkpoint, checks, jit, scan
+from jaxopt_suite.optimizers import Layout
 from jaxopt_suite.pretrained._blocks import PROJECTION, Block, KeysValues, Norm, project
 from jaxopt_suite.pretrained._head import token_scores
 
@@ -95,6 +96,12 @@ class LanguageModel(eqx.Module):
     def num_layers(self) -> int:
         """The number of blocks."""
         return len(self.blocks.down.weight)
+
+    @property
+    def parameter_layout(self) -> Layout:
+        """Which weights the optimizers take for stacked layers, and for embeddings."""
+        tables = "embedding", "position_embedding", "head"
+        return Layout(stacked=self.stacked, embeddings=tables)
 
     def __call__(
         self, tokens: ArrayLike, mask: ArrayLike | None = None, *, key: Any = None

@@ -11,6 +11,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxopt_suite._core import checks
+from jaxopt_suite.optimizers import Layout
 from jaxopt_suite.pretrained._blocks import Linear
 from jaxopt_suite.pretrained._files import Files, Name, Settings
 
@@ -95,6 +96,11 @@ class UNet(eqx.Module):
     image_shape: tuple[int, int, int] = eqx.field(static=True)
     feature_level: int = eqx.field(static=True)
     _betas: tuple[float, float, int] = eqx.field(static=True)
+
+    @property
+    def parameter_layout(self) -> Layout:
+        """Tells the optimizers that the weights are single layers' kernels."""
+        return Layout(stacked=())
 
     @property
     def alphas_cumprod(self) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Optimizers whose reading of a model has changed, with the step that opens old states."""
+"""Optimizers that now read a model otherwise, with the layouts that open old states."""
 
 import jax
 import numpy as np
@@ -10,7 +10,9 @@ SHAPES = {"stack": (2, 8, 12), "scales": (2, 8), "query": (8, 2, 4), "bias": (8,
 
 
 def two_axes(params):
-    return jax.tree.map(lambda x: MuonDimensionNumbers() if x.ndim == 2 else None, params)
+    return jax.tree.map(
+        lambda x: MuonDimensionNumbers() if x.ndim == 2 else None, params
+    )
 
 
 def last_axis(params):

@@ -6,7 +6,7 @@ import optax
 import pytest
 from optax.contrib import MuonDimensionNumbers
 
-from jaxopt_suite import optimizers
+from jaxopt_suite import optimizers, pretrained
 from jaxopt_suite.optimizers import Layout
 from tests.optimizers.oracles import descend, noise
 from tests.support import assert_close
@@ -96,7 +96,9 @@ def test_kernels_that_show_what_they_are_need_no_more_than_their_axes():
         with pytest.raises(ValueError, match="layout must say"):
             moments(shaped({name: layer}))
     assert moments(shaped({"conv": (32, 16, 5)}), "equinox") == {"conv": (80, 2)}
-    assert moments(shaped({"conv": (5, 64, 32)}), Layout(stacked=())) == {"conv": (320, 2)}
+    assert moments(shaped({"conv": (5, 64, 32)}), Layout(stacked=())) == {
+        "conv": (320, 2)
+    }
     few = {"conv": (5, 8, 8), "dense": (64, 64)}
     assert moments(shaped(few)) == few | {"dense": (64, 2)}
     assert moments(shaped(STACKED), low_rank_mask=False) == STACKED
@@ -116,6 +118,18 @@ def test_a_model_declares_its_layout_wherever_it_stands(layout):
     found = moments(params, layout)
     assert (found["model"].blocks, found["model"].table) == ((3, 16, 2), (9, 8))
     assert found["value"] == (8, 2)
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "llama"])
+def test_our_language_models_need_no_layout(kind):
+    def make():
+        return pretrained.random_language_model(kind, key=jax.random.key(0))
+
+    model = jax.eval_shape(make)
+    found, (layers, width, hidden) = moments(model), model.blocks.up.weight.shape
+    assert found.blocks.up.weight == (layers, hidden, 2)
+    assert found.blocks.mlp_norm.weight == (layers, width)
+    assert found.embedding == model.embedding.shape
 
 
 def test_a_name_may_be_hidden_by_a_mask():

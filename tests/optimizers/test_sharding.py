@@ -41,7 +41,9 @@ def nbytes(optimizer, kind, spec):
     ("spec", "dense"), [(BY_ROWS, 0), (BY_COLUMNS, SHARD), (PartitionSpec(), 0)]
 )
 def test_trion_shares_the_layers_and_sends_their_factors(kind, spec, dense):
-    update, *arguments = step(optimizers.trion(1.0, rank=RANK, layout=LAYOUT), kind, spec)
+    update, *arguments = step(
+        optimizers.trion(1.0, rank=RANK, layout=LAYOUT), kind, spec
+    )
     sent = sum(x.nbytes for x in collectives(update, *arguments))
     assert sent == SCORES + 2 * FACTOR + dense
     # Newton-Schulz has the Gram matrix of one layer on a device, not of all four.
@@ -81,7 +83,9 @@ def test_the_state_of_an_annotated_nnx_model_is_sharded(kind, name):
     nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
     tx = optimizers.scrapl(0.1, 2)
     if name == "dct_adamw":
-        tx = optax.MultiSteps(optimizers.dct_adamw(0.1, rank=6, error_feedback="int8"), 1)
+        tx = optax.MultiSteps(
+            optimizers.dct_adamw(0.1, rank=6, error_feedback="int8"), 1
+        )
 
     @nnx.jit
     def build():

@@ -37,7 +37,9 @@ def test_amortized_weights_learn_once_for_each_accumulated_step():
 
         def step(carry, _):
             x, state = carry
-            grads = jax.grad(lambda x: optimizers.dto_weighted_loss(losses(x), state))(x)
+            grads = jax.grad(lambda x: optimizers.dto_weighted_loss(losses(x), state))(
+                x
+            )
             extra = {"values": losses(x), "value_fn": losses}
             updates, state = optimizer.update(grads, state, x, **extra)
             return (x + updates, state), None
