@@ -16,7 +16,7 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jaxopt_suite._core import checks, jit, scan
-from jaxopt_suite._numerics import dct_matrix, safe_norm
+from jaxopt_suite._numerics import dct_matrix, safe_norm, top_indices
 from jaxopt_suite.optimizers._common import real_leaves, state_dtype
 from jaxopt_suite.optimizers._layout import Layout, read_leaves
 from jaxopt_suite.optimizers._sharding import gathered, on_shards, replicated
@@ -114,7 +114,7 @@ def encode(plan: Tiling, bases: Bases, leaf: Array) -> Part:
         if bases is not None:
             tiles = _transform(tiles, *bases)
         coefficients = tiles.reshape(-1, math.prod(plan.tile))
-        indices = lax.top_k(abs(coefficients), plan.kept)[1]
+        indices = top_indices(abs(coefficients), plan.kept)
         values = jnp.take_along_axis(coefficients, indices, 1, mode="promise_in_bounds")
         shape = (*tiles.shape[:3], plan.kept)
         return indices.astype(jnp.uint16).reshape(shape), values.reshape(shape)
