@@ -235,8 +235,8 @@ def _with_gap(
     relative = jnp.stack([rows.residual, dual.residual, gap]) / sizes
     gap_error = jnp.maximum(gap_error, rows.pair_error)
     # Under an ill-conditioned P the terms excuse a large error in x, but not the gap.
-    wide = jnp.where(problem.exact, relative[GAP] / precision_of(gap).polish_merit, 0)
-    gap_error = jnp.maximum(gap_error, wide)
+    most = TUNING.doubtful_gap if info.bits == 32 else precision_of(gap).polish_merit
+    gap_error = jnp.maximum(gap_error, problem.exact * relative[GAP] / most)
     errors = jnp.stack([rows.error, dual.error, gap_error])
     relative, errors = (
         jnp.where(jnp.isfinite(gap), jnp.fmin(a, info.max), jnp.inf)

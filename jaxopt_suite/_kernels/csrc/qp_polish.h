@@ -47,7 +47,7 @@ class Polisher {
       p.measure(trial_, goal);
       const double error = trial_.error();
       const bool solves = std::max(trial_.errors[kPrimal], trial_.errors[kDual]) <= 1;
-      gap = p.exact && solves && form_.curvature > 0 ? trial_.relative[kGap] : 0;
+      gap = p.tests_gap() && solves && form_.curvature > 0 ? trial_.relative[kGap] : 0;
       const bool tilted = sought == kSolution && !form_.definite && trial_.errors[kDual] > kTilted;
       bool shrinks = false;
       if (error <= 1) rounds = many_rounds();

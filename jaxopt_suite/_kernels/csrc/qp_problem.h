@@ -132,6 +132,8 @@ class Problem {
 
   double support(int64_t i, double y) const { return y == 0 ? 0 : y * (y > 0 ? upper[i] : lower[i]); }
   double bound(int64_t i, int32_t state) const { return state > 0 ? upper[i] : lower[i]; }
+  // Float32 data needs no such test in double precision, and its rounding opens a gap.
+  bool tests_gap() const { return exact && c_.rounding == kRounding; }
   bool hard(int64_t i) const { return penalty[i] == kInf; }
   bool equality(int64_t i) const { return lower[i] == upper[i]; }
 
@@ -252,7 +254,7 @@ class Problem {
     p.relative[kPrimal] /= extent, p.relative[kDual] /= gradient_size;
     p.relative[kGap] = std::abs(gap) / std::max(cost, 1.0);
     // Under an ill-conditioned P the terms excuse a large error in x, which the gap still shows.
-    if (exact) p.errors[kGap] = std::max(p.errors[kGap], p.relative[kGap] / c_.polish_merit);
+    if (tests_gap()) p.errors[kGap] = std::max(p.errors[kGap], p.relative[kGap] / c_.polish_merit);
     for (double& error : p.errors) error = std::min(error, 1e300);
     if (!std::isfinite(gap)) p.forget();
     p.doubtful = !form.definite && (exact || strained || (user_gap > atol && std::abs(gap) > c_.doubtful_gap * cost));

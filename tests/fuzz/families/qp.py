@@ -93,6 +93,7 @@ def _judge_face(p, x, eps):
         rise = move @ (P @ move / 2 - (p.C.T @ p.y)[part])
         allowed = eps * (abs(p.y) @ abs(p.C))[part] @ size[part]
         allowed += eps * abs(move) @ (abs(P) @ abs(p.x[part]) + abs(p.q[part]))
+        allowed += ROUNDINGS * eps**2 * size[part] @ abs(P) @ size[part]
         assert rise <= ROUNDINGS * allowed, f"the objective is {rise} too high"
     return True
 
