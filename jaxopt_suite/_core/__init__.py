@@ -41,6 +41,7 @@ from jaxopt_suite._core._status import Status, is_among, is_valid
 from jaxopt_suite._core._stragglers import narrowing_while_loop, where_needed
 from jaxopt_suite._core._workarounds import (
     checkpoint,
+    custom_linear_solve,
     keep_rule,
     lapack,
     reduce_together,
@@ -66,6 +67,7 @@ __all__ = [
     "checks",
     "closure_jvp",
     "cond",
+    "custom_linear_solve",
     "detached",
     "do_while",
     "envelope",

@@ -131,12 +131,13 @@ def cond(
         return lax.cond(flag, true_fn, false_fn, *operands)
     true_fn, first = _traced_once(true_fn, *operands)
     false_fn, second = _traced_once(false_fn, *operands)
-    return lax.cond(
-        flag,
-        lambda *x: vary_like(true_fn(*x), flag, first, second),
-        lambda *x: vary_like(false_fn(*x), flag, first, second),
-        *operands,
-    )
+
+    def branch(fn: Callable[..., Result]) -> Callable[..., Result]:
+        # Under `vmap`, `lax.cond` marks its operands as varying like the flag, and
+        # would run the casts again unless they are inside a `jit`.
+        return jax.jit(lambda *x: vary_like(fn(*x), flag, first, second))
+
+    return lax.cond(flag, branch(true_fn), branch(false_fn), *operands)
 
 
 def pure_callback(fn: Callable[[Any], Any], shapes: Any, data: Any) -> Any:

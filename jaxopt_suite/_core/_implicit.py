@@ -48,7 +48,13 @@ def _open_closure(
             return array
         if vary_like(array, valid) is not array:
             return array
-        return _gate(array, jnp.asarray(valid))
+        # A user's function may hold an array of an Explicit mesh, where ours is Auto.
+        own = jax.typeof(array).sharding.mesh
+        if not own.explicit_axes:
+            return _gate(array, jnp.asarray(valid))
+        with jax.sharding.use_abstract_mesh(own):
+            flag = jax.sharding.reshard(jnp.asarray(valid), jax.P())
+            return _gate(array, flag)
 
     return opened, [gate(array) for array in traced.consts]
 

@@ -18,7 +18,7 @@ from jax.interpreters import ad, batching, mlir
 from jaxtyping import PyTree
 
 from jaxopt_suite._core import _checks as checks
-from jaxopt_suite._core._workarounds import lapack, lineax_solve
+from jaxopt_suite._core._workarounds import custom_linear_solve, lapack, lineax_solve
 from jaxopt_suite._kernels import vary_like
 
 if TYPE_CHECKING:
@@ -72,7 +72,7 @@ def linear_solve(
         return lambda _, rhs: jnp.where((rhs == 0).all(), 0, solve(rhs))
 
     solve, transposed = map(guarded, solves)
-    return unravel(lax.custom_linear_solve(matvec, flat, solve, transposed))
+    return unravel(custom_linear_solve(matvec, flat, solve, transposed))
 
 
 def _refuse(*_: Any, size: int) -> Any:

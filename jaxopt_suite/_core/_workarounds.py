@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxopt_suite._kernels import vary_like, with_batch_rule
+from jaxopt_suite._kernels import in_shard_map, vary_like, with_batch_rule
 
 # JAX documents it, but does not mark it as public for type checkers.
 checkpoint = jax.checkpoint  # pyright: ignore[reportPrivateImportUsage]
@@ -47,6 +47,28 @@ def lapack(fn: Callable[..., Any], *arrays: Any) -> Any:
     if jax.default_backend() == "cpu":  # and spare the time to trace both
         return looped(*arrays)
     return lax.platform_dependent(*arrays, cpu=looped, default=fn)
+
+
+def custom_linear_solve(
+    matvec: Callable[[Any], Any],
+    b: Any,
+    solve: Callable[..., Any],
+    transpose_solve: Callable[..., Any] | None = None,
+    *,
+    symmetric: bool = False,
+) -> Any:
+    """As `lax.custom_linear_solve`, with solves that ignore their first argument.
+
+    Under `shard_map` that marks what the functions close over as varying after it has
+    traced them, and their own casts then fail. Those inside a `jit` are not run again.
+    """
+
+    def hidden(fn: Any) -> Any:
+        return fn and (lambda _, b: jax.jit(lambda b: fn(None, b))(b))
+
+    if in_shard_map():
+        solve, transpose_solve = hidden(solve), hidden(transpose_solve)
+    return lax.custom_linear_solve(matvec, b, solve, transpose_solve, symmetric)
 
 
 def unfused(vectors: tuple[Array, ...]) -> tuple[Array, ...]:
@@ -90,7 +112,6 @@ def lineax_solve(
     """
     import lineax as lx
 
-    @jax.jit  # or under shard_map a solver's constants would be cast a second time
     def solve(b: Array) -> Array:
         x, result, _ = solver.compute(state, b, options)
         return jnp.where(result == lx.RESULTS.successful, x, jnp.nan)

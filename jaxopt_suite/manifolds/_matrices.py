@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxopt_suite._core import checks, keep_rule
+from jaxopt_suite._core import checks, custom_linear_solve, keep_rule
 from jaxopt_suite._numerics import eigh, if_finite, matmul
 
 
@@ -61,7 +61,7 @@ def _polar_change(z: Array, q: Array, change: Array) -> Array:
         rotated = matmul(basis.T, matmul(b, basis)) / (values[:, None] + values)
         return matmul(basis, matmul(rotated, basis.T))
 
-    rotation = lax.custom_linear_solve(
+    rotation = custom_linear_solve(
         lambda x: matmul(stretch, x) + matmul(x, stretch),
         along - along.T,
         solve,

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxopt_suite import _kernels
-from jaxopt_suite._core import Status, is_among, keep_rule
+from jaxopt_suite._core import Status, custom_linear_solve, is_among, keep_rule
 from jaxopt_suite._numerics import finite_or_zero, matmul
 from jaxopt_suite.qp import _backend
 from jaxopt_suite.qp._forms import Form
@@ -115,7 +115,7 @@ def _solution_tangents(
         # Without a solution there is no derivative, yet a masked loss must get 0.
         return jnp.where((rhs == 0).all(), 0, jnp.where(usable, found, jnp.nan))
 
-    found = lax.custom_linear_solve(matvec, rhs, solve, symmetric=True)
+    found = custom_linear_solve(matvec, rhs, solve, symmetric=True)
     return found[:n], found[n:] + of_penalty
 
 

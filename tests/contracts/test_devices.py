@@ -16,6 +16,7 @@ from tests.support import ROOT, assert_close, gathers, sharded, stack
 
 pytestmark = pytest.mark.devices
 PACKAGE = str(ROOT / "jaxopt_suite")
+AUTO = jax.sharding.AxisType.Auto
 PRODUCTS = "dot_general", "conv_general_dilated"
 # The known exceptions, which docs/devices.md names.
 NETWORKS = (
@@ -136,6 +137,17 @@ def test_a3_rounded_products_of_the_users_give_no_false_solution(case):
             assert_close(found.check().x, case(case.sample(seed)).x, 1e-2)
 
 
+@row("E1", Solver, lambda case: case.wrt)
+def test_e1_a_gradient_lowers_inside_shard_map_beside_shared_data(case):
+    data, name = case.sample(0), case.wrt[0]
+    gradient = jax.vmap(jax.grad(lambda x: case.objective({name: x}, data)))
+    mesh, spec = jax.make_mesh((2,), ("batch",), (AUTO,)), jax.P("batch")
+    divided = jax.shard_map(gradient, mesh=mesh, in_specs=spec, out_specs=spec)
+    batch = stack(*4 * [data[name]])
+    found = jax.jit(divided).lower(batch).out_info
+    assert jax.tree.map(np.shape, found) == jax.tree.map(np.shape, batch)
+
+
 def check_sharded(case, axis_type):
     data, fn = stack(*map(case.sample, range(4))), batched_with_gradient(case)
     expected = fn(data)
@@ -154,4 +166,4 @@ def test_e7_a_batch_is_solved_where_it_lies_with_explicit_axes(case):
 # Inside an entry point the axes are always Auto, so a few cases stand for the rest.
 @row("E7", Function, lambda case: case.name.startswith(("dp.split", "layers.", "rl.")))
 def test_e7_a_batch_is_solved_where_it_lies_with_auto_axes(case):
-    check_sharded(case, jax.sharding.AxisType.Auto)
+    check_sharded(case, AUTO)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from jax.sharding import AxisType
 
-from jaxopt_suite import dp, objectives, qp, solvers
+from jaxopt_suite import dp, layers, objectives, qp, sets, solvers
 from tests.support import assert_close, gathers, run_python, sharded
 
 pytestmark = pytest.mark.devices
@@ -67,6 +67,36 @@ def test_a_solver_takes_sharded_data_as_args_or_in_a_closure(closed, kind):
         f, args = ((lambda w: loss(w, rows)), ()) if closed else (loss, (rows,))
         found = solvers.regularized_newton(f, EYE[0], args=args)
         assert_close(found.check().x, expected, 1e-3)
+
+
+@AXES
+def test_a_derivative_reaches_sharded_data_that_an_objective_closes_over(kind):
+    @jax.jit
+    @jax.value_and_grad
+    def fit(rows):
+        return solvers.least_squares_lm(lambda w: rows @ w - 1, EYE[0]).x.sum()
+
+    expected = fit(X)
+    with jax.set_mesh(mesh := jax.make_mesh((4,), ("data",), (kind,))):
+        for rows in (jax.device_put(X, jax.P()), sharded(X, mesh)):
+            assert_close(fit(rows), expected, 1e-3)
+
+
+@pytest.mark.parametrize("name", ["qp", "layer", "fit"])
+def test_a_gradient_passes_shard_map_beside_data_that_all_devices_share(name):
+    layer = layers.ProjectionLayer([sets.Equality(X[:1], 1.0), sets.Box(0, 1)])
+
+    def fit(y):
+        return solvers.least_squares_lm(lambda w: X[:4] @ w - y, EYE[0]).x
+
+    batch = jax.vmap({"qp": project, "layer": layer, "fit": fit}[name])
+    mesh, spec = jax.make_mesh((4,), ("data",), (AxisType.Auto,)), jax.P("data")
+    divided = jax.shard_map(batch, mesh=mesh, in_specs=spec, out_specs=spec)
+    found, expected = (
+        jax.jit(jax.grad(lambda x, fn=fn: (fn(x) ** 2).sum()))(X)
+        for fn in (divided, batch)
+    )
+    assert_close(found, expected, 1e-3)
 
 
 @AXES

@@ -9,7 +9,7 @@ import pytest
 from jax import lax
 from jax.sharding import PartitionSpec
 
-from jaxopt_suite._core import keep_rule, reduce_together, unfused
+from jaxopt_suite._core import custom_linear_solve, keep_rule, reduce_together, unfused
 from tests.support import ROOT, two_devices
 
 # The workarounds stay while the oldest supported jax needs them.
@@ -69,3 +69,18 @@ def test_lineax_solve_linear_solve_raises_under_grad_despite_throw_false():
 def test_assignment_optax_s_hungarian_algorithm_fails_under_shard_map():
     with pytest.raises(TypeError, match="varying"):
         on_each_device(lambda x: optax.assignment.hungarian_algorithm(x)[1])
+
+
+def test_custom_linear_solve_casts_a_shared_matrix_twice():
+    def lower(solver):
+        def solve(b):
+            scale = jnp.arange(1.0, 3)
+            return solver(lambda x: scale * x, b, lambda _, b: b / scale)
+
+        spec = PartitionSpec("devices")
+        fn = jax.shard_map(solve, mesh=two_devices(), in_specs=spec, out_specs=spec)
+        return jax.jit(fn)(jnp.ones((4, 2)))
+
+    np.testing.assert_array_equal(lower(custom_linear_solve)[0], [1, 0.5])
+    with pytest.raises(ValueError, match="pvary"):
+        lower(lax.custom_linear_solve)

@@ -26,6 +26,7 @@ from jax.flatten_util import ravel_pytree
 from jaxopt_suite._core import (
     anywhere,
     closure_jvp,
+    custom_linear_solve,
     jvp,
     keep_rule,
     where_needed,
@@ -216,7 +217,7 @@ def _solve_linearized(
         return lambda *args: jnp.concatenate(fn(unravel(args[-1])))
 
     product, inverse, adjoint = map(on_vectors, (matvec, solve, transposed))
-    return unravel(lax.custom_linear_solve(product, vector, inverse, adjoint))
+    return unravel(custom_linear_solve(product, vector, inverse, adjoint))
 
 
 def with_derivative(

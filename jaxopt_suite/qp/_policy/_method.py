@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
-from jaxopt_suite._core import scan, while_loop
+from jaxopt_suite._core import custom_linear_solve, scan, while_loop
 from jaxopt_suite._numerics import largest
 from jaxopt_suite.qp._constants import TUNING, precision_of
 from jaxopt_suite.qp._flexqp import (
@@ -57,7 +57,7 @@ def _choose(
     sigma = jnp.asarray(precision.proximal, rho.dtype)
     factor = form.factor(sigma, lax.stop_gradient(rho))
     solve_fn = functools.partial(
-        lax.custom_linear_solve,
+        custom_linear_solve,
         functools.partial(form.multiply, sigma, rho),
         solve=lambda _, b: form.solve(factor, b, _CG_RTOL),
         symmetric=True,
