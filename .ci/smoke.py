@@ -63,7 +63,7 @@ with jax.set_mesh(jax.make_mesh((2,), ("devices",))):
     assert jax.jit(jax.vmap(jax.grad(total)))(batch).tolist() == [[1, 0], [1, 1]]
 
 if importlib.util.find_spec("ot"):
-    assert transport.exact_wp(place[:, None], place[:, None] + 2).value == 2
+    assert transport.exact_wp(place[:, None], place[:, None] + 2, p=1).value == 2
 if importlib.util.find_spec("cvxpy"):
     import cvxpy as cp
 
