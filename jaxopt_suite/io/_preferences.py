@@ -13,6 +13,10 @@ _SCORES = "score_chosen", "score_rejected"
 # A template would write any other role out as it is, and the model would not know it.
 _ROLES = "system", "developer", "user", "assistant", "tool", "function", "ipython"
 _OPTIONAL = {"scores": "score_chosen", 'a "prompt"': "prompt"}
+_OTHER_SCORES = "chosen_score", "rejected_score"
+_QUESTIONS = "question", "instruction", "input", "query"
+# What an assistant says beside its content. A message's other fields are bookkeeping.
+_SAID = "tool_calls", "function_call", "reasoning_content", "reasoning", "thinking"
 _LARGEST = float(np.finfo(np.float32).max)
 
 
@@ -42,7 +46,7 @@ def _unique(items: list[tuple[str, Any]]) -> dict[str, Any]:
     record = {}
     for name, value in items:
         folded = name.strip().lower()
-        name = folded if folded in _TEXTS + _SCORES else name
+        name = folded if folded in _TEXTS + _SCORES + _OTHER_SCORES else name
         if name in record:
             raise ValueError(f'has "{name}" twice')
         record[name] = value
@@ -57,8 +61,18 @@ def _is_chat(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and all(map(is_message, value))
 
 
+def _said(chat: Any) -> list[list[Any]]:
+    return [[x.get(k) or None for k in ("role", "content", *_SAID)] for x in chat]
+
+
+def _has_user(chat: Any) -> bool:
+    return any(x["role"] == "user" for x in chat)
+
+
 def _shared_length(chosen: Any, rejected: Any) -> int:
     """Counts the whole messages, or the letters of the whole words, that both share."""
+    if isinstance(chosen, list):
+        chosen, rejected = _said(chosen), _said(rejected)
     differs = (a != b for a, b in zip(chosen, rejected, strict=False))
     count = [*differs, True].index(True)
     if isinstance(chosen, list):  # equal chats still end in an answer
@@ -76,18 +90,43 @@ def _separated(prompt: Any, chosen: Any, rejected: Any) -> tuple[Any, Any, Any]:
     if isinstance(chosen, str) and prompt:
         a, b = ([{"role": "assistant", "content": x}] for x in (chosen, rejected))
         return prompt, a, b
-    answers: list[Any] = [chosen, rejected]
-    shared = _shared_length(*answers)
-    if isinstance(prompt, list):
-        repeated = shared >= len(prompt) and chosen[: len(prompt)] == prompt
-        cut = len(prompt) if repeated else 0
+    shared = _shared_length(chosen, rejected)
+    if isinstance(prompt, list):  # the answers may repeat it, or its end
+        sizes = range(1, min(shared, len(prompt)) + 1)
+        repeats = (n for n in sizes if _said(chosen[:n]) == _said(prompt[-n:]))
+        cut = max(repeats, default=0)
         return prompt, chosen[cut:], rejected[cut:]
-    if prompt is not None and all(x[0]["role"] == "assistant" for x in answers):
-        return [{"role": "user", "content": prompt}], chosen, rejected
+    if prompt is not None and not _has_user(chosen[:shared]):
+        roles = [role for role, *_ in _said(chosen[:shared])]
+        cut = [*roles, "assistant"].index("assistant")
+        question = {"role": "user", "content": prompt}
+        return [*chosen[:cut], question], chosen[cut:], rejected[cut:]
     if not shared:
-        lack = 'has no "prompt", and its' if prompt is None else "has chats whose"
-        raise ValueError(f'{lack} "chosen" and "rejected" do not begin alike')
+        raise ValueError(
+            'has no "prompt", and its "chosen" and "rejected" do not begin alike'
+        )
     return chosen[:shared], chosen[shared:], rejected[shared:]
+
+
+def _texts(record: dict[str, Any]) -> tuple[Any, Any, Any]:
+    """Takes the texts out of a record, unless the question is lost or in an answer."""
+    given = [record.pop(x, None) for x in _TEXTS]
+    prompt, *answers = found = _separated(*given)
+    for name, answer in zip(_TEXTS[1:], answers, strict=True):
+        if isinstance(answer, list) and answer[0]["role"] != "assistant":
+            raise ValueError(
+                f'has a {answer[0]["role"]} message in "{name}" that is not in the '
+                "prompt. An answer must begin with the assistant"
+            )
+    for name, value in record.items() if given[0] is None else ():
+        if value and name.strip().lower() in _QUESTIONS:
+            text = isinstance(prompt, str)
+            if not (str(value).strip() in prompt if text else _has_user(prompt)):
+                raise ValueError(
+                    f'has no "prompt", and its "{name}" would be lost. Put all that '
+                    'the model is to read in "prompt"'
+                )
+    return found
 
 
 def _record(line: str) -> dict[str, Any]:
@@ -116,6 +155,8 @@ def _record(line: str) -> dict[str, Any]:
                 raise ValueError(
                     f"must have roles among {', '.join(_ROLES)}, got {given!r:.40}"
                 )
+    for name, other in zip(_SCORES, _OTHER_SCORES, strict=True):
+        record.setdefault(name, record.get(other))
     if any(record.get(name) is not None for name in _SCORES):
         for name in _SCORES:
             value = record.get(name)
@@ -132,7 +173,8 @@ def read_preferences(path: Path, *, encoding: str = "utf-8") -> PreferencePairs:
     It takes the forms of TRL. A text is a string, or a list of messages with a "role"
     and a "content". Without a prompt, or where the answers are whole chats, the prompt
     is the words or messages with which both answers begin. The prompt, and the numbers
-    `score_chosen` and `score_rejected`, must be on every line or on none.
+    `score_chosen` and `score_rejected`, must be on every line or on none. The scores
+    may also be named `chosen_score` and `rejected_score`.
 
     Blank lines are skipped. The format has no end mark, so a file that was cut exactly
     between two lines reads as a shorter one.
@@ -154,22 +196,31 @@ def read_preferences(path: Path, *, encoding: str = "utf-8") -> PreferencePairs:
         ['4']
     """
     with naming(path):
-        records, texts, first = [], [], None
+        records, texts, first, start = [], [], None, 0
         # Not splitlines(), which also splits at separators that JSON strings may hold.
         for number, line in enumerate(read_text(path, encoding).split("\n"), 1):
             if not line.strip():
                 continue
+            line = line.removeprefix("\ufeff")
+            if not first and (line.lstrip().startswith("[") or line.strip() == "{"):
+                raise ValueError(
+                    f"line {number} opens a JSON array or an indented object. Save the "
+                    "file as JSON Lines, with one object on each line."
+                )
+            blamed = number
             try:
-                record = _record(line.removeprefix("\ufeff"))
+                record = _record(line)
                 has = {k: record.get(v) is not None for k, v in _OPTIONAL.items()}
-                first = first or has
+                first, start = (first, start) if first else (has, number)
                 for what in has:
                     if has[what] != first[what]:
-                        which = "has" if has[what] else "lacks"
-                        raise ValueError(f"{which} {what}, unlike those before")
-                texts.append(_separated(*(record.pop(x, None) for x in _TEXTS)))
+                        blamed, other = (
+                            (start, number) if has[what] else (number, start)
+                        )
+                        raise ValueError(f"lacks {what}, unlike line {other}")
+                texts.append(_texts(record))
             except ValueError as error:
-                raise ValueError(f"line {number} {error}.") from None
+                raise ValueError(f"line {blamed} {error}.") from None
             records.append(record)
         if not first:
             raise ValueError("it holds no pairs.")

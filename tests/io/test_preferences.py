@@ -84,6 +84,12 @@ CHAT = [ASK], [YES], [NO]
         (("p", [YES], [NO]), CHAT),
         (([ASK], "yes", "no"), CHAT),
         (("p", [SYSTEM, ASK, YES], [SYSTEM, ASK, NO]), ([SYSTEM, ASK], [YES], [NO])),
+        (("p", [SYSTEM, YES], [SYSTEM, NO]), ([SYSTEM, ASK], [YES], [NO])),
+        (([SYSTEM, ASK], [ASK, YES], [ASK, NO]), ([SYSTEM, ASK], [YES], [NO])),
+        (
+            ([SYSTEM, ASK, YES], [SYSTEM, ASK | {"id": 2}, NO]),
+            ([SYSTEM, ASK], [YES], [NO]),
+        ),
         (([ASK, YES], [ASK, NO]), CHAT),
         (([ASK, YES], [ASK, YES]), ([ASK], [YES], [YES])),
         (([ASK, NO, ASK, YES], [ASK, NO, ASK, NO]), ([ASK, NO, ASK], [YES], [NO])),
@@ -100,3 +106,26 @@ def test_the_forms_of_trl_give_a_prompt_and_two_answers(given, expected, tmp_pat
 def test_answers_with_no_prompt_in_them_are_refused(tmp_path):
     with pytest.raises(ValueError, match='line 1 has no "prompt"'):
         read(tmp_path, b'{"question": "p", "chosen": "yes", "rejected": "no"}')
+
+
+ANSWERS = {"chosen": "It is 4", "rejected": "It is 5"}
+
+
+@pytest.mark.parametrize(
+    ("lines", "cause"),
+    [
+        ([ANSWERS | {"question": "2+2?"}], '"question" would be lost'),
+        ([{"input": "p", "chosen": [SYSTEM, YES], "rejected": [SYSTEM, NO]}], "lost"),
+        ([{"chosen": [SYSTEM, ASK, YES], "rejected": [SYSTEM, NO]}], "a user message"),
+        ([ANSWERS | {"prompt": None}, ANSWERS | {"prompt": "p"}], "unlike line 2"),
+        ([[ANSWERS]], "JSON Lines"),
+    ],
+)
+def test_the_first_line_is_blamed_for_its_own_fault(lines, cause, tmp_path):
+    with pytest.raises(ValueError, match=f"jsonl: line 1 .*{cause}"):
+        read(tmp_path, "\n".join(map(json.dumps, lines)).encode())
+
+
+def test_the_scores_have_a_second_spelling(tmp_path):
+    line = ANSWERS | {"chosen_score": 2, "rejected_score": 1}
+    assert read(tmp_path, json.dumps(line).encode())[3:5] == ([2], [1])
