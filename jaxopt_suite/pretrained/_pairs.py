@@ -9,6 +9,8 @@ from jaxopt_suite._core import checks
 from jaxopt_suite.pretrained._tokenizer import Tokenizer
 from jaxopt_suite.rl import TokenPairs
 
+_MARK = "THE_ANSWER_GOES_ON_HERE"
+
 
 class _Pair(NamedTuple):
     prompt: list[int]
@@ -38,11 +40,22 @@ def _from_chat(
     variables: dict[str, Any] = {"tools": extra.get("tools")} | (
         extra.get("chat_template_kwargs") or {}
     )
-    wholes = [
-        tokenizer.encode(tokenizer.chat([*prompt, *x], reply=False, **variables))
-        for x in answers
-    ]
-    pair = _split(tokenizer.encode(tokenizer.chat(prompt, **variables)), wholes)
+    *before, last = prompt
+    if last["role"] == "assistant":  # the answers continue this message
+        marked = last | {"content": last["content"] + _MARK}
+        text = tokenizer.chat([*before, marked], reply=False, **variables)
+        if _MARK not in text:
+            raise ValueError("The template drops the message that is to be continued.")
+        opening = text[: text.rindex(_MARK)]
+        chats = [
+            [*before, last | x | {"content": last["content"] + x["content"]}, *rest]
+            for x, *rest in answers
+        ]
+    else:
+        opening = tokenizer.chat(prompt, **variables)
+        chats = [[*prompt, *x] for x in answers]
+    texts = (tokenizer.chat(x, reply=False, **variables) for x in chats)
+    pair = _split(tokenizer.encode(opening), list(map(tokenizer.encode, texts)))
     for answer in pair.answers:  # a template's line break after the turn is never drawn
         ends = [i for i, token in enumerate(answer) if token in tokenizer.stop_tokens]
         if ends and not tokenizer.decode(answer[ends[-1] :]).strip():
@@ -70,10 +83,11 @@ def encode_pairs(
 ) -> TokenPairs:
     """Turns preference pairs into padded tokens, with a mask of the answers.
 
-    Messages go through the chat template. Strings are joined as they are, with no space
-    between, after the start token if the model expects one. Each answer ends with a
-    stop token, unless it is cut. A pair that is too long loses the start of its prompt,
-    and then the ends of its answers.
+    Messages go through the chat template. If the prompt's last is the assistant's, the
+    answers continue it. Strings are joined as they are, with no space between, after
+    the start token if the model expects one or the prompt has no token of its own. Each
+    answer ends with a stop token, unless it is cut. A pair that is too long loses the
+    start of its prompt, and then the ends of its answers.
 
     Args:
         tokenizer: A `Tokenizer`.

@@ -1,6 +1,7 @@
 """Text to padded tokens and back, and the model's chat format."""
 
 import dataclasses
+import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from jax.typing import ArrayLike
 from jaxopt_suite._core import checks, import_extra
 from jaxopt_suite.pretrained._chat import compiled_template, read_template
 from jaxopt_suite.pretrained._files import Files, Name
+from jaxopt_suite.pretrained._vocabulary import add_declared_tokens, set_word_starts
 
 # All that belongs to a model but its weights. Some are read by transformers alone.
 TOKENIZER_FILES = (
@@ -139,12 +141,11 @@ class Tokenizer:
         )
 
 
-def _special_tokens(files: Files, settings: dict[str, Any]) -> dict[str, str | None]:
-    """Returns the texts of "bos_token" and the like. None says that there is none."""
-    if "added_tokens_decoder" not in settings:  # an older layout, where this file wins
-        settings = settings | files.optional_settings("special_tokens_map.json")
-    named = {x: settings[x] for x in (f"{x}_token" for x in _ROLES) if x in settings}
-    return {k: x.get("content") if isinstance(x, dict) else x for k, x in named.items()}
+def _settings(files: Files) -> dict[str, Any]:
+    settings = files.optional_settings("tokenizer_config.json")
+    if "added_tokens_decoder" in settings:
+        return settings
+    return settings | files.optional_settings("special_tokens_map.json")  # older layout
 
 
 def _token_ids(files: Files, name: str) -> list[int]:
@@ -175,9 +176,14 @@ def load_tokenizer(name: Name, *, revision: str | None = None) -> Tokenizer:
     """
     files = Files(name, revision, TOKENIZER_FILES)
     tokenizers = import_extra("tokenizers", "pretrained")
-    text = files.text("tokenizer.json")
+    text, settings = files.text("tokenizer.json"), _settings(files)
+    # None says that there is no such token.
+    named = {x: settings[x] for x in (f"{x}_token" for x in _ROLES) if x in settings}
     try:
-        tokenizer = tokenizers.Tokenizer.from_str(text)
+        spec = json.loads(text)
+        set_word_starts(spec, files, settings)
+        add_declared_tokens(spec, files, settings, [x for x in named.values() if x])
+        tokenizer = tokenizers.Tokenizer.from_str(json.dumps(spec))
         if hasattr(tokenizer, "compile"):  # from version 1.0 on
             tokenizer.padding = tokenizer.truncation = None
             tokenizer = tokenizer.compile()
@@ -186,8 +192,9 @@ def load_tokenizer(name: Name, *, revision: str | None = None) -> Tokenizer:
             tokenizer.no_truncation()
     except Exception as error:  # tokenizers has no class of its own for its errors
         raise files.damaged("tokenizer.json", error) from None
-    settings = files.optional_settings("tokenizer_config.json")
-    special = _special_tokens(files, settings)
+    special = {
+        k: x.get("content") if isinstance(x, dict) else x for k, x in named.items()
+    }
     for role in ("bos_token", "eos_token"):
         if role not in special and (listed := _token_ids(files, f"{role}_id")):
             special[role] = tokenizer.id_to_token(listed[-1])

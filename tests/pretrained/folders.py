@@ -168,3 +168,29 @@ def llama_logits(weights, tokens):
 
 
 LOGITS = {"gpt2": gpt2_logits, "llama": llama_logits}
+
+
+def write_llama_tokenizer(folder, model_type="llama", **changes):
+    """Saves a tokenizer of letters in Llama 2's layout, and returns its pieces."""
+    pieces = ["<unk>", "<s>", "</s>", "▁", "a"]
+    space = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
+    steps = [{"type": "Prepend", "prepend": "▁"}, space]
+    ids = {x: i for i, x in enumerate(pieces)}
+    model = {"type": "BPE", "vocab": ids, "merges": [], "unk_token": "<unk>"}
+    spec = {"version": "1.0", "added_tokens": [], "model": model}
+    spec["normalizer"] = {"type": "Sequence", "normalizers": steps}
+    files = {"tokenizer.json": spec, "config.json": {"model_type": model_type}}
+    config = {"tokenizer_class": "LlamaTokenizer", "pad_token": None} | changes
+    write_tokenizer(folder, files=files, **config)
+    return [*pieces, "<x>", "<y>"]
+
+
+_DECLARED = {"added_tokens_decoder": {"5": {"content": "<x>", "special": True}}}
+# The arguments of `write_llama_tokenizer`, a text, and its pieces.
+SPLITS = [
+    ({"legacy": False}, " a</s>a", "▁ a </s> a"),
+    ({"legacy": True}, " a</s>a</s> a", "▁ a </s> ▁ a </s> ▁ a"),
+    ({"add_prefix_space": False}, "a a", "a ▁ a"),
+    ({"model_type": "mistral", "legacy": False}, " a</s>a", "▁ ▁ a </s> ▁ a"),
+    (_DECLARED | {"additional_special_tokens": ["<y>"]}, "<y>a<x>", "<y> a <x>"),
+]

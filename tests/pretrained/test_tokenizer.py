@@ -70,3 +70,22 @@ def test_a_chat_ends_with_the_stop_token_of_its_template(tmp_path):
     )
     with pytest.raises(ValueError, match=r"pair at index 0\. .* no chat template"):
         encoded(load(tmp_path, chat_template=None), *roles, chat=True)
+
+
+def test_answers_continue_the_assistants_message_that_ends_a_prompt(tmp_path):
+    ask, *said = ({"role": "assistant", "content": x} for x in ("a", "b", " c", " d"))
+    prompt = [ask | {"role": "user"}, said[0]]
+    found = encoded(load(tmp_path, eos_token="<|end|>"), prompt, said[1:2], said[2:])
+    assert found == ("user a <|end|> assistant b", "c <|end|>", "d <|end|>", False)
+
+
+@pytest.mark.parametrize(("options", "text", "expected"), folders.SPLITS)
+def test_the_configs_set_spaces_and_add_tokens(options, text, expected, tmp_path):
+    pieces = folders.write_llama_tokenizer(tmp_path, **options)
+    found = pretrained.load_tokenizer(tmp_path).encode(text)
+    assert [pieces[i] for i in found] == expected.split()
+
+
+def test_a_declared_token_with_the_id_of_another_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="give <x> the id 3, not 11"):
+        load(tmp_path, added_tokens_decoder={"3": {"content": "<x>"}})
