@@ -1,5 +1,6 @@
 """The decoder's block and its parts. Weights may be bfloat16; states never are."""
 
+import dataclasses
 import itertools
 import math
 from typing import NamedTuple
@@ -29,18 +30,24 @@ def project(x: Array, weight: Array, axis: int = 0) -> Array:
 
 
 class Linear(eqx.Module):
-    """`x @ weight + bias`, and a low-rank term if `add_lora` gave it one."""
+    """`x @ weight + bias`, and a low-rank term if `add_lora` gave it one.
+
+    `layer_scale` is a further factor on that term, which is not trained. A map with B
+    and no A uses the query's: see `Block.unshared`.
+    """
 
     weight: Array
     bias: Array | None = None
     lora_a: Array | None = None
     lora_b: Array | None = None
     lora_scale: float = eqx.field(static=True, default=1.0)
+    layer_scale: Array | None = None
 
     def __call__(self, x: Array) -> Array:
         y = project(x, self.weight)
         if self.lora_a is not None and self.lora_b is not None:
-            y += self.lora_scale * (x @ self.lora_a) @ self.lora_b
+            scale = 1 if self.layer_scale is None else self.layer_scale
+            y += self.lora_scale * scale * (x @ self.lora_a) @ self.lora_b
         return y if self.bias is None else y + self.bias
 
 
@@ -136,6 +143,16 @@ class Block(eqx.Module):
     rotary_scaling: RotaryScaling | None = eqx.field(static=True, default=None)
     window: int | None = eqx.field(static=True, default=None)
 
+    def unshared(self) -> "Block":
+        """Gives the query's A to a key and value that share it, as in peft's GPT-2."""
+        if self.key.lora_a is not None or self.key.lora_b is None:
+            return self
+        key, value = (
+            dataclasses.replace(x, lora_a=self.query.lora_a)
+            for x in (self.key, self.value)
+        )
+        return dataclasses.replace(self, key=key, value=value)
+
     def rotation(self, positions: Array, dtype: np.dtype) -> tuple[Array, Array] | None:
         """Returns the cosines and sines of the rotary positions, for all layers."""
         if self.rotary_base is None:
@@ -161,10 +178,10 @@ class Block(eqx.Module):
         def through(layer: Linear, x: Array) -> Array:
             return checkpoint_name(layer(x), PROJECTION)
 
-        normed = self.attention_norm(x)
+        normed, maps = self.attention_norm(x), self.unshared()
         q, k, v = (
             through(layer, normed).reshape(len(x), -1, self.head_size).swapaxes(0, 1)
-            for layer in (self.query, self.key, self.value)
+            for layer in (maps.query, maps.key, maps.value)
         )
         if self.query_norm is not None and self.key_norm is not None:
             q, k = self.query_norm(q), self.key_norm(k)

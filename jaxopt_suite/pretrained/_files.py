@@ -201,4 +201,6 @@ class Settings(dict[str, Any]):
         """Refuses the options that a port would ignore. An absent one passes."""
         for key, values in supported.items():
             if key in self and self[key] not in values:
-                raise self.error(f"{key} must be one of {values}, got {self[key]!r}.")
+                wanted = f"one of {values}" if values[1:] else repr(values[0])
+                wanted = wanted if any(values) else "off or absent"
+                raise self.error(f"{key} must be {wanted}, got {self[key]!r}.")

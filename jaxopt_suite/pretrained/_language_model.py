@@ -117,6 +117,13 @@ class LanguageModel(eqx.Module):
         """Turns states [..., width] into logits [..., vocabulary]."""
         return project(hidden, self._head, 1)
 
+    def fused_leaves(self) -> list[list[str]]:
+        """Returns the paths of the leaves that a checkpoint stores as one tensor."""
+        if self.blocks.rotary_base is not None:
+            return []
+        maps = "query", "key", "value"  # GPT-2's c_attn
+        return [[f"blocks.{x}.{leaf}" for x in maps] for leaf in ("weight", "bias")]
+
     def trainable(self) -> Any:
         """Returns a filter for `eqx.partition`: the LoRA factors, or if none, all."""
         chosen = jax.tree.map_with_path(

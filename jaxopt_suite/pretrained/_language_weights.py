@@ -284,8 +284,8 @@ def load_language_model(
             on the Hugging Face hub, such as "distilbert/distilgpt2" or
             "HuggingFaceTB/SmolLM2-135M-Instruct".
         revision: The hub's branch, tag or commit.
-        dtype: Of the weights: float32, or bfloat16 for half the memory. States and
-            logits are float32 either way.
+        dtype: Of the weights: float32, or bfloat16 for half the memory. The inputs of
+            their products are then rounded to it too. Sums and logits stay float32.
 
     Raises:
         FileNotFoundError: The model, or one of its files, does not exist.

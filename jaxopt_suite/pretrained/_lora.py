@@ -66,7 +66,7 @@ def add_lora(
     for name in targets:
         checks.choice("each of targets", name, present)
         old = getattr(model.blocks, name)
-        if old.lora_a is not None:
+        if old.lora_b is not None:
             raise ValueError(f"{name} has LoRA factors already: call merge_lora first.")
         depth, m, n = old.weight.shape
         dtype = jnp.promote_types(old.weight.dtype, jnp.float32)
@@ -127,6 +127,9 @@ def merge_lora(model: LanguageModel) -> LanguageModel:
         if node.lora_a is None or node.lora_b is None:
             return Linear(node.weight, node.bias)
         change = node.lora_scale * matmul(node.lora_a, node.lora_b)
+        if node.layer_scale is not None:
+            change *= node.layer_scale
         return Linear((node.weight + change).astype(node.weight.dtype), node.bias)
 
+    model = eqx.tree_at(lambda x: x.blocks, model, model.blocks.unshared())
     return jax.tree.map(merge, model, is_leaf=lambda x: isinstance(x, Linear))

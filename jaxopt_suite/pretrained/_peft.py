@@ -38,17 +38,27 @@ _VARIANTS = [
 _PLAIN_STARTS = True, False, "gaussian", "eva", "orthogonal"
 
 
-def _fused(maps: list[Any], widths: list[int]) -> tuple[np.ndarray, np.ndarray, float]:
-    """Returns A, B and the scale of maps that stand side by side in one matrix."""
-    adapted = [(i, x) for i, x in enumerate(maps) if x.lora_a is not None]
-    scale = adapted[0][1].lora_scale
+def _scales(x: Any) -> np.ndarray:
+    """Returns the whole factor on A B in each layer, with shape (layers, 1, 1)."""
+    own = 1.0 if x.layer_scale is None else np.float64(x.layer_scale)
+    return np.full((len(x.lora_b), 1, 1), x.lora_scale) * own
+
+
+def _fused(maps: list[Any], widths: list[int]) -> tuple[np.ndarray, np.ndarray, Any]:
+    """Returns A, B and the scales of maps that stand side by side in one matrix."""
+    adapted = [(i, x) for i, x in enumerate(maps) if x.lora_b is not None]
+    scales = _scales(adapted[0][1])
 
     def placed(i: int, x: Any) -> np.ndarray:
         sides = sum(widths[:i]), sum(widths[i + 1 :])
-        return np.pad(x.lora_b * (x.lora_scale / scale), [(0, 0), (0, 0), sides])
+        b = x.lora_b * (_scales(x) / scales).astype(x.lora_b.dtype)
+        return np.pad(b, [(0, 0), (0, 0), sides])
 
+    columns = [placed(*x) for x in adapted]
+    if any(x.lora_a is None for _, x in adapted):  # all use the first's A
+        return maps[0].lora_a, np.sum(columns, 0), scales.ravel()
     a = np.concatenate([x.lora_a for _, x in adapted], 2)
-    return a, np.concatenate([placed(*x) for x in adapted], 1), scale
+    return a, np.concatenate(columns, 1), scales.ravel()
 
 
 def save_lora(
@@ -79,16 +89,23 @@ def save_lora(
         (2, 16, 4)
     """
     checks.instance("like", like, str | os.PathLike | None, "a hub name or a folder")
-    blocks, family = jax.device_get(split_lora(model)[0].blocks), family_of(model)
+    split_lora(model)  # refuses a model with no factors
+    blocks, family = model.blocks, family_of(model)
+    blocks = jax.device_get(
+        jax.tree.map_with_path(
+            lambda path, x: None if path[-1].name in ("weight", "bias") else x, blocks
+        )
+    )
     factors, part_ranks = {}, {}
-    for name, parts in family.modules(blocks).items():
+    for name, parts in family.modules(model.blocks).items():
         maps = {part: getattr(blocks, part) for part in parts}
         adapted = [k for k, x in maps.items() if getattr(x, "lora_a", None) is not None]
         if adapted:
             # Only GPT-2's query, key and value share a name, and they are square.
             widths = [maps[adapted[0]].lora_b.shape[2]] * len(parts)
             factors[name] = _fused(list(maps.values()), widths)
-            part_ranks |= {part: maps[part].lora_a.shape[2] for part in adapted}
+            if sum(x.lora_b is not None for x in maps.values()) == len(adapted):
+                part_ranks |= {x: maps[x].lora_a.shape[2] for x in adapted}
     used: Any = np.any([a.any((1, 2)) for a, _, _ in factors.values()], 0)
     layers = np.flatnonzero(used | ~used.any()).tolist()
     arrays = {
@@ -98,7 +115,11 @@ def save_lora(
         for i in layers
     }
     ranks = {name: a.shape[2] for name, (a, _, _) in factors.items()}
-    alphas = {name: scale * ranks[name] for name, (_, _, scale) in factors.items()}
+    alphas = {}
+    for name, (_, _, scales) in factors.items():
+        own = {f"{family.layers}.{i}.{name}": scales[i] for i in layers}
+        own = own if len(set(own.values())) > 1 else {name: scales[layers[0]]}
+        alphas |= {module: float(x * ranks[name]) for module, x in own.items()}
     alphas = {name: int(x) if x == int(x) else x for name, x in alphas.items()}
     rank, alpha = max(ranks.values()), max(alphas.values())
     config = {
@@ -113,9 +134,8 @@ def save_lora(
         "alpha_pattern": {name: x for name, x in alphas.items() if x != alpha},
         "fan_in_fan_out": not family.outputs_first,
     }
-    ours = {_CONFIG, _WEIGHTS} if checks.flag("overwrite", overwrite) else None
-    with whole_folder(folder, ours) as new:
-        write_weights(new / _WEIGHTS, arrays, ranks=json.dumps(part_ranks))
+    with whole_folder(folder, _WEIGHTS, overwrite) as new:
+        write_weights(new / _WEIGHTS, arrays, [_CONFIG], ranks=json.dumps(part_ranks))
         write_settings(new / _CONFIG, config)
 
 
@@ -133,8 +153,11 @@ def _rank_and_scale(config: Settings, module: str) -> tuple[int, float]:
 
 def _read_stack(
     config: Settings, weights: Weights, modules: list[str], inputs: int, outputs: int
-) -> tuple[np.ndarray, np.ndarray, float] | None:
-    """Returns a module's A and B in all layers, 0 where absent, and one scale."""
+) -> tuple[np.ndarray, np.ndarray, float, np.ndarray | None] | None:
+    """Returns a module's A and B in all layers, 0 where absent, and its scales.
+
+    The scales are one number, and each layer's ratio to it if they differ.
+    """
     found = {}
     for i, module in enumerate(modules):
         if f"{module}.lora_A.weight" in weights.names:
@@ -146,21 +169,25 @@ def _read_stack(
     rank, scale = max((len(b), own) for _, b, own in found.values())
     stack_a = np.zeros((len(modules), inputs, rank), np.float32)
     stack_b = np.zeros((len(modules), rank, outputs), np.float32)
+    ratios = np.ones((len(modules), 1, 1), np.float32)
     for i, (a, b, own) in found.items():
-        stack_a[i, :, : len(b)], stack_b[i, : len(b)] = a, b * (own / scale)
-    return stack_a, stack_b, scale
+        stack_a[i, :, : len(b)], stack_b[i, : len(b)], ratios[i] = a, b, own / scale
+    return stack_a, stack_b, scale, ratios if (ratios != 1).any() else None
 
 
 def _unfused(
     a: np.ndarray, b: np.ndarray, parts: list[str], ranks: dict[str, int]
-) -> dict[str, tuple[np.ndarray, np.ndarray]]:
-    """Gives each part its columns of B, and the ranks that `save_lora` noted for it."""
+) -> dict[str, tuple[np.ndarray | None, np.ndarray]]:
+    """Gives each part its columns of B, and the ranks that `save_lora` noted for it.
+
+    Without such a note the first part holds A, and the others share it.
+    """
     columns = np.split(b, len(parts), 2)
     ends = np.cumsum([0, *(ranks.get(part, 0) for part in parts)])
     found = {}
     for part, own, i, j in zip(parts, columns, ends[:-1], ends[1:], strict=True):
         if ends[-1] != a.shape[2] or own[:, :i].any() or own[:, j:].any():
-            return {part: (a, x) for part, x in zip(parts, columns, strict=True)}
+            return {x: (None if k else a, columns[k]) for k, x in enumerate(parts)}
         if i < j:
             found[part] = a[..., i:j], own[:, i:j]
     return found
@@ -206,7 +233,9 @@ def load_lora(
             for part, factors in _unfused(*stack[:2], parts, ranks).items():
                 old = getattr(model.blocks, part)
                 a, b = jax.device_put(factors)
-                new = Linear(old.weight, old.bias, a, b, stack[2])
+                new = Linear(
+                    old.weight, old.bias, a, b, stack[2], jax.device_put(stack[3])
+                )
                 model = eqx.tree_at(lambda x, p=part: getattr(x.blocks, p), model, new)
         if weights.unread or not weights.names:
             extra = min(weights.unread, default="none")

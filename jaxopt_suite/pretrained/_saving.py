@@ -25,27 +25,39 @@ from jaxopt_suite.pretrained._lora import merge_lora
 from jaxopt_suite.pretrained._tokenizer import TOKENIZER_FILES
 
 _WEIGHTS = "model.safetensors"
+# The entry in the weights' metadata by which a save of ours lists its files.
+_LISTING = "jaxopt_suite_files"
+
+
+def _saved_files(weights: pathlib.Path) -> set[str]:
+    """Returns the files that were saved with these weights: none, if not by us."""
+    safetensors = import_extra("safetensors", "pretrained")
+    try:
+        with safetensors.safe_open(weights, "numpy") as opened:
+            return set((opened.metadata() or {}).get(_LISTING, "").split())
+    except (OSError, safetensors.SafetensorError):
+        return set()
 
 
 @contextlib.contextmanager
 def whole_folder(
-    folder: Name, replaceable: set[str] | None, source: pathlib.Path | None = None
+    folder: Name, weights: str, overwrite: bool, source: pathlib.Path | None = None
 ) -> Iterator[pathlib.Path]:
     """Yields a hidden folder to fill, which then takes the place of `folder`.
 
-    An existing folder must be empty, or hold only files that are `replaceable`.
+    An existing folder must be empty, or hold only what its file `weights` lists.
     """
     checks.instance("folder", folder, str | os.PathLike, "a path")
     target = pathlib.Path(folder).expanduser().resolve()
     if source is not None and target.exists() and target.samefile(source):
         raise ValueError(f"folder must not be the source, {folder}. Choose another.")
     held = {x.name for x in target.iterdir()} if target.exists() else set()
-    if held and replaceable is None:
+    if not checks.flag("overwrite", overwrite) and held:
         raise FileExistsError(f"{folder} is not empty. Pass overwrite=True.")
-    if others := held - (replaceable or set()):
+    if others := held - _saved_files(target / weights):
         raise FileExistsError(
-            f"{folder} holds {min(others)}, which replacing it would delete. Choose "
-            "another folder."
+            f"{folder} holds {min(others)}, which is not of an earlier save by this "
+            "function. Choose another folder."
         )
     # An empty folder is filled, not replaced: it may be a mount, or the working one.
     filled = target.exists() and not held
@@ -72,10 +84,13 @@ def whole_folder(
         shutil.rmtree(hidden)
 
 
-def write_weights(path: pathlib.Path, arrays: Mapping[str, Any], **notes: str) -> None:
-    """Writes a safetensors file as PyTorch does."""
+def write_weights(
+    path: pathlib.Path, arrays: Mapping[str, Any], beside: list[str], **notes: str
+) -> None:
+    """Writes a safetensors file as PyTorch does, and lists the files `beside` it."""
     save_fn = import_extra("safetensors.numpy", "pretrained").save_file
     dense = {name: np.ascontiguousarray(x) for name, x in arrays.items()}
+    notes[_LISTING] = " ".join([path.name, *beside])
     save_fn(dense, path, {"format": "pt"} | notes)
 
 
@@ -125,8 +140,8 @@ def save_language_model(
         like: The hub name or the folder that the model came from. It gives the config
             and the tokenizer, and is never written to.
         revision: The hub's branch, tag or commit of `like`.
-        overwrite: Whether to replace an earlier save. A folder that holds any other
-            file is still refused.
+        overwrite: Whether to replace an earlier save by this function, with any edits
+            to its files. A folder that holds any other file is still refused.
 
     Raises:
         FileExistsError: The folder holds files.
@@ -146,9 +161,9 @@ def save_language_model(
     config["tie_word_embeddings"] = model.head is None
     prefix = family_of(model).prefix
     arrays = {k if k == HEAD else prefix + k: x for k, x in arrays.items()}
-    ours = {*TOKENIZER_FILES, _WEIGHTS} if checks.flag("overwrite", overwrite) else None
-    with whole_folder(folder, ours, source.folder) as new:
-        write_weights(new / _WEIGHTS, arrays)
-        for file in filter(source.has, set(TOKENIZER_FILES) - {"config.json"}):
+    copied = [x for x in TOKENIZER_FILES if x != "config.json" and source.has(x)]
+    with whole_folder(folder, _WEIGHTS, overwrite, source.folder) as new:
+        write_weights(new / _WEIGHTS, arrays, [*copied, "config.json"])
+        for file in copied:
             shutil.copyfile(source.need(file), new / file)
         write_settings(new / "config.json", config)

@@ -133,6 +133,9 @@ def test_lora_goes_to_peft_and_comes_from_it(name, tmp_path):
     theirs.save_pretrained(tmp_path / "theirs")
     found = pretrained.load_lora(base, tmp_path / "theirs")
     assert_close(found(TOKENS), logits(theirs), 1e-4)
+    pretrained.save_lora(found, tmp_path / "back", like=like)
+    back = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "back")
+    assert_close(logits(back), logits(theirs), 1e-4)
 
 
 def test_steps_of_dpo_are_those_of_torch_with_peft(tmp_path):
@@ -174,3 +177,12 @@ def test_transformers_renders_the_templates_as_we_do(options, text, tmp_path):
     assert theirs.eos_token_id == ours.stop_token
     tokens, _ = ours.encode_batch(["a b"], add_start_token=ours.adds_start_token)
     assert theirs("a b").input_ids == tokens[0].tolist()
+
+
+@pytest.mark.parametrize(("options", "text", "expected"), folders.SPLITS)
+def test_transformers_splits_texts_as_we_do(options, text, expected, tmp_path):
+    pieces = folders.write_llama_tokenizer(tmp_path, **options)
+    theirs = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    found = theirs.encode(text, add_special_tokens=False)
+    assert [pieces[i] for i in found] == expected.split()
+    assert pretrained.load_tokenizer(tmp_path).encode(text) == found

@@ -1,13 +1,14 @@
 import json
 
 import chex
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from jaxopt_suite import pretrained
+from jaxopt_suite import editing, pretrained
 from jaxopt_suite.pretrained import _saving
 from tests.pretrained import folders
 
@@ -111,5 +112,56 @@ def test_lora_factors_come_back_as_they_were_or_are_refused(kind, tmp_path):
     with pytest.raises(ValueError, match=r"blocks alone, got lm_head\.lora_A"):
         pretrained.load_lora(model, out)
     (out / "adapter_config.json").write_text('{"use_dora": true}')
-    with pytest.raises(ValueError, match="use_dora must be"):
+    with pytest.raises(ValueError, match="use_dora must be off"):
         pretrained.load_lora(model, out)
+
+
+def test_overwrite_spares_files_that_only_have_the_names_of_ours(tmp_path):
+    like, model = source(tmp_path)
+    foreign, _ = source(tmp_path / "other")
+    pretrained.save_language_model(model, ours := tmp_path / "ours", like=like)
+    (ours / "chat_template.jinja").write_text("mine")
+    (adapter := tmp_path / "adapter").mkdir()
+    (adapter / "adapter_model.safetensors").write_text("mine")
+    before = contents(tmp_path)
+    for folder in (foreign, ours):
+        with pytest.raises(FileExistsError, match="not of an earlier save"):
+            pretrained.save_language_model(model, folder, like=like, overwrite=True)
+    tuned = pretrained.add_lora(model, 2, key=KEY)
+    with pytest.raises(FileExistsError, match="not of an earlier save"):
+        pretrained.save_lora(tuned, adapter, overwrite=True)
+    assert contents(tmp_path) == before
+
+
+def test_an_adapter_of_peft_keeps_its_factors_and_its_scales(tmp_path):
+    _, model = source(tmp_path, "gpt2")
+    rng, name = np.random.default_rng(0), "adapter_model.safetensors"
+    stem = "base_model.model.transformer.h"
+    arrays = {
+        f"{stem}.{i}.attn.c_attn.lora_{side}.weight": np.float32(rng.normal(size=shape))
+        for i in (0, 1)
+        for side, shape in (("A", (2, 8)), ("B", (24, 2)))
+    }
+    save_file(arrays, tmp_path / name)
+    config = {"r": 2, "lora_alpha": 4, "alpha_pattern": {"h.1.attn.c_attn": 1}}
+    (tmp_path / "adapter_config.json").write_text(json.dumps(config))
+    tuned = pretrained.load_lora(model, tmp_path)
+    assert sum(x.size for x in jax.tree.leaves(pretrained.split_lora(tuned)[0])) == 128
+    a, b = list(arrays.values())[2:]
+    change = pretrained.merge_lora(tuned).blocks.key.weight - model.blocks.key.weight
+    np.testing.assert_allclose(change[1], 0.5 * (b[8:16] @ a).T, atol=1e-5)
+    pretrained.save_lora(tuned, out := tmp_path / "out")
+    chex.assert_trees_all_equal(load_file(out / name), arrays)
+    chex.assert_trees_all_equal(pretrained.load_lora(model, out), tuned)
+
+
+def test_ties_trims_the_attention_of_gpt2_as_the_one_tensor_that_is_stored(tmp_path):
+    _, model = source(tmp_path, "gpt2")
+    empty = jax.tree.map(lambda _: None, model)  # fewer leaves to compile
+    maps = lambda x: [getattr(x.blocks, k).weight for k in ("query", "key", "value")]  # noqa: E731
+    base, tuned = (
+        eqx.tree_at(maps, empty, list(x), is_leaf=lambda x: x is None)
+        for x in np.float32([[0, 0, 0], [1, 2, 3]]).reshape(2, 3, 1, 1, 1)
+    )
+    merged = editing.ties_merge(base, [tuned], density=1 / 3)
+    assert np.ravel(maps(merged)).tolist() == [0, 0, 3]

@@ -160,15 +160,26 @@ def _least_kept(x: Array, base: Array, density: Array, stacked: bool) -> Array:
     return only_if(changed & (density < 1), search, zeros)
 
 
-@functools.partial(jax.jit, static_argnums=3)
+@functools.partial(jax.jit, static_argnums=(3, 4))
 def _thresholds(
-    base: list, models: list, densities: Array, stacked: tuple[bool, ...]
+    base: list,
+    models: list,
+    densities: Array,
+    stacked: tuple[bool, ...],
+    tensors: tuple[tuple[int, ...], ...],
 ) -> list[list[Array]]:
     base, models, densities = lax.stop_gradient((base, models, densities))
-    return [
-        [_least_kept(x, b, d, flag) for x, d in zip(tuned, densities, strict=True)]
-        for flag, b, *tuned in zip(stacked, base, *models, strict=True)
-    ]
+
+    @functools.cache
+    def levels(parts: tuple[int, ...]) -> list[Array]:
+        b, *tuned = (
+            jnp.concatenate([x[i] for i in parts], -1) if parts[1:] else x[parts[0]]
+            for x in (base, *models)
+        )
+        pairs = zip(tuned, densities, strict=True)
+        return [_least_kept(x, b, d, stacked[parts[0]]) for x, d in pairs]
+
+    return list(map(levels, tensors))
 
 
 def _ties(models: list, scales: Array, thresholds: list[list[Array]]) -> list[Array]:
@@ -299,20 +310,37 @@ def ties_merge(
     scales = _for_each("scale", scale, len(models), -jnp.inf, jnp.inf, "()")
     densities = _for_each("density", density, len(models), 0, 1, "(]")
     first, *tuned = map(_weights, named.values())
-    thresholds = _thresholds(first, tuned, densities, _stacks(base, stacked))
+    thresholds = _thresholds(
+        first, tuned, densities, _stacks(base, stacked), _tensors(base)
+    )
     scales = jnp.where(checks.within(densities, 0, 1, "(]"), scales, jnp.nan)
     return _merged(_ties, named, scales, thresholds)
+
+
+def _paths(model: Any) -> list[str]:
+    return [
+        jax.tree_util.keystr(path, simple=True, separator=".")
+        for path, leaf in jax.tree.leaves_with_path(model)
+        if is_weight(leaf)
+    ]
+
+
+def _tensors(model: Any) -> tuple[tuple[int, ...], ...]:
+    """Gives for each weight the indices of all that form one stored tensor with it."""
+    paths, fused_fn = _paths(model), getattr(type(model), "fused_leaves", None)
+    groups = [
+        tuple(paths.index(x) for x in group if x in paths)
+        for group in (fused_fn(model) if fused_fn else ())
+    ]
+    found = {i: group for group in groups for i in group}
+    return tuple(found.get(i, (i,)) for i in range(len(paths)))
 
 
 def _stacks(model: Any, stacked: Any) -> tuple[bool, ...]:
     """Says of each weight whether its first axis counts layers."""
     stacked = getattr(type(model), "stacked", ()) if stacked is None else stacked
     checks.instance("stacked", stacked, list | tuple, "a list of paths")
-    paths = [
-        jax.tree_util.keystr(path, simple=True, separator=".") + "."
-        for path, leaf in jax.tree.leaves_with_path(model)
-        if is_weight(leaf)
-    ]
+    paths = [f"{path}." for path in _paths(model)]
     starts = tuple(f"{name}." for name in stacked)
     for start in starts:
         if not any(path.startswith(start) for path in paths):
