@@ -10,11 +10,13 @@ That is `_decay`. The optimizers at the end of the file put it into AdamW, Lion,
 Muon, and are called as optax's are.
 """
 
+import math
 from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
@@ -29,6 +31,7 @@ from jaxopt_suite.optimizers._common import (
     masked,
     scale_by_rate,
 )
+from jaxopt_suite.optimizers._layers import Layers
 from jaxopt_suite.optimizers._layout import (
     LayoutLike,
     check_layout,
@@ -429,7 +432,8 @@ def muon_cwd(
             `add_cautious_decayed_weights`.
         mu_dtype: The momentum's dtype. By default, each parameter's.
         nesterov: Whether to use Nesterov momentum.
-        adaptive: Whether to scale by the dual norm of the momentum.
+        adaptive: Whether to scale by the dual norm of the momentum. Stacked layers each
+            have their own, where optax adds them up.
         preconditioning: How a matrix is scaled before the Newton-Schulz steps.
         adam_b1: Adam's `b1`.
         adam_b2: Adam's `b2`.
@@ -438,7 +442,8 @@ def muon_cwd(
         adam_learning_rate: The step size of Adam's leaves. By default `learning_rate`.
         muon_weight_dimension_numbers: A pytree of `optax.contrib.MuonDimensionNumbers`,
             with None for Adam's leaves, or a function of the parameters that returns
-            one. By default, Muon takes the leaves with two axes.
+            one. By default, Muon takes the leaves with two axes, but for biases and
+            norm scales.
         consistent_rms: The root mean square to scale Muon's updates to, or None.
         layout: In place of `muon_weight_dimension_numbers`, as for `scale_by_trion`.
 
@@ -528,7 +533,45 @@ def _muon(numbers: Any, settings: dict[str, Any]) -> optax.GradientTransformatio
 def _muon_direction(
     updates: optax.Updates, state: Any, params: Any, numbers: Any, settings: Any
 ) -> tuple[optax.Updates, optax.OptState]:
-    return _muon(numbers, settings).update(updates, state, params)
+    muon = _muon(numbers, settings | {"adaptive": False})
+    directions, new = muon.update(updates, state, params)
+    if not settings["adaptive"]:
+        return directions, new
+    # Optax would take one dual norm for a whole stack of layers.
+    old = state.inner_states["muon"].inner_state[0]
+
+    def scaled(own: Any, *parts: Any) -> Any:
+        def scale(direction: Array, grad: Array, mu: Array) -> Array:
+            momentum = _muon_momentum(grad, mu, old.count, settings)
+            return _by_dual_norm(direction, momentum, own, settings["consistent_rms"])
+
+        return parts[0] if own is None else jax.tree.map(scale, *parts)
+
+    trees = numbers, directions, updates, old.mu
+    return jax.tree.map(scaled, *trees, is_leaf=is_layout_entry), new
+
+
+def _muon_momentum(grad: Array, mu: Array, count: Array, settings: Any) -> Any:
+    """Returns what optax's Muon orthogonalises, from the state before the step."""
+    beta, count = settings["beta"], optax.safe_increment(count)
+    mu = optax.tree.update_moment(grad, mu, beta, 1)
+    if not settings["nesterov"]:
+        return optax.tree.bias_correction(mu, beta, count)
+    ahead = optax.tree.bias_correction(mu, beta, optax.safe_increment(count))
+    return beta * ahead + (1 - beta) * optax.tree.bias_correction(grad, beta, count)
+
+
+def _by_dual_norm(direction: Array, momentum: Array, numbers: Any, rms: Any) -> Array:
+    """Scales each layer by the product of its momentum and its orthogonal factor."""
+    sides = [np.atleast_1d(side).tolist() for side in numbers]
+    fan_in, fan_out = (math.prod(direction.shape[i] for i in side) for side in sides)
+    # The direction is that factor times this.
+    if rms is None:
+        scale = math.sqrt(max(1, fan_out / fan_in))
+    else:
+        scale = rms * math.sqrt(max(fan_in, fan_out))
+    norm = jnp.sum(momentum * direction, sides[0] + sides[1], keepdims=True) / scale
+    return (norm * direction).astype(direction.dtype)
 
 
 def _dimension_numbers(params: optax.Params, layout: LayoutLike) -> Any:
@@ -537,9 +580,11 @@ def _dimension_numbers(params: optax.Params, layout: LayoutLike) -> Any:
     if layout is None:
         # Optax's default takes every matrix that no model has declared, vocabularies
         # too. On an empty one it would divide by zero.
-        for i, leaf in enumerate(read_leaves(params)):
-            shape = leaf.shape or ()
-            if leaf.axes is None and len(shape) == 2 and all(shape):
+        leaves = read_leaves(params)
+        layers = Layers((leaf.path, leaf.own) for leaf in leaves)
+        for i, leaf in enumerate(leaves):
+            is_matrix = len(leaf.own) == 2 and not layers.is_vector(leaf.path)
+            if leaf.axes is None and is_matrix and all(leaf.own):
                 numbers[i] = optax.contrib.MuonDimensionNumbers()
     return jax.tree.unflatten(jax.tree.structure(params), numbers)
 

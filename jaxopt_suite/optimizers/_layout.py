@@ -12,6 +12,7 @@ from optax.contrib import MuonDimensionNumbers
 
 from jaxopt_suite._core import checks
 from jaxopt_suite.optimizers._common import Mask, real_leaves
+from jaxopt_suite.optimizers._layers import Layers
 from jaxopt_suite.optimizers._matrices import Matrix
 from jaxopt_suite.optimizers._sharding import is_variable
 
@@ -33,13 +34,15 @@ class Layout:
     `Layout`. `print_layout` shows the outcome.
 
     Attributes:
-        axes: "flax" reads a layer's weight as (..., in, out), or as (in, heads, size)
-            if its first axis is its longest. "equinox" reads (out, in, ...).
+        axes: "flax" reads a layer's weight as (..., in, out), and a query's, key's or
+            value's as (in, heads, size). "equinox" reads (out, in, ...).
         stacked: The names of subtrees whose leaves have a leading axis of layers, or
             True for all leaves. A name inside another, such as of a layer's experts,
             adds one more axis. Give `()` to say that nothing is stacked.
         embeddings: The names of embeddings and output heads, which get the rule for
             vectors. An unstacked matrix with a side of 32,000 or more needs no name.
+        kernels: The names of subtrees that look like further stacks and are none. Only
+            a model that is refused for them needs it.
 
     Examples:
         >>> import jax.numpy as jnp
@@ -55,10 +58,12 @@ class Layout:
     _: dataclasses.KW_ONLY
     stacked: str | Sequence[str] | Literal[True] | None = None
     embeddings: str | Sequence[str] = ()
+    kernels: str | Sequence[str] = ()
 
     def __post_init__(self) -> None:
         checks.choice("axes", self.axes, ("flax", "equinox"))
-        object.__setattr__(self, "embeddings", _names("embeddings", self.embeddings))
+        for field in ("embeddings", "kernels"):
+            object.__setattr__(self, field, _names(field, getattr(self, field)))
         if self.stacked is not None and self.stacked is not True:
             object.__setattr__(self, "stacked", _names("stacked", self.stacked))
 
@@ -82,8 +87,10 @@ class Leaf:
     path: tuple[str, ...]
     shape: tuple[int, ...] | None
     axes: str | None = None
-    # The lengths of the paths of the stacks that hold it, or None if nobody said.
-    stacks: frozenset[int] | None = None
+    # The lengths of the paths of the stacks that hold it.
+    stacks: frozenset[int] = frozenset()
+    # Whether somebody said that no other stack holds it.
+    settled: bool = False
     embedding: bool = False
 
     @property
@@ -93,7 +100,12 @@ class Leaf:
     @property
     def depth(self) -> int:
         """The number of leading axes that count layers."""
-        return len(self.stacks or ())
+        return len(self.stacks)
+
+    @property
+    def own(self) -> tuple[int, ...]:
+        """The shape of one layer."""
+        return (self.shape or ())[self.depth :]
 
 
 def _declares(node: Any) -> bool:
@@ -109,7 +121,8 @@ def _walk(tree: Any, root: tuple[str, ...] = ()) -> list[Leaf]:
 
     def stops(node: Any) -> bool:
         inner_model = node is not tree and _declares(node)
-        return inner_model or _is_absent(node) or is_variable(node)
+        boxed = is_variable(node) or hasattr(type(node), "unbox")  # by NNX or Linen
+        return inner_model or _is_absent(node) or boxed
 
     found = []
     for keys, node in jax.tree.leaves_with_path(tree, is_leaf=stops):
@@ -124,7 +137,7 @@ def _walk(tree: Any, root: tuple[str, ...] = ()) -> list[Leaf]:
         checks.instance("parameter_layout", tree.parameter_layout, Layout, "a Layout")
         _apply(tree.parameter_layout, found, len(root))
         for leaf in found:
-            leaf.stacks = leaf.stacks or frozenset()
+            leaf.settled |= not tree.parameter_layout.stacked
     return found
 
 
@@ -152,8 +165,7 @@ def _apply(layout: Layout, leaves: list[Leaf], root: int = 0) -> None:
     stacked: Any = layout.stacked
     for leaf in leaves:
         leaf.axes = leaf.axes or layout.axes
-        if stacked is not None:
-            leaf.stacks = leaf.stacks or frozenset()
+        leaf.settled |= stacked == ()
     if stacked is True:
         inside = [(leaf, root) for leaf in leaves]
     else:
@@ -161,7 +173,10 @@ def _apply(layout: Layout, leaves: list[Leaf], root: int = 0) -> None:
             x for name in stacked or () for x in _named("stacked", name, leaves, root)
         ]
     for leaf, end in inside:
-        leaf.stacks = frozenset({end, *(leaf.stacks or ())})
+        leaf.stacks = leaf.stacks | {end}
+    for name in layout.kernels:
+        for leaf, _ in _named("kernels", name, leaves, root):
+            leaf.settled = True
     for name in layout.embeddings:
         for leaf, _ in _named("embeddings", name, leaves, root):
             leaf.embedding = True
@@ -241,60 +256,62 @@ def _given_matrix(shape: tuple[int, ...], numbers: Any) -> Matrix | None:
     return Matrix.of(shape, *(sorted(x % ndim for x in xs) for xs in (inputs, outputs)))
 
 
-def _splits_heads(shape: tuple[int, ...]) -> bool:
-    """Whether a Flax kernel is (in, heads, size), as no window is longest."""
-    return shape[0] > max(shape[1:])
-
-
-def _named_matrix(leaf: Leaf) -> Matrix | None:
+def _named_matrix(leaf: Leaf, layers: Layers) -> Matrix | None:
     shape = leaf.shape or ()
     axes = list(range(leaf.depth, len(shape)))
-    if leaf.embedding or len(axes) < 2 or (leaf.axes is None and len(axes) > 2):
+    if leaf.embedding or len(axes) < 2 or layers.is_vector(leaf.path):
+        return None
+    if leaf.axes is None and len(axes) > 2:
         return None
     if leaf.axes == "equinox":
         return Matrix.of(shape, axes[1:], axes[:1])
-    split = 1 if _splits_heads(shape[leaf.depth :]) else -1
+    split = layers.flax_inputs(leaf.path, leaf.own)
     return Matrix.of(shape, axes[:split], axes[split:])
 
 
-def _may_be_stacked(leaf: Leaf, leaves: list[Leaf]) -> bool:
+def _may_be_stacked(leaf: Leaf, layers: Layers) -> bool:
     """Whether nothing shows that a leaf with over two axes is one layer's kernel."""
-    shape = leaf.shape or ()
-    if leaf.stacks is not None or len(shape) < 3 or sorted(shape)[-2] < _LEAST_SIDE:
+    if leaf.settled or len(leaf.own) < 3 or sorted(leaf.own)[-2] < _LEAST_SIDE:
         return False
     if leaf.axes is None:
         return True
-    if leaf.axes == "equinox":
-        outputs, is_kernel = shape[0], shape[-1] < shape[0]
-    else:
-        square_window = len(shape) > 3 and shape[0] == shape[1]
-        joins_heads = len(shape) == 3 and shape[0] * shape[1] == shape[2]
-        outputs = shape[-1]
-        is_kernel = square_window or joins_heads or _splits_heads(shape)
-    beside = (x.shape or () for x in leaves if x.path[:-1] == leaf.path[:-1])
-    has_bias = any(x[:1] == (outputs,) and math.prod(x) == outputs for x in beside)
     # A bare array has no layers to name, and is the kernel that it is said to be.
-    return bool(leaf.path) and not (is_kernel or has_bias)
+    return bool(leaf.path) and not layers.is_kernel(leaf.path, leaf.own, leaf.axes)
 
 
-def _refuse_ambiguity(leaves: list[Leaf], wanted: list[bool]) -> None:
+def _likely_stack(leaf: Leaf, leaves: list[Leaf]) -> str | Literal[True]:
+    """Names the largest subtree around a leaf in which all have its leading axis."""
+    path = leaf.path
+    for end in range(max(leaf.stacks, default=-1) + 1, len(path)):
+        inside = (x for x in leaves if x.path[:end] == path[:end])
+        if all(x.depth == leaf.depth and x.own[:1] == leaf.own[:1] for x in inside):
+            path = path[:end]
+            break
+    return ".".join(path[path[:1] == ("params",) and len(path) > 1 :]) or True
+
+
+def _refuse_ambiguity(leaves: list[Leaf], wanted: list[bool], layers: Layers) -> None:
     def weights(leaves: list[Leaf]) -> int:
         return sum(math.prod(leaf.shape or ()) for leaf in leaves)
 
     counted = [leaf for leaf, flag in zip(leaves, wanted, strict=True) if flag]
-    unclear = [leaf for leaf in counted if _may_be_stacked(leaf, leaves)]
+    unclear = [leaf for leaf in counted if _may_be_stacked(leaf, layers)]
     if not unclear or 2 * weights(unclear) < weights(counted):
         return
     unclear.sort(key=lambda leaf: -weights([leaf]))
-    path, axes = unclear[0].path, unclear[0].axes or "flax"
-    guess = repr(path[path[0] == "params" and len(path) > 1]) if path else True
+    guess, axes = _likely_stack(unclear[0], leaves), unclear[0].axes or "flax"
+    advice = (
+        f"Add {guess!r} to the Layout's stacked if it has an axis of layers or "
+        "experts, and else to its kernels."
+        if any(leaf.depth for leaf in leaves)
+        else f"Pass layout=optimizers.Layout({axes!r}, stacked={guess!r}) with the "
+        "subtrees that have an axis of layers, or with stacked=() if none has. "
+        "Equinox's weights need 'equinox', and Flax's 'flax'."
+    )
     raise ValueError(
         "layout must say whether these leaves are stacked layers or kernels, as they "
         f"hold {weights(unclear) / weights(counted):.0%} of the weights: "
-        f"{_listing([f'{leaf.name} {leaf.shape}' for leaf in unclear])}. Pass "
-        f"layout=optimizers.Layout({axes!r}, stacked={guess}) with the subtrees that "
-        "have an axis of layers, or with stacked=() if none has. Equinox's weights "
-        "need 'equinox', and Flax's 'flax'."
+        f"{_listing([f'{leaf.name} {leaf.shape}' for leaf in unclear])}. {advice}"
     )
 
 
@@ -306,11 +323,13 @@ def matrices(params: Any, layout: LayoutLike, mask: Mask = None) -> list[Matrix 
         chosen = [x is not None and checks.flag("low_rank_mask", x) for x in chosen]
     if is_by_name(layout):
         leaves = read_leaves(structure.unflatten(arrays), layout)
-        found = list(map(_named_matrix, leaves))
+        layers = Layers((leaf.path, leaf.own) for leaf in leaves)
+        found = [_named_matrix(leaf, layers) for leaf in leaves]
         if chosen is None:
             chosen = [x.depth > 0 or max(x.shape or [0]) < _VOCABULARY for x in leaves]
         pairs = zip(leaves, chosen, strict=True)
-        _refuse_ambiguity(leaves, [flag and not x.embedding for x, flag in pairs])
+        wanted = [flag and not x.embedding for x, flag in pairs]
+        _refuse_ambiguity(leaves, wanted, layers)
     else:
         numbers = _for_each_leaf("layout", layout, params)
         found = list(map(_given_matrix, (x.shape for x in arrays), numbers))

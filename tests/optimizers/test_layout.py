@@ -8,6 +8,7 @@ from optax.contrib import MuonDimensionNumbers
 
 from jaxopt_suite import optimizers, pretrained
 from jaxopt_suite.optimizers import Layout
+from tests.compatibility import layouts
 from tests.optimizers.oracles import descend, noise
 from tests.support import assert_close
 
@@ -65,6 +66,92 @@ def test_names_mark_stacks_within_stacks_and_embeddings():
 )
 def test_kernels_are_read_as_their_matrices(layout, shape, expected):
     assert moments(shaped(shape), layout) == expected
+
+
+def attention(width, heads, size, bias=True, layers=()):
+    def layer(inputs, outputs):
+        kernel = {"kernel": (*layers, *inputs, *outputs)}
+        return kernel | ({"bias": (*layers, *outputs)} if bias else {})
+
+    inward = dict.fromkeys(("query", "key", "value"), layer([width], [heads, size]))
+    return inward | {"out": layer([heads, size], [width])}
+
+
+@pytest.mark.parametrize("bias", [True, False])
+@pytest.mark.parametrize("sides", [(64, 4, 16), (32, 4, 32), (32, 4, 64), (8, 8, 8)])
+@pytest.mark.parametrize("layout", ["flax", Layout(stacked=()), Layout(stacked=True)])
+def test_attention_is_read_whatever_its_heads(layout, sides, bias):
+    layers = (3,) if layout == Layout(stacked=True) else ()
+    shapes = attention(*sides, bias, layers)
+    matrix = {"kernel": (*layers, max(sides[0], sides[1] * sides[2]), 2)}
+    assert moments(shaped(shapes), layout) == {k: x | matrix for k, x in shapes.items()}
+
+
+@each_factory
+@pytest.mark.parametrize("layout", [None, "flax"])
+def test_biases_and_scales_are_no_matrices(factory, layout, capsys):
+    shapes = {
+        "flax": {"bias": (4, 8), "scale": (4, 8)},
+        "equinox": {"bias": (4, 8), "weight": (4, 8)},
+        "factors": {"a": (8, 4), "b": (4, 8)},
+    }
+    optimizers.print_layout(factory(layout=layout), shaped(shapes))
+    rows = capsys.readouterr().out.splitlines()[1:-1]
+    matrices = [row.split()[0] for row in rows if " - " not in row]
+    assert matrices == ["factors.a", "factors.b"]
+
+
+def test_a_bias_shows_the_outputs_of_its_kernel():
+    shapes = {"w": (16, 4, 32), "b": (4, 32)}
+    assert moments(shaped(shapes), "flax") == shapes | {"w": (128, 2)}
+    shapes = {"kernel": (32, 4, 8), "bias": (8,)}
+    assert moments(shaped(shapes), "flax") == shapes | {"kernel": (128, 2)}
+
+
+def test_named_axes_give_attention_the_state_of_the_first_release():
+    found = moments(shaped(attention(32, 4, 16)), layouts.last_axis)
+    assert found["query"] == {"kernel": (128, 2), "bias": (16, 2)}
+
+
+@pytest.mark.parametrize("settings", [{}, {"nesterov": False, "consistent_rms": 0.2}])
+def test_adaptive_muon_has_a_dual_norm_for_each_layer(settings):
+    settings = settings | {"adaptive": True}
+    grads = {"w": noise((2, 4, 6), 2), "b": noise((2, 6), 2, 1)}
+    ours = optimizers.muon_cwd(0.1, layout=Layout(stacked=True), **settings)
+    second = jax.tree.map(lambda x: x[:, 1], grads)
+    expected = descend(optax.contrib.muon(0.1, **settings), second)[0]
+    assert_close(jax.tree.map(lambda x: x[1], descend(ours, grads)[0]), expected, 1e-3)
+
+
+@pytest.mark.parametrize(
+    ("layout", "shapes"),
+    [
+        ("flax", {"kernel": (64, 32, 16), "bias": (64, 16)}),
+        ("flax", {"kernel": (64, 32, 16)}),
+        ("flax", {"kernel": (64, 4, 16), "bias": (64, 16)}),
+        ("flax", {"kernel": (32, 32, 16), "bias": (32, 16)}),
+        ("flax", attention(64, 4, 16, layers=(4,))),
+        ("equinox", {"weight": (64, 32, 16), "bias": (64, 32)}),
+    ],
+)
+def test_a_stack_does_not_pass_for_a_kernel(layout, shapes):
+    with pytest.raises(ValueError, match=rf"Layout\('{layout}', stacked=True\)"):
+        moments(shaped(shapes), layout)
+
+
+def test_naming_one_stack_leaves_the_check_on_for_others():
+    params = shaped({"enc": {"w": (6, 8, 16)}, "dec": {"w": (12, 8, 16)}})
+    with pytest.raises(ValueError, match=r"67%.*dec\.w \(12, 8, 16\)\. Add 'dec'"):
+        moments(params, Layout(stacked="enc"))
+    assert moments(params, Layout(stacked="enc", kernels="dec"))["dec"]["w"] == (96, 2)
+    params = shaped({"blocks": {"experts": {"w": (3, 6, 8, 16)}, "norm": (3, 8)}})
+    with pytest.raises(ValueError, match=r"Add 'blocks\.experts'"):
+        moments(params, Layout(stacked="blocks"))
+
+
+def test_demo_takes_stacks_with_no_layout_unless_it_orthogonalises():
+    state = jax.eval_shape(optimizers.demo(0.1).init, shaped(STACKED))
+    assert jax.tree.map(np.shape, state[0].mu) == STACKED
 
 
 STACKED = {

@@ -1,0 +1,74 @@
+"""What the leaves around a leaf show of it: a bias, a kernel's sides, or a stack."""
+
+import collections
+import math
+from collections.abc import Iterable
+
+Path = tuple[str, ...]
+Shape = tuple[int, ...]
+
+
+class Layers:
+    """A model's leaves by their layer, without the axes of known stacks."""
+
+    def __init__(self, leaves: Iterable[tuple[Path, Shape]]) -> None:
+        self._layers: dict[Path, dict[str, Shape]] = collections.defaultdict(dict)
+        for path, shape in leaves:
+            self._layers[path[:-1]]["".join(path[-1:])] = shape
+
+    def _bias(self, path: Path) -> Shape | None:
+        """Returns the shape of a kernel's bias, by Flax, Equinox or Haiku names."""
+        name = {"kernel": "bias", "weight": "bias", "w": "b"}.get("".join(path[-1:]))
+        return self._layers[path[:-1]].get(name) if name else None
+
+    def is_vector(self, path: Path) -> bool:
+        """Whether a leaf is a bias or a norm's scale, however many axes it has."""
+        name, layer = "".join(path[-1:]), self._layers[path[:-1]]
+        if name == "b":  # also the name of a low-rank factor
+            return len(layer.get("w", ())) > len(layer[name])
+        if name == "weight":
+            return layer[name] == layer.get("bias")
+        return name in ("bias", "scale") or name.endswith("_bias")
+
+    def _attention_inputs(self, path: Path, shape: Shape) -> int | None:
+        """Returns the number of input axes of a kernel of Flax's attention module."""
+        query, out = (
+            self._layers[(*path[:-2], name)].get("kernel", ())
+            for name in ("query", "out")
+        )
+        if len(shape) == len(query) == 3 and query[1:] == out[:2] and len(path) > 1:
+            return {"query": 1, "key": 1, "value": 1, "out": 2}.get(path[-2])
+        return None
+
+    def _shown_inputs(self, path: Path, shape: Shape) -> int | None:
+        """A Flax bias has the shape of the outputs, which end its kernel's."""
+        bias = self._bias(path)
+        if bias and len(bias) < len(shape) and shape[-len(bias) :] == bias:
+            return len(shape) - len(bias)
+        return self._attention_inputs(path, shape)
+
+    def flax_inputs(self, path: Path, shape: Shape) -> int:
+        """Returns the number of leading axes of a Flax kernel that are its inputs."""
+        # Neither a window nor a number of heads is as long as a layer is wide.
+        splits_heads = shape[0] > shape[1] and shape[0] >= max(shape[1:])
+        guess = 1 if splits_heads else len(shape) - 1
+        return self._shown_inputs(path, shape) or guess
+
+    def is_kernel(self, path: Path, shape: Shape, axes: str) -> bool:
+        """Whether something shows that a leaf with over two axes is no stack."""
+        flax, bias = axes == "flax", self._bias(path) or ()
+        if flax and self._attention_inputs(path, shape):
+            return True
+        if bias[:1] == shape[:1] and math.prod(bias[1:]) > 1:
+            return False  # a bias for each layer
+        outputs = shape[-1] if flax else shape[0]
+        beside = self._layers[path[:-1]].values()
+        if any(x[:1] == (outputs,) and math.prod(x) == outputs for x in beside):
+            return True
+        if not flax:
+            return shape[-1] < shape[0]
+        square_window = len(shape) > 3 and shape[0] == shape[1]
+        joins_heads = len(shape) == 3 and shape[0] * shape[1] == shape[2]
+        splits_heads = 0 not in shape and shape[0] % (shape[-2] * shape[-1]) == 0
+        shown = self._shown_inputs(path, shape) is not None
+        return shown or square_window or joins_heads or splits_heads
