@@ -52,6 +52,7 @@ from jaxopt_suite.optimizers._sharding import (
     num_devices,
     on_shards,
     partitioned,
+    restructured,
 )
 from jaxopt_suite.optimizers._turns import Turns, after
 
@@ -180,7 +181,10 @@ def scale_by_demo(
         updates: optax.Updates, state: Any, params: Any = None, **extra_args: Any
     ) -> tuple[optax.Updates, ScaleByDemoState]:
         del params, extra_args
-        return partitioned(advance, (updates, state), updates, state, beta, alpha)
+        # The direction is sharded as the momentum. An accumulated gradient has no
+        # sharding of its own on Auto axes, and would take that of a later step.
+        like = restructured(state.mu, updates), state
+        return partitioned(advance, like, updates, state, beta, alpha)
 
     return optax.GradientTransformationExtraArgs(init, update)
 
@@ -292,7 +296,8 @@ def demo(
         pad: Whether to fill up a side with zeros, not to look for a divisor.
         key: Draws the random basis. It must be the same on all workers.
         layout: A `Layout` names stacked layers, each of which is cut into its own
-            tiles. For "muon" it is as for `scale_by_trion`.
+            tiles. Without one, a tile may span layers. For "muon" it is as for
+            `scale_by_trion`, and may be required.
         mu_dtype: The dtype in which the momentum is stored. In bfloat16, a decay of
             less than 0.4% a step is lost to rounding.
 

@@ -68,6 +68,19 @@ def test_no_leaf_is_gathered(name, spec):
     assert nbytes(optimizer, AxisType.Auto, spec) < 1.5 * SHARD
 
 
+@pytest.mark.parametrize("name", ["demo", "muon_cwd", "dct_adamw"])
+def test_accumulation_keeps_the_sharding_on_auto_axes(name):
+    settings = {"demo": {"post": "muon"}, "dct_adamw": {"rank": RANK}}.get(name, {})
+    inner = getattr(optimizers, name)(1.0, layout=LAYOUT, **settings)
+    optimizer = optax.MultiSteps(inner, 2)
+    mesh = jax.make_mesh((4,), ("d",), axis_types=(AxisType.Auto,))
+    leaf = jax.device_put(noise((16, 48), LAYERS), NamedSharding(mesh, BY_COLUMNS))
+    state = optimizer.init(leaf)
+    found = jax.jit(optimizer.update)(leaf, state, leaf)
+    for new, old in zip(*map(jax.tree.leaves, (found, (leaf, state))), strict=True):
+        assert old.ndim < 3 or new.sharding.is_equivalent_to(old.sharding, 3)
+
+
 def test_an_eager_step_on_a_mesh_of_two_kinds_of_axes():
     mesh = jax.make_mesh((2, 2), ("a", "b"), (AxisType.Explicit, AxisType.Auto))
     whole, optimizer = noise((8,), 16), optimizers.trion(1.0, rank=2)
