@@ -35,7 +35,8 @@ class DataParallel(NamedTuple):
             needs all of it. Every process must pass the same parameters. With
             `has_state` it is `init(params, model_state)`, and `state` is the pair of
             the optimizer's state and the model's. `init(params, resume=state)` goes on
-            from the state of any number of workers.
+            from the state of any number of workers, and its model state replaces a
+            `model_state` that is also given.
         step: `step(params, state, batch)` returns `(params, state, loss)`, with the
             mean of the workers' losses. With `has_aux` the last is `(loss, aux)`, and
             `aux` has a leading axis of workers. Each leaf of the batch is split evenly
@@ -132,6 +133,20 @@ def _stacked(state: Any, count: int, mesh: Mesh | None, axis_name: str) -> Any:
         state,
     )
     return jax.jit(stack, out_shardings=shardings)(state)
+
+
+def _both_states(resume: Any, optimizer: Any, params: Any) -> tuple[Any, Any]:
+    """Splits a checkpoint into the optimizer's state and the model's."""
+    structure = jax.tree.structure(resume)
+    # The state of a chain of two is a pair too.
+    alone = structure == jax.tree.structure(jax.eval_shape(optimizer.init, params))
+    if alone or not isinstance(resume, tuple | list) or len(resume) != 2:
+        got = "the optimizer's state alone" if alone else structure
+        raise ValueError(
+            "resume must be the pair (optimizer_state, model_state) with has_state, as "
+            f"step returns it, got {got}."
+        )
+    return resume[0], resume[1]
 
 
 def _resumed(stored: Any, fresh: Any) -> Any:
@@ -347,8 +362,7 @@ def demo_data_parallel(
     def init(params: Any, model_state: Any = None, *, resume: Any = None) -> Any:
         params = _checked_params(params)
         if has_state and resume is not None:
-            resume, stored = resume
-            model_state = stored if model_state is None else model_state
+            resume, model_state = _both_states(resume, optimizer, params)
         if (model_state is not None) != has_state:
             wanted = "be given with" if has_state else "be None without"
             raise ValueError(f"model_state must {wanted} has_state, got {model_state}.")

@@ -203,6 +203,13 @@ def test_aux_and_the_state_of_a_model(method):
     np.testing.assert_array_equal(state[1]["mask"], mask)
     if method == "vmap":
         assert trainer.init(params, resume=state)[1][1]["calls"] == 1
+        assert trainer.init(params, own, resume=state)[1][1]["calls"] == 1
+        with pytest.raises(ValueError, match="resume must be the pair"):
+            trainer.init(params, own, resume=state[0])
+        chain = optax.chain(DEMO, optax.identity())  # whose own state is a pair
+        other = distributed.demo_data_parallel(loss_fn, chain, **settings)
+        with pytest.raises(ValueError, match="optimizer's state alone"):
+            other.init(params, own, resume=(state[0], optax.EmptyState()))
         with pytest.raises(ValueError, match="model_state must be given"):
             trainer.init(params)
 
