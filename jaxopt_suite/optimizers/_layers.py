@@ -67,8 +67,9 @@ class Layers:
             return True
         if not flax:
             return shape[-1] < shape[0]
-        square_window = len(shape) > 3 and shape[0] == shape[1]
-        joins_heads = len(shape) == 3 and shape[0] * shape[1] == shape[2]
-        splits_heads = 0 not in shape and shape[0] % (shape[-2] * shape[-1]) == 0
+        first, second, last, window = shape[0], shape[1], shape[-1], len(shape) > 3
+        splits_heads = first % max(1, math.prod(shape[-2:])) == 0
+        square_window = window and first == second
+        joins_heads = not window and first * second == last
         shown = self._shown_inputs(path, shape) is not None
         return shown or square_window or joins_heads or splits_heads
