@@ -184,7 +184,7 @@ def scale_by_demo(
         # The direction is sharded as the momentum. An accumulated gradient has no
         # sharding of its own on Auto axes, and would take that of a later step.
         like = restructured(state.mu, updates), state
-        return partitioned(advance, like, updates, state, beta, alpha)
+        return partitioned(advance, like, updates, state, beta, alpha, insist=True)
 
     return optax.GradientTransformationExtraArgs(init, update)
 
@@ -246,7 +246,7 @@ def _orthogonalize(layout: LayoutLike) -> optax.GradientTransformation:
     def update(updates: optax.Updates, state: Any, params: Any = None) -> Any:
         del params
         plans = matrices(updates, layout)
-        return partitioned(_muon_or_sign, updates, updates, plans), state
+        return partitioned(_muon_or_sign, updates, updates, plans, insist=True), state
 
     return optax.GradientTransformation(init, update)
 

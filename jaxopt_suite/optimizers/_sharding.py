@@ -5,7 +5,6 @@ either kind of mesh. Under `jit` an Auto axis does not show which way a leaf is 
 so `spread` and `on_shards` go by the mesh alone.
 """
 
-import itertools
 import math
 import sys
 from collections.abc import Callable, Sequence
@@ -17,14 +16,10 @@ import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.experimental.shard_alike import shard_alike
-from jax.experimental.xla_metadata import set_xla_metadata
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
 from jaxopt_suite._kernels import mesh_of
-
-_ties = itertools.count()
 
 
 def _mesh(tree: Any) -> AbstractMesh | None:
@@ -37,8 +32,12 @@ def _spec(x: Any) -> PartitionSpec:
     return jax.typeof(x).sharding.spec
 
 
-def sharded_like(tree: Any, like: Any) -> Any:
-    """Gives each leaf the sharding of the one in its place in `like`."""
+def sharded_like(tree: Any, like: Any, *, insist: bool = False) -> Any:
+    """Gives each leaf the sharding of the one in its place in `like`.
+
+    On Auto axes, a leaf that was computed in another layout keeps that unless we
+    `insist`.
+    """
     mesh = _mesh(like)
     if mesh is None:
         return tree
@@ -51,9 +50,9 @@ def sharded_like(tree: Any, like: Any) -> Any:
             x = jax.sharding.reshard(x, NamedSharding(mesh, _spec(other)))
         if not (mesh.auto_axes and jnp.ndim(x)):
             return x
-        # JAX lowers equal operations once, which would tie all pairs of one shape.
-        with set_xla_metadata(tie=next(_ties)):
-            return shard_alike(x, other)[0]
+        # The partitioner shards a select's operands like the first. XLA then drops it.
+        other = lax.stop_gradient(other).astype(x.dtype)
+        return jnp.where(False, other, x) if insist else jnp.where(True, x, other)
 
     return jax.tree.map(place, tree, like)
 
@@ -75,7 +74,9 @@ def replicated(tree: Any) -> Any:
     return jax.tree.map(gather, tree)
 
 
-def partitioned(fn: Callable[..., Any], like: Any, *args: Any) -> Any:
+def partitioned(
+    fn: Callable[..., Any], like: Any, *args: Any, insist: bool = False
+) -> Any:
     """Returns `fn(*args)`, which has the structure of `like`, sharded as that is.
 
     `fn` must close over no array, as that would keep the type of an Explicit mesh.
@@ -83,7 +84,7 @@ def partitioned(fn: Callable[..., Any], like: Any, *args: Any) -> Any:
     if _mesh((like, args)) is None:
         return fn(*args)
     like = jax.tree.map(jnp.asarray, like)
-    return sharded_like(_in_auto_mode(fn, like, args), like)
+    return sharded_like(_in_auto_mode(fn, like, args), like, insist=insist)
 
 
 @eqx.filter_jit

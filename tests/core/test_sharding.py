@@ -50,7 +50,9 @@ def test_rows_stay_on_their_axis_of_a_mesh_with_two(name, kind):
     rows = sharded(X, mesh, "data")
     compiled = jax.jit(CALLS[name]).lower(rows).compile()
     assert not gathers(compiled)
-    for found in (compiled(rows), CALLS[name](rows)):
+    with jax.set_mesh(mesh):
+        eager = CALLS[name](rows)
+    for found in (compiled(rows), eager):
         assert found.sharding.is_equivalent_to(rows.sharding, found.ndim)
         assert_close(found, CALLS[name](X))
 
