@@ -235,8 +235,9 @@ def _with_gap(
     relative = jnp.stack([rows.residual, dual.residual, gap]) / sizes
     gap_error = jnp.maximum(gap_error, rows.pair_error)
     # Under an ill-conditioned P the terms excuse a large error in x, but not the gap.
-    most = TUNING.doubtful_gap if info.bits == 32 else precision_of(gap).polish_merit
-    gap_error = jnp.maximum(gap_error, problem.exact * relative[GAP] / most)
+    if info.bits == 64:  # float32's rounding opens one along any flat direction
+        wide = relative[GAP] / precision_of(gap).polish_merit
+        gap_error = jnp.maximum(gap_error, jnp.where(problem.exact, wide, 0))
     errors = jnp.stack([rows.error, dual.error, gap_error])
     relative, errors = (
         jnp.where(jnp.isfinite(gap), jnp.fmin(a, info.max), jnp.inf)
