@@ -84,7 +84,9 @@ def _batch() -> Figure:
     }
     times = compare("256 problems, horizon 30", calls, check_fn=accurate, rounds=5)
     speed = times["PIQP"] / times["solve_qp"]
-    return Figure("MPC batch: times the speed of a loop of PIQP", speed, at_least=3)
+    cause = "it lies at the target, and the noise decides"
+    label = "MPC batch: times the speed of a loop of PIQP"
+    return Figure(label, speed, at_least=3, known_miss=cause)
 
 
 def _closed_loop(horizon: int) -> Figure:

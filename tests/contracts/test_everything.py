@@ -44,6 +44,7 @@ def test_e1_jit_vmap_and_shard_map_give_the_eager_result(case):
     assert_close(comparable(jax.jit(sharded)(stack(*samples))), eager, case.tolerance)
 
 
+@pytest.mark.devices
 @row("E1", Function, lambda case: case.wrt)
 def test_e1_a_gradient_can_be_traced_inside_shard_map(case):
     def on_device(data):

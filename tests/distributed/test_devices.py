@@ -7,7 +7,7 @@ from tests.distributed import problems
 from tests.processes import run_in_two_processes
 from tests.support import run_python
 
-pytestmark = pytest.mark.xdist_group("nodes")
+pytestmark = [pytest.mark.devices, pytest.mark.xdist_group("nodes")]
 REPORT = """
 import json, jax
 from tests.distributed import problems
