@@ -220,7 +220,8 @@ def minplus_matmul(
         A: Shape (..., k, n).
         return_argmin: Whether to return the minimising i too.
         backend: "native" is the CPU kernel, and "jax" runs anywhere. "auto" takes the
-            kernel where it can. "cuda" is the GPU kernel, which is untested on a GPU.
+            kernel where it can. "cuda" is the GPU kernel, which is untested on a GPU,
+            so that "auto" first checks it there.
 
     Returns:
         Floats of shape (..., n), also for integer input. With `return_argmin`, a pair

@@ -157,7 +157,8 @@ def split(
             counts towards `max_duration`, and not towards the cost.
         return_routes: Whether to find the cuts too.
         backend: "native" is the CPU kernel, and "jax" runs anywhere. "auto" takes the
-            kernel where it can. "cuda" is the GPU kernel, which is untested on a GPU.
+            kernel where it can. "cuda" is the GPU kernel, which is untested on a GPU,
+            so that "auto" first checks it there.
 
     Returns:
         The cost of each scenario, and the cuts if asked for.

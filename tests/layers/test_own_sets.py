@@ -97,3 +97,10 @@ def test_a_set_needs_a_projection_or_rows():
 
     with pytest.raises(TypeError, match="`project` or `rows`"):
         layers.ProjectionLayer(Nothing())(jnp.ones(2))
+
+
+def test_the_products_of_an_own_set_are_in_full_precision():
+    layer = layers.ProjectionLayer([Slab(np.ones(3), 0.2), sets.Box(0, 1)])
+    traced = jax.make_jaxpr(jax.grad(lambda raw: layer(raw).sum()))(np.ones(3))
+    assert "precision=(Precision.HIGHEST" in str(traced)
+    assert "precision=None" not in str(traced)

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -45,7 +46,8 @@ class Piece(eqx.Module):
         """Returns the nearest point of the piece's set."""
         if self.linear:
             return projections.onto_interval(z, self.lower, self.upper)
-        return self.within.project(z)
+        with jax.default_matmul_precision("highest"):  # for a user's set
+            return self.within.project(z)
 
     def clip(self, z: Array) -> Array:
         """`project` without a branch: much faster, but with no Jacobian at a tie."""

@@ -329,7 +329,8 @@ def _run(
     if method == "qp":
         given = {} if layer._exact else {"rtol": settings.rtol, "atol": settings.atol}
         return project_as_qp(constraints, raw, start, given, options)
-    return project(constraints, factors, raw, start, settings, options)
+    with jax.default_matmul_precision("highest"):  # for the products in a user's set
+        return project(constraints, factors, raw, start, settings, options)
 
 
 @jit
