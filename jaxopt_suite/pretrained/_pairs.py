@@ -1,5 +1,7 @@
 """Preference pairs as tokens: where an answer starts, where it ends, what is cut."""
 
+import json
+import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -40,21 +42,37 @@ def _from_chat(
     variables: dict[str, Any] = {"tools": extra.get("tools")} | (
         extra.get("chat_template_kwargs") or {}
     )
+    if isinstance(variables["tools"], str):  # as data sets store a nested field
+        variables["tools"] = json.loads(variables["tools"] or "null")
+
+    def render(chats: Sequence[Any]) -> list[str]:
+        return [tokenizer.chat(x, reply=False, **variables) for x in chats]
+
     *before, last = prompt
+    marked = last | {"content": last["content"] + _MARK}
     if last["role"] == "assistant":  # the answers continue this message
-        marked = last | {"content": last["content"] + _MARK}
         text = tokenizer.chat([*before, marked], reply=False, **variables)
         if _MARK not in text:
             raise ValueError("The template drops the message that is to be continued.")
         opening = text[: text.rindex(_MARK)]
-        chats = [
-            [*before, last | x | {"content": last["content"] + x["content"]}, *rest]
-            for x, *rest in answers
-        ]
+        texts = render(
+            [
+                [*before, last | x | {"content": last["content"] + x["content"]}, *rest]
+                for x, *rest in answers
+            ]
+        )
     else:
         opening = tokenizer.chat(prompt, **variables)
-        chats = [[*prompt, *x] for x in answers]
-    texts = (tokenizer.chat(x, reply=False, **variables) for x in chats)
+        texts = render([[*prompt, *x] for x in answers])
+        # A template may write the prompt otherwise once an answer follows: Mistral's
+        # drops the system message. The model will answer the first form.
+        asked = tokenizer.chat([*before, marked], **variables).partition(_MARK)[0]
+        asked = os.path.commonprefix([opening, asked])
+        if not all(text.startswith(asked) for text in texts):
+            wholes = render([[*before, marked, *x] for x in answers])
+            if not all(_MARK in whole for whole in wholes):
+                raise ValueError("The template drops the prompt's last message.")
+            texts = [asked + whole.partition(_MARK)[2] for whole in wholes]
     pair = _split(tokenizer.encode(opening), list(map(tokenizer.encode, texts)))
     for answer in pair.answers:  # a template's line break after the turn is never drawn
         ends = [i for i, token in enumerate(answer) if token in tokenizer.stop_tokens]

@@ -89,3 +89,22 @@ def test_the_configs_set_spaces_and_add_tokens(options, text, expected, tmp_path
 def test_a_declared_token_with_the_id_of_another_is_refused(tmp_path):
     with pytest.raises(ValueError, match="give <x> the id 3, not 11"):
         load(tmp_path, added_tokens_decoder={"3": {"content": "<x>"}})
+
+
+def test_a_prompt_keeps_what_its_template_writes_only_before_an_answer(tmp_path):
+    template = """{% for m in messages[1:] %}
+        {{ messages[0].content if loop.last and m.role == 'user' }} {{ m.content }}
+        {% endfor %}{{ '' if tools == [1] else 'd' }}"""
+    system, user, yes, no = (
+        {"role": role, "content": text}
+        for role, text in zip(
+            ["system", "user", *2 * ["assistant"]], "abcd", strict=True
+        )
+    )
+    pairs = io.PreferencePairs(
+        [[system, user]], [[yes]], [[no]], None, None, [{"tools": "[1]"}]
+    )
+    found = pretrained.encode_pairs(load(tmp_path, chat_template=template), pairs)
+    words = np.array(folders.VOCABULARY)[found.tokens[0, 0]]
+    assert words.tolist() == ["a", "b", "c", "</s>"]
+    assert found.answer_mask[0, 0].tolist() == [False, False, True, True]
