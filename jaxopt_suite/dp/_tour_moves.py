@@ -15,6 +15,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from jaxopt_suite._core import scan
+from jaxopt_suite._numerics import top_indices
 
 DRAWS_FOR_A_MOVE = 7
 _NEAREST = 20
@@ -48,7 +49,7 @@ def nearest_customers(distances: Float[Array, "n+1 n+1"]) -> Int[Array, "n k"]:
     n = len(between)
     near = jnp.fmin(jnp.fmin(between, between.T), jnp.finfo(between.dtype).max)
     near = jnp.where(jnp.eye(n, dtype=bool), jnp.inf, near)
-    return lax.top_k(-near, min(_NEAREST, n - 1))[1].astype(jnp.int32) + 1
+    return top_indices(-near, min(_NEAREST, n - 1)).astype(jnp.int32) + 1
 
 
 def neighbors(

@@ -26,6 +26,7 @@ from jaxopt_suite._core import (
     solve,
 )
 from jaxopt_suite._kernels import Backend
+from jaxopt_suite._numerics import top_indices
 from jaxopt_suite.dp._split import (
     RoutingProblem,
     checked_problem,
@@ -143,7 +144,7 @@ class TourSearch(Method):
         large = exact.in_digits is not None and exact.in_digits.needed is None
         scores = _scores(tours, rounded, draws[0, 1], _SCREEN)
         if large or len(exact.demands) > _SCREEN:
-            best = lax.top_k((gumbel - _ranked(scores))[1:], _FINALISTS)[1]
+            best = top_indices((gumbel - _ranked(scores))[1:], _FINALISTS)
             kept = jnp.append(0, best + 1)
             tours, gumbel = tours[kept], gumbel[kept]
             scores = _scores(tours, exact if large else rounded, draws[0, 2], _CONFIRM)

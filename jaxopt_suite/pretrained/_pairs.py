@@ -1,7 +1,6 @@
 """Preference pairs as tokens: where an answer starts, where it ends, what is cut."""
 
 import json
-import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -67,7 +66,7 @@ def _from_chat(
         # A template may write the prompt otherwise once an answer follows: Mistral's
         # drops the system message. The model will answer the first form.
         asked = tokenizer.chat([*before, marked], **variables).partition(_MARK)[0]
-        asked = os.path.commonprefix([opening, asked])
+        asked = asked if opening.startswith(asked) else asked.rstrip()
         if not all(text.startswith(asked) for text in texts):
             wholes = render([[*before, marked, *x] for x in answers])
             if not all(_MARK in whole for whole in wholes):
