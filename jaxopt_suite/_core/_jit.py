@@ -76,9 +76,11 @@ def _with_auto_axes(fn: Function) -> Function:
             lambda x: _UsersFunction(x, mesh) if isinstance(x, _FUNCTIONS) else x,
             (args, kwargs),
         )
+        with jax.sharding.use_abstract_mesh(mesh):  # so that every gradient is of it
+            own = _moved((args, kwargs), mesh, lambda x: jax.typeof(x).sharding.spec)
         auto = mesh.update_axis_types(dict.fromkeys(mesh.explicit_axes, AxisType.Auto))
         with jax.sharding.use_abstract_mesh(auto):
-            args, kwargs = _moved((args, kwargs), auto)
+            args, kwargs = _moved(own, auto)
             found = fn(*args, **kwargs)
         with jax.sharding.use_abstract_mesh(mesh):
             found = _moved(found, mesh, spec_of)
@@ -87,11 +89,28 @@ def _with_auto_axes(fn: Function) -> Function:
     return wrapped  # pyright: ignore[reportReturnType]
 
 
+def _compiled(fn: Function, jit_fn: Callable[[Any], Any]) -> Function:
+    """Under `jax.set_mesh` the axes change outside the `jit`.
+
+    Else an eager reverse pass would be one program with arguments of both meshes. The
+    mesh of the arguments alone is looked for inside, where that costs a call nothing.
+    """
+    jitted = jit_fn(_with_auto_axes(fn))
+    on_mesh = _with_auto_axes(jitted)
+
+    @functools.wraps(fn)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        explicit = jax.sharding.get_abstract_mesh().explicit_axes
+        return (on_mesh if explicit else jitted)(*args, **kwargs)
+
+    return call  # pyright: ignore[reportReturnType]
+
+
 def jit(fn: Function, **options: Any) -> Function:
     """As `jax.jit`."""
-    return jax.jit(_with_auto_axes(fn), **options)  # pyright: ignore[reportReturnType]
+    return _compiled(fn, functools.partial(jax.jit, **options))
 
 
 def filter_jit(fn: Function) -> Function:
     """As `eqx.filter_jit`."""
-    return eqx.filter_jit(_with_auto_axes(fn))  # pyright: ignore[reportReturnType]
+    return _compiled(fn, eqx.filter_jit)

@@ -109,6 +109,12 @@ def test_a_contrastive_loss_sees_the_whole_batch(kind):
         assert_close(fn(sharded(X, mesh)), expected)
 
 
+def test_an_eager_derivative_under_an_explicit_mesh():
+    expected = jax.jacrev(project)(X[0])
+    with jax.set_mesh(jax.make_mesh((4,), ("data",))):
+        assert_close(jax.jacrev(project)(X[0]), expected)
+
+
 def test_two_processes_solve_their_own_rows():
     with socket.socket() as free:
         free.bind(("localhost", 0))

@@ -100,7 +100,7 @@ def with_a_row_of_zeros(data):
 
 
 def solution_loss(solution):
-    return solution.value + solution.x @ solution.x
+    return solution.value + (solution.x**2).sum()
 
 
 LASSO = {
