@@ -78,7 +78,7 @@ def on_shards(fn: Callable[..., Any], ranks: Any, *operands: Any) -> Any:
         x if x.size else jnp.zeros(x.shape[:r], x.dtype)
         for x, r in zip(leaves, ranks, strict=True)
     ]
-    x64 = jax.config.jax_enable_x64
+    x64 = jax.dtypes.result_type(float).itemsize == 8
 
     def run(*arrays: Any) -> list[Any]:
         leaves = [

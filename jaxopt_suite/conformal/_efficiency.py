@@ -147,7 +147,9 @@ def _recommend(size: int, alpha: Array, weights: Array | None) -> DataSplit:
     n = jnp.arange(1, size, -(-size // _MOST_CANDIDATES), np.int32)
     dtype = checks.float_dtype(alpha)
     finite = allowed_misses(alpha, size - n + 1) >= 1
-    values = _bound(*(x.astype(dtype) for x in (n, size - n, alpha)), weights).value
+    values = _bound(
+        n.astype(dtype), (size - n).astype(dtype), alpha.astype(dtype), weights
+    ).value
     values = jnp.where(finite | jnp.isnan(values), values, jnp.inf)
     informative = values.min() < 1
     even = jnp.argmin(jnp.where(finite | ~finite.any(), abs(n - size // 2), size))

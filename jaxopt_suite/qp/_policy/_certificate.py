@@ -207,8 +207,13 @@ def pac_bayes_bound(
     unroll_length = checks.count("unroll_length", unroll_length, 1)
     checks.in_range("unroll_length", unroll_length, 1, posterior.mean.horizon, "[]")
     given = posterior, prior, checked(problems)
+    posterior, prior, family = refuse_derivative(
+        given, "pac_bayes_bound has no derivative."
+    )
     return _certify(
-        *refuse_derivative(given, "pac_bayes_bound has no derivative."),
+        posterior,
+        prior,
+        family,
         checks.key(key),
         checks.scalar("delta", delta, 0, 1, "()"),
         unroll_length=unroll_length,
@@ -354,7 +359,7 @@ def _train_posterior(
     prior: StochasticPolicy,
     family: Scaled,
     key: Array,
-    delta: Array,
+    delta: ArrayLike,
     *,
     num_steps: int,
     unroll_length: int,
