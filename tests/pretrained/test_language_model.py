@@ -109,8 +109,9 @@ def test_a_mask_of_the_answers_in_chunks_gives_the_plain_gradient(pair, monkeypa
     monkeypatch.setattr(_head, "_LOGITS", 0)
     monkeypatch.setattr(_blocks, "_SPAN", 2)
     monkeypatch.setattr(_language_model, "_KEPT_NUMBERS", 0)
-    for cached in (_language_model._hidden, _sampling._log_probs):
-        cached.clear_cache()
+    # Without their `jit`, which may hold traces with other constants.
+    for module, name in (_language_model, "_hidden"), (_sampling, "_log_probs"):
+        monkeypatch.setattr(module, name, getattr(module, name).__wrapped__)
     assert_close(jax.jit(jax.value_and_grad(chunked))(pair[0]), (value, grads))
     found = jax.jit(jax.value_and_grad(of_the_norm))(pair[0].norm, pair[0])
     assert_close(found, (value, grads.norm))
