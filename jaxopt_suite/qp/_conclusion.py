@@ -119,7 +119,9 @@ def _is_straight(problem: Problem, x: Array) -> Array:
 
     The test allows for roundings of P that all add up, and so passes a slight but real
     curvature. Only independent ones may explain it, and none in a sparse P: a stencil's
-    curvature is that slight.
+    curvature is that slight. With k other entries in a row it may be as little as the
+    length to the power -k, and so under the rounding of the sum itself. A Laplacian,
+    with no positive term beside the diagonal, always has the power -2.
     """
     form, rtol = problem.form, precision_of(x).certificate
     curvature, squares = matmul(x, form.hvp(x)), form.map_entries(jnp.square)
@@ -127,6 +129,16 @@ def _is_straight(problem: Problem, x: Array) -> Array:
     entries = form.P.values if isinstance(form.P, Coo) else form.P
     sparse = jnp.count_nonzero(entries) < (len(x) >= _LEAST_SPARSE) * len(x) ** 2 / 10
     exact = abs(curvature) <= 4 * DOUBLE.rounding * norm
+    signs, pattern = (
+        form.map_entries(jnp.sign),
+        form.map_entries(lambda a: abs(jnp.sign(a))),
+    )
+    side = jnp.sign(x)
+    length = (abs(side) * (pattern.diagonal() > 0)).sum()
+    terms = matmul(abs(side), pattern.hvp(abs(side)))
+    laplacian = matmul(side, signs.hvp(side)) <= 2 * length - terms
+    hides = length ** (terms / length - 1) > TUNING.stencil_condition
+    exact &= laplacian | (length < _LEAST_SPARSE) | ~hides
     return jnp.where(sparse, exact, curvature <= rtol / 3 * norm)
 
 

@@ -20,6 +20,7 @@ class Precision(NamedTuple):
     derivative: float  # the `rtol` of the linear system of a derivative
     pivot: float  # P is definite if Cholesky leaves this much of each diagonal entry
     polish_merit: float  # the normwise error from which a polish is tried
+    gap: float  # the largest duality gap of a solution, as a fraction of the objective
     oversize: float  # beyond this, a part of x or y in a null space costs digits
     regularization: float  # of a KKT system, at first; about the root of eps
     penalty: float  # the first weight tried on rows that cannot all hold
@@ -39,6 +40,7 @@ SINGLE = Precision(
     derivative=2e-6,
     pivot=2e-5,
     polish_merit=1e-3,
+    gap=3e-3,
     oversize=1e2,
     regularization=1e-4,
     penalty=2**8,
@@ -57,6 +59,7 @@ DOUBLE = Precision(
     derivative=1e-12,
     pivot=1e-11,
     polish_merit=1e-4,
+    gap=1e-4,
     oversize=1e4,
     regularization=1e-9,
     penalty=2**13,
@@ -101,6 +104,7 @@ class Tuning(NamedTuple):
     radius_growth: float = 4
     paid_rate: float = 1e-3  # a ray pays for the soft rows that it leaves this fast
     cancellation: float = 200  # how much larger than q the gradient's terms may be
+    stencil_condition: float = 1e14  # beyond it, rounding hides a stencil's curvature
     vanished: float = 1e-15  # a direction this short passes any test
     # The search for a penalty.
     penalty_stages: int = 3

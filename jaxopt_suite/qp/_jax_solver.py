@@ -32,7 +32,7 @@ from jaxopt_suite.qp import _active_set, _flexqp, _interior_point
 from jaxopt_suite.qp._constants import TUNING, precision_of
 from jaxopt_suite.qp._forms import Pair, is_triangular
 from jaxopt_suite.qp._log import Log
-from jaxopt_suite.qp._optimality import Point, blank_point, measure
+from jaxopt_suite.qp._optimality import Point, blank_point, has_small_gap, measure
 from jaxopt_suite.qp._policy._method import run_policy
 from jaxopt_suite.qp._policy._network import DeepFlexQP
 from jaxopt_suite.qp._problem import (
@@ -136,6 +136,7 @@ def _attempt(
     unbounded = status == Status.UNBOUNDED
     conflict = search.conflict | (status == Status.INFEASIBLE)
     feasible = (status == Status.SOLVED) & ~violated & ~conflict
+    feasible &= search.ray | has_small_gap(current, point)
     spent, last = ~log.has_steps, search.stage == TUNING.penalty_stages
     status = first_status(
         (feasible & search.ray, Status.UNBOUNDED),
@@ -191,7 +192,8 @@ def solve_in_jax(data: Data, inputs: Inputs, settings: Settings) -> Outcome:
         usable = problem._replace(definite=problem.definite & valid)
         point, log = _active_set.run(usable, factors, inputs.y / problem.y_unit, log)
         answer = _answer(problem, point, infinity)
-        status = jnp.where(usable.definite & point.passes, Status.SOLVED, status)
+        solved = usable.definite & point.passes & has_small_gap(problem, point)
+        status = jnp.where(solved, Status.SOLVED, status)
         near = usable.definite & (point.merit <= precision_of(data.q).polish_merit)
         guess = optax.tree.where(near & ~inputs.x.any(), answer.pair, guess)
 

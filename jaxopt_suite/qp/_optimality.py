@@ -89,6 +89,15 @@ def better(new: Point, old: Point) -> Point:
     return optax.tree.where(beats(new, old), new, old)
 
 
+def has_small_gap(problem: Problem, point: Point) -> Array:
+    """The last condition on a solution at the default tolerance.
+
+    In float32 it cannot be part of the test. Rounding opens a gap far along any flat
+    direction, and a polish looks for a ray only at points that pass.
+    """
+    return ~problem.exact | (point.relative[GAP] <= precision_of(point.x).gap)
+
+
 def support(problem: Problem, y: Array) -> Array:
     """For each row, the largest `y_i v` for v in its interval."""
     return y * finite_or_zero(jnp.where(y > 0, problem.upper, problem.lower))
@@ -235,8 +244,8 @@ def _with_gap(
     relative = jnp.stack([rows.residual, dual.residual, gap]) / sizes
     gap_error = jnp.maximum(gap_error, rows.pair_error)
     # Under an ill-conditioned P the terms excuse a large error in x, but not the gap.
-    if info.bits == 64:  # float32's rounding opens one along any flat direction
-        wide = relative[GAP] / precision_of(gap).polish_merit
+    if info.bits == 64:  # for float32, see `has_small_gap`
+        wide = relative[GAP] / precision_of(gap).gap
         gap_error = jnp.maximum(gap_error, jnp.where(problem.exact, wide, 0))
     errors = jnp.stack([rows.error, dual.error, gap_error])
     relative, errors = (

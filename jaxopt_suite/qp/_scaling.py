@@ -153,13 +153,14 @@ def _geometric(form: Form) -> tuple[Array, Array]:
     ones = jnp.ones_like(form.diagonal())
     p_counts, p_sums = pattern.hvp(ones), logs.hvp(ones)
     c_counts, c_sums = pattern.stored_jvp(ones), logs.stored_jvp(ones)
-    counts = p_counts + pattern.stored_vjp(jnp.ones_like(c_sums))
-    sums = p_sums + logs.stored_vjp(jnp.ones_like(c_sums))
+    # A row with one entry says nothing of its column, and would only slow the sweeps.
+    links = (c_counts > 1).astype(ones.dtype)
+    counts, sums = p_counts + pattern.stored_vjp(links), p_sums + logs.stored_vjp(links)
 
     def sweep(last: Pair) -> tuple[Pair, Array]:
         of_p = -(p_sums + pattern.hvp(last.x)) / jnp.maximum(p_counts, 1)
         of_c = -(c_sums + pattern.stored_jvp(last.x)) / jnp.maximum(c_counts, 1)
-        total = sums + pattern.hvp(of_p) + pattern.stored_vjp(of_c)
+        total = sums + pattern.hvp(of_p) + pattern.stored_vjp(links * of_c)
         variables = -total / jnp.maximum(counts, 1)
         return Pair(variables, of_c), (abs(variables - last.x) > 0.1).any()
 

@@ -1,3 +1,6 @@
+import ctypes
+import os
+
 import equinox as eqx
 import jax
 import numpy as np
@@ -9,7 +12,7 @@ from jax.experimental.sparse import BCOO
 from benchmarks import qp_problems
 from benchmarks.qp_problems import as_rows, by_kind, read_maros_meszaros, residuals
 from jaxopt_suite import Status, _kernels, qp
-from jaxopt_suite._kernels._loader import available_simd
+from jaxopt_suite._kernels._loader import available_simd, find_library
 from jaxopt_suite.qp._backend import solve_linearized
 from jaxopt_suite.qp._forms import Coo
 from tests.support import data_path
@@ -188,3 +191,32 @@ def test_noise_in_a_pinned_variable_does_not_spoil_a_derivative():
 def test_where_the_matrix_free_try_fails_the_factor_takes_over():
     p = by_kind(read_maros_meszaros(data_path("maros_meszaros_large/CVXQP1_L.mat")))
     assert worst_residual(p, qp.solve_qp(**p, rtol=0, atol=1e-2)) < 1e-2
+
+
+def work_done():
+    counts = (ctypes.c_int64 * 2)()
+    ctypes.CDLL(find_library()).jaxopt_suite_qp_work_done(counts)
+    return np.array(counts)
+
+
+def test_solves_share_one_analysis_and_their_derivatives_one_factor():
+    rng, n = np.random.default_rng(0), 203
+    G = scipy.sparse.diags_array([1.0, -1.0], offsets=[0, 1], shape=(n - 1, n))
+    factored = qp.factor_qp(scipy.sparse.eye_array(n), G)
+    noisy, direction = np.linspace(0, 30, n) + rng.normal(size=(2, n))
+
+    def loss(y):
+        return (qp.solve_qp(factored, -y, h=0.0).x ** 3).sum()
+
+    before = work_done()
+    jax.block_until_ready(jax.vmap(loss)(rng.normal(size=(8, n))))
+    analyses, _ = work_done() - before
+    assert 1 <= analyses <= os.cpu_count()  # threads may meet a new pattern at once
+    slope = jax.jvp(loss, (noisy,), (direction,))[1].block_until_ready()
+    assert jax.grad(loss)(noisy) @ direction == pytest.approx(slope)
+    bent = jax.jvp(jax.grad(loss), (noisy,), (direction,))[1].block_until_ready()
+    np.testing.assert_array_equal(work_done() - before, [analyses, 1])
+    ahead, behind = (jax.grad(loss)(noisy + t * direction) for t in (1e-7, -1e-7))
+    np.testing.assert_allclose(bent, (ahead - behind) / 2e-7, 1e-5, 1e-5)
+    # Other active rows make another system.
+    assert abs(jax.grad(loss)(-noisy) - 3 * noisy.mean() ** 2).max() < 1e-6

@@ -132,3 +132,51 @@ def test_a_beam_of_condition_1e14_has_its_deflection_and_its_reaction():
     free, stopped = (qp.solve_qp(D.T @ D, load, ub=x) for x in (2 * tip, tip / 2))
     np.testing.assert_allclose(free.check().x[-1], tip, 1e-3)
     np.testing.assert_allclose(stopped.check().z_box.sum(), 0.5, 1e-3)
+
+
+@pytest.mark.usefixtures("x64")
+def test_a_beam_too_long_for_float64_is_not_called_unbounded():
+    n = 30_000
+    D = scipy.sparse.diags_array([1.0, -2, 1], offsets=[-2, -1, 0], shape=(n, n))
+    found = qp.solve_qp(D.T @ D, -np.eye(1, n, n - 1)[0], max_steps=50)
+    assert found.status in (Status.STALLED, Status.MAX_STEPS)
+
+
+@pytest.mark.usefixtures("x64")
+def test_a_free_beam_and_a_long_free_string_fall_without_end():
+    for n, stencil in (300, [1.0, -2, 1]), (30_000, [1.0, -1]):
+        shape, offsets = (n + 1 - len(stencil), n), range(len(stencil))
+        D = scipy.sparse.diags_array(stencil, offsets=offsets, shape=shape)
+        assert qp.solve_qp(D.T @ D, np.ones(n)).status == Status.UNBOUNDED
+
+
+def test_a_trend_filter_in_float32_is_accurate_or_says_so():
+    n, solved = 300, []
+    D = np.diff(np.eye(n), 2, axis=0)
+    y = np.float32(1000 + np.cumsum(10 * np.random.default_rng(0).normal(size=n)))
+    for weight in 1600, 14_400, 30_000, 40_000, 50_000:
+        P = np.eye(n) + weight * D.T @ D
+        found = qp.solve_qp(P, -y, ub=1e5, backend="jax")
+        solved.append(found.success)
+        if found.success:
+            np.testing.assert_allclose(found.x, np.linalg.solve(P, y), 1e-2)
+    assert all(solved[:2])
+
+
+@pytest.mark.usefixtures("x64")
+def test_bounds_written_as_rows_hide_no_units():
+    rng, n = np.random.default_rng(0), 60  # a power flow, in megawatts and in watts
+    ends = np.c_[1:n, rng.integers(np.arange(1, n))], rng.integers(n, size=(30, 2))
+    incidence = np.subtract(*np.eye(n)[np.vstack(ends).T])
+    flows = 10 ** rng.uniform(2.5, 5, (len(incidence), 1)) * incidence[:, 1:]
+    demand, cost, capacity = rng.uniform([1, 10, 20], [100, 90, 200], (n, 3)).T
+    q, values = np.r_[cost, np.zeros(n - 1)], []
+    for unit in 1, 1e3, 1e6:
+        A, lines = np.c_[np.eye(n), -unit * incidence.T @ flows], unit * flows
+        lines, plants = np.c_[np.zeros((len(flows), n)), lines], np.eye(n, 2 * n - 1)
+        G = np.vstack([lines, -lines, -plants, plants])
+        h = np.r_[np.full(2 * len(flows), 100), np.zeros(n), capacity]
+        found = qp.solve_qp(None, q / unit, G, unit * h, A, unit * demand).check()
+        assert found.steps < 20
+        values.append(found.value)
+    np.testing.assert_allclose(values, values[0], 1e-9)

@@ -220,7 +220,7 @@ void find_tasks(const Tree& tree, const Indices& node_of, Analysis& a) {
 
 std::shared_ptr<const Analysis> analyse_afresh(const Pattern& P, const Pattern& C) {
   auto a = std::make_shared<Analysis>();
-  a->P = P, a->C = C;
+  a->P = P, a->C = C, ++work_done.analyses;
   const Graph graph = kkt_graph(P, C);
   const Tree tree(graph, fill_reducing_order(graph));
   const Indices counts = tree.column_counts();
@@ -240,7 +240,7 @@ size_t bytes(const Analysis& a) {
 }  // namespace
 
 std::shared_ptr<const Analysis> analyse(const Pattern& P, const Pattern& C) {
-  constexpr size_t kMostKept = 16, kMostBytes = 1 << 27;  // the latest is kept in any case
+  constexpr size_t kMostKept = 1024, kMostBytes = 1 << 27;  // the latest is kept in any case
   static std::mutex mutex;
   static std::list<std::shared_ptr<const Analysis>> kept;
   const auto recall = [&] {

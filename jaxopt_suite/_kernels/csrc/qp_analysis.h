@@ -1,6 +1,7 @@
 // The symbolic analysis of a KKT matrix [P C'; C 0]: all that depends on its pattern alone.
 #pragma once
 
+#include <atomic>
 #include <memory>
 #include <vector>
 
@@ -38,6 +39,11 @@ struct Analysis {
   // not pay, there is one.
   std::vector<std::pair<int32_t, int32_t>> tasks;
 };
+
+// Since the library was loaded. Tests read these, to see that work is shared.
+inline struct WorkDone {
+  std::atomic<int64_t> analyses = 0, derivative_factors = 0;
+} work_done;
 
 // The latest results are kept, so a loop, a batch and a derivative share one analysis.
 std::shared_ptr<const Analysis> analyse(const Pattern& P, const Pattern& C);

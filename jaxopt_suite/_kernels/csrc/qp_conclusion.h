@@ -147,6 +147,10 @@ class Conclusion {
     // Only independent ones may explain it, and none in a sparse P: a stencil's is that slight.
     const auto along = form_.curvature_along(found_.x);
     const bool sparse = n_ >= kLeastSparse && along.count < n_ * n_ / 10.0;
+    // A long stencil of high order has a curvature under even the rounding of that sum.
+    if (sparse && along.stiffening && along.variables >= kLeastSparse &&
+        std::pow(along.variables, along.touched / along.variables - 1) > c_.stencil_condition)
+      return false;
     const double excess = sparse ? std::abs(along.sum) : along.sum - c_.certificate / 3 * along.norm;
     return fall(found_.x) > 0 && excess <= c_.certificate * c_.certificate * along.sizes + kRounding * along.norm;
   }

@@ -3,10 +3,17 @@
 #include <vector>
 
 #include "handler.h"
+#include "qp_kept.h"
+#include "qp_linearized.h"
 #include "qp_solver.h"
 
 namespace jaxopt_suite::qp {
 namespace {
+
+template <class T>
+std::string_view bytes_of(const T& value) {
+  return {reinterpret_cast<const char*>(&value), sizeof value};
+}
 
 // A buffer whose leading axis is the batch, or 1 if all problems share it.
 struct Batched {
@@ -50,6 +57,12 @@ class Buffers {
   int64_t operands_left() const { return int64_t(operands_) - int64_t(next_); }
   ffi::DataType real() const { return ok_ ? all_[0].element_type() : ffi::DataType::INVALID; }
   int64_t batch() const { return size(operands_, 0); }
+  std::vector<std::string_view> first_operands(size_t count) const {
+    std::vector<std::string_view> found;
+    for (size_t i = 0; i < count; ++i) found.emplace_back(data<char>(all_[i]), all_[i].size_bytes());
+    return found;
+  }
+  size_t taken() const { return next_; }
   bool all_fit() const { return ok_ && next_ == all_.size(); }
 
   // Takes P, A and G. Completes the shape from them, and from the rows of the next buffer.
@@ -158,97 +171,41 @@ ffi::Future solve_all(ffi::ThreadPool& pool, const Linalg* linalg, Buffers& b, S
   return over_batch<Solver<T>>(pool, b.batch(), linalg, shape, settings, one);
 }
 
-// The linear system of a derivative, in the user's units.
-template <class T>
-class Linearized {
- public:
-  Linearized(Arena& arena, const Linalg& linalg, Shape shape, const Constants& constants,
-             const Helpers& helpers)
-      : form_(arena, linalg, shape, constants, helpers),
-        s_(arena, form_),
-        kkt_(arena, form_),
-        x_(arena.take(form_.n)),
-        y_(arena.take(form_.m)),
-        trial_x_(arena.take(form_.n)),
-        trial_y_(arena.take(form_.m)),
-        sizes_(arena.take(form_.n + 1)) {
-    kkt_.negligible = constants.coupling;  // a tangent times the noise in x
-  }
-
-  void factor(Given<T> P, Given<T> A, Given<T> G, const T* delta) {
-    form_.load(P, A, G);
-    // An inactive row is no part of the system, and must not distort its scaling.
-    for (int64_t i = 0; i < form_.stored; ++i) {
-      if (!(delta[i] < kInf)) form_.C.clear_row(i);
+// Solves a sparse system for each right-hand side, with the factor of an earlier call if there is one.
+template <class T, class Factor, class Solve>
+ffi::Future with_kept_factor(ffi::ThreadPool& pool, int64_t batch, const Linalg* linalg, Shape shape,
+                             const Constants& constants, std::vector<std::string_view> key,
+                             Factor factor, Solve solve) {
+  using System = WithArena<Linearized<T>>;
+  const int64_t sizes[] = {shape.n, shape.equalities, shape.inequalities};
+  key.insert(key.end(), {bytes_of(linalg), bytes_of(sizes), bytes_of(constants)});
+  const auto kept = Kept<System>::of(key);
+  const Helpers helpers = helpers_for(pool, batch);
+  Arena counter;
+  Linearized<T>(counter, *linalg, shape, constants, helpers);
+  const int64_t run = ceil_div(batch, 4 * std::max<int64_t>(pool.num_threads(), 1));
+  const auto solve_run = [=, bytes = counter.used()](int64_t task, void*) {
+    std::unique_ptr<System> own = kept->take();
+    for (int64_t i = task * run; i < std::min((task + 1) * run, batch); ++i) {
+      if (!own) own = std::make_unique<System>(bytes, *linalg, shape, constants, helpers), factor(own->object, 0);
+      own->object.helpers = helpers;
+      if (!solve(own->object, i)) own.reset();
     }
-    s_.equilibrate_blocks(), form_.start_iterating();
-    for (int64_t i = 0; i < form_.m; ++i) {
-      kkt_.delta[i] = delta[i] * s_.rows[i] * s_.rows[i] / s_.cost[s_.row_block[i]];
-    }
-    level_ = -1;
-  }
-
-  // Returns whether the solution passed its test. If not, it is NaN.
-  bool solve(const T* f, const T* g, T* x, T* y) {
-    // Each block's right-hand side is brought near 1, so that none hides another.
-    const auto of_variable = [&](int64_t j) -> double& { return sizes_[s_.variable_block[j]]; };
-    const auto of_row = [&](int64_t i) -> double& { return sizes_[s_.row_block[i]]; };
-    zero(sizes_, s_.blocks);
-    for (int64_t j = 0; j < form_.n; ++j) {
-      kkt_.f[j] = s_.cost[s_.variable_block[j]] * s_.variables[j] * f[j];
-      of_variable(j) = std::max(of_variable(j), std::abs(kkt_.f[j]));
-    }
-    for (int64_t i = 0; i < form_.m; ++i) {
-      kkt_.g[i] = kkt_.delta[i] < kInf ? s_.rows[i] * g[i] : 0;
-      of_row(i) = std::max(of_row(i), std::abs(kkt_.g[i]));
-    }
-    for (int32_t k = 0; k < s_.blocks; ++k) sizes_[k] = power_of_two(sizes_[k] > 0 ? sizes_[k] : 1);
-    for (int64_t j = 0; j < form_.n; ++j) kkt_.f[j] /= of_variable(j);
-    for (int64_t i = 0; i < form_.m; ++i) kkt_.g[i] /= of_row(i);
-
-    const double tolerance = form_.constants.derivative;
-    // Large multipliers that cancel can hide an error in x under the tolerance. So the levels
-    // go on until one converges to rounding, and otherwise the least backward error counts.
-    double least = kInf;
-    for (int attempt = 0, level = 0; least > 0 && s_.finite && level < Kkt::kLevels; ++attempt) {
-      if (level > 0 && least == kInf && form_.stop_iterating()) level = attempt = 0, level_ = -1;
-      if (level > 0 && least < kInf && form_.iterates()) break;
-      if (level != level_) kkt_.factor(level_ = level);
-      if (level == 0) zero(trial_x_, form_.n), zero(trial_y_, form_.m);
-      double left = kkt_.solve(trial_x_, trial_y_);
-      const bool passed = kkt_.holds(trial_x_, trial_y_, tolerance) && kkt_.explains(trial_x_);
-      if (passed) left = std::max(left, kkt_.snap(trial_x_, tolerance));
-      if (passed && left < least) {
-        if (least == kInf && kkt_.curvature_is_lost(trial_x_)) break;
-        least = left;
-        copy(x_, trial_x_, form_.n), copy(y_, trial_y_, form_.m);
-        kkt_.flush(x_, y_, tolerance);
-      }
-      if (passed || !(attempt == 0 && kkt_.reconcile(tolerance))) ++level;
-    }
-    const bool solved = least < kInf;
-    const double sign = solved ? 1 : std::nan("");
-    for (int64_t j = 0; j < form_.n; ++j) x[j] = sign * of_variable(j) * s_.variables[j] * x_[j];
-    for (int64_t i = 0; i < form_.m; ++i) {
-      y[i] = sign * of_row(i) * s_.rows[i] / s_.cost[s_.row_block[i]] * y_[i];
-    }
-    return solved;
-  }
-
- private:
-  int level_ = -1;  // of the present factor
-  Matrices form_;
-  Scaling s_;
-  Kkt kkt_;
-  double *x_, *y_, *trial_x_, *trial_y_, *sizes_;
-};
+    if (!own || !own->object.is_reusable()) return;
+    const size_t total = bytes + own->object.bytes();
+    kept->put(std::move(own), total);
+  };
+  return parallel_for(pool, ceil_div(batch, run), true, 0, solve_run);
+}
 
 template <class T>
 ffi::Future solve_all_kkt(ffi::ThreadPool& pool, const Linalg* linalg, Buffers& b, Shape shape,
                           const Constants& constants) {
   const BatchedMatrices matrices = b.matrices(shape);
   const int64_t n = shape.n, m = shape.rows();
-  const Batched delta = b.next({m}), f = b.next({n}), g = b.next({m});
+  const Batched delta = b.next({m});
+  const size_t of_system = b.taken();
+  const Batched f = b.next({n}), g = b.next({m});
   const bool complete = b.operands_left() == 0;
   const Batched x = b.next({n}), y = b.next({m});
   if (!b.all_fit() || !complete) {
@@ -256,10 +213,20 @@ ffi::Future solve_all_kkt(ffi::ThreadPool& pool, const Linalg* linalg, Buffers& 
   }
 
   const bool shared = matrices.shared() && delta.stride == 0;
-  const auto one = [=](Linearized<T>& system, int64_t i, bool fresh) {
+  const auto factor = [=](Linearized<T>& system, int64_t i) {
     const auto& [P, A, G] = matrices;
-    if (fresh || !shared) system.factor(P.at<T>(i), A.at<T>(i), G.at<T>(i), delta.at<T>(i));
+    system.factor(P.at<T>(i), A.at<T>(i), G.at<T>(i), delta.at<T>(i));
+  };
+  const auto solve = [=](Linearized<T>& system, int64_t i) {
     return system.solve(f.at<T>(i), g.at<T>(i), x.at<T>(i), y.at<T>(i));
+  };
+  if (shared && shape.sparse && b.batch() > 0) {
+    return with_kept_factor<T>(pool, b.batch(), linalg, shape, constants, b.first_operands(of_system),
+                               factor, solve);
+  }
+  const auto one = [=](Linearized<T>& system, int64_t i, bool fresh) {
+    if (fresh || !shared) factor(system, i);
+    return solve(system, i);
   };
   return over_batch<Linearized<T>>(pool, b.batch(), linalg, shape, constants, one);
 }
@@ -306,6 +273,10 @@ ffi::Future handle_kkt(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::Remai
 }
 
 }  // namespace
+
+extern "C" __attribute__((visibility("default"))) void jaxopt_suite_qp_work_done(int64_t* counts) {
+  counts[0] = work_done.analyses, counts[1] = work_done.derivative_factors;
+}
 
 EXPORT_HANDLER(jaxopt_suite_qp, handle,
                ffi::Ffi::Bind()

@@ -19,7 +19,7 @@ namespace jaxopt_suite::qp {
   X(refinements) X(coupling) X(first_radius) X(radius_growth) X(paid_rate) X(cancellation)       \
   X(vanished) X(penalty_stages) X(usual_terms) X(scaling_passes) X(noise) X(roundoff)            \
   X(safe_pivot) X(floor) X(floor_size) X(negligible_terms) X(cleaning_passes) X(doubtful_gap)    \
-  X(steps_to_confirm) X(iterative_equality_rho)
+  X(steps_to_confirm) X(iterative_equality_rho) X(stencil_condition) X(gap)
 
 struct Constants {
 #define QP_DECLARE(name) double name;
@@ -144,12 +144,15 @@ class Matrices {
   // which independent roundings grow.
   struct Curvature {
     double count = 0, sum = 0, sizes = 0, norm = 0;
+    double variables = 0, touched = 0;  // the terms that are not 0: on the diagonal, and all
+    bool stiffening = false;            // whether one beside the diagonal is positive
   };
   Curvature curvature_along(const double* x) const {
     Curvature c;
     P.for_each([&](int64_t i, int64_t j, double value) {
       const double term = x[i] * value * x[j];
       ++c.count, c.sum += term, c.sizes += std::abs(term), c.norm += term * term;
+      c.variables += term != 0 && i == j, c.touched += term != 0, c.stiffening |= term > 0 && i != j;
     });
     c.norm = std::sqrt(c.norm);
     return c;
@@ -223,6 +226,12 @@ class Matrices {
 
   // Whether `solve` finds the rows' values from the KKT system, and not as a product.
   bool augmented() const { return system_ == &sparse_; }
+
+  // About what the sparse matrices and their factor occupy.
+  size_t sparse_bytes() {
+    const Analysis& a = sparse_.analysis();
+    return 8 * a.entries + 40 * (a.P.columns.size() + a.C.columns.size() + a.order.size());
+  }
 
   const Linalg& linalg;
   const Constants constants;

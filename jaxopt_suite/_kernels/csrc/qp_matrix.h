@@ -99,6 +99,16 @@ class Matrix {
     }
   }
 
+  bool has_row_of_one_entry() const {
+    for (int64_t i = 0; i < rows_; ++i) {
+      int count = 0;
+      if (listed_) in_row(i, [&](int64_t, double value) { count += value != 0; });
+      else for (int64_t j = 0; j < columns_ && count < 2; ++j) count += row(i)[j] != 0;
+      if (count == 1) return true;
+    }
+    return false;
+  }
+
   // Keeps the pattern.
   void clear_row(int64_t i) {
     ++version_;

@@ -254,7 +254,7 @@ class Problem {
     p.relative[kPrimal] /= extent, p.relative[kDual] /= gradient_size;
     p.relative[kGap] = std::abs(gap) / std::max(cost, 1.0);
     // Under an ill-conditioned P the terms excuse a large error in x, which the gap still shows.
-    if (tests_gap()) p.errors[kGap] = std::max(p.errors[kGap], p.relative[kGap] / c_.polish_merit);
+    if (tests_gap()) p.errors[kGap] = std::max(p.errors[kGap], p.relative[kGap] / c_.gap);
     for (double& error : p.errors) error = std::min(error, 1e300);
     if (!std::isfinite(gap)) p.forget();
     p.doubtful = !form.definite && (exact || strained || (user_gap > atol && std::abs(gap) > c_.doubtful_gap * cost));

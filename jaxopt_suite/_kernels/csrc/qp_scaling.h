@@ -38,7 +38,8 @@ class Scaling {
     reset();
     find_blocks();
     find_ruiz(1);
-    if (finite && !even_) {
+    // A row with one entry weighs 1 in its column at any scale, and so makes any units look even.
+    if (finite && (!even_ || form_.C.has_row_of_one_entry())) {
       find_geometric();
       apply(0);
       find_ruiz(c_.scaling_passes);
@@ -127,6 +128,11 @@ class Scaling {
       const double size = exponent(value);
       row_sums[i] += size, column_sums[j] += size, ++counts_[i], ++counts_[all + j], columns.push_back(j);
     });
+    // A row of C with one entry says nothing of its column, and would only slow the sweeps.
+    const auto is_bound = [&](int64_t i) { return i >= n_ && counts_[i] == 1; };
+    for (int64_t i = 0, first = 0; i < all; first += counts_[i++]) {
+      if (is_bound(i)) column_sums[columns[first]] -= row_sums[i], --counts_[all + columns[first]];
+    }
     for (int pass = 0; pass < c_.scaling_passes; ++pass) {
       copy(of_p_, column_sums, n_);
       for (int64_t i = 0, first = 0; i < all; first += counts_[i++]) {
@@ -134,7 +140,7 @@ class Scaling {
         double total = row_sums[i];
         for (const int32_t* j = begin; j != end; ++j) total += d_[*j];
         total = row_logs[i] = total / -std::max(counts_[i], 1.0);
-        for (const int32_t* j = begin; j != end; ++j) of_p_[*j] += total;
+        for (const int32_t* j = begin; j != end && !is_bound(i); ++j) of_p_[*j] += total;
       }
       double change = 0;
       for (int64_t j = 0; j < n_; ++j) {
