@@ -23,11 +23,9 @@ NETWORKS = (
     "layers.FeatureProjector",
     "pretrained.",
 )
-DEFAULT_DTYPE = (  # random draws, new weights and constants follow jax_enable_x64
+DEFAULT_DTYPE = (  # a new layer's weights and constants follow jax_enable_x64
     *("layers.FeatureProjector", "layers.CvxpyLayer", "layers.QPLayer"),
     *("layers.ProjectionLayer", "rotations.RotationHead"),
-    *("distributed.icgm", "distributed.federated_baseline"),
-    *("search.GenBO", "search.Sprig", "search.AutoQD"),
 )
 GATHERED = (  # XLA does not divide an FFT, and a callback runs on one host
     *("objectives.JTFS", "objectives.scrapl_loss", "objectives.jtfs_loss"),

@@ -264,7 +264,8 @@ def _gradients(clients: Clients, x: Array) -> tuple[Array, Array, Array]:
 
 
 def _checked_prices(name: str, prices: Any) -> Array:
-    return checks.shaped(name, prices, 2, because="for a chosen and a random round")
+    prices = checks.shaped(name, prices, 2, because="for a chosen and a random round")
+    return prices.astype(jnp.float32)
 
 
 class Federated(Method):

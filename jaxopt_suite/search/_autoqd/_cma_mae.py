@@ -259,7 +259,7 @@ def restart(mae: CMAMAE, state: CMAMAEState, which: Array) -> CMAMAEState:
 
     def renew() -> cma.Emitter:
         rank = jnp.cumsum(state.archive.occupied)
-        u = jax.random.uniform(state.tally.keys().tell, which.shape)
+        u = jax.random.uniform(state.tally.keys().tell, which.shape, jnp.float32)
         cells = jnp.argmax(rank > jnp.floor(u * rank[-1])[:, None], 1)
         start, _ = flatten("x0", mae.x0)
         means = jnp.where(rank[-1] > 0, state.archive.x[cells], start)

@@ -292,7 +292,7 @@ class AutoQD(Searcher):
         spread = checks.scalar("spread", spread, ends="()")
         if step_size is None:
             count = checks.count("num_emitters", num_emitters, 1)
-            step_size = spread * np.geomspace(1, 0.25, count)
+            step_size = spread * np.geomspace(1, 0.25, count, dtype=np.float32)
         self._inner = mae.CMAMAE(
             x0,
             bounds=[(-_EDGE, _EDGE)] * k,

@@ -97,7 +97,9 @@ def _fit(genbo: "GenBO", state: GenBOState, evaluations: Array) -> Any:
     def loss(weights: Any, key: Array) -> Array:
         log_q = log_probs(eqx.combine(weights, genbo.proposal), x).astype(dtype)
         if "preference" in genbo.loss:
-            other = (count * jax.random.uniform(key, used.shape)).astype(jnp.int32)
+            other = (count * jax.random.uniform(key, used.shape, jnp.float32)).astype(
+                jnp.int32
+            )
             signs = jnp.sign(utility - utility[other]) * (used & used[other])
             reward = genbo.beta * jnp.where(used, log_q - log_prior, 0)
             value = preference(reward - reward[other], signs, flip)

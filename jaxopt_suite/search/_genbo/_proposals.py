@@ -52,7 +52,9 @@ class MeanFieldCategorical(eqx.Module):
 
     def sample(self, key: Array) -> Array:
         """Draws one sequence."""
-        uniform = jax.random.uniform(checks.key(key), self.logits.shape[:1])
+        uniform = jax.random.uniform(
+            checks.key(key), self.logits.shape[:1], self.logits.dtype
+        )
         return jax.vmap(draw)(jax.nn.softmax(self.logits), uniform)
 
     def log_prob(self, x: ArrayLike) -> Array:
@@ -111,7 +113,9 @@ class AutoregressiveCategorical(eqx.Module):
 
     def sample(self, key: Array) -> Array:
         """Draws one sequence."""
-        uniform = jax.random.uniform(checks.key(key), self.logits.shape[:1])
+        uniform = jax.random.uniform(
+            checks.key(key), self.logits.shape[:1], self.logits.dtype
+        )
         _, symbols = self._run(uniform, sampling=True)
         return symbols
 
@@ -165,7 +169,10 @@ class GaussianMixture(eqx.Module):
         """Draws one vector."""
         first, second = jax.random.split(checks.key(key))
         center, scale = lax.bitcast_convert_type(self._frame, self.means.dtype)
-        k = draw(jax.nn.softmax(self.logits), jax.random.uniform(first))
+        k = draw(
+            jax.nn.softmax(self.logits),
+            jax.random.uniform(first, (), self.logits.dtype),
+        )
         normal = jax.random.normal(second, center.shape, center.dtype)
         return center + scale * (self.means[k] + jnp.exp(self.log_scales[k]) * normal)
 

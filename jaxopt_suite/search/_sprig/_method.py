@@ -123,7 +123,7 @@ def _breed(
     key: Array,
 ) -> Array:
     """Edits one of the first `parents`, with one of the first `partners`."""
-    u = jax.random.uniform(key, (count, 8 + 2 * sprig.max_length))
+    u = jax.random.uniform(key, (count, 8 + 2 * sprig.max_length), jnp.float32)
     parent, partner, first, second, coin = u[:, :5].T
     only_one = (sprig.method == "beam") | (coin < 0.5)
     additions = draw(addable, first), jnp.where(only_one, -1, draw(addable, second))
@@ -297,7 +297,7 @@ class Sprig(Searcher):
         key, draws = jax.random.split(checks.key(key))
         rows, width, dtype = self.max_evaluations, self.max_length, self._probs.dtype
         population = self._random(
-            jax.random.uniform(draws, (self.population_size, width + 1))
+            jax.random.uniform(draws, (self.population_size, width + 1), jnp.float32)
         )
         if self.method == "beam":
             population = population.at[:, 1:].set(-1)
@@ -318,7 +318,7 @@ class Sprig(Searcher):
         """Returns the prompts to score next, `(batch_size, max_length)`."""
         size, tally = self.batch_size, self._checked(state).tally
         u = jax.random.uniform(
-            tally.keys().ask, (self.population_size, self.max_length + 2)
+            tally.keys().ask, (self.population_size, self.max_length + 2), jnp.float32
         )
         # With nothing but failures to learn from, the search stays random.
         all_failed = (tally.steps > 0) & (tally.failures == tally.evaluations)

@@ -123,5 +123,5 @@ def train_on_pairs(
         terms = jax.nn.softplus(abs(gap) - jnp.sign(gap) * (first - second))
         return jnp.where(gap != 0, terms, 0).mean()
 
-    uniform = jax.random.uniform(key, (num_steps, 2, _PAIRS))
+    uniform = jax.random.uniform(key, (num_steps, 2, _PAIRS), jnp.float32)
     return descend(loss, optax.adam(learning_rate), weights, uniform).params
