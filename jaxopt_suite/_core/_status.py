@@ -43,6 +43,10 @@ def is_among(status: Array, *codes: Status) -> Array:
     return functools.reduce(operator.or_, (status == code for code in codes))
 
 
+_PRECISION = (
+    "On an accelerator, your functions must not lower a product's precision, by its "
+    "argument or by jax_default_matmul_precision."
+)
 _MESSAGES = {
     Status.SOLVED: "The optimality test passed at the returned point.",
     Status.FINISHED: (
@@ -51,13 +55,11 @@ _MESSAGES = {
     ),
     Status.MAX_STEPS: (
         "The step limit came before the tolerance. Raise max_steps, loosen rtol or "
-        "atol, or go on with init=solution."
+        f"atol, or go on with init=solution. {_PRECISION}"
     ),
     Status.STALLED: (
         "The steps became too small before the optimality test passed. Loosen the "
-        "tolerance, rescale the problem, or use float64. On an accelerator, your "
-        "functions must not lower a product's precision, by its argument or by "
-        "jax_default_matmul_precision."
+        f"tolerance, rescale the problem, or use float64. {_PRECISION}"
     ),
     Status.INFEASIBLE: (
         "No point that meets all constraints was found. Look for constraints that "

@@ -70,6 +70,9 @@ class Layers:
         first, second, last, window = shape[0], shape[1], shape[-1], len(shape) > 3
         splits_heads = first % max(1, math.prod(shape[-2:])) == 0
         square_window = window and first == second
+        # Four stacked layers that widen fourfold have that shape too, but no query.
+        shapes = (x for layer in self._layers.values() for x in layer.values())
         joins_heads = not window and first * second == last
+        joins_heads = joins_heads and (last, first, second) in shapes
         shown = self._shown_inputs(path, shape) is not None
         return shown or square_window or joins_heads or splits_heads

@@ -130,7 +130,7 @@ def test_a3_rounded_products_of_the_users_give_no_false_solution(case):
     for seed in range(8):
         found = case(case.sample(seed), **changes)
         if found.status in (Status.STALLED, Status.MAX_STEPS):
-            assert "jax_default_matmul_precision" in Status.STALLED.message
+            assert "jax_default_matmul_precision" in Status(int(found.status)).message
         else:  # the functions themselves are no more accurate than this
             assert_close(found.check().x, case(case.sample(seed)).x, 1e-2)
 

@@ -128,6 +128,7 @@ def test_adaptive_muon_has_a_dual_norm_for_each_layer(settings):
     [
         ("flax", {"kernel": (64, 32, 16), "bias": (64, 16)}),
         ("flax", {"kernel": (64, 32, 16)}),
+        ("flax", {"kernel": (4, 16, 64)}),
         ("flax", {"kernel": (64, 4, 16), "bias": (64, 16)}),
         ("flax", {"kernel": (32, 32, 16), "bias": (32, 16)}),
         ("flax", attention(64, 4, 16, layers=(4,))),
