@@ -311,6 +311,7 @@ def demo_data_parallel(
         mesh: In place of `devices`, a mesh with the axis `axis_name`, whose other axes
             lie within a worker. Parameters that come to `init` sharded along those stay
             so, and so does their state: FSDP within a node, and DeMo between nodes.
+            With Explicit axes, call `init` and `step` inside `jax.set_mesh(mesh)`.
         has_aux: Whether `loss_fn` returns `(loss, aux)`, with any pytree of arrays.
         has_state: Whether the model has a state that it updates, such as batch
             statistics. Then `loss_fn(params, model_state, batch)` returns

@@ -30,7 +30,7 @@ class Layers:
             return layer[name] == layer.get("bias")
         return name in ("bias", "scale") or name.endswith("_bias")
 
-    def _attention_inputs(self, path: Path, shape: Shape) -> int | None:
+    def attention_inputs(self, path: Path, shape: Shape) -> int | None:
         """Returns the number of input axes of a kernel of Flax's attention module."""
         query, out = (
             self._layers[(*path[:-2], name)].get("kernel", ())
@@ -45,7 +45,7 @@ class Layers:
         bias = self._bias(path)
         if bias and len(bias) < len(shape) and shape[-len(bias) :] == bias:
             return len(shape) - len(bias)
-        return self._attention_inputs(path, shape)
+        return self.attention_inputs(path, shape)
 
     def flax_inputs(self, path: Path, shape: Shape) -> int:
         """Returns the number of leading axes of a Flax kernel that are its inputs."""
@@ -57,7 +57,7 @@ class Layers:
     def is_kernel(self, path: Path, shape: Shape, axes: str) -> bool:
         """Whether something shows that a leaf with over two axes is no stack."""
         flax, bias = axes == "flax", self._bias(path) or ()
-        if flax and self._attention_inputs(path, shape):
+        if flax and self.attention_inputs(path, shape):
             return True
         if bias[:1] == shape[:1] and math.prod(bias[1:]) > 1:
             return False  # a bias for each layer

@@ -1,5 +1,6 @@
 """Which leaves of a model are matrices, which are stacked, and which are embeddings."""
 
+import collections
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
@@ -18,6 +19,8 @@ from jaxopt_suite.optimizers._sharding import is_variable
 
 # A side this long is taken for a vocabulary.
 _VOCABULARY = 32_000
+# One this many times as long as the other may be a small vocabulary.
+_TALL = 8
 # A leaf without two axes this long is too small to be a stack of weight matrices.
 _LEAST_SIDE = 4
 # The most leaves that an error lists.
@@ -35,7 +38,8 @@ class Layout:
 
     Attributes:
         axes: "flax" reads a layer's weight as (..., in, out), and a query's, key's or
-            value's as (in, heads, size). "equinox" reads (out, in, ...).
+            value's as (in, heads, size). "equinox" reads (out, in, ...). By default a
+            leaf named `weight` is Equinox's, and any other is Flax's.
         stacked: The names of subtrees whose leaves have a leading axis of layers, or
             True for all leaves. A name inside another, such as of a layer's experts,
             adds one more axis. Give `()` to say that nothing is stacked.
@@ -54,14 +58,15 @@ class Layout:
         ((50, 8), (3, 32, 2))
     """
 
-    axes: Literal["flax", "equinox"] = "flax"
+    axes: Literal["flax", "equinox"] | None = None
     _: dataclasses.KW_ONLY
     stacked: str | Sequence[str] | Literal[True] | None = None
     embeddings: str | Sequence[str] = ()
     kernels: str | Sequence[str] = ()
 
     def __post_init__(self) -> None:
-        checks.choice("axes", self.axes, ("flax", "equinox"))
+        if self.axes is not None:
+            checks.choice("axes", self.axes, ("flax", "equinox"))
         for field in ("embeddings", "kernels"):
             object.__setattr__(self, field, _names(field, getattr(self, field)))
         if self.stacked is not None and self.stacked is not True:
@@ -164,7 +169,8 @@ def _apply(layout: Layout, leaves: list[Leaf], root: int = 0) -> None:
     """Adds a layout to what is known. The axes that a model declared stay."""
     stacked: Any = layout.stacked
     for leaf in leaves:
-        leaf.axes = leaf.axes or layout.axes
+        by_name = "equinox" if leaf.path[-1:] == ("weight",) else "flax"
+        leaf.axes = leaf.axes or layout.axes or by_name
         leaf.settled |= stacked == ()
     if stacked is True:
         inside = [(leaf, root) for leaf in leaves]
@@ -269,14 +275,33 @@ def _named_matrix(leaf: Leaf, layers: Layers) -> Matrix | None:
     return Matrix.of(shape, axes[:split], axes[split:])
 
 
+def _has_two_sides(leaf: Leaf) -> bool:
+    """Whether a leaf is large enough to be a stack of weight matrices."""
+    return len(leaf.own) >= 3 and sorted(leaf.own)[-2] >= _LEAST_SIDE
+
+
 def _may_be_stacked(leaf: Leaf, layers: Layers) -> bool:
     """Whether nothing shows that a leaf with over two axes is one layer's kernel."""
-    if leaf.settled or len(leaf.own) < 3 or sorted(leaf.own)[-2] < _LEAST_SIDE:
+    if leaf.settled or not _has_two_sides(leaf):
         return False
     if leaf.axes is None:
         return True
     # A bare array has no layers to name, and is the kernel that it is said to be.
     return bool(leaf.path) and not layers.is_kernel(leaf.path, leaf.own, leaf.axes)
+
+
+def _shown_stacks(leaves: list[Leaf], layers: Layers) -> set[tuple[str, ...]]:
+    """Finds subtrees that all have one leading axis, a bias or a scale among them."""
+    inside = collections.defaultdict(list)
+    for leaf in leaves:
+        for end in range(len(leaf.path)):
+            inside[leaf.path[:end]].append(leaf)
+    return {
+        path
+        for path, own in inside.items()
+        if all(len(x.own) > 1 and x.own[0] == own[0].own[0] > 1 for x in own)
+        and any(len(x.own) == 2 and layers.is_vector(x.path) for x in own)
+    }
 
 
 def _likely_stack(leaf: Leaf, leaves: list[Leaf]) -> str | Literal[True]:
@@ -294,8 +319,17 @@ def _refuse_ambiguity(leaves: list[Leaf], wanted: list[bool], layers: Layers) ->
     def weights(leaves: list[Leaf]) -> int:
         return sum(math.prod(leaf.shape or ()) for leaf in leaves)
 
+    def is_shown(leaf: Leaf) -> bool:
+        within = any(leaf.path[:end] in stacks for end in range(len(leaf.path)))
+        known = leaf.settled or layers.attention_inputs(leaf.path, leaf.own)
+        return within and not known and _has_two_sides(leaf)
+
+    stacks = _shown_stacks(leaves, layers)
     counted = [leaf for leaf, flag in zip(leaves, wanted, strict=True) if flag]
-    unclear = [leaf for leaf in counted if _may_be_stacked(leaf, layers)]
+    unclear = [x for x in counted if is_shown(x) or _may_be_stacked(x, layers)]
+    if any(map(is_shown, unclear)):  # a small vocabulary must not outweigh a sure stack
+        tall = (len(x.own) == 2 and max(x.own) >= _TALL * min(x.own) for x in counted)
+        counted = [x for x, skip in zip(counted, list(tall), strict=True) if not skip]
     if not unclear or 2 * weights(unclear) < weights(counted):
         return
     unclear.sort(key=lambda leaf: -weights([leaf]))

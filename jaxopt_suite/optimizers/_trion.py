@@ -282,7 +282,8 @@ def scale_by_trion(
         del params, extra_args
         plans = matrices(updates, layout, low_rank_mask)
         settings = (momentum, ns_steps), (adam_b1, adam_b2, adam_eps)
-        return partitioned(advance, (updates, state), updates, state, plans, *settings)
+        like = updates, state
+        return partitioned(advance, like, updates, state, plans, *settings, insist=True)
 
     return optax.GradientTransformationExtraArgs(init, update)
 

@@ -104,7 +104,8 @@ def encode_pairs(
     answers continue it. Strings are joined as they are, with no space between, after
     the start token if the model expects one or the prompt has no token of its own. Each
     answer ends with a stop token, unless it is cut. A pair that is too long loses the
-    start of its prompt, and then the ends of its answers.
+    start of its prompt, and then the ends of its answers. All of an answer is in the
+    mask, also a user's or a tool's turn inside it.
 
     Args:
         tokenizer: A `Tokenizer`.

@@ -282,3 +282,18 @@ def test_mu_dtype_is_for_storage_alone(name):
     assert {x.dtype.name for x in state.mu.values()} == {"bfloat16"}
     assert_close(found, expected)
     assert_close(state.mu, full.mu, 2**-8)
+
+
+@pytest.mark.parametrize("layout", [None, "flax"])
+def test_a_stack_that_its_vectors_show_is_refused_whatever_else_there_is(layout):
+    dense = {"kernel": (4, 16, 32), "bias": (4, 32)}
+    experts = {"experts": {"kernel": (8, 8, 16, 32)}, "norm": {"scale": (8, 16)}}
+    for blocks in dense, experts:
+        with pytest.raises(ValueError, match="stacked='blocks'"):
+            moments(shaped({"embed": (30_522, 16), "blocks": blocks}), layout)
+
+
+def test_a_layout_reads_a_leaf_named_weight_as_equinox_does():
+    shapes = {"blocks": {"weight": (3, 64, 8, 5), "kernel": (3, 5, 8, 64)}}
+    found = moments(shaped(shapes), Layout(stacked="blocks", kernels="blocks"))
+    assert found == {"blocks": {"weight": (3, 64, 2), "kernel": (3, 64, 2)}}

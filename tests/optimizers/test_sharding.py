@@ -45,6 +45,7 @@ def test_trion_shares_the_layers_and_sends_their_factors(kind, spec, dense):
         optimizers.trion(1.0, rank=RANK, layout=LAYOUT), kind, spec
     )
     sent = sum(x.nbytes for x in collectives(update, *arguments))
+    dense *= 2 if kind == AxisType.Auto else 1  # there the momentum also travels back
     assert sent == SCORES + 2 * FACTOR + dense
     # Newton-Schulz has the Gram matrix of one layer on a device, not of all four.
     text = update.lower(*arguments).compile().as_text()
@@ -138,3 +139,11 @@ def test_the_example_trains_under_fsdp_as_on_one_device(name):
     assert one.losses[-1] < 0.99 * one.losses[0]
     np.testing.assert_allclose(four.losses, one.losses, rtol=2**-7)  # bfloat16's eps
     assert four.bytes_on_a_device < 1.1 * one.bytes_on_a_device / 4
+
+
+def test_trion_gives_back_a_momentum_that_is_split_by_its_short_side():
+    with jax.set_mesh(jax.make_mesh((4,), ("fsdp",), (AxisType.Auto,))):
+        params = jax.device_put(np.ones((32, 16), "f4"), jax.P(None, "fsdp"))
+        optimizer = optimizers.scale_by_trion(rank=4)
+        _, state = jax.jit(optimizer.update)(params, optimizer.init(params))
+    assert state.mu.sharding.is_equivalent_to(params.sharding, 2)
