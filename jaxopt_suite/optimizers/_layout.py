@@ -39,7 +39,7 @@ class Layout:
     Attributes:
         axes: "flax" reads a layer's weight as (..., in, out), and a query's, key's or
             value's as (in, heads, size). "equinox" reads (out, in, ...). By default a
-            leaf named `weight` is Equinox's, and any other is Flax's.
+            leaf whose name begins with `weight` is Equinox's, and any other is Flax's.
         stacked: The names of subtrees whose leaves have a leading axis of layers, or
             True for all leaves. A name inside another, such as of a layer's experts,
             adds one more axis. Give `()` to say that nothing is stacked.
@@ -169,7 +169,7 @@ def _apply(layout: Layout, leaves: list[Leaf], root: int = 0) -> None:
     """Adds a layout to what is known. The axes that a model declared stay."""
     stacked: Any = layout.stacked
     for leaf in leaves:
-        by_name = "equinox" if leaf.path[-1:] == ("weight",) else "flax"
+        by_name = "equinox" if "".join(leaf.path[-1:]).startswith("weight") else "flax"
         leaf.axes = leaf.axes or layout.axes or by_name
         leaf.settled |= stacked == ()
     if stacked is True:
@@ -210,7 +210,23 @@ def read_leaves(params: Any, layout: LayoutLike = None) -> list[Leaf]:
                 f"stacked must name leaves with an axis of layers, got {leaf.name} of "
                 f"shape {leaf.shape}."
             )
+    _check_stacks(present)
     return present
+
+
+def _check_stacks(leaves: list[Leaf]) -> None:
+    """Refuses a named stack whose leaves disagree on the number of layers."""
+    first: dict[tuple[str, ...], tuple[Leaf, int]] = {}
+    for leaf in leaves:
+        for end, count in zip(sorted(leaf.stacks), leaf.shape or (), strict=False):
+            other, expected = first.setdefault(leaf.path[:end], (leaf, count))
+            if end and count != expected:
+                raise ValueError(
+                    "stacked must name subtrees with one leading axis of layers, got "
+                    f"{other.name} {other.shape} and {leaf.name} {leaf.shape}. Name "
+                    "each stack apart. For layers along another axis, pass a tree of "
+                    "MuonDimensionNumbers as the layout."
+                )
 
 
 def is_layout_entry(x: Any) -> bool:
@@ -291,17 +307,18 @@ def _may_be_stacked(leaf: Leaf, layers: Layers) -> bool:
 
 
 def _shown_stacks(leaves: list[Leaf], layers: Layers) -> set[tuple[str, ...]]:
-    """Finds subtrees that all have one leading axis, a bias or a scale among them."""
+    """Finds the subtrees whose leaves share a leading axis that no kernel explains."""
     inside = collections.defaultdict(list)
     for leaf in leaves:
         for end in range(len(leaf.path)):
             inside[leaf.path[:end]].append(leaf)
-    return {
-        path
-        for path, own in inside.items()
-        if all(len(x.own) > 1 and x.own[0] == own[0].own[0] > 1 for x in own)
-        and any(len(x.own) == 2 and layers.is_vector(x.path) for x in own)
-    }
+
+    def is_stack(own: list[Leaf]) -> bool:
+        shared = all(len(x.own) > 1 and x.own[0] == own[0].own[0] > 1 for x in own)
+        vectors = any(len(x.own) == 2 and x.own[1] > 1 for x in own)
+        return shared and (vectors or sum(_may_be_stacked(x, layers) for x in own) > 1)
+
+    return {path for path, own in inside.items() if is_stack(own)}
 
 
 def _likely_stack(leaf: Leaf, leaves: list[Leaf]) -> str | Literal[True]:

@@ -256,6 +256,22 @@ def _annotated(variable: Any, slot: Slot | None) -> Any:
     return variable.replace(**dict.fromkeys(keys, new))
 
 
+def _is_partitioned(node: Any) -> bool:
+    """Whether a node is a Linen parameter with the names of its axes."""
+    return hasattr(type(node), "unbox") and hasattr(node, "names")
+
+
+def _renamed(box: Any, slot: Slot | None) -> Any:
+    """Rewrites the names from which `flax.linen.get_sharding` shards a state."""
+    if slot is None:
+        return box
+    mesh = box.mesh or jax.sharding.get_abstract_mesh()
+    names = slot.spec(PartitionSpec(*box.names), mesh)
+    if hasattr(box, "rules"):  # logical names cannot share an axis
+        names = (x[0] if isinstance(x, tuple) else x for x in names)
+    return box.replace(names=tuple(names))
+
+
 def allocate(params: Any, slots: Sequence[Slot | None]) -> Any:
     """Returns a tree like the parameters with a slot's array, or None, for each."""
     remaining = iter(slots)
@@ -264,9 +280,14 @@ def allocate(params: Any, slots: Sequence[Slot | None]) -> Any:
         own = [next(remaining) for _ in jax.tree.leaves(node)]
         arrays = map(_allocate, jax.tree.leaves(node), own)
         made = jax.tree.unflatten(jax.tree.structure(node), arrays)
-        return _annotated(made, own[0]) if is_variable(node) and len(own) == 1 else made
+        if len(own) != 1 or not is_boxed(node):
+            return made
+        return (_annotated if is_variable(node) else _renamed)(made, own[0])
 
-    return jax.tree.map(for_node, params, is_leaf=is_variable)
+    def is_boxed(node: Any) -> bool:
+        return is_variable(node) or _is_partitioned(node)
+
+    return jax.tree.map(for_node, params, is_leaf=is_boxed)
 
 
 def restructured(tree: Any, like: Any) -> Any:

@@ -288,7 +288,8 @@ def test_mu_dtype_is_for_storage_alone(name):
 def test_a_stack_that_its_vectors_show_is_refused_whatever_else_there_is(layout):
     dense = {"kernel": (4, 16, 32), "bias": (4, 32)}
     experts = {"experts": {"kernel": (8, 8, 16, 32)}, "norm": {"scale": (8, 16)}}
-    for blocks in dense, experts:
+    unnamed = {"norm": (8, 16), "experts": (8, 8, 16, 32)}
+    for blocks in dense, experts, unnamed, {"up": (6, 16, 32), "down": (6, 32, 16)}:
         with pytest.raises(ValueError, match="stacked='blocks'"):
             moments(shaped({"embed": (30_522, 16), "blocks": blocks}), layout)
 
@@ -297,3 +298,9 @@ def test_a_layout_reads_a_leaf_named_weight_as_equinox_does():
     shapes = {"blocks": {"weight": (3, 64, 8, 5), "kernel": (3, 5, 8, 64)}}
     found = moments(shaped(shapes), Layout(stacked="blocks", kernels="blocks"))
     assert found == {"blocks": {"weight": (3, 64, 2), "kernel": (3, 64, 2)}}
+
+
+def test_layers_along_another_axis_are_refused():
+    shapes = {"layers": {"up": (16, 6, 32), "down": (32, 6, 16)}}
+    with pytest.raises(ValueError, match="one leading axis"):
+        moments(shaped(shapes), Layout(stacked="layers"))

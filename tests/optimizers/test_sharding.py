@@ -147,3 +147,18 @@ def test_trion_gives_back_a_momentum_that_is_split_by_its_short_side():
         optimizer = optimizers.scale_by_trion(rank=4)
         _, state = jax.jit(optimizer.update)(params, optimizer.init(params))
     assert state.mu.sharding.is_equivalent_to(params.sharding, 2)
+
+
+@pytest.mark.parametrize("names", [("fsdp", None), (None, "fsdp")])
+def test_linen_finds_the_sharding_of_a_low_rank_state(names):
+    nn = pytest.importorskip("flax.linen")
+    mesh = jax.make_mesh((4,), ("fsdp",), (AxisType.Auto,))
+    whole = {"kernel": nn.Partitioned(np.ones((32, 64), "f4"), names)}
+    params = jax.device_put(whole, nn.get_sharding(whole, mesh))
+    optimizer = optimizers.scale_by_dct_adam(8)
+    shardings = nn.get_sharding(jax.eval_shape(optimizer.init, params), mesh)
+    state = jax.jit(optimizer.init, out_shardings=shardings)(params)
+    step = jax.jit(optimizer.update, out_shardings=(None, shardings))
+    updates, state = step(params, state)
+    assert state.mu["kernel"].value.addressable_data(0).shape == (16, 8)
+    assert_close(updates, optimizer.update(whole, optimizer.init(whole))[0], 1e-4)
