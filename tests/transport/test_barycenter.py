@@ -188,3 +188,28 @@ def test_the_distance_and_its_gradient_are_the_linear_programs():
         assert found.status == Status[status]
         assert np.isnan(found.value)
         assert not slopes.any()
+
+
+def test_each_channel_has_its_own_barycenter():
+    images = np.stack([DENSITIES, 3 * DENSITIES[::-1]], -1)
+    found = solve(images, WEIGHTS, channel_axis=-1).check()
+    shares = WEIGHTS @ (images.sum((1, 2)) / images.sum((1, 2, 3))[:, None])
+    alone = [solve(images[..., c], WEIGHTS) for c in range(2)]
+    assert_close(found.x.sum((0, 1)), shares)
+    for c, expected in enumerate(alone):
+        cost = objective(found.x[..., c], images[..., c], WEIGHTS)
+        assert expected.value <= cost < 1.02 * expected.value
+    assert_close(found.value, shares @ np.array([x.value for x in alone]), 1e-2)
+    assert found.history.value[found.steps - 1] == found.value
+    first = solve(np.moveaxis(images, -1, 1), WEIGHTS, channel_axis=1)
+    assert_close(np.moveaxis(first.x, 0, -1), found.x)
+    with pytest.raises(ValueError, match="channel_axis must be an axis"):
+        solve(images, channel_axis=0)
+
+
+def test_red_and_blue_meet_as_purple():
+    images = np.zeros((3, 5, 7, 3), np.uint8)
+    images[0, 2, 0, 0] = images[1, 2, 6, 2] = 255
+    found = solve(images, np.float32([1, 1, 0]), channel_axis=-1).check()
+    assert not found.x[..., 1].any()
+    assert_close(found.x[2, 3], [0.5, 0, 0.5], 0.02)

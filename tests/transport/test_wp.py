@@ -161,7 +161,7 @@ def test_traced_bad_input_gives_a_status_and_no_gradient():
         assert np.isnan(found.value)
         assert not any(np.any(grad) for grad in grads)
     with pytest.raises(TypeError, match="no derivative"):
-        jax.eval_shape(jax.grad(lambda a: transport.exact_wp(x, y, a, p=2).value), a)
+        jax.eval_shape(jax.grad(lambda p: transport.exact_wp(x, y, a, p=p).value), 2.0)
 
 
 def graph_metric():
@@ -252,13 +252,98 @@ def test_a_point_without_mass_may_be_nan():
     assert_close(padded_grads, grads)
 
 
-def test_a_pair_is_forbidden_by_a_huge_distance_and_not_by_inf():
-    def solve_with(far):
-        table = np.float32([[far, 3], [3, 1]])
-        return transport.exact_wp([0, 1], [0, 1], p=2, distances=table)
+def on_table(table, a, b, p):
+    every = np.arange(12)
+    return transport.exact_wp(every, every, a, b, p=p, distances=table)
 
-    assert_close(solve_with(1e30).check().value, 3)
-    assert solve_with(np.inf).status == Status.NON_FINITE
+
+@pytest.mark.parametrize("p", [1, 2, np.inf])
+def test_an_infinite_distance_forbids_a_pair(p):
+    statuses = set()
+    for rng in map(np.random.default_rng, range(12)):
+        table = rng.uniform(1, 9, (12, 12))
+        allowed = rng.random((12, 12)) < 0.45
+        a, b = rng.dirichlet(np.full(12, 5), 2)
+        plan = ot.emd(a, b, 1.0 - allowed)
+        found = on_table(np.where(allowed, table, np.inf), a, b, p)
+        statuses.add(int(found.status))
+        if plan[~allowed].sum() > 1e-9:
+            assert (found.status, found.value) == (Status.INFEASIBLE, np.inf)
+            continue
+        plan = dense(found.check().x, 12, 12)
+        assert not plan[~allowed].any()
+        assert_close((plan.sum(1), plan.sum(0)), (a, b))
+        if p < np.inf:
+            least = ot.emd2(a, b, np.where(allowed, table**p, 1e6)) ** (1 / p)
+            assert_close(found.value, least)
+        else:
+            assert (
+                ot.emd2(a, b, 1.0 - (allowed & (table < 0.9999 * found.value.item())))
+                > 1e-9
+            )
+    assert statuses == {Status.SOLVED, Status.INFEASIBLE}
+
+
+@pytest.mark.parametrize("p", [2, np.inf])
+def test_groups_that_cannot_reach_each_other_balance_up_to_rounding(p):
+    group, rng = np.arange(12) // 4, np.random.default_rng(0)
+    table = np.where(group[:, None] == group, cdist(X[:12], Y[:12]), np.inf)
+    a, b = rng.dirichlet(np.ones(4), (2, 3)).reshape(2, 12) / 3
+    plan = dense(on_table(table, a, b, p).check().x, 12, 12)
+    assert_close((plan.sum(1), plan.sum(0)), (a, b))
+    a[[0, 4]] += 1e-4, -1e-4
+    assert on_table(table, a, b, p).status == Status.INFEASIBLE
+
+
+@pytest.mark.parametrize("graph", ["hub", "spanner"])
+def test_a_metric_may_be_infinite_between_groups_alone(graph):
+    def solve_on(table):
+        return transport.wp_transport(
+            x, y, p=2, key=KEY, num_levels=3, distances=table, graph=graph
+        )
+
+    x, y, group = np.arange(30), np.arange(30, 60), np.arange(60) % 3
+    table = np.where(group[:, None] == group, graph_metric(), np.inf)
+    assert_certified(solve_on(table), matching_cost(table[:30, 30:], 2), 7)
+    group[0] = 1
+    unequal = np.where(group[:, None] == group, graph_metric(), np.inf)
+    assert solve_on(unequal).status == Status.INFEASIBLE
+    holes = np.where(graph_metric() > 8, np.inf, graph_metric())
+    assert solve_on(holes).status == Status.INVALID_INPUT
+
+
+@pytest.mark.parametrize("p", [1, 2, 5])
+def test_the_potentials_solve_the_dual(p):
+    weights = np.random.default_rng(0).dirichlet(np.ones(N), 2)
+    weights[:, :9] = 0
+    costs = cdist(X, Y) ** p
+    for a, b in (UNIFORM, UNIFORM), weights / weights.sum(1, keepdims=True):
+        f, g = map(np.float64, solve("exact", a=a, b=b, p=p).potentials)
+        assert (costs - f[:, None] - g).min() > -1e-5 * abs(f).max()
+        assert_close([a @ f, b @ g], [ot.emd2(a, b, costs) / 2] * 2, 1e-4)
+    assert_close((costs - g)[:9, 9:].min(1), f[:9])
+    found = solve("hub", a=a, b=b, p=p)
+    (f, g), used = found.potentials, dense(found.x, N, N) > 0
+    assert_close((f[:, None] + g)[used], costs[used], 1e-4)
+
+
+@pytest.mark.usefixtures("x64")
+@pytest.mark.parametrize(
+    "solve_fn", [transport.exact_wp, functools.partial(transport.wp_transport, key=KEY)]
+)
+def test_the_cost_its_gradient_and_the_plan_follow_the_masses(solve_fn):
+    def value(point):
+        a, b = jax.nn.softmax(point[:2])
+        found = solve_fn(point[2:4].T, Y[:20].astype(float), a, b, p=2)
+        rows, columns, mass = found.x
+        return found.value, jnp.zeros((20, 20)).at[rows, columns].add(mass)
+
+    point, direction = np.random.default_rng(0).normal(size=(2, 4, 20))
+    outputs = jax.value_and_grad(value, has_aux=True)
+    slope = jax.jit(lambda x: jax.jvp(outputs, (x,), (direction,)))
+    (above, _), (below, _) = (slope(point + t * direction) for t in (1e-6, -1e-6))
+    expected = jax.tree.map(lambda x, y: (x - y) / 2e-6, above, below)
+    assert_close(slope(point)[1], expected, 1e-6)
 
 
 def test_map_coordinates_in_float64_keep_their_digits():

@@ -13,8 +13,9 @@ With rho_i the pushforward of mu_i by f_i, and m the potential that the others f
 our default. Here densities have mean 1, the grid has length 1, and integrals are means.
 """
 
+import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -41,6 +42,11 @@ from jaxopt_suite._core import (
 from jaxopt_suite._kernels import Backend, Implementation, choose_implementation
 from jaxopt_suite._numerics import all_finite, solve_poisson
 from jaxopt_suite.transport._masses import check_mass
+from jaxopt_suite.transport._sobolev._channels import (
+    check_channel_axis,
+    mix,
+    separate,
+)
 from jaxopt_suite.transport._sobolev._grid import (
     PUSHFORWARDS,
     Pushforward,
@@ -68,6 +74,7 @@ class GridSolution(Solution):
 
     potentials: Array
     _clock: Array  # the steps, and the sum of the squared gradient norms
+    _channel_values: Array | None = None
 
     @property
     def lower_bound(self) -> Array:
@@ -484,6 +491,7 @@ def sobolev_barycenter(
     densities: ArrayLike | Sequence[ArrayLike],
     weights: ArrayLike | Sequence[float] | None = None,
     *,
+    channel_axis: int | None = None,
     spacing: ArrayLike | None = None,
     method: Literal["balanced", "parallel", "sequential", "random"] = "balanced",
     pushforward: Pushforward = "argmin",
@@ -517,6 +525,10 @@ def sobolev_barycenter(
         densities: Shape (m, n1, ..., nd), or a list of m grids of one shape. Each is
             normalized, so images of any brightness will do.
         weights: Shape (m,), normalized too; equal by default. A zero leaves one out.
+        channel_axis: The axis of `densities` that holds colours, such as -1 for shape
+            (m, height, width, 3). No mass moves along it: each channel gets its own
+            barycenter. Its share of `x` is the weighted mean of its shares in the
+            images, and `value` is the channels' mean by those shares.
         spacing: The side of a cell, or one for each axis. By default cells are square,
             and the grid's longest side has length 1.
         method: "balanced" treats all densities alike. The paper's "parallel" moves all
@@ -576,11 +588,13 @@ def sobolev_barycenter(
             check_mass(f"densities[{i}]", density, may_be_empty=unused)
     if method != "random" and key is not None:
         raise ValueError(f"key is for method='random' alone, got {method!r}.")
-    dtype = checks.float_dtype(densities)
+    dtype, shape = checks.float_dtype(densities), list(densities.shape)
+    if channel_axis is not None:
+        del shape[channel_axis := check_channel_axis(channel_axis, len(shape))]
     problem = Densities(
         jnp.asarray(densities, dtype),
         jnp.asarray(weights, dtype),
-        check_spacing(spacing, densities.shape[1:], dtype),
+        check_spacing(spacing, tuple(shape[1:]), dtype),
     )
     key = checks.key(key) if method == "random" else None
     schedule, rate = split_rate(learning_rate)
@@ -588,4 +602,38 @@ def sobolev_barycenter(
     ascent = SobolevAscent(
         impl, key, schedule, rate, method, pushforward, rtol, atol, max_steps
     )
-    return solve(ascent, problem, init, max_steps, history, progress)
+
+    def solve_fn(problem: Densities, init: GridSolution | None) -> GridSolution:
+        return solve(ascent, problem, init, max_steps, history, progress)
+
+    if isinstance(init, GridSolution):
+        checks.shape("init.potentials", init.potentials, *densities.shape)
+        if (init._channel_values is None) != (channel_axis is None):
+            raise ValueError("init must come from a run with the same channel_axis.")
+    if channel_axis is None:
+        return solve_fn(problem, init)
+    return _by_channel(solve_fn, problem, init, channel_axis)
+
+
+def _by_channel(
+    solve_fn: Callable[..., GridSolution], problem: Densities, init: Any, axis: int
+) -> GridSolution:
+    """Solves for each channel in turn, so that none waits for the slowest."""
+    grids, shares = separate(jnp.moveaxis(problem.densities, axis, 1), problem.weights)
+
+    def channel(c: int) -> GridSolution:
+        warm = init
+        if isinstance(init, GridSolution) and init._channel_values is not None:
+            own = {"value": init._channel_values[c], "_clock": init._clock[c]}
+            potentials = jnp.take(init.potentials, c, axis)
+            warm = dataclasses.replace(init, potentials=potentials, **own)
+        return solve_fn(dataclasses.replace(problem, densities=grids[c]), warm)
+
+    found = jax.tree.map(lambda *x: jnp.stack(x), *map(channel, range(len(grids))))
+    fields = mix(found, shares)
+    return GridSolution(
+        **fields | {"x": jnp.moveaxis(fields["x"], 0, axis - 1)},
+        potentials=jnp.moveaxis(found.potentials, 0, axis),
+        _clock=found._clock,
+        _channel_values=found.value,
+    )

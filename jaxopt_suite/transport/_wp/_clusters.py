@@ -36,9 +36,9 @@ class ClusterIndex(eqx.Module):
     """The clusters that hold each point: what `cluster_index` returns.
 
     Attributes:
-        status: `FINISHED`; `NON_FINITE` or `INVALID_INPUT` for a distance that is not
-            finite or is negative; `STALLED` if no sample fitted, as may happen if the
-            function is no metric.
+        status: `FINISHED`; `NON_FINITE` or `INVALID_INPUT` for a distance that is NaN
+            or negative; `STALLED` if no sample fitted, as may happen if the function
+            is no metric.
         num_levels: The number of levels.
     """
 
@@ -107,7 +107,7 @@ def _collect(
         for i in range(1, num_levels):
             nearest = jnp.where(tops >= i, found, jnp.inf).min(1, keepdims=True)
             member &= (tops >= i) | (found < nearest)
-        faults = jnp.where(abs(found) < jnp.inf, (found < 0).astype(jnp.int32), 2)
+        faults = jnp.where(found > -jnp.inf, (found < 0).astype(jnp.int32), 2)
         # Counting by words spares a running sum over all the pairs.
         bits = member.reshape(-1, 32).astype(jnp.uint32) << np.arange(
             32, dtype=np.uint32

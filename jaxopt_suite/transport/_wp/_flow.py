@@ -171,7 +171,7 @@ def _costs(net: Network, ceiling: float, p: float) -> np.ndarray:
     return costs
 
 
-def _with_bypass(net: Network, costs: np.ndarray, active: np.ndarray) -> Flow:
+def with_bypass(net: Network, costs: np.ndarray, active: np.ndarray) -> Flow:
     """Returns a transport problem in which any source can reach any target at cost 1.
 
     Each inner node is a row and a column, joined for free. So is the bypass, which
@@ -211,7 +211,7 @@ def _sift(
     u, v = (np.zeros(len(x)) for x in masses)
     attempt = 0
     while True:
-        arcs = _with_bypass(net, costs, active)
+        arcs = with_bypass(net, costs, active)
         # Costs less the last duals have the same optimum, and serve as a warm start.
         shifted = arcs.amount - u[arcs.tail] - v[arcs.head]
         least = shifted.min()
@@ -257,8 +257,10 @@ def cheapest_flow(
     fractions: np.ndarray,
     p: float,
     bottleneck: float,
-) -> tuple[Flow, float, float]:
+) -> tuple[Flow, float, float, np.ndarray]:
     """Returns a flow of least cost, the dual's bound and that cost, for a mass of 1.
+
+    Last come the duals of the sources and the targets, in units of the mean cost.
 
     The p-th powers of the lengths would outrun the solver's precision. So costs are cut
     off at a ceiling, at which a bypass takes any mass. A flow that leaves the bypass
@@ -287,7 +289,8 @@ def cheapest_flow(
             duals = np.r_[u, _target_potentials(net, costs, u)]
             dual = total * math.fsum(fractions * duals)
             low, high = (ceiling * (max(x, 0) / total) ** (1 / p) for x in (dual, cost))
-            return Flow(flow.tail[real], head[real], flow.amount[real]), low, high
+            flow = Flow(flow.tail[real], head[real], flow.amount[real])
+            return flow, low, high, duals * (total / cost if cost > 0 else 0)
     raise ArithmeticError("The network cannot carry the masses.")
 
 

@@ -34,11 +34,12 @@ from jaxopt_suite._core import (
     refuse_derivative,
     stop_gradient,
 )
-from jaxopt_suite._numerics import all_finite, maximum
+from jaxopt_suite._numerics import all_finite
 from jaxopt_suite.transport._masses import check_mass
 from jaxopt_suite.transport._wp._clusters import ClusterIndex, build_index, to_radius
 from jaxopt_suite.transport._wp._metric import Metric, check_points
-from jaxopt_suite.transport._wp._networks import Costs, TransportPlan, solve_on_host
+from jaxopt_suite.transport._wp._networks import Flowed, TransportPlan, solve_on_host
+from jaxopt_suite.transport._wp._potentials import price
 
 # The relative amount by which rounding may make a cost differ from its certificate.
 _SLACK = 1e-5
@@ -48,14 +49,19 @@ class TransportSolution(Solution):
     """The result of `wp_transport` and `exact_wp`.
 
     `x` is a `TransportPlan`, `value` its cost in the true metric, and `residual` is
-    `value - lower_bound`. Refused data gives an empty plan and a NaN value. `steps` is
-    1 if a flow was solved for.
+    `value - lower_bound`. Refused data gives an empty plan and a NaN value, or +inf if
+    it is `INFEASIBLE`. `steps` is 1 if a flow was solved for.
 
     Attributes:
         lower_bound: No plan costs less. It is a constant to `grad`.
+        potentials: `(f, g)`, with one entry for each source and for each target. They
+            have `f[i] + g[j] = distance^p` wherever mass moves, and
+            `a @ f = b @ g = value^p / 2`. From `exact_wp` they solve the dual: no pair
+            has a greater sum. They are 0 for p = inf, and NaN if the powers overflow.
     """
 
     lower_bound: Array
+    potentials: tuple[Array, Array]
 
 
 class _Problem(NamedTuple):
@@ -76,8 +82,7 @@ def _approximate(
     graph: str,
     num_levels: int,
 ) -> TransportSolution:
-    problem = _fill_padding(problem)
-    (x, y, a, b, p, metric, mass_eps), status = _fixed(problem)
+    (x, y, a, b, p, metric, mass_eps), status = _fixed(_fill_padding(problem))
     index, eps = clusters, lax.stop_gradient(eps)
     if not isinstance(index, ClusterIndex):
         # Odd and even names, so that padding on either side changes no point's draw.
@@ -106,14 +111,13 @@ def _approximate(
 
 @filter_jit
 def _exact(problem: _Problem) -> TransportSolution:
-    problem = _fill_padding(problem)
-    (x, y, a, b, p, metric, mass_eps), status = _fixed(problem)
+    (x, y, a, b, p, metric, mass_eps), status = _fixed(_fill_padding(problem))
     rows = max(2**21 // max(y.size, 1), 1)
     table = lax.map(lambda x: metric.all_pairs(x[None], y)[0], x, batch_size=rows)
     table = jnp.where((a > 0)[:, None] & (b > 0), table, 0)
     status = first_status(
         (status != RUNNING, status),
-        (~jnp.isfinite(table).all(), Status.NON_FINITE),
+        (~(table > -jnp.inf).all(), Status.NON_FINITE),
         ((table < 0).any(), Status.INVALID_INPUT),
     )
     found = solve_on_host("complete", status == RUNNING, (), table, a, b, p, mass_eps)
@@ -123,19 +127,26 @@ def _exact(problem: _Problem) -> TransportSolution:
 def _solution(
     problem: _Problem,
     status: Array,
-    found: tuple[TransportPlan, Costs],
+    found: Flowed,
     factors: tuple[Array, Array] | None,
 ) -> TransportSolution:
     """Compares the plan's true cost with the network's optimum, and its bound.
 
     `factors` are the network's distortion and the one promised, or None if it is exact.
     """
-    plan, (low, high, omitted) = found
-    value = jnp.where(jnp.isnan(low), jnp.nan, _cost(problem, plan))
+    x, y, a, b, p, metric, _ = problem
+    (low, high, omitted), refusal = found.costs, found.status
+    if metric.is_euclidean:
+        refusal = jnp.where(refusal == RUNNING, refusal, Status.NON_FINITE)
+    lengths, p = _lengths(_fill_padding(problem), found.plan), lax.stop_gradient(p)
+    plan, value, potentials = price((x, y), (a, b), p, metric, lengths, found)
+    value = jnp.where(jnp.isnan(low), jnp.nan, value)
+    low, value = (
+        jnp.where(refusal == Status.INFEASIBLE, jnp.inf, z) for z in (low, value)
+    )
     cost = lax.stop_gradient(value)
     steps = (status == RUNNING).astype(jnp.int32)
     # With the omitted mass, cost^p would grow by a fraction (omitted / cost)^p.
-    p = lax.stop_gradient(problem.p)
     incomplete = omitted > (1 + _SLACK) * cost * _SLACK ** (1 / p)
     if factors is None:
         passed = abs(cost - low) <= _SLACK * low, Status.SOLVED
@@ -146,20 +157,24 @@ def _solution(
         passed = between, Status.FINISHED
     status = first_status(
         (status != RUNNING, status),
-        (~jnp.isfinite(cost), Status.NON_FINITE),
+        (refusal != RUNNING, refusal),
         # A path that is shorter than its ends' distance breaks the triangle inequality.
         (cost > (1 + 100 * _SLACK) * high, Status.INVALID_INPUT),
+        (~jnp.isfinite(cost), Status.NON_FINITE),
         (incomplete, Status.STALLED),
         passed,
         (True, Status.STALLED),
     )
     bound = jnp.where(status == Status.INVALID_INPUT, jnp.nan, low)
     bound = jnp.minimum(bound, cost)
-    return TransportSolution(plan, value, status, steps, cost - bound, None, bound)
+    residual = cost - bound
+    return TransportSolution(
+        plan, value, status, steps, residual, None, bound, potentials
+    )
 
 
-def _cost(problem: _Problem, plan: TransportPlan) -> Array:
-    """Returns the plan's cost, in a form that neither overflows nor has a NaN slope."""
+def _lengths(problem: _Problem, plan: TransportPlan) -> Array:
+    """Returns the length of each move, in a form that has no NaN slope."""
     ends = problem.x[plan.rows], problem.y[plan.columns]
     lengths = jax.vmap(stop_gradient(problem.metric))(*stop_gradient(ends))
     moves = (plan.mass > 0) & (lengths > 0)
@@ -175,19 +190,14 @@ def _cost(problem: _Problem, plan: TransportPlan) -> Array:
     longest = jnp.where(moves, lengths, 0).argmax()
     metric = jax.tree.map(lambda x: gated(x, moves.any(), x), problem.metric)
     lengths = jax.vmap(metric)(*(gated(x, moves, x[longest]) for x in ends))
-    lengths = jnp.where(moves, lengths, 0)
-    finite = problem.p < jnp.inf
-    p = jnp.where(finite & moves.any(), problem.p, 1)
-    peak = jnp.where(moves.any(), lax.stop_gradient(lengths.max()), 1)
-    powers = jnp.where(moves, plan.mass * jnp.where(moves, lengths / peak, 1) ** p, 0)
-    return jnp.where(finite, peak * powers.sum() ** (1 / p), maximum(lengths))
+    return jnp.where(moves, lengths, 0)
 
 
 def _fixed(problem: _Problem) -> tuple[_Problem, Array]:
     """Returns the problem as a constant, and its status if it is refused."""
-    reason = "W_p has no derivative in a, b or p: apply stop_gradient to them."
-    a, b, p = refuse_derivative((problem.a, problem.b, problem.p), reason)
-    fixed = stop_gradient(problem)._replace(a=a, b=b, p=p)
+    p = refuse_derivative(problem.p, "W_p has no derivative in p: apply stop_gradient.")
+    fixed = stop_gradient(problem)._replace(p=p)
+    a, b = fixed.a, fixed.b
     finite = all_finite(fixed.x, fixed.y, a, b)
     supply, demand = a.sum(), b.sum()
     valid = (a >= 0).all() & (b >= 0).all() & (p >= 1) & (supply > 0)
@@ -264,8 +274,9 @@ def wp_transport(
     Transport" (ICLR 2026).
 
     It works under `jit` and `vmap`; the flow runs on the host, and needs the
-    `transport` extra. `value` can be differentiated in the points and in the metric,
-    with the plan held fixed. The masses have no derivative.
+    `transport` extra. `value` can be differentiated in the points, the metric and the
+    masses, with the pairs that exchange mass held fixed. The derivative of `value^p` in
+    the masses is `potentials`; it holds for changes that keep the totals equal.
 
     Args:
         x: The sources, of shape (n, ...).
@@ -289,12 +300,15 @@ def wp_transport(
             It gets integer points as floats: to index, use `x.astype(int)`.
         args: More arguments of `metric_fn`.
         distances: In place of `metric_fn`, the square matrix of a metric. `x` and `y`
-            are then integer indices into it. An `inf` gives `NON_FINITE`.
+            are then integer indices into it. A distance of +inf, here or from
+            `metric_fn`, forbids a pair. In a metric that can only part whole groups of
+            points; to forbid single pairs, use `exact_wp`.
 
     Returns:
         A `TransportSolution`, normally `FINISHED`: `x` is the sparse plan, `value` its
         true cost, and `lower_bound <= W_p <= value <= factor * lower_bound`. It is
-        `STALLED` if masses too small to be counted could change the cost.
+        `STALLED` if masses too small to be counted could change the cost, and
+        `INFEASIBLE` if every plan needs a forbidden pair.
 
     Examples:
         >>> import jax
@@ -353,13 +367,13 @@ def exact_wp(
             It gets integer points as floats: to index, use `x.astype(int)`.
         args: More arguments of `metric_fn`.
         distances: In place of `metric_fn`, any matrix of distances. `x` and `y` are
-            then integer indices of its rows and its columns. An `inf` between points
-            with mass gives `NON_FINITE`. To forbid a pair, give it a huge finite
-            distance such as 1e30, which shows in `value` if no plan avoids it.
+            then integer indices of its rows and its columns. A distance of +inf, here
+            or from `metric_fn`, forbids a pair.
 
     Returns:
         A `TransportSolution`. It is `SOLVED` if the plan's cost is within a relative
-        1e-5 of the dual's bound, and `STALLED` if rounding has prevented that.
+        1e-5 of the dual's bound, `STALLED` if rounding has prevented that, and
+        `INFEASIBLE` if every plan needs a forbidden pair.
 
     Examples:
         >>> from jaxopt_suite import transport

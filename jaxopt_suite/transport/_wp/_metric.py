@@ -59,6 +59,11 @@ class Metric(eqx.Module):
         found = checks.objective("metric_fn", self.fn(x, y, *self.args))
         return jnp.asarray(found, self.dtype)
 
+    @property
+    def is_euclidean(self) -> bool:
+        """Whether an infinite distance can only be an overflow."""
+        return self.fn in (_euclidean, _euclidean_in_parts)
+
     def all_pairs(self, x: Array, y: Array) -> Array:
         """Returns the matrix of distances."""
         row = jax.vmap(self, (None, -1))

@@ -8,8 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from scipy import sparse
+from scipy.sparse import csgraph
 
-from jaxopt_suite._core import pure_callback
+from jaxopt_suite._core import RUNNING, Status, pure_callback
 from jaxopt_suite.transport._wp._flow import (
     MOST_UNITS,
     Flow,
@@ -21,9 +23,14 @@ from jaxopt_suite.transport._wp._flow import (
     paths,
     whole_masses,
 )
+from jaxopt_suite.transport._wp._forbidden import (
+    RefusalError,
+    carried_masses,
+    check_components,
+)
 
 # From this p on, the least bottleneck is within 1e-5 of the least cost.
-_AS_INFINITE = 1e7
+AS_INFINITE = 1e7
 # A move is solved for again if it has under these fractions of the longest one's cost
 # and length. The simplex resolves about 1e-13 of the largest cost.
 _FAINT, _SHORT = 1e-4, 1e-2
@@ -199,39 +206,75 @@ def _omitted_cost(
     return peak * np.linalg.norm(terms / peak, p) if 0 < peak < np.inf else peak
 
 
+def _feasible_masses(
+    net: Network, a: np.ndarray, b: np.ndarray, most: int, eps: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """Returns `whole_masses` that the finite arcs carry, if only rounding is lost."""
+    wanted = whole_masses(a, b, most, eps)
+    carried = carried_masses(net, *wanted)
+    lost = np.concatenate(wanted) - np.concatenate(carried)
+    rounding = (32 * eps + 2 * len(lost) / most) * wanted[0].sum()
+    if lost.sum() > rounding or (lost > _UNNOTICED * np.concatenate(wanted)).any():
+        raise RefusalError(Status.INFEASIBLE)
+    return carried
+
+
+def _parents(plan: Flow, n: int, m: int) -> np.ndarray:
+    """Hangs a plan's trees under the node n + m, and returns each node's parent."""
+
+    def graph(tail: np.ndarray, head: np.ndarray) -> Any:
+        return sparse.csr_array((np.ones(len(tail)), (tail, head)), (n + m + 1,) * 2)
+
+    tail, head = plan.tail, n + plan.head
+    _, trees = csgraph.connected_components(graph(tail, head), directed=False)
+    roots = np.unique(trees, return_index=True)[1]
+    joined = graph(np.r_[tail, roots], np.r_[head, np.full(len(roots), n + m)])
+    return np.r_[csgraph.breadth_first_order(joined, n + m, False)[1][:-1], n + m]
+
+
 def _best_plan(
     net: Network, a: np.ndarray, b: np.ndarray, p: float, eps: float
-) -> tuple[Flow, np.ndarray]:
-    """Returns an optimal plan, and the three numbers of `Costs`.
+) -> tuple[Flow, np.ndarray, np.ndarray]:
+    """Returns an optimal plan, the three numbers of `Costs`, and the duals.
 
     The network holds the points that have mass, and the plan refers to all points.
     """
     rows, columns = np.flatnonzero(a), np.flatnonzero(b)
+    duals, live = np.zeros(len(a) + len(b)), np.r_[rows, len(a) + columns]
     a, b = a[rows].astype(float), b[columns].astype(float)
     total = math.fsum(a)
     a, b = a / total, b / math.fsum(b)
+    # All the supplies, the inner nodes' too, must add up exactly in a float64.
+    most = 2**52 // (net.inner + 2)
     supply, demand = whole_masses(a, b, MOST_UNITS, eps)
+    carried = None
+    if net.length.max(initial=0) == np.inf:
+        carried = _feasible_masses(net, a, b, most, eps)
+        same = np.array_equal(np.concatenate(carried), np.r_[supply, demand])
+        supply, demand = carried if same else carried_masses(net, supply, demand)
     flow, high = bottleneck_flow(net, supply, demand, _ROUGH ** (1 / p))
     low = high / (_ROUGH * float(supply.sum())) ** (1 / p)
-    if p < _AS_INFINITE:
-        # All the supplies, the inner nodes' too, must add up exactly in a float64.
-        supply, demand = whole_masses(a, b, 2**52 // (net.inner + 2), eps)
+    if p < AS_INFINITE:
+        supply, demand = carried or whole_masses(a, b, most, eps)
         fractions = np.r_[supply, demand] / supply.sum()
-        if not np.allclose(fractions, np.r_[a, b], 8 * eps, 0):
+        if not (carried or np.allclose(fractions, np.r_[a, b], 8 * eps, 0)):
             fractions = np.r_[a, b]
-        flow, low, high = cheapest_flow(net, supply, demand, fractions, p, high)
+        flow, low, high, duals[live] = cheapest_flow(
+            net, supply, demand, fractions, p, high
+        )
         if not (net.inner or net.halved):  # it is the complete network
             plan = flow._replace(head=flow.head - len(a))
             plan = _refined(net.length.reshape(len(a), len(b)), plan, p)
             flow = plan._replace(head=plan.head + len(a))
     plan = paths(net, flow, supply, demand)
     # What was rounded up to one unit is scaled back.
-    mass = plan.amount * np.minimum((a / supply)[plan.tail], (b / demand)[plan.head])
+    per_unit = a[plan.tail] / supply[plan.tail], b[plan.head] / demand[plan.head]
+    mass = plan.amount * np.minimum(*per_unit)
     costs = np.array(
         [low, high, _omitted_cost(net, plan._replace(amount=mass), a, b, p)]
     )
     plan = Flow(rows[plan.tail], columns[plan.head], total * mass)
-    return plan, total ** (1 / p) * costs
+    return plan, total ** (1 / p) * costs, duals
 
 
 class TransportPlan(NamedTuple):
@@ -256,6 +299,16 @@ class Costs(NamedTuple):
     omitted: Array
 
 
+class Flowed(NamedTuple):
+    """What the host finds. The nodes are the sources followed by the targets."""
+
+    plan: TransportPlan
+    costs: Costs
+    duals: Array  # of each node, in units of the mean cost
+    parents: Array  # in the plan's forest, with one more node above all roots
+    status: Array  # `RUNNING`, or why the distances admit no plan
+
+
 def _plan_on_host(
     graph: str, dtype: np.dtype, eps: float, data: Any
 ) -> tuple[np.ndarray, ...]:
@@ -263,10 +316,12 @@ def _plan_on_host(
     a, b, p, distances = (x.reshape(-1).view(dtype) for x in floats)
     # A network's lengths are up to twice the distances.
     if valid and graph != "complete":
-        valid = distances.max() <= np.finfo(dtype).max / 2
-    size = len(a) + len(b) - 1
-    ends, numbers = np.zeros((2, size), np.int32), np.zeros(size + 3, dtype)
-    numbers[size:] = np.nan
+        longest = distances.max(initial=0, where=distances < np.inf)
+        valid = longest <= np.finfo(dtype).max / 2
+    size, status = len(a) + len(b) - 1, RUNNING
+    ends, numbers = np.zeros((2, size), np.int32), np.zeros(2 * size + 4, dtype)
+    numbers[size : size + 3] = np.nan
+    parents = np.full(size + 2, size + 1, np.int32)
     if valid:
         if graph == "complete":
             distances = distances.reshape(len(a), len(b))
@@ -276,13 +331,19 @@ def _plan_on_host(
             offsets, centers = indices
             net = build(memberships(offsets, centers, distances, a, b))
         try:
+            if indices and distances.max() == np.inf:
+                check_components(indices[0], indices[1], distances)
             with np.errstate(over="ignore", under="ignore"):
-                plan, costs = _best_plan(net, a, b, float(p[0]), eps)
-                numbers[: len(plan.tail)], numbers[size:] = plan.amount, costs
+                plan, *rest = _best_plan(net, a, b, float(p[0]), eps)
+                numbers[: len(plan.tail)] = plan.amount
+                numbers[size:] = np.concatenate(rest)
             ends[:, : len(plan.tail)] = plan.tail, plan.head
+            parents[:] = _parents(plan, len(a), len(b))
+        except RefusalError as refusal:
+            (status,) = refusal.args
         except ArithmeticError:
             pass  # the costs stay NaN
-    return ends, numbers.view(np.uint32)
+    return ends, parents, np.array(status, np.int32), numbers.view(np.uint32)
 
 
 def solve_on_host(
@@ -294,7 +355,7 @@ def solve_on_host(
     b: Array,
     p: Array,
     eps: float,
-) -> tuple[TransportPlan, Costs]:
+) -> Flowed:
     """Returns a plan of least cost in the network.
 
     The costs are NaN if the data is not valid or the solver failed. `eps` is the
@@ -308,11 +369,15 @@ def solve_on_host(
     data = valid, indices, floats
     shapes = (
         jax.ShapeDtypeStruct((2, size), jnp.int32),
-        jax.ShapeDtypeStruct(((size + 3) * dtype.itemsize // 4,), jnp.uint32),
+        jax.ShapeDtypeStruct((size + 2,), jnp.int32),
+        jax.ShapeDtypeStruct((), jnp.int32),
+        jax.ShapeDtypeStruct(((2 * size + 4) * dtype.itemsize // 4,), jnp.uint32),
     )
-    ends, bits = pure_callback(
+    ends, parents, status, bits = pure_callback(
         functools.partial(_plan_on_host, graph, dtype, eps), shapes, data
     )
     bits = bits.reshape(-1, 2) if dtype.itemsize == 8 else bits
     numbers = lax.bitcast_convert_type(bits, dtype)
-    return TransportPlan(ends[0], ends[1], numbers[:size]), Costs(*numbers[size:])
+    mass, costs, duals = jnp.split(numbers, [size, size + 3])
+    plan = TransportPlan(ends[0], ends[1], mass)
+    return Flowed(plan, Costs(*costs), duals, parents, status)

@@ -127,6 +127,7 @@ CASES = [
         wrong={
             "densities": [np.ones(3), np.ones(4)],
             "weights": np.ones(3),
+            "channel_axis": 1,
             "method": "all",
             "pushforward": "round",
             "learning_rate": 0.0,
