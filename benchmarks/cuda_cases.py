@@ -47,6 +47,13 @@ def _split_each(tours: Any, *args: Any, **options: Any) -> Any:
     return jax.vmap(lambda tour: dp.split(tour, *args, **options))(tours)
 
 
+def time_windows(rng: np.random.Generator, nodes: int) -> np.ndarray:
+    """Windows that most routes of a few customers meet, some of them by waiting."""
+    windows = np.cumsum(rng.integers([0, 20], [40, 150], (nodes, 2)), 1)
+    windows[0] = 0, 400
+    return windows + 7
+
+
 def _split(tours: int, n: int, scenarios: int, dtype: str, **static: Any) -> Case:
     def draw(rng: np.random.Generator) -> Arguments:
         demands = rng.integers(0, 10, (scenarios, n + 1)).astype(dtype)
@@ -54,7 +61,8 @@ def _split(tours: int, n: int, scenarios: int, dtype: str, **static: Any) -> Cas
         distances = rng.integers(1, 20, (n + 1, n + 1)).astype(f"f{dtype[1]}")
         distances = sprinkled(rng, distances, [np.inf, 99], rng.choice([0, 0.05]))
         orders = np.array([rng.permutation(n) + 1 for _ in range(tours)])
-        return (orders, demands, distances), static | {
+        drawn = {k: x(rng, n + 1) if callable(x) else x for k, x in static.items()}
+        return (orders, demands, distances), drawn | {
             "capacity": float(rng.choice([0, 9, 20, 60, 100, np.inf])),
             "penalty": float(rng.choice([np.inf, np.inf, 0, 0.5, 3])),
         }
@@ -102,6 +110,16 @@ SPLIT = [
     _split(1, 45, 401, "i4", return_routes=True),
     _split(3, 9, 130, "f8", max_vehicles=4, return_routes=True),
     _split(2, 31, 33, "f4", max_duration=90.0, service_time=2.0),
+    _split(
+        2,
+        17,
+        33,
+        "f4",
+        time_windows=time_windows,
+        max_duration=70.0,
+        fixed_cost=4.0,
+        return_routes=True,
+    ),
     _split(1, 920, 35, "f4", return_routes=True),  # too large for shared memory
 ]
 MINPLUS = [

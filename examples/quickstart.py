@@ -109,7 +109,7 @@ def solve_portfolios() -> None:
 def plan_routes(
     instance: io.RoutingInstance, steps: int, total: int, axes: Any
 ) -> None:
-    problem = _instances.problem(instance)
+    problem = instance.problem
     sample_key, search_key, test_key = jax.random.split(jax.random.key(0), 3)
     samples = {
         "nominal demands": instance.demands[None],
@@ -148,7 +148,7 @@ def plan_routes(
     }
     plot.cost_distribution({name: x.cost for name, x in splits.items()}, ax=axes[1])
     axes[1].set_title("Fresh scenarios, by what the tour was planned for")
-    routes = splits["256 scenarios"].routes(tours["256 scenarios"], scenario=0)
+    routes = splits["256 scenarios"].routes(scenario=0)
     if instance.coordinates is None:
         axes[0].set_axis_off()
         axes[0].text(0.5, 0.5, "The file has no coordinates.", ha="center")

@@ -1,7 +1,6 @@
 """Routing instances with uncertain demand, for the examples."""
 
 import argparse
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--rounding",
-        choices=("nearest", "none"),
+        choices=("nearest", "none", "dimacs"),
         default="nearest",
         help="of the file's distances; the CMT and Golden sets need none",
     )
@@ -43,14 +42,6 @@ def load(options: argparse.Namespace, customers: int) -> io.RoutingInstance:
         service_time=0.0,
         max_vehicles=None,
     )
-
-
-def problem(instance: io.RoutingInstance) -> dict[str, Any]:
-    """Returns the arguments of `split` and `optimize_tour` that the instance fixes."""
-    names = ["distances", "capacity", "max_vehicles"]
-    if instance.max_duration is not None:
-        names += ["max_duration", "service_time"]
-    return {name: getattr(instance, name) for name in names}
 
 
 def draw_demands(

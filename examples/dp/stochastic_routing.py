@@ -24,7 +24,7 @@ def experiment(
     instance: io.RoutingInstance, sizes: Sequence[int], seeds: int, steps: int
 ) -> dict[int, np.ndarray]:
     """Returns mean costs in and out of sample by sample size; 0 is the nominal plan."""
-    problem = _instances.problem(instance)
+    problem = instance.problem
     fresh = _instances.draw_demands(jax.random.key(0), instance, 65_536)
     costs = {}
     for size in tqdm((0, *sizes), desc="sample sizes"):

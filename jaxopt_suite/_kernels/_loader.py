@@ -15,7 +15,7 @@ Backend = Literal["auto", "native", "cuda", "jax"]
 QPMethod = Literal["auto", "active_set", "interior_point", "admm"]
 
 # Must equal the one in csrc/kernels.h.
-ABI_VERSION = 4
+ABI_VERSION = 5
 SIMD_LEVELS = ("portable", "avx2", "avx512")
 _TARGETS = (
     "jaxopt_suite_inventory",

@@ -30,6 +30,7 @@ from jaxopt_suite._kernels._split_plan import (
     grid_scale,
 )
 from jaxopt_suite._kernels._varying import vary_like
+from jaxopt_suite._kernels._windows import Schedules
 
 # Smaller chunks spend their time in XLA's loops, and larger ones leave the cache.
 _CHUNK = 4096
@@ -264,14 +265,14 @@ def _sweep(
     """Runs the recursion on the values with one route `fewer`, or else on its own."""
     timed = plan.time_used.size > 0
     # Predecessors below `lo` are overloaded in every scenario. A hard capacity drops
-    # them. Under a penalty only the best is kept, unless a duration limit could rule
+    # them. Under a penalty only the best is kept, unless a limit on time could rule
     # that one out later.
-    keeps_best = chunk.penalty is not None and not timed
+    keeps_best = chunk.penalty is not None and not (timed or plan.stops.size)
     infinite = jnp.full_like(chunk.failure, jnp.inf)
     zero = jnp.zeros_like(chunk.failure, jnp.int32)
 
     def step(i: Array, carry: tuple) -> tuple:
-        values, predecessor, lo, overloaded = carry
+        values, predecessor, lo, overloaded, schedules = carry
         source = values if fewer is None else fewer
         threshold = _row(chunk.load, i) - chunk.capacity
         priced = functools.partial(chunk.priced, threshold)
@@ -291,13 +292,15 @@ def _sweep(
         def try_predecessors(block: Array, best: tuple) -> tuple:
             value, index = best
             for offset in range(_UNROLL):
-                p = jnp.minimum(lo + block * _UNROLL + offset, i - 1)
+                p = jnp.minimum(first + block * _UNROLL + offset, i - 1)
                 candidate = priced(_row(source, p), _row(chunk.load, p))
                 better = candidate < value
                 if timed:
                     better &= _at_most(
                         _row(plan.time_used, p), _row(plan.time_left, i - 1)
                     )
+                if punctual is not None:
+                    better &= _row(punctual, p)
                 value = jnp.where(better, candidate, value)
                 index = None if index is None else jnp.where(better, p, index)
             return value, index
@@ -315,19 +318,24 @@ def _sweep(
         if keeps_best:
             value = priced(overloaded.value, overloaded.load)
             index = overloaded.position
-        blocks = (i - lo + _UNROLL - 1) // _UNROLL
+        first, punctual = lo, None
+        if plan.stops.size:
+            schedules, punctual = schedules.visit(plan.stops, i - 1)
+            first = jnp.maximum(lo, lax.argmax(punctual, 0, jnp.int32))
+        blocks = (i - first + _UNROLL - 1) // _UNROLL
         best = value, index if track else None
         value, index = lax.fori_loop(jnp.int32(0), blocks, try_predecessors, best)
         values = _set_row(values, value + _row(plan.cut_cost, i), i)
         if track:
             predecessor = _set_row(predecessor, index, i)
-        return values, predecessor, lo, overloaded
+        return values, predecessor, lo, overloaded, schedules
 
     carry = (
         start,
         jnp.zeros_like(start, jnp.int32) if track else None,
         jnp.int32(0),
         _Route(infinite, jnp.zeros_like(chunk.capacity), zero) if keeps_best else None,
+        Schedules.before(plan.stops) if plan.stops.size else None,
     )
     bounds = jnp.int32(1), jnp.int32(len(start))
     values, predecessor, *_ = lax.fori_loop(*bounds, step, vary_like(carry, start))
@@ -341,20 +349,28 @@ def _parallel_sweep(
     positions = jnp.arange(len(start), dtype=jnp.int32)
 
     def step(i: Array, carry: tuple) -> tuple:
-        values, predecessor = carry
+        values, predecessor, schedules = carry
         allowed = (positions >= _row(plan.earliest, i - 1)) & (positions < i)
         if plan.time_used.size > 0:
             in_time = _at_most(plan.time_used, _row(plan.time_left, i - 1))
             allowed &= jnp.pad(in_time, (0, 1))
+        if plan.stops.size:
+            schedules, punctual = schedules.visit(plan.stops, i - 1)
+            allowed &= jnp.pad(punctual, (0, 1))
         threshold = _row(chunk.load, i) - chunk.capacity
         priced = chunk.priced(threshold, values if fewer is None else fewer, chunk.load)
         priced = jnp.where(allowed[:, None], priced, jnp.inf)
         if track:
             predecessor = _set_row(predecessor, lax.argmin(priced, 0, jnp.int32), i)
-        return _set_row(values, priced.min(0) + _row(plan.cut_cost, i), i), predecessor
+        values = _set_row(values, priced.min(0) + _row(plan.cut_cost, i), i)
+        return values, predecessor, schedules
 
-    carry = start, jnp.zeros_like(start, jnp.int32) if track else None
-    return lax.fori_loop(1, len(start), step, vary_like(carry, start))
+    carry = (
+        start,
+        jnp.zeros_like(start, jnp.int32) if track else None,
+        Schedules.before(plan.stops) if plan.stops.size else None,
+    )
+    return lax.fori_loop(1, len(start), step, vary_like(carry, start))[:2]
 
 
 def _trace_back(chunk: _Chunk, predecessors: Array, solved: Array) -> Array:

@@ -1,7 +1,8 @@
 """The part of a split that no scenario changes, shared by all backends.
 
 Positions p = 0..n lie between the customers of the tour, and a route serves customers
-p+1..i. Going through the depot at p in place of straight on costs `cut_cost[p]`, so
+p+1..i. Going through the depot at p in place of straight on costs `cut_cost[p]`,
+which includes the next vehicle's fixed cost. So
 
     G[0] = cut_cost[0],    G[i] = cut_cost[i] + min over p < i of (G[p] + price(p, i)),
 
@@ -14,6 +15,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool, Float, Int
+
+from jaxopt_suite._kernels._windows import Stop
 
 # Bits of a split's marks; csrc/kernels.h has the same.
 ROUTE_START = 1
@@ -31,6 +34,7 @@ class SplitPlan(NamedTuple):
         time_used: With `time_left`: the route p+1..i meets the duration limit if
             `time_used[p] <= time_left[i - 1]`. Both are empty without a limit.
         time_left: See `time_used`.
+        stops: A `Stop` for each customer in order, or none without time windows.
         capacity: Not negative.
         penalty: The price of a unit of excess load; +inf for a hard capacity.
     """
@@ -40,6 +44,7 @@ class SplitPlan(NamedTuple):
     earliest: Int[Array, " n"]
     time_used: Float[Array, " n_or_0"]
     time_left: Float[Array, " n_or_0"]
+    stops: Float[Array, "n_or_none 7"]
     capacity: Float[Array, ""]
     penalty: Float[Array, ""]
 
@@ -75,29 +80,46 @@ def plan_split(
     service_time: Float[Array, " n+1"],
     *,
     free_fleet: bool,
+    time_windows: Float[Array, "n+1 2"] | None = None,
+    fixed_cost: Float[Array, ""] | None = None,
 ) -> tuple[SplitPlan, Bool[Array, ""]]:
-    """Returns the plan for a permutation `tour`, and whether the values are valid."""
+    """Returns the plan for a permutation `tour`, and whether the values are valid.
+
+    The time windows must count from the depot's opening.
+    """
     out, onward, home = tour_legs(tour, distances)
     legs = jnp.concatenate([out, onward, home])
     valid = (legs > -jnp.inf).all() & (capacity >= 0) & (penalty >= 0)
 
+    stops = jnp.zeros((0, len(Stop._fields)), out.dtype)
+    if time_windows is not None:
+        opens, closes = time_windows.T
+        valid &= (opens <= closes).all() & (opens < jnp.inf).all()
+        times = out, onward, home, service_time[tour]
+        stops = _stops(*times, time_windows[tour], closes[0], max_duration)
+    if time_windows is not None or max_duration is not None:
+        valid &= (legs >= 0).all() & (service_time[tour] >= 0).all()
+
     # An arc that no best split drives is left out of all sums, where an infinite or
     # huge length would wipe out the others, and routes are barred from crossing it.
-    detour = home[:-1] + out[1:]
+    start = out
+    if fixed_cost is not None:
+        start, valid = out + fixed_cost, valid & (fixed_cost >= 0)
+    detour = home[:-1] + start[1:]
     barred = onward == jnp.inf
     if free_fleet:
         barred |= onward > detour
     if max_duration is not None:
         barred |= onward > max_duration
     onward = jnp.where(barred, 0, onward)
-    cut_cost = jnp.concatenate([out[:1], detour - onward, home[-1:] + onward.sum()])
+    cut_cost = jnp.concatenate([start[:1], detour - onward, home[-1:] + onward.sum()])
     positions = jnp.arange(len(tour), dtype=jnp.int32)
     earliest = lax.cummax(positions.at[1:].multiply(barred.astype(jnp.int32)))
 
     time_used = time_left = out[:0]
     if max_duration is not None:
         service = service_time[tour]
-        valid &= (legs >= 0).all() & (service >= 0).all() & (max_duration >= 0)
+        valid &= max_duration >= 0
         time_used, time_left = _times(out, onward, home, service, max_duration)
         # The first p whose route can still end at i or later.
         latest = lax.cummax(time_left, reverse=True)
@@ -111,6 +133,7 @@ def plan_split(
         jnp.where(valid, earliest, positions),
         time_used,
         time_left,
+        stops,
         jnp.where(valid, capacity, 0),
         jnp.where(valid, penalty, 0),
     ), valid
@@ -135,3 +158,42 @@ def _times(
     time_used = jnp.where(usable[0], out - (departure - service), jnp.inf)
     time_left = jnp.where(usable[1], limit - (departure + home), -jnp.inf)
     return time_used, time_left
+
+
+def _stops(
+    out: Array,
+    onward: Array,
+    home: Array,
+    service: Array,
+    windows: Array,
+    horizon: Array,
+    limit: Array | None,
+) -> Array:
+    """Returns `stops`, on the grid of `grid_scale` for the latest time that matters."""
+
+    def finite(x: Array) -> Array:
+        return jnp.where(x < jnp.inf, x, 0)
+
+    opens, closes = windows.T
+    opens, last = jnp.maximum(opens, 0), finite(jnp.append(windows, horizon)).max()
+    if limit is None:
+        limit = jnp.full_like(horizon, jnp.inf)
+    else:  # one that no route reaches must not coarsen the grid
+        work = jnp.concatenate([out, onward, home, service])
+        limit = jnp.where(limit < last + 2 * finite(work).sum(), limit, jnp.inf)
+        limit = jnp.where(limit < horizon, limit, jnp.inf)
+    scale = grid_scale(last + jnp.where(horizon < jnp.inf, 0, finite(limit)))
+
+    def down(x: Array) -> Array:
+        return jnp.minimum(jnp.floor(x * scale), 4 / jnp.finfo(x.dtype).eps)
+
+    columns = Stop(
+        opens=down(opens),
+        closes=jnp.ceil(closes * scale),
+        from_depot=down(out),
+        to_next=down(service) + down(jnp.pad(onward, (0, 1))),
+        to_depot=down(service) + down(home),
+        depot_closes=jnp.ceil(horizon * scale),
+        max_duration=jnp.ceil(limit * scale),
+    )
+    return jnp.stack(jnp.broadcast_arrays(*columns), 1)

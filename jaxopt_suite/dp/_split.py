@@ -27,6 +27,7 @@ from jaxopt_suite._kernels import (
     solve_split,
     tour_legs,
 )
+from jaxopt_suite.dp._time_windows import checked_windows
 from jaxopt_suite.dp._whole_numbers import (
     WholeNumbers,
     exact_plan,
@@ -44,6 +45,8 @@ class RoutingProblem(Problem):
     penalty: Float[Array, ""] | None
     max_duration: Float[Array, ""] | None
     service_time: Float[Array, "#n+1"]
+    time_windows: Float[Array, "n+1 2"] | None  # from the depot's opening
+    fixed_cost: Float[Array, ""] | None
     in_digits: WholeNumbers | None
     max_vehicles: int | None = eqx.field(static=True)
     impl: Implementation = eqx.field(static=True)
@@ -54,7 +57,11 @@ class RoutingProblem(Problem):
 
     def _floats(self) -> dict[str, Any]:
         names = "distances", "capacity", "penalty", "max_duration", "service_time"
-        return {name: getattr(self, name) for name in names}
+        return {name: getattr(self, name) for name in (*names, "fixed_cost")}
+
+    @property
+    def is_timed(self) -> bool:
+        return self.max_duration is not None or self.time_windows is not None
 
     @property
     def dtype(self) -> np.dtype:
@@ -88,18 +95,22 @@ class SplitResult(eqx.Module):
 
     cost: Float[Array, "*batch"]
     starts: Bool[Array, "*batch n"] | None
+    # With an axis of 1 for each of the scenarios', so that results stack and join.
+    _tours: Int[Array, "*tours n"] | None
 
-    def routes(self, tour: ArrayLike, *, scenario: Any = ()) -> list[list[int]]:
+    def routes(
+        self, tour: ArrayLike | None = None, *, scenario: Any = ()
+    ) -> list[list[int]]:
         """Lists one scenario's routes, each as its customers. Call it outside `jit`.
 
         Args:
-            tour: The tour that was split; the result holds only its cuts.
+            tour: Not needed. If given, it must be the tour that was split.
             scenario: The index of one scenario, if `cost` has several.
 
         Returns:
             The routes; none if the scenario's cost is not finite.
         """
-        if self.starts is None:
+        if self.starts is None or self._tours is None:
             raise ValueError("routes() needs a split with return_routes=True.")
         starts = np.asarray(self.starts)[scenario]
         if starts.ndim != 1:
@@ -107,7 +118,17 @@ class SplitResult(eqx.Module):
                 f"scenario must pick one of the {self.cost.shape} scenarios, got "
                 f"{'none' if scenario == () else repr(scenario)}."
             )
-        customers = np.asarray(checked_tour("tour", tour, len(starts)))
+        # Each of the tours serves an equal run of the scenarios along an axis.
+        batch = self.starts.shape[:-1]
+        place = (
+            (np.broadcast_to(axis * count // size, batch))[scenario]
+            for axis, count, size in zip(
+                np.indices(batch, sparse=True), self._tours.shape, batch, strict=False
+            )
+        )
+        customers = np.asarray(self._tours)[tuple(place)]
+        if tour is not None and not np.array_equal(tour, customers):
+            raise ValueError("tour must be the one that was split, got another.")
         pieces = np.split(customers, np.flatnonzero(starts))[1:]
         return [piece.tolist() for piece in pieces]
 
@@ -122,6 +143,8 @@ def split(
     max_vehicles: int | None = None,
     max_duration: ArrayLike | None = None,
     service_time: ArrayLike = 0.0,
+    time_windows: ArrayLike | None = None,
+    fixed_cost: ArrayLike | None = None,
     return_routes: bool = False,
     backend: Backend = "auto",
 ) -> SplitResult:
@@ -134,11 +157,13 @@ def split(
         F[i] = min over p < i of (F[p] + length(p, i) + price(load(p, i) - capacity))
 
     where route (p, i) leaves the depot, serves customers p+1..i of the tour and
-    returns. The price of an excess is +inf, or `penalty` for each unit. A tie goes to
-    the longest last route. Whole demands and durations are summed exactly.
+    returns. It serves them even where their demand is 0, and its length includes
+    `fixed_cost`. The price of an excess is +inf, or `penalty` for each unit. A tie goes
+    to the longest last route. Whole demands and times are summed exactly.
 
-    The cost is differentiable in `distances`, `demands`, `capacity` and `penalty`,
-    with the cuts held fixed. Its derivative is zero where it is not finite.
+    The cost is differentiable in `distances`, `demands`, `capacity`, `penalty` and
+    `fixed_cost`, with the cuts held fixed. Its derivative is zero where it is not
+    finite.
 
     Args:
         tour: A permutation of the customers 1..n; node 0 is the depot. Anything else
@@ -151,10 +176,16 @@ def split(
         penalty: The price of each unit of load above the capacity. None or +inf makes
             the capacity hard.
         max_vehicles: The most routes allowed, a static integer.
-        max_duration: A hard limit on each route's length plus its service times. With
-            it, a negative distance gives NaN.
+        max_duration: A hard limit on each route's length plus its service times and
+            the waiting that it cannot avoid. With it or with time windows, distances
+            are also travel times, and a negative one gives NaN.
         service_time: The time at each customer, a scalar or one for each node. It
-            counts towards `max_duration`, and not towards the cost.
+            counts towards the limits on time, and not towards the cost.
+        time_windows: Shape (n + 1, 2): the earliest and the latest start of each
+            node's service, as a hard limit. A vehicle that is early waits for free. The
+            depot's row bounds the departure and the return; its opening must be finite.
+            Other entries may be infinite. An opening after its closing gives NaN.
+        fixed_cost: The price of each vehicle that is used.
         return_routes: Whether to find the cuts too.
         backend: "native" is the CPU kernel, and "jax" runs anywhere. "auto" takes the
             kernel where it can. "cuda" is the GPU kernel, which is untested on a GPU,
@@ -172,7 +203,7 @@ def split(
         >>> result = dp.split([1, 2, 3], demands, distances, 4, return_routes=True)
         >>> result.cost
         Array([6., 8.], dtype=float32)
-        >>> result.routes([1, 2, 3], scenario=1)
+        >>> result.routes(scenario=1)
         [[1], [2, 3]]
 
     References:
@@ -187,6 +218,8 @@ def split(
         max_vehicles,
         max_duration,
         service_time,
+        time_windows,
+        fixed_cost,
         backend,
     )
     tour = checked_tour("tour", tour, problem.num_customers)
@@ -203,8 +236,11 @@ def _split(tour: Array, problem: RoutingProblem, return_routes: bool) -> SplitRe
     else:
         problem = problem.with_scenarios(lambda x: x.reshape(math.prod(batch), n + 1))
         cost, marks = _solve(return_routes, *safe_tour(tour), problem)
-    starts = (marks & ROUTE_START > 0).reshape(*batch, n) if return_routes else None
-    return SplitResult(cost.reshape(batch), starts)
+    if not return_routes:
+        return SplitResult(cost.reshape(batch), None, None)
+    starts = (marks & ROUTE_START > 0).reshape(*batch, n)
+    tours = tour.astype(jnp.int32).reshape(*[1] * len(batch), n)
+    return SplitResult(cost.reshape(batch), starts, tours)
 
 
 def tour_costs(tour: Array, problem: RoutingProblem) -> Float[Array, " scenarios"]:
@@ -231,6 +267,8 @@ def _run_kernel(
             limit,
             jnp.broadcast_to(problem.service_time, len(problem.distances)),
             free_fleet=problem.max_vehicles is None,
+            time_windows=problem.time_windows,
+            fixed_cost=problem.fixed_cost,
         )
 
     solve = functools.partial(
@@ -246,6 +284,7 @@ def _run_kernel(
         if limit is not None and whole.distances is not None:
             # What this plan rules out is then too long in whole numbers, too.
             own = planned(limit * (1 + 4 * jnp.finfo(limit.dtype).eps))[0]
+            own = own._replace(stops=plan.stops)
         demands = problem.demands if exact.demands is None else exact.demands
         impl = Implementation()
         return solve(exact_plan(own, exact), demands, impl=impl)
@@ -273,6 +312,8 @@ def _(marks: bool, primals: tuple, tangents: tuple) -> tuple:
     cuts = starts[:, 1:].astype(cost.dtype)
     dot = functools.partial(jnp.dot, precision=lax.Precision.HIGHEST)
     change = out[0] + home[-1] + dot(cuts, home[:-1] + out[1:]) + dot(1 - cuts, onward)
+    if tangent.fixed_cost is not None:
+        change += tangent.fixed_cost * (1 + cuts.sum(1))
 
     if problem.penalty is not None and tangent.penalty is not None:
         overloaded = found & OVERLOADED > 0
@@ -320,6 +361,8 @@ def checked_problem(
     max_vehicles: Any,
     max_duration: Any,
     service_time: Any,
+    time_windows: Any,
+    fixed_cost: Any,
     backend: Backend,
 ) -> RoutingProblem:
     """Checks a user's arguments. Call `in_one_dtype` on the result, inside `jit`."""
@@ -336,10 +379,11 @@ def checked_problem(
     service_time = checks.real_array("service_time", service_time)
     if service_time.ndim:
         checks.shape("service_time", service_time, nodes, because=matching)
-    if max_duration is None and np.any(checks.concrete(service_time)):
+    untimed = max_duration is None and time_windows is None
+    if untimed and np.any(checks.concrete(service_time)):
         warnings.warn(
-            "service_time has no effect without max_duration: a route's cost is its "
-            "length alone.",
+            "service_time has no effect without max_duration or time_windows: a "
+            "route's cost is its length alone.",
             stacklevel=3,
         )
     if max_vehicles is not None:
@@ -354,10 +398,16 @@ def checked_problem(
         None if max_duration is None else amount("max_duration", max_duration),
         service_time,
         None,
+        None if fixed_cost is None else checks.scalar("fixed_cost", fixed_cost),
+        None,
         max_vehicles,
         choose_with_cuda(backend, "split"),
     )
-    return dataclasses.replace(problem, in_digits=whole_numbers(*given, problem.dtype))
+    dtype = problem.dtype
+    if time_windows is not None:
+        time_windows = checked_windows(time_windows, distances, service_time, dtype)
+    whole = whole_numbers(*given, dtype)
+    return dataclasses.replace(problem, time_windows=time_windows, in_digits=whole)
 
 
 def checked_tour(name: str, tour: Any, n: int) -> Int[Array, " n"]:

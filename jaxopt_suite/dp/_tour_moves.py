@@ -35,6 +35,9 @@ _VARIANTS = (
     (2.0, 1.0),
     (2.0, 2.0),
 )
+# With time windows, the weights of waiting and of the time to spare, beside a distance.
+_TIMED_VARIANTS = (0.1, 0.0), (0.5, 0.0), (0.2, 0.1), (0.5, 0.3), (1.0, 0.1), (1.0, 1.0)
+_WAITING = 0.2  # its weight among a customer's nearest; that of lateness is 1
 
 
 class _Move(NamedTuple):
@@ -177,3 +180,53 @@ def _walk(links: Array, distances: Array) -> Array:
 
     carry = jnp.int32(0), jax.nn.one_hot(0, len(links), dtype=bool)
     return scan(visit, carry, length=len(links) - 1)[1]
+
+
+def timed_distances(distances: Array, service_time: Array, windows: Array) -> Array:
+    """Adds to each arc the least waiting and lateness on it (Vidal et al., 2013)."""
+    opens, closes = jnp.maximum(windows, 0).T
+    legs = jnp.reshape(service_time, (-1, 1)) + distances
+    waiting = jnp.maximum(opens - closes[:, None] - legs, 0)
+    lateness = jnp.fmax(opens[:, None] + legs - closes, 0)
+    return distances + _WAITING * waiting + lateness
+
+
+def timed_tours(
+    distances: Array,
+    demands: Array,
+    capacity: Array,
+    service_time: Array,
+    windows: Array,
+) -> Int[Array, "variants n"]:
+    """Returns nearest-neighbour tours whose routes are punctual (Solomon, 1987).
+
+    They are permutations whatever the numbers are.
+    """
+    (opens, closes), longest = windows.T, jnp.finfo(distances.dtype).max
+    service = jnp.broadcast_to(service_time, len(distances))
+    closes = jnp.minimum(closes, closes[0] - service - distances[:, 0])
+    last = jnp.where(closes < jnp.inf, closes, 0).max()
+
+    def build(weights: Array) -> Array:
+        def options(node: Array, time: Array, load: Array) -> tuple[Array, Array]:
+            arrival = time + distances[node]
+            start = jnp.maximum(arrival, opens)
+            score = distances[node] + weights[0] * (start - arrival)
+            score += weights[1] * (jnp.minimum(closes, last) - arrival)
+            fits = (start <= closes) & (load + demands <= capacity)
+            return jnp.where(fits & (score < longest), score, longest), start
+
+        def visit(carry: tuple, _: None) -> tuple[tuple, Array]:
+            node, time, load, seen = carry
+            onward, afresh = options(node, time, load), options(0 * node, zero, zero)
+            goes_on = ((onward[0] < longest) & ~seen).any()
+            score, start = jnp.where(goes_on, jnp.stack(onward), jnp.stack(afresh))
+            node = jnp.where(seen, jnp.inf, score).argmin().astype(jnp.int32)
+            load = jnp.where(goes_on, load, 0) + demands[node]
+            seen = seen.at[node].set(True)
+            return (node, start[node] + service[node], load, seen), node
+
+        zero, seen = jnp.zeros_like(last), jax.nn.one_hot(0, len(opens), dtype=bool)
+        return scan(visit, (jnp.int32(0), zero, zero, seen), length=len(opens) - 1)[1]
+
+    return lax.map(build, jnp.array(_TIMED_VARIANTS, distances.dtype))

@@ -39,6 +39,8 @@ from jaxopt_suite.dp._tour_moves import (
     first_tours,
     nearest_customers,
     neighbors,
+    timed_distances,
+    timed_tours,
 )
 
 _NEIGHBORS = 63  # with the current tour, a batch of 64
@@ -153,13 +155,20 @@ class TourSearch(Method):
 
     def prepare(self, problem: RoutingProblem, x: None) -> _Setup:
         problem = problem.in_one_dtype()
-        nearest = nearest_customers(problem.distances)
+        apart = problem.distances
+        if problem.time_windows is not None:
+            apart = timed_distances(apart, problem.service_time, problem.time_windows)
+        nearest = nearest_customers(apart)
         if self.tour is None:
             (tour, start), valid = _best_first_tour(problem, nearest), jnp.array(True)
         else:
             tour, valid = safe_tour(self.tour)
             start = _score(tour, problem)
-        scale = abs(_typical_cost(tour, start, problem))
+        # Most moves change no fixed cost, so it must not raise the temperature.
+        driven = start
+        if problem.fixed_cost is not None:
+            driven = _score(tour, dataclasses.replace(problem, fixed_cost=None))
+        scale = abs(_typical_cost(tour, driven, problem))
         temperature = self.temperature * scale / problem.num_customers
         status = _input_status(problem, valid)
         return _Setup(problem, nearest, temperature, tour, start, status)
@@ -244,10 +253,14 @@ def _guiding_score(tour: Array, problem: RoutingProblem) -> _Score:
         price = jnp.where(problem.penalty < jnp.inf, problem.penalty, price)
     problem = dataclasses.replace(problem, penalty=price)
     found = _score(tour, problem)
-    if problem.max_duration is None:
+    if not problem.is_timed:
         return found
-    # Durations have no price, but shorter routes need fewer vehicles.
-    free = _score(tour, dataclasses.replace(problem, max_vehicles=None))
+    # Time has no price, so the fleet is freed, and each vehicle is charged for.
+    charge = _round_trips(problem).max()
+    charge += 0 if problem.fixed_cost is None else problem.fixed_cost
+    free = _score(
+        tour, dataclasses.replace(problem, max_vehicles=None, fixed_cost=charge)
+    )
     return found._replace(cost=jnp.where(found.unserved > 0, free.cost, found.cost))
 
 
@@ -267,12 +280,16 @@ def _input_status(problem: RoutingProblem, valid_tour: Array) -> Array:
     arcs = jnp.where(jnp.eye(len(problem.distances), dtype=bool), 0, problem.distances)
     limits = [problem.capacity, problem.penalty, problem.max_duration]
     limits = jnp.stack([x for x in limits if x is not None])
-    amounts = [demands]
-    if problem.max_duration is not None:
+    amounts = [demands] + [x for x in [problem.fixed_cost] if x is not None]
+    if problem.is_timed:
         service = jnp.broadcast_to(problem.service_time, len(arcs))[1:]
         amounts += [service, jnp.minimum(arcs, 0)]
     finite = (arcs > -jnp.inf).all() & ~jnp.isnan(limits).any()
     valid = valid_tour & (limits >= 0).all()
+    if problem.time_windows is not None:
+        opens, closes = problem.time_windows.T
+        finite &= ~jnp.isnan(problem.time_windows).any()
+        valid &= ((opens <= closes) & (opens < jnp.inf)).all()
     for amount in amounts:
         finite &= jnp.isfinite(amount).all()
         valid &= (amount >= 0).all()
@@ -282,6 +299,10 @@ def _input_status(problem: RoutingProblem, valid_tour: Array) -> Array:
 def _best_first_tour(problem: RoutingProblem, nearest: Array) -> tuple[Array, _Score]:
     demands = problem.demands.mean(0, dtype=problem.distances.dtype)
     tours = first_tours(problem.distances, demands, problem.capacity, nearest)
+    if problem.time_windows is not None:
+        times = problem.service_time, problem.time_windows
+        punctual = timed_tours(problem.distances, demands, problem.capacity, *times)
+        tours = jnp.concatenate([tours, punctual])
     scores = jax.vmap(_score, (0, None))(tours, problem)
     best = _ranked(scores).argmin()
     if problem.max_vehicles is not None:
@@ -329,6 +350,8 @@ def optimize_tour(
     max_vehicles: int | None = None,
     max_duration: ArrayLike | None = None,
     service_time: ArrayLike = 0.0,
+    time_windows: ArrayLike | None = None,
+    fixed_cost: ArrayLike | None = None,
     max_steps: int = 2500,
     temperature: ArrayLike | None = None,
     patience: int = 150,
@@ -356,10 +379,12 @@ def optimize_tour(
         max_vehicles: As for `split`.
         max_duration: As for `split`.
         service_time: As for `split`.
+        time_windows: As for `split`.
+        fixed_cost: As for `split`.
         max_steps: The budget, a static integer. The default suits about 100 customers;
             give larger instances 25 steps a customer.
-        temperature: The first T, as a fraction of the start's cost for each customer.
-            The default is 0.3, or 0 with `init`. 0 is plain descent.
+        temperature: The first T, as a fraction of the start's cost for each customer,
+            without `fixed_cost`. The default is 0.3, or 0 with `init`. 0 is descent.
         patience: The descent ends after this many steps without a gain.
         history: Whether to record the best value after each step.
         progress: Whether to show a bar.
@@ -396,6 +421,8 @@ def optimize_tour(
         max_vehicles,
         max_duration,
         service_time,
+        time_windows,
+        fixed_cost,
         backend,
     )
     n = problem.num_customers

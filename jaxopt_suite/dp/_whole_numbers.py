@@ -38,12 +38,12 @@ class WholeNumbers(eqx.Module):
         return jax.tree.map(lambda x: digits.to_digits(x, dtype), data)
 
 
-def _exact_below(dtype: Any) -> float:
+def exact_below(dtype: Any) -> float:
     """Up to this total the grid of `grid_scale`, with its margin, is fine enough."""
     return 2.0 ** (jnp.finfo(dtype).nmant + 1) * (1 - 2.0**-9)
 
 
-def _unrounded(given: Any) -> Any:
+def unrounded(given: Any) -> Any:
     """Returns what is concrete on the host, where Python's numbers keep 64 bits."""
     if any(checks.concrete(x) is None for x in jax.tree.leaves(given)):
         return lax.stop_gradient(jnp.asarray(given))
@@ -51,7 +51,7 @@ def _unrounded(given: Any) -> Any:
     return known.astype(float) if known.dtype.kind not in "iuf" else known
 
 
-def _is_whole(x: Any) -> bool:
+def is_whole(x: Any) -> bool:
     """Floats count where they are concrete, and small enough to be meant exactly."""
     if jnp.issubdtype(x.dtype, jnp.integer):
         return True
@@ -69,16 +69,16 @@ def _large(total: Any, name: str, dtype: np.dtype) -> Any:
             f"Whole {name} must sum to less than {most:.1e} to be exact in {dtype}, "
             f"got {total:.3g}. Use float64, or a larger unit."
         )
-    return total >= _exact_below(dtype)
+    return total >= exact_below(dtype)
 
 
 def _large_loads(demands: Any, capacity: Any, dtype: np.dtype) -> Any:
     # Where a scenario can be served, its total is at most n times the capacity.
     n, known = demands.shape[-1] - 1, checks.concrete(capacity)
-    if known is not None and not _exact_below(dtype) <= n * float(known) < np.inf:
+    if known is not None and not exact_below(dtype) <= n * float(known) < np.inf:
         return False
-    demands = _unrounded(demands)
-    if not _is_whole(demands):
+    demands = unrounded(demands)
+    if not is_whole(demands):
         return False
     if isinstance(demands, np.ndarray):
         totals = demands[..., 1:].sum(-1, dtype=float)
@@ -88,12 +88,12 @@ def _large_loads(demands: Any, capacity: Any, dtype: np.dtype) -> Any:
         totals = demands[..., 1:].sum(-1, dtype=dtype)
         return _large(totals.max(initial=0), "demands", dtype)
 
-    possible = n * jnp.asarray(capacity, dtype) >= _exact_below(dtype)
+    possible = n * jnp.asarray(capacity, dtype) >= exact_below(dtype)
     return only_if(possible, any_large, jnp.array(False))
 
 
 def _large_durations(distances: Any, service: Any, dtype: np.dtype) -> Any:
-    if not (_is_whole(distances) and _is_whole(service)):
+    if not (is_whole(distances) and is_whole(service)):
         return False
 
     def longest(x: Any) -> Any:
@@ -113,18 +113,18 @@ def whole_numbers(
     dtype: np.dtype,
 ) -> WholeNumbers | None:
     """Takes valid arguments as the user gave them. None if the kernels are exact."""
-    demands = demands if hasattr(demands, "shape") else _unrounded(demands)
-    capacity, loads, times = _unrounded(capacity), (None,) * 2, (None,) * 3
+    demands = demands if hasattr(demands, "shape") else unrounded(demands)
+    capacity, loads, times = unrounded(capacity), (None,) * 2, (None,) * 3
     flags = [_large_loads(demands, capacity, dtype)]
 
     def possible(flag: Any) -> bool:
         return isinstance(flag, jax.Array) or bool(flag)
 
     if possible(flags[0]):
-        loads = _unrounded(demands), capacity
+        loads = unrounded(demands), capacity
     if max_duration is not None:
         distances, service, limit = map(
-            _unrounded, (distances, service_time, max_duration)
+            unrounded, (distances, service_time, max_duration)
         )
         if isinstance(distances, np.ndarray) and isinstance(limit, np.ndarray):
             distances = np.where(distances > 2.0 * limit + 1, np.inf, distances)
@@ -171,7 +171,7 @@ def total_excess(whole: WholeNumbers, tour: Array, served: Array, ends: Array) -
 
 def is_rounded(name: str, amount: Any, hard: Any, dtype: np.dtype) -> Any:
     """Whether floats would round integers that meet a `hard` limit. Raises if known."""
-    amount, most = _unrounded(amount), 2 / np.finfo(dtype).eps
+    amount, most = unrounded(amount), 2 / np.finfo(dtype).eps
     if not jnp.issubdtype(amount.dtype, jnp.integer):
         return False
     rounded = (amount.max().astype(dtype) >= most) & hard
@@ -188,10 +188,10 @@ def rounded_loads(
     capacity: Any, max_level: Any, penalty: Any, nodes: int, dtype: np.dtype
 ) -> dict[str, Any]:
     """As `is_rounded` for both, unless one vehicle can fill all customers."""
-    capacity, levels = _unrounded(capacity), _unrounded(max_level)
+    capacity, levels = unrounded(capacity), unrounded(max_level)
     levels = (levels + np.zeros(nodes, levels.dtype))[1:]
     # The margin covers the rounding of the sum.
     hard = capacity <= levels.sum(dtype=dtype) * (1 + nodes * np.finfo(dtype).eps)
-    hard &= _unrounded(penalty) == np.inf
+    hard &= unrounded(penalty) == np.inf
     amounts = {"capacity": capacity, "max_level": levels}
     return {k: jnp.asarray(is_rounded(k, x, hard, dtype)) for k, x in amounts.items()}

@@ -18,6 +18,8 @@ def routes_cost(
     max_vehicles=None,
     max_duration=None,
     service_time=0.0,
+    time_windows=None,
+    fixed_cost=0.0,
 ):
     if max_vehicles is not None and len(routes) > max_vehicles:
         return np.inf
@@ -29,11 +31,26 @@ def routes_cost(
         )
         if max_duration is not None and length + service[route].sum() > max_duration:
             return np.inf
+        if time_windows is not None:
+            duration = least_duration(route, distances, service, time_windows)
+            if duration > min(1e30, 1e30 if max_duration is None else max_duration):
+                return np.inf
         excess = sum(float(demands[node]) for node in route) - capacity
         if excess > 0:
             total += np.inf if penalty is None else penalty * excess
-        total += length
+        total += length + fixed_cost
     return total
+
+
+def least_duration(route, distances, service, windows):
+    """Drives the route at each whole time of departure."""
+    leaves = np.arange(windows[0, 0], windows[:, 0].max() + 1, dtype=float)
+    time = leaves.copy()
+    for before, node in itertools.pairwise([0, *route, 0]):
+        time = np.maximum(time + distances[before, node], windows[node, 0])
+        time[time > windows[node, 1]] = np.inf
+        time += service[node] if node else 0
+    return (time - leaves).min()
 
 
 def brute_force_split(tour, demands, *problem, **limits):

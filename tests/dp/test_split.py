@@ -35,7 +35,7 @@ def problem(seed, n=7, scenarios=6):
 
 @both_backends
 @pytest.mark.parametrize("fleet", [None, 3])
-@pytest.mark.parametrize("timed", [False, True])
+@pytest.mark.parametrize("timed", [False, True, "windows"])
 def test_equals_brute_force(backend, fleet, timed):
     finite = []
     for seed, penalty in itertools.product(range(8), (None, 0.0, 2.0, np.inf)):
@@ -47,13 +47,19 @@ def test_equals_brute_force(backend, fleet, timed):
         limits = {"penalty": penalty, "max_vehicles": fleet}
         if timed:
             limits |= {"max_duration": 75.0, "service_time": np.arange(8.0)}
+        if timed == "windows":
+            windows = np.random.default_rng(seed).integers([0, 25], [60, 70], (8, 2))
+            windows[0] = 0, 125
+            limits |= {"time_windows": windows.cumsum(1) + 1.7e9, "fixed_cost": 3.0}
+            limits["max_duration"] = np.inf if seed < 4 else 75.0
+            demands = demands[:2]
         result = dp.split(
             tour, demands, distances, 11, **limits, return_routes=True, backend=backend
         )
         for s, row in enumerate(demands):
             expected = brute_force_split(tour, row, distances, 11, **limits)
             assert result.cost[s] == expected
-            routes = result.routes(tour, scenario=s)
+            routes = result.routes(scenario=s)
             finite.append(expected < np.inf)
             if finite[-1]:
                 assert np.array_equal(np.concatenate(routes), tour)
@@ -237,3 +243,54 @@ def test_routes_need_the_cuts_and_one_scenario():
         dp.split(tour, *data, 11).routes(tour, scenario=0)
     with pytest.raises(ValueError, match="pick one of"):
         dp.split(tour, *data, 11, return_routes=True).routes(tour)
+
+
+def test_routes_come_from_the_tour_that_was_split():
+    tour, *data = problem(0)
+    tours = np.stack([tour, tour[::-1]])
+    found = jax.vmap(lambda x: dp.split(x, *data, 99, return_routes=True))(tours)
+    for which in 0, 1:
+        routes = found.routes(tours[which], scenario=(which, -1))
+        assert np.array_equal(np.concatenate(routes), tours[which])
+        assert jax.tree.map(lambda x: x[which][5], found).routes() == routes  # noqa: B023
+        with pytest.raises(ValueError, match="the one that was split"):
+            found.routes(tours[1 - which], scenario=(which, 0))
+
+
+LINE = abs(np.arange(3.0)[:, None] - np.arange(3.0))
+
+
+@pytest.mark.parametrize(
+    ("unit", "windows", "expected"),
+    [
+        (1, [[0, 9], [0, 1], [0, 3]], 4),  # in time on the dot
+        (1, [[0, 9], [0, 1], [0, 2]], 6),
+        (1, [[0, 4], [0, 1], [0, 3]], np.inf),  # home too late
+        (1, [[0, 2**62], [-9, 2**62], [0, 2]], 6),  # a huge number for no limit
+        (1, [[0, np.inf], [-np.inf, np.inf], [0, np.inf]], 4),
+        (1, [[0, 9], [2, 1], [0, 9]], np.nan),
+        (0.1, [[0, 0.6], [0, 0.1], [0, 0.3]], 0.4),
+    ],
+)
+def test_time_windows_at_their_edges(unit, windows, expected):
+    limits = {"service_time": 1.0 * unit, "time_windows": np.array(windows)}
+    assert_close(dp.split([1, 2], [0, 1, 1], unit * LINE, 2, **limits).cost, expected)
+
+
+def test_whole_times_that_floats_would_round_are_refused():
+    def cost(windows):
+        return dp.split([1, 2], [0, 1, 1], LINE, 2, time_windows=windows).cost
+
+    windows = np.array([[0, 9], [0, 1], [0, 2]]) + 1_700_000_000
+    assert jax.jit(cost)(windows) == 4
+    windows[0, 0] = 0
+    assert np.isnan(jax.jit(cost)(windows))
+    with pytest.raises(ValueError, match="Whole time_windows must lie within"):
+        cost(windows)
+
+
+def test_the_derivative_in_the_fixed_cost_counts_the_vehicles():
+    def cost(price):
+        return dp.split([1, 2], [[0, 1, 1], [0, 2, 2]], LINE, 2, fixed_cost=price).cost
+
+    assert_close(jax.jvp(cost, (10.0,), (1.0,)), (np.r_[14, 26], np.r_[1, 2]))

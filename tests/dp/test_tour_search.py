@@ -3,9 +3,11 @@ import itertools
 import jax
 import numpy as np
 import pytest
+import pyvrp
+import vrplib
 from scipy.optimize import linear_sum_assignment
 
-from jaxopt_suite import Status, dp
+from jaxopt_suite import Status, dp, io
 from jaxopt_suite.dp._tour_moves import (
     DRAWS_FOR_A_MOVE,
     first_tours,
@@ -146,3 +148,35 @@ def test_a_start_that_needs_too_many_vehicles_is_annealed():
     np.testing.assert_allclose(
         found.value, pairs[linear_sum_assignment(pairs)].sum(), 1e-5
     )
+
+
+def test_pyvrp_finds_a_plan_with_time_windows_feasible_at_our_cost(tmp_path):
+    rng, instance, plan = (
+        np.random.default_rng(0),
+        tmp_path / "a.vrp",
+        tmp_path / "a.sol",
+    )
+    windows = np.r_[[[0, 600]], rng.integers([60, 20], [350, 90], (20, 2)).cumsum(1)]
+    entries = {
+        "DIMENSION": 21,
+        "CAPACITY": 60,
+        "VEHICLES": 6,
+        "VEHICLES_FIXED_COST": 50,
+        "VEHICLES_MAX_DURATION": 300,
+        "SERVICE_TIME": 10,
+        "EDGE_WEIGHT_TYPE": "EUC_2D",
+        "NODE_COORD_SECTION": np.r_[[[40, 40]], rng.integers(80, size=(20, 2))],
+        "DEMAND_SECTION": np.r_[0, rng.integers(20, size=20)],
+        "TIME_WINDOW_SECTION": windows,
+    }
+    vrplib.write_instance(instance, entries)
+    read = io.read_vrplib(instance)
+    found = dp.optimize_tour(read.demands[None], **read.problem, key=KEY, max_steps=500)
+    result = dp.split(found.check().x, read.demands, **read.problem, return_routes=True)
+    io.write_solution(plan, result.routes(), cost=result.cost)
+    data = pyvrp.read(instance, "round")
+    ours = pyvrp.read_solution(plan, data)
+    assert ours.is_feasible()
+    assert ours.distance() + ours.fixed_vehicle_cost() == result.cost == found.value
+    best = pyvrp.solve(data, pyvrp.stop.MaxIterations(300), display=False).cost()
+    assert found.value <= 1.03 * best

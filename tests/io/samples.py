@@ -29,3 +29,19 @@ IRP = """\
 3 -1.5 2.0 15 30 0 15 0.10
 4 10.0 10.0 40 60 0 20 0.45
 """
+
+SOLOMON = """\
+tiny
+
+VEHICLE
+NUMBER     CAPACITY
+  3         30
+
+CUSTOMER
+CUST NO.  XCOORD.   YCOORD.    DEMAND   READY TIME  DUE DATE   SERVICE   TIME
+
+    0      0         0          0          0       230          0
+    1      30       40         10         60        70         10
+    2      -1.5      2         12          0        20         10
+    3      10       10         25         15        99.5       10
+"""

@@ -1,9 +1,11 @@
 import equinox as eqx
 import numpy as np
 import pytest
+import vrplib
 
 from jaxopt_suite import io
-from tests.io.samples import VRP
+from tests.contracts.test_files import SAVINGS
+from tests.io.samples import SOLOMON, VRP
 
 DISTANCES = np.array([[0, 50, 3, 14], [50, 0, 49, 36], [3, 49, 0, 14], [14, 36, 14, 0]])
 
@@ -47,6 +49,10 @@ def test_fields(read):
         ("UPPER_ROW", [50, 3, 14, 49, 36, 14]),
         ("LOWER_DIAG_ROW", [0, 50, 0, 3, 49, 0, 14, 36, 14, 0]),
         ("UPPER_DIAG_ROW", [0, 50, 3, 14, 0, 49, 36, 0, 14, 0]),
+        ("UPPER_COL", [50, 3, 49, 14, 36, 14]),
+        ("LOWER_COL", [50, 3, 14, 49, 36, 14]),
+        ("UPPER_DIAG_COL", [0, 50, 0, 3, 49, 0, 14, 36, 14, 0]),
+        ("LOWER_DIAG_COL", [0, 50, 3, 14, 0, 49, 36, 0, 14, 0]),
     ],
 )
 def test_triangles(read, layout, numbers):
@@ -86,10 +92,80 @@ def test_distances_far_from_the_origin_are_exact(read):
 
 
 def test_what_would_change_the_answer_unseen_warns(read):
-    with pytest.warns(UserWarning, match="ignores TIME_WINDOW_SECTION"):
-        read(VRP.replace("DEPOT_SECTION", "TIME_WINDOW_SECTION\n1 0 9\nDEPOT_SECTION"))
+    with pytest.warns(UserWarning, match="ignores BACKHAUL_SECTION"):
+        read(VRP.replace("DEPOT_SECTION", "BACKHAUL_SECTION\n1 9\nDEPOT_SECTION"))
     unit_square = (
         VRP.replace("30 40", ".3 .4").replace("-1.5 2", "1 0").replace("10 10", "1 1")
     )
     with pytest.warns(UserWarning, match="rounding='none'"):
         read(unit_square)
+
+
+@pytest.mark.parametrize(
+    ("kind", "points", "expected"),
+    [
+        ("EXACT_2D", ("0 0", "1.5 2"), 2.5),
+        ("FLOOR_2D", ("0 0", "3 4.9"), 5),
+        ("MAN_2D", ("0 0", "3.3 -4.3"), 8),
+        ("MAX_2D", ("0 0", "3 -4.5"), 5),
+        ("EUC_3D", ("0 0 0", "2 3 6"), 7),
+        ("MAN_3D", ("0 0 0", "2 3 6"), 11),
+        ("MAX_3D", ("0 0 0", "2 3 6"), 6),
+        ("ATT", ("0 0", "30 40"), 16),  # 15.8
+        ("ATT", ("0 0", "30 10"), 10),
+        ("GEO", ("0.0 -0.30", "0.0 0.30"), 112),  # a degree of the equator
+        ("GEO", ("60.0 0", "60.0 180"), 6680),  # over the pole
+    ],
+)
+def test_weight_types_in_a_tsp(read, kind, points, expected):
+    header = f"TYPE: TSP\nDIMENSION: 2\nEDGE_WEIGHT_TYPE: {kind}\n"
+    instance = read(header + "NODE_COORD_SECTION\n1 {}\n2 {}\n".format(*points))
+    assert instance.distances.tolist() == [[0, expected], [expected, 0]]
+    assert (instance.demands.tolist(), instance.max_vehicles) == ([0, 0], 1)
+
+
+def test_time_windows_and_the_fleet(read):
+    more = "VEHICLES_FIXED_COST_SECTION\n1 7\n2 7\nVEHICLES_MAX_DURATION: 99\n"
+    more += "TIME_WINDOW_SECTION\n2 5 6\n1 0 90\n3 0 8\n4 1 2\nEOF"
+    problem = read(VRP.replace("EOF\n", more)).problem
+    assert problem["time_windows"].tolist() == [[0, 90], [5, 6], [0, 8], [1, 2]]
+    assert (problem["fixed_cost"], problem["max_duration"]) == (7, 99)
+    for old, new, cause in ("2 7", "2 8", "the same"), ("5 6", "6 5", "at node 2"):
+        with pytest.raises(ValueError, match=cause):
+            read(VRP.replace("EOF\n", more.replace(old, new)))
+
+
+def test_solomon_s_format(tmp_path):
+    def read(content, **options):
+        (tmp_path / "a.txt").write_bytes(content)
+        return io.read_solomon(tmp_path / "a.txt", **options)
+
+    text = SOLOMON.encode()
+    instance = read(text)
+    assert (instance.name, instance.capacity, instance.max_vehicles) == ("tiny", 30, 3)
+    assert instance.demands.tolist() == [0, 10, 12, 25]
+    assert instance.time_windows[2:].tolist() == [[0, 20], [15, 99.5]]
+    assert instance.service_time.tolist() == [0, 10, 10, 10]
+    assert instance.distances[0, 2] == 2.5
+    assert read(text, rounding="dimacs").distances[0, 3] == 14.1
+    for saving in (*SAVINGS.values(), lambda x: x.strip().encode()):
+        assert eqx.tree_equal(read(saving(SOLOMON)), instance)
+    for damaged, cause in {
+        text[:-2]: "cut short",
+        text[:-12]: "must hold 7 numbers",
+        text[:40]: "six lines",
+        text.replace(b"-1.5", b"-1,5"): "must hold numbers",
+        text.replace(b"    2 ", b"    1 "): "lacks 3",
+        VRP.encode(): "six lines",
+    }.items():
+        with pytest.raises(ValueError, match=f"a.txt.*{cause}"):
+            read(damaged)
+
+
+def test_a_solution_is_written_whole_or_not_at_all(tmp_path):
+    path = tmp_path / "a.sol"
+    io.write_solution(path, [np.array([2, 1]), [], [3]], cost=np.float32(8.1))
+    for routes in [], [[0, 1]], [[1], [1]], [1, 2]:
+        with pytest.raises(ValueError, match="routes must"):
+            io.write_solution(path, routes)
+    assert vrplib.read_solution(path) == {"routes": [[2, 1], [3]], "cost": 8.1}

@@ -48,8 +48,8 @@ def test_floats_metadata_and_another_rate(tmp_path):
 def test_a_cut_or_damaged_file_is_refused_by_name(tmp_path):
     path = write(tmp_path / "broken.wav", tone(100))
     good = path.read_bytes()
-    damaged = {good[:n]: "RIFF WAVE|cut short" for n in range(len(good))}
-    damaged[good[:40] + b"\xff" * 4 + good[44:]] = "never given the length"
+    damaged = {good[:n]: "not a whole" for n in range(len(good))}
+    damaged[good[:4] + bytes(4) + good[8:]] = "not a whole"
     damaged[good[:20] + b"\x55\0" + good[22:]] = "MPEGLAYER3"
     damaged[good[:22] + b"\0\0" + good[24:]] = ""
     damaged[good[:24] + struct.pack("<II", 10**9, 2 * 10**9) + good[32:]] = "limit"
@@ -59,21 +59,24 @@ def test_a_cut_or_damaged_file_is_refused_by_name(tmp_path):
             io.read_wav(path)
 
 
-def test_a_wrong_total_length_and_tags_change_nothing(tmp_path):
+def test_tags_pipes_and_other_containers_change_nothing(tmp_path):
     path = write(tmp_path / "a.wav", tone(8000))
     good, expected = path.read_bytes(), io.read_wav(path).samples
-    tails = b"TAG" + bytes(125), b"LIST" + struct.pack("<I", 4) + b"INFO", bytes(64)
-    for content in (good[:4] + bytes(4) + good[8:], *(good + x for x in tails)):
+    form, sound, unknown = good[12:36], good[44:], b"\xff" * 4
+
+    def piped(size):
+        sizes = struct.pack("<I", min(size + 36, 2**32 - 1)), struct.pack("<I", size)
+        return b"RIFF%bWAVE%bdata%b" % (sizes[0], form, sizes[1]) + sound
+
+    ds64 = struct.pack("<4sIQQQI", b"ds64", 28, len(good) + 28, len(sound), 0, 0)
+    header = "4sI4s4sIHHIIHH4sI"
+    fields = b"RIFX", *struct.unpack("<" + header, good[:44])[1:]
+    for content in (
+        good + b"TAG" + bytes(125),
+        *map(piped, (2**32 - 1, 2**31, 2**31 - 4096)),
+        b"RF64%bWAVE%b%bdata%b" % (unknown, ds64, form, unknown) + sound,
+        struct.pack(">" + header, *fields)
+        + np.frombuffer(sound, "<i2").byteswap().tobytes(),
+    ):
         path.write_bytes(content)
         np.testing.assert_array_equal(io.read_wav(path).samples, expected)
-
-
-def test_sound_that_a_stale_header_hides_is_reported(tmp_path):
-    path = write(tmp_path / "a.wav", tone(8000))
-    good = path.read_bytes()
-    path.write_bytes(good[:40] + struct.pack("<I", 202) + good[44:])
-    with pytest.warns(UserWarning, match="a.wav.*ignores 1398 bytes"):
-        assert len(io.read_wav(path).samples) == 101
-    path.write_bytes(good[:40] + bytes(4) + good[44:])
-    with pytest.raises(ValueError, match="never given the length"):
-        io.read_wav(path)

@@ -41,7 +41,7 @@ def test_a_replayed_kernel_gives_the_bits_of_the_cpu_kernel(case):
 
 
 @pytest.mark.parametrize(
-    "case", [*cuda_cases.SPLIT[:3], cuda_cases.MINPLUS[0]], ids=lambda case: case.name
+    "case", [*cuda_cases.SPLIT[:4], cuda_cases.MINPLUS[0]], ids=lambda case: case.name
 )
 def test_the_parallel_fallback_gives_the_bits_of_the_cpu_kernel(case, monkeypatch):
     expected = case.run("native")

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from benchmarks.cuda_cases import INVENTORY, assert_same, sprinkled
+from benchmarks.cuda_cases import INVENTORY, assert_same, sprinkled, time_windows
 from jaxopt_suite import dp
 from jaxopt_suite._kernels._loader import available_simd
 
@@ -40,6 +40,7 @@ def assert_all_equal(fn, *args, **options):
         (46, 33, "f8", None, False, True),
         (47, 65, "f4", 4, False, True),
         (30, 70, "f4", None, True, True),
+        (19, 35, "f4", None, "windows", True),
         (21, 31, "f8", 6, False, False),
         (14, 4101, "f4", None, False, True),
     ],
@@ -76,6 +77,8 @@ def test_split(
     options = (
         {"max_duration": rng.uniform(40, 200), "service_time": 2.0} if timed else {}
     )
+    if timed == "windows":
+        options |= {"time_windows": time_windows(rng, n + 1), "fixed_cost": 8.0}
     assert_all_equal(
         dp.split,
         rng.permutation(n) + 1,

@@ -26,6 +26,7 @@ struct SplitBatch {
     task.cut_cost += t * (n + 1);
     task.earliest += t * n;
     if (task.time_used) task.time_used += t * n, task.time_left += t * n;
+    if (task.stops) task.stops += t * n;
     task.capacity = capacity[t];
     task.penalty = penalty[t];
     task.scenarios = count;

@@ -8,11 +8,17 @@
 namespace jaxopt_suite {
 
 // Must equal ABI_VERSION in _loader.py. Raise both when a handler's operands change.
-constexpr int32_t kAbiVersion = 4;
+constexpr int32_t kAbiVersion = 5;
 
 // Bits of a split's marks, one byte for each position of the tour.
 constexpr uint8_t kRouteStart = 1;
 constexpr uint8_t kOverloaded = 2;
+
+// A customer's time window, and the times around it. _windows.py has the same.
+template <class T>
+struct Stop {
+  T opens, closes, from_depot, to_next, to_depot, depot_closes, max_duration;
+};
 
 // One tour and a run of its scenarios. _split_plan.py defines the plan's arrays.
 template <class T>
@@ -23,6 +29,7 @@ struct SplitTask {
   const int32_t* earliest;  // [n], earliest[i] in 0..i
   const T* time_used;       // [n], or null without a duration limit
   const T* time_left;       // [n], likewise
+  const Stop<T>* stops;     // [n], or null without time windows
   T capacity;
   T penalty;             // +inf makes the capacity hard
   int64_t max_vehicles;  // 0 for no limit

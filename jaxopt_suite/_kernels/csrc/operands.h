@@ -11,8 +11,8 @@ namespace jaxopt_suite {
 
 // _split.py describes these.
 struct SplitOperands {
-  ffi::AnyBuffer tour, cut_cost, earliest, time_used, time_left, capacity, penalty, demands;
-  ffi::AnyBuffer cost, marks;
+  ffi::AnyBuffer tour, cut_cost, earliest, time_used, time_left, stops, capacity, penalty;
+  ffi::AnyBuffer demands, cost, marks;
   int64_t max_vehicles;
 };
 
@@ -26,12 +26,14 @@ const char* read(const SplitOperands& in, SplitBatch<T>& batch) {
   const int64_t scenarios = in.demands.dimensions()[1];
   const bool shared = in.demands.dimensions()[0] == 1;
   const bool timed = in.time_used.element_count() > 0;
+  const bool windows = in.stops.element_count() > 0;
   const bool marks = in.marks.element_count() > 0;
   const bool integer = real == ffi::F32 && in.demands.element_type() == ffi::S32;
   if (!(has(in.tour, ffi::S32, {tours, n}) && has(in.cut_cost, real, {tours, n + 1}) &&
         has(in.earliest, ffi::S32, {tours, n}) &&
         has(in.time_used, real, {tours, timed ? n : 0}) &&
         has(in.time_left, real, {tours, timed ? n : 0}) && has(in.capacity, real, {tours}) &&
+        has(in.stops, real, {tours, windows ? n : 0, int64_t(sizeof(Stop<T>) / sizeof(T))}) &&
         has(in.penalty, real, {tours}) &&
         has(in.demands, integer ? ffi::S32 : real, {shared ? 1 : tours, scenarios, n + 1}) &&
         has(in.cost, real, {tours, scenarios}) &&
@@ -43,8 +45,9 @@ const char* read(const SplitOperands& in, SplitBatch<T>& batch) {
     return "split: the number of customers or vehicles is out of range";
   }
   batch = {{n, data<int32_t>(in.tour), data<T>(in.cut_cost), data<int32_t>(in.earliest),
-            timed ? data<T>(in.time_used) : nullptr, timed ? data<T>(in.time_left) : nullptr, 0,
-            0, in.max_vehicles, scenarios, in.demands.untyped_data(), integer, data<T>(in.cost),
+            timed ? data<T>(in.time_used) : nullptr, timed ? data<T>(in.time_left) : nullptr,
+            windows ? static_cast<const Stop<T>*>(in.stops.untyped_data()) : nullptr, 0, 0,
+            in.max_vehicles, scenarios, in.demands.untyped_data(), integer, data<T>(in.cost),
             marks ? data<uint8_t>(in.marks) : nullptr},
            tours,
            shared,

@@ -55,7 +55,8 @@ class TileSolver {
 
   template <bool kHard, bool kTrack>
   void run_sweep(const Layer<T>& layer) const {
-    if (!task_.time_used && long_routes()) sweep<T, kHard, kTrack, true>(task_, tile_, layer);
+    const bool timed = task_.time_used || task_.stops;
+    if (!timed && long_routes()) sweep<T, kHard, kTrack, true>(task_, tile_, layer);
     else sweep<T, kHard, kTrack, false>(task_, tile_, layer);
   }
 

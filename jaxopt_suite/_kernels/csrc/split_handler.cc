@@ -38,13 +38,14 @@ ffi::Future run(ffi::ThreadPool& pool, const Kernels<T>& kernels, const SplitOpe
 
 ffi::Future handle_split(
     ffi::ThreadPool pool, ffi::AnyBuffer tour, ffi::AnyBuffer cut_cost, ffi::AnyBuffer earliest,
-    ffi::AnyBuffer time_used, ffi::AnyBuffer time_left, ffi::AnyBuffer capacity,
-    ffi::AnyBuffer penalty, ffi::AnyBuffer demands, ffi::Result<ffi::AnyBuffer> cost,
-    ffi::Result<ffi::AnyBuffer> marks, int64_t max_vehicles, int32_t simd) {
+    ffi::AnyBuffer time_used, ffi::AnyBuffer time_left, ffi::AnyBuffer stops,
+    ffi::AnyBuffer capacity, ffi::AnyBuffer penalty, ffi::AnyBuffer demands,
+    ffi::Result<ffi::AnyBuffer> cost, ffi::Result<ffi::AnyBuffer> marks, int64_t max_vehicles,
+    int32_t simd) {
   const KernelTable* table = kernel_table(simd);
   if (!table) return refuse("split: this CPU lacks the requested instruction set");
-  const SplitOperands in{tour,    cut_cost, earliest, time_used, time_left,   capacity,
-                         penalty, demands,  *cost,    *marks,    max_vehicles};
+  const SplitOperands in{tour,     cut_cost, earliest, time_used, time_left, stops,
+                         capacity, penalty,  demands,  *cost,     *marks,    max_vehicles};
   if (cost->element_type() == ffi::F32) return run(pool, table->f32, in);
   if (cost->element_type() == ffi::F64) return run(pool, table->f64, in);
   return refuse("split: only float32 and float64 are supported");
@@ -60,6 +61,7 @@ EXPORT_HANDLER(jaxopt_suite_split, handle_split,
                    .Arg<ffi::AnyBuffer>()  // earliest
                    .Arg<ffi::AnyBuffer>()  // time_used
                    .Arg<ffi::AnyBuffer>()  // time_left
+                   .Arg<ffi::AnyBuffer>()  // stops
                    .Arg<ffi::AnyBuffer>()  // capacity
                    .Arg<ffi::AnyBuffer>()  // penalty
                    .Arg<ffi::AnyBuffer>()  // demands

@@ -13,6 +13,7 @@
 // Ties go to the lowest p.
 #pragma once
 
+#include "schedule.h"
 #include "split_tile.h"
 
 namespace jaxopt_suite::SIMD_NAMESPACE {
@@ -29,6 +30,11 @@ struct Best {
   // Candidates come in rising p.
   SIMD_INLINE void offer(int u, Vec<T> candidate, Vec<T> p) {
     if constexpr (kTrack) index[u] = candidate < value[u] ? p : index[u];
+    value[u] = min(candidate, value[u]);
+  }
+  // Or they come in falling p.
+  SIMD_INLINE void offer_earlier(int u, Vec<T> candidate, Vec<T> p) {
+    if constexpr (kTrack) index[u] = candidate <= value[u] ? p : index[u];
     value[u] = min(candidate, value[u]);
   }
 };
@@ -95,8 +101,8 @@ void sweep(const SplitTask<T>& task, const Tile<T>& tile, const Layer<T>& layer)
   const Lanes<T>* load = tile.load;
   const Lanes<T>* from = layer.from;
   const Lanes<T> capacity = tile.capacity, penalty = tile.penalty;
-  // A duration limit ends routes at any p, which both shortcuts cannot follow.
-  const bool timed = !kSliding && task.time_used != nullptr;
+  // A limit on time ends routes at any p, which both shortcuts cannot follow.
+  const bool timed = !kSliding && (task.time_used || task.stops);
   SlidingMinimum<T, kTrack> fitting(from, layer.suffix, layer.suffix_index);
   Lanes<T> overloaded_value, overloaded_load{}, overloaded_index{};
   overloaded_value.fill(kInf<T>);
@@ -146,9 +152,18 @@ void sweep(const SplitTask<T>& task, const Tile<T>& tile, const Layer<T>& layer)
                    overloaded_index[u]);
       }
     }
-    for (int64_t p = lo; p < hi; ++p) {
-      if (timed && task.time_used[p] > task.time_left[i - 1]) continue;
-      FOR_VECTORS(u) best.offer(u, priced(u, from[p][u], load[p][u]), splat(T(p)));
+    if (timed && task.stops) {
+      Schedule<T> route(task.stops[i - 1]);
+      for (int64_t p = i - 1; p >= lo && route.prepend(task.stops[p], p == i - 1); --p) {
+        if (!route.can_start(task.stops[p])) continue;
+        if (task.time_used && task.time_used[p] > task.time_left[i - 1]) continue;
+        FOR_VECTORS(u) best.offer_earlier(u, priced(u, from[p][u], load[p][u]), splat(T(p)));
+      }
+    } else {
+      for (int64_t p = lo; p < hi; ++p) {
+        if (timed && task.time_used[p] > task.time_left[i - 1]) continue;
+        FOR_VECTORS(u) best.offer(u, priced(u, from[p][u], load[p][u]), splat(T(p)));
+      }
     }
     if (kSliding && hi < i) fitting.offer_to(best, hi, i - 1);
 

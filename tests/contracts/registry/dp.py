@@ -70,6 +70,8 @@ def on_backend(backend):
             "penalty": np.ones(2),
             "max_vehicles": 0,
             "service_time": np.ones(3),
+            "time_windows": np.ones((2, 7)),
+            "fixed_cost": -1.0,
         },
         sensitive=("demands", "capacity", "penalty"),  # no route drives the diagonal
         loss=lambda result: result.cost.sum(),

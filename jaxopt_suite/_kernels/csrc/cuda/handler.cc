@@ -59,9 +59,9 @@ const char* start_minplus(const Queue& queue, const MinplusOperands& in) {
 template <class T>
 const char* start(const Queue& queue, std::string_view kernel, const Buffers& in,
                   const Buffers& out, int64_t max_vehicles) {
-  if (kernel == "split" && in.size() == 8) {
-    const SplitOperands operands{in[0], in[1], in[2],  in[3],  in[4],       in[5],
-                                 in[6], in[7], out[0], out[1], max_vehicles};
+  if (kernel == "split" && in.size() == 9) {
+    const SplitOperands operands{in[0], in[1], in[2], in[3],  in[4],  in[5],
+                                 in[6], in[7], in[8], out[0], out[1], max_vehicles};
     return start_by_scenario<SplitKernel, T>(queue, operands, out[2]);
   }
   if (kernel == "inventory" && in.size() == 4) {

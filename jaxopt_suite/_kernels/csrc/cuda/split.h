@@ -1,6 +1,7 @@
 // The split on a GPU, a thread for each scenario. ../split_sweep.h has the recursion.
 #pragma once
 
+#include "../schedule.h"
 #include "block.h"
 
 namespace jaxopt_suite::cuda {
@@ -16,7 +17,7 @@ DEVICE T grid_scale(T total) {
 // One scenario, on arrays of its block.
 template <class T, class Index, class Predecessor>
 struct ScenarioSplit {
-  SplitTask<T> task;  // its plan is the block's copy
+  SplitTask<T> task;  // its plan is the block's copy, but for the stops
   Lane<T> load, value, other_value;
   Lane<Predecessor> predecessors;  // [layers, n + 1]
 
@@ -80,7 +81,7 @@ struct ScenarioSplit {
     const auto priced = [&](T so_far, T excess) {
       return excess > 0 ? (hard() ? T(kInf<T>) : so_far + state.penalty * excess) : so_far;
     };
-    const bool timed = task.time_used != nullptr;
+    const bool timed = task.time_used || task.stops;
     const Index n = task.n;
     Index lo = 0, overloaded = 0;
     T overloaded_value = kInf<T>, overloaded_load = 0;
@@ -98,10 +99,20 @@ struct ScenarioSplit {
         }
       }
       Index predecessor = overloaded;
-      for (Index p = lo; p < i; ++p) {
-        if (timed && task.time_used[p] > task.time_left[i - 1]) continue;
-        const T candidate = priced(from[p], threshold - load[p]);
-        if (candidate < best) best = candidate, predecessor = p;
+      if (task.stops) {
+        Schedule<T> route(task.stops[i - 1]);
+        for (Index p = i - 1; p >= lo && route.prepend(task.stops[p], p == i - 1); --p) {
+          if (!route.can_start(task.stops[p])) continue;
+          if (task.time_used && task.time_used[p] > task.time_left[i - 1]) continue;
+          const T candidate = priced(from[p], threshold - load[p]);
+          if (candidate <= best) best = candidate, predecessor = p;
+        }
+      } else {
+        for (Index p = lo; p < i; ++p) {
+          if (timed && task.time_used[p] > task.time_left[i - 1]) continue;
+          const T candidate = priced(from[p], threshold - load[p]);
+          if (candidate < best) best = candidate, predecessor = p;
+        }
       }
       to[i] = best + task.cut_cost[i];
       if (task.marks) predecessors[layer * (n + 1) + i] = Predecessor(predecessor);
