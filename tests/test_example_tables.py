@@ -1,5 +1,6 @@
 """The CSV readers of the examples."""
 
+import numpy as np
 import pytest
 
 from tests.support import load_example
@@ -32,9 +33,7 @@ def test_a_damaged_table_is_refused_with_the_cause(text, cause, tmp_path):
         read_table(path)
 
 
-def test_totals_are_neither_a_model_nor_an_item(tmp_path):
-    (path := tmp_path / "scores.csv").write_text(
-        "model,q1,q2,Mean\na,1,0,0.5\nb,TRUE,1,1\nTotal,2,1,1.5\n"
-    )
+def test_a_table_of_scores_may_have_holes(tmp_path):
+    (path := tmp_path / "scores.csv").write_text("model,q1,q2\na,TRUE,\nb,FALSE,0.5\n")
     found = load_example("search/_score_tables").read(str(path))
-    assert found.tolist() == [[1, 0], [1, 1]]
+    np.testing.assert_array_equal(found, [[1, np.nan], [0, 0.5]])

@@ -54,7 +54,10 @@ def figures(found: np.ndarray) -> tuple[float, float]:
 
 def main() -> None:
     parser = command_line(__doc__)
-    parser.add_argument("--data", help="a CSV, or an .npz of packed bits and n_items")
+    parser.add_argument(
+        "--data",
+        help="a CSV with a header row and the models named in its first column, or an .npz",
+    )
     parser.add_argument("--anchors", type=int, default=50, help="items to keep")
     options = parser.parse_args()
     scores = (

@@ -47,11 +47,25 @@ def _as_array(name: str, value: Any, expected: str, *kinds: DTypeLike) -> Any:
             raise TypeError(
                 f"{name} must hold {expected}, got {_brief(value)}."
             ) from error
+        if array.dtype == object and hasattr(value, "isna"):
+            array = _from_pandas(name, value, expected)
     if not any(jnp.issubdtype(array.dtype, kind) for kind in kinds):
         raise TypeError(f"{name} must hold {expected}, got dtype {array.dtype}.")
     if isinstance(array, np.ndarray):
         return _widened(name, array)
     return array
+
+
+def _from_pandas(name: str, value: Any, expected: str) -> np.ndarray:
+    """Reads a frame of mixed or nullable columns, with NaN for what is missing."""
+    columns = []
+    for label, column in value.items() if value.ndim == 2 else [(None, value)]:
+        cells = column.to_numpy(object, na_value=np.nan).tolist()
+        columns.append(np.array(cells))
+        if columns[-1].dtype.kind not in "biuf":
+            place = "" if label is None else f" in the column {label!r}"
+            raise TypeError(f"{name} must hold {expected}, got {column.dtype}{place}.")
+    return np.stack(columns, -1).reshape(value.shape)
 
 
 def _widened(name: str, array: np.ndarray) -> np.ndarray:

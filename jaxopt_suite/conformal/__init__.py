@@ -1,4 +1,4 @@
-"""Prediction intervals with a finite-sample guarantee, around any JAX model."""
+"""Prediction intervals with a finite-sample guarantee, around any model."""
 
 from jaxopt_suite.conformal._efficiency import (
     DataSplit,
@@ -15,13 +15,19 @@ from jaxopt_suite.conformal._method import (
     fit_quantiles,
     pinball_loss,
 )
+from jaxopt_suite.conformal._predictions import (
+    ConformalIntervals,
+    calibrate_predictions,
+)
 
 __all__ = [
+    "ConformalIntervals",
     "ConformalRegressor",
     "DataSplit",
     "EfficiencyBound",
     "Regime",
     "calibrate",
+    "calibrate_predictions",
     "conformal_quantile",
     "efficiency_bound",
     "fit_conformal",

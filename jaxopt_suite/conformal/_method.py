@@ -13,6 +13,7 @@ and the interval is [lo(x) - q, hi(x) + q]. That is `calibrate`. The paper's bou
 its length is in `_efficiency`.
 """
 
+import dataclasses
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
@@ -32,6 +33,11 @@ _SPREAD_QUANTILE = 0.8  # of the labels' distances from their median
 
 _RATE = 0.01  # Adam's first, for standardized data
 
+_NOT_JAX = (
+    "model must be a JAX function of one row, got {}. For any other model, use "
+    "calibrate_predictions(model.predict(X), y, alpha=alpha)."
+)
+
 Model = TypeVar("Model")
 
 
@@ -47,33 +53,80 @@ class ConformalRegressor(eqx.Module):
     model: Callable[[Array], Any]
     margin: Array
     _row_shape: tuple[int, ...] = eqx.field(static=True)
+    _columns: tuple[Any, ...] | None = eqx.field(static=True, default=None)
 
     def interval(self, x: ArrayLike) -> tuple[Array, Array]:
         """Returns `(lower, upper)` for one row, or for rows along leading axes.
 
-        Where the two ends would cross, both are their midpoint.
+        Where the two ends would cross, both are their midpoint. After a fit on a data
+        frame, a frame with other columns, or with them in another order, is refused.
         """
+        self._check_columns("x", x)
         x = checks.shaped("x", x, ..., *self._row_shape)
         batch = x.shape[: x.ndim - len(self._row_shape)]
         rows = jnp.asarray(x, self.margin.dtype).reshape(
             math.prod(batch), *self._row_shape
         )
-        low, high = _ends(self.model, rows)
-        middle = low / 2 + high / 2
-        return (
-            jnp.minimum(low - self.margin, middle).reshape(batch),
-            jnp.maximum(high + self.margin, middle).reshape(batch),
-        )
+        low, high = (end.reshape(batch) for end in _ends(self.model, rows))
+        return widened(low, high, self.margin)
 
     def evaluate(self, X: ArrayLike, y: ArrayLike) -> tuple[Array, Array]:
         """Returns the fraction of labels that are covered, and the mean length."""
+        self._check_columns("X", X)
         X, y = _labeled(X, y, 1)
         lower, upper = self.interval(X)
         checks.shape("y", y, *lower.shape, because="to match X")
-        length = (upper - lower).mean()
-        covered = ((lower <= y) & (y <= upper)).mean(dtype=length.dtype)
-        valid = all_finite(X, y) & ~jnp.isnan(length)
-        return jnp.where(valid, covered, jnp.nan), length
+        covered, length = coverage_and_length(lower, upper, y)
+        return jnp.where(all_finite(X), covered, jnp.nan), length
+
+    def _check_columns(self, name: str, x: Any) -> None:
+        # A frame's row is a series, whose index has the columns' names.
+        given = (
+            tuple(x.index)
+            if hasattr(x, "to_frame") and hasattr(x, "index")
+            else _columns(x)
+        )
+        if self._columns is None or given is None or given == self._columns:
+            return
+        missing = [column for column in self._columns if column not in given]
+        unseen = [column for column in given if column not in self._columns]
+        fault = f"{unseen[:5]} unseen and {missing[:5]} missing"
+        raise ValueError(
+            f"{name} must have the columns of the fit, which begin "
+            f"{list(self._columns[:5])}, got "
+            f"{fault if missing or unseen else 'them in another order'}."
+        )
+
+
+def _columns(X: Any) -> tuple[Any, ...] | None:
+    return tuple(X.columns) if hasattr(X, "columns") else None
+
+
+def widened(low: Any, high: Any, margin: Any) -> tuple[Array, Array]:
+    """Returns the interval, in NumPy if all came in it."""
+    xp: Any = np if isinstance(margin, np.ndarray) else jnp
+    middle = low / 2 + high / 2
+    return xp.minimum(low - margin, middle), xp.maximum(high + margin, middle)
+
+
+def coverage_and_length(lower: Any, upper: Any, y: Any) -> tuple[Array, Array]:
+    """Returns the fraction that is covered, NaN for bad data, and the mean length."""
+    length = jnp.asarray(upper - lower).mean()
+    covered = jnp.mean((lower <= y) & (y <= upper), dtype=length.dtype)
+    return jnp.where(all_finite(y) & ~jnp.isnan(length), covered, jnp.nan), length
+
+
+def calibrated_margin(low: Any, high: Any, y: Any, alpha: ArrayLike) -> Array:
+    """Returns `conformal_quantile` of `max(low - y, y - high)`; NaN for a bad label."""
+    scores = jnp.maximum(low - y, y - high).astype(checks.float_dtype(y))
+    margin = conformal_quantile(scores, alpha)
+    # A label that ties with the margin must not fall outside by the rounding of an end.
+    rounding = jnp.finfo(y.dtype).eps * abs(y) + jnp.finfo(scores.dtype).eps * abs(
+        scores
+    )
+    rounding = jnp.where(scores == margin, rounding, 0).max(initial=0)
+    margin += lax.stop_gradient(jnp.where(rounding < jnp.inf, rounding, 0))
+    return jnp.where(all_finite(y), margin, jnp.nan)
 
 
 def calibrate(
@@ -88,7 +141,7 @@ def calibrate(
 
     Args:
         model: Any JAX function from one row to a point prediction, or to a lower and an
-            upper quantile.
+            upper quantile. For any other model, see `calibrate_predictions`.
         X: Rows that the model was not trained on.
         y: Their labels. A NaN or an infinity in either is an error or, under `jit`,
             makes the intervals NaN.
@@ -102,19 +155,16 @@ def calibrate(
         >>> [round(float(end), 3) for end in found.interval(10)]
         [19.0, 21.0]
     """
+    if hasattr(model, "predict") and not callable(model):
+        raise TypeError(_NOT_JAX.format(type(model).__name__))
     checks.function("model", model)
-    X, y = _labeled(X, y)
-    low, high = _ends(model, X)
-    scores = jnp.maximum(low - y, y - high).astype(y.dtype)
-    margin = conformal_quantile(scores, alpha)
-    # A label that ties with the margin must not fall outside by the rounding of an end.
-    size = jnp.where(scores == margin, abs(y) + abs(scores), 0).max(initial=0)
-    margin += jax.lax.stop_gradient(
-        jnp.finfo(y.dtype).eps * jnp.where(size < jnp.inf, size, 0)
-    )
-    return ConformalRegressor(
-        model, jnp.where(all_finite(X, y), margin, jnp.nan), X.shape[1:]
-    )
+    columns, (X, y) = _columns(X), _labeled(X, y)
+    try:
+        low, high = _ends(model, X)
+    except jax.errors.JAXTypeError as error:
+        raise TypeError(_NOT_JAX.format("one that JAX cannot trace")) from error
+    margin = jnp.where(all_finite(X), calibrated_margin(low, high, y, alpha), jnp.nan)
+    return ConformalRegressor(model, margin, X.shape[1:], columns)
 
 
 def conformal_quantile(
@@ -239,7 +289,8 @@ def fit_conformal(
     Efficiency in Conformalized Regression", Yao, He and Gastpar).
 
     Args:
-        X: The rows, along the first axis, in any units.
+        X: The rows, along the first axis, in any units. A data frame may have boolean
+            and nullable columns, and their names are remembered.
         y: The labels, of shape `(n,)`. A NaN or an infinity in either is an error or,
             under `jit`, makes the intervals NaN.
         alpha: The allowed fraction of misses. Fewer than `1 / alpha - 1` calibration
@@ -264,7 +315,7 @@ def fit_conformal(
         >>> print("{:.1f} {:.1f}".format(*found.interval(0.0)))
         -0.9 0.9
     """
-    X, y = _labeled(X, y, 2)
+    columns, (X, y) = _columns(X), _labeled(X, y, 2)
     checks.choice("method", method, ("cqr", "cmr"))
     if model is not None:
         checks.instance("model", model, eqx.Module, "an Equinox model")
@@ -275,7 +326,7 @@ def fit_conformal(
         raise ValueError(
             f"train_size must leave some of the {len(y)} rows, got {train_size}."
         )
-    return _fit(
+    fitted = _fit(
         X,
         y,
         checks.scalar("alpha", alpha, 0, 1, "()"),
@@ -288,6 +339,7 @@ def fit_conformal(
         batch_size=checks.count("batch_size", batch_size, 1),
         progress=checks.flag("progress", progress),
     )
+    return dataclasses.replace(fitted, _columns=columns)
 
 
 @filter_jit
@@ -494,13 +546,19 @@ def _labeled(X: Any, y: Any, least: int = 0) -> tuple[Array, Array]:
         )
     if len(y) < least:
         raise ValueError(f"y must hold at least {least} labels, got {len(y)}.")
-    for name, array in ("X", X), ("y", y):
+    check_finite(X=X, y=y)
+    X, y = checks.floats(X=X, y=y)
+    return X, y
+
+
+def check_finite(**arrays: Array) -> None:
+    """Refuses a concrete NaN or infinity, and names its row."""
+    for name, array in arrays.items():
         known = checks.concrete(array)
         if known is not None and not np.isfinite(known).all():
+            known = np.atleast_1d(known)
             first = tuple(np.argwhere(~np.isfinite(known))[0])
             raise ValueError(
                 f"{name} must be finite, got {known[first]} in row {first[0]}. "
                 "Dropping such rows can void the coverage, so that is left to you."
             )
-    X, y = checks.floats(X=X, y=y)
-    return X, y

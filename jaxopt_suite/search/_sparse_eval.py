@@ -27,11 +27,22 @@ import optax
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxopt_suite._core import checks, filter_jit, grad, jit, refuse_derivative, scan
+from jaxopt_suite._core import (
+    checks,
+    filter_jit,
+    grad,
+    jit,
+    only_if,
+    refuse_derivative,
+    scan,
+)
 from jaxopt_suite._numerics import descend, eigh, kmeans, matmul
+from jaxopt_suite.search._missing_scores import filled
 
-_FOLD = 5  # one complete row in so many validates
+_FOLD = 5  # one row in so many validates
 _LEAST_MODELS = _FOLD
+# An anchor has at least this fraction of the scores that the fullest item has.
+_LEAST_COVERAGE = 2 / 3
 
 HIDDEN = 128, 64, 32  # the paper's MLP
 _DROPPED = 26  # of 256, for the paper's dropout of 0.1
@@ -48,7 +59,7 @@ _PLAIN = "anchors", "uses_network", "validation_error", "num_models", "swaps"
 
 
 class Rows(NamedTuple):
-    """Some models' scores on items, their targets, and 1 for each that counts."""
+    """Some models' scores on items, their targets, and their weights from 0 to 1."""
 
     x: Array
     y: Array
@@ -78,6 +89,7 @@ def refine(
     fit_fn: Callable[[Array, Array], tuple[Layers, Array]],
     rows: Rows,
     anchors: Array,
+    eligible: Array,
     count: int,
     key: Array,
 ) -> tuple[Array, Array]:
@@ -92,8 +104,9 @@ def refine(
         layers, error = fit_fn(anchors, key)
         own, others = importances(layers, rows, anchors)
         leaving = own.argmin()
-        entering = others.at[anchors].set(-1).argmax().astype(jnp.int32)
-        entering = jnp.where(len(anchors) < len(others), entering, anchors[leaving])
+        free = eligible.at[anchors].set(False)
+        entering = jnp.where(free, others, -1).argmax().astype(jnp.int32)
+        entering = jnp.where(free.any(), entering, anchors[leaving])
         pair = jnp.stack([anchors[leaving], entering])
         return anchors.at[leaving].set(entering), (anchors, error, pair)
 
@@ -110,7 +123,7 @@ class AnchorModel(eqx.Module):
         uses_network: Whether the predictor is the MLP, and not a linear one.
         validation_error: The root mean squared error, by leave-one-out for ridge and on
             the validation rows otherwise. It is optimistic, as those chose the anchors.
-        num_models: How many rows of the table were complete, and so were used.
+        num_models: How many rows of the table had a score, and so were used.
         swaps: For each refinement, the item that left and the one that came; -1 for
             those that were undone, as they validated worse.
     """
@@ -184,9 +197,12 @@ def _distances(centers: Array, points: Array) -> Array:
     return (points**2).sum(1) - 2 * matmul(centers, points.T)
 
 
-def starting_anchors(rows: Rows, k: int, start: str, key: Array) -> Array:
-    """Returns k different items."""
-    drawn = jax.random.permutation(key, rows.x.shape[1])[:k].astype(jnp.int32)
+def starting_anchors(
+    rows: Rows, eligible: Array, k: int, start: str, key: Array
+) -> Array:
+    """Returns k different items that are eligible."""
+    drawn = jax.random.permutation(key, rows.x.shape[1]).astype(jnp.int32)
+    drawn = drawn[jnp.argsort(~eligible[drawn])[:k]]
     if start == "random":
         return drawn
     points = _profiles(rows)
@@ -198,7 +214,7 @@ def starting_anchors(rows: Rows, k: int, start: str, key: Array) -> Array:
     distances = _distances(
         kmeans(points, k, key, num_starts=2, max_steps=30).centers, points
     )
-    _, central = scan(nearest, jnp.zeros(len(points), bool), distances)
+    _, central = scan(nearest, ~eligible, distances)
     if start == "kmeans":
         return central
     both = jnp.stack([central, drawn])
@@ -223,10 +239,9 @@ def _check_values(scores: Array, weights: Array | None) -> None:
                 f"scores must lie between 0 and 1, got {known[row, column]} in "
                 f"row {row}, column {column}."
             )
-        if (complete := finite.all(1).sum()) < _LEAST_MODELS:
+        if (count := finite.any(1).sum()) < _LEAST_MODELS:
             raise ValueError(
-                f"scores must have {_LEAST_MODELS} complete rows, got {complete}. "
-                f"Column {finite.sum(0).argmin()} lacks the most: drop or fill it."
+                f"scores must have {_LEAST_MODELS} rows with a score, got {count}."
             )
     known = None if weights is None else checks.concrete(weights)
     if known is not None and not (known.min() >= 0 and 0 < known.max() < np.inf):
@@ -258,8 +273,8 @@ def sparse_eval(
     differentiable.
 
     Args:
-        scores: Past models' results, `(models, items)`, between 0 and 1. A row with a
-            NaN or an infinity counts as a failed run, and is left out.
+        scores: Past models' results, `(models, items)`, between 0 and 1. A NaN or an
+            infinity is a missing score, and is filled in from all the others.
         num_anchors: How many items to keep.
         key: For the start, the validation rows and the training.
         weights: The items' weights in the full score; equal by default.
@@ -363,9 +378,14 @@ def _fit(
     )
     split_key, start_key, swap_key, final_key = jax.random.split(key, 4)
     scores = jax.random.permutation(split_key, scores)
-    live = jnp.isfinite(scores).all(1)
-    scores, item_weights = jnp.where(live[:, None], scores, 0), weights / weights.sum()
-    every = Rows(scores, matmul(scores, item_weights), live.astype(scores.dtype))
+    seen, item_weights = jnp.isfinite(scores), weights / weights.sum()
+    scores = jnp.where(seen, scores, 0)
+    fill_fn = functools.partial(filled, scores, seen, jax.random.fold_in(split_key, 1))
+    expected, drawn = only_if(~seen.all(), fill_fn, (scores, scores))
+    by_model, by_item = (seen.sum(axis, dtype=scores.dtype) for axis in (1, 0))
+    every = Rows(drawn, matmul(expected, item_weights), by_model / by_model.max())
+    least = jnp.minimum(_LEAST_COVERAGE * by_item.max(), jnp.sort(by_item)[-k])
+    eligible = by_item >= least
     train, valid = _split(every)
 
     def fit(kind: str, rows: Rows, steps: int, anchors: Array, key: Array) -> Any:
@@ -381,12 +401,14 @@ def _fit(
 
     def refined(kind: str, rows: Rows, first: Array) -> _Fitted:
         proxy_fn = functools.partial(fit, kind, rows, proxy_steps)
-        anchors, swaps = refine(proxy_fn, rows, first, num_refinements, swap_key)
+        anchors, swaps = refine(
+            proxy_fn, rows, first, eligible, num_refinements, swap_key
+        )
         layers, error = fit(kind, rows, num_steps, anchors, final_key)
         return _Fitted(layers, error, anchors, swaps)
 
     rows = every if predictor == "ridge" else train
-    first = starting_anchors(rows, k, start, start_key)
+    first = starting_anchors(rows, eligible, k, start, start_key)
     found = refined("mlp" if predictor == "auto" else predictor, rows, first)
     linear, network, uses_network = found.layers, (), jnp.array(predictor == "mlp")
     if predictor == "mlp":
@@ -394,11 +416,13 @@ def _fit(
         linear = ((jnp.zeros((k, 1), dtype), jnp.zeros(1, dtype)),)
     if predictor == "auto":
         uses_network = _beats(found, refined("ridge", train, first), valid)
-        other = refined("ridge", every, starting_anchors(every, k, start, start_key))
+        other = refined(
+            "ridge", every, starting_anchors(every, eligible, k, start, start_key)
+        )
         linear, network = other.layers, found.layers
         both = (x._replace(layers=()) for x in (found, other))
         found = optax.tree.where(uses_network, *both)
-    count = live.sum(dtype=jnp.int32)
+    count = seen.any(1).sum(dtype=jnp.int32)
     usable = ((scores >= 0) & (scores <= 1)).all() & (count >= _LEAST_MODELS)
     usable &= (weights >= 0).all() & jnp.isfinite(item_weights).all()
     error = jnp.where(usable, jnp.sqrt(found.error), jnp.nan)
@@ -428,7 +452,8 @@ def predict(layers: Layers, x: Array, key: Array | None = None) -> Array:
 def ridge(rows: Rows) -> tuple[Layers, Array]:
     """Returns the ridge fit with the least leave-one-out error, and that error."""
     center, level = rows.mean(rows.x), rows.mean(rows.y)
-    x, y = rows.live[:, None] * (rows.x - center), rows.live * (rows.y - level)
+    root, total = jnp.sqrt(rows.live), jnp.maximum(rows.live.sum(), 2)
+    x, y = root[:, None] * (rows.x - center), root * (rows.y - level)
     values, vectors = eigh(matmul(x.T, x))
     # The penalties are for scores of 0 and 1, and shrink with the scores' range.
     width = x.max() - x.min()
@@ -436,10 +461,9 @@ def ridge(rows: Rows) -> tuple[Layers, Array]:
     shrink = 1 / (jnp.maximum(values, 0)[:, None] + penalties)
     rotated = matmul(x, vectors)
     weights = shrink * matmul(y, rotated)[:, None]
-    leverage = matmul(rotated**2, shrink) + 1 / jnp.maximum(rows.live.sum(), 2)
-    errors = rows.mean(
-        ((matmul(rotated, weights) - y[:, None]) / jnp.maximum(1 - leverage, 1e-4)) ** 2
-    )
+    leverage = matmul(rotated**2, shrink) + rows.live[:, None] / total
+    residuals = matmul(rotated, weights) - y[:, None]
+    errors = ((residuals / jnp.maximum(1 - leverage, 1e-4)) ** 2).sum(0) / total
     weight = matmul(vectors, weights[:, errors.argmin(), None])
     return ((weight, level - matmul(center, weight)),), errors.min()
 

@@ -5,8 +5,9 @@ import equinox as eqx
 import jax
 import numpy as np
 import optax
+import pandas as pd
 import pytest
-from mapie.regression import SplitConformalRegressor
+from mapie.regression import ConformalizedQuantileRegressor, SplitConformalRegressor
 from sklearn.linear_model import LinearRegression, QuantileRegressor
 from sklearn.metrics import mean_pinball_loss
 
@@ -171,3 +172,68 @@ def test_the_recommended_split(alpha, train, informative):
     assert split.train_size + split.calibration_size == 4000
     assert split.informative == informative
     assert np.isinf(split.bound) == (alpha < 1 / 4000)
+
+
+@pytest.mark.parametrize("offset", [0, 1e9])
+def test_point_predictions_get_mapie_s_intervals(offset):
+    X, y = data()
+    y += offset
+    model = LinearRegression().fit(X[:100], y[:100])
+    peer = SplitConformalRegressor(model, 0.9).conformalize(X[100:300], y[100:300])
+    expected = peer.predict_interval(X[300:])[1][..., 0]
+    predicted = model.predict(X)
+    for form in predicted, predicted[:, None], pd.Series(predicted):
+        found = conformal.calibrate_predictions(form[100:300], y[100:300], alpha=0.1)
+        ends = np.stack(found.interval(form[300:]), 1)
+        np.testing.assert_allclose(ends, expected, 0, 2e-6)
+    covered = (expected[:, 0] <= y[300:]) & (y[300:] <= expected[:, 1])
+    assert_close(
+        found.evaluate(predicted[300:], y[300:]),
+        (covered.mean(), np.diff(expected).mean()),
+    )
+    with pytest.raises(ValueError, match="one number for each row"):
+        found.interval((predicted, predicted))
+    for given in model, model.predict:
+        with pytest.raises(TypeError, match="use calibrate_predictions"):
+            conformal.calibrate(given, X, y, alpha=0.1)
+
+
+def test_a_pair_of_quantiles_gets_mapie_s_intervals():
+    X, y = data()
+    models = [
+        QuantileRegressor(quantile=level, alpha=0).fit(X[:100], y[:100])
+        for level in (0.05, 0.95, 0.5)
+    ]
+    peer = ConformalizedQuantileRegressor(models, 0.9, prefit=True)
+    peer.conformalize(X[100:300], y[100:300])
+    expected = peer.predict_interval(X[300:], symmetric_correction=True)[1][..., 0]
+    known, new = (
+        tuple(x.predict(z) for x in models[:2]) for z in (X[100:300], X[300:])
+    )
+    found = conformal.calibrate_predictions(known, y[100:300], alpha=0.1)
+    for form in new, np.stack(new, 1):
+        assert_close(np.stack(found.interval(form), 1), expected)
+    with pytest.raises(ValueError, match="a lower and an upper quantile"):
+        found.interval(new[0])
+
+
+def test_a_frame_s_columns_are_read_and_remembered():
+    X, y = data()
+    frame = pd.DataFrame({"a": X[:, 0], "b": X[:, 1] > 0}).convert_dtypes()
+    plain = frame.to_numpy(float)
+    for fitted in (
+        conformal.calibrate(lambda x: x[0] - x[1], frame, pd.Series(y), alpha=0.1),
+        conformal.fit_conformal(frame, y, alpha=0.1, key=KEY, num_steps=5),
+    ):
+        assert_close(fitted.evaluate(frame, y), fitted.evaluate(plain, y))
+        assert_close(fitted.interval(frame.iloc[3]), fitted.interval(plain[3]))
+        for other in frame[["b", "a"]], frame.iloc[3][::-1]:
+            with pytest.raises(ValueError, match="in another order"):
+                fitted.interval(other)
+        with pytest.raises(ValueError, match=r"\['c'\] unseen and \['b'\] missing"):
+            fitted.evaluate(frame.rename(columns={"b": "c"}), y)
+    frame.loc[7, "b"] = pd.NA
+    with pytest.raises(ValueError, match="got nan in row 7"):
+        fitted.evaluate(frame, y)
+    with pytest.raises(TypeError, match="in the column 'b'"):
+        fitted.interval(frame.assign(b="text"))

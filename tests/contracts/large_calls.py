@@ -274,6 +274,7 @@ def conformal_prediction():
         grown("conformal.pinball_loss", {3: N}),
         grown("conformal.conformal_quantile", {9: N}),
         *each("conformal", "calibrate fit_quantiles fit_conformal", {12: N}),
+        grown("conformal.calibrate_predictions", {12: N}),
         grown("conformal.efficiency_bound", {2: N}),
         grown(
             "conformal.recommend_split",

@@ -92,13 +92,13 @@ def test_validation_picks_the_network_only_where_it_is_needed(tmp_path):
         search.AnchorModel.load(tmp_path / "cut")
 
 
-def test_failed_runs_duplicates_and_constant_tables():
+def test_missing_scores_duplicates_and_constant_tables():
     settings = {"start": "kmeans", "num_refinements": 0, "num_steps": 400}
     failed = SCORES.copy()
-    failed[:3, 0], failed[3:9] = [np.nan, -np.inf, np.nan], SCORES[9]
+    failed[:3], failed[3:9], failed[10, 0] = np.nan, SCORES[9], -np.inf
     model = fit(failed, **settings)
     assert model.num_models == 57
-    assert_close(model(SCORES[:, model.anchors]), SCORES.mean(1), 2e-3)
+    assert_close(model(SCORES[:, model.anchors]), SCORES.mean(1), 1e-2)
     assert np.isnan(model([0, 1, 2, 0]))
     model = fit(1e-3 * SCORES, **settings)
     assert_close(model(1e-3 * SCORES[:, model.anchors]), 1e-3 * SCORES.mean(1), 2e-3)
@@ -108,3 +108,24 @@ def test_failed_runs_duplicates_and_constant_tables():
         assert_close(model(np.full(4, level)), level)
     with pytest.raises(ValueError, match="between 0 and 1, got 100"):
         fit(100 * SCORES)
+
+
+def test_holes_cost_no_model_and_little_accuracy():
+    rng = np.random.default_rng(0)
+    skills = rng.normal(size=(2100, 1)) + rng.normal(size=150)
+    past, new = np.split(skills > rng.logistic(size=skills.shape), [100])
+
+    def error(missing):
+        tables = np.where(missing, np.nan, past)
+        models = [
+            search.sparse_eval(tables, 15, key=key, predictor="ridge", start="random")
+            for key in jax.random.split(KEY, 4)
+        ]
+        assert all(x.num_models == 100 for x in models)
+        assert all(missing[:, x.anchors].mean(0).max() < 0.5 for x in models)
+        return np.mean([abs(x(new[:, x.anchors]) - new.mean(1)) for x in models])
+
+    draws = rng.random(past.shape)
+    whole, rare_items = error(draws < 0), np.arange(150) < 30
+    for missing in draws < 0.05, rare_items & (draws < 0.9):
+        assert error(missing) < 1.1 * whole

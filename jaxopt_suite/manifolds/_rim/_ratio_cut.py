@@ -18,7 +18,6 @@ from jaxopt_suite._core import (
     Status,
     checks,
     first_status,
-    scan,
     settings,
     solve,
 )
@@ -28,6 +27,11 @@ from jaxopt_suite.manifolds._matrices import inverse
 from jaxopt_suite.manifolds._riemannian._method import STEPS, first_state
 from jaxopt_suite.manifolds._riemannian._problem import ManifoldObjective
 from jaxopt_suite.manifolds._rim._method import RIMManifold
+from jaxopt_suite.manifolds._rim._sized_labels import (
+    sized_labels,
+    smoothed_labels,
+    whole_sizes,
+)
 from jaxopt_suite.manifolds._rim._sums import Sums, read_sums
 
 # A start from labels gets this much noise, so that no cluster's column is 0.
@@ -63,6 +67,12 @@ class _Graph(NamedTuple):
         """Returns the weight of each node's edges."""
         return jnp.zeros_like(self.masses).at[self.edges].add(self.weights[:, None])
 
+    def _diffused(self, f: Array) -> Array:
+        """Moves each node's row halfway to the mean of its neighbours'."""
+        flows = self.weights[:, None] * self._differences(f)
+        net = jnp.zeros_like(f).at[self.edges].add(jnp.stack([flows, -flows], 1))
+        return f - ratio(net, 2 * self.degrees()[:, None])
+
     def relaxed_cut(self, f: Array) -> Array:
         """Returns `trace(F.T @ L @ F @ inv(F.T @ W @ F))`, with a small ridge.
 
@@ -94,26 +104,13 @@ class _Graph(NamedTuple):
             options = jnp.stack([f.argmax(1).astype(jnp.int32), found.labels])
         else:
             nearness = -((basis[:, None] - found.centers) ** 2).sum(2)
-            options = lax.map(lambda x: _within(x, sizes), jnp.stack([f, nearness]))
+            options = lax.map(
+                lambda x: sized_labels(x, sizes), jnp.stack([f, nearness])
+            )
+            more = lax.map(lambda x: smoothed_labels(x, sizes, self._diffused), options)
+            options = jnp.concatenate([options, *more])
         cuts = lax.map(lambda labels: self.cut(labels, k), options)
         return options[cuts.argmin()], cuts.min()
-
-
-def _within(scores: Array, sizes: Sums) -> Array:
-    """Gives each node its best cluster that the sizes still allow, the surest first."""
-    n, k = scores.shape
-    best = lax.top_k(scores, 2)[0]
-    order = jnp.argsort(best[:, 1] - best[:, 0])
-
-    def place(counts: Array, row: Array) -> tuple[Array, Array]:
-        lacking = jnp.maximum(sizes.lower - counts, 0)
-        spare = n - counts.sum() > lacking.sum()
-        allowed = (counts < sizes.upper) & (spare | (lacking > 0))
-        label = jnp.where(allowed, row, -jnp.inf).argmax().astype(jnp.int32)
-        return counts.at[label].add(1), label
-
-    _, labels = scan(place, jnp.zeros(k, scores.dtype), scores[order])
-    return jnp.zeros_like(labels).at[order].set(labels)
 
 
 class _Clustering(Problem):
@@ -210,9 +207,9 @@ class RatioCut(Method):
 
     def fields(self, problem: _Run, found: Solution, state: Any) -> dict[str, Any]:
         f, sums = problem.objective.as_tree(found.x), problem.given.sums
-        sizes = Sums(sums.rows, jnp.floor(sums.lower), jnp.ceil(sums.upper))
+        sizes = whole_sizes(sums) if self.exact_sizes else None
         key = jax.random.split(problem.given.key)[1]
-        labels, cut = problem.graph.rounded(f, key, sizes if self.exact_sizes else None)
+        labels, cut = problem.graph.rounded(f, key, sizes)
         return {"x": f, "labels": labels, "cut": cut}
 
     def refusal(self, problem: _Clustering) -> str:
@@ -230,7 +227,7 @@ def ratio_cut(
     upper: ArrayLike | None = None,
     labels: ArrayLike | None = None,
     normalized: bool = False,
-    exact_sizes: bool = False,
+    exact_sizes: bool = True,
     method: Literal[
         "gradient_descent", "conjugate_gradients", "trust_region"
     ] = "gradient_descent",
@@ -245,7 +242,8 @@ def ratio_cut(
 
     With the Laplacian L, it lowers `trace(F.T @ L @ F @ inv(F.T @ F))` over a
     `RIMManifold`. A step costs O(k^2) for each edge and node. F is rounded both by its
-    rows' peaks and by K-means on its span, and the lower cut is kept.
+    rows' peaks and by K-means on its span, within the bounds. Diffusion over the graph
+    then smooths the labels, and the lowest cut is kept.
 
     The minimum is that of spectral clustering, and is not isolated. So the method has
     a budget and no optimality test: it ends as `FINISHED`. It has no derivative.
@@ -263,8 +261,8 @@ def ratio_cut(
         labels: A clustering to start from, such as K-means'. By default F is random.
         normalized: Whether to divide by a cluster's degrees and not its size, which is
             the Normalized Cut. The bounds still count nodes.
-        exact_sizes: Whether the labels too must meet the bounds, which are then rounded
-            outward to whole numbers. The rounding is greedy.
+        exact_sizes: Whether the labels meet the bounds, and not F's column sums alone.
+            Bounds that no whole sizes meet are rounded outward.
         method: As for `riemannian_minimize`.
         num_starts: The number of random starts, of which the lowest cut is kept.
         backend: As for `rim_projection`.

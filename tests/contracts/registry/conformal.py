@@ -7,6 +7,7 @@ from tests.contracts.cases import Function
 
 EXEMPT = {
     "conformal.ConformalRegressor": "the result of calibrate, and called in its case",
+    "conformal.ConformalIntervals": "the result of calibrate_predictions, likewise",
     "conformal.DataSplit": "a result type",
     "conformal.EfficiencyBound": "a result type",
     "conformal.Regime": "an enumeration",
@@ -66,6 +67,22 @@ CASES = [
         wrong={"X": np.ones((3, 2)), "y": np.ones((12, 1)), "alpha": 0.0},
         loss=lambda ends: ends[1],
         wrt=("y",),
+        exempt=NO_PADDING,
+    ),
+    Function(
+        name="conformal.calibrate_predictions",
+        fn=lambda predictions, **rest: conformal.calibrate_predictions(
+            predictions, **rest
+        ).interval(predictions[0]),
+        data=lambda rng: {
+            "predictions": rng.normal(size=(12, 2)),
+            "y": rng.normal(size=12),
+            "alpha": 0.3,
+        },
+        integers=("predictions", "y"),
+        wrong={"predictions": np.ones((2, 12)), "y": np.ones((12, 1)), "alpha": 0.0},
+        loss=lambda ends: ends[1],
+        wrt=("predictions", "y"),
         exempt=NO_PADDING,
     ),
     Function(

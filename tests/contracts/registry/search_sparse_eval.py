@@ -33,7 +33,7 @@ CASES = [
             "predictor": "irt",
             "weights": -np.ones(5),
         },
-        sensitive=("weights",),  # a row with a NaN is a failed run, and left out
+        sensitive=("weights",),  # a NaN is a missing score
         loss=np.sum,
         wrt=(),
         exempt={"E6": "the choice of items is discrete"},
