@@ -41,11 +41,16 @@ def reading(path: str) -> Iterator[None]:
         raise SystemExit(f"{path}: {error}") from None
 
 
-def read_table(path: str, dtype: type = float) -> np.ndarray:
-    """Reads comma-separated values in UTF-8. A line that starts with # is skipped."""
+def read_table(path: str) -> np.ndarray:
+    """Reads comma-separated numbers in UTF-8, with no header."""
     with reading(path):
         table = np.loadtxt(
-            path, dtype, delimiter=",", quotechar='"', ndmin=2, encoding="utf-8-sig"
+            path,
+            comments=None,
+            delimiter=",",
+            quotechar='"',
+            ndmin=2,
+            encoding="utf-8-sig",
         )
         if not table.size:
             raise ValueError("the file has no rows")

@@ -9,7 +9,7 @@ read_table = load_example("_common").read_table
 
 
 @pytest.mark.parametrize(
-    "text", ["1,2.5\n3,4", '\ufeff# x,y\r\n"1", 2.5\r\n\r\n3,4\r\n']
+    "text", ["1,2.5\n3,4", '\ufeff"1", 2.5\r\n\r\n3,4\r\n']
 )
 def test_a_table_reads_the_same_however_it_was_saved(text, tmp_path):
     (path := tmp_path / "table.csv").write_text(text, "utf-8")
@@ -22,6 +22,7 @@ def test_a_table_reads_the_same_however_it_was_saved(text, tmp_path):
         ("x,y\n1,2", "'x'"),
         ("1,2\nTotal,2", "'Total'"),
         ("1,2\n3", "from 2 to 1 at row 2"),
+        ("1,2\n#DIV/0!,2", "'#DIV/0!'"),
         ("1;2", "'1;2'"),
         ("\n", "no rows"),
     ],

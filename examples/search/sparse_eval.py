@@ -56,7 +56,7 @@ def main() -> None:
     parser = command_line(__doc__)
     parser.add_argument(
         "--data",
-        help="a CSV with a header row and the models named in its first column, or an .npz",
+        help="a CSV with items in its header and models in its first column, or .npz",
     )
     parser.add_argument("--anchors", type=int, default=50, help="items to keep")
     options = parser.parse_args()

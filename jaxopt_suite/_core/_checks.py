@@ -37,6 +37,7 @@ def _as_array(name: str, value: Any, expected: str, *kinds: DTypeLike) -> Any:
     """Converts what is not an array yet, keeping concrete values concrete in `jit`."""
     array = value
     if not isinstance(value, jax.Array | np.ndarray):
+        _refuse_sparse(name, value)
         # Under shard_map, tracers cannot be joined in the eager context.
         traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(value))
         try:
@@ -56,6 +57,20 @@ def _as_array(name: str, value: Any, expected: str, *kinds: DTypeLike) -> Any:
     return array
 
 
+def _refuse_sparse(name: str, value: Any) -> None:
+    if hasattr(value, "tocoo"):
+        raise TypeError(
+            f"{name} must hold dense arrays, got a SciPy sparse one: use toarray()."
+        )
+
+
+def _plain(array: np.ndarray) -> np.ndarray:
+    """Returns the machine's byte order, as a compiled function misreads the other."""
+    if array.dtype.isnative and type(array) is not np.matrix:
+        return array
+    return np.asarray(array, array.dtype.newbyteorder("="))
+
+
 def _from_pandas(name: str, value: Any, expected: str) -> np.ndarray:
     """Reads a frame of mixed or nullable columns, with NaN for what is missing."""
     columns = []
@@ -72,6 +87,7 @@ def _widened(name: str, array: np.ndarray) -> np.ndarray:
     """Turns integers that JAX would silently wrap around into floats."""
     if isinstance(array, np.ma.MaskedArray):
         raise TypeError(f"{name} must be a plain array, got a masked one: fill it.")
+    array = _plain(array)
     target = jax.dtypes.canonicalize_dtype(array.dtype)
     if array.dtype.kind in "iu" and target != array.dtype and array.size:
         limits = np.iinfo(target)
@@ -311,9 +327,41 @@ def instance(name: str, value: Any, kind: Any, expected: str) -> None:
         raise TypeError(f"{name} must be {expected}, got {_brief(value)}.")
 
 
+def data(name: str, tree: Any) -> Any:
+    """Returns a user's pytree with its data frames and NumPy arrays fit for `jit`."""
+
+    def convert(leaf: Any) -> Any:
+        if isinstance(leaf, np.ndarray):
+            return _plain(leaf)
+        if isinstance(leaf, jax.Array):
+            return leaf
+        _refuse_sparse(name, leaf)
+        return real_array(name, leaf) if hasattr(leaf, "to_numpy") else leaf
+
+    return jax.tree.map(convert, tree)
+
+
+def same_order(**labelled: Any) -> None:
+    """Refuses data frames that have the same columns in different orders.
+
+    Arrays are matched by position. For a series, the index counts as the columns.
+    """
+    orders = {}
+    for name, value in labelled.items():
+        if hasattr(value, "columns") or hasattr(value, "isna"):
+            labels = list(getattr(value, "columns", getattr(value, "index", ())))
+            first, order = orders.setdefault(frozenset(labels), (name, labels))
+            if labels != order:
+                raise ValueError(
+                    f"{name} must have its labels in the order of {first}'s, "
+                    f"{order[:5]}, got {labels[:5]}."
+                )
+
+
 def arguments(args: Any) -> tuple[Any, ...]:
     """Returns `args` with Python floats as arrays, so new ones cause no new trace."""
     instance("args", args, tuple, "a tuple")
+    args = data("args", args)
     return jax.tree.map(lambda x: jnp.asarray(x) if type(x) is float else x, args)
 
 

@@ -74,7 +74,10 @@ def stack_nodes(parts: Sequence[Any]) -> tuple[Any, np.ndarray]:
     checks.instance("parts", parts, Sequence, "a list with the data of each node")
     if not parts:
         raise ValueError("parts must hold the data of at least one node, got none.")
-    parts = [jax.tree.map(np.asarray, part) for part in parts]
+    for leaves in zip(*map(jax.tree.leaves, parts), strict=False):
+        frames = {f"parts[{i}]": x for i, x in enumerate(leaves) if np.ndim(x) == 2}
+        checks.same_order(**frames)
+    parts = [jax.tree.map(np.asarray, checks.data("parts", part)) for part in parts]
     counts = [leading_size(f"parts[{i}]", part, "rows") for i, part in enumerate(parts)]
     first = jax.tree.map(lambda x: x[:0], parts[0])
     for i, part in enumerate(parts):

@@ -141,6 +141,7 @@ def _checked_terminal(terminal: Any, states: int) -> Array:
 
 
 def _checked_scenarios(scenarios: Any) -> Any:
+    scenarios = checks.data("scenarios", scenarios)
     shapes = [jnp.shape(x) for x in jax.tree.leaves(scenarios)]
     if () in shapes or len({shape[0] for shape in shapes}) > 1:
         raise ValueError(

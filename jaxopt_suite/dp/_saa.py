@@ -205,6 +205,7 @@ def saa_evaluate(
         >>> dp.saa_evaluate(cost_fn, demands, args=(30.0,), devices=jax.devices())
         SAAEstimate(20 +- 5.77, num_scenarios=3)
     """
+    scenarios = checks.data("scenarios", scenarios)
     shapes = [jnp.shape(x) for x in jax.tree.leaves(scenarios)]
     if {shape[:1] for shape in shapes} & {(), (0,)} or len({x[0] for x in shapes}) != 1:
         raise ValueError(

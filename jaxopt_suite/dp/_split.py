@@ -367,6 +367,17 @@ def checked_problem(
 ) -> RoutingProblem:
     """Checks a user's arguments. Call `in_one_dtype` on the result, inside `jit`."""
     given = demands, distances, capacity, max_duration, service_time
+    by_rows = {"distances.T": distances, "time_windows": time_windows}
+    checks.same_order(
+        distances=distances,
+        demands=demands,
+        service_time=service_time,
+        **{
+            name: getattr(x, "T", None)
+            for name, x in by_rows.items()
+            if hasattr(x, "isna")
+        },
+    )
     distances = checked_distances(distances)
     nodes = len(distances)
     matching = f"to match distances {distances.shape}, with the depot first"

@@ -47,7 +47,7 @@ def unrounded(given: Any) -> Any:
     """Returns what is concrete on the host, where Python's numbers keep 64 bits."""
     if any(checks.concrete(x) is None for x in jax.tree.leaves(given)):
         return lax.stop_gradient(jnp.asarray(given))
-    known = np.asarray(given)
+    known = np.asarray(checks.data("data", given) if hasattr(given, "shape") else given)
     return known.astype(float) if known.dtype.kind not in "iuf" else known
 
 

@@ -298,6 +298,7 @@ def sparse_eval(
         >>> sorted((model.anchors % 3).tolist()), round(float(model([1, 1, 0])), 2)
         ([0, 1, 2], 0.67)
     """
+    checks.same_order(scores=scores, weights=weights)
     scores = checks.shaped("scores", scores, "models", "items")
     models, items = scores.shape
     if models < _LEAST_MODELS:

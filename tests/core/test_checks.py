@@ -1,7 +1,10 @@
 import jax
 import numpy as np
+import pandas as pd
 import pytest
+import scipy.sparse
 
+from jaxopt_suite import distributed, dp, search, transport
 from jaxopt_suite._core import checks
 from tests.support import two_devices
 
@@ -62,3 +65,43 @@ def test_a_tuple_may_mix_a_shard_with_a_number():
         out_specs=spec,
     )
     np.testing.assert_array_equal(jax.jit(joined)(np.arange(2.0)), [0, 2, 1, 2])
+
+
+FRAME = pd.DataFrame({"a": [0.5, 2.0], "b": [True, False]})
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        FRAME,
+        FRAME.convert_dtypes(),
+        FRAME.to_numpy(">f4"),
+        scipy.sparse.csr_matrix(FRAME.to_numpy(float)).todense(),
+    ],
+)
+def test_data_in_other_forms_reaches_compiled_code_as_its_values(form):
+    expected = FRAME.to_numpy("f4")
+    double = jax.jit(lambda x: 2 * x)
+    double(expected)  # a later call skips JAX's own check of the byte order
+    for found in checks.real_array("x", form), checks.arguments(({"x": form},))[0]["x"]:
+        np.testing.assert_array_equal(double(found), 2 * expected)
+    np.testing.assert_array_equal(distributed.stack_nodes([form])[0][0], expected)
+
+
+def test_a_sparse_matrix_where_none_is_taken_is_named():
+    for check in checks.real_array, checks.data:
+        with pytest.raises(TypeError, match=r"x must .* SciPy sparse .* toarray"):
+            check("x", scipy.sparse.eye_array(2))
+
+
+def test_frames_that_would_be_matched_by_position_must_agree():
+    turned, square = FRAME[["b", "a"]], FRAME.set_axis(["a", "b"])
+    for call in (
+        lambda: distributed.stack_nodes([FRAME, turned]),
+        lambda: transport.exact_wp(FRAME, turned, p=1),
+        lambda: dp.split([1], turned, square, 9),
+        lambda: dp.split([1], FRAME, square[::-1], 9),
+        lambda: search.sparse_eval(FRAME, 1, key=None, weights=turned.iloc[0]),
+    ):
+        with pytest.raises(ValueError, match="its labels in the order of"):
+            call()

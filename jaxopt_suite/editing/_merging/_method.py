@@ -132,6 +132,7 @@ def gradient_noise_trace(
     """
     checks.function("loss_fn", loss_fn)
     same_structure(model=model)
+    examples = checks.data("examples", examples)
     shapes = [getattr(x, "shape", ()) for x in jax.tree.leaves(examples)]
     counts = {shape[0] if shape else 0 for shape in shapes}
     if len(counts) != 1 or min(counts) < 2:

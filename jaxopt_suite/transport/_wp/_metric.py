@@ -87,6 +87,7 @@ def check_points(
             raise ValueError("metric_fn must be None if distances is given, got both.")
         return _check_table(points, distances, square)
     arrays = {name: checks.real_array(name, x) for name, x in points.items()}
+    checks.same_order(**{k: x for k, x in points.items() if arrays[k].ndim == 2})
     first, like = next(iter(arrays.items()))
     for name, x in arrays.items():
         if not (x.ndim and len(x)):
@@ -101,7 +102,7 @@ def check_points(
         for name, x in arrays.items():
             _check_whole(name, x, dtype)
         return found, Metric(metric_fn, args, dtype)
-    rests = [_remainder(x, dtype) for x in points.values()]
+    rests = [_remainder(x, dtype) for x in checks.data("points", [*points.values()])]
     if all(rest is None for rest in rests):
         return found, Metric(_euclidean, args, dtype)
     # Each point keeps what its rounding lost. That serves as centring would, and also
