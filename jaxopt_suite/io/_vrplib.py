@@ -202,7 +202,7 @@ def write_solution(
     data = None
     if cost is not None:
         checks.shaped("cost", cost)
-        data = {"Cost": np.format_float_positional(np.asarray(cost)[()], trim="-")}
+        data = {"Cost": np.format_float_positional(np.ravel(cost)[0], trim="-")}
     vrplib.write_solution(path, [route.tolist() for route in used], data)
 
 

@@ -13,7 +13,7 @@ from jaxopt_suite.manifolds._rim._sums import Sums
 # Passes over the prices: from a cold start, and from those of the last round.
 _SWEEPS, _WARM_SWEEPS = 10, 3
 # The steps of diffusion in each round. Long ones move regions, and short ones nodes.
-_DIFFUSIONS = np.repeat(np.int32([32, 16, 8, 4, 2, 1]), 4)
+_DIFFUSIONS = np.array([32, 16, 8, 4, 2, 1], np.int32).repeat(4)
 
 
 def whole_sizes(sums: Sums) -> Sums:

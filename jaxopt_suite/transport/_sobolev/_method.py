@@ -631,8 +631,9 @@ def _by_channel(
 
     found = jax.tree.map(lambda *x: jnp.stack(x), *map(channel, range(len(grids))))
     fields = mix(found, shares)
+    fields["x"] = jnp.moveaxis(fields["x"], 0, axis - 1)
     return GridSolution(
-        **fields | {"x": jnp.moveaxis(fields["x"], 0, axis - 1)},
+        **fields,
         potentials=jnp.moveaxis(found.potentials, 0, axis),
         _clock=found._clock,
         _channel_values=found.value,
