@@ -8,9 +8,7 @@ from tests.support import load_example
 read_table = load_example("_common").read_table
 
 
-@pytest.mark.parametrize(
-    "text", ["1,2.5\n3,4", '\ufeff"1", 2.5\r\n\r\n3,4\r\n']
-)
+@pytest.mark.parametrize("text", ["1,2.5\n3,4", '\ufeff"1", 2.5\r\n\r\n3,4\r\n'])
 def test_a_table_reads_the_same_however_it_was_saved(text, tmp_path):
     (path := tmp_path / "table.csv").write_text(text, "utf-8")
     assert read_table(path).tolist() == [[1, 2.5], [3, 4]]

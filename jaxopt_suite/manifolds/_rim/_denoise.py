@@ -63,9 +63,9 @@ class _Denoiser(eqx.Module):
 def rim_denoise(
     image: ArrayLike,
     *,
-    weight: ArrayLike = 0.3,
+    weight: ArrayLike | None = None,
     slack: ArrayLike = 0.0,
-    width: ArrayLike = 0.02,
+    width: ArrayLike | None = None,
     num_steps: int = 100,
     backend: Backend = "auto",
 ) -> Array:
@@ -77,11 +77,13 @@ def rim_denoise(
     derivative.
 
     Args:
-        image: Of shape (height, width) or (height, width, channels). The defaults suit
-            pixels from 0 to 1.
-        weight: The strength of the smoothing, about the noise's deviation.
+        image: Of shape (height, width) or (height, width, channels). White is 255 in
+            uint8, 65535 in uint16 and otherwise 1. The result is in the same units.
+        weight: The strength of the smoothing, about the noise's deviation. By default
+            it is 0.3 of white.
         slack: The fraction by which a column's sum may change.
         width: Differences below this count as squares, and larger ones by their size.
+            By default it is 0.02 of white.
         num_steps: The number of steps. Each shrinks the error by about
             `1 - sqrt(width / (8 * weight))`.
         backend: As for `rim_projection`.
@@ -106,6 +108,9 @@ def rim_denoise(
             f"pixel, got shape {image.shape}."
         )
     dtype = checks.float_dtype(image)
+    white = {"uint8": 255, "uint16": 65535}.get(image.dtype.name, 1)
+    weight = 0.3 * white if weight is None else weight
+    width = 0.02 * white if width is None else width
     denoiser = _Denoiser(
         choose_implementation(backend), weight, slack, width, num_steps
     )
