@@ -33,7 +33,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    for name in ("clarabel", "cvxpy", "ot") * config.option.skip_missing:
+    for name in ("clarabel", "cvxpy", "ot", "vrplib") * config.option.skip_missing:
         if not importlib.util.find_spec(name):
             sys.modules[name] = _Missing(name)
     devices = 4 if config.option.markexpr == "devices" else 2

@@ -13,8 +13,8 @@ from typing import Any
 import equinox as eqx
 import numpy as np
 import vrplib
-import vrplib.parse
 from jax.typing import ArrayLike
+from vrplib import parse
 
 from jaxopt_suite._core import checks
 from jaxopt_suite.io import _edge_weights, _text
@@ -155,7 +155,7 @@ def read_solomon(
         lines = _lines(text)
         try:  # the header alone, as `vrplib` would truncate the table's fractions
             header = "\n".join(lines[:6]).upper() + 2 * "\n0 0 0 0 0 0 0"
-            fleet = vrplib.parse.parse_solomon(header, compute_edge_weights=False)
+            fleet = parse.parse_solomon(header, compute_edge_weights=False)
         except (RuntimeError, ValueError):
             raise ValueError("it does not begin with Solomon's six lines.") from None
         table = _numbers("CUSTOMER", [line.split() for line in lines[6:]], 7)
@@ -245,7 +245,7 @@ def _parse(text: str) -> Parts:
     keys.update(x.replace(" ROWS", "") for x in titles)
     if twice := [key for key, count in keys.items() if count > 1]:
         raise ValueError(f"it gives {twice[0]} a second value.")
-    parts = vrplib.parse.parse_vrplib("\n".join(entries + sections), False)
+    parts = parse.parse_vrplib("\n".join(entries + sections), False)
     if not closed and "dimension" in parts:
         ended = sections[-1:] and re.search(r"(^| )-1$", sections[-1])
         depots = "DEPOT ROWS_SECTION"
