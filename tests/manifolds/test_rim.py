@@ -111,6 +111,12 @@ def test_denoising_is_the_convex_program_s_minimum_in_each_channel():
     assert np.isnan(found[..., 1]).all()
 
 
+def test_an_image_in_bytes_is_smoothed_as_one_in_floats():
+    image = np.random.default_rng(0).integers(256, size=(4, 5), dtype=np.uint8)
+    expected = 255 * manifolds.rim_denoise(image / 255)
+    assert_close(manifolds.rim_denoise(image), expected, 1e-3)
+
+
 def test_ratio_cut_finds_cliques_keeps_sizes_and_reports_bad_graphs():
     groups = np.repeat([0, 1, 2], [3, 4, 5])
     edges = np.argwhere(np.triu(np.ones((12, 12)), 1))
@@ -162,9 +168,3 @@ def test_scores_in_float64_are_centred_before_they_are_rounded():
     assert_close(manifolds.rim_projection(z, 1, 1, 1).check().x, expected, 1e-4)
     manifold = manifolds.RIMManifold(2, 2, lower=1, upper=1)
     assert_close(manifold.project_point(z), expected, 1e-4)
-
-
-def test_an_image_in_bytes_is_smoothed_as_one_in_floats():
-    image = np.random.default_rng(0).integers(256, size=(4, 5), dtype=np.uint8)
-    expected = 255 * manifolds.rim_denoise(image / 255)
-    assert_close(manifolds.rim_denoise(image), expected, 1e-3)
