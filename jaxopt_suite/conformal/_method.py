@@ -31,6 +31,8 @@ from jaxopt_suite._numerics import all_finite, descend, safe_norm
 
 _SPREAD_QUANTILE = 0.8  # of the labels' distances from their median
 
+_LOST = 3e-3  # the most of a column's range that rounding may move an entry
+_NOISE = 1e-13  # a column that varies by less is a constant
 _RATE = 0.01  # Adam's first, for standardized data
 
 _NOT_JAX = (
@@ -61,7 +63,7 @@ class ConformalRegressor(eqx.Module):
         Where the two ends would cross, both are their midpoint. After a fit on a data
         frame, a frame with other columns, or with them in another order, is refused.
         """
-        self._check_columns("x", x)
+        check_columns("x", x, self._columns)
         x = checks.shaped("x", x, ..., *self._row_shape)
         batch = x.shape[: x.ndim - len(self._row_shape)]
         rows = jnp.asarray(x, self.margin.dtype).reshape(
@@ -72,34 +74,32 @@ class ConformalRegressor(eqx.Module):
 
     def evaluate(self, X: ArrayLike, y: ArrayLike) -> tuple[Array, Array]:
         """Returns the fraction of labels that are covered, and the mean length."""
-        self._check_columns("X", X)
-        X, y = _labeled(X, y, 1)
+        check_columns("X", X, self._columns)
+        X, y = _labeled(X, y, 1, learns=False)
         lower, upper = self.interval(X)
         checks.shape("y", y, *lower.shape, because="to match X")
         covered, length = coverage_and_length(lower, upper, y)
         return jnp.where(all_finite(X), covered, jnp.nan), length
 
-    def _check_columns(self, name: str, x: Any) -> None:
-        # A frame's row is a series, whose index has the columns' names.
-        given = (
-            tuple(x.index)
-            if hasattr(x, "to_frame") and hasattr(x, "index")
-            else _columns(x)
-        )
-        if self._columns is None or given is None or given == self._columns:
-            return
-        missing = [column for column in self._columns if column not in given]
-        unseen = [column for column in given if column not in self._columns]
-        fault = f"{unseen[:5]} unseen and {missing[:5]} missing"
-        raise ValueError(
-            f"{name} must have the columns of the fit, which begin "
-            f"{list(self._columns[:5])}, got "
-            f"{fault if missing or unseen else 'them in another order'}."
-        )
 
-
-def _columns(X: Any) -> tuple[Any, ...] | None:
+def column_names(X: Any) -> tuple[Any, ...] | None:
+    """Returns those of a data frame, and None for anything else."""
     return tuple(X.columns) if hasattr(X, "columns") else None
+
+
+def check_columns(name: str, x: Any, known: tuple[Any, ...] | None) -> None:
+    """Refuses a frame, or a frame's row, whose columns are not the known ones."""
+    is_row = hasattr(x, "to_frame") and hasattr(x, "index")
+    given = tuple(x.index) if is_row else column_names(x)
+    if known is None or given is None or given == known:
+        return
+    missing = [column for column in known if column not in given]
+    unseen = [column for column in given if column not in known]
+    fault = f"{unseen[:5]} unseen and {missing[:5]} missing"
+    raise ValueError(
+        f"{name} must have the columns of the fit, which begin {list(known[:5])}, got "
+        f"{fault if missing or unseen else 'them in another order'}."
+    )
 
 
 def widened(low: Any, high: Any, margin: Any) -> tuple[Array, Array]:
@@ -158,7 +158,7 @@ def calibrate(
     if hasattr(model, "predict") and not callable(model):
         raise TypeError(_NOT_JAX.format(type(model).__name__))
     checks.function("model", model)
-    columns, (X, y) = _columns(X), _labeled(X, y)
+    columns, (X, y) = column_names(X), _labeled(X, y)
     try:
         low, high = _ends(model, X)
     except jax.errors.JAXTypeError as error:
@@ -315,7 +315,7 @@ def fit_conformal(
         >>> print("{:.1f} {:.1f}".format(*found.interval(0.0)))
         -0.9 0.9
     """
-    columns, (X, y) = _columns(X), _labeled(X, y, 2)
+    columns, (X, y) = column_names(X), _labeled(X, y, 2)
     checks.choice("method", method, ("cqr", "cmr"))
     if model is not None:
         checks.instance("model", model, eqx.Module, "an Equinox model")
@@ -537,7 +537,9 @@ def _projected_and_averaged(
     )
 
 
-def _labeled(X: Any, y: Any, least: int = 0) -> tuple[Array, Array]:
+def _labeled(
+    X: Any, y: Any, least: int = 0, *, learns: bool = True
+) -> tuple[Array, Array]:
     """Accepts rows and their labels. Where they are concrete, all must be finite."""
     X, y = checks.real_array("X", X), checks.shaped("y", y, "n")
     if X.shape[:1] != y.shape:
@@ -547,8 +549,31 @@ def _labeled(X: Any, y: Any, least: int = 0) -> tuple[Array, Array]:
     if len(y) < least:
         raise ValueError(f"y must hold at least {least} labels, got {len(y)}.")
     check_finite(X=X, y=y)
+    if learns:
+        _check_digits(checks.float_dtype(X, y), X=X, y=y)
     X, y = checks.floats(X=X, y=y)
     return X, y
+
+
+def _check_digits(dtype: Any, **arrays: Array) -> None:
+    """Refuses a concrete column whose differences the dtype would round away."""
+    for name, array in arrays.items():
+        known = checks.concrete(array)
+        if known is None or not known.size:
+            continue
+        columns = known.reshape(len(known), -1).astype(float)
+        with np.errstate(over="ignore"):
+            errors = abs(columns.astype(dtype) - columns).max(0)
+        spreads = np.ptp(columns, 0)
+        varies = spreads > _NOISE * abs(columns).max(0)
+        if (lost := varies & (errors > _LOST * spreads)).any():
+            at = lost.argmax()
+            place = f" in column {at}" if known.ndim > 1 else ""
+            raise ValueError(
+                f"{name} must keep its digits in {np.dtype(dtype)}, got values near "
+                f"{columns[0, at]:.3g} that span {spreads[at]:.3g}{place}. Subtract a "
+                "constant, or turn on jax_enable_x64."
+            )
 
 
 def check_finite(**arrays: Array) -> None:

@@ -12,7 +12,9 @@ from jaxopt_suite._core import checks
 from jaxopt_suite._numerics import all_finite
 from jaxopt_suite.conformal._method import (
     calibrated_margin,
+    check_columns,
     check_finite,
+    column_names,
     coverage_and_length,
     widened,
 )
@@ -31,12 +33,14 @@ class ConformalIntervals(eqx.Module):
 
     margin: Array
     _paired: bool = eqx.field(static=True)
+    _columns: tuple[Any, ...] | None = eqx.field(static=True)
 
     def interval(self, predictions: Predictions) -> tuple[Array, Array]:
         """Returns `(lower, upper)` for predictions of the kind that was calibrated.
 
         Where the two ends would cross, both are their midpoint.
         """
+        check_columns("predictions", predictions, self._columns)
         array = _stacked(predictions)
         low, high = _ends(array, self._paired)
         margin = checks.concrete(self.margin)
@@ -87,7 +91,10 @@ def calibrate_predictions(
         array, y = checks.floats(predictions=array, y=y)
     paired = array.shape[1:] == (2,)
     margin = calibrated_margin(*_ends(array, paired), y, alpha)
-    return ConformalIntervals(jnp.where(all_finite(array), margin, jnp.nan), paired)
+    margin = jnp.where(all_finite(array), margin, jnp.nan)
+    return ConformalIntervals(
+        margin, paired, column_names(predictions) if paired else None
+    )
 
 
 def _is_wide(array: Any) -> bool:

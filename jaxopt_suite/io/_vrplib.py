@@ -22,7 +22,8 @@ from jaxopt_suite.io._edge_weights import ROUNDINGS, WEIGHT_TYPES, Rounding
 
 _MAX_NODES = 20_001
 # What a file may hold that has no bearing on the routes.
-_IDLE = {"type", "display_data_type", "node_coord_type", "edge_weight_format"}
+_CLOSED = "CVRP", "VRP", "ACVRP", "DCVRP", "VRPTW", "CVRPTW", "TSP", "ATSP", "TSPTW"
+_IDLE = {"display_data_type", "node_coord_type", "edge_weight_format"}
 _SOLOMON_COLUMNS = "node_coord", "demand", "time_window", "service_time"
 
 # A file's entries and sections, by their names in lower case. Each is removed as it is
@@ -76,8 +77,9 @@ def read_vrplib(
     It reads the weight types EUC, CEIL, FLOOR, EXACT, MAN and MAX in 2D and 3D, ATT,
     GEO, and EXPLICIT in every format. The depot becomes node 0 and the customers keep
     their order, so they are numbered as in a `.sol` file. A TSP becomes an instance
-    with one vehicle and no demands. A key or section that `dp.split` cannot honour,
-    such as backhauls, gives a warning.
+    with one vehicle and no demands. In an OVRP the way back to the depot is free. A
+    type, key or section that `dp.split` cannot honour, such as backhauls, gives a
+    warning.
 
     Args:
         path: The file.
@@ -361,6 +363,10 @@ def _instance(path: _text.Path, parts: Parts, rounding: Rounding) -> RoutingInst
     rounds = parts.get("edge_weight_type") not in ("EXPLICIT", "EXACT_2D", "EXACT_3D")
     demands = _by_node(parts, "demand", order)
     distances, coordinates = _geometry(parts, order, rounding)
+    if (kind := parts.pop("type", "CVRP")) in ("OVRP", "OVRPTW"):
+        distances[:, 0] = 0
+    elif kind not in _CLOSED:
+        warn(f"read_vrplib reads the TYPE {kind} as a CVRP.")
     service, common = optional("service_time", 1), _amount(parts, "service_time")
     limits = [_amount(parts, key) for key in ("distance", "vehicles_max_duration")]
     instance = RoutingInstance(
@@ -378,6 +384,8 @@ def _instance(path: _text.Path, parts: Parts, rounding: Rounding) -> RoutingInst
     if ignored := sorted(parts.keys() - _IDLE):
         names = ", ".join(ignored).replace(" rows", "_section").upper()
         warn(f"read_vrplib ignores {names}.")
+    if limits[0] and (limits[1] or instance.time_windows is not None):
+        warn("DISTANCE is read as a limit on the duration, which includes waiting.")
     if demands[0]:
         warn("the depot has a demand, which no route serves. Is it the right node?")
     if rounds and rounding == "nearest" and distances.max() <= 2:

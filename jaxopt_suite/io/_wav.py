@@ -56,7 +56,7 @@ def read_wav(path: Path, *, sample_rate: int | None = None) -> Audio:
 
     Args:
         path: The file, as `scipy.io.wavfile` reads it: RIFF, RIFX or RF64, also from a
-            pipe. One that is compressed, or shorter than its header says, is refused.
+            pipe. One that is compressed, or whose end was cut off, is refused.
         sample_rate: If given, the sound is resampled to it. The limit is 768 kHz.
 
     Examples:

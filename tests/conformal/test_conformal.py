@@ -195,7 +195,7 @@ def test_point_predictions_get_mapie_s_intervals(offset):
         found.interval((predicted, predicted))
     for given in model, model.predict:
         with pytest.raises(TypeError, match="use calibrate_predictions"):
-            conformal.calibrate(given, X, y, alpha=0.1)
+            conformal.calibrate(given, X, y - offset, alpha=0.1)
 
 
 def test_a_pair_of_quantiles_gets_mapie_s_intervals():
@@ -237,3 +237,19 @@ def test_a_frame_s_columns_are_read_and_remembered():
         fitted.evaluate(frame, y)
     with pytest.raises(TypeError, match="in the column 'b'"):
         fitted.interval(frame.assign(b="text"))
+
+
+def test_a_frame_of_quantiles_keeps_its_order():
+    ends = pd.DataFrame({"low": np.full(30, -1.6), "high": 1.6})
+    found = conformal.calibrate_predictions(ends, np.linspace(-2, 2, 30), alpha=0.1)
+    with pytest.raises(ValueError, match="another order"):
+        found.interval(ends[["high", "low"]])
+
+
+def test_digits_that_float32_would_lose_are_refused():
+    seconds, key = np.arange(600), jax.random.key(0)
+    X = np.c_[seconds, seconds + 1_700_000_000]
+    with pytest.raises(ValueError, match=r"X must keep its digits.* in column 1"):
+        conformal.fit_conformal(X, seconds, alpha=0.1, key=key)
+    with pytest.raises(ValueError, match="y must keep its digits"):
+        conformal.fit_conformal(seconds, seconds / 10 + 1e7, alpha=0.1, key=key)

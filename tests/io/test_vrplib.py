@@ -127,7 +127,8 @@ def test_weight_types_in_a_tsp(read, kind, points, expected):
 def test_time_windows_and_the_fleet(read):
     more = "VEHICLES_FIXED_COST_SECTION\n1 7\n2 7\nVEHICLES_MAX_DURATION: 99\n"
     more += "TIME_WINDOW_SECTION\n2 5 6\n1 0 90\n3 0 8\n4 1 2\nEOF"
-    problem = read(VRP.replace("EOF\n", more)).problem
+    with pytest.warns(UserWarning, match="DISTANCE is read as a limit on the duration"):
+        problem = read(VRP.replace("EOF\n", more)).problem
     assert problem["time_windows"].tolist() == [[0, 90], [5, 6], [0, 8], [1, 2]]
     assert (problem["fixed_cost"], problem["max_duration"]) == (7, 99)
     for old, new, cause in ("2 7", "2 8", "the same"), ("5 6", "6 5", "at node 2"):
@@ -169,3 +170,11 @@ def test_a_solution_is_written_whole_or_not_at_all(tmp_path):
         with pytest.raises(ValueError, match="routes must"):
             io.write_solution(path, routes)
     assert vrplib.read_solution(path) == {"routes": [[2, 1], [3]], "cost": 8.1}
+
+
+def test_an_open_route_returns_for_free_and_another_type_warns(read):
+    closed, free = read(VRP), read(VRP.replace("CVRP", "OVRP"))
+    np.testing.assert_array_equal(free.distances[:, 1:], closed.distances[:, 1:])
+    assert not free.distances[:, 0].any()
+    with pytest.warns(UserWarning, match="TYPE PDPTW"):
+        read(VRP.replace("CVRP", "PDPTW"))
