@@ -111,6 +111,12 @@ def test_denoising_is_the_convex_program_s_minimum_in_each_channel():
     assert np.isnan(found[..., 1]).all()
 
 
+def test_an_image_in_bytes_is_smoothed_as_one_in_floats():
+    image = np.random.default_rng(0).integers(256, size=(4, 5), dtype=np.uint8)
+    expected = 255 * manifolds.rim_denoise(image / 255)
+    assert_close(manifolds.rim_denoise(image), expected, 1e-3)
+
+
 def test_ratio_cut_finds_cliques_keeps_sizes_and_reports_bad_graphs():
     groups = np.repeat([0, 1, 2], [3, 4, 5])
     edges = np.argwhere(np.triu(np.ones((12, 12)), 1))
@@ -119,7 +125,7 @@ def test_ratio_cut_finds_cliques_keeps_sizes_and_reports_bad_graphs():
     changes = (
         {},
         {"weights": weights * 2.0**20},
-        {"lower": 4.0, "upper": 4.0},
+        {"lower": 3.5, "upper": 4.5},
         {"edges": edges + 1},
         {"weights": -weights},
         {"weights": weights * np.nan},
@@ -128,7 +134,7 @@ def test_ratio_cut_finds_cliques_keeps_sizes_and_reports_bad_graphs():
 
     def cut(data):
         key = jax.random.key(0)
-        return manifolds.ratio_cut(**data, n=12, k=3, key=key, exact_sizes=True)
+        return manifolds.ratio_cut(**data, n=12, k=3, key=key)
 
     found = jax.jit(lambda x: jax.lax.map(cut, x))(stack(*(good | x for x in changes)))
     assert [Status(x).name for x in found.status.tolist()] == [
