@@ -55,7 +55,8 @@ endif()
 set(csrc "${CMAKE_CURRENT_SOURCE_DIR}/jaxopt_suite/_kernels/csrc")
 set(dp_handlers "${csrc}/cuda/handler.cc" "${csrc}/inventory_handler.cc"
                 "${csrc}/minplus_handler.cc" "${csrc}/parabolas_handler.cc"
-                "${csrc}/simplices_handler.cc" "${csrc}/split_handler.cc")
+                "${csrc}/simplices_handler.cc" "${csrc}/split_handler.cc"
+                "${csrc}/stages_handler.cc")
 add_library(kernels MODULE "${csrc}/dispatch.cc" "${csrc}/qp_handler.cc"
             "${csrc}/qp_analysis.cc" "${csrc}/qp_ordering.cc" ${dp_handlers})
 # XLA's header is most of a handler's compile time, so these read it once between them.

@@ -34,7 +34,7 @@ def _b(p: Problem, state: np.ndarray) -> np.ndarray:
     return np.concatenate([_A @ state, p["b"][12:]])
 
 
-def _piqp(p: Problem) -> Callable[[np.ndarray], Any]:
+def on_piqp(p: Problem) -> Callable[[np.ndarray], Any]:
     solver = qp_peers.piqp_solver(p, _TOLERANCE)
 
     def solve(state: np.ndarray) -> Any:
@@ -63,7 +63,7 @@ def _osqp(p: Problem) -> Callable[[np.ndarray], Any]:
 def _batch() -> Figure:
     states = _SPREAD * np.random.default_rng(0).standard_normal((256, 12))
     p = mpc(30, states[0])
-    solve, peer = _ours(p), _piqp(p)
+    solve, peer = _ours(p), on_piqp(p)
 
     def ours(state: Array) -> tuple[Array, Array]:
         found = solve(state)
@@ -89,15 +89,27 @@ def _batch() -> Figure:
     return Figure(label, speed, at_least=3, known_miss=cause)
 
 
-def _closed_loop(horizon: int) -> Figure:
+def pushes() -> np.ndarray:
     """The goal jumps at every twentieth step, and the wind blows at each."""
     rng = np.random.default_rng(0)
-    pushes = 0.05 * _SPREAD * rng.standard_normal((_STEPS, 12))
-    pushes[:, 3:6] = pushes[:, 9:] = (
-        0  # or the limits on the angles might be infeasible
-    )
-    pushes[::20, :3] += 1.5 * rng.standard_normal((_STEPS // 20, 3))
-    p = mpc(horizon, pushes[0])
+    found = 0.05 * _SPREAD * rng.standard_normal((_STEPS, 12))
+    found[:, 3:6] = found[:, 9:] = 0  # or the limits on the angles might be infeasible
+    found[::20, :3] += 1.5 * rng.standard_normal((_STEPS // 20, 3))
+    return found
+
+
+def drive(solve: Callable[[np.ndarray], Any], pushes: np.ndarray) -> np.ndarray:
+    """Returns the inputs of a peer's closed loop."""
+    state, inputs = np.zeros(12), []
+    for push in pushes:
+        inputs.append(solve(state + push)[0][:4].copy())
+        state = _A @ (state + push) + _B @ inputs[-1]
+    return np.array(inputs)
+
+
+def _closed_loop(horizon: int) -> Figure:
+    wind = pushes()
+    p = mpc(horizon, wind[0])
     solve = _ours(p)
 
     @jax.jit
@@ -109,21 +121,14 @@ def _closed_loop(horizon: int) -> Figure:
 
         return lax.scan(step, (0 * pushes[0], solve(0 * pushes[0])), pushes)[1]
 
-    def theirs(solve: Callable[[np.ndarray], Any]) -> np.ndarray:
-        state, inputs = np.zeros(12), []
-        for push in pushes:
-            inputs.append(solve(state + push)[0][:4].copy())
-            state = _A @ (state + push) + _B @ inputs[-1]
-        return np.array(inputs)
-
     def agree(results: dict[str, Any]) -> None:
         for name, inputs in results.items():
             assert abs(inputs - results["PIQP"]).max() < 1e-2, name
 
     calls = {
-        "solve_qp": functools.partial(ours, pushes),
-        "PIQP": functools.partial(theirs, _piqp(p)),
-        "OSQP": functools.partial(theirs, _osqp(p)),
+        "solve_qp": functools.partial(ours, wind),
+        "PIQP": functools.partial(drive, on_piqp(p), wind),
+        "OSQP": functools.partial(drive, _osqp(p), wind),
     }
     title = f"{_STEPS} steps in closed loop, horizon {horizon}"
     mine, *others = compare(title, calls, check_fn=agree, rounds=3).values()

@@ -90,7 +90,7 @@ def implicit_root(
     x: Tree,
     *,
     valid: ArrayLike = True,
-    linear_solver: "lx.AbstractLinearSolver | None" = None,
+    linear_solver: "lx.AbstractLinearSolver | Callable[..., Array] | None" = None,
     definite: bool = False,
     shift: Tree | None = None,
 ) -> Tree:
@@ -101,33 +101,36 @@ def implicit_root(
         x: A root, however it was found. Its own derivative is dropped.
         valid: False where the solver met non-finite or invalid data, for which the
             derivative is zero.
-        linear_solver: For the Jacobian of `residual_fn`; see `linear_solve`.
+        linear_solver: For the Jacobian of `residual_fn`; see `linear_solve`. A function
+            that holds arrays must be a `jax.tree_util.Partial`.
         definite: Whether that Jacobian is positive semidefinite.
         shift: Regularizes its factorization; see `linear_solve`.
     """
-    x, shift = stop_gradient((x, shift))
+    # The arrays that a solver holds must reach the rule as arguments.
+    held = linear_solver if isinstance(linear_solver, jax.tree_util.Partial) else None
+    x, fixed = stop_gradient((x, (shift, held)))
     opened, closure = _open_closure(residual_fn, x, valid)
 
     @jax.custom_jvp
-    def root(x: Any, closure: list[Array], shift: Any) -> Any:
+    def root(x: Any, closure: list[Array], fixed: Any) -> Any:
         return x
 
     def root_jvp(primals: Any, tangents: Any) -> tuple[Any, Any]:
-        _, closure, shift = primals
+        _, closure, (shift, held) = primals
         x = keep_rule(root)(*primals)
         change = closure_jvp(opened, x, closure, tangents[1])
         _, jacobian_fn = jax.linearize(lambda x: opened(x, closure), x)
         step = linear_solve(
             jacobian_fn,
             change,
-            linear_solver=linear_solver,
+            linear_solver=held or linear_solver,
             definite=definite,
             shift=shift,
         )
         return x, jax.tree.map(jnp.negative, step)
 
     root.defjvp(root_jvp, symbolic_zeros=True)
-    return keep_rule(root)(x, closure, shift)
+    return keep_rule(root)(x, closure, fixed)
 
 
 def envelope(

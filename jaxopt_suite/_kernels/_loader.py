@@ -25,6 +25,7 @@ _TARGETS = (
     "jaxopt_suite_qp_kkt",
     "jaxopt_suite_simplices",
     "jaxopt_suite_split",
+    "jaxopt_suite_stages",
 )
 _FILE, _CUDA_FILE = "libkernels.so", "libkernels_cuda.so"
 

@@ -1,7 +1,7 @@
 """Checks of the user's bounds and functions, and of what those return."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -9,6 +9,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxopt_suite._core import checks
+
+# Other solvers write 1e20 for a missing bound, and float32 rounds that.
+_NO_BOUND = 0.999e20
 
 
 def _called(name: str, fn: Any, own: tuple[Any, ...], args: tuple[Any, ...]) -> Any:
@@ -20,6 +23,7 @@ def _called(name: str, fn: Any, own: tuple[Any, ...], args: tuple[Any, ...]) -> 
             inspect.signature(fn).bind(*own, *args)
         except TypeError:
             names = ("x", "x, t", "x, u, t")[len(own) - 1]
+            names = "change, t" if name == "rate_cost_fn" else names
             raise TypeError(
                 f"{name} must take ({names}, *args), with {len(args)} in args: {error}"
             ) from error
@@ -74,6 +78,54 @@ def bound(name: str, value: Any, shape: tuple[int, ...], fill: float) -> Array:
             f"{name} must broadcast to shape {shape}, got shape {array.shape}."
         )
     return array
+
+
+def bounds(
+    prefix: str, lb: Any, ub: Any, shape: tuple[int, ...]
+) -> tuple[Array, Array] | None:
+    """Checks a pair of bounds. Returns None if neither is given."""
+    if lb is None and ub is None:
+        return None
+    lower = bound(f"{prefix}lb", lb, shape, -jnp.inf)
+    return lower, bound(f"{prefix}ub", ub, shape, jnp.inf)
+
+
+def without_huge(lb: Array, ub: Array) -> tuple[Array, Array]:
+    """Makes the bounds infinite that stand for none."""
+    lb = jnp.where(lb <= -_NO_BOUND, -jnp.inf, lb)
+    return lb, jnp.where(ub >= _NO_BOUND, jnp.inf, ub)
+
+
+def penalties(penalty: Any, kinds: Mapping[str, Any]) -> dict[str, Array] | None:
+    """Returns the price of each soft kind. `kinds` has None for one that is absent."""
+    if penalty is None:
+        return None
+    present = [name for name, given in kinds.items() if given is not None]
+    if not isinstance(penalty, Mapping):
+        because = f"or a dict with any of {tuple(kinds)}"
+        checks.shaped("penalty", penalty, because=because)
+        if not present:
+            raise ValueError("penalty needs a constraint that can be soft, got none.")
+        penalty = dict.fromkeys(present, penalty)
+    found = {}
+    for kind, value in penalty.items():
+        if kind not in kinds or (value is not None and kind not in present):
+            raise ValueError(
+                f"penalty may have those of the keys {tuple(kinds)} whose constraints "
+                f"are given, here {tuple(present)}, got {kind!r}."
+            )
+        if value is not None:
+            found[kind] = checks.real_array(f"penalty[{kind!r}]", value)
+            checks.in_range(f"penalty[{kind!r}]", value, ends="[]")
+    return found or None
+
+
+def prices(penalty: Mapping[str, Array], shapes: Mapping[str, Any]) -> list[Array]:
+    """Returns the price of each kind of row, or inf, and checks it against a shape."""
+    return [
+        bound(f"penalty[{kind!r}]", penalty.get(kind), shape, jnp.inf)
+        for kind, shape in shapes.items()
+    ]
 
 
 def vector(name: str, value: Any) -> Array:

@@ -53,8 +53,15 @@ class Dense(Quadratic):
         return abs(self.hessian), used[:, None] * abs(self.jacobian)
 
 
-def qp_arguments(quadratic: Any, task: Subproblem, by_kind: Any) -> dict[str, Any]:
-    """Returns a step's QP as the arguments of `solve_qp`."""
+def qp_arguments(
+    quadratic: Any, task: Subproblem, by_kind: Any
+) -> tuple[dict[str, Any], Array]:
+    """Returns a step's QP as the arguments of `solve_qp`, and its flat rows' y."""
+    quadratic, task, of_flat = _without_flat_rows(quadratic, task)
+    # A warm start is read for x and its multipliers alone.
+    guess: Any = dict.fromkeys(a.name for a in dataclasses.fields(qp.QPSolution))
+    guess["y"], guess["z"], guess["z_box"] = by_kind(task.y)
+    guess["x"] = jnp.zeros_like(quadratic.gradient)
     jacobian, lower, upper, penalty = map(
         by_kind, (quadratic.jacobian, task.lower, task.upper, task.penalty)
     )
@@ -67,7 +74,8 @@ def qp_arguments(quadratic: Any, task: Subproblem, by_kind: Any) -> dict[str, An
         "G": jacobian.ineq,
         "h": upper.ineq,
         "penalty": {"eq": penalty.eq, "ineq": penalty.ineq},
-    } | ({"lb": lower.box, "ub": upper.box} if bounded else {})
+        "init": qp.QPSolution(**guess),
+    } | ({"lb": lower.box, "ub": upper.box} if bounded else {}), of_flat
 
 
 def _without_flat_rows(
@@ -136,14 +144,10 @@ def dense_model(
         return Dense(gradient, (hessian + hessian.T) / 2, jacobian)
 
     def solve(quadratic: Dense, task: Subproblem) -> tuple[Array, Array, Array]:
-        quadratic, task, of_flat = _without_flat_rows(quadratic, task)
-        # A warm start is read for x and its multipliers alone.
-        guess: Any = dict.fromkeys(a.name for a in dataclasses.fields(qp.QPSolution))
-        guess["y"], guess["z"], guess["z_box"] = by_kind(task.y)
-        guess["x"], floor = jnp.zeros(x.shape, x.dtype), 10 * jnp.finfo(x.dtype).eps
+        arguments, of_flat = qp_arguments(quadratic, task, by_kind)
+        floor = 10 * jnp.finfo(x.dtype).eps
         found = qp.solve_qp(
-            **qp_arguments(quadratic, task, by_kind),
-            init=qp.QPSolution(**guess),
+            **arguments,
             rtol=jnp.maximum(jnp.minimum(task.accuracy, task.error / 1e4), floor),
             **qp_options,
         )

@@ -11,6 +11,7 @@ import optax
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float
 
+from jaxopt_suite import qp
 from jaxopt_suite._core import (
     Solution,
     Status,
@@ -21,11 +22,21 @@ from jaxopt_suite._core import (
     solve,
     stop_gradient,
 )
+from jaxopt_suite._kernels import Backend
 from jaxopt_suite._numerics import finite_or_zero, largest
-from jaxopt_suite.control import _arguments, _ocp
-from jaxopt_suite.control._ocp import ControlProblem, Function, Plan
+from jaxopt_suite.control import _arguments
+from jaxopt_suite.control._problem import (
+    ControlProblem,
+    Function,
+    Plan,
+    QPOptions,
+    shifted,
+    shifted_rows,
+)
+from jaxopt_suite.control._sqp._derivative import Outcome
 from jaxopt_suite.control._sqp._model import Model
-from jaxopt_suite.control._sqp._solver import SQP, Outcome
+from jaxopt_suite.control._sqp._solver import SQP
+from jaxopt_suite.control._stage_admm import StageQP
 from jaxopt_suite.control._stages import Functions, Rows, pack
 
 _LATER_WEIGHT = 1e-4  # of the inputs after the first: it makes the plan unique
@@ -42,12 +53,14 @@ class FilterSolution(Solution):
         modified: Whether the input differs from the wanted one.
         plan: The `Plan` that begins with this input.
         multipliers: As in `OCPSolution`.
+        subproblem: Likewise.
     """
 
     violation: Float[Array, "*batch"]
     modified: Bool[Array, "*batch"]
     plan: Plan
     multipliers: Rows
+    subproblem: StageQP | None = None
 
 
 def safety_filter(
@@ -62,9 +75,15 @@ def safety_filter(
     terminal_eq_fn: Function | None = None,
     lb: ArrayLike | None = None,
     ub: ArrayLike | None = None,
+    state_lb: ArrayLike | None = None,
+    state_ub: ArrayLike | None = None,
     backup_fn: Function | None = None,
     args: tuple[Any, ...] = (),
     previous: FilterSolution | None = None,
+    policy: qp.DeepFlexQP | None = None,
+    max_qp_steps: int | None = None,
+    sample_key: Array | None = None,
+    backend: Backend = "auto",
     rtol: ArrayLike | None = None,
     atol: ArrayLike | None = None,
     max_steps: int = 50,
@@ -97,13 +116,19 @@ def safety_filter(
         terminal_eq_fn: Likewise.
         lb: Lower bounds on the inputs. They always hold.
         ub: Upper bounds on the inputs.
+        state_lb: Lower bounds on the states, as for `solve_ocp`.
+        state_ub: Upper bounds on the states.
         backup_fn: Returns the input that keeps a state in the terminal set, called as
             `backup_fn(x, *args)`. It extends the previous plan, or gives the first
             guess. By default it returns zeros.
         args: Further arguments of all the functions.
         previous: The result of the time step before, whose input was applied. Its plan
-            is shifted, and is the start and the fallback.
-        rtol: As for `solve_ocp`.
+            is shifted, and is the start and the fallback. See `cold_start`.
+        policy: As for `solve_ocp`. Safety does not rest on it: each plan is tested.
+        max_qp_steps: Likewise.
+        sample_key: Likewise.
+        backend: Likewise.
+        rtol: Likewise.
         atol: Likewise.
         max_steps: The limit for each of the two searches.
 
@@ -138,7 +163,12 @@ def safety_filter(
     }
     x0, wanted = _arguments.vector("x0", x0), _arguments.vector("wanted", wanted)
     horizon = checks.count("horizon", horizon, 1)
-    problem = _Filtering(fns, args, x0, wanted, horizon, lb, ub, previous=previous)
+    if previous is not None:
+        expected = "an earlier result of safety_filter"
+        checks.instance("previous", previous, FilterSolution, expected)
+    options = QPOptions.checked(policy, max_qp_steps, sample_key, backend)
+    given = fns, args, x0, wanted, horizon, (lb, ub), (state_lb, state_ub), options
+    problem = _Filtering(*given).after("previous", "plan", previous)
     return solve(_FilterSQP(rtol, atol), problem, None, max_steps, False, False)
 
 
@@ -164,19 +194,11 @@ class _Filtering(ControlProblem):
             safe plan will then do.
     """
 
-    previous: FilterSolution | None
     pinned: Any
 
-    def __init__(self, *given: Any, previous: Any) -> None:
+    def __init__(self, *given: Any) -> None:
         super().__init__(*given)
-        if previous is not None:
-            expected = "an earlier result of safety_filter"
-            checks.instance("previous", previous, FilterSolution, expected)
-            inputs = previous.plan.inputs
-            checks.shape(
-                "previous.plan.inputs", inputs, *self.shape, because=_ocp.MATCH
-            )
-        self.previous, self.pinned = previous, False
+        self.pinned = False
 
     def pin(self, pinned: Array) -> Self:
         return eqx.tree_at(lambda problem: problem.pinned, self, pinned)
@@ -205,10 +227,9 @@ class _Filtering(ControlProblem):
         lb, ub = self.input_bounds()
 
         def follow(x: Array, t: Array) -> Array:
-            u = backup_fn(x)
-            if self.previous is not None:
-                planned = _ocp.shifted(self.previous.plan.inputs)[t].astype(u.dtype)
-                u = jnp.where(t < self.horizon - 1, planned, u)
+            planned = shifted(self.earlier.plan.inputs)[t].astype(self.dtype)
+            left = (t < self.horizon - 1) & ~self.earlier.cold
+            u = jnp.where(left, planned, backup_fn(x))
             return jnp.clip(finite_or_zero(u), lb[t], ub[t])
 
         return self.rollout(follow)
@@ -224,31 +245,31 @@ class _Filtering(ControlProblem):
         return x
 
     def start(self, init: Any) -> tuple[Self, Any]:
-        y = None
-        if self.previous is not None:
-            rows = _ocp.shifted_rows(self.previous.multipliers)
-            y = self.multipliers("previous", rows, self.previous.status)
-        return self, (pack(*self.as_applied(init)), y)
+        rows = shifted_rows(self.earlier_rows("previous"))
+        return self, self.packed(self.as_applied(init), rows)
 
     def _search(self, loop_fn: Callable[..., Any], method: SQP, guess: Plan) -> _Search:
         """Looks for a safe plan with the wanted input, and else for the nearest."""
 
         @jax.jit  # one trace serves for the shapes and for the loop
-        def search(pinned: Array, steps: Array) -> _Search:
-            found, outcome, fields = loop_fn(method, self.pin(pinned), guess)
+        def search(pinned: Array, steps: Array, sample: Any) -> _Search:
+            problem = self.with_earlier(self.earlier._replace(subproblem=sample))
+            found, outcome, fields = loop_fn(method, problem.pin(pinned), guess)
             found = dataclasses.replace(found, steps=steps + found.steps)
             return _Search(found, outcome, fields["multipliers"], pinned)
 
         def attempt(last: _Search) -> tuple[_Search, Array]:
-            found = search(last.pinned, last.found.steps)
+            found = search(last.pinned, last.found.steps, last.outcome.sample)
             again = found.pinned & ~found.safe
             return found._replace(pinned=found.pinned & found.safe), again
 
         lb, ub = self.input_bounds()
         allowed = ((lb[0] <= self.u) & (self.u <= ub[0])).all()
-        shapes = search.eval_shape(allowed, jnp.int32(0))
+        sample = self.model().sample
+        shapes = search.eval_shape(allowed, jnp.int32(0), sample)
         blank = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
-        return do_while(attempt, blank._replace(pinned=allowed))
+        outcome = blank.outcome._replace(sample=sample)
+        return do_while(attempt, blank._replace(pinned=allowed, outcome=outcome))
 
     def run(self, loop_fn: Callable[..., Any], method: Any, init: None) -> Any:
         backup = self.backup()
@@ -265,6 +286,7 @@ class _Filtering(ControlProblem):
             "residual": search.outcome.point.residual,
             "violation": jnp.where(search.safe, 0, jnp.where(backs_up, of_backup, own)),
             "multipliers": search.multipliers,
+            "subproblem": search.outcome.sample,
         }
         return found, (search, backs_up), fields
 

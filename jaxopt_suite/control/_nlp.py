@@ -1,6 +1,6 @@
 """`solve_nlp` and `nlp_subproblem`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import equinox as eqx
@@ -22,6 +22,7 @@ from jaxopt_suite._core import (
 from jaxopt_suite.control import _arguments, _dense
 from jaxopt_suite.control._sqp._method import convexify, subproblem
 from jaxopt_suite.control._sqp._model import Model
+from jaxopt_suite.control._sqp._soft_rows import with_prices
 from jaxopt_suite.control._sqp._solver import SQP, warm_multipliers
 
 
@@ -55,6 +56,7 @@ def solve_nlp(
     ineq_fn: Callable[..., Any] | None = None,
     lb: PyTree[ArrayLike] | None = None,
     ub: PyTree[ArrayLike] | None = None,
+    penalty: ArrayLike | Mapping[str, ArrayLike | None] | None = None,
     args: tuple[Any, ...] = (),
     init: NLPSolution | None = None,
     policy: qp.DeepFlexQP | None = None,
@@ -79,7 +81,7 @@ def solve_nlp(
     a local minimum above 0; x is then the least-violating point found, and another
     start may do better. The matrices are dense, which suits up to a few hundred
     variables. A solved x, multipliers and value have implicit derivatives
-    in `args`, the bounds and what the functions close over.
+    in `args`, the bounds, the penalties and what the functions close over.
 
     Args:
         f: The objective, called as `f(x, *args)`.
@@ -89,6 +91,10 @@ def solve_nlp(
         lb: Lower bounds: one number for all, or a pytree like `x0` whose leaves
             broadcast. No function is called outside the bounds.
         ub: Upper bounds, likewise.
+        penalty: Makes constraints soft, at this cost for each unit of violation. That
+            optimum is `SOLVED`, and `value` includes the cost. One number for all, or a
+            dict with a number or a vector for "eq" or "ineq". What is None, inf or left
+            out is hard, as the bounds always are.
         args: Further arguments of all three functions.
         init: An earlier solution, whose point and multipliers replace `x0`.
         policy: Solves the QPs by the ADMM with this learned policy.
@@ -118,7 +124,8 @@ def solve_nlp(
         >>> print(found.success, f"{found.x['a']:.2f} {found.x['b']:.2f}")
         True -1.00 -1.00
     """
-    problem = _Program(f, x0, args, eq_fn, ineq_fn, lb, ub, policy, max_qp_steps)
+    given = f, x0, args, eq_fn, ineq_fn, lb, ub, penalty
+    problem = _Program(*given, policy, max_qp_steps)
     return solve(_DenseSQP(rtol, atol), problem, init, max_steps, history, progress)
 
 
@@ -130,6 +137,7 @@ def nlp_subproblem(
     ineq_fn: Callable[..., Any] | None = None,
     lb: PyTree[ArrayLike] | None = None,
     ub: PyTree[ArrayLike] | None = None,
+    penalty: ArrayLike | Mapping[str, ArrayLike | None] | None = None,
     args: tuple[Any, ...] = (),
     init: NLPSolution | None = None,
 ) -> dict[str, Any]:
@@ -146,11 +154,13 @@ def nlp_subproblem(
         ineq_fn: Likewise.
         lb: Likewise.
         ub: Likewise.
+        penalty: Likewise.
         args: Likewise.
         init: Likewise.
 
     Returns:
-        The arguments of `qp.solve_qp`, whose solution is the flattened step.
+        The arguments of `qp.solve_qp`, whose solution is the flattened step. Their
+        `init` is the warm start that `solve_nlp` gives it.
 
     Examples:
         >>> import jax.numpy as jnp
@@ -163,7 +173,7 @@ def nlp_subproblem(
     """
     if init is not None:
         checks.instance("init", init, NLPSolution, "an earlier NLPSolution")
-    return _first_qp(_Program(f, x0, args, eq_fn, ineq_fn, lb, ub), init)
+    return _first_qp(_Program(f, x0, args, eq_fn, ineq_fn, lb, ub, penalty), init)
 
 
 @filter_jit
@@ -175,7 +185,7 @@ def _first_qp(problem: "_Program", init: NLPSolution | None) -> dict[str, Any]:
         at = model, state.scales, state.point
         quadratic, _, _ = convexify(*at, state.search.damping)
         task = subproblem(*at, state.search, method.rtol)
-        return _dense.qp_arguments(quadratic, task, model.by_kind)
+        return _dense.qp_arguments(quadratic, task, model.by_kind)[0]
 
     return detached(build, looped=True, refusal="nlp_subproblem has no derivative.")
 
@@ -190,6 +200,7 @@ class _Program(Objective):
     eq_fn: Any
     ineq_fn: Any
     bounds: tuple[list[Array], list[Array]] | None
+    penalty: dict[str, Array] | None
     policy: qp.DeepFlexQP | None
     max_qp_steps: int
 
@@ -202,6 +213,7 @@ class _Program(Objective):
         ineq_fn: Any,
         lb: Any,
         ub: Any,
+        penalty: Any,
         policy: Any = None,
         max_qp_steps: Any = 1,
     ) -> None:
@@ -219,6 +231,7 @@ class _Program(Objective):
                 self._bound("lb", lb, -jnp.inf),
                 self._bound("ub", ub, jnp.inf),
             )
+        self.penalty = _arguments.penalties(penalty, {"eq": eq_fn, "ineq": ineq_fn})
         if policy is not None:
             checks.instance("policy", policy, qp.DeepFlexQP, "a qp.DeepFlexQP")
         self.policy = policy
@@ -257,9 +270,20 @@ class _Program(Objective):
     def model(self) -> Model:
         bounds: Any = self.bounds and tuple(map(self._flat, self.bounds))
         options = {"max_steps": self.max_qp_steps, "policy": self.policy}
-        return _dense.dense_model(
+        model = _dense.dense_model(
             self._evaluate, self.x0, bounds, self.as_tree, **options
         )
+        if self.penalty is None:
+            return model
+        eq, ineq, _ = model.by_kind(model.lower)
+        shapes = {
+            "eq": eq.shape,
+            "ineq": ineq.shape,
+            "box": (self.size * bool(bounds),),
+        }
+        prices = _arguments.prices(self.penalty, shapes)
+        prices = list(map(jnp.broadcast_to, prices, shapes.values()))
+        return with_prices(model, jnp.concatenate(prices, dtype=self.dtype))
 
     def start(self, init: Any) -> tuple["_Program", Any]:
         if init is None:

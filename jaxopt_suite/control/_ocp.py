@@ -1,34 +1,26 @@
-"""`solve_ocp` and `shift_plan`."""
+"""`solve_ocp`."""
 
-import dataclasses
-from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable, Mapping
+from typing import Any
 
-import jax
+import equinox as eqx
 import jax.numpy as jnp
 from jax.typing import ArrayLike
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Int
 
-from jaxopt_suite._core import Problem, Solution, checks, scan, solve
-from jaxopt_suite.control import _arguments, _stage_qp, _stages
-from jaxopt_suite.control._sqp._model import Model
-from jaxopt_suite.control._sqp._solver import SQP, warm_multipliers
-from jaxopt_suite.control._stages import Functions, Layout, Rows
+from jaxopt_suite import qp
+from jaxopt_suite._core import Solution, checks, solve
+from jaxopt_suite._kernels import Backend
+from jaxopt_suite.control import _arguments
+from jaxopt_suite.control._linear_quadratic import is_linear_quadratic, solve_directly
+from jaxopt_suite.control._problem import ControlProblem, Function, QPOptions
+from jaxopt_suite.control._rates import RateProblem
+from jaxopt_suite.control._sqp._solver import SQP
+from jaxopt_suite.control._stage_admm import StageQP
+from jaxopt_suite.control._stage_algebra import is_native
+from jaxopt_suite.control._stages import Rows
 
-Function = Callable[..., Any]
-MATCH = "to match this problem"
-
-
-class Plan(NamedTuple):
-    """A trajectory over T steps.
-
-    Attributes:
-        states: (T + 1, states), from the initial state on.
-        inputs: (T, inputs).
-    """
-
-    states: Float[Array, "*batch stages states"]
-    inputs: Float[Array, "*batch steps inputs"]
+_MAX_STEPS = 200
 
 
 class OCPSolution(Solution):
@@ -37,15 +29,18 @@ class OCPSolution(Solution):
     Attributes:
         multipliers: A named tuple with those of each kind of constraint: `dynamics`
             (T, states), which are the costates, `ineq` and `state_ineq` (T, rows),
-            `terminal_ineq`, `terminal_eq`, and `box` (T, inputs).
+            `terminal_ineq`, `terminal_eq`, `box` (T, inputs), and `state_box`
+            (T, states), which is None without bounds on the states.
         violation: How far each constraint is violated, or 0 within the tolerance, in
             the same form. It has no derivative.
         qp_steps: The steps of all the QPs together.
+        subproblem: With a `sample_key`, a `StageQP`. Otherwise None.
     """
 
     multipliers: Rows
     violation: Rows
     qp_steps: Int[Array, "*batch"]
+    subproblem: StageQP | None = None
 
 
 def solve_ocp(
@@ -55,18 +50,28 @@ def solve_ocp(
     inputs: ArrayLike,
     *,
     terminal_cost_fn: Function | None = None,
+    rate_cost_fn: Function | None = None,
+    last_input: ArrayLike | None = None,
     ineq_fn: Function | None = None,
     state_ineq_fn: Function | None = None,
     terminal_ineq_fn: Function | None = None,
     terminal_eq_fn: Function | None = None,
     lb: ArrayLike | None = None,
     ub: ArrayLike | None = None,
+    state_lb: ArrayLike | None = None,
+    state_ub: ArrayLike | None = None,
+    penalty: ArrayLike | Mapping[str, ArrayLike | None] | None = None,
     states: ArrayLike | None = None,
     args: tuple[Any, ...] = (),
     init: OCPSolution | None = None,
+    policy: qp.DeepFlexQP | None = None,
+    max_qp_steps: int | None = None,
+    sample_key: Array | None = None,
+    backend: Backend = "auto",
     rtol: ArrayLike | None = None,
     atol: ArrayLike | None = None,
-    max_steps: int = 200,
+    max_steps: int = _MAX_STEPS,
+    num_steps: int | None = None,
     history: bool = False,
     progress: bool = False,
 ) -> OCPSolution:
@@ -79,17 +84,26 @@ def solve_ocp(
     tridiagonal, so a step takes time linear in T. The start need not obey the dynamics
     or the constraints.
 
+    If the costs are convex quadratics and all other functions are linear, one step
+    solves the problem: a sparse QP, at the default tolerance of `qp.solve_qp`. That
+    needs the CPU kernel, and neither a `policy` nor a `sample_key`.
+
     A solved plan, its multipliers and its value have implicit derivatives in `x0`,
-    `args`, the bounds and what the functions close over. Those of the plan and the
-    multipliers take a dense solve.
+    `args`, the bounds, the penalties and what the functions close over. They take time
+    and memory linear in T.
 
     Args:
         dynamics_fn: Returns the next state. Called as `dynamics_fn(x, u, t, *args)`,
-            where t is a traced integer that can index a reference.
+            where t is a traced integer that can index a reference. For
+            differential equations, see `rk4`.
         cost_fn: Returns the cost of a step. Called likewise.
         x0: The initial state, a vector.
         inputs: A guess of the inputs, (T, inputs). It sets the horizon.
         terminal_cost_fn: Returns the last state's cost. Called with `(x, *args)`.
+        rate_cost_fn: Returns the cost of a change of input. Called with
+            `(u[t] - u[t - 1], t, *args)`.
+        last_input: The input that was applied last, for the change at t = 0. Without it
+            that change costs nothing.
         ineq_fn: Returns arrays that must not be positive, for t = 0 to T - 1. Called
             with `(x, u, t, *args)`.
         state_ineq_fn: The same for the states alone, for t = 1 to T, so that x0 cannot
@@ -99,14 +113,37 @@ def solve_ocp(
         lb: Lower bounds on the inputs, which broadcast to (T, inputs). They always
             hold.
         ub: Upper bounds, likewise.
+        state_lb: Lower bounds on the states at t = 1 to T, which broadcast to
+            (T, states). -inf means none. Iterates may violate them, so the functions
+            must be defined beyond.
+        state_ub: Upper bounds, likewise.
+        penalty: Makes constraints soft, at this cost for each unit of violation in each
+            step. That optimum is `SOLVED`, `value` includes the cost, and `violation`
+            shows what gave way. One number for all, or a dict with any of "ineq",
+            "state_ineq", "state_box", "terminal_ineq" and "terminal_eq", whose values
+            broadcast like their multipliers. What is None, inf or left out is hard, as
+            the dynamics and the inputs' bounds always are.
         states: A guess of the states, (T + 1, states), such as a straight line to the
             goal. By default the inputs' rollout, which suits only stable dynamics.
         args: Further arguments of all the functions.
         init: An earlier solution, whose plan and multipliers replace the guesses. For a
-            receding horizon pass it through `shift_plan`.
+            receding horizon pass it through `shift_plan`, and see `cold_start`.
+        policy: Solves the QPs by the ADMM with this learned policy, in place of the
+            interior-point method.
+        max_qp_steps: The budget of each QP, such as `Certificate.budget` gives. By
+            default 40, or the policy's horizon. A QP that it cuts short still gives a
+            step, and the status stays exact: after `STALLED`, raise the budget.
+        sample_key: A random key, with which the result's `subproblem` is drawn
+            uniformly from the QPs that this solve and those behind `init` have met.
+            Keep it the same throughout a closed loop.
+        backend: "native" uses the CPU kernels, and "jax" runs anywhere. "auto" takes
+            the kernels where it can.
         rtol: As for `solve_nlp`: by default 1e-8, or 1e-4 in float32.
         atol: An absolute tolerance, added to the relative one. By default 0.
         max_steps: The limit on the steps. The plan is then the last iterate.
+        num_steps: In place of `max_steps`, takes so many steps and tests no optimality:
+            1 is the real-time iteration. It compiles sooner, ends as `FINISHED` and has
+            no derivative. `violation` and `residual` show how far it got.
         history: Whether to record the objective and the residual.
         progress: Whether to show a bar.
 
@@ -131,6 +168,7 @@ def solve_ocp(
         "dynamics_fn": dynamics_fn,
         "cost_fn": cost_fn,
         "terminal_cost_fn": terminal_cost_fn,
+        "rate_cost_fn": rate_cost_fn,
         "ineq_fn": ineq_fn,
         "state_ineq_fn": state_ineq_fn,
         "terminal_ineq_fn": terminal_ineq_fn,
@@ -143,188 +181,50 @@ def solve_ocp(
     if states is not None:
         shape, because = (len(inputs) + 1, len(x0)), "to match inputs and x0"
         states = checks.shaped("states", states, *shape, because=because)
-    problem = ControlProblem(fns, args, x0, inputs, len(inputs), lb, ub, states)
-    return solve(_StageSQP(rtol, atol), problem, init, max_steps, history, progress)
-
-
-def shift_plan(solution: OCPSolution) -> OCPSolution:
-    """Moves a solution one step on, as the `init` of a receding horizon's next solve.
-
-    The first stage is dropped and the last repeated, in the plan, the multipliers and
-    the violation. The status and the value stay those of the solve.
-
-    Args:
-        solution: One result of `solve_ocp`. For a batch, use `jax.vmap`.
-
-    Examples:
-        >>> import jax.numpy as jnp
-        >>> from jaxopt_suite import control
-        >>> dynamics, cost = lambda x, u, t: x + u, lambda x, u, t: x @ x + u @ u / 9
-        >>> x, guess = jnp.array([3.0]), jnp.zeros((3, 1))
-        >>> found = control.solve_ocp(dynamics, cost, x, guess, lb=-1)
-        >>> print(found.x.states[1:3, 0].round(2))
-        [2. 1.]
-        >>> init = control.shift_plan(found)  # for the solve from the state 2
-        >>> print(init.x.states[:2, 0].round(2))
-        [2. 1.]
-    """
-    checks.instance("solution", solution, OCPSolution, "a result of solve_ocp")
-    because = "(for a batch, use jax.vmap)"
-    checks.shape("solution.x.inputs", solution.x.inputs, "T", "inputs", because=because)
-    return dataclasses.replace(
-        solution,
-        x=jax.tree.map(shifted, solution.x),
-        multipliers=shifted_rows(solution.multipliers),
-        violation=shifted_rows(solution.violation),
-    )
-
-
-def shifted(x: Array) -> Array:
-    """Drops the first stage and repeats the last."""
-    return jnp.concatenate([x[1:], x[-1:]])
-
-
-def shifted_rows(rows: Rows) -> Rows:
-    """Shifts all but the terminal rows."""
-    return Rows(*(shifted(x) if x.ndim == 2 else x for x in rows))
+    if num_steps is not None:
+        if max_steps != _MAX_STEPS:
+            raise ValueError("Pass max_steps or num_steps, got both.")
+        max_steps = num_steps = checks.count("num_steps", num_steps, 1)
+    if init is not None:
+        checks.instance("init", init, OCPSolution, "an earlier OCPSolution")
+    options = QPOptions.checked(policy, max_qp_steps, sample_key, backend)
+    given = fns, args, x0, inputs, len(inputs), (lb, ub), (state_lb, state_ub)
+    given += options, penalty, states
+    if rate_cost_fn is not None:
+        problem = _WithRates(*given, last_input=last_input)
+    elif last_input is None:
+        problem = _Planning(*given)
+    else:
+        raise ValueError("last_input needs a rate_cost_fn, got none.")
+    method, problem = _StageSQP(rtol, atol, num_steps), problem.after("init", "x", init)
+    return solve(method, problem, None, max_steps, history, progress)
 
 
 class _StageSQP(SQP):
-    name, solution, resumes = "solve_ocp", OCPSolution, OCPSolution
+    name, solution = "solve_ocp", OCPSolution
 
 
-class ControlProblem(Problem):
-    """The arguments of `solve_ocp`, on which `safety_filter` builds.
-
-    Attributes:
-        fns: The user's functions, by the names of their arguments.
-        u: The guess of the inputs, or the one that a filter is asked for.
-        states: The guess of the states, if any.
-        solve_fn: Solves a step's QP.
-    """
-
-    fns: dict[str, Any]
-    args: tuple[Any, ...]
-    x0: Array
-    u: Array
-    states: Array | None
-    horizon: int
-    bounds: tuple[Array, Array] | None
-    solve_fn: Function
-
-    def __init__(
-        self,
-        fns: Any,
-        args: Any,
-        x0: Array,
-        u: Array,
-        horizon: int,
-        lb: Any,
-        ub: Any,
-        states: Array | None = None,
-    ) -> None:
-        checks.function("dynamics_fn", fns["dynamics_fn"])
-        self.fns = {
-            name: checks.optional_function(name, fn) for name, fn in fns.items()
-        }
-        self.args, self.horizon, self.states = checks.arguments(args), horizon, states
-        self.x0, self.u = (jnp.asarray(a, checks.float_dtype(x0, u)) for a in (x0, u))
-        self.bounds, self.solve_fn = None, _stage_qp.solve
-        if lb is not None or ub is not None:
-            self.bounds = (
-                _arguments.bound("lb", lb, self.shape, -jnp.inf),
-                _arguments.bound("ub", ub, self.shape, jnp.inf),
+class _Planning(ControlProblem):
+    def run(self, loop_fn: Callable[..., Any], method: Any, init: Any) -> Any:
+        """Takes the one QP where that will do."""
+        policy, max_qp_steps, key, impl, _ = self.options
+        direct = policy is None and key is None and is_native(impl)
+        if direct and is_linear_quadratic(self.functions(), self.layout(), self.dtype):
+            # The QP needs no guess, and an unstable system's rollout might overflow.
+            still = jnp.tile(self.x0, (self.horizon + 1, 1))
+            states = still if self.states is None else self.states
+            problem = eqx.tree_at(lambda x: x.states, self, states, is_leaf=_is_none)
+            found, state, fields = solve_directly(
+                loop_fn, method, problem, max_qp_steps
             )
+        else:
+            found, state, fields = loop_fn(method, self, init)
+        return found, state, fields | {"subproblem": state.sample}
 
-    @property
-    def dtype(self) -> Any:
-        return self.x0.dtype
 
-    @property
-    def shape(self) -> tuple[int, int]:
-        """That of a plan's inputs."""
-        return self.horizon, self.u.shape[-1]
+class _WithRates(RateProblem, _Planning):
+    pass
 
-    def input_bounds(self) -> tuple[Array, Array]:
-        """Returns the bounds of every input."""
-        lb, ub = (
-            jnp.asarray(x, self.dtype) for x in self.bounds or (-jnp.inf, jnp.inf)
-        )
-        return jnp.broadcast_to(lb, self.shape), jnp.broadcast_to(ub, self.shape)
 
-    def shaped_fn(self, name: str, *shape: int) -> Function:
-        """Binds `args` to a function that returns one array."""
-        fn = self.fns.get(name)
-        return _arguments.shaped_fn(name, fn, self.args, self.dtype, *shape)
-
-    def functions(self) -> Functions:
-        """Binds `args` to all the functions."""
-
-        def rows(name: str) -> Function:
-            return _arguments.rows_fn(name, self.fns[name], self.args, self.dtype)
-
-        return Functions(
-            dynamics=self.shaped_fn("dynamics_fn", len(self.x0)),
-            cost=self.shaped_fn("cost_fn"),
-            ineq=rows("ineq_fn"),
-            state_ineq=rows("state_ineq_fn"),
-            terminal_cost=self.shaped_fn("terminal_cost_fn"),
-            terminal_ineq=rows("terminal_ineq_fn"),
-            terminal_eq=rows("terminal_eq_fn"),
-        )
-
-    def layout(self) -> Layout:
-        """Counts the rows."""
-        fns, (horizon, inputs) = self.functions(), self.shape
-
-        def rows(x: Array, u: Array) -> tuple[Array, ...]:
-            t = jnp.int32(0)
-            terminal = fns.terminal_ineq(x), fns.terminal_eq(x)
-            return fns.ineq(x, u, t), fns.state_ineq(x, t), *terminal
-
-        u = jax.ShapeDtypeStruct((inputs,), self.dtype)
-        counts = (x.size for x in jax.eval_shape(rows, self.x0, u))
-        box = 0 if self.bounds is None else inputs
-        return Layout._make((horizon, len(self.x0), inputs, *counts, box))
-
-    def model(self) -> Model:
-        """Returns the problem as the SQP sees it."""
-        given = self.functions(), self.layout(), self.x0, self.input_bounds()
-        return _stages.stage_model(*given, self.solve_fn)
-
-    def rollout(self, input_fn: Function) -> Plan:
-        """Returns the plan that `input_fn(x, t)` leads to."""
-        dynamics_fn = self.shaped_fn("dynamics_fn", len(self.x0))
-
-        def step(x: Array, t: Array) -> tuple[Array, Plan]:
-            u = input_fn(x, t)
-            following = dynamics_fn(x, u, t)
-            return following, Plan(following, u)
-
-        _, plan = scan(step, self.x0, jnp.arange(self.horizon, dtype=jnp.int32))
-        return Plan(jnp.concatenate([self.x0[None], plan.states]), plan.inputs)
-
-    def multipliers(self, name: str, rows: Rows, status: Array) -> Array:
-        """Checks an earlier solve's multipliers, and returns those to start from."""
-        layout = self.layout()
-        for kind, y, shape in zip(Rows._fields, rows, layout.shapes, strict=True):
-            checks.shape(f"{name}.multipliers.{kind}", y, *shape, because=MATCH)
-        return warm_multipliers(layout.flatten(rows, 0, self.dtype), status)
-
-    def start(self, init: Any) -> tuple[Self, Any]:
-        if init is not None:
-            checks.shape("init.x.inputs", init.x.inputs, *self.shape, because=MATCH)
-            checks.shape(
-                "init.x.states", init.x.states, "T + 1", len(self.x0), because=MATCH
-            )
-            y = self.multipliers("init", init.multipliers, init.status)
-            return self, (_stages.pack(*init.x), y)
-        states = self.states
-        if states is None:
-            inside = jnp.clip(self.u, *self.input_bounds())
-            states = self.rollout(lambda x, t: inside[t]).states
-        return self, (_stages.pack(states.astype(self.dtype), self.u), None)
-
-    def whole(self, x: Array) -> Any:
-        states, inputs = jnp.split(x.reshape(self.horizon + 1, -1), [len(self.x0)], 1)
-        return Plan(states.at[0].set(self.x0), inputs[:-1])
+def _is_none(x: Any) -> bool:
+    return x is None

@@ -15,16 +15,11 @@ from jax import Array
 from jaxopt_suite._core import ZERO, do_while
 from jaxopt_suite._numerics import largest
 from jaxopt_suite._numerics.mehrotra import Interior, Sides, both_sides, mehrotra_step
-from jaxopt_suite.control._riccati import (
-    factor_riccati,
-    solve_riccati,
-    times,
-    transposed_times,
-)
+from jaxopt_suite.control import _stage_algebra as algebra
 from jaxopt_suite.control._sqp._model import RowScales, Subproblem
 from jaxopt_suite.control._stages import Stages
 
-_STEPS = 40
+DEFAULT_STEPS = 40
 # A warm start lies near the boundary, so steps may go nearer than from a cold one.
 _FRACTION_TO_BOUNDARY = 0.999
 
@@ -35,6 +30,10 @@ class _State(NamedTuple):
     defects: Array
     primal: Array
     steps: Array = ZERO
+
+
+def _joined(of_dynamics: Array, of_stages: Array) -> Array:
+    return jnp.concatenate([of_dynamics.ravel(), of_stages.ravel()])
 
 
 def _warm_start(
@@ -53,7 +52,7 @@ def _warm_start(
     z += jnp.where(equality, jnp.minimum(penalty / 4, 10 * rows.cost / rows.norm), 0)
     z = jnp.minimum(z, 0.9 * penalty)
     duals = jnp.where(sides.pairs, jnp.stack([z, penalty - z]), 0)
-    d = jnp.zeros_like(stages.by_stage(stages.gradient))
+    d = jnp.zeros_like(stages.gradient)
     return Interior((d, costates), jnp.where(sides.pairs, product / duals, 0), duals)
 
 
@@ -61,13 +60,11 @@ def _is_inexact(stages: Stages, task: Subproblem, state: _State) -> Array:
     """Whether a residual exceeds both the accuracy asked for and its rounding."""
     now, eps, absolute = state.now, jnp.finfo(task.y.dtype).eps, stages.absolute
     (d, costates), (z, _) = now.x, now.duals
-    length, cost = stages.by_stage(task.length), stages.by_stage(task.cost)
+    length, cost = task.length, task.cost
     defect_norms, norms = stages.split(task.row_scales.norm)
     noise = 10 * eps * largest(d / length)
-    terms = stages.by_stage(absolute.gradient) + absolute.stage_vjp(
-        abs(costates), z.sum(0)
-    )
-    rounding = noise * times(absolute.hessian, length) + 10 * eps * terms
+    terms = absolute.gradient + absolute.vjp(_joined(abs(costates), z.sum(0)))
+    rounding = noise * absolute.hvp(length) + 10 * eps * terms
     gap = largest(now.slacks * now.duals / stages.split(task.row_scales.cost)[1])
     primal = jnp.maximum(
         largest(state.defects / defect_norms), largest(state.primal / norms)
@@ -76,11 +73,11 @@ def _is_inexact(stages: Stages, task: Subproblem, state: _State) -> Array:
     return inexact | (gap > task.accuracy + noise) | (primal > task.accuracy + noise)
 
 
-def solve(stages: Stages, task: Subproblem) -> tuple[Array, Array, Array]:
+def solve(budget: int, stages: Stages, task: Subproblem) -> tuple[Array, Array, Array]:
     """Returns the step, the multipliers and the number of iterations."""
     (offsets, lower), (_, upper) = stages.split(task.lower), stages.split(task.upper)
     limit, (_, penalty) = jnp.stack([upper, -lower]), stages.split(task.penalty)
-    used = jnp.isfinite(limit)
+    used, impl = jnp.isfinite(limit), stages.impl
     sides = Sides(jnp.where(used, limit, 0), used, used, used & jnp.isfinite(penalty))
     rows = RowScales(*(stages.split(scale)[1] for scale in task.row_scales))
     # Without this, the rows' weights would cancel all else in the factors.
@@ -88,10 +85,9 @@ def solve(stages: Stages, task: Subproblem) -> tuple[Array, Array, Array]:
 
     def with_residuals(now: Interior) -> _State:
         d, costates = now.x
-        dual = times(stages.hessian, d) + stages.by_stage(stages.gradient)
-        dual += stages.stage_vjp(costates, now.y)
-        primal = now.residual(sides, times(stages.local, d))
-        return _State(now, dual, stages.defects(d) - offsets, primal)
+        dual = stages.hvp(d) + stages.gradient + stages.vjp(_joined(costates, now.y))
+        defects, local = stages.split(stages.jvp(d))
+        return _State(now, dual, defects - offsets, now.residual(sides, local))
 
     def target(center: Array, second_order: Array, step_size: Array) -> Array:
         center = jnp.maximum(center, task.accuracy / 10)
@@ -99,13 +95,16 @@ def solve(stages: Stages, task: Subproblem) -> tuple[Array, Array, Array]:
 
     def advance(last: _State) -> tuple[_State, Array]:
         def factor(weights: Array) -> Any:
-            factors = factor_riccati(stages.weighted(weights.sum(0)), stages.dynamics)
+            factors = stages.factor_with(weights.sum(0))
 
             def newton(shifts: Array) -> tuple[Any, Array]:
                 upper, lower = dz = weights * shifts
-                g = last.dual + transposed_times(stages.local, upper - lower)
-                d, costates = solve_riccati(factors, g, last.defects)
-                return (d, costates), dz + weights * both_sides(times(stages.local, d))
+                g = algebra.transposed_times(impl, stages.local, upper - lower)
+                given = stages.dynamics, last.dual + g.ravel(), last.defects.ravel()
+                d, costates = jnp.split(algebra.solve(impl, factors, *given), [g.size])
+                local = algebra.times(impl, stages.local, stages.by_stage(d))
+                step = d, costates.reshape(offsets.shape)
+                return step, dz + weights * both_sides(local)
 
             return newton
 
@@ -122,14 +121,10 @@ def solve(stages: Stages, task: Subproblem) -> tuple[Array, Array, Array]:
         ).moved
         state, (d, _) = with_residuals(moved), moved.x
         finite = jnp.isfinite(d.sum() + moved.duals.sum())
-        again = finite & _is_inexact(stages, task, state) & (last.steps + 1 < _STEPS)
+        again = finite & _is_inexact(stages, task, state) & (last.steps + 1 < budget)
         now = optax.tree.where(finite, moved, last.now)
         return state._replace(now=now, steps=last.steps + 1), again
 
     last = do_while(advance, with_residuals(_warm_start(stages, task, sides, rows)))
     d, costates = last.now.x
-    return (
-        d.ravel(),
-        jnp.concatenate([costates.ravel(), last.now.y.ravel()]),
-        last.steps,
-    )
+    return d, _joined(costates, last.now.y), last.steps

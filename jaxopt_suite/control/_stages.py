@@ -3,7 +3,7 @@
 The variables are T + 1 stages z = (x, u), of which the first x and the last u are
 unused. The rows are the T defects `dynamics(z_k) - x_{k+1}`, and then for each stage:
 
-    its own rows (the last stage's are the terminal ones), the state's rows, and u
+    its own rows (the last stage's are the terminal ones), the state's rows, x and u
 
 A stage that lacks some of these has rows without bounds in their place.
 """
@@ -17,13 +17,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxopt_suite._numerics import matmul
-from jaxopt_suite.control._riccati import (
-    factor_riccati,
-    solve_riccati,
-    times,
-    transposed_times,
-)
+from jaxopt_suite._kernels import Implementation
+from jaxopt_suite.control import _stage_algebra as algebra
+from jaxopt_suite.control import _stage_lu
 from jaxopt_suite.control._sqp._model import Model, Quadratic, lagrangian_grad
 
 
@@ -31,10 +27,12 @@ class Stages(Quadratic):
     """One Hessian and one Jacobian of the rows for each of the T + 1 stages."""
 
     staged = True
+    solve_kkt = staticmethod(_stage_lu.solve_kkt)
 
     dynamics: Array  # (T, states, n)
     local: Array  # (T + 1, rows, n)
     link: Array  # the -1 of x_{k+1} in its defect, so that `map_entries` reaches it
+    impl: Implementation
 
     def by_stage(self, d: Array) -> Array:
         """Reshapes the variables."""
@@ -47,48 +45,39 @@ class Stages(Quadratic):
         of_stages = of_stages.reshape(self.local.shape[:2])
         return of_dynamics.reshape(count, states), of_stages
 
-    def defects(self, z: Array) -> Array:
-        """The linear part of the defects."""
-        following = z[1:, : self.dynamics.shape[1]]
-        return times(self.dynamics, z[:-1]) + self.link * following
-
-    def stage_vjp(self, costates: Array, y: Array) -> Array:
-        """J' y, by stage."""
-        _, states, size = self.dynamics.shape
-        own = jnp.pad(transposed_times(self.dynamics, costates), ((0, 1), (0, 0)))
-        linked = jnp.pad(self.link * costates, ((1, 0), (0, size - states)))
-        return own + linked + transposed_times(self.local, y)
-
-    def weighted(self, weights: Array) -> Array:
-        """The Hessians with the stages' rows added."""
-        return self.hessian + matmul(self.local.mT * weights[:, None], self.local)
+    def factor_with(self, weights: Array) -> Array:
+        """Factors the Hessians with the stages' rows added."""
+        shift = jnp.zeros(self.hessian.shape[:2], weights.dtype)
+        hessian = algebra.regularize(
+            self.impl, self.hessian, self.local, shift, weights
+        )
+        return algebra.factor(self.impl, hessian, self.dynamics)
 
     def hvp(self, d: Array) -> Array:
-        return times(self.hessian, self.by_stage(d)).ravel()
+        return algebra.times(self.impl, self.hessian, self.by_stage(d)).ravel()
 
     def jvp(self, d: Array) -> Array:
-        z = self.by_stage(d)
-        return jnp.concatenate([self.defects(z).ravel(), times(self.local, z).ravel()])
+        return algebra.jvp(self.impl, self.dynamics, self.local, self.link, d)
 
     def vjp(self, y: Array) -> Array:
-        return self.stage_vjp(*self.split(y)).ravel()
+        return algebra.vjp(self.impl, self.dynamics, self.local, self.link, y)
 
     def regularized(self, shift: Array, weights: Array) -> Self:
-        added = jax.vmap(jnp.diag)(self.by_stage(shift))
-        hessian = self.weighted(self.split(weights)[1]) + added
+        added = self.local, self.by_stage(shift), self.split(weights)[1]
+        hessian = algebra.regularize(self.impl, self.hessian, *added)
         return dataclasses.replace(self, hessian=hessian)
 
     def diagonal(self) -> Array:
         return abs(jnp.diagonal(self.hessian, axis1=1, axis2=2)).ravel()
 
     def factor(self) -> tuple[Any, Array]:
-        factors = factor_riccati(self.hessian, self.dynamics)
-        return factors, factors.definite
+        factors = algebra.factor(self.impl, self.hessian, self.dynamics)
+        return factors, jnp.isfinite(factors[0, -1, -1])
 
     def solve(self, factors: Any, g: Array, offsets: Array) -> tuple[Array, Array]:
         defects, others = self.split(offsets)
-        d, costates = solve_riccati(factors, self.by_stage(g), defects)
-        return d.ravel(), jnp.pad(costates.ravel(), (0, others.size))
+        found = algebra.solve(self.impl, factors, self.dynamics, g, defects.ravel())
+        return found[: len(g)], jnp.pad(found[len(g) :], (0, others.size))
 
     def pooled_matrices(self, used: Array) -> tuple[Array, Array]:
         count, states, size = self.dynamics.shape
@@ -136,6 +125,7 @@ class Rows(NamedTuple):
         terminal_ineq: Of `terminal_ineq_fn`.
         terminal_eq: Of `terminal_eq_fn`.
         box: (T, inputs), of the bounds on the inputs.
+        state_box: (T, states), of those on the states at t = 1 to T, or None.
     """
 
     dynamics: Array
@@ -144,6 +134,7 @@ class Rows(NamedTuple):
     terminal_ineq: Array
     terminal_eq: Array
     box: Array
+    state_box: Array | None = None
 
 
 class Layout(NamedTuple):
@@ -157,6 +148,7 @@ class Layout(NamedTuple):
     terminal_ineq: int
     terminal_eq: int
     box: int  # the inputs, or 0 without bounds
+    state_box: int  # the states that have bounds
 
     @property
     def own(self) -> int:
@@ -166,15 +158,16 @@ class Layout(NamedTuple):
     @property
     def shapes(self) -> list[tuple[int, ...]]:
         """Those of the fields of `Rows`."""
-        *places, _ = self._indices()[0]
-        return [*(at.shape for at in places), (self.horizon, self.inputs)]
+        *places, _, of_states = (at.shape for at in self._indices()[0])
+        return [*places, (self.horizon, self.inputs), of_states]
 
     def _indices(self) -> tuple[list[np.ndarray], int]:
         """For each field of `Rows`, where its entries lie; and the number of rows."""
         first = self.horizon * self.states
-        shape = self.horizon + 1, self.own + self.state_ineq + self.box
+        widths = np.cumsum([self.own, self.state_ineq, self.state_box, self.box])
+        shape = self.horizon + 1, widths[-1]
         local = first + np.arange(shape[0] * shape[1]).reshape(shape)
-        own, of_state, box = np.split(local, [self.own, self.own + self.state_ineq], 1)
+        own, of_state, state_box, box = np.split(local, widths[:-1], 1)
         ends = np.cumsum([self.terminal_ineq, self.terminal_eq])
         places = [
             np.arange(first).reshape(self.horizon, self.states),
@@ -182,11 +175,12 @@ class Layout(NamedTuple):
             of_state[1:],
             *np.split(own[-1], ends)[:2],
             box[:-1],
+            state_box[1:],
         ]
         return places, first + local.size
 
     def flatten(self, rows: Any, fill: Any, dtype: Any) -> Array:
-        """Joins six numbers or arrays. The rows that do not exist get `fill`."""
+        """Joins a number or an array for each kind. Other rows get `fill`."""
         places, count = self._indices()
         parts = [
             jnp.broadcast_to(jnp.asarray(x, dtype), at.shape).ravel()
@@ -201,6 +195,7 @@ class Layout(NamedTuple):
     def unflatten(self, flat: Array) -> Rows:
         """The inverse of `flatten`."""
         rows = Rows(*(flat[at] for at in self._indices()[0]))
+        rows = rows if self.state_box else rows._replace(state_box=None)
         if self.box:
             return rows
         return rows._replace(box=jnp.zeros((self.horizon, self.inputs), flat.dtype))
@@ -211,8 +206,8 @@ def pack(states: Array, inputs: Array) -> Array:
     return jnp.hstack([states, jnp.pad(inputs, ((0, 1), (0, 0)))]).ravel()
 
 
-def _by_kind(dynamics: Any, ineq: Any, eq: Any, box: Any) -> Rows:
-    return Rows(dynamics, ineq, ineq, ineq, eq, box)
+def _by_kind(dynamics: Any, ineq: Any, eq: Any, box: Any, state_box: Any) -> Rows:
+    return Rows(dynamics, ineq, ineq, ineq, eq, box, state_box)
 
 
 def _derivatives(fn: Any, z: Array, *weights: Array) -> tuple[Array, ...]:
@@ -226,11 +221,16 @@ def stage_model(
     layout: Layout,
     x0: Array,
     bounds: tuple[Array, Array],
+    state_bounds: tuple[Any, Any],
     solve_fn: Callable[..., tuple[Array, Array, Array]],
+    impl: Implementation,
 ) -> Model:
     """Returns the model. `bounds` are those of the inputs, each (T, inputs)."""
     T, states, dtype = layout.horizon, layout.states, x0.dtype
     clock = jnp.arange(T, dtype=jnp.int32)
+
+    def state_rows(x: Array, t: Array) -> Array:
+        return jnp.concatenate([fns.state_ineq(x, t), x[: layout.state_box]])
 
     def padded(own: Array, of_state: Array, u: Array) -> Array:
         own = jnp.pad(own, (0, layout.own - len(own)))
@@ -240,14 +240,14 @@ def stage_model(
         x, u = jnp.where(t == 0, x0, z[:states]), z[states:]
         # No input can change the first state, and its rows need not even be finite.
         other = jnp.where(t == 0, jax.lax.stop_gradient(z[:states]), x)
-        of_state = jnp.where(t == 0, 0, fns.state_ineq(other, jnp.maximum(t, 1)))
+        of_state = jnp.where(t == 0, 0, state_rows(other, jnp.maximum(t, 1)))
         rows = padded(fns.ineq(x, u, t), of_state, u)
         return fns.cost(x, u, t), fns.dynamics(x, u, t), rows
 
     def terminal(z: Array) -> tuple[Array, Array]:
         x, u = z[:states], jnp.zeros_like(z[states:])
         own = jnp.concatenate([fns.terminal_ineq(x), fns.terminal_eq(x)])
-        return fns.terminal_cost(x), padded(own, fns.state_ineq(x, jnp.int32(T)), u)
+        return fns.terminal_cost(x), padded(own, state_rows(x, jnp.int32(T)), u)
 
     def by_stage(flat: Array) -> Array:
         """The unused first state takes the second's place: see `stage`."""
@@ -274,7 +274,8 @@ def stage_model(
             _derivatives(terminal, z[-1], weight, local[-1]),
         )
         hessian = (hessian + hessian.mT) / 2
-        return Stages(gradient.ravel(), hessian, dynamics, rows, -jnp.ones((), dtype))
+        link = -jnp.ones((), dtype)
+        return Stages(gradient.ravel(), hessian, dynamics, rows, link, impl)
 
     inf, (lb, ub) = jnp.inf, bounds
     free = jnp.full((T + 1, states), inf, dtype)
@@ -286,10 +287,10 @@ def stage_model(
         solve_fn,
         layout.unflatten,
         lambda y: {"multipliers": layout.unflatten(y)},
-        lower=layout.flatten(_by_kind(0, -inf, 0, lb), -inf, dtype),
-        upper=layout.flatten(_by_kind(0, 0, 0, ub), inf, dtype),
-        soft=layout.flatten(_by_kind(False, True, True, False), False, bool),
-        exact=layout.flatten(_by_kind(True, False, False, False), False, bool),
+        lower=layout.flatten(_by_kind(0, -inf, 0, lb, state_bounds[0]), -inf, dtype),
+        upper=layout.flatten(_by_kind(0, 0, 0, ub, state_bounds[1]), inf, dtype),
+        soft=layout.flatten(_by_kind(False, True, True, False, True), False, bool),
+        exact=layout.flatten(_by_kind(True, *[False] * 4), False, bool),
         lb=pack(-free, lb),
         ub=pack(free, ub),
         unused=jnp.asarray(unused.ravel()),

@@ -241,6 +241,15 @@ def stacked(
     return jnp.concatenate(list(map(jnp.broadcast_to, arrays, counts)))
 
 
+def stacked_start(
+    start: tuple[Array, ...] | None, counts: Sizes, data: Data
+) -> tuple[Array, Array]:
+    """Returns the x of a start, and the multipliers of the problem's rows."""
+    dtype = data.q.dtype
+    x, *y = start or (jnp.zeros(counts.n, dtype), None, None, None)
+    return x.astype(dtype), stacked(tuple(y), counts[: 2 + data.box], 0, dtype)
+
+
 def as_data(
     blocks: Matrices,
     vectors: Vectors,

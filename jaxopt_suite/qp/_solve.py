@@ -247,16 +247,15 @@ def _in_standard_form(
     data, (lower, upper), overlap = _arguments.as_data(
         blocks, vectors, penalties, dtype, keep_sparse=keep_sparse
     )
-    penalty, (eq, ineq, n) = data.penalty, blocks.sizes
-    x, *y = start or (jnp.zeros(n, dtype), None, None, None)
-    y = _arguments.stacked(tuple(y), (eq, ineq, n)[: 2 + data.box], 0, dtype)
+    penalty, (eq, ineq, _) = data.penalty, blocks.sizes
+    x, y = _arguments.stacked_start(start, blocks.sizes, data)
     # Compiled code cannot raise. A negative tolerance stands for any bad setting.
     pair = jnp.stack(tolerances)
     in_range = (pair >= 0) & (pair < jnp.inf)
     if smoothing is not None:
         smoothing = lax.stop_gradient(jnp.asarray(smoothing, dtype))
         in_range &= (smoothing > 0) & (smoothing < jnp.inf)
-    inputs = Inputs(x.astype(dtype), y, jnp.where(in_range, pair, -1), factors, policy)
+    inputs = Inputs(x, y, jnp.where(in_range, pair, -1), factors, policy)
     found = _derivative.with_derivative(
         data, lax.stop_gradient(inputs), smoothing, settings
     )

@@ -8,6 +8,7 @@
 #include "minplus.h"
 #include "simplices.h"
 #include "split.h"
+#include "stages.h"
 
 namespace jaxopt_suite::SIMD_NAMESPACE {
 
@@ -15,7 +16,8 @@ template <class T>
 constexpr Kernels<T> kKernels = {split_scratch_bytes<T>, split<T>,
                                  minplus_scratch_bytes<T>, minplus<T>,
                                  inventory_scratch_bytes<T>, inventory<T>,
-                                 simplices_scratch_bytes<T>, simplices<T>};
+                                 simplices_scratch_bytes<T>, simplices<T>,
+                                 stages::run<T>};
 
 constexpr Linalg kLinalg = {
     linalg::combine,        linalg::multiply,    linalg::add_gram,    linalg::cholesky,

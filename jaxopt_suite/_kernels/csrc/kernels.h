@@ -81,6 +81,22 @@ struct SimplicesTask {
   T* sums;                    // [columns]
 };
 
+// The stages of a control problem: how many, and each one's states, variables and rows.
+struct StageShape {
+  int64_t count, states, size, rows;
+};
+
+// In the order of control/_stage_algebra.py, which describes the operands.
+enum StageOperation : int32_t { kTimes, kTransposedTimes, kJvp, kVjp, kRegularize, kFactor, kSolve };
+
+template <class T>
+struct StageTask {
+  StageOperation operation;
+  StageShape shape;
+  const T* operands[4];
+  T* out;
+};
+
 template <class T>
 struct Kernels {
   size_t (*split_scratch_bytes)(int64_t n, int64_t max_vehicles, bool marks);
@@ -91,6 +107,7 @@ struct Kernels {
   void (*inventory)(const InventoryTask<T>&, void* scratch);
   size_t (*simplices_scratch_bytes)(int64_t columns);
   void (*simplices)(const SimplicesTask<T>&, void* scratch);
+  void (*stages)(const StageTask<T>&, void* scratch);
 };
 
 // The QP solver's vectors and matrices are padded with zeros to multiples of this.

@@ -25,6 +25,7 @@ from jaxopt_suite.control._sqp._local_model import (
 )
 from jaxopt_suite.control._sqp._optimality import Point, Setup
 from jaxopt_suite.control._sqp._scaling import Scales, block_sum
+from jaxopt_suite.control._sqp._soft_rows import into_objective
 
 # The multiples of the lengths at which a direction is tried, the likeliest first.
 _DISTANCES = 4.0 ** np.array(sorted(range(-10, 11), key=abs))
@@ -393,6 +394,8 @@ def is_flat(setup: Setup, point: Point, scales: Scales, singular: Array) -> Arra
 def is_unbounded(setup: Setup, point: Point, step: Array) -> Array:
     """Whether the last step is a feasible ray along which the objective falls."""
     model, eps = setup.model, jnp.finfo(step.dtype).eps
+    if model.price is not None:
+        model = into_objective(model, model.priced)
     _, travelled = _relative_size(setup, point.x - setup.start.x)
 
     def follow() -> Array:

@@ -15,7 +15,7 @@ That is `sqp_step`. Its QP always has a solution. `_solver.py` runs it, and upda
 scales and the penalties.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import optax
@@ -65,6 +65,7 @@ class Search(NamedTuple):
     failures: Array = ZERO  # steps whose line search failed
     non_finite: Array = ZERO  # steps that led to a NaN
     qp_steps: Array = ZERO  # in all
+    sample: Any = None  # as in `Model`
 
 
 class Move(NamedTuple):
@@ -108,10 +109,11 @@ def sqp_step(
         concave=jnp.where(shift > search.damping, search.concave + 1, 0),
         failures=jnp.where(accepted & ~step.qp_failed, 0, search.failures + 1),
         qp_steps=tried.qp_steps,
+        sample=tried.sample,
         last_step=trial.x - point.x,
     )
-    paid = (abs(step.y) > _SATURATION * penalty).any()
-    remaining = paid * model.violation(point.c + Jd)
+    paid = ((abs(step.y) > _SATURATION * penalty) & ~model.priced).any()
+    remaining = (paid & ~model.priced) * model.violation(point.c + Jd)
     # An overflow inside the QP is a failed step, and no fault of the user's functions.
     finite = step.finite | ~jnp.isfinite(step.d.sum() + step.y.sum())
     return Move(trial, y, alpha, remaining, finite, noise + abs(change) / 1000, search)
@@ -182,6 +184,7 @@ def subproblem(
         length=scales.length,
         cost=search.tightening * cost,
         row_scales=rows,
+        cost_unit=jnp.maximum(point.curvature, scales.cost),
     )
 
 
@@ -255,6 +258,7 @@ class _Attempts(NamedTuple):
     y: Array
     trial: Trial
     qp_steps: Array
+    sample: Any
     accepted: Array = FALSE
     count: Array = ZERO
 
@@ -285,13 +289,13 @@ def _solve_and_correct(qp: _QP) -> _Attempts:
         accepted = _passes_armijo(qp, step.merit, trial, 1) & ~step.qp_failed
         count, steps = last.count + 1, last.qp_steps + steps
         again = ~accepted & step.finite & (count < 2)
-        return _Attempts(step, d, y, trial, steps, accepted, count), again
+        sample = model.record(last.sample, qp.quadratic, moved)
+        return _Attempts(step, d, y, trial, steps, sample, accepted, count), again
 
     d, zero = jnp.zeros_like(point.x), jnp.zeros_like(point.value)
     blank = _Step(d, point.y, _Merit(qp.search.weights, zero, zero))
-    return do_while(
-        solve, _Attempts(blank, d, point.y, point.trial, qp.search.qp_steps)
-    )
+    so_far = qp.search.qp_steps, qp.search.sample
+    return do_while(solve, _Attempts(blank, d, point.y, point.trial, *so_far))
 
 
 def _line_search(qp: _QP, tried: _Attempts) -> tuple[Array, Trial, Array]:

@@ -15,6 +15,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxopt_suite._core import FALSE
+
 
 class RowScales(NamedTuple):
     """The typical sizes of each row. See `_scaling`."""
@@ -36,6 +38,18 @@ class Subproblem(NamedTuple):
     length: Array  # of each variable
     cost: Array  # of each variable, which the errors are relative to
     row_scales: RowScales
+    cost_unit: Any = None  # of each variable's block, for a method that needs scaling
+
+
+class KKTSystem(NamedTuple):
+    """The Jacobian of the optimality conditions, and the size of each equation."""
+
+    quadratic: Any
+    active: Array
+    unused: Array
+    dual_scale: Array
+    row_scale: Array
+    regularization: Array  # of each scaled row, which makes dependent ones solvable
 
 
 class Quadratic(eqx.Module):
@@ -44,6 +58,8 @@ class Quadratic(eqx.Module):
     gradient: Array
     hessian: Array
     staged: ClassVar[bool] = False  # whether it is a control problem's
+    # Solves a `KKTSystem` by its structure, where a dense factorization would not do.
+    solve_kkt: ClassVar[Callable[..., Array] | None] = None
 
     @abc.abstractmethod
     def hvp(self, d: Array) -> Array:
@@ -155,6 +171,31 @@ class Model(NamedTuple):
     unused: Array  # the entries of x that nothing depends on
     budget: int | None = None  # the steps after which `solve` may end with no step
     any_point: Array | bool = False  # whether the first feasible iterate will do
+    price: Array | None = None  # of each row's violation: see `_soft_rows`
+    stated: tuple[Array, Array] | None = None  # the bounds, also of rows with no price
+    sample: Any = None  # one of the QPs so far, if they are recorded
+    record: Callable[[Any, Any, Subproblem], Any] = lambda sample, *_: sample
+
+    @property
+    def priced(self) -> Array:
+        """Which rows a solution may violate."""
+        return FALSE if self.price is None else self.price < jnp.inf
+
+    def price_or(self, penalty: Array) -> Array:
+        """Returns the penalties with the price of each row that has one."""
+        if self.price is None:
+            return penalty
+        return jnp.where(self.priced, self.price, penalty)
+
+    def cost_of(self, violation: Array) -> Array | int:
+        """Returns the price of a violation."""
+        if self.price is None:
+            return 0
+        return (jnp.where(self.priced, self.price, 0) * violation).sum()
+
+    def excess(self, c: Array) -> Array:
+        """The signed violation of each row, as the user stated it."""
+        return c - jnp.clip(c, *self.stated or (self.lower, self.upper))
 
     @property
     def equality(self) -> Array:

@@ -46,6 +46,7 @@ class Point(NamedTuple):
     dual_tolerance: Array  # by its terms, without what an error in x explains
     involved: Array  # the blocks with a relaxed row, or all if there is none
     violation: Array  # of each row, or 0 within the tolerance
+    paid: Array  # the signed one of a row whose multiplier is its price, kept apart
     active: Array  # the rows that rest on a bound
     relaxed: Array  # those that are violated and not active
     stationarity: Array  # the error in the penalized problem, relative to `cost`
@@ -137,6 +138,15 @@ def measure(setup: Setup, scales: Scales, at: Iterate, penalty: Array) -> Point:
         row_mean(quadratic, length, curvature),
     )
 
+    paid = jnp.zeros_like(c)
+    if model.price is not None:
+        excess = model.excess(c)
+        lacking = (model.price - jnp.sign(excess) * y) * rows.norm
+        pays = abs(excess) / rows.norm > lacking / (rows.cost + rows.curvature)
+        pays &= abs(excess) > row_tolerance
+        y = jnp.where(pays, jnp.sign(excess) * model.price, y)
+        paid, violation = jnp.where(pays, excess, 0), jnp.where(pays, 0, violation)
+
     dual = jnp.where(model.unused, 0, quadratic.gradient + quadratic.vjp(y))
     dual_tolerance = atol + rtol * (terms + _FLOOR * cost / length)
     # A sum of squares hides terms of size sqrt(f H) in its gradient.
@@ -151,7 +161,8 @@ def measure(setup: Setup, scales: Scales, at: Iterate, penalty: Array) -> Point:
     unpaid = (penalty - jnp.where(c > model.upper, y, -y)) * violation / rows.cost
     unpaid = jnp.minimum(jnp.where(model.soft, unpaid, jnp.inf), violation / rows.norm)
     active = (abs(y) * rows.norm**2 > rows.curvature * slack) | model.equality
-    active &= abs(y) < _AT_PENALTY * penalty
+    resting = (active | (violation > 0)) & (paid == 0)
+    active = jnp.where(model.priced, resting, active & (abs(y) < _AT_PENALTY * penalty))
     # While some rows are relaxed, only their blocks steer the penalties.
     relaxed = (violation > 0) & ~active
     involved = block_max(quadratic, scales.block, absolute.vjp(relaxed * violation)) > 0
@@ -162,7 +173,7 @@ def measure(setup: Setup, scales: Scales, at: Iterate, penalty: Array) -> Point:
     optimality = jnp.maximum(largest(dual), largest(y * slack))
     finite = jnp.isfinite(value + largest(quadratic.hessian) + norms.sum() + c.sum())
     return Point(
-        **at._asdict(),
+        **at._replace(y=y)._asdict(),
         terms=terms,
         cost=cost,
         curvature=curvature,
@@ -175,6 +186,7 @@ def measure(setup: Setup, scales: Scales, at: Iterate, penalty: Array) -> Point:
         dual_tolerance=dual_tolerance,
         involved=involved,
         violation=violation,
+        paid=paid,
         active=active,
         relaxed=relaxed,
         stationarity=largest(jnp.concatenate(errors)),

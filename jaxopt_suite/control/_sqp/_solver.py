@@ -1,4 +1,4 @@
-"""The SQP as a `Method`: its scales, penalties, statuses and derivative.
+"""The SQP as a `Method`: its scales, penalties and statuses.
 
 The penalties rise while the iterates settle at a point that is not feasible. A point
 that looks stationary gets the second-order test, which may name the next iterate.
@@ -6,12 +6,14 @@ that looks stationary gets the second-order test, which may name the next iterat
 
 from typing import Any, NamedTuple
 
+import equinox as eqx
 import jax.numpy as jnp
 import optax
 from jax import Array
 
 from jaxopt_suite._core import (
     FALSE,
+    RUNNING,
     ZERO,
     Method,
     Report,
@@ -19,56 +21,46 @@ from jaxopt_suite._core import (
     Status,
     cond,
     do_while,
-    envelope,
     first_status,
-    implicit_root,
     is_among,
-    is_valid,
     per_device,
     settings,
-    with_derivative_of,
 )
 from jaxopt_suite._numerics import finite_or_zero, largest
 from jaxopt_suite.control._sqp import _certificates
 from jaxopt_suite.control._sqp._certificates import Verdict, no_verdict
+from jaxopt_suite.control._sqp._derivative import (
+    Outcome,
+    Summary,
+    differentiate,
+    outcome_at,
+)
 from jaxopt_suite.control._sqp._local_model import local_model
 from jaxopt_suite.control._sqp._method import Move, Search, overshoot, sqp_step
-from jaxopt_suite.control._sqp._model import Iterate, Model, Quadratic, lagrangian_grad
+from jaxopt_suite.control._sqp._model import Iterate, Model, Quadratic
 from jaxopt_suite.control._sqp._optimality import Point, Setup, has_multiplier, measure
 from jaxopt_suite.control._sqp._scaling import (
     Scales,
     block_max,
     estimate_scales,
     first_scales,
-    positive_or,
     row_mean,
     row_norms,
 )
+from jaxopt_suite.control._sqp._soft_rows import smooth_view
 
 _PATIENCE = 6  # failed line searches in a row
 _MOST_NON_FINITE = 25  # steps in a row that lead to a NaN
 _RESCALE_EVERY = 4  # steps, after the first two
 _PENALTY_GROWTH = 10  # also the first penalty, over the multiplier that is expected
 _ALIKE = 100  # penalties within this factor of the largest are made equal to it
+_MOST_CARRIED = 100  # the factor by which a real-time step's start may raise a penalty
+# A start with multipliers is near a solution, where Newton's step needs less damping.
+_WARM_DAMPING = 1e-4
 _RAISES_BEFORE_PROOF = 2  # of the penalties, before a conflict is looked for
 # Fractions of the violation that a QP leaves. Above the first the iterates may be
 # settling. Above the others the penalty rises at once: before those raises, and after.
 _SETTLING, _EARLY_RAISE, _LATE_RAISE = 0.5, 0.95, 1.1
-
-
-class _Summary(NamedTuple):
-    """What a result needs of a point."""
-
-    x: Array
-    y: Array
-    value: Array
-    residual: Array
-    violation: Array
-    total: Array  # of the violation
-
-    @staticmethod
-    def of(p: Point) -> "_Summary":
-        return _Summary(p.x, p.y, p.value, p.residual, p.violation, p.violation.sum())
 
 
 class _State(NamedTuple):
@@ -76,59 +68,54 @@ class _State(NamedTuple):
     scales: Scales
     search: Search
     verdict: Verdict
-    least: _Summary  # the least-violating point
+    least: Summary  # the least-violating point
     unbounded: Array = FALSE
     raises: Array = ZERO  # of the penalties
     count: Array = ZERO
 
 
-class Outcome(NamedTuple):
-    """The point that a solve returns, and what its derivative needs."""
-
-    point: _Summary
-    qp_steps: Array
-    active: Array
-    singular: Array  # whether rounding leaves the derivative of x open
-    row_tolerance: Array
-    dual_scale: Array  # the typical size of each entry of the Lagrangian's gradient
-    row_scale: Array
-    multiplier_scale: Array
-
-
 class SQP(Method):
-    """The method. A problem has a `model()`, and starts from an x and a y or None."""
+    """The method. A problem has a `model()`, and starts from an x and a y or None.
+
+    Attributes:
+        num_steps: If given, it takes that many steps and tests nothing. That is the
+            real-time iteration of Diehl, Bock and Schloder (2005).
+    """
 
     looped = True
 
     rtol: settings.Real = settings.rtol(lambda eps: 1e-8 if eps < 1e-10 else 1e-4)
     atol: settings.Real = settings.atol()
+    num_steps: int | None = eqx.field(static=True, default=None)
 
     def step(self, problem: Setup, state: _State) -> _State:
         model, point, rtol = problem.model, state.point, self.rtol
         count = state.count + 1
-        move = _move(problem, state)
+        tests = self.num_steps is None
+        move = _move(problem, state, jumps=tests)
         remaining = _remaining_fraction(model, point, move)
         conflict = (remaining > _SETTLING) & (state.raises >= _RAISES_BEFORE_PROOF)
-        iterate, of_rows = _expand(model, move, point.quadratic, conflict)
-        scales, penalty = cond(
-            (count <= 2) | (count % _RESCALE_EVERY == 0),
-            lambda: _rescale(model, state, iterate),
-            lambda: (state.scales, move.search.penalty),
-        )
+        iterate, of_rows = _expand(model, move, point.quadratic, tests and conflict)
+        scales, penalty = unchanged = state.scales, move.search.penalty
+        if self.num_steps != 1:
+            due = (count <= 2) | (count % _RESCALE_EVERY == 0)
+            scales, penalty = cond(due, lambda: _rescale(model, state, iterate), lambda: unchanged)
         moved = measure(problem, scales, iterate, penalty)
         usable, relaxed = jnp.isfinite(moved.residual), moved.relaxed.any()
         still = (abs(moved.x - point.x) <= 10 * moved.x_tolerance).all()
 
         def tested() -> Verdict:
-            used = optax.tree.where(
-                relaxed, of_rows.without_gradient(), moved.quadratic
-            )
-            local = local_model(model, moved, used, scales.length)
-            return _certificates.second_order_test(local, state.verdict, penalty, rtol)
+            smooth, at = smooth_view(model, moved)
+            used = optax.tree.where(relaxed, of_rows.without_gradient(), at.quadratic)
+            local = local_model(smooth, at, used, scales.length)
+            found = _certificates.second_order_test(local, state.verdict, penalty, rtol)
+            return _within_prices(model, found, moved.y - at.y)
 
         conflict &= relaxed & _settles_infeasible(point, moved)
         needed = conflict | _needs_second_order(problem, state, move, moved, still)
-        verdict = cond(usable & needed, tested, lambda: no_verdict(moved))
+        verdict = untested = no_verdict(moved)
+        if tests:
+            verdict = cond(usable & needed, tested, lambda: untested)
         verdict, dominated = _unless_dominated(verdict, moved, state.least)
         raised = dominated | _needs_higher_penalty(
             state, scales, moved, remaining, rtol
@@ -143,16 +130,18 @@ class SQP(Method):
         tighter = jnp.maximum(search.tightening / 100, eps)
         streak = search.non_finite
         search = search._replace(
-            penalty=jnp.where(raised, _PENALTY_GROWTH * penalty, penalty),
+            penalty=model.price_or(jnp.where(raised, _PENALTY_GROWTH, 1) * penalty),
             tightening=jnp.where(hidden, tighter, search.tightening),
             failures=jnp.where(usable, search.failures, state.search.failures + 1),
             non_finite=jnp.where(move.finite & usable, still * streak, streak + 1),
             rejected=~usable,
         )
-        summary = _Summary.of(moved)
+        summary = Summary.of(model, moved)
         better = summary.total <= state.least.total * (1 + jnp.sqrt(eps))
         least = optax.tree.where(better, summary, state.least)
-        unbounded = _certificates.is_unbounded(problem, moved, moved.x - point.x)
+        unbounded = FALSE
+        if tests:
+            unbounded = _certificates.is_unbounded(problem, moved, moved.x - point.x)
         raises = state.raises + raised
         taken = _State(moved, scales, search, verdict, least, unbounded, raises, count)
 
@@ -164,10 +153,8 @@ class SQP(Method):
         return optax.tree.where(usable & ((damping == 0) | moved.passed), taken, kept)
 
     def prepare(self, problem: Any, x: tuple[Array, Array | None]) -> Setup:
-        model, (x0, y) = problem.model(), x
-        y = jnp.zeros_like(model.lower) if y is None else y
-        y = jnp.where(jnp.isinf(model.bound(y)), 0, y)
-        x0 = jnp.where(jnp.isfinite(x0), jnp.clip(x0, model.lb, model.ub), jnp.nan)
+        model = problem.model()
+        x0, y = valid_start(model, *x)
         x0 = per_device(lambda x: (model.evaluate(x), y), x0)
         value, c = model.evaluate(x0)
         start = Iterate(x0, y, value, c, model.expand(x0, y, jnp.ones_like(value)))
@@ -176,60 +163,70 @@ class SQP(Method):
     def init(self, problem: Setup, x: Any, warm: Any) -> _State:
         model, start, scales = problem.model, problem.start, problem.first_scales
         penalty = _penalties(model, start, scales.length, scales.cost)
-        penalty = jnp.maximum(penalty, 2 * model.soft * abs(start.y))
+        of_start = 2 * (model.soft & ~model.priced) * abs(start.y)
+        if self.num_steps is not None:
+            # No step is left to raise them in, and a lasting conflict must not double
+            # them at every tick.
+            penalty *= _PENALTY_GROWTH**_RAISES_BEFORE_PROOF
+            of_start = jnp.minimum(of_start, _MOST_CARRIED * penalty)
+        penalty = jnp.maximum(penalty, of_start)
         # Rows in similar units get one penalty, so that their total violation counts.
         top = largest(penalty)
         penalty = jnp.where(_ALIKE * penalty > top, top, penalty)
-        penalty = jnp.where(model.soft, penalty, jnp.inf)
+        penalty = model.price_or(jnp.where(model.soft, penalty, jnp.inf))
         point = measure(problem, scales, start, penalty)
         eps = jnp.finfo(start.x.dtype).eps
         damping = jnp.clip(point.stationarity + point.infeasibility, 20 * eps, 1) / 5
+        damping *= jnp.where(start.y.any(), _WARM_DAMPING, 1)
         weights, one = jnp.zeros_like(start.y), jnp.ones_like(damping)
         search = Search(penalty, weights, damping, one, jnp.zeros_like(start.x))
+        search = search._replace(sample=model.sample)
         # The second-order test is compiled once, in the step. A start that passes the
         # first-order one jumps to itself.
         verdict = no_verdict(point)._replace(jump=point.passed)
-        return _State(point, scales, search, verdict, _Summary.of(point))
+        return _State(point, scales, search, verdict, Summary.of(model, point))
 
     def report(self, problem: Setup, state: _State) -> Report:
         model, point, search = problem.model, state.point, state.search
-        verdict, bounds = state.verdict, jnp.concatenate([model.lower, model.upper])
-        empty = (model.lb > model.ub) | (model.lb == jnp.inf) | (model.ub == -jnp.inf)
+        verdict, refused = state.verdict, input_status(model)
+        value = point.value + model.cost_of(point.violation + abs(point.paid))
+        if self.num_steps is not None:
+            return Report((), value, point.residual, None, refused)
         failing = (search.failures >= _PATIENCE) & ~verdict.jump
         lost = search.non_finite >= jnp.where(failing, 1, _MOST_NON_FINITE)
         flat = _certificates.is_flat(problem, point, state.scales, verdict.singular)
         flat &= verdict.solved
         overpriced = state.raises > 2 * jnp.finfo(point.x.dtype).precision
         status = first_status(
-            (jnp.isnan(bounds).any(), Status.NON_FINITE),
-            (empty.any(), Status.INFEASIBLE),
+            (refused != RUNNING, refused),
             (lost, Status.NON_FINITE),
             (state.unbounded, Status.UNBOUNDED),
             (verdict.infeasible & (state.least.total > 0), Status.INFEASIBLE),
             (failing | flat | verdict.infeasible | overpriced, Status.STALLED),
         )
         solved = verdict.solved & ~flat | model.any_point & ~point.violation.any()
-        return Report((), point.value, point.residual, solved, status)
+        return Report((), value, point.residual, solved, status)
 
     def finish(self, problem: Setup, found: Solution, state: _State) -> Outcome:
-        point, rows = state.point, state.point.row_scales
-        last = _Summary.of(point)
+        model, point = problem.model, state.point
+        last = Summary.of(model, point)
         ended = is_among(found.status, Status.INFEASIBLE, Status.STALLED)
         best = optax.tree.where(
             ended & (state.least.total < last.total), state.least, last
         )
-        scales = (
-            (point.cost + point.curvature) / state.scales.length,
-            jnp.minimum(rows.norm, 10 * point.quadratic.absolute.jvp(point.size)),
-            (rows.cost + rows.curvature) / rows.norm,
+        active = state.verdict.active & has_multiplier(model, point)
+        return outcome_at(best, point, state.scales, active, point.paid != 0)._replace(
+            qp_steps=state.search.qp_steps,
+            singular=state.verdict.singular,
+            sample=state.search.sample,
         )
-        return Outcome(
-            best._replace(x=finite_or_zero(best.x), y=finite_or_zero(best.y)),
-            state.search.qp_steps,
-            state.verdict.active & has_multiplier(problem.model, point),
-            state.verdict.singular,
-            point.row_tolerance,
-            *(positive_or(scale, 1) for scale in scales),
+
+    def refusal(self, problem: Any) -> str | None:
+        if self.num_steps is None:
+            return None
+        return (
+            "With num_steps the result is no optimum, and has no derivative. Use "
+            "max_steps, or jax.lax.stop_gradient on the arguments."
         )
 
     def fields(self, problem: Setup, found: Solution, state: Outcome) -> dict[str, Any]:
@@ -245,37 +242,29 @@ class SQP(Method):
     def differentiate(
         self, problem: Any, found: Solution, state: Outcome
     ) -> dict[str, Any]:
-        model, valid = problem.model(), is_valid(found.status)
-        active, (x0, y0) = state.active & valid, (state.point.x, state.point.y)
+        return differentiate(problem.model(), found, state)
 
-        def offsets(x: Array) -> tuple[Array, Array]:
-            value, c = model.evaluate(x)
-            return value, c - finite_or_zero(model.bound(y0))
 
-        def conditions(point: tuple[Array, Array]) -> tuple[Array, Array]:
-            """A row that is not active keeps its multiplier: 0, or its penalty."""
-            x, y = point
-            dual, (_, c) = lagrangian_grad(offsets, 1, y)(x)
-            dual += jnp.where(state.singular, jnp.nan, 0) * (x - x0)
-            # The factors leave the root as it is, and let the pivoting compare rows.
-            return (
-                jnp.where(model.unused, x, dual / state.dual_scale),
-                jnp.where(active, c / state.row_scale, y / state.multiplier_scale),
-            )
+def input_status(model: Model) -> Array:
+    """Returns the status that bad bounds or prices call for, or `RUNNING`."""
+    lower, upper = model.stated or (model.lower, model.upper)
+    price = jnp.zeros_like(lower) if model.price is None else model.price
+    empty = (lower > upper) | (lower == jnp.inf) | (upper == -jnp.inf)
+    broken = jnp.isnan(lower) | jnp.isnan(upper) | jnp.isnan(price)
+    return first_status(
+        (broken.any(), Status.NON_FINITE),
+        ((price < 0).any(), Status.INVALID_INPUT),
+        (empty.any(), Status.INFEASIBLE),
+    )
 
-        def lagrangian(point: tuple[Array, Array]) -> Array:
-            x, y = point
-            value, c = offsets(x)
-            return value + jnp.where(active, y * c, 0).sum()
 
-        # This makes dependent active rows solvable.
-        regularization = 10 * jnp.finfo(x0.dtype).eps * active / state.multiplier_scale
-        shift = jnp.zeros_like(x0), -regularization
-        x, y = implicit_root(conditions, (x0, y0), valid=valid, shift=shift)
-        value = with_derivative_of(
-            found.value, envelope(lagrangian, (x, y), valid=valid)
-        )
-        return {"x": x, "value": value} | model.multiplier_fields(y)
+def valid_start(model: Model, x: Array, y: Array | None) -> tuple[Array, Array]:
+    """Brings a point within its bounds, and its multipliers within theirs."""
+    y = jnp.zeros_like(model.lower) if y is None else y
+    y = jnp.where(jnp.isinf(model.bound(y)), 0, y)
+    if model.price is not None:
+        y = jnp.clip(y, -model.price, model.price)
+    return jnp.where(jnp.isfinite(x), jnp.clip(x, model.lb, model.ub), jnp.nan), y
 
 
 def warm_multipliers(y: Array, status: Array) -> Array:
@@ -284,7 +273,7 @@ def warm_multipliers(y: Array, status: Array) -> Array:
     return jnp.where(kept, y, 0)
 
 
-def _move(problem: Setup, state: _State) -> Move:
+def _move(problem: Setup, state: _State, *, jumps: bool) -> Move:
     """Takes a step, or goes to the point that the second-order test named."""
     model, verdict, search = problem.model, state.verdict, state.search
 
@@ -296,7 +285,16 @@ def _move(problem: Setup, state: _State) -> Move:
     def step() -> Move:
         return sqp_step(model, state.scales, state.point, search, problem.rtol)
 
-    return cond(verdict.jump, jump, step)
+    return cond(verdict.jump, jump, step) if jumps else step()
+
+
+def _within_prices(model: Model, verdict: Verdict, left_out: Array) -> Verdict:
+    """Restores the soft rows' multipliers. One beyond its price needs another QP."""
+    if model.price is None:
+        return verdict
+    y = verdict.y + left_out
+    jump = verdict.jump & (abs(y) <= model.price).all()
+    return verdict._replace(y=jnp.clip(y, -model.price, model.price), jump=jump)
 
 
 class _Expansions(NamedTuple):
@@ -306,14 +304,20 @@ class _Expansions(NamedTuple):
 
 
 def _expand(
-    model: Model, move: Move, like: Quadratic, twice: Array
+    model: Model, move: Move, like: Quadratic, twice: Array | bool
 ) -> tuple[Iterate, Quadratic]:
     """Differentiates at the new point and, if `twice`, again without the objective."""
     x, value, c = move.to
+    if twice is False:
+        found = model.expand(x, move.y, jnp.ones_like(value))
+        return Iterate(x, move.y, value, c, found), found
 
     # A loop, so that the user's Hessian is compiled once.
     def expand(last: _Expansions) -> tuple[_Expansions, Array]:
-        found, first = model.expand(x, move.y, last.weight), last.weight == 1
+        first = last.weight == 1
+        found = model.expand(
+            x, jnp.where(first | ~model.priced, move.y, 0), last.weight
+        )
         lagrangian = optax.tree.where(first, found, last.lagrangian)
         return _Expansions(last.weight - 1, lagrangian, found), first & twice
 
@@ -328,7 +332,8 @@ def _penalties(model: Model, at: Iterate, length: Array, cost: Array) -> Array:
     # Where a row is nearly flat, its distance from the bound tells its size.
     norms = jnp.maximum(norms, finite_or_zero(distance) / _ALIKE)
     row_cost = _PENALTY_GROWTH * row_mean(at.quadratic, length, cost)
-    return jnp.where(model.soft, row_cost / jnp.where(norms > 0, norms, 1), 0)
+    adapted = model.soft & ~model.priced
+    return jnp.where(adapted, row_cost / jnp.where(norms > 0, norms, 1), 0)
 
 
 def _rescale(model: Model, state: _State, at: Iterate) -> tuple[Scales, Array]:
@@ -348,7 +353,7 @@ def _objective_terms(quadratic: Quadratic, scales: Scales) -> Array:
 def _remaining_fraction(model: Model, point: Point, move: Move) -> Array:
     """The fraction of the violation for which the QP paid, and did not remove."""
     remaining = jnp.where(move.remaining > point.row_tolerance, move.remaining, 0)
-    penalty = jnp.where(model.soft, move.search.penalty, 0)
+    penalty = jnp.where(model.soft & ~model.priced, move.search.penalty, 0)
     before, after = (penalty * point.violation).sum(), (penalty * remaining).sum()
     # A new violation counts as settling, and causes no raise by itself.
     return jnp.where(before > 0, after / before, jnp.sign(after) * 0.9)
@@ -388,7 +393,7 @@ def _needs_second_order(
 
 
 def _unless_dominated(
-    verdict: Verdict, point: Point, least: _Summary
+    verdict: Verdict, point: Point, least: Summary
 ) -> tuple[Verdict, Array]:
     """Goes back to an earlier point that is better in every row than a "conflict"."""
     dominated = verdict.infeasible & (least.violation <= point.violation).all()

@@ -17,17 +17,16 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
 from jaxopt_suite._core import checks, fori_loop, jit, refuse_derivative
+from jaxopt_suite.qp._constants import precision_of
+from jaxopt_suite.qp._flexqp import Iterate
 from jaxopt_suite.qp._optimality import measure
+from jaxopt_suite.qp._policy._families import Family, Scaled, checked, count_of, scaled
 from jaxopt_suite.qp._policy._method import unroll
 from jaxopt_suite.qp._policy._network import DeepFlexQP
 from jaxopt_suite.qp._policy._training import (
-    Family,
-    Scaled,
-    checked,
     clipped,
     log_residuals,
     run_adam,
-    scaled,
     train_policy,
 )
 
@@ -160,11 +159,12 @@ def pac_bayes_bound(
 ) -> Certificate:
     """Bounds a stochastic policy's expected loss on new problems of a family.
 
-    The error after k steps from a cold start is the least `rtol` at which `solve_qp`
-    would have stopped by then, or a bound on it above 1e-3. The loss is
-    `1 - log(error) / log(floor)`, clipped to [0, 1], where the floor is 1e-8, or 1e-5
-    in float32. For N problems, M draws and K steps, with probability `1 - delta` the
-    expected loss at every step is at most::
+    Each problem starts from its `init`, if it has one. The error after k steps is the
+    least `rtol` at which `solve_qp` would have stopped by then, or a bound on it above
+    1e-3. For a `control.StageQP` it is the least fraction of the start's residual that
+    a step has left. The loss is `1 - log(error) / log(floor)`, clipped to [0, 1], where
+    the floor is 1e-8, or 1e-5 in float32. For N problems, M draws and K steps, with
+    probability `1 - delta` the expected loss at every step is at most::
 
         kl_inverse(kl_inverse(mean loss, log(2 K / delta) / M),
                    (KL(posterior, prior) + log(4 K sqrt(N) / delta)) / N)
@@ -176,7 +176,7 @@ def pac_bayes_bound(
     Args:
         posterior: The policy to certify.
         prior: One of the same size, fixed before the problems were seen.
-        problems: One dict, as for `train_policy`. A problem that is not finite or not
+        problems: One family, as for `train_policy`. A problem that is not finite or not
             convex has the loss 1.
         key: For the draws.
         unroll_length: K, at most the policy's horizon.
@@ -225,28 +225,29 @@ def pac_bayes_bound(
 def _certify(
     posterior: StochasticPolicy,
     prior: StochasticPolicy,
-    problems: dict[str, Any],
+    problems: Family,
     key: Array,
     delta: Array,
     *,
     unroll_length: int,
     num_samples: int,
 ) -> Certificate:
-    family, count = scaled(problems), len(problems["q"])
-    floor = family.problem.rtol[0]
+    family, count = scaled(problems, differentiable=False), count_of(problems)
+    floor = jnp.asarray(precision_of(family.x).policy_floor, family.x.dtype)
 
     def draw(key: Array) -> Array:
-        (problem, valid), weight_key = _draw(family, key)
-        loose = problem._replace(rtol=jnp.full_like(floor, _LOOSE))
-        errors = unroll(
-            problem,
-            posterior.sample(key=weight_key),
-            unroll_length,
-            lambda now: measure(loose, now.x, now.y).error * (_LOOSE / floor),
-        )
+        one, weight_key = _draw(family, key)
+
+        def error(now: Iterate) -> Array:
+            if one.first is not None:
+                return one.reduction(now.x, now.Cx, now.y) / floor
+            loose = one.problem._replace(rtol=jnp.full_like(floor, _LOOSE))
+            return measure(loose, now.x, now.y).error * (_LOOSE / floor)
+
+        errors = unroll(one, posterior.sample(key=weight_key), unroll_length, error)
         # The test's error is in multiples of the floor.
         losses = jnp.clip(jnp.log(errors) / -jnp.log(floor), 0, 1)
-        return lax.cummin(jnp.where(valid & ~jnp.isnan(losses), losses, 1))
+        return lax.cummin(jnp.where(one.valid & ~jnp.isnan(losses), losses, 1))
 
     losses = lax.map(draw, jax.random.split(key, num_samples)).mean(0)
     offset = ravel_pytree(posterior.mean)[0] - ravel_pytree(prior.mean)[0]
@@ -284,8 +285,8 @@ def train_certified_policy(
     Programming via Deep Unfolding".
 
     Args:
-        problems: One dict of independent problems, as for `train_policy`. A bound below
-            0.1 takes some hundreds.
+        problems: One family of independent problems, as for `train_policy`. A bound
+            below 0.1 takes some hundreds.
         key: For the split, the training and the certificate.
         init: The policy to start from, which must not have seen these problems.
         prior_share: The fraction of the problems that the prior gets.
@@ -309,7 +310,7 @@ def train_certified_policy(
         >>> steps = certificate.budget(1e-4)  # doctest: +SKIP
     """
     problems = checked(problems)
-    count = len(problems["q"])
+    count = count_of(problems)
     checks.instance("prior_share", prior_share, float, "a Python float")
     checks.in_range("prior_share", prior_share, 0, 1, "()")
     if not 0 < round(prior_share * count) < count:
@@ -380,14 +381,16 @@ def _train_posterior(
 
     def gradient(moved: Array, step: Array) -> tuple[Array, Array]:
         def one(key: Array) -> tuple[Array, Array]:
-            (problem, valid), weight_key = _draw(family, key)
+            problem, weight_key = _draw(family, key)
 
             def loss(moved: Array) -> Array:
                 policy = posterior(moved).sample(key=weight_key)
                 least = log_residuals(problem, policy, unroll_length).min()
-                return jnp.clip(1 - least / jnp.log(problem.rtol), 0, 1)
+                return jnp.clip(
+                    1 - least / math.log(precision_of(least).policy_floor), 0, 1
+                )
 
-            return clipped(*jax.value_and_grad(loss)(moved), valid)
+            return clipped(*jax.value_and_grad(loss)(moved), problem.valid)
 
         keys = jax.random.split(jax.random.fold_in(key, step), _BATCH_SIZE)
         loss, slope = (x.mean(0) for x in lax.map(one, keys))

@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
-from jaxopt_suite._core import custom_linear_solve, scan, while_loop
+from jaxopt_suite._core import ZERO, custom_linear_solve, scan, while_loop
 from jaxopt_suite._numerics import largest
 from jaxopt_suite.qp._constants import TUNING, precision_of
 from jaxopt_suite.qp._flexqp import (
@@ -29,7 +29,8 @@ from jaxopt_suite.qp._flexqp import (
 )
 from jaxopt_suite.qp._log import Log
 from jaxopt_suite.qp._optimality import GAP, Point, better, measure
-from jaxopt_suite.qp._policy._network import DeepFlexQP, Memory, blank_memory, decide
+from jaxopt_suite.qp._policy._families import Scaled
+from jaxopt_suite.qp._policy._network import DeepFlexQP, Memory
 from jaxopt_suite.qp._problem import Problem
 
 _CG_RTOL = 0.01
@@ -50,7 +51,7 @@ def _choose(
     """Asks the policy and factors. Returns the step with its parameters."""
     form, precision = problem.form, precision_of(state.rho)
     features = _features(problem, lax.stop_gradient(state))
-    (rho, headroom, alpha), memory = decide(policy, features, state.memory)
+    (rho, headroom, alpha), memory = policy._decide(features, state.memory)
     limit = precision.step_range**0.7 if form.direct else _CG_RHO_LIMIT
     free = jnp.isinf(problem.lower) & jnp.isinf(problem.upper)
     rho = jnp.where(free, TUNING.free_rho, jnp.clip(rho, 1 / limit, limit))
@@ -80,8 +81,13 @@ def _choose(
 
 
 def _start(problem: Problem, policy: DeepFlexQP, x: Array, y: Array) -> _State:
-    zero, memory = jnp.zeros_like(y), blank_memory(policy, len(y))
-    return _State(first_iterate(problem, x, y), zero, zero, zero + 1, memory)
+    zero, memory = jnp.zeros_like(y), policy._blank_memory(len(y))
+    now = first_iterate(problem, x, y)
+    # A row that a warm start's multiplier holds must begin on its bound. A large rho
+    # would else keep it off that, and lose the multiplier.
+    held = jnp.clip(now.Cx + y, problem.lower, problem.upper)
+    now = now._replace(z=jnp.where(abs(y) < problem.penalty, held, now.z))
+    return _State(now, zero, zero, zero + 1, memory)
 
 
 def residuals(problem: Problem, now: Iterate) -> tuple[Array, Array]:
@@ -129,13 +135,13 @@ def _features(problem: Problem, state: _State) -> Array:
 
 
 def unroll(
-    problem: Problem,
+    one: Scaled,
     policy: DeepFlexQP,
     count: int,
     watch_fn: Callable[[Iterate], Array],
 ) -> Array:
-    """Returns a number for each step from 0, differentiable in the policy."""
-    period = min(policy.refactor_every, count)
+    """Returns a number for each step from the start, differentiable in the policy."""
+    problem, period = one.problem, min(policy.refactor_every, count)
 
     def block(state: _State, _: None) -> tuple[_State, Array]:
         step = _choose(problem, policy, state)
@@ -146,9 +152,50 @@ def unroll(
 
         return scan(watched, state, length=period)
 
-    zeros = jnp.zeros_like(problem.q), jnp.zeros_like(problem.lower)
-    _, seen = scan(block, _start(problem, policy, *zeros), length=-(-count // period))
+    first = _start(problem, policy, one.x, one.y)
+    _, seen = scan(block, first, length=-(-count // period))
     return seen.ravel()[:count]
+
+
+class _Budgeted(NamedTuple):
+    state: _State
+    x: Array  # the best step's
+    y: Array
+    error: Array
+    steps: Array = ZERO
+
+
+def run_within_budget(
+    one: Scaled, policy: DeepFlexQP, budget: int, reduction: Array
+) -> tuple[Array, Array, Array, Array]:
+    """Takes the steps that `unroll` does, until the residual has fallen by a factor.
+
+    Beyond the policy's horizon its last choice stays. Returns the best step's x and y,
+    the number of steps, and whether any was finite.
+    """
+
+    def running(run: _Budgeted, end: Array | int = budget) -> Array:
+        return (run.steps < end) & (run.error > reduction)
+
+    def block(run: _Budgeted) -> _Budgeted:
+        step, end = _choose(one.problem, policy, run.state), run.steps + period
+        end = jnp.where(end < min(policy.horizon, budget), end, budget)
+
+        def advance(run: _Budgeted) -> _Budgeted:
+            state = step(run.state)
+            x, Cx, _, y = state.now
+            error = one.reduction(x, Cx, y)
+            best = optax.tree.where(error < run.error, (x, y, error), run[1:4])
+            return _Budgeted(state, *best, run.steps + 1)
+
+        if period == 1 and budget <= policy.horizon:
+            return advance(run)
+        return while_loop(lambda run: running(run, end), advance, run)
+
+    period, worst = policy.refactor_every, jnp.full((), jnp.inf, one.x.dtype)
+    first = _Budgeted(_start(one.problem, policy, one.x, one.y), one.x, one.y, worst)
+    last = while_loop(running, block, first)
+    return last.x, last.y, last.steps, last.error < jnp.inf
 
 
 class _Run(NamedTuple):

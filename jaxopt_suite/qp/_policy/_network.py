@@ -16,7 +16,7 @@ from jax import Array
 from jaxopt_suite._core import checks
 from jaxopt_suite._numerics import matmul
 
-# A saved policy depends on these, on `decide` and on the features of `_method`. To
+# A saved policy depends on these, on `_decide` and on the features of `_method`. To
 # change any of them, add a format version and keep the old one working.
 FEATURES = 18  # the first is 1, and the second says whether the row is an equality
 _SUMMARY_SIZE = 4  # of the memory that sets the relaxation
@@ -177,34 +177,30 @@ class DeepFlexQP(eqx.Module):
         with importlib.resources.as_file(resource) as path:
             return cls.load(path)
 
+    def _blank_memory(self, rows: int) -> Memory:
+        """Returns that at the start of a solve."""
+        of_rows = jnp.zeros((rows, self.hidden_size), jnp.float32)
+        summary = jnp.zeros(_SUMMARY_SIZE, jnp.float32)
+        return Memory((of_rows, of_rows), (summary, summary))
 
-def blank_memory(policy: DeepFlexQP, rows: int) -> Memory:
-    """Returns that at the start of a solve."""
-    of_rows = jnp.zeros((rows, policy.hidden_size), jnp.float32)
-    summary = jnp.zeros(_SUMMARY_SIZE, jnp.float32)
-    return Memory((of_rows, of_rows), (summary, summary))
+    def _decide(self, features: Array, memory: Memory) -> tuple[list[Array], Memory]:
+        """Returns rho, the headroom and alpha in the given dtype, and the memory."""
+        weights = {name: x.astype(jnp.float32) for name, x in self._weights.items()}
+        dtype, features = features.dtype, features.astype(jnp.float32)
+        output, _ = of_rows = _lstm(weights["row_cell"], features, *memory.rows)
+        layer = jnp.tanh(matmul(jnp.hstack([features, output]), weights["row_layer"]))
+        rho, headroom = matmul(jnp.hstack([features, layer]), weights["row_output"]).T
 
-
-def decide(
-    policy: DeepFlexQP, features: Array, memory: Memory
-) -> tuple[list[Array], Memory]:
-    """Returns rho, the headroom and alpha in the features' dtype, and the memory."""
-    weights = {name: x.astype(jnp.float32) for name, x in policy._weights.items()}
-    dtype, features = features.dtype, features.astype(jnp.float32)
-    output, _ = of_rows = _lstm(weights["row_cell"], features, *memory.rows)
-    layer = jnp.tanh(matmul(jnp.hstack([features, output]), weights["row_layer"]))
-    rho, headroom = matmul(jnp.hstack([features, layer]), weights["row_output"]).T
-
-    one = jnp.ones(1, jnp.float32)
-    mean = jnp.hstack([one, output.sum(0) / max(len(features), 1)])
-    output, _ = summary = _lstm(weights["summary_cell"], mean, *memory.summary)
-    (alpha,) = matmul(jnp.hstack([one, output]), weights["summary_output"])
-    chosen = (
-        jnp.exp(_LOG_RANGE * jnp.tanh(rho / _LOG_RANGE)),
-        jnp.exp(jnp.clip(headroom, -10, 30)),
-        2 * jax.nn.sigmoid(alpha),
-    )
-    return [x.astype(dtype) for x in chosen], Memory(of_rows, summary)
+        one = jnp.ones(1, jnp.float32)
+        mean = jnp.hstack([one, output.sum(0) / max(len(features), 1)])
+        output, _ = summary = _lstm(weights["summary_cell"], mean, *memory.summary)
+        (alpha,) = matmul(jnp.hstack([one, output]), weights["summary_output"])
+        chosen = (
+            jnp.exp(_LOG_RANGE * jnp.tanh(rho / _LOG_RANGE)),
+            jnp.exp(jnp.clip(headroom, -10, 30)),
+            2 * jax.nn.sigmoid(alpha),
+        )
+        return [x.astype(dtype) for x in chosen], Memory(of_rows, summary)
 
 
 def _parse(raw: bytes) -> dict[str, Any]:

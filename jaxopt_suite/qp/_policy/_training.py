@@ -1,8 +1,8 @@
 """`train_policy`: gradient descent through the unrolled ADMM."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,27 +12,12 @@ from jax.typing import ArrayLike
 
 from jaxopt_suite._core import checks, jit
 from jaxopt_suite._numerics import descend
-from jaxopt_suite.qp import _arguments
-from jaxopt_suite.qp._constants import precision_of
 from jaxopt_suite.qp._flexqp import Iterate
+from jaxopt_suite.qp._policy._families import Family, Scaled, checked, scaled
 from jaxopt_suite.qp._policy._method import residuals, unroll
 from jaxopt_suite.qp._policy._network import DeepFlexQP
-from jaxopt_suite.qp._problem import Problem, factorize, scale
 
-Family = Mapping[str, Any]
-_NAMES = ("P", "G", "A", *_arguments.Vectors._fields, "penalty")
 _WARM_UP = 10  # of Adam's steps
-
-
-class Scaled(NamedTuple):
-    """A family as the ADMM sees it, with a leading axis of problems."""
-
-    problem: Problem
-    valid: Array
-
-    def at(self, index: Any) -> "Scaled":
-        """Returns one problem."""
-        return jax.tree.map(lambda x: x[index], self)
 
 
 def train_policy(
@@ -54,11 +39,11 @@ def train_policy(
     Programming via Deep Unfolding".
 
     Args:
-        problems: A dict of the arguments of `solve_qp` from `P` to `ub`, `h_lower` and
-            `penalty`, all dense and with a leading axis of problems; a bound or a
-            penalty may be one number for all. Or a list of such dicts, whose shapes may
-            differ: they take turns. A problem that is not finite or not convex is
-            skipped.
+        problems: A dict of the arguments of `solve_qp` from `P` to `ub`, `h_lower`,
+            `penalty` and `init`, all dense and with a leading axis of problems; a bound
+            or a penalty may be one number for all. Or a batch of `control.StageQP`. Or
+            a list of either, whose shapes may differ: they take turns. A problem that
+            is not finite or not convex is skipped.
         key: For the first weights and the batches.
         init: The policy to start from, which also sets `hidden_size`, `horizon` and
             `refactor_every`. By default a new one. Start from
@@ -87,8 +72,8 @@ def train_policy(
     if init is None:
         init = DeepFlexQP(key=first_key)
     checks.instance("init", init, DeepFlexQP, "a DeepFlexQP")
-    for _, valid in families:
-        known = checks.concrete(valid)
+    for family in families:
+        known = checks.concrete(family.valid)
         if known is not None and not known.any():
             raise ValueError("problems must hold a finite and convex one, got none.")
     return _train(
@@ -103,68 +88,15 @@ def train_policy(
     )
 
 
-def checked(problems: Any) -> dict[str, Any]:
-    """Returns the arguments of `solve_qp` as arrays that share a leading axis."""
-    checks.instance("problems", problems, Mapping, "a dict of solve_qp's arguments")
-    if not {"P", "q"} <= set(problems) <= set(_NAMES):
-        raise ValueError(
-            f"problems must have the keys P and q, and may have {_NAMES}, got "
-            f"{tuple(problems)}."
-        )
-    q = checks.shaped("problems['q']", problems["q"], "count", "n")
-    if len(q) == 0:
-        raise ValueError("problems must hold a problem, got none.")
-
-    def check(name: str, value: Any) -> Any:
-        if value is None:
-            return None
-        if isinstance(value, Mapping):
-            return {key: check(f"{name}[{key!r}]", x) for key, x in value.items()}
-        array = checks.real_array(name, value)
-        if array.ndim == 0:
-            return jnp.broadcast_to(array, len(q))
-        if array.shape[:1] != q.shape[:1]:
-            raise ValueError(
-                f"{name} must be one number, or have a leading axis of {len(q)} "
-                f"problems as q has, got shape {array.shape}."
-            )
-        return array
-
-    return check("problems", problems)
-
-
-def _scaled(arguments: dict[str, Any]) -> Scaled:
-    blocks = _arguments.matrices(*map(arguments.get, "PGAq"))
-    given = {name: arguments.get(name) for name in _arguments.Vectors._fields}
-    vectors = _arguments.vectors(blocks, **given)
-    dtype = checks.float_dtype(*blocks.entries, *vectors)
-    penalties = _arguments.penalties(arguments.get("penalty"), blocks.sizes)
-    data, *_ = _arguments.as_data(
-        blocks, vectors, penalties, dtype, keep_sparse=blocks.only_sparse
-    )
-    form = data.form()
-    factors = factorize(form, gram=False)
-    rtol = jnp.asarray(precision_of(data.q).policy_floor, data.q.dtype)
-    problem = scale(data, form, factors, rtol, 0 * rtol)
-    valid = factors.scaling.finite & factors.convex & jnp.isfinite(problem.q).all()
-    valid &= ((data.lower <= data.upper) & (data.penalty >= 0)).all()
-    return Scaled(problem, valid)
-
-
-@jit
-def scaled(problems: dict[str, Any]) -> Scaled:
-    """Scales each problem, and tests it."""
-    return lax.map(_scaled, problems)
-
-
-def log_residuals(problem: Problem, policy: DeepFlexQP, count: int) -> Array:
+def log_residuals(one: Scaled, policy: DeepFlexQP, count: int) -> Array:
     """Returns the log of the residuals' norm after each step, down to the tolerance."""
 
     def watch(now: Iterate) -> Array:
-        squares = sum((x**2).sum() for x in residuals(problem, now))
-        return jnp.log(squares + problem.rtol**2) / 2
+        unit = 1 if one.first is None else one.first
+        squares = sum(((x / unit) ** 2).sum() for x in residuals(one.problem, now))
+        return jnp.log(squares + (one.problem.rtol / unit) ** 2) / 2
 
-    return unroll(problem, policy, count, watch)
+    return unroll(one, policy, count, watch)
 
 
 def clipped(value: Array, gradient: Any, valid: Array) -> tuple[Array, Any]:
@@ -212,11 +144,11 @@ def _train(
 ) -> DeepFlexQP:
     def of_family(family: Scaled, policy: DeepFlexQP, key: Array) -> tuple[Array, Any]:
         def one(index: Array) -> tuple[Array, Any]:
-            problem, valid = family.at(index)
+            problem = family.at(index)
             found = jax.value_and_grad(
                 lambda policy: log_residuals(problem, policy, unroll_length).mean()
             )(policy)
-            return clipped(*found, valid)
+            return clipped(*found, problem.valid)
 
         chosen = jax.random.randint(key, (batch_size,), 0, len(family.valid))
         return jax.tree.map(lambda x: x.mean(0), lax.map(one, chosen))
