@@ -22,6 +22,8 @@ from jaxopt_suite.control import _stage_algebra as algebra
 from jaxopt_suite.control import _stage_lu
 from jaxopt_suite.control._sqp._model import Model, Quadratic, lagrangian_grad
 
+_SHORT_HORIZON = 10  # over which the first penalty's margin covers a costate's growth
+
 
 class Stages(Quadratic):
     """One Hessian and one Jacobian of the rows for each of the T + 1 stages."""
@@ -83,7 +85,8 @@ class Stages(Quadratic):
         count, states, size = self.dynamics.shape
         identity = jnp.eye(states, size, dtype=self.dynamics.dtype)
         # In a smooth plan a state changes by about 1 / T of its length in a step.
-        dynamics = jnp.maximum(abs(self.dynamics - identity).max(0), identity / count)
+        change = abs(self.dynamics - identity).at[0, :, :states].set(0)  # x0 is fixed
+        dynamics = jnp.maximum(change.max(0), identity / count)
         local = self.split(used)[1][..., None] * abs(self.local)
         jacobian = jnp.concatenate([dynamics, local[:-1].max(0), local[-1]])
         return abs(self.hessian).max(0), jacobian
@@ -97,6 +100,10 @@ class Stages(Quadratic):
     def pool_rows(self, values: Array) -> Array:
         defects, local = self.split(values)
         return jnp.concatenate([defects.max(0), local[:-1].max(0), local[-1]])
+
+    @property
+    def reach(self) -> float:
+        return max(len(self.dynamics) / _SHORT_HORIZON, 1)
 
     def variation(self, x: Array) -> Array:
         z, states = self.by_stage(x), self.dynamics.shape[1]

@@ -35,6 +35,9 @@ _FRACTION_TO_BOUNDARY = 0.9
 # The Hessian's shift grows by this factor until it is convex, and falls by the other
 # after a full step.
 _SHIFT_GROWTH, _SHIFT_DECAY, _MOST_SHIFTS = 4, 8, 30
+# In a control problem the curvature across an active row is at most the first multiple
+# of its variables' own. It is then cut by the second, up to the third number of times.
+_MOST_STAGED_TRUST, _WEIGHT_GROWTH, _WEIGHT_CUTS = 100, 8, 6
 # The merit function is exact if a row's weight exceeds its multiplier. The weight is
 # this multiple of it, plus this fraction of the multipliers' size in its block.
 _WEIGHT_MARGIN, _LEAST_WEIGHT = 1.5, 0.05
@@ -133,14 +136,15 @@ def convexify(
     rounding = 8 * eps * point.quadratic.diagonal()
     # Far from a solution the active rows are a poor guess, and must be easy to leave.
     # Near one they take the place of most of the shift, which would shorten the step.
-    trust = jnp.clip(1 / point.error, 10, eps**-0.3)
+    most = _MOST_STAGED_TRUST if point.quadratic.staged else eps**-0.3
+    trust = jnp.clip(1 / point.error, 10, most)
 
     def weights(shift: Array) -> Array:
         return trust * jnp.minimum(trust**2 * shift * row_cost, rows.curvature) * across
 
-    def regularized(shift: Array, fraction: float) -> Quadratic:
+    def regularized(shift: Array, fraction: float, share: Any = 1) -> Quadratic:
         diagonal = fraction * (shift * scales.cost / length**2 + rounding)
-        return point.quadratic.regularized(diagonal, weights(shift))
+        return point.quadratic.regularized(diagonal, share * weights(shift))
 
     def attempt(size: Array) -> tuple[Array, Array]:
         shift = jnp.where(size > base, size, damping)
@@ -151,7 +155,21 @@ def convexify(
     least = 1e-6 * largest(point.curvature / scales.cost)
     base = jnp.maximum(damping, least / _SHIFT_GROWTH)
     shift = backtrack(attempt, base, _SHIFT_GROWTH, _MOST_SHIFTS, otherwise=base).trial
-    return regularized(shift, 1), shift, weights(shift)
+    if not point.quadratic.staged:
+        return regularized(shift, 1), shift, weights(shift)
+
+    # On a fine grid many rows look active beside the one that is, and W would hold the
+    # point of contact in place. So it is cut to about the least that will do.
+    def suffices(share: Array) -> tuple[Array, Array]:
+        return share, regularized(shift, 0.5, share / 2).factor()[1]
+
+    one = jnp.ones_like(shift)
+    least = _WEIGHT_GROWTH**-_WEIGHT_CUTS * one
+    tried = backtrack(
+        suffices, least, _WEIGHT_GROWTH, _WEIGHT_CUTS, otherwise=one, due=across.any()
+    )
+    share = jnp.where(tried.done, tried.trial, 1)
+    return regularized(shift, 1, share), shift, share * weights(shift)
 
 
 def subproblem(

@@ -112,6 +112,11 @@ class Quadratic(eqx.Module):
         """Returns for each variable the range of x within its group."""
         return jnp.zeros_like(x)
 
+    @property
+    def reach(self) -> float:
+        """By how much a multiplier may exceed what its own variables' costs suggest."""
+        return 1
+
     def without_gradient(self) -> Self:
         """Sets g to 0."""
         return dataclasses.replace(self, gradient=jnp.zeros_like(self.gradient))

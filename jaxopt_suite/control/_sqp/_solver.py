@@ -332,6 +332,7 @@ def _penalties(model: Model, at: Iterate, length: Array, cost: Array) -> Array:
     # Where a row is nearly flat, its distance from the bound tells its size.
     norms = jnp.maximum(norms, finite_or_zero(distance) / _ALIKE)
     row_cost = _PENALTY_GROWTH * row_mean(at.quadratic, length, cost)
+    row_cost *= at.quadratic.reach
     adapted = model.soft & ~model.priced
     return jnp.where(adapted, row_cost / jnp.where(norms > 0, norms, 1), 0)
 
