@@ -18,7 +18,7 @@ from jax import Array, lax
 
 from jaxopt_suite import control
 from jaxopt_suite.control import _stage_qp
-from jaxopt_suite.control._riccati import factor_riccati, times, transposed_times
+from jaxopt_suite.control._stage_algebra import factor, times, transposed_times
 
 
 def _pattern(rows: np.ndarray, columns: np.ndarray, shape: Any) -> tuple[Any, Any]:
@@ -104,34 +104,30 @@ class _Host:
         return answered * found.x[: len(g)], answered * y, np.int32(found.info.iter)
 
 
-def _solve(host: _Host, stages: Any, task: Any) -> tuple[Array, Array, Array]:
+def _solve(host: _Host, budget: int, stages: Any, task: Any) -> tuple[Array, Array, Array]:
     """OSQP needs a Hessian that is semidefinite off the dynamics too.
 
     Moving the cost-to-go from each stage to the one before gives that, and keeps the
     step.
     """
-    (count, states, size), identity = (
-        stages.dynamics.shape,
-        jnp.eye(stages.hessian.shape[1]),
-    )
+    count, states, size = stages.dynamics.shape
+    identity, impl = jnp.eye(size), stages.impl
 
     # The cost-to-go of a flatter problem leaves every stage strictly convex.
     def attempt(carry: tuple[Array, Any]) -> tuple[Array, Any]:
         margin = carry[0] / 4
-        return margin, factor_riccati(
-            stages.hessian - margin * identity, stages.dynamics
-        )
+        return margin, factor(impl, stages.hessian - margin * identity, stages.dynamics)
 
     factors = lax.while_loop(
-        lambda carry: ~carry[1].definite & (carry[0] > 1e-20),
+        lambda carry: jnp.isnan(carry[1][0, -1, -1]) & (carry[0] > 1e-20),
         attempt,
         attempt((jnp.asarray(0.1), None)),
     )[1]
-    moved, dynamics = factors.cost_to_go, stages.dynamics
+    moved, dynamics = factors[1:, :states, :states], stages.dynamics
     hessian = stages.hessian.at[:-1].add(dynamics.mT @ moved @ dynamics)
     hessian = hessian.at[1:, :states, :states].add(-moved)
     offsets = -stages.split(task.lower)[0]
-    pushed = transposed_times(dynamics, times(moved, offsets))
+    pushed = transposed_times(impl, dynamics, times(impl, moved, offsets))
     gradient = stages.gradient.at[: count * size].add(pushed.ravel())
     shapes = gradient, task.y, jnp.int32(0)
     d, y, steps = jax.pure_callback(
@@ -144,7 +140,7 @@ def _solve(host: _Host, stages: Any, task: Any) -> tuple[Array, Array, Array]:
         *task[:4],
         task.accuracy,
     )
-    costates = times(moved, stages.by_stage(d)[1:, :states])
+    costates = times(impl, moved, stages.by_stage(d)[1:, :states])
     return d, y.at[: count * states].add(costates.ravel()), steps
 
 

@@ -121,7 +121,8 @@ class SQP(Method):
             state, scales, moved, remaining, rtol
         )
         # An inexact QP can hide that its multipliers have reached their penalties.
-        stuck = still & moved.violation.any() & ~verdict.jump & ~verdict.infeasible
+        stuck = still & _violates_hard_rows(model, moved)
+        stuck &= ~verdict.jump & ~verdict.infeasible
         raised |= stuck & _settles_infeasible(point, moved) & (count % _PATIENCE == 0)
 
         search, eps = move.search, jnp.finfo(rtol.dtype).eps
@@ -360,6 +361,10 @@ def _remaining_fraction(model: Model, point: Point, move: Move) -> Array:
     return jnp.where(before > 0, after / before, jnp.sign(after) * 0.9)
 
 
+def _violates_hard_rows(model: Model, point: Point) -> Array:
+    return ((point.violation > 0) & ~model.priced).any()
+
+
 def _settles_infeasible(point: Point, moved: Point) -> Array:
     unchanged = abs(moved.violation - point.violation) <= point.violation / 1000
     return moved.violation.any() & ((moved.stationarity < 0.1) | unchanged.all())
@@ -389,7 +394,8 @@ def _needs_second_order(
     unmoved = ((moved.x == point.x) & ~problem.model.unused & (moved.terms == 0)).any()
     trapped = (concave > 1) & (concave % jnp.where(unmoved, 2, 2 * _PATIENCE) == 1)
     polishing = near & state.verdict.jump & ~moved.relaxed.any()
-    stuck = ~moved.violation.any() & (trapped | still | near & slow)
+    # The QP's barrier can leave a soft row just outside its bound, unlike Newton's step.
+    stuck = ~_violates_hard_rows(problem.model, moved) & (trapped | still | near & slow)
     return moved.passed | polishing | stuck
 
 
