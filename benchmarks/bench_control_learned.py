@@ -43,7 +43,9 @@ def vehicle(name: str) -> Iterator[Figure]:
     def check(results: dict[str, Any]) -> None:
         for label, found in results.items():
             solved[label] = int(found.success.sum())
-            steps = f"{found.steps.mean():.1f} steps, {found.qp_steps.mean():.0f} in QPs"
+            steps = (
+                f"{found.steps.mean():.1f} steps, {found.qp_steps.mean():.0f} in QPs"
+            )
             print(f"  {label}: {solved[label]} solved, {steps}")
             # A few scenes end in other local minima.
             assert np.median(abs(found.value / results["learned"].value - 1)) < 1e-4

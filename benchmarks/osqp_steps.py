@@ -104,7 +104,9 @@ class _Host:
         return answered * found.x[: len(g)], answered * y, np.int32(found.info.iter)
 
 
-def _solve(host: _Host, budget: int, stages: Any, task: Any) -> tuple[Array, Array, Array]:
+def _solve(
+    host: _Host, budget: int, stages: Any, task: Any
+) -> tuple[Array, Array, Array]:
     """OSQP needs a Hessian that is semidefinite off the dynamics too.
 
     Moving the cost-to-go from each stage to the one before gives that, and keeps the

@@ -27,10 +27,11 @@ def plan(
     return jax.vmap(one)(batch, keys)
 
 
-def train(problems: Any, init: qp.DeepFlexQP, num_steps: int = 200) -> qp.DeepFlexQP:
+def train(problems: Any, init: qp.DeepFlexQP, learning_rate: float = 0.01) -> Any:
+    settings: Any = {"num_steps": 200, "unroll_length": 10, "batch_size": 4}
     key = jax.random.key(0)
     return qp.train_policy(
-        problems, key=key, init=init, num_steps=num_steps, unroll_length=10, batch_size=4
+        problems, key=key, init=init, learning_rate=learning_rate, **settings
     )
 
 

@@ -73,10 +73,8 @@ def fly(scene: Scene, reckless: Array, *, protected: bool, steps: int = 100) -> 
         x = dynamics(x, u, 0, scene)
         return (x, last), (x, wanted, u, last.violation if protected else 0.0)
 
-    # At rest, the plan of zeros is safe: a blank result serves as the first `previous`.
     x = jnp.concatenate([scene.start, jnp.zeros(2)])
-    blank = jax.eval_shape(filtered, x, x[2:], scene, None) if protected else None
-    blank = jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), blank)
+    blank = control.cold_start(filtered, x, x[2:], scene, None) if protected else None
     _, (path, *rest) = lax.scan(step, (x, blank), jnp.arange(steps))
     depth = jax.vmap(lambda x: intrusion(x, x[0], scene))(path).max()
     distance = jnp.linalg.norm(path[:, :2] - scene.goal, axis=1).min()

@@ -279,8 +279,8 @@ class _OneQP(SQP):
         measured = measure(
             Setup(model, self.rtol, self.atol, at, scales), scales, at, hard
         )
-        paid = model.priced & (point.violation > 0)
-        active = ((point.y != 0) | model.equality) & ~paid
+        paid = jnp.where(model.priced & (point.violation > 0), model.excess(c), 0)
+        active = ((point.y != 0) | model.equality) & (paid == 0)
         return outcome_at(point, measured, scales, active, paid)._replace(
             qp_steps=state.qp_steps
         )

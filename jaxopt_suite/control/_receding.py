@@ -41,8 +41,11 @@ def cold_start(fn: Callable[..., Any], *args: Any) -> Any:
     expected = "that of solve_ocp or safety_filter"
     checks.instance("The result of fn", shapes, OCPSolution | FilterSolution, expected)
     zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
-    status = jnp.full_like(zeros.status, Status.MAX_STEPS)
-    return dataclasses.replace(zeros, status=status, steps=zeros.steps + COLD)
+    status, steps = (
+        jnp.full(zeros.steps.shape, x, jnp.int32)
+        for x in (Status.MAX_STEPS.value, COLD)
+    )
+    return dataclasses.replace(zeros, status=status, steps=steps)
 
 
 def shift_plan(solution: OCPSolution) -> OCPSolution:

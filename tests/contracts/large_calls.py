@@ -190,6 +190,7 @@ def optimal_control():
             static={"horizon": N},
             needs=probes,
         ),
+        grown("control.rk4", {2: N}),
         grown("control.shift_plan", {4: N + 1, 3: N}),
     ]
 

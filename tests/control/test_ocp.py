@@ -215,7 +215,7 @@ def test_a_linear_program_agrees_with_highs():
     def trade(price):
         return control.solve_ocp(
             lambda x, u, t: x + u,
-            lambda x, u, t: price[t] * u[0],
+            lambda x, u, t: price[t] * u[0] + 0 * jnp.sin(u[0]),  # so, by the SQP
             jnp.array([3.0]),
             jnp.zeros((T, 1)),
             state_ineq_fn=lambda x, t: x - 12,

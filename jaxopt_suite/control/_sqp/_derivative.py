@@ -50,7 +50,7 @@ class Outcome(NamedTuple):
     point: Summary
     quadratic: Quadratic
     active: Array
-    paid: Array  # the violated rows whose multiplier is their price
+    paid: Array  # the signed violation of each row whose multiplier is its price
     row_tolerance: Array
     dual_scale: Array  # the typical size of each entry of the Lagrangian's gradient
     row_scale: Array
@@ -79,7 +79,7 @@ def outcome_at(
 def differentiate(model: Model, found: Solution, state: Outcome) -> dict[str, Any]:
     """Returns x, the value and the multipliers, with their derivatives."""
     valid, (x0, y0) = is_valid(found.status), (state.point.x, state.point.y)
-    active, paid = state.active & valid | model.exact, state.paid & valid
+    active, paid = state.active & valid | model.exact, (state.paid != 0) & valid
     by_structure = type(state.quadratic).solve_kkt
 
     def offsets(x: Array) -> tuple[Array, Array]:
@@ -88,7 +88,7 @@ def differentiate(model: Model, found: Solution, state: Outcome) -> dict[str, An
 
     def fixed() -> Array:
         """The multiplier of a row that is not active: 0, its price or its penalty."""
-        return jnp.where(paid, jnp.sign(y0) * model.price_or(0 * y0), y0)
+        return jnp.where(paid, jnp.sign(state.paid) * model.price_or(0 * y0), y0)
 
     # A dense factorization pivots by the rows' sizes, so it gets them scaled.
     scales = state.dual_scale, state.row_scale, state.multiplier_scale

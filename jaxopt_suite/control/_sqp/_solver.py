@@ -99,7 +99,9 @@ class SQP(Method):
         scales, penalty = unchanged = state.scales, move.search.penalty
         if self.num_steps != 1:
             due = (count <= 2) | (count % _RESCALE_EVERY == 0)
-            scales, penalty = cond(due, lambda: _rescale(model, state, iterate), lambda: unchanged)
+            scales, penalty = cond(
+                due, lambda: _rescale(model, state, iterate), lambda: unchanged
+            )
         moved = measure(problem, scales, iterate, penalty)
         usable, relaxed = jnp.isfinite(moved.residual), moved.relaxed.any()
         still = (abs(moved.x - point.x) <= 10 * moved.x_tolerance).all()
@@ -216,7 +218,7 @@ class SQP(Method):
             ended & (state.least.total < last.total), state.least, last
         )
         active = state.verdict.active & has_multiplier(model, point)
-        return outcome_at(best, point, state.scales, active, point.paid != 0)._replace(
+        return outcome_at(best, point, state.scales, active, point.paid)._replace(
             qp_steps=state.search.qp_steps,
             singular=state.verdict.singular,
             sample=state.search.sample,
@@ -394,7 +396,7 @@ def _needs_second_order(
     unmoved = ((moved.x == point.x) & ~problem.model.unused & (moved.terms == 0)).any()
     trapped = (concave > 1) & (concave % jnp.where(unmoved, 2, 2 * _PATIENCE) == 1)
     polishing = near & state.verdict.jump & ~moved.relaxed.any()
-    # The QP's barrier can leave a soft row just outside its bound, unlike Newton's step.
+    # The QP's barrier can leave a soft row just off its bound. Newton's step does not.
     stuck = ~_violates_hard_rows(problem.model, moved) & (trapped | still | near & slow)
     return moved.passed | polishing | stuck
 

@@ -10,6 +10,8 @@ EXEMPT = {
     "control.NLPSolution": "a result type",
     "control.OCPSolution": "a result type",
     "control.Plan": "a container",
+    "control.StageQP": "a container",
+    "control.cold_start": "it reads shapes, and computes nothing",
 }
 NO_PADDING = {"E6": "it takes functions, and no weights or masks"}
 
@@ -76,7 +78,22 @@ def shift(states, inputs, solution=None):
     return control.shift_plan(made if solution is None else solution).x
 
 
+def swing(x, u, dt, **arguments):
+    given = {"f": lambda x, u, time: u * time - jnp.sin(x)} | arguments
+    return control.rk4(dt=dt, **given)(x, u, 1)
+
+
 CASES = [
+    Function(
+        name="control.rk4",
+        fn=swing,
+        data=lambda rng: {"x": rng.normal(size=2), "u": rng.normal(size=2), "dt": 0.1},
+        integers=("x",),
+        wrong={"f": lambda x, u, time: x[0], "dt": -1.0, "substeps": 0},
+        loss=lambda x: (x**3).sum(),
+        wrt=("x", "u"),
+        exempt=NO_PADDING,
+    ),
     Solver(
         name="control.solve_nlp",
         fn=on_ball(control.solve_nlp),
@@ -89,6 +106,7 @@ CASES = [
             "init": np.zeros(3),
             "policy": "general",
             "max_qp_steps": 0,
+            "penalty": {"eq": 1.0},
         },
         loss=lambda solution: solution.value + (solution.x**3).sum(),
         wrt=("centre", "radius"),
@@ -126,6 +144,14 @@ CASES = [
             "cost_fn": lambda x, u, t, _: x,
             "state_ineq_fn": lambda x, t, _: x > 0,
             "init": np.zeros(2),
+            "state_lb": np.ones(3),
+            "penalty": 1.0,
+            "last_input": np.ones(1),
+            "rate_cost_fn": lambda du, t, _: du,
+            "policy": "general",
+            "max_qp_steps": 0,
+            "num_steps": 0,
+            "backend": "fast",
         },
         loss=lambda solution: solution.value + (solution.x.inputs**3).sum(),
         wrt=("x0",),

@@ -97,14 +97,19 @@ def solve(data, hidden):
         return found + 0 * jnp.sin(v[0]) if hidden else found
 
     def run(change):
-        price, rows = data["price"] + jnp.nan_to_num(data["price"], posinf=0) * change, data["rows"]
+        price, rows = (
+            data["price"] + jnp.nan_to_num(data["price"], posinf=0) * change,
+            data["rows"],
+        )
         limit = x_unit * jnp.array([jnp.inf, 1, jnp.inf]) * data["limit"]
         found = control.solve_ocp(
             lambda x, u, t: x_shift + x_unit * spring(*plain(x, u), data),
             cost,
             x_shift + x_unit * jnp.append(data["x0"] + change, 0),
             jnp.tile(u_shift, (T, 1)),
-            terminal_cost_fn=lambda x: tracking(x) + data["block"] * (plain(x)[0][2] - 7) ** 2,
+            terminal_cost_fn=lambda x: (
+                tracking(x) + data["block"] * (plain(x)[0][2] - 7) ** 2
+            ),
             rate_cost_fn=lambda du, t: (du[0] / u_unit[0]) ** 2,
             last_input=u_shift + u_unit * data["last"],
             state_ineq_fn=lambda x, t: rows[0] * (plain(x)[0][0] - data["wall"]),
