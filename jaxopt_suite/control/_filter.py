@@ -37,7 +37,7 @@ from jaxopt_suite.control._sqp._derivative import Outcome
 from jaxopt_suite.control._sqp._model import Model
 from jaxopt_suite.control._sqp._solver import SQP
 from jaxopt_suite.control._stage_admm import StageQP
-from jaxopt_suite.control._stages import Functions, Rows, pack
+from jaxopt_suite.control._stages import AnyRows, Functions, pack
 
 _LATER_WEIGHT = 1e-4  # of the inputs after the first: it makes the plan unique
 
@@ -59,8 +59,11 @@ class FilterSolution(Solution):
     violation: Float[Array, "*batch"]
     modified: Bool[Array, "*batch"]
     plan: Plan
-    multipliers: Rows
-    subproblem: StageQP | None = None
+    multipliers: AnyRows
+
+
+class _SampledSolution(FilterSolution):
+    subproblem: StageQP
 
 
 def safety_filter(
@@ -169,7 +172,8 @@ def safety_filter(
     options = QPOptions.checked(policy, max_qp_steps, sample_key, backend)
     given = fns, args, x0, wanted, horizon, (lb, ub), (state_lb, state_ub), options
     problem = _Filtering(*given).after("previous", "plan", previous)
-    return solve(_FilterSQP(rtol, atol), problem, None, max_steps, False, False)
+    method = (_FilterSQP if sample_key is None else _SamplingSQP)(rtol, atol)
+    return solve(method, problem, None, max_steps, False, False)
 
 
 class _Search(NamedTuple):
@@ -177,7 +181,7 @@ class _Search(NamedTuple):
 
     found: Solution
     outcome: Outcome
-    multipliers: Rows
+    multipliers: AnyRows
     pinned: Array
 
     @property
@@ -286,8 +290,8 @@ class _Filtering(ControlProblem):
             "residual": search.outcome.point.residual,
             "violation": jnp.where(search.safe, 0, jnp.where(backs_up, of_backup, own)),
             "multipliers": search.multipliers,
-            "subproblem": search.outcome.sample,
         }
+        fields |= self.sample_field(search.outcome.sample)
         return found, (search, backs_up), fields
 
     def fields(self, plan: Plan) -> dict[str, Any]:
@@ -313,3 +317,7 @@ class _FilterSQP(SQP):
         )
         plan = optax.tree.where(backs_up, problem.backup(), plan)
         return problem.fields(plan) | {"multipliers": solved["multipliers"]}
+
+
+class _SamplingSQP(_FilterSQP):
+    solution = _SampledSolution

@@ -18,7 +18,7 @@ from jaxopt_suite.control._rates import RateProblem
 from jaxopt_suite.control._sqp._solver import SQP
 from jaxopt_suite.control._stage_admm import StageQP
 from jaxopt_suite.control._stage_algebra import is_native
-from jaxopt_suite.control._stages import Rows
+from jaxopt_suite.control._stages import AnyRows
 
 _MAX_STEPS = 200
 
@@ -29,18 +29,21 @@ class OCPSolution(Solution):
     Attributes:
         multipliers: A named tuple with those of each kind of constraint: `dynamics`
             (T, states), which are the costates, `ineq` and `state_ineq` (T, rows),
-            `terminal_ineq`, `terminal_eq`, `box` (T, inputs), and `state_box`
-            (T, states), which is None without bounds on the states.
+            `terminal_ineq`, `terminal_eq`, `box` (T, inputs) and, if the states have
+            bounds, `state_box` (T, states).
         violation: How far each constraint is violated, or 0 within the tolerance, in
             the same form. It has no derivative.
         qp_steps: The steps of all the QPs together.
-        subproblem: With a `sample_key`, a `StageQP`. Otherwise None.
+        subproblem: Only with a `sample_key`: a `StageQP`.
     """
 
-    multipliers: Rows
-    violation: Rows
+    multipliers: AnyRows
+    violation: AnyRows
     qp_steps: Int[Array, "*batch"]
-    subproblem: StageQP | None = None
+
+
+class _SampledSolution(OCPSolution):
+    subproblem: StageQP
 
 
 def solve_ocp(
@@ -196,12 +199,17 @@ def solve_ocp(
         problem = _Planning(*given)
     else:
         raise ValueError("last_input needs a rate_cost_fn, got none.")
-    method, problem = _StageSQP(rtol, atol, num_steps), problem.after("init", "x", init)
+    method = (_StageSQP if sample_key is None else _SamplingSQP)(rtol, atol, num_steps)
+    problem = problem.after("init", "x", init)
     return solve(method, problem, None, max_steps, history, progress)
 
 
 class _StageSQP(SQP):
     name, solution = "solve_ocp", OCPSolution
+
+
+class _SamplingSQP(_StageSQP):
+    solution = _SampledSolution
 
 
 class _Planning(ControlProblem):
@@ -214,12 +222,9 @@ class _Planning(ControlProblem):
             still = jnp.tile(self.x0, (self.horizon + 1, 1))
             states = still if self.states is None else self.states
             problem = eqx.tree_at(lambda x: x.states, self, states, is_leaf=_is_none)
-            found, state, fields = solve_directly(
-                loop_fn, method, problem, max_qp_steps
-            )
-        else:
-            found, state, fields = loop_fn(method, self, init)
-        return found, state, fields | {"subproblem": state.sample}
+            return solve_directly(loop_fn, method, problem, max_qp_steps)
+        found, state, fields = loop_fn(method, self, init)
+        return found, state, fields | self.sample_field(state.sample)
 
 
 class _WithRates(RateProblem, _Planning):

@@ -18,7 +18,14 @@ from jaxopt_suite.control._sqp._model import Model
 from jaxopt_suite.control._sqp._soft_rows import with_prices
 from jaxopt_suite.control._sqp._solver import warm_multipliers
 from jaxopt_suite.control._stage_admm import StageQP
-from jaxopt_suite.control._stages import Functions, Layout, Rows
+from jaxopt_suite.control._stages import (
+    AnyRows,
+    BoundedRows,
+    Functions,
+    Layout,
+    Rows,
+    rows_of,
+)
 
 Function = Callable[..., Any]
 COLD = -1  # the `steps` of a result that stands for None
@@ -41,7 +48,7 @@ class Earlier(NamedTuple):
     """What a solve reads of an earlier one. None has this form too, to compile once."""
 
     plan: Plan
-    multipliers: Rows
+    multipliers: AnyRows
     status: Any
     steps: Any
     subproblem: StageQP | None
@@ -128,16 +135,17 @@ class ControlProblem(Problem):
         """Returns the problem that starts from an earlier solution, or from None."""
         if solution is None:
             shapes = _shapes(self)
-            zeros = [None if x is None else np.zeros(x, self.dtype) for x in shapes]
+            zeros = [np.zeros(x, self.dtype) for x in shapes]
             numbers = np.int32(0), np.int32(COLD)
-            earlier = Earlier(Plan(*zeros[:2]), Rows(*zeros[2:]), *numbers, None)
+            earlier = Earlier(Plan(*zeros[:2]), rows_of(zeros[2:]), *numbers, None)
         else:
             plan, because = getattr(solution, plan_name), _MATCH
             name = f"{name}.{plan_name}"
             checks.shape(f"{name}.inputs", plan.inputs, *self.shape, because=because)
             shape = self.horizon + 1, len(self.x0)
             checks.shape(f"{name}.states", plan.states, *shape, because=because)
-            sample = None if self.options.sample_key is None else solution.subproblem
+            sampled = self.options.sample_key is not None
+            sample = getattr(solution, "subproblem", None) if sampled else None
             given = solution.multipliers, solution.status, solution.steps, sample
             earlier = Earlier(plan, *given)
         return self.with_earlier(earlier)
@@ -207,11 +215,11 @@ class ControlProblem(Problem):
         state_box = 0 if self.state_bounds is None else len(self.x0)
         return Layout._make((horizon, len(x0), inputs, *counts, box, state_box))
 
-    def row_shapes(self) -> list[tuple[int, ...] | None]:
+    def row_shapes(self) -> list[tuple[int, ...]]:
         """Returns those of the user's `Rows`."""
         _, *shapes, of_states = self.layout().shapes
-        of_states = None if self.state_bounds is None else of_states
-        return [(self.horizon, len(self.x0)), *shapes, of_states]
+        shapes += [] if self.state_bounds is None else [of_states]
+        return [(self.horizon, len(self.x0)), *shapes]
 
     def model(self) -> Model:
         """Returns the problem as the SQP sees it."""
@@ -226,7 +234,7 @@ class ControlProblem(Problem):
         model = _stages.stage_model(*given, state_bounds, solve_fn, impl)
         model = model._replace(budget=budget)
         if self.penalty is not None:
-            shapes = dict(zip(Rows._fields, layout.shapes, strict=True))
+            shapes = dict(zip(BoundedRows._fields, layout.shapes, strict=True))
             prices = _arguments.prices(self.penalty, shapes)
             model = with_prices(model, layout.flatten(prices, jnp.inf, self.dtype))
         if key is None:
@@ -236,6 +244,10 @@ class ControlProblem(Problem):
             sample = _stage_admm.blank(model)
         record = functools.partial(_stage_admm.record, key)
         return model._replace(sample=sample, record=record)
+
+    def sample_field(self, sample: StageQP | None) -> dict[str, StageQP]:
+        """Returns the solution's field for the QP that was drawn, if it has one."""
+        return {} if sample is None else {"subproblem": sample}
 
     def rollout(self, input_fn: Function) -> Plan:
         """Returns the plan that `input_fn(x, t)` leads to."""
@@ -249,17 +261,16 @@ class ControlProblem(Problem):
         _, plan = scan(step, self.x0, jnp.arange(self.horizon, dtype=jnp.int32))
         return Plan(jnp.concatenate([self.x0[None], plan.states]), plan.inputs)
 
-    def earlier_rows(self, name: str) -> Rows:
+    def earlier_rows(self, name: str) -> AnyRows:
         """Checks the earlier solve's multipliers, and returns them."""
-        rows = self.earlier.multipliers
-        for kind, y, shape in zip(Rows._fields, rows, self.row_shapes(), strict=True):
-            if shape is not None and y is None:
-                raise ValueError(f"{name} must have bounds on the states, {_MATCH}.")
-            if shape is not None:
-                checks.shape(f"{name}.multipliers.{kind}", y, *shape, because=_MATCH)
+        rows, shapes = self.earlier.multipliers, self.row_shapes()
+        if len(rows) < len(shapes):
+            raise ValueError(f"{name} must have bounds on the states, {_MATCH}.")
+        for kind, y, shape in zip(rows._fields, rows, shapes, strict=False):
+            checks.shape(f"{name}.multipliers.{kind}", y, *shape, because=_MATCH)
         return rows
 
-    def packed(self, plan: Plan, rows: Rows) -> tuple[Array, Array]:
+    def packed(self, plan: Plan, rows: AnyRows) -> tuple[Array, Array]:
         """Returns the model's x and y. A failed solve's multipliers become 0."""
         y = self.layout().flatten(rows, 0, self.dtype)
         x = _stages.pack(*plan).astype(self.dtype)
@@ -290,13 +301,13 @@ def shifted(x: Array) -> Array:
     return jnp.concatenate([x[1:], x[-1:]])
 
 
-def shifted_rows(rows: Rows) -> Rows:
+def shifted_rows(rows: AnyRows) -> AnyRows:
     """Shifts all but the terminal rows."""
     return jax.tree.map(lambda x: shifted(x) if x.ndim == 2 else x, rows)
 
 
 @filter_jit
-def _shapes(problem: ControlProblem) -> list[tuple[int, ...] | None]:
+def _shapes(problem: ControlProblem) -> list[tuple[int, ...]]:
     """Those of a plan and of its rows. The `jit` spares an eager call the tracing."""
     return [
         (problem.horizon + 1, len(problem.x0)),

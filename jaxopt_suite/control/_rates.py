@@ -12,7 +12,7 @@ from jax import Array
 from jaxopt_suite._core import checks
 from jaxopt_suite.control._problem import ControlProblem, Plan
 from jaxopt_suite.control._sqp._model import Model
-from jaxopt_suite.control._stages import Functions, Rows
+from jaxopt_suite.control._stages import AnyRows, Functions
 
 
 class RateProblem(ControlProblem):
@@ -53,7 +53,7 @@ class RateProblem(ControlProblem):
     def model(self) -> Model:
         model = super().model()
 
-        def by_kind(flat: Array) -> Rows:
+        def by_kind(flat: Array) -> AnyRows:
             rows = model.by_kind(flat)
             return rows._replace(dynamics=rows.dynamics[:, : len(self.x0)])
 
@@ -61,7 +61,7 @@ class RateProblem(ControlProblem):
             by_kind=by_kind, multiplier_fields=lambda y: {"multipliers": by_kind(y)}
         )
 
-    def packed(self, plan: Plan, rows: Rows) -> tuple[Array, Array]:
+    def packed(self, plan: Plan, rows: AnyRows) -> tuple[Array, Array]:
         """The costate of a carried input is the slope of the next change's cost."""
         states, inputs = plan
         carried = jnp.concatenate([inputs[:1], inputs])

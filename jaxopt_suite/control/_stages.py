@@ -9,7 +9,7 @@ A stage that lacks some of these has rows without bounds in their place.
 """
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -132,7 +132,6 @@ class Rows(NamedTuple):
         terminal_ineq: Of `terminal_ineq_fn`.
         terminal_eq: Of `terminal_eq_fn`.
         box: (T, inputs), of the bounds on the inputs.
-        state_box: (T, states), of those on the states at t = 1 to T, or None.
     """
 
     dynamics: Array
@@ -141,7 +140,29 @@ class Rows(NamedTuple):
     terminal_ineq: Array
     terminal_eq: Array
     box: Array
-    state_box: Array | None = None
+
+
+class BoundedRows(NamedTuple):
+    """`Rows` of a problem with bounds on the states at t = 1 to T.
+
+    It is a type of its own, as orbax restores no result into one with a further field.
+    """
+
+    dynamics: Array
+    ineq: Array
+    state_ineq: Array
+    terminal_ineq: Array
+    terminal_eq: Array
+    box: Array
+    state_box: Array
+
+
+AnyRows = Rows | BoundedRows
+
+
+def rows_of(parts: Sequence[Any]) -> AnyRows:
+    """Names six arrays or seven."""
+    return (Rows if len(parts) == len(Rows._fields) else BoundedRows)._make(parts)
 
 
 class Layout(NamedTuple):
@@ -164,7 +185,7 @@ class Layout(NamedTuple):
 
     @property
     def shapes(self) -> list[tuple[int, ...]]:
-        """Those of the fields of `Rows`."""
+        """Those of the fields of `BoundedRows`."""
         *places, _, of_states = (at.shape for at in self._indices()[0])
         return [*places, (self.horizon, self.inputs), of_states]
 
@@ -191,7 +212,7 @@ class Layout(NamedTuple):
         places, count = self._indices()
         parts = [
             jnp.broadcast_to(jnp.asarray(x, dtype), at.shape).ravel()
-            for x, at in zip(rows, places, strict=True)
+            for x, at in zip(rows, places, strict=False)
             if at.size
         ]
         used = np.concatenate([at.ravel() for at in places])
@@ -199,10 +220,10 @@ class Layout(NamedTuple):
         source[used] = np.arange(len(used))
         return jnp.concatenate([*parts, jnp.full(1, fill, dtype)])[source]
 
-    def unflatten(self, flat: Array) -> Rows:
+    def unflatten(self, flat: Array) -> AnyRows:
         """The inverse of `flatten`."""
-        rows = Rows(*(flat[at] for at in self._indices()[0]))
-        rows = rows if self.state_box else rows._replace(state_box=None)
+        *places, of_states = self._indices()[0]
+        rows = rows_of([flat[at] for at in places + [of_states] * bool(self.state_box)])
         if self.box:
             return rows
         return rows._replace(box=jnp.zeros((self.horizon, self.inputs), flat.dtype))
@@ -213,8 +234,8 @@ def pack(states: Array, inputs: Array) -> Array:
     return jnp.hstack([states, jnp.pad(inputs, ((0, 1), (0, 0)))]).ravel()
 
 
-def _by_kind(dynamics: Any, ineq: Any, eq: Any, box: Any, state_box: Any) -> Rows:
-    return Rows(dynamics, ineq, ineq, ineq, eq, box, state_box)
+def _by_kind(dynamics: Any, ineq: Any, eq: Any, box: Any, state_box: Any) -> Any:
+    return BoundedRows(dynamics, ineq, ineq, ineq, eq, box, state_box)
 
 
 def _derivatives(fn: Any, z: Array, *weights: Array) -> tuple[Array, ...]:
