@@ -47,10 +47,11 @@ def is_linear_quadratic(fns: Functions, layout: Layout, dtype: Any) -> bool:
     """Whether the costs are at most quadratic, and all other functions affine."""
 
     def results(x: Array, u: Array, t: Array) -> tuple[Array, ...]:
+        following = fns.dynamics(x, u, t)
         costs = fns.cost(x, u, t), fns.terminal_cost(x)
         rows = fns.ineq(x, u, t), fns.state_ineq(x, t)
         terminal = fns.terminal_ineq(x), fns.terminal_eq(x)
-        return *costs, fns.dynamics(x, u, t), *rows, *terminal
+        return *costs, following, *rows, *terminal
 
     x, u = np.zeros(layout.states, dtype), np.zeros(layout.inputs, dtype)
     found = degrees(jax.make_jaxpr(results)(x, u, np.int32(0)), [1, 1, 0])
