@@ -67,7 +67,7 @@ def nonlinear() -> Iterator[Figure]:
     batch, pushes = scenes(3, 3, seed=0), quadrotor_mpc.gusts(40, seed=0)
     each = [jax.tree.map(lambda x, k=k: x[k], batch) for k in range(3)]
     fly = quadrotor_mpc.ours()
-    calls = {"solve_ocp": lambda: [fly(scene, pushes) for scene in each]}
+    calls: Any = {"solve_ocp": lambda: [fly(scene, pushes) for scene in each]}
     for name in ("ipopt", "fatrop"):
         loops = [quadrotor_mpc.with_casadi(name, scene) for scene in each]
         calls[name.upper()] = lambda loops=loops: [loop(pushes) for loop in loops]

@@ -28,11 +28,11 @@ def gusts(ticks: int, seed: int) -> np.ndarray:
     return np.pad(pushes, ((0, 0), (3, 6)))
 
 
-def _cost(x: Array, u: Array, t: Any, scene: Scene, dt: Any) -> Array:
+def _cost(x: Array, u: Array, t: Any, scene: Scene, dt: Any) -> Any:
     return WEIGHTS @ (x - jnp.pad(scene.goal, (0, 9))) ** 2 + 0.1 * u @ u
 
 
-def ours(**settings: Any) -> Callable[[Scene, Array], tuple[Array, Any]]:
+def ours(**settings: Any) -> Callable[[Scene, Any], tuple[Array, Any]]:
     """Returns the closed loop, which gives the inputs and each tick's counts."""
 
     def fly(scene: Scene, pushes: Array) -> tuple[Array, Any]:

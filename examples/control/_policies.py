@@ -73,7 +73,7 @@ class OpenLoop(qp.DeepFlexQP):
 
     def __init__(self, length: int = 10) -> None:
         self.horizon, self.refactor_every = 100, 1
-        first = np.float32([0, np.log(100), np.log(4)])
+        first = np.log([1, 100, 4], dtype=np.float32)
         self._weights = {"schedule": jnp.tile(first, (length, 1))}
 
     @property

@@ -231,7 +231,7 @@ class _OneQP(SQP):
         )
         b, h_lower, lb = problem.by_block(model.lower - problem.offsets, -jnp.inf)
         _, h, ub = problem.by_block(model.upper - problem.offsets, jnp.inf)
-        arguments = {
+        arguments: dict[str, Any] = {
             "P": _sparse(H, layout, on_diagonal=True),
             "q": problem.variables(stages.gradient),
             "A": _sparse(F, layout, on_diagonal=False, link=-1),
@@ -253,9 +253,9 @@ class _OneQP(SQP):
 
         (x, y), zero = problem.start, jnp.zeros((), b.dtype)
         x, y = problem.variables(x) * y.any(), problem.by_block(y, 0)
-        violation = qp.Violation(*y)
+        (eq, ineq, box), none = y, jnp.int32(0)
         guess = qp.QPSolution(
-            x, zero, *map(jnp.int32, (0, 0)), zero, None, *y, violation
+            x, zero, none, none, zero, None, eq, ineq, box, qp.Violation(*y)
         )
         first = _Attempt(guess, model.price_or(jnp.full_like(model.lower, jnp.inf)))
         return (

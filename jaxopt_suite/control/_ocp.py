@@ -213,6 +213,9 @@ class _SamplingSQP(_StageSQP):
 
 
 class _Planning(ControlProblem):
+    def __init__(self, *given: Any) -> None:
+        super().__init__(*given)
+
     def run(self, loop_fn: Callable[..., Any], method: Any, init: Any) -> Any:
         """Takes the one QP where that will do."""
         policy, max_qp_steps, key, impl, _ = self.options

@@ -135,7 +135,7 @@ class ControlProblem(Problem):
         """Returns the problem that starts from an earlier solution, or from None."""
         if solution is None:
             shapes = _shapes(self)
-            zeros = [np.zeros(x, self.dtype) for x in shapes]
+            zeros: Any = [np.zeros(x, self.dtype) for x in shapes]
             numbers = np.int32(0), np.int32(COLD)
             earlier = Earlier(Plan(*zeros[:2]), rows_of(zeros[2:]), *numbers, None)
         else:

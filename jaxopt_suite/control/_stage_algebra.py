@@ -64,7 +64,7 @@ def _with_kernel(sizes_fn: Callable[..., _Sizes]) -> Callable[..., Any]:
             if not is_native(impl):
                 return fallback(*operands)
             count, rows, size, states = map(np.int64, sizes_fn(*operands))
-            sizes = {"count": count, "rows": rows, "size": size, "states": states}
+            sizes: Any = {"count": count, "rows": rows, "size": size, "states": states}
             like = jax.eval_shape(fallback, *operands)
 
             def native(*operands: Array) -> Array:

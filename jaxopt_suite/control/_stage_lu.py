@@ -91,7 +91,8 @@ def _substitute(factors: _Stage, rhs: Array) -> Array:
 
     def forward(left_over: Array, data: tuple[_Stage, Array]) -> tuple[Array, Array]:
         stage, b = data
-        return _forward(stage.lu, jnp.concatenate([left_over, b])[stage.order])[::-1]
+        done, rest = _forward(stage.lu, jnp.concatenate([left_over, b])[stage.order])
+        return rest, done
 
     def backward(after: Array, data: tuple[_Stage, Array]) -> tuple[Array, Array]:
         stage, b = data

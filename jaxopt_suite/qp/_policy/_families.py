@@ -39,8 +39,8 @@ class Scaled(NamedTuple):
     x: Array
     y: Array
     valid: Array
-    first: Array | None = None
-    noise: Array | None = None
+    first: Any = None
+    noise: Any = None
 
     def at(self, index: Any) -> "Scaled":
         """Returns one problem."""

@@ -185,8 +185,9 @@ def run_within_budget(
             state = step(run.state)
             x, Cx, _, y = state.now
             error = one.reduction(x, Cx, y)
-            best = optax.tree.where(error < run.error, (x, y, error), run[1:4])
-            return _Budgeted(state, *best, run.steps + 1)
+            new, old = (x, y, error), (run.x, run.y, run.error)
+            x, y, error = optax.tree.where(error < run.error, new, old)
+            return _Budgeted(state, x, y, error, run.steps + 1)
 
         if period == 1 and budget <= policy.horizon:
             return advance(run)
