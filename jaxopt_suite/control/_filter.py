@@ -62,7 +62,9 @@ class FilterSolution(Solution):
     multipliers: AnyRows
 
 
-class _SampledSolution(FilterSolution):
+class SampledFilterSolution(FilterSolution):
+    """The result with a `sample_key`."""
+
     subproblem: StageQP
 
 
@@ -320,4 +322,4 @@ class _FilterSQP(SQP):
 
 
 class _SamplingSQP(_FilterSQP):
-    solution = _SampledSolution
+    solution = SampledFilterSolution

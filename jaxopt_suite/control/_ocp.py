@@ -42,7 +42,9 @@ class OCPSolution(Solution):
     qp_steps: Int[Array, "*batch"]
 
 
-class _SampledSolution(OCPSolution):
+class SampledOCPSolution(OCPSolution):
+    """A type of its own, as orbax restores no result into one with a further field."""
+
     subproblem: StageQP
 
 
@@ -209,7 +211,7 @@ class _StageSQP(SQP):
 
 
 class _SamplingSQP(_StageSQP):
-    solution = _SampledSolution
+    solution = SampledOCPSolution
 
 
 class _Planning(ControlProblem):

@@ -318,8 +318,10 @@ def _search_directions(
     own = jnp.where(~feasible & (curvatures < 0), jnp.sqrt(violation / -curvatures), 1)
     distances = jnp.outer(jnp.asarray(_DISTANCES, length.dtype), jnp.ones_like(own))
     probe = jax.vmap(functools.partial(_is_better, local, comparison))
-    better, x = jax.vmap(probe, (None, None, 0))(
-        directions, curvatures, jnp.vstack([own, distances])
+    # One distance at a time, as all the trial plans together would set the peak memory.
+    better, x = lax.map(
+        lambda distance: probe(directions, curvatures, distance),
+        jnp.vstack([own, distances]),
     )
     concave = ~feasible & (curvatures < -violation / 10).any()
     return _Descent(x.reshape(better.size, -1)[better.argmax()], better.any(), concave)
