@@ -233,7 +233,8 @@ class _Planning(ControlProblem):
 
 
 class _WithRates(RateProblem, _Planning):
-    pass
+    def __init__(self, *given: Any, last_input: Any) -> None:
+        super().__init__(*given, last_input=last_input)
 
 
 def _is_none(x: Any) -> bool:

@@ -57,7 +57,7 @@ def test_a_quadratic_cost_that_is_not_convex_goes_to_the_sqp():
     found = control.solve_ocp(
         lambda x, u, t: x + u, lambda x, u, t: x @ x / 9 - u @ u, [0.1], [[0.5]], ub=2
     )
-    assert found.check().x.inputs == 2
+    assert float(found.check().x.inputs[0, 0]) == pytest.approx(2)
 
 
 def test_real_time_iteration_follows_the_converged_controller():
