@@ -25,6 +25,7 @@ from jaxopt_suite.control._sqp._local_model import (
 )
 from jaxopt_suite.control._sqp._optimality import Point, Setup
 from jaxopt_suite.control._sqp._scaling import Scales, block_sum
+from jaxopt_suite.control._sqp._soft_rows import into_objective
 
 # The multiples of the lengths at which a direction is tried, the likeliest first.
 _DISTANCES = 4.0 ** np.array(sorted(range(-10, 11), key=abs))
@@ -317,8 +318,10 @@ def _search_directions(
     own = jnp.where(~feasible & (curvatures < 0), jnp.sqrt(violation / -curvatures), 1)
     distances = jnp.outer(jnp.asarray(_DISTANCES, length.dtype), jnp.ones_like(own))
     probe = jax.vmap(functools.partial(_is_better, local, comparison))
-    better, x = jax.vmap(probe, (None, None, 0))(
-        directions, curvatures, jnp.vstack([own, distances])
+    # One distance at a time, as all the trial plans together would set the peak memory.
+    better, x = lax.map(
+        lambda distance: probe(directions, curvatures, distance),
+        jnp.vstack([own, distances]),
     )
     concave = ~feasible & (curvatures < -violation / 10).any()
     return _Descent(x.reshape(better.size, -1)[better.argmax()], better.any(), concave)
@@ -393,6 +396,8 @@ def is_flat(setup: Setup, point: Point, scales: Scales, singular: Array) -> Arra
 def is_unbounded(setup: Setup, point: Point, step: Array) -> Array:
     """Whether the last step is a feasible ray along which the objective falls."""
     model, eps = setup.model, jnp.finfo(step.dtype).eps
+    if model.price is not None:
+        model = into_objective(model, model.priced)
     _, travelled = _relative_size(setup, point.x - setup.start.x)
 
     def follow() -> Array:
