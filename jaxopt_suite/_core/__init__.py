@@ -38,7 +38,7 @@ from jaxopt_suite._core._progress import Progress
 from jaxopt_suite._core._solution import History, Solution
 from jaxopt_suite._core._solve import solve
 from jaxopt_suite._core._status import Status, is_among, is_valid
-from jaxopt_suite._core._stragglers import narrowing_while_loop, where_needed
+from jaxopt_suite._core._stragglers import narrowing_while_loop, rarely, where_needed
 from jaxopt_suite._core._workarounds import (
     checkpoint,
     custom_linear_solve,
@@ -90,6 +90,7 @@ __all__ = [
     "only_if",
     "per_device",
     "pure_callback",
+    "rarely",
     "reduce_together",
     "refuse_derivative",
     "repeat",

@@ -9,10 +9,11 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array, PyTree
 
-from jaxopt_suite._core._flow import repeat, while_loop
+from jaxopt_suite._core._flow import repeat
 from jaxopt_suite._core._progress import Progress
 from jaxopt_suite._core._solution import History, Solution
 from jaxopt_suite._core._status import Status
+from jaxopt_suite._core._stragglers import regrouping_while_loop
 
 State = TypeVar("State")
 
@@ -151,7 +152,7 @@ def iterate(
         trace = History(*blanks)
     carry = _Carry(state, best, _judge(first)[0], jnp.int32(0), trace)
     if not isinstance(max_steps, int) or max_steps > 0:
-        carry = while_loop(
+        carry = regrouping_while_loop(
             lambda carry: (carry.status == RUNNING) & (carry.steps < max_steps),
             advance,
             carry,

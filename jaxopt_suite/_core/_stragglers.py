@@ -1,13 +1,13 @@
 """Loops and branches that a batch runs only for the elements that need them.
 
 Under plain `vmap` every element pays for the slowest. A CPU visits the elements one by
-one. An accelerator needs width, so there the few that are left are gathered into a
-small batch.
+one, or in groups that fit its cache. An accelerator needs width, so there the few that
+are left are gathered into a small batch.
 """
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.core
@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
-from jaxopt_suite._core._flow import anywhere, cond, while_loop
+from jaxopt_suite._core._flow import anywhere, cond, only_if, while_loop
 from jaxopt_suite._kernels import (
     in_shard_map,
     may_be_sharded,
@@ -30,6 +30,10 @@ Carry = TypeVar("Carry")
 _NARROWING = 256
 # A branch takes this many elements at a time, until only a few are left.
 _WIDTH, _FEW = 64, 3
+# A CPU's group holds about this many numbers, and at most this many elements.
+_GROUP_ENTRIES, _LARGEST_GROUP = 2**16, 128
+# A group makes way for the next once its running elements are this many times fewer.
+_THINNING = 4
 
 
 def _batch_size(batched: Any, operands: Any) -> int:
@@ -98,7 +102,14 @@ def where_needed(fn: Callable[..., Any]) -> Callable[..., Any]:
     return guarded
 
 
-def _opened(fn: Callable[[Any], Any], x: Any) -> tuple[Callable[..., Any], list[Any]]:
+class _Opened(NamedTuple):
+    fn: Callable[..., Any]
+    closure: list[Any]
+    # A callback, or a collective over the batch's axis, must see all its elements.
+    has_effects: bool
+
+
+def _opened(fn: Callable[[Any], Any], x: Any) -> _Opened:
     """Returns `fn` as a function of x and the traced values that it closes over."""
     traced, shapes = jax.make_jaxpr(fn, return_shape=True)(x)
     places = [i for i, c in enumerate(traced.consts) if isinstance(c, jax.core.Tracer)]
@@ -110,7 +121,107 @@ def _opened(fn: Callable[[Any], Any], x: Any) -> tuple[Callable[..., Any], list[
         found = jax.core.eval_jaxpr(traced.jaxpr, closure, *jax.tree.leaves(x))
         return jax.tree.unflatten(jax.tree.structure(shapes), found)
 
-    return opened, [traced.consts[i] for i in places]
+    return _Opened(opened, [traced.consts[i] for i in places], bool(traced.effects))
+
+
+def _can_regroup(tree: Any) -> bool:
+    return jax.default_backend() == "cpu" and not (
+        in_shard_map() or may_be_sharded(tree)
+    )
+
+
+def rarely(due: Array, fn: Callable[[], Carry], otherwise: Carry) -> Carry:
+    """As `only_if`, for costly work. A CPU does it only for the samples that are due.
+
+    It is not differentiable.
+    """
+    if not _can_regroup((due, otherwise)):
+        return only_if(due, fn, otherwise)
+    otherwise = jax.tree.map(jnp.asarray, otherwise)
+    work, closure, has_effects = _opened(lambda _: fn(), otherwise)
+    if has_effects:
+        return only_if(due, lambda: work(otherwise, closure), otherwise)
+    return where_needed(work)(due, otherwise, closure)
+
+
+def _group_size(batched: Any, operands: Any, size: int) -> int:
+    """Data that all elements share is read once for a group, and so widens it."""
+    pairs = list(zip(jax.tree.leaves(batched), jax.tree.leaves(operands), strict=True))
+    own = sum(x.size for has, x in pairs if has) // size
+    shared = sum(x.size for has, x in pairs if not has)
+    return min(max(max(_GROUP_ENTRIES, shared) // own, 1), _LARGEST_GROUP)
+
+
+def regrouping_while_loop(
+    cond_fn: Callable[[Carry], Any], body_fn: Callable[[Carry], Carry], first: Carry
+) -> Carry:
+    """As `while_loop`. On a CPU, `vmap` runs only groups of the unfinished elements.
+
+    Each pass puts those first, and runs group after group until most of it has ended.
+    So a straggler holds up one group. The body is compiled once, and must keep the
+    carry's dtypes, weak ones too. There is no derivative.
+    """
+    first = jax.tree.map(jnp.asarray, first)
+    if not _can_regroup(first):
+        return while_loop(cond_fn, body_fn, first)
+    test, tested, _ = _opened(cond_fn, first)
+    step, used, has_effects = _opened(body_fn, first)
+
+    def loop(carry: Any, tested: Any, used: Any) -> Any:
+        return lax.while_loop(lambda x: test(x, tested), lambda x: step(x, used), carry)
+
+    if has_effects or may_be_sharded(used):
+        return loop(first, tested, used)
+
+    def due(carry: Any, tested: Any, used: Any) -> Array:
+        return test(carry, tested)
+
+    def advance(carry: Any, tested: Any, used: Any) -> Any:
+        return optax.tree.where(test(carry, tested), step(carry, used), carry)
+
+    function = jax.custom_batching.custom_vmap(loop)
+
+    @function.def_vmap
+    def _(size: int, batched: Any, carry: Any, *data: Any) -> tuple[Any, Any]:
+        everywhere = jax.tree.map(lambda _: True, carry)
+        whole, flags = _spread(batched[0], carry, size), (everywhere, *batched[1:])
+        width = size and _group_size(flags, (whole, *data), size)
+        if size <= width or may_be_sharded((carry, data)):
+            return _mapped(loop, batched, (carry, *data)), everywhere
+
+        def run_group(index: Array, whole: Any) -> Any:
+            group, *own = _take(flags, (whole, *data), index)
+
+            def running(group: Any) -> Array:
+                return _mapped(due, flags, (group, *own)).sum()
+
+            at_first = running(group)
+            group = lax.while_loop(
+                lambda x: _THINNING * running(x) > at_first,
+                lambda x: _mapped(advance, flags, (x, *own)),
+                group,
+            )
+            return jax.tree.map(lambda x, new: x.at[index].set(new), whole, group)
+
+        def unfinished(whole: Any) -> Array:
+            return _mapped(due, flags, (whole, *data))
+
+        def one_pass(whole: Any) -> Any:
+            waiting = unfinished(whole)
+            queue = jnp.argsort(~waiting)
+            # The last group is filled up with finished elements, or overlaps another.
+            return lax.fori_loop(
+                0,
+                -(-waiting.sum() // width),
+                lambda i, x: run_group(
+                    lax.dynamic_slice_in_dim(queue, i * width, width), x
+                ),
+                whole,
+            )
+
+        return lax.while_loop(lambda x: unfinished(x).any(), one_pass, whole), everywhere
+
+    return function(first, tested, used)
 
 
 @jax.custom_batching.custom_vmap
@@ -142,7 +253,7 @@ def narrowing_while_loop(
     first = jax.tree.map(jnp.asarray, first)
     if in_shard_map():
         first = vary_like(first, first, cond_fn(first), body_fn(first))
-    (test, tested), (step, used) = (
+    (test, tested, _), (step, used, _) = (
         _opened(fn, first) for fn in (cond_fn, lambda x: vary_like(body_fn(x), first))
     )
 

@@ -26,8 +26,10 @@ from jaxopt_suite._numerics._krylov import (
     largest_eigenvalue,
 )
 from jaxopt_suite._numerics._linalg import (
+    bfgs_update,
     cholesky,
     cholesky_solve,
+    cholesky_with_inverse,
     cosines,
     eigh,
     gauss_jordan,
@@ -82,9 +84,11 @@ __all__ = [
     "apply_gradients",
     "assignment",
     "backtrack",
+    "bfgs_update",
     "check_factored",
     "cholesky",
     "cholesky_solve",
+    "cholesky_with_inverse",
     "clusters_of",
     "conjugate_gradients",
     "conjugate_residuals",

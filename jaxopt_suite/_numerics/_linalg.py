@@ -54,6 +54,25 @@ def inverse_cholesky(matrix: Array) -> Array:
     return lapack(invert, matrix)
 
 
+def cholesky_with_inverse(matrix: Array) -> tuple[Array, Array]:
+    """Returns a small matrix's lower factor and its inverse, or NaN if not definite.
+
+    Under `vmap` it runs on vectors of problems, where LAPACK takes them one by one.
+    """
+    n = len(matrix)
+    below = jnp.arange(n)[:, None]
+
+    def eliminate(k: Any, table: Array) -> Array:
+        pivot = table[k, k]
+        row = table[k] * lax.rsqrt(jnp.where(pivot > 0, pivot, jnp.nan))
+        others = jnp.where(below > k, table - row[:n, None] * row, table)
+        return jnp.where(below == k, row, others)
+
+    table = jnp.hstack([matrix, jnp.eye(n, dtype=matrix.dtype)])
+    table = lax.fori_loop(0, n, eliminate, table)
+    return jnp.tril(table[:, :n].T), table[:, n:]
+
+
 def shifted_solve(
     matrix: Array, shift: ArrayLike, b: Array, *, symmetric: bool = True
 ) -> Array:
@@ -92,6 +111,13 @@ def gauss_jordan(matrix: Array, b: Array, *, unroll: bool = False) -> Array:
     for k in range(n):
         table = eliminate(k, table)
     return table[:, n:]
+
+
+def bfgs_update(matrix: Array, s: Array, y: Array) -> Array:
+    """Makes a symmetric matrix map s to y. It is not finite unless both curve up."""
+    image = matmul(matrix, s)
+    old, new = image / jnp.sqrt(matmul(s, image)), y / jnp.sqrt(matmul(s, y))
+    return matrix - jnp.outer(old, old) + jnp.outer(new, new)
 
 
 def if_finite(fn: Callable[[Array], Any], matrix: Array) -> Any:

@@ -8,6 +8,7 @@ FnaDv6SMd9. With g an estimate of the mean gradient at x, and f_d the delegate's
 
 where G is SAGA's or SVRG's estimate at x. That is `ICGM._step`. The first line is
 `ICGM._local_work`, and the second is `RecursiveGradient.update`, in `_estimators`.
+That lambda follows the gradients' differences along the steps, in `_tracked`, is ours.
 """
 
 import functools
@@ -34,7 +35,7 @@ from jaxopt_suite._core import (
     refuse_derivative,
     solve,
 )
-from jaxopt_suite._numerics import all_finite, largest_eigenvalue, safe_norm
+from jaxopt_suite._numerics import all_finite, largest_eigenvalue, ratio, safe_norm
 from jaxopt_suite.distributed._accuracy import EXACT_DIAGONAL
 from jaxopt_suite.distributed._icgm._estimators import (
     SAGA,
@@ -60,6 +61,10 @@ if TYPE_CHECKING:
 Estimator = Literal["rg_saga", "rg_svrg", "exact"] | GradientEstimator
 # Clients that are alike would get no proximal term and endless local work.
 _LEAST_SPREAD = 0.01
+# The constants of similarity keep at least this share in a step.
+_DECAY = 0.8
+# A difference of gradients tells something if it is this many times their rounding.
+_NOISE_FACTOR = 16
 # Unknowns whose curvatures differ by more than this factor are rescaled.
 _WIDEST_DIAGONAL = 300
 
@@ -126,28 +131,38 @@ class ICGM(eqx.Module):
     ) -> FederatedState:
         count = state.count + 1
         keys = jax.random.split(jax.random.fold_in(key, count), 3)
-        x, calls = self._local_work(clients, state, keys[0])
+        x, own_change, calls = self._local_work(clients, state, keys[0])
+        tracks = self._similarity is None and self._weight is None
         ledger = state.ledger.plus(Ledger(delegate_rounds=1, local_calls=calls))
         if self._estimator is None:
             gradient, memory, used = clients.mean_gradient(x), None, clients.full_pass
+            after, before = gradient[None], state.gradient[None]
         else:
             round = Round(x, state.x, clients.draw(keys[1]), keys[2], clients)
+            after, before = round.gradients(x), round.gradients(state.x)
             gradient, memory, used = self._estimator.update(
-                state.memory.estimator, round, round.gradients(x)
+                state.memory.estimator, round, after
             )
-            used = used.plus(Ledger(random_rounds=1, local_calls=1))
-        memory = state.memory._replace(estimator=memory)
+            # A recursive gradient has paid for those at the last point.
+            unpaid = tracks and not isinstance(self._estimator, RecursiveGradient)
+            used = used.plus(Ledger(random_rounds=1, local_calls=1 + unpaid))
+        similarity = state.memory.similarity
+        if tracks:
+            apart = after - before - own_change
+            similarity = _tracked(similarity, clients.unit, state.x, x, after, apart)
+        memory = ICGMMemory(similarity, memory)
         return FederatedState(count, x, gradient, ledger.plus(used), memory)
 
     def _local_work(
         self, clients: Clients, state: FederatedState, key: Array
-    ) -> tuple[Array, Array]:
-        """Returns the delegate's next point, and how many gradients it took."""
+    ) -> tuple[Array, Array, Array]:
+        """Returns the delegate's next point, its gradient's change, and its calls."""
         x, similarity = state.x, self._similarity or state.memory.similarity
         gap, spread, smoothness = (c.astype(x.dtype) for c in similarity)
         size = jnp.where(smoothness + gap > 0, smoothness + gap, 1)
-        spread = jnp.maximum(spread, _LEAST_SPREAD * size)
-        weight = gap + spread * clients.count**0.5 / clients.per_round
+        least, sampling = _LEAST_SPREAD * size, clients.count**0.5 / clients.per_round
+        weight = gap + jnp.maximum(spread * sampling, least * min(sampling, 1))
+        spread = jnp.maximum(spread, least)
         weight = weight if self._weight is None else self._weight.astype(x.dtype)
         steps = self._local_steps
         if steps is None:  # geometric, of mean smoothness / spread
@@ -156,8 +171,9 @@ class ICGM(eqx.Module):
             more = jnp.nan_to_num(jnp.log(uniform) / jnp.log1p(-stop))
             steps = 1 + more.astype(jnp.int32)
 
-        def work(data: Any) -> Array:
-            shift, metric = state.gradient - clients.gradient(x, data), clients.unit**2
+        def work(data: Any) -> tuple[Array, Array]:
+            own, metric = clients.gradient(x, data), clients.unit**2
+            shift = state.gradient - own
 
             def descend(_: Array, last: _LocalIterate) -> _LocalIterate:
                 y = last.y - metric * last.gradient / (weight + smoothness)
@@ -169,9 +185,10 @@ class ICGM(eqx.Module):
                 return _LocalIterate(y, gradient, best, jnp.minimum(norm, last.least))
 
             first = _LocalIterate(x, state.gradient, x, jnp.asarray(jnp.inf, x.dtype))
-            return fori_loop(0, steps, descend, first).best
+            y = fori_loop(0, steps, descend, first).best
+            return y, clients.gradient(y, data) - own
 
-        return clients.one(self._delegate, work), jnp.int32(steps + 1)
+        return *clients.one(self._delegate, work), jnp.int32(steps + 1)
 
     def _start(self, clients: Clients, x: Array, key: Array) -> FederatedState:
         similarity = self._similarity or _similarity_at(clients, x, self._delegate)
@@ -254,6 +271,37 @@ class ICGM(eqx.Module):
 
         found = problem.on_each_device(run, self, state, key)
         return found._replace(x=problem.whole(found.x))
+
+
+def _tracked(
+    last: Similarity, unit: Any, x: Array, y: Array, gradients: Array, apart: Array
+) -> Similarity:
+    """Scales the gap and the spread to what a step from x to y met.
+
+    They rise at once and fall slowly. Too low a weight makes the steps swing where the
+    clients differ most, and so raises itself.
+
+    Args:
+        last: The constants so far.
+        unit: That of each unknown.
+        x: The last point.
+        y: The new one.
+        gradients: Some clients' at y.
+        apart: How each of those changed, less the delegate's change.
+    """
+
+    def root_mean_square(rows: Array) -> Array:
+        return safe_norm(unit * rows) / len(rows) ** 0.5
+
+    difference, size = root_mean_square(apart), jnp.hypot(last.delegate_gap, last.spread)
+    terms = root_mean_square(gradients) + last.smoothness * safe_norm(y / unit)
+    seen = difference / safe_norm((y - x) / unit)
+    known = difference > _NOISE_FACTOR * jnp.finfo(x.dtype).eps * terms
+    new = jnp.where(known & jnp.isfinite(seen), jnp.maximum(seen, _DECAY * size), size)
+    return last._replace(
+        delegate_gap=new * ratio(last.delegate_gap, size),
+        spread=new * jnp.where(size > 0, ratio(last.spread, size), 1),
+    )
 
 
 class _ICGMSolver(Federated):
@@ -435,8 +483,10 @@ def icgm(
         estimator: "rg_saga", which asks all clients only twice; "rg_svrg", for which
             they store nothing; "exact", which asks all in every step; or a
             `GradientEstimator`.
-        similarity: The constants that set the step sizes. None calls
-            `estimate_similarity` at `x0`, which is not on the ledger.
+        similarity: The constants that set the step sizes, which then stay fixed as in
+            the paper. None calls `estimate_similarity` at `x0`, which is not on the
+            ledger. Without a `proximal_weight`, the gap and the spread then follow how
+            differently the sampled gradients change along the steps.
         proximal_weight: The paper's lambda. None is
             `delegate_gap + spread * sqrt(clients) / clients_per_round`. Raise it if the
             run diverges.

@@ -78,18 +78,22 @@ class Projection(NamedTuple):
         above = jnp.maximum(dual.w + rate * (dual.columns - self.sums.upper), 0)
         return above + jnp.minimum(dual.w + rate * (dual.columns - self.sums.lower), 0)
 
+    def extrapolated(self, dual: Dual, rate: Array) -> Dual:
+        """Ascends with Nesterov's momentum, which restarts when it points uphill."""
+        w = self._ascent(dual, rate)
+        uphill = ((dual.w - w) * (w - dual.previous)).sum() > 0
+        age = jnp.where(uphill, 0, dual.age + 1)
+        ahead = w + age / (age + 3) * (w - dual.previous)
+        return dual._replace(w=ahead, previous=w, age=age)
+
     def accelerated_step(self, dual: Dual) -> Dual:
-        """Proximal ascent with Nesterov's momentum, restarted when it points uphill.
+        """One step of proximal ascent with momentum.
 
         The safe rate is 1/n, but only rows that are split between columns add to the
         curvature. So the rate follows the curvature that the last step met.
         """
-        w = self._ascent(dual, dual.rate)
-        uphill = ((dual.w - w) * (w - dual.previous)).sum() > 0
-        age = jnp.where(uphill, 0, dual.age + 1)
-        extrapolated = w + age / (age + 3) * (w - dual.previous)
-        new = self.solve_rows(dual._replace(w=extrapolated, previous=w, age=age))
-        moved = safe_norm(extrapolated - dual.w)
+        new = self.solve_rows(self.extrapolated(dual, dual.rate))
+        moved = safe_norm(new.w - dual.w)
         change = safe_norm(new.columns - dual.columns)
         local = jnp.where(change > 0, ratio(moved, 2 * change), jnp.inf)
         rate = jnp.clip(
@@ -211,15 +215,23 @@ class Face(NamedTuple):
         return v - with_rows(w[None], 0), w
 
 
-def face_of(support: Array, active: Array, dtype: Any) -> Face:
-    """Inverts the Laplacian of the graph in which rows join their columns."""
+def _row_weights(support: Array, dtype: Any) -> Array:
+    return ratio(1, support.astype(dtype).sum(1))
+
+
+def laplacian(support: Array, dtype: Any) -> Array:
+    """Returns the Laplacian of the graph in which rows join their columns."""
     mask = support.astype(dtype)
-    row_weights = ratio(1, mask.sum(1))
-    links = matmul(mask.T, row_weights[:, None] * mask)
+    links = matmul(mask.T, _row_weights(support, dtype)[:, None] * mask)
     links -= jnp.diag(jnp.diag(links))
-    degrees = links.sum(1)
-    scale = jnp.where(active, ratio(1, jnp.sqrt(degrees)), 0)
-    values, vectors = eigh(scale[:, None] * (jnp.diag(degrees) - links) * scale)
+    return jnp.diag(links.sum(1)) - links
+
+
+def face_of(support: Array, active: Array, dtype: Any) -> Face:
+    """Inverts the support's Laplacian on the active columns."""
+    matrix, row_weights = laplacian(support, dtype), _row_weights(support, dtype)
+    scale = jnp.where(active, ratio(1, jnp.sqrt(jnp.diag(matrix))), 0)
+    values, vectors = eigh(scale[:, None] * matrix * scale)
     vectors = scale[:, None] * vectors
     inverted = jnp.where(values > 100 * jnp.finfo(dtype).eps, ratio(1, values), 0)
     return Face(support, row_weights, matmul(vectors * inverted, vectors.T))

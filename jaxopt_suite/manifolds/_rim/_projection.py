@@ -20,9 +20,10 @@ from jaxopt_suite._core import (
     settings,
     solve,
     stop_gradient,
+    unfused,
 )
 from jaxopt_suite._kernels import Backend, Implementation, choose_implementation
-from jaxopt_suite._numerics import all_finite
+from jaxopt_suite.manifolds._rim import _newton as newton
 from jaxopt_suite.manifolds._rim._method import Dual, Projection, with_derivative
 from jaxopt_suite.manifolds._rim._sums import RTOL_POWER, Sums, centred_rows, read_sums
 
@@ -40,28 +41,41 @@ class RIMProjection(Solution):
 
 class _Nearest(Problem):
     z: Array
-    centred: Array  # z, or z less a constant in each row if that has more digits
+    centred: Array | None  # z less a constant in each row, if that has more digits
     sums: Sums
 
     def status(self) -> Array:
-        return first_status(
-            (~all_finite(self.z), Status.NON_FINITE), (True, self.sums.status())
-        )
+        z = stop_gradient(self.z)
+        broken = jnp.isnan((z - z).sum())  # three times as fast as `isfinite(z).all()`
+        return first_status((broken, Status.NON_FINITE), (True, self.sums.status()))
 
-    def cleaned(self) -> Self:
-        """Replaces bad input by zeros, which stops its derivatives too."""
-        valid = self.status() == RUNNING
-        return jax.tree.map(lambda x: jnp.where(valid, x, 0), self)
+    @property
+    def scores(self) -> Array:
+        return self.z if self.centred is None else self.centred
+
+    def gated(self, valid: Array) -> Self:
+        """Stops the derivatives of bad input. XLA copies nothing for that."""
+        return jax.tree.map(lambda x: jnp.where(valid, x, stop_gradient(x)), self)
 
     def projection(self, impl: Implementation) -> Projection:
-        z = self.centred - self.centred.max(1, keepdims=True)
-        return stop_gradient(Projection(z, self.sums, impl))
+        """Shifts each row's largest entry to 0, and replaces bad input by zeros."""
+        z, sums = stop_gradient((self.scores, self.sums))
+        (peaks,), valid = unfused((z.max(1),)), self.status() == RUNNING
+        z, sums = jax.tree.map(
+            lambda x: jnp.where(valid, x, 0), (z - peaks[:, None], sums)
+        )
+        return Projection(z, sums, impl)
 
 
 class _Run(NamedTuple):
     projection: Projection
     z: Array
     status: Array
+
+
+class _State(NamedTuple):
+    dual: Dual
+    model: newton.Model | None = None
 
 
 class DualAscent(Method):
@@ -72,42 +86,45 @@ class DualAscent(Method):
 
     impl: Implementation
     shows_value: bool  # in a history or a bar; it costs as much as a step
-    method: str = settings.choice("dual", "dykstra")
+    method: str = settings.choice("auto", "newton", "dual", "dykstra")
     rtol: settings.Real = settings.rtol(lambda eps: eps**RTOL_POWER)
 
     def prepare(self, problem: _Nearest, x: None) -> _Run:
-        clean = problem.cleaned()
-        return _Run(clean.projection(self.impl), clean.z, problem.status())
+        return _Run(problem.projection(self.impl), problem.z, problem.status())
 
-    def init(self, problem: _Run, x: None, warm: RIMProjection | None) -> Dual:
-        if warm is None:
-            return problem.projection.start()
-        checks.shape("init.multipliers", warm.multipliers, problem.z.shape[1])
-        return problem.projection.start(warm.multipliers)
+    def init(self, problem: _Run, x: None, warm: RIMProjection | None) -> _State:
+        (n, c), w = problem.z.shape, None
+        if warm is not None:
+            checks.shape("init.multipliers", w := warm.multipliers, c)
+        if self.method == "newton" or (self.method == "auto" and newton.pays(n, c)):
+            return _State(*newton.start(problem.projection, w))
+        return _State(problem.projection.start(w))
 
-    def step(self, problem: _Run, state: Dual) -> Dual:
-        return problem.projection.step_fn(self.method)(state)
+    def step(self, problem: _Run, state: _State) -> _State:
+        if state.model is None:
+            return _State(problem.projection.step_fn(self.method)(state.dual))
+        return _State(*newton.step(problem.projection, state.dual, state.model))
 
-    def report(self, problem: _Run, state: Dual) -> Report:
-        value = jnp.zeros((), problem.z.dtype)
+    def report(self, problem: _Run, state: _State) -> Report:
+        dual, value = state.dual, jnp.zeros((), problem.z.dtype)
         if self.shows_value:
-            value = ((problem.projection.matrix(state) - problem.z) ** 2).sum() / 2
-        residual = problem.projection.residual(state)
-        return Report(state, value, residual, residual <= self.rtol, problem.status)
+            value = ((problem.projection.matrix(dual) - problem.z) ** 2).sum() / 2
+        residual = problem.projection.residual(dual)
+        return Report(dual, value, residual, residual <= self.rtol, problem.status)
 
-    def fields(self, problem: _Run, found: Solution, state: Dual) -> dict[str, Any]:
+    def fields(self, problem: _Run, found: Solution, state: _State) -> dict[str, Any]:
         return {"multipliers": found.x.w}
 
     def differentiate(
-        self, problem: _Nearest, found: Solution, state: Dual
+        self, problem: _Nearest, found: Solution, state: _State
     ) -> dict[str, Any]:
-        clean = problem.cleaned()
-        solved = clean.projection(self.impl)
-        x, w = with_derivative(solved, found.x, clean.centred, clean.sums)
         valid = is_valid(found.status) & (found.status != Status.INFEASIBLE)
+        data, solved = problem.gated(valid), problem.projection(self.impl)
+        x, w = with_derivative(solved, found.x, data.scores, data.sums)
+        x = jnp.where(valid, x, jnp.nan)
         return {
-            "x": jnp.where(valid, x, jnp.nan),
-            "value": jnp.where(valid, ((x - clean.z) ** 2).sum() / 2, jnp.nan),
+            "x": x,
+            "value": jnp.where(valid, ((x - data.z) ** 2).sum() / 2, jnp.nan),
             "multipliers": w,
         }
 
@@ -118,7 +135,7 @@ def rim_projection(
     lower: ArrayLike | None = None,
     upper: ArrayLike | None = None,
     *,
-    method: Literal["dual", "dykstra"] = "dual",
+    method: Literal["auto", "newton", "dual", "dykstra"] = "auto",
     backend: Backend = "auto",
     init: RIMProjection | None = None,
     rtol: ArrayLike | None = None,
@@ -138,8 +155,11 @@ def rim_projection(
         row_sums: A number, or one for each row.
         lower: The least sum of a column: a number, one for each, or None.
         upper: The largest.
-        method: "dual" is gradient ascent with momentum. "dykstra" cycles through the
-            rows and the two bounds, and takes more steps to the same point.
+        method: All give the same point. "dual" is gradient ascent with momentum.
+            "dykstra" cycles through the rows and the two bounds, in more steps.
+            "newton" takes its start and its Hessian from a sample of the rows, and
+            turns to "dual" if it stalls. "auto" is "newton" for large matrices with
+            about 100 rows or more for each column, and else "dual".
         backend: "native" puts the rows on their simplices by the CPU kernel, and "jax"
             in plain JAX. "auto" takes the kernel where it can.
         init: An earlier solution, whose multipliers are the start.
@@ -174,5 +194,6 @@ def rim_projection(
     shows_value = checks.flag("history", history) | checks.flag("progress", progress)
     ascent = DualAscent(choose_implementation(backend), shows_value, method, rtol)
     z = jnp.asarray(z, dtype)
-    problem = _Nearest(z, centred_rows(given, z), sums)
+    centred = centred_rows(given, z)
+    problem = _Nearest(z, None if centred is z else centred, sums)
     return solve(ascent, problem, init, max_steps, history, progress)

@@ -17,6 +17,7 @@ from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 import jax.numpy as jnp
+import optax
 from jax.typing import ArrayLike
 from jaxtyping import Array, PyTree
 
@@ -34,7 +35,7 @@ from jaxopt_suite._core import (
     solve,
 )
 from jaxopt_suite._numerics import all_finite, backtrack, line_minimum
-from jaxopt_suite.sets._internal import check_set
+from jaxopt_suite.sets._internal import SimpleSet, check_set
 from jaxopt_suite.solvers._frank_wolfe._certificate import (
     Certified,
     CertifiedSolution,
@@ -51,6 +52,12 @@ _RULES = "open_loop", "adaptive", "line_search", "primal_dual_line_search"
 # The adaptive rule of Pedregosa et al. (2020) first shrinks its estimate of L by this,
 # and then doubles it at most so often.
 _SHRINKAGE, _MOST_DOUBLINGS = 0.9, 100
+# A second mean of the tangents moves by this over t plus this, so that early ones fade.
+_FORGETTING = 8
+# One bound in this many comes from the paper's mean.
+_TURNS = 8
+# Steps between bounds, unless the oracle is a closed form.
+_GAP_EVERY = 10
 
 
 class _Run(NamedTuple):
@@ -84,6 +91,7 @@ class _State(NamedTuple):
     t: Array
     status: Array
     model: Any = None  # the mean `Tangent`
+    recent: Any = None  # the optimistic variant's second mean, for its bound alone
     vertex: Any = None  # the oracle's answer to the gradient
     mean_bound: Any = None  # of `value - gap`, for the primal-dual step rules
     curvature: Any = None  # the adaptive rule's estimate of L
@@ -113,12 +121,26 @@ class FrankWolfe(Certified):
         if self.method == "optimistic":
             # Replace the predicted gradient by the observed one.
             model = state.model.towards(run.tangent(point), gamma)
-        if self.method == "heavy_ball" and not run.f.approximate:
-            bound = run.bound(model, vertex)
-        else:
+            return self._with_bound(run, state._replace(point=point, model=model))
+        if run.f.approximate:
             bound = self._periodically(state, lambda: run.bound(model))
+        else:
+            bound = run.bound(model, vertex)
         record = state.record.with_bound(bound, model.point.value)
         return state._replace(point=point, model=model, record=record)
+
+    def _with_bound(self, run: _Run, state: _State) -> _State:
+        """Bounds f by the recent mean, and now and then by the one of proven rate."""
+        weight = _FORGETTING / (state.t + _FORGETTING)
+        recent = state.recent.towards(run.tangent(state.point), weight)
+        turn = (state.t // self.gap_every + 1) % _TURNS == 0
+        mean = optax.tree.where(turn, state.model, recent)
+        bound = self._periodically(state, lambda: run.bound(mean))
+        record = state.record.with_bound(bound, mean.point.value)
+        if self.gap_every == 1:  # in a small set the last tangent alone is often best
+            bound = run.f.tangent_bound(state.point)
+            record = record.with_bound(bound, state.point.x.value)
+        return state._replace(recent=recent, record=record)
 
     def vanilla_step(self, run: _Run, state: _State) -> _State:
         """The classic step, with any of the step rules."""
@@ -160,6 +182,8 @@ class FrankWolfe(Certified):
         return line_minimum(slope, -gap, jnp.ones_like(gap), 1, 1e-3)
 
     def _periodically(self, state: _State, bound_fn: Callable[[], Array]) -> Array:
+        if self.gap_every == 1:
+            return bound_fn()
         due = (state.t + 1) % self.gap_every == 0
         return cond(due, bound_fn, lambda: state.record.bound)
 
@@ -185,9 +209,9 @@ class FrankWolfe(Certified):
             t = jnp.where(jnp.isfinite(warm.residual), t, 0)
         state = _State(point, record, t, jnp.int32(RUNNING))
         if self.method != "vanilla":
-            return state._replace(
-                model=Tangent(*map(Mean.of, problem.tangent(witness)))
-            )
+            model = Tangent(*map(Mean.of, problem.tangent(witness)))
+            recent = model if self.method == "optimistic" else None
+            return state._replace(model=model, recent=recent)
         if self.step_rule == "adaptive":
             state = state._replace(curvature=f.secant_curvature(point, vertex))
         return state._replace(
@@ -303,7 +327,7 @@ def frank_wolfe(
     smoothness: ArrayLike | None = None,
     penalty_fn: Callable[..., Any] | None = None,
     convex: bool = True,
-    gap_every: int = 10,
+    gap_every: int | None = None,
     rtol: ArrayLike | None = None,
     atol: ArrayLike | None = None,
     max_steps: int = 50_000,
@@ -348,7 +372,8 @@ def frank_wolfe(
         convex: If False, there is no bound, and the residual is the Frank-Wolfe gap at
             x, which measures stationarity alone.
         gap_every: Steps between bounds, where a bound needs an oracle call of its own:
-            for "optimistic", and for a set with `lanczos_steps`.
+            for "optimistic", and for a set with `lanczos_steps`. None is 1 for a box, a
+            simplex, an `L1Ball` or an `L2Ball`, and else 10.
         rtol: The relative tolerance. None is 3.5e-4 in float32 and 1e-6 in float64.
         atol: The absolute tolerance. None is 0.
         max_steps: The step limit.
@@ -374,6 +399,8 @@ def frank_wolfe(
         "Beyond Short Steps in Frank-Wolfe Algorithms", OpenReview HBmZlcD8Ue.
     """
     check_set("convex_set", convex_set)
+    if gap_every is None:
+        gap_every = 1 if isinstance(convex_set, SimpleSet) else _GAP_EVERY
     solver = FrankWolfe(rtol, atol, method, step_rule, smoothness, convex, gap_every)
     if method != "vanilla" and step_rule != "open_loop":
         raise ValueError(

@@ -36,6 +36,7 @@ from jaxopt_suite._core import (
     flatten,
     lapack,
     only_if,
+    rarely,
     settings,
     solve,
     stop_gradient,
@@ -46,6 +47,7 @@ from jaxopt_suite._numerics import (
     check_factored,
     cholesky,
     cholesky_solve,
+    cholesky_with_inverse,
     conjugate_gradients,
     matmul,
     method_for,
@@ -55,7 +57,7 @@ from jaxopt_suite._numerics import (
     shifted_solve,
     unit_images,
 )
-from jaxopt_suite.solvers._least_squares._optimality import Fit, Point, Verdict
+from jaxopt_suite.solvers._least_squares._optimality import MOST_WITHOUT_LAPACK, Fit, Point, Verdict
 from jaxopt_suite.solvers._second_order import (
     checked_cg,
     magnification,
@@ -349,13 +351,17 @@ def _primal_solve(point: Point, weights: Array, active: Array) -> _Direction:
         factor = jnp.linalg.qr(rows[jnp.argsort(-abs(rows).max(1))], mode="r").T
         return cholesky_solve(factor, b), factor
 
-    found, factor = lapack(by_cholesky, matrix, sides)
+    if len(b) <= MOST_WITHOUT_LAPACK:
+        factor, root = cholesky_with_inverse(matrix)
+        found = matmul(root.T, matmul(root, sides))
+    else:
+        found, factor = lapack(by_cholesky, matrix, sides)
     # How much each solve magnifies estimates the inverse of the least eigenvalue.
     inverse = ratio(abs(found).max(0), abs(sides).max(0)).max()
     accurate = _LEAST_EIGENVALUE * rounding * inverse < 1
     accurate |= weights.min() ** 2 > rounding
     due = active & ~(accurate & jnp.isfinite(found).all())
-    d, factor = only_if(
+    d, factor = rarely(
         due, lambda: lapack(by_qr, columns, b, weights), (found[:, 0], factor)
     )
     # Stationary unknowns that are not coupled to the others stay, or the rounding of a
@@ -424,7 +430,7 @@ def _with_corrections(
         better = (newton.actual > best.actual + margin) & (trial.actual < _SLOW_GAIN)
         return optax.tree.where(better & (newton.predicted > 0), newton, best)
 
-    return only_if(due, corrected, trial)
+    return rarely(due, corrected, trial)
 
 
 def _with_zeros(
@@ -440,7 +446,7 @@ def _with_zeros(
             better, other._replace(predicted=trial.predicted), trial
         )
 
-    return only_if(active & zeroed.any(), attempt, trial)
+    return rarely(active & zeroed.any(), attempt, trial)
 
 
 def least_squares_lm(

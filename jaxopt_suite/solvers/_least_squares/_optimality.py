@@ -12,9 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxopt_suite._core import jvp, only_if
+from jaxopt_suite._core import jvp, only_if, rarely
 from jaxopt_suite._numerics import (
     GaussNewton,
+    cholesky_with_inverse,
     eigh,
     finite_or_zero,
     inverse_cholesky,
@@ -46,6 +47,8 @@ _NOISE_PROBES, _NOISE_SPACINGS = 5, 256
 _TEST_STEPS = 10
 # Each length that probes estimate may be off by about this factor.
 _SPREAD_MARGIN = 2
+# Up to this many unknowns, a call of LAPACK costs more than its work.
+MOST_WITHOUT_LAPACK = 12
 
 
 class Point(NamedTuple):
@@ -125,11 +128,11 @@ class Fit(NamedTuple):
         if point.columns is None and n <= ALWAYS_FORMED and method_for(m, n) != "cg":
             point = self._replace(method="dual").at(point.x)
         known = point.noise, point.stationary
-        noise, stationary = only_if(due & measured, lambda: self._measure(point), known)
+        noise, stationary = rarely(due & measured, lambda: self._measure(point), known)
         point = point._replace(noise=noise, stationary=stationary)
         if point.gram is not None:
             verdict, decided = self._by_cholesky(point)
-            return only_if(due & ~decided, lambda: self._by_qr(point), verdict)
+            return rarely(due & ~decided, lambda: self._by_qr(point), verdict)
         if point.columns is None:
             return self._by_products(point, due)
         return self._by_qr(point)
@@ -192,7 +195,10 @@ class Fit(NamedTuple):
         Cholesky factor is then the R of a QR.
         """
         assert point.gram is not None
-        directions = inverse_cholesky(point.gram).T
+        if len(point.x) <= MOST_WITHOUT_LAPACK:
+            directions = cholesky_with_inverse(point.gram)[1].T
+        else:
+            directions = inverse_cholesky(point.gram).T
         passed, removable = self._removable(point, directions)
         basis = _inverse_norms(point.column_norms)[:, None] * directions
         draws = matmul(probes(_CURVATURE_PROBES, point.x), basis.T)

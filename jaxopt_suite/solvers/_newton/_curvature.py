@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.experimental.sparse import BCOO, bcoo_update_layout
 from jax.typing import DTypeLike
 
 from jaxopt_suite._core import Objective, Status, checks, flatten, fori_loop, linearize
@@ -28,6 +29,8 @@ if TYPE_CHECKING:
 
 # A block of rows of about this many entries stays in the cache while it is weighted.
 _BLOCK_ENTRIES = 2**17
+# The most entries of a sparse matrix that are dense at one time.
+_SLAB_ENTRIES = 2**24
 
 
 class Linear(NamedTuple):
@@ -173,6 +176,22 @@ def _weighted_gram(matrix: Array, weights: Array, dtype: Any) -> Array:
     return peak * fori_loop(0, -(-rows // size), add, jnp.zeros((n, n), weights.dtype))
 
 
+def _sparse_gram(matrix: BCOO, weights: Array, dtype: Any) -> Array:
+    """As `_weighted_gram`. Slabs of rows are made dense, as XLA is fast only on those."""
+    matrix, (rows, n) = bcoo_update_layout(matrix, n_batch=0, n_dense=0), matrix.shape
+    size = min(rows, max(_SLAB_ENTRIES // n, 1))
+    count, (row, column) = -(-rows // size), matrix.indices.T
+    weights = jnp.pad(weights, (0, count * size - rows)).reshape(count, size)
+
+    def add(i: Array, total: Array) -> Array:
+        own = jnp.where(row >= i * size, row - i * size, size)
+        slab = jnp.zeros((size, n), dtype)
+        slab = slab.at[own, column].add(matrix.data.astype(dtype), mode="drop")
+        return total + _weighted_gram(slab, weights[i], dtype)
+
+    return fori_loop(0, count, add, jnp.zeros((n, n), weights.dtype))
+
+
 class WeightedGaussNewtonCurvature(Curvature):
     """`A.T @ diag(w) @ A`, for a matrix and weights that the user knows.
 
@@ -181,8 +200,8 @@ class WeightedGaussNewtonCurvature(Curvature):
     `mu * logsumexp(A @ x / mu)` the weights are the softmax over mu.
 
     Args:
-        factors_fn: `factors_fn(x, *args)` gives A and w. A has a column for each number
-            of x, in the order of its leaves.
+        factors_fn: `factors_fn(x, *args)` gives A and w. A is an array or a BCOO, with
+            a column for each number of x, in the order of its leaves.
         dtype: The type in which to multiply when the matrix is formed. float32 is about
             three times as fast as float64, and does not limit the solution's accuracy.
             None is that of x.
@@ -220,15 +239,20 @@ class WeightedGaussNewtonCurvature(Curvature):
         if not isinstance(factors, tuple) or len(factors) != 2:
             kind = type(factors).__name__
             raise TypeError(f"factors_fn must return A and w, got a {kind}.")
-        a, w = (
-            jnp.asarray(checks.real_array("factors_fn's result", y)) for y in factors
-        )
+        a: Any = factors[0]
+        sparse, name = isinstance(a, BCOO), "factors_fn's result"
+        a = a if sparse else jnp.asarray(checks.real_array(name, a))
+        w = jnp.asarray(checks.real_array(name, factors[1]))
         checks.shape("factors_fn's A", a, "rows", len(x), because="to match x")
         checks.shape("factors_fn's w", w, len(a), because="to match A")
         dtype = x.dtype if self.dtype is None else self.dtype
-        w = w.astype(x.dtype)
+        w, own = w.astype(x.dtype), a.astype(x.dtype)
+        if sparse:
+            return Linear(
+                lambda v: (w * (own @ v)) @ own, lambda: _sparse_gram(a, w, dtype)
+            )
         return Linear(
-            lambda v: matmul(w * matmul(a.astype(x.dtype), v), a.astype(x.dtype)),
+            lambda v: matmul(w * matmul(own, v), own),
             lambda: _weighted_gram(a, w, dtype),
         )
 

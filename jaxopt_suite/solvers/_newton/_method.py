@@ -10,11 +10,13 @@ dual norm of B, a step is
 
 gamma is halved until f(x) - f(x+) >= |g+|^2 / (8 lambda), and doubled for the next
 step. That is `RegularizedNewton.regularized_step`. The rest is ours: the optimality
-test, and the damped steps of `_refinement`, which take over close to the end and
-wherever a fixed metric does not suit the unknowns' units.
+test, the reuse of a costly H in `_secant`, and the damped steps of `_refinement`, which
+take over close to the end and wherever a fixed metric does not suit the unknowns'
+units.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import jax
@@ -42,6 +44,7 @@ from jaxopt_suite._core import (
 )
 from jaxopt_suite._numerics import backtrack, conjugate_gradients, matmul, shifted_solve
 from jaxopt_suite.solvers._newton._curvature import (
+    Linear,
     Metric,
     check_curvature,
     check_metric,
@@ -60,6 +63,7 @@ from jaxopt_suite.solvers._newton._refinement import (
     is_isolated,
     reduction,
 )
+from jaxopt_suite.solvers._newton._secant import Kept, is_costly
 from jaxopt_suite.solvers._second_order import (
     ALWAYS_FORMED,
     checked_cg,
@@ -76,6 +80,9 @@ if TYPE_CHECKING:
 _MOST_FACTORED = 1024
 # The most halvings of gamma in one step.
 _MOST_TRIALS = 60
+# With secant updates, gamma moves by this factor, and this share of the decrease that
+# the slope predicts is enough.
+_SECANT_GROWTH, _ARMIJO = 8, 0.1
 # gamma stays above this many roundings of x, and below this many times the last step.
 _LEAST_GAMMA, _MOST_GAMMA = 1024, 2**20
 # The identity is a poor metric if the curvature's diagonal spreads more widely than
@@ -124,6 +131,7 @@ class _State(NamedTuple):
     largest_x: Array  # the largest magnitude that each unknown has had
     basis: Array  # for derivatives
     factor: Array  # the problem's
+    kept: Kept | None  # for secant updates
     status: Array
 
 
@@ -133,6 +141,7 @@ class _System(NamedTuple):
     solve: Callable[[Array], Array]  # maps lambda to -(H + lambda B)^-1 g
     quadratic_terms: Array  # abs(x) @ abs(H) @ abs(x), which scales the rounding of f
     badly_scaled: Array
+    matrix: Any = None
 
 
 class _Visit(NamedTuple):
@@ -152,6 +161,7 @@ class RegularizedNewton(Method):
     gamma: settings.Real = settings.positive()
     adaptive: bool = settings.flag()
     method: str = settings.choice("auto", "cholesky", "cg")
+    step_rule: str = settings.choice("auto", "plain", "secant")
     cg_steps: int = settings.count(1)
     rtol: settings.Real = settings.rtol(0.0)
     atol: settings.Real = settings.atol()
@@ -159,9 +169,11 @@ class RegularizedNewton(Method):
     linear_solver: Any = settings.linear_solver()
 
     def regularized_step(self, problem: _Problem, state: _State, due: Array) -> _State:
-        """Takes the paper's step."""
-        point, eps = state.point, precision(state.gamma)
-        system = self._system(problem, point)
+        """Takes the paper's step. With a `kept` matrix, its search is bolder."""
+        point, eps, kept = state.point, precision(state.gamma), state.kept
+        system = self._system(problem, state, due)
+        growth = 2 if kept is None else _SECANT_GROWTH
+        fresh = jnp.array(True) if kept is None else kept.uses == 0
         noise = 8 * eps * (abs(point.value) + system.quadratic_terms)
 
         def attempt(gamma: Array) -> tuple[tuple[Point, Array], Array]:
@@ -172,7 +184,11 @@ class RegularizedNewton(Method):
             accepted = moved & jnp.isfinite(trial.value) & jnp.isfinite(trial.norm)
             if self.adaptive:
                 actual, below_noise = reduction(point, trial, step, noise)
-                accepted &= actual >= trial.norm * (trial.norm / lambda_) / 8
+                least = trial.norm * (trial.norm / lambda_) / 8
+                if kept is not None:
+                    armijo = _ARMIJO * abs(matmul(point.gradient, step))
+                    least = jnp.minimum(least, armijo)
+                accepted &= actual >= least
                 accepted &= ~below_noise | (actual > 0)
             # An indefinite matrix gives no step at all, and needs a larger lambda.
             too_short = ~moved & step.any()
@@ -183,20 +199,24 @@ class RegularizedNewton(Method):
             gamma = jnp.maximum(
                 gamma, _LEAST_GAMMA * eps * problem.metric.norm(point.x)
             )
-        search = backtrack(
-            attempt, gamma, 1 / 2, _MOST_TRIALS, otherwise=failed, due=due
-        )
+        # An old matrix that fails is formed again, and not searched with.
+        trials = jnp.where(fresh, _MOST_TRIALS, 1)
+        search = backtrack(attempt, gamma, 1 / growth, trials, otherwise=failed, due=due)
         (trial, accepted), gamma = search.trial, search.size
         step = trial.x - point.x
         if self.adaptive:
-            gamma = jnp.minimum(2 * gamma, _MOST_GAMMA * problem.metric.norm(step))
+            gamma = jnp.minimum(growth * gamma, _MOST_GAMMA * problem.metric.norm(step))
+        if kept is not None:
+            change = trial.gradient - point.gradient
+            kept = kept.after(system.matrix, point.gradient, step, change, accepted)
         root = jnp.sqrt(abs(matmul(point.gradient / point.norm, step)) / point.norm)
         return state._replace(
             point=optax.tree.where(accepted, trial, point),
             gamma=jnp.where(accepted, gamma, state.gamma),
             solves=state.solves + search.count,
             inverse_root=jnp.where(state.tested | ~accepted, state.inverse_root, root),
-            refining=~accepted | self._metric_is_poor(state, system, trial),
+            refining=~accepted & fresh | self._metric_is_poor(state, system, trial),
+            kept=kept,
         )
 
     def prepare(self, problem: Objective, x: Array) -> _Problem:
@@ -224,6 +244,7 @@ class RegularizedNewton(Method):
             largest_x=abs(x),
             basis=jnp.diag(ones) if self._tests_densely(x) else ones,
             factor=problem.factor,
+            kept=Kept.none(x) if self._keeps_curvature(problem, x) else None,
             status=jnp.int32(RUNNING),
         )
 
@@ -294,6 +315,21 @@ class RegularizedNewton(Method):
             self.method == "auto" and len(x) <= _MOST_FACTORED
         )
 
+    def _forms_curvature(self, x: Array) -> bool:
+        low_rank = self.method == "auto" and is_low_rank(self.curvature)
+        return self._factors(x) and not low_rank
+
+    def _keeps_curvature(self, problem: _Problem, x: Array) -> bool:
+        possible = self.adaptive and self._forms_curvature(x)
+        if self.step_rule == "secant" and not possible:
+            raise ValueError(
+                'step_rule="secant" needs adaptive=True and a formed curvature, as with '
+                f'method="cholesky", got {self.adaptive} and {self.method!r}.'
+            )
+        if self.step_rule == "auto":
+            return possible and is_costly(problem.f, x)
+        return self.step_rule == "secant"
+
     def _tests_densely(self, x: Array) -> bool:
         return self._factors(x) or len(x) <= ALWAYS_FORMED
 
@@ -305,22 +341,24 @@ class RegularizedNewton(Method):
         """Returns the Newton decrement below which a point is close to the end."""
         return 4 * jnp.maximum(self.rtol**2, precision(point.x)) * abs(point.value)
 
-    def _system(self, problem: _Problem, point: Point) -> _System:
-        metric, x, g = problem.metric, point.x, point.gradient
-        matvec_fn, matrix_fn = curvature_at(
-            self.curvature, problem.objective, x, problem.factor
-        )
-        low_rank = self.method == "auto" and is_low_rank(self.curvature)
-        matrix = matrix_fn() if self._factors(x) and not low_rank else None
+    def _system(self, problem: _Problem, state: _State, due: Array) -> _System:
+        metric, x, g = problem.metric, state.point.x, state.point.gradient
+
+        def curvature() -> Linear:
+            return curvature_at(self.curvature, problem.objective, x, problem.factor)
+
+        if state.kept is not None:
+            matrix = state.kept.current(lambda: curvature().matrix(), due)
+        else:
+            matrix = curvature().matrix() if self._forms_curvature(x) else None
+        matvec_fn = curvature().matvec if matrix is None else partial(matmul, matrix)
 
         def solve_fn(lambda_: Array) -> Array:
             if matrix is not None and self.linear_solver is None:
                 return shifted_solve(matrix + lambda_ * metric.dense(x), 0, -g)
 
             def whitened(v: Array) -> Array:
-                h = metric.restore(v)
-                product = matvec_fn(h) if matrix is None else matmul(matrix, h)
-                return metric.whiten(product) + lambda_ * v
+                return metric.whiten(matvec_fn(metric.restore(v))) + lambda_ * v
 
             b, solver = metric.whiten(-g), self.linear_solver
             if solver is None:
@@ -337,9 +375,8 @@ class RegularizedNewton(Method):
             )
         diagonal = abs(jnp.diag(matrix))
         tiny = (diagonal > 0) & (_WIDEST_DIAGONAL * diagonal < diagonal.max())
-        return _System(
-            solve_fn, matmul(abs(x), matmul(abs(matrix), abs(x))), tiny.any()
-        )
+        terms = matmul(abs(x), matmul(abs(matrix), abs(x)))
+        return _System(solve_fn, terms, tiny.any(), matrix)
 
     def _metric_is_poor(self, state: _State, system: _System, trial: Point) -> Array:
         slow = self.curvature == "exact" and state.steps >= _MOST_REGULARIZED_STEPS
@@ -419,6 +456,7 @@ def regularized_newton(
     gamma: ArrayLike = 1.0,
     adaptive: bool = True,
     method: Literal["auto", "cholesky", "cg"] = "auto",
+    step_rule: Literal["auto", "plain", "secant"] = "auto",
     cg_steps: int = 200,
     rtol: ArrayLike | None = None,
     atol: ArrayLike | None = None,
@@ -459,6 +497,10 @@ def regularized_newton(
         adaptive: Whether to search. If False, gamma is fixed and every step is taken.
         method: "cholesky" forms and factors H. "cg" runs conjugate gradients on its
             products. "auto" takes the first up to 1024 unknowns, unless H has rank 1.
+        step_rule: "plain" is the paper's rule above, with a new H in each step.
+            "secant" keeps a formed H, with BFGS updates, until progress slows, and
+            searches more boldly: it takes more steps, and far fewer Hessians. "auto"
+            takes it from 32 unknowns, if f reads 16 numbers for each entry of H.
         cg_steps: The most steps of conjugate gradients in one solve.
         rtol: A point also passes if `g @ inv(hessian) @ g`, twice what a Newton step
             would gain, is at most `rtol^2 * abs(f)`. None is 0.
@@ -495,6 +537,7 @@ def regularized_newton(
         gamma,
         adaptive,
         method,
+        step_rule,
         cg_steps,
         rtol,
         atol,

@@ -1,7 +1,7 @@
 """A matrix of rows by choices, dense or sparse, and the passes of a selection."""
 
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import equinox as eqx
 import jax
@@ -114,6 +114,15 @@ def _lines_traced(data: Array, lines: Array, others: Array, count: int) -> _Line
     return _Lines(laid_out(data), laid_out(others), owners, starts)
 
 
+class Columns(NamedTuple):
+    """Some columns of a sparse matrix, in pieces padded with zeros."""
+
+    entries: Array  # [width, pieces]
+    rows: Array  # [width, pieces]
+    owners: Array  # each piece's place among the columns
+    count: int
+
+
 class Sparse(eqx.Module):
     """A sparse matrix, stored both by rows and by columns. See `Dense`."""
 
@@ -141,6 +150,18 @@ class Sparse(eqx.Module):
 
     def column_sums(self, fn: _Entrywise, *rows: Array) -> Array:
         return self.columns.sums(fn, *rows)
+
+    def some_columns(self, chosen: Array, pieces: int) -> tuple[Columns, Array]:
+        """Returns the chosen columns that fit into so many pieces, and which do."""
+        lines, count = self.columns, len(chosen)
+        lengths = lines.starts[chosen + 1] - lines.starts[chosen]
+        ends, places = jnp.cumsum(lengths), jnp.arange(pieces)
+        owners = jnp.repeat(jnp.arange(count), lengths, total_repeat_length=pieces)
+        index = (lines.starts[chosen + 1] - ends)[owners] + places
+        entries = jnp.where(places < ends[-1], lines.entries[:, index], 0)
+        entries, rows = unfused((entries.ravel(), lines.indices[:, index].ravel()))
+        part = Columns(*(x.reshape(_WIDTH, -1) for x in (entries, rows)), owners, count)
+        return part, ends <= pieces
 
     def plus_column(self, z: Array, column: Array) -> Array:
         lines, slots = self.columns, np.arange(_WIDTH, dtype=np.int32)

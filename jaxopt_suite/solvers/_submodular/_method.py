@@ -8,7 +8,8 @@ AAPGA maximises the concave relaxation F over the constraint's polytope (`AAPGA.
     x+ = project(y + grad F(y) / L),    L doubled until F(x+) is above its model,
     a+ = (1 + sqrt(1 + 4 a^2)) / 2,    y+ = x+ + (a - 1) / a+ (x+ - x).
 
-The restarts, the upper bound and the exchanges of `_subset_search` are ours.
+The restarts, the upper bound and the exchanges of `_subset_search` are ours, as is
+`_batched_greedy`, which the default tries first on a large sparse matrix.
 """
 
 from collections.abc import Callable
@@ -22,6 +23,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
 from jaxopt_suite._core import (
+    RUNNING,
     Method,
     Problem,
     Report,
@@ -30,12 +32,16 @@ from jaxopt_suite._core import (
     checks,
     first_status,
     is_valid,
+    only_if,
     settings,
     solve,
 )
 from jaxopt_suite._numerics import backtrack
+from jaxopt_suite.sets import Cardinality
 from jaxopt_suite.sets._internal import BudgetSet, in_dtype, refuse_class
 from jaxopt_suite.solvers._submodular import _subset_search as search
+from jaxopt_suite.solvers._submodular._batched_greedy import LEAST_CHOICES, batched_greedy
+from jaxopt_suite.solvers._submodular._incidence import Sparse
 from jaxopt_suite.solvers._submodular._set_functions import (
     ConcaveOverModular,
     Rows,
@@ -101,7 +107,7 @@ class _Tangent(NamedTuple):
 class _Relaxation:
     """The concave relaxation, without the choices that exceed a budget on their own."""
 
-    def __init__(self, problem: _Selection) -> None:
+    def __init__(self, problem: _Selection, batched: bool) -> None:
         self.rows = rows = Rows(problem.f, problem.axis_name)
         self.budget = budget = problem.constraint._budget()
         self.eps = float(jnp.finfo(rows.dtype).eps)
@@ -121,6 +127,9 @@ class _Relaxation:
             (non_finite, Status.NON_FINITE),
             (negative | ~budget.valid() | rows.not_concave(), Status.INVALID_INPUT),
         )
+        self.greedy = None  # a subset that, if it is done, spares the ascent
+        if batched:
+            self.greedy = batched_greedy(rows, budget.limits[0], self.fault == RUNNING)
 
     def at(self, x: Array) -> _Point:
         return _Point(x, self.rows.loads(x))
@@ -205,7 +214,7 @@ class AAPGA(Method):
         )
 
     def prepare(self, problem: _Selection, x: None) -> _Relaxation:
-        return _Relaxation(problem)
+        return _Relaxation(problem, self.method == "auto")
 
     def init(
         self, problem: _Relaxation, x: None, warm: SubmodularSolution | None
@@ -226,18 +235,26 @@ class AAPGA(Method):
         )
 
     def report(self, problem: _Relaxation, state: _State) -> Report:
-        gap = state.bound - state.value
-        return Report(
-            (), state.value, gap, gap <= self._tolerance(state.bound), problem.fault
-        )
+        gap, status = state.bound - state.value, problem.fault
+        if problem.greedy is not None:
+            status = jnp.where(problem.greedy.done, Status.FINISHED.value, status)
+        return Report((), state.value, gap, gap <= self._tolerance(state.bound), status)
 
     def fields(
         self, problem: _Relaxation, found: Solution, state: _State
     ) -> dict[str, Any]:
         """Rounds the fractional point, and judges the subset against the bound."""
         valid, bound = is_valid(found.status), state.bound
-        subset = self._subset(problem, state, valid)
-        if self.key is None:
+        if (greedy := problem.greedy) is None:
+            subset = self._subset(problem, state, valid)
+        else:
+            value = problem.rows.value(greedy.mask, greedy.loads)
+            subset = only_if(
+                ~greedy.done,
+                lambda: self._subset(problem, state, valid & ~greedy.done),
+                search.Subset(greedy.mask, greedy.loads, value),
+            )
+        if self.key is None or greedy is not None:
             # Submodularity bounds the optimum by the gains that are left.
             gains = problem.allowed * problem.rows.gains(subset.loads)
             gains = jnp.where(subset.mask, 0, gains)
@@ -313,7 +330,7 @@ def maximize_submodular(
     constraint: BudgetSet,
     *,
     key: Array | None = None,
-    method: Literal["aapga", "pga", "greedy"] = "aapga",
+    method: Literal["auto", "aapga", "pga", "greedy"] = "auto",
     num_roundings: int | None = None,
     search_steps: int | None = None,
     rtol: ArrayLike | None = None,
@@ -340,6 +357,9 @@ def maximize_submodular(
         key: The source of randomness, for all methods but "greedy".
         method: "pga" is the ascent without momentum. "greedy" adds the best gain per
             cost, one pass over the matrix for each choice, and has a looser bound.
+            "auto" is "aapga", but for a sparse f of 10,000 choices or more under a
+            `Cardinality`, with none of the settings below. There it first tries greedy
+            selection in batches, which also has the looser bound.
         num_roundings: The most roundings to compare. None is 32.
         search_steps: The most exchanges to try, each about four passes. None is 200.
             They end sooner once their gains are small beside the tolerance.
@@ -375,7 +395,7 @@ def maximize_submodular(
     kinds = "a Cardinality, a Knapsack or a PartitionMatroid"
     refuse_class("constraint", constraint)
     checks.instance("constraint", constraint, BudgetSet, kinds)
-    checks.choice("method", method, ("aapga", "pga", "greedy"))
+    checks.choice("method", method, ("auto", "aapga", "pga", "greedy"))
     size, dtype = f._matrix.shape[1], f._matrix.entries.dtype
     if constraint._length() not in ("n", size):
         raise ValueError(
@@ -393,6 +413,12 @@ def maximize_submodular(
     if init is not None:
         checks.instance("init", init, SubmodularSolution, "a SubmodularSolution")
         checks.shape("init.x", init.x, size, because="to match the function")
+    if method == "auto":
+        tuned = num_roundings, search_steps, rtol, atol, max_steps, init, axis_name
+        plain = all(x is None for x in tuned) and history is progress is False
+        large = isinstance(f._matrix, Sparse) and size >= LEAST_CHOICES
+        if not (plain and large and isinstance(constraint, Cardinality)):
+            method = "aapga"
     aapga = AAPGA(
         method,
         key,

@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 
 from jaxopt_suite._core import checks, filter_jit
 from jaxopt_suite._numerics import all_finite
-from jaxopt_suite.solvers._submodular._incidence import Dense, Sparse, incidence
+from jaxopt_suite.solvers._submodular._incidence import Columns, Dense, Sparse, incidence
 
 _CONCAVE: dict[str, Callable[[Array], Array]] = {
     "saturating": lambda z: -jnp.expm1(-z),
@@ -150,10 +150,9 @@ class Rows:
         weights = function.weights * (1 if self._cap is None else self._cap)
         self.weights, self._even = jnp.broadcast_to(weights, rows), not weights.ndim
         self.phi = self.concave if callable(self.concave) else _CONCAVE[self.concave]
-        self._chances = self._odds = None
+        self._chances = None
         if self.concave == "saturating":
             self._chances = self.matrix.mapped(self.phi)
-            self._odds = self.matrix.mapped(lambda m: jnp.expm1(jnp.minimum(m, 40)))
 
     def total(self, local: Array) -> Array:
         """Adds up over the devices."""
@@ -171,6 +170,26 @@ class Rows:
         if self._cap is None:
             return self.matrix.plus_column(z, choice)
         return z + self.matrix.plus_column(jnp.zeros_like(z), choice) / self._cap
+
+    def _scaled_at(self, entries: Array, rows: Array) -> Array:
+        cap = self._cap
+        return entries if cap is None else entries / (cap[rows] if cap.ndim else cap)
+
+    def with_columns(self, z: Array, part: Columns, taken: Array) -> Array:
+        """Returns z with those of some columns that are taken."""
+        entries = jnp.where(taken[part.owners], part.entries, 0)
+        return z.at[part.rows].add(self._scaled_at(entries, part.rows))
+
+    def column_gains(self, z: Array, part: Columns, extra: Array) -> Array:
+        """Returns what some columns gain in the rows, with `extra` below each entry."""
+        before = z[part.rows] + self._scaled_at(extra, part.rows)
+        added = self._scaled_at(part.entries, part.rows)
+        if self.concave == "saturating":
+            rises = jnp.exp(-before) * self.phi(added)
+        else:
+            rises = self.phi(before + added) - self.phi(before)
+        terms = jnp.where(part.entries == 0, 0, self.weights[part.rows] * rises)
+        return jax.ops.segment_sum(sum(terms[1:], terms[0]), part.owners, part.count)
 
     def weighted(self, x: Array, heights: Array) -> Array:
         """Returns f, given the value of phi in each row."""
@@ -206,12 +225,17 @@ class Rows:
         missed = self.weights * jnp.exp(-z)
         return self.total(self._chances.transposed_times(missed)) + self.linear
 
-    def losses(self, z: Array) -> Array:
-        """Returns what dropping each choice would lose, if it is among the chosen."""
-        if self._odds is None:
-            return self._changes(z, -1)
-        missed = self.weights * jnp.exp(-z)
-        return self.total(self._odds.transposed_times(missed)) + self.linear
+    def losses_fn(self) -> Callable[[Array], Array]:
+        """Returns the map from z to what dropping each of the chosen would lose."""
+        if self._chances is None:
+            return lambda z: self._changes(z, -1)
+        odds = self.matrix.mapped(lambda m: jnp.expm1(jnp.minimum(m, 40)))
+
+        def losses(z: Array) -> Array:
+            missed = self.weights * jnp.exp(-z)
+            return self.total(odds.transposed_times(missed)) + self.linear
+
+        return losses
 
     def tangent(self, z: Array, width: Array, typical: Array) -> Smoothed:
         """Returns a smooth stand-in for phi on all of the real line.

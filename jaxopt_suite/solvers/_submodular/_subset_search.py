@@ -111,6 +111,7 @@ def exchange(
     search ends after `8 + min(2 k, 32 value / (k tolerance))` steps that together gain
     under a quarter of the tolerance.
     """
+    losses_fn = rows.losses_fn()
 
     def step(search: _Search) -> _Search:
         best = search.best
@@ -135,7 +136,7 @@ def exchange(
         improved = (trial.value > best.value + margin) & feasible
         best, losses = cond(
             improved,
-            lambda: (trial, rows.losses(trial.loads)),
+            lambda: (trial, losses_fn(trial.loads)),
             lambda: (best, search.losses),
         )
         batch = jnp.where(improved, 2 * search.batch, search.batch // 2)
@@ -161,6 +162,6 @@ def exchange(
     batch = jnp.maximum(start.mask.sum(dtype=rows.dtype) // 32, 1)
     zeros, zero = jnp.zeros(rows.size, rows.dtype), jnp.int32(0)
     search = _Search(
-        start, rows.losses(start.loads), zeros, batch, start.value, zero, zero
+        start, losses_fn(start.loads), zeros, batch, start.value, zero, zero
     )
     return while_loop(goes_on, step, search).best
