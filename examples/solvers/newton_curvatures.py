@@ -35,6 +35,7 @@ def main() -> None:
             np.full(rows.shape[1], 10.0),
             args=(rows,),
             curvature=CURVATURES[name],
+            step_rule="plain",
             max_steps=300,
             history=True,
             progress=True,

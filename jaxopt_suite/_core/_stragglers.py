@@ -219,7 +219,9 @@ def regrouping_while_loop(
                 whole,
             )
 
-        return lax.while_loop(lambda x: unfinished(x).any(), one_pass, whole), everywhere
+        return lax.while_loop(
+            lambda x: unfinished(x).any(), one_pass, whole
+        ), everywhere
 
     return function(first, tested, used)
 

@@ -7,9 +7,10 @@ With A[t] the costs of stage t, and +inf where there is no arc, the recursion is
 
     J[t + 1][j] = min over i of (J[t][i] + A[t][i, j]).
 
-That is `_relax`, which `shortest_path` applies to each stage. The paper's two instances
-have kernels of their own: `_split` cuts a tour into routes, and `_inventory` chooses a
-customer's deliveries. The docstrings of their public functions give their costs.
+That is `relax` in `shortest_path`, and `_tables` has the form for few actions. The
+paper's two instances have kernels of their own: `_split` cuts a tour into routes, and
+`_inventory` chooses a customer's deliveries. The docstrings of their public functions
+give their costs.
 """
 
 import functools
@@ -20,7 +21,6 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int
 
@@ -31,6 +31,7 @@ from jaxopt_suite._kernels import (
     choose_with_cuda,
     minplus,
 )
+from jaxopt_suite.dp._tables import cheapest, through_tables
 
 
 class Stage(NamedTuple):
@@ -46,34 +47,6 @@ class Stage(NamedTuple):
         return np.broadcast_shapes(*(x.shape for x in self if x is not None))
 
 
-def _relax(
-    value: Array, stage: Stage, track: bool, impl: Implementation
-) -> tuple[Array, Array]:
-    """Returns the next layer's values, and the arc that gave each of them."""
-    cost = stage.cost.astype(value.dtype)
-    if stage.mask is not None:
-        cost = jnp.where(stage.mask, cost, jnp.inf)
-    if stage.next_state is None:
-        return _vector_product(value, cost, track=track, impl=impl)
-
-    states = len(value)
-    total = value[:, None] + cost
-    total, cost, target = map(
-        jnp.ravel, jnp.broadcast_arrays(total, cost, stage.next_state)
-    )
-    outside = (target < 0) | (target >= states)
-    target = jnp.where(outside, 0, target)
-    # -inf stands for NaN, so that it wins every minimum.
-    valid = (total > -jnp.inf) & ~(outside & (cost != jnp.inf))
-    ranked = lax.stop_gradient(jnp.where(valid, total, -jnp.inf))
-    best = jnp.full_like(value, jnp.inf).at[target].min(ranked)
-    arcs = jnp.arange(len(total), dtype=jnp.int32)
-    winners = jnp.where(ranked == best[target], arcs, len(arcs) - 1)
-    arc = jnp.full(states, len(arcs) - 1, jnp.int32).at[target].min(winners)
-    not_finite = jnp.where(best < 0, jnp.nan, best)
-    return jnp.where(jnp.isfinite(best), total[arc], not_finite), arc
-
-
 def shortest_path(
     initial: Array,
     terminal: Array,
@@ -85,35 +58,40 @@ def shortest_path(
 ) -> "LayeredResult":
     """Solves one scenario, whose stages are `stage_fn` of each entry of `inputs`.
 
-    `like` has their dtype and their number of actions.
+    `like` has their dtype and their form.
     """
     dtype = checks.float_dtype(initial, terminal, like.cost)
     initial, terminal = initial.astype(dtype), terminal.astype(dtype)
-    num_actions = None if like.next_state is None else like.shape[-1]
+
+    def arcs_fn(entry: Any) -> tuple[Array, Any]:
+        cost, next_state, mask = stage_fn(entry)
+        cost = cost.astype(dtype)
+        return cost if mask is None else jnp.where(mask, cost, jnp.inf), next_state
+
+    has_stages = len(jax.tree.leaves(inputs)[0]) > 0
+    actions = None if like.next_state is None else jnp.zeros(0, jnp.int32)
+    if has_stages and actions is not None:
+        value, path, actions = through_tables(initial, terminal, arcs_fn, inputs)
+        return LayeredResult(value, *((path, actions) if track else (None, None)))
 
     @checkpoint
-    def forward(value: Array, entry: Any) -> tuple[Array, Array | None]:
-        value, arc = _relax(value, stage_fn(entry), track, impl)
+    def relax(value: Array, entry: Any) -> tuple[Array, Array | None]:
+        value, arc = _vector_product(value, arcs_fn(entry)[0], track=track, impl=impl)
         return value, arc if track else None
 
     value, arcs = initial, jnp.zeros((0, len(initial)), jnp.int32)
-    if len(jax.tree.leaves(inputs)[0]) > 0:
-        value, arcs = scan(forward, initial, inputs)
-    total = value + terminal
-    last = jnp.argmin(total).astype(jnp.int32)
-    valid = (total > -jnp.inf).all()
-    solved = valid & (total[last] < jnp.inf)
-    value = jnp.where(solved, total[last], jnp.where(valid, jnp.inf, jnp.nan))
+    if has_stages:
+        value, arcs = scan(relax, initial, inputs)
+    value, last = cheapest(value + terminal)
     if not track:
         return LayeredResult(value, None, None)
 
-    def backward(state: Array, arcs: Array) -> tuple[Array, tuple[Array, Array]]:
-        before, action = jnp.divmod(jnp.maximum(arcs[state], 0), num_actions or 1)
-        return before, (before, action)
+    def backward(state: Array, arcs: Array) -> tuple[Array, Array]:
+        before = jnp.maximum(arcs[state], 0)
+        return before, before
 
-    _, (states, actions) = scan(backward, last, arcs, reverse=True)
-    path = jnp.where(solved, jnp.append(states, last), -1)
-    actions = None if num_actions is None else jnp.where(solved, actions, -1)
+    _, states = scan(backward, last, arcs, reverse=True)
+    path = jnp.where(jnp.isfinite(value), jnp.append(states, last), -1)
     return LayeredResult(value, path, actions)
 
 

@@ -42,6 +42,8 @@ class Large:
     needs: tuple[int, str] | None = None
     # For a method that must refuse this size, the way out that its error names.
     instead: str | None = None
+    # How `grown` lengthened the axes, if that alone made the data.
+    sizes: dict = dataclasses.field(default_factory=dict)
 
     def trace(self):
         return jax.make_jaxpr(lambda data: self.fn(**data))(self.data)
@@ -71,6 +73,7 @@ def grown(name, sizes, *, label="", data=None, static=None, **fields):
         name=f"{name}:{label}" if label else name,
         fn=lambda **data: case(data, **(static or {})),
         data=jax.tree.map(lengthen, case.sample(0)) | (data or {}),
+        sizes={} if data else sizes,
         **fields,
     )
 

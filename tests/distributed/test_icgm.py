@@ -159,3 +159,18 @@ def test_the_accuracy_does_not_follow_the_start():
     )
     assert near.steps == 0
     np.testing.assert_allclose(far.x, best, atol=1e-3)
+
+
+def test_constants_that_follow_the_steps_beat_those_of_the_start():
+    def logistic(x, rows):
+        return jax.nn.softplus(-(rows @ x)).mean() + 1e-3 * x @ x
+
+    data = np.random.default_rng(0).normal(1, 1, (8, 20, 3))
+    start = np.zeros(3)
+    fixed = distributed.estimate_similarity(logistic, start, data)
+    tracked, plain = (
+        distributed.icgm(logistic, start, data, key=KEY, similarity=x).check()
+        for x in (None, fixed)
+    )
+    np.testing.assert_allclose(tracked.x, plain.x, 1e-5)
+    assert 2 * tracked.ledger.cost() < plain.ledger.cost()

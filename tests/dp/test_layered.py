@@ -182,3 +182,14 @@ def test_second_derivatives(backend):
         return dp.layered_dp(jnp.zeros(2), matrices, backend=backend).cost
 
     assert jax.hessian(value)(2.0) == jax.grad(jax.grad(value))(2.0) == 6 * 6 * 2
+
+
+@pytest.mark.parametrize("bad", [np.nan, -np.inf])
+def test_a_bad_cost_in_a_table_shows_also_where_no_path_leads(bad):
+    cost = np.ones((64, 3, 40, 2), np.float32)
+    cost[1, 1, 39, 0] = bad
+    cost[2, 2] = np.inf
+    table = dp.TransitionTable(np.zeros((40, 2), int), cost)
+    found = dp.layered_dp(np.r_[0, np.full(39, np.inf)], table, return_path=True)
+    np.testing.assert_array_equal(found.cost[:4], [3, np.nan, np.inf, 3])
+    np.testing.assert_array_equal(found.actions[:4, 0], [0, -1, -1, 0])

@@ -162,3 +162,17 @@ def test_scores_in_float64_are_centred_before_they_are_rounded():
     assert_close(manifolds.rim_projection(z, 1, 1, 1).check().x, expected, 1e-4)
     manifold = manifolds.RIMManifold(2, 2, lower=1, upper=1)
     assert_close(manifold.project_point(z), expected, 1e-4)
+
+
+def test_newton_s_method_reaches_the_ascent_s_point_in_a_few_passes():
+    scores = RNG.normal(size=(4000, 8)) + RNG.normal(size=8) / 2
+    uneven = np.r_[0, 2, np.full(6, 3998 / 6)]
+    cases = [(1, 500, 500), (1, 450, 550), (1, uneven, uneven), (100, 450, 550)]
+    for k, (scale, *bounds) in enumerate(cases):
+        problem = np.float32(scale * scores), 1, *(x + np.zeros(8) for x in bounds)
+        newton, ascent = (
+            manifolds.rim_projection(*problem, method=method).check()
+            for method in ("newton", "dual")
+        )
+        assert_close(newton.x, ascent.x, 2e-4 * scale)
+        assert newton.steps <= 8 or k > 1

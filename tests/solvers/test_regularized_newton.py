@@ -7,8 +7,11 @@ import pytest
 import scipy.optimize
 import scipy.special
 import sklearn.datasets
+from jax.experimental.sparse import BCOO
 
 from jaxopt_suite import Status, solvers
+from jaxopt_suite._core import Objective
+from jaxopt_suite.solvers._newton._curvature import curvature_at
 
 
 def residuals(x):
@@ -139,6 +142,47 @@ def test_the_raw_breast_cancer_data_in_float32():
         p = scipy.special.expit(-rows @ x)
         gradient, hessian = ridge @ x - p @ rows, rows.T * p * (1 - p) @ rows + ridge
         assert gradient @ np.linalg.solve(hessian, gradient) < 1e-6
+
+
+def test_secant_steps_form_few_curvatures_and_pass_the_same_test():
+    rng, formed = np.random.default_rng(0), []
+
+    def factors(x, rows):
+        jax.debug.callback(lambda: formed.append(1))
+        chances = jax.nn.sigmoid(rows @ x)
+        return rows, chances * (1 - chances)
+
+    curvature = solvers.WeightedGaussNewtonCurvature(
+        factors, regularizer_fn=lambda x, _: x[1:] @ x[1:] / 2
+    )
+    for start in 0, 3:
+        rows, ridge = rng.normal(0.1, 1, (600, 32)), np.diag(np.arange(32) > 0)
+        found = solvers.regularized_newton(
+            logistic, np.full(32, start), args=(rows,), curvature=curvature
+        )
+        x = np.asarray(found.check().x, float)
+        p = scipy.special.expit(-rows @ x)
+        gradient, hessian = ridge @ x - p @ rows, rows.T * p * (1 - p) @ rows + ridge
+        assert gradient @ np.linalg.solve(hessian, gradient) < 1e-8
+        assert 2 * len(formed) < found.steps < 30
+        formed.clear()
+    with pytest.raises(ValueError, match="step_rule"):
+        solvers.regularized_newton(rosenbrock, [0, 1], step_rule="secant", method="cg")
+
+
+@pytest.mark.parametrize("n_batch", [0, 1])
+def test_sparse_features_give_the_dense_curvature(monkeypatch, n_batch):
+    monkeypatch.setattr("jaxopt_suite.solvers._newton._curvature._SLAB_ENTRIES", 12)
+    a, w = A[:10, :3] * (A[:10, :3] > 0), A[:10, 4]
+    sparse = BCOO.fromdense(a, nse=3 if n_batch else 25, n_batch=n_batch)
+    curvature = solvers.WeightedGaussNewtonCurvature(lambda x: (sparse, w))
+
+    @jax.jit
+    def both(x):
+        problem = Objective(jnp.sum, x)
+        return curvature(x).as_matrix(), curvature_at(curvature, problem, x).matrix()
+
+    np.testing.assert_allclose(both(np.zeros(3)), [a.T * w @ a] * 2, atol=1e-5)
 
 
 def test_finished_and_failed_elements_of_a_batch_search_no_more():

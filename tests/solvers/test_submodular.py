@@ -143,3 +143,39 @@ def test_negative_costs_and_a_convex_function_are_invalid():
 
 def raised(power, z):
     return z**power
+
+
+def compare_batches_with_greedy(phi, reached, k):
+    """Returns the default's steps of ascent, where choices reach so many rows."""
+    rng, n = np.random.default_rng(0), 10_000
+    entries, weights = rng.uniform(0.3, 1, (n, 4)), rng.uniform(1, 2, 2000)
+    rows = (rng.integers(0, reached, n)[:, None] + np.arange(4)) % reached
+    places = rows.ravel(), np.repeat(np.arange(n), 4)
+    function = solvers.ConcaveOverModular(
+        scipy.sparse.coo_array((entries.ravel(), places), (2000, n)),
+        phi,
+        cap=0.7 if phi == "min" else None,
+        weights=weights,
+        linear=1e-3,
+    )
+    found = solvers.maximize_submodular(function, sets.Cardinality(k), key=KEY).check()
+
+    def value(mask):
+        loads = np.bincount(rows[mask].ravel(), entries[mask].ravel(), 2000)
+        return weights @ PHI[phi](loads) + 1e-3 * mask.sum(), loads[rows]
+
+    greedy = np.zeros(n, bool)
+    for _ in range(int(k)):
+        _, loads = value(greedy)
+        gains = (weights[rows] * (PHI[phi](loads + entries) - PHI[phi](loads))).sum(1)
+        greedy[np.where(greedy, -1, gains).argmax()] = True
+    assert found.x.sum() <= k
+    assert found.value == pytest.approx(value(np.asarray(found.x))[0], rel=1e-5)
+    assert 0.995 * value(greedy)[0] <= found.value
+    assert value(greedy)[0] <= found.upper_bound
+    return found.steps
+
+
+def test_many_choices_a_round_are_as_good_as_greedy():
+    for k in 300.5, 3.0, 0.0:
+        assert compare_batches_with_greedy("min", 2000, k) == 0

@@ -293,7 +293,10 @@ def _tracked(
     def root_mean_square(rows: Array) -> Array:
         return safe_norm(unit * rows) / len(rows) ** 0.5
 
-    difference, size = root_mean_square(apart), jnp.hypot(last.delegate_gap, last.spread)
+    difference, size = (
+        root_mean_square(apart),
+        jnp.hypot(last.delegate_gap, last.spread),
+    )
     terms = root_mean_square(gradients) + last.smoothness * safe_norm(y / unit)
     seen = difference / safe_norm((y - x) / unit)
     known = difference > _NOISE_FACTOR * jnp.finfo(x.dtype).eps * terms

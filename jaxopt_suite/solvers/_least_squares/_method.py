@@ -57,7 +57,12 @@ from jaxopt_suite._numerics import (
     shifted_solve,
     unit_images,
 )
-from jaxopt_suite.solvers._least_squares._optimality import MOST_WITHOUT_LAPACK, Fit, Point, Verdict
+from jaxopt_suite.solvers._least_squares._optimality import (
+    MOST_WITHOUT_LAPACK,
+    Fit,
+    Point,
+    Verdict,
+)
 from jaxopt_suite.solvers._second_order import (
     checked_cg,
     magnification,

@@ -177,7 +177,7 @@ def _weighted_gram(matrix: Array, weights: Array, dtype: Any) -> Array:
 
 
 def _sparse_gram(matrix: BCOO, weights: Array, dtype: Any) -> Array:
-    """As `_weighted_gram`. Slabs of rows are made dense, as XLA is fast only on those."""
+    """As `_weighted_gram`. XLA is fast only on dense rows, so slabs are made dense."""
     matrix, (rows, n) = bcoo_update_layout(matrix, n_batch=0, n_dense=0), matrix.shape
     size = min(rows, max(_SLAB_ENTRIES // n, 1))
     count, (row, column) = -(-rows // size), matrix.indices.T

@@ -201,7 +201,9 @@ class RegularizedNewton(Method):
             )
         # An old matrix that fails is formed again, and not searched with.
         trials = jnp.where(fresh, _MOST_TRIALS, 1)
-        search = backtrack(attempt, gamma, 1 / growth, trials, otherwise=failed, due=due)
+        search = backtrack(
+            attempt, gamma, 1 / growth, trials, otherwise=failed, due=due
+        )
         (trial, accepted), gamma = search.trial, search.size
         step = trial.x - point.x
         if self.adaptive:
@@ -323,8 +325,8 @@ class RegularizedNewton(Method):
         possible = self.adaptive and self._forms_curvature(x)
         if self.step_rule == "secant" and not possible:
             raise ValueError(
-                'step_rule="secant" needs adaptive=True and a formed curvature, as with '
-                f'method="cholesky", got {self.adaptive} and {self.method!r}.'
+                'step_rule="secant" needs adaptive=True and a formed curvature, as '
+                f'with method="cholesky", got {self.adaptive} and {self.method!r}.'
             )
         if self.step_rule == "auto":
             return possible and is_costly(problem.f, x)

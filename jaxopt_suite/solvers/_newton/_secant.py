@@ -21,7 +21,7 @@ from jaxopt_suite._numerics import bfgs_update, matmul
 _LEAST_USES = 5
 # It serves on while the steps' predicted gains have fallen by this factor in each.
 _CONTRACTION = 4
-# Keeping it pays from this many unknowns, with this many numbers of data for each entry.
+# Keeping it pays from this many unknowns, with so many numbers of data for each entry.
 _LEAST_UNKNOWNS, _LEAST_DATA = 32, 16
 
 
@@ -58,4 +58,6 @@ class Kept(NamedTuple):
         expected = jnp.where(self.uses == 0, gain, self.expected)
         serves = (self.uses + 1 < _LEAST_USES) | (gain <= expected)
         serves &= accepted & (scale > 0) & jnp.isfinite(matrix).all()
-        return Kept(matrix, jnp.where(serves, self.uses + 1, 0), expected / _CONTRACTION)
+        return Kept(
+            matrix, jnp.where(serves, self.uses + 1, 0), expected / _CONTRACTION
+        )

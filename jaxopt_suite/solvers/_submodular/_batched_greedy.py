@@ -1,7 +1,7 @@
 """Greedy selection that takes many choices in each round, for a large sparse matrix.
 
 A round ranks the choices with the best gains. Each is valued as if all before it were
-taken, and is taken if that is still about as much as any choice outside the round gains.
+taken, and is taken if that is still about as much as any outside the round gains.
 """
 
 from typing import NamedTuple

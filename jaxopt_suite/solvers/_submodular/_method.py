@@ -40,7 +40,10 @@ from jaxopt_suite._numerics import backtrack
 from jaxopt_suite.sets import Cardinality
 from jaxopt_suite.sets._internal import BudgetSet, in_dtype, refuse_class
 from jaxopt_suite.solvers._submodular import _subset_search as search
-from jaxopt_suite.solvers._submodular._batched_greedy import LEAST_CHOICES, batched_greedy
+from jaxopt_suite.solvers._submodular._batched_greedy import (
+    LEAST_CHOICES,
+    batched_greedy,
+)
 from jaxopt_suite.solvers._submodular._incidence import Sparse
 from jaxopt_suite.solvers._submodular._set_functions import (
     ConcaveOverModular,

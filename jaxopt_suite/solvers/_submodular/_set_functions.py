@@ -11,7 +11,12 @@ from jax.typing import ArrayLike
 
 from jaxopt_suite._core import checks, filter_jit
 from jaxopt_suite._numerics import all_finite
-from jaxopt_suite.solvers._submodular._incidence import Columns, Dense, Sparse, incidence
+from jaxopt_suite.solvers._submodular._incidence import (
+    Columns,
+    Dense,
+    Sparse,
+    incidence,
+)
 
 _CONCAVE: dict[str, Callable[[Array], Array]] = {
     "saturating": lambda z: -jnp.expm1(-z),

@@ -66,6 +66,7 @@ def test_newton_on_mushrooms_from_near_and_far():
             task.ridge_loss,
             np.full(112, start),
             args=(rows,),
+            step_rule="plain",
             target=0.014485866128 + 1e-8,
         )
         print(found)
