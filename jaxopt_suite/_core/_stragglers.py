@@ -148,7 +148,7 @@ def _group_size(batched: Any, operands: Any, size: int) -> int:
     """Data that all elements share is read once for a group, and so widens it."""
     pairs = list(zip(jax.tree.leaves(batched), jax.tree.leaves(operands), strict=True))
     own = sum(x.size for has, x in pairs if has) // size
-    shared = sum(x.size for has, x in pairs if not has)
+    shared = sum(jnp.size(x) for has, x in pairs if not has)
     return min(max(max(_GROUP_ENTRIES, shared) // own, 1), _LARGEST_GROUP)
 
 

@@ -171,8 +171,8 @@ def test_newton_s_method_reaches_the_ascent_s_point_in_a_few_passes():
     for k, (scale, *bounds) in enumerate(cases):
         problem = np.float32(scale * scores), 1, *(x + np.zeros(8) for x in bounds)
         newton, ascent = (
-            manifolds.rim_projection(*problem, method=method).check()
+            manifolds.rim_projection(*problem, method=method)
             for method in ("newton", "dual")
         )
-        assert_close(newton.x, ascent.x, 2e-4 * scale)
+        assert_close(newton.check().x, ascent.x, 2e-4 * scale)
         assert newton.steps <= 8 or k > 1
