@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 4
 SOURCES := pyproject.toml CMakeLists.txt $(shell find jaxopt_suite/_kernels/csrc -type f)
 
-.PHONY: demo test test-devices fuzz download oracles bench-oracles lint examples claims bench docs sanitize no-compiler installs colab lowest newest cuda test-gpu clean
+.PHONY: demo test test-devices fuzz download oracles bench-oracles lint examples claims bench bench-wide docs sanitize no-compiler installs colab lowest newest cuda test-gpu clean
 
 demo: $(VENV)/has-examples
 	$(BIN)/python examples/quickstart.py $(if $(INSTANCE),--data "$(INSTANCE)")
@@ -55,6 +55,9 @@ claims: $(VENV)/has-dev
 bench: $(VENV)/has-dev
 	$(BIN)/python -m pip install -q --no-deps pinet-hcnn==0.2.0 beartype
 	$(BIN)/python -m benchmarks $(ONLY)
+
+bench-wide: $(VENV)/has-dev
+	$(BIN)/python -m benchmarks.wide $(ONLY)
 
 docs: $(VENV)/has-dev
 	$(BIN)/sphinx-build -q -E -W --keep-going docs build/docs

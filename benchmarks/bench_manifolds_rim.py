@@ -26,7 +26,9 @@ def _scores(n: int) -> np.ndarray:
 def _scaling() -> Figure:
     def steps(n: int) -> Any:
         z, bounds = jnp.asarray(_scores(n)), (0.9 * n / C, 1.1 * n / C)
-        return lambda: manifolds.rim_projection(z, 1, *bounds, rtol=0, max_steps=20)
+        return lambda: manifolds.rim_projection(
+            z, 1, *bounds, method="dual", rtol=0, max_steps=20
+        )
 
     def check(results: dict[str, Any]) -> None:
         assert all(found.steps == 20 for found in results.values())
@@ -58,7 +60,8 @@ def _beside_pot(n: int, scale: float) -> Figure:
     }
     title = f"{n} x {C}, scores of size {scale}"
     ours, theirs = compare(title, contenders, check_fn=check, rounds=5).values()
-    return Figure(f"rim_projection, {title}: POT's time over it", theirs / ours)
+    bar = 2 if n == 100_000 and scale == 1 else -np.inf
+    return Figure(f"rim_projection, {title}: POT's time over it", theirs / ours, bar)
 
 
 def run() -> Iterator[Figure]:

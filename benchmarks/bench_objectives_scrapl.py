@@ -22,7 +22,10 @@ def run() -> Iterator[Figure]:
     )
     timed(lambda: one(x, y, 0))
     yield Figure(
-        "SCRAPL: seconds to build and compile", time.perf_counter() - start, at_most=120
+        "SCRAPL: seconds to build and compile",
+        time.perf_counter() - start,
+        at_most=5,
+        known_miss="each rate has its own FFT sizes, and so its own kernels",
     )
     whole = jax.jit(
         jax.value_and_grad(lambda x, y: objectives.jtfs_loss(jtfs, x, y, squared=True))

@@ -1,4 +1,4 @@
-"""10,000 of Wahba's problems of 10 pairs, under vmap and by SciPy in a loop."""
+"""Batches of Wahba's problem, beside SciPy in a loop and the time to read them."""
 
 import functools
 from collections.abc import Iterator
@@ -12,7 +12,27 @@ from benchmarks.harness import Figure, compare
 from jaxopt_suite import rotations
 
 
+def _beside_reading() -> Figure:
+    a, b = jax.random.normal(jax.random.key(0), (2, 100_000, 20, 3))
+
+    def check(results: dict[str, Any]) -> None:
+        exact = Rotation.align_vectors(np.array(b[-1]), np.array(a[-1]))[0].as_matrix()
+        np.testing.assert_allclose(results["wahba"].matrix[-1], exact, atol=1e-4)
+
+    calls = {
+        "wahba": functools.partial(rotations.wahba, a, b),
+        "two sums": functools.partial(jax.jit(lambda a, b: a.sum() + b.sum()), a, b),
+    }
+    ours, floor = compare(
+        "100,000 sets of 20", calls, check_fn=check, rounds=5
+    ).values()
+    cause = "its guards against uneven lengths and weights take dozens of passes"
+    label = "wahba: times the time to read its input"
+    return Figure(label, ours / floor, at_most=5, known_miss=cause)
+
+
 def run() -> Iterator[Figure]:
+    yield _beside_reading()
     rng = np.random.default_rng(0)
     a, weights = rng.normal(size=(10_000, 10, 3)), rng.uniform(size=(10_000, 10))
     a /= np.linalg.norm(a, axis=2, keepdims=True)

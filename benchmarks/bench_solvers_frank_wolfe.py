@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
 
 from benchmarks.harness import Figure, compare, data_file
 from examples.solvers import _libsvm
@@ -22,7 +21,7 @@ def run() -> Iterator[Figure]:
     if not (path := data_file("libsvm/mushrooms.bz2")):
         return
     rows = jnp.asarray(_libsvm.signed_rows(str(path)), jnp.float32)
-    for radius, bar in (20, 6), (1, -np.inf):
+    for radius, bar in (20, 6), (2, 0.9), (1.5, 0.9), (1, 0.9), (0.6, 0.9):
         solve = functools.partial(
             solvers.frank_wolfe,
             _libsvm.mean_loss,
@@ -41,7 +40,7 @@ def run() -> Iterator[Figure]:
             f"Radius {radius}",
             contenders,
             check_fn=_check,
-            rounds=1 if radius > 1 else 9,
+            rounds=1 if radius > 2 else 9,
         )
         ratio = times["vanilla"] / times["optimistic"]
         yield Figure(

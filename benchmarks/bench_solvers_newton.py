@@ -1,6 +1,7 @@
 """Logistic regression on a9a to f - f* < 1e-8, beside optimistix, SciPy and sklearn.
 
-Each contender stops as soon as it has that accuracy, on the same dense matrix.
+Each contender stops as soon as it has that accuracy. The features are dense in one
+race, and sparse in the other.
 """
 
 from collections.abc import Callable, Iterator
@@ -11,19 +12,21 @@ import jax.numpy as jnp
 import numpy as np
 import optimistix as optx
 import scipy.optimize
+import scipy.sparse
 import scipy.special
 import sklearn.linear_model
+from jax.experimental.sparse import BCOO
 
 from benchmarks.harness import Figure, compare, data_file
 from examples.solvers import _libsvm
 from jaxopt_suite import solvers
 
 _TARGET = 0.323379582465 + 1e-8
-_BARS = {"L-BFGS, history 100": 2.5, "L-BFGS, default history": 2.5, "trust-exact": 1}
-_MISS = "the Hessians dominate, and XLA has no symmetric product, as BLAS has"
+_AUTODIFF = "a Hessian by autodiff is two full products, where BLAS needs half of one"
+_GRADIENTS = "half the time is JAX's sparse gradient, which scatters"
 
 
-def _race(rows: np.ndarray) -> dict[str, float]:
+def _race(rows: np.ndarray) -> tuple[dict[str, float], dict[str, float]]:
     (count, n), on_device = rows.shape, jnp.asarray(rows)
     singles, signs = rows.astype(np.float32), (-1.0) ** np.arange(count)
     features = rows * signs[:, None]
@@ -45,12 +48,12 @@ def _race(rows: np.ndarray) -> dict[str, float]:
         steps = next(steps for steps in tries if reached(solve(steps)))
         return lambda: solve(steps)
 
-    def ours(curvature: Any) -> Callable[[], Any]:
+    def ours(curvature: Any, data: Any = on_device) -> Callable[[], Any]:
         return lambda: (
             solvers.regularized_newton(
                 _libsvm.ridge_loss,
                 np.zeros(n),
-                args=(on_device,),
+                args=(data,),
                 curvature=curvature,
                 target=_TARGET,
             ).x
@@ -73,11 +76,14 @@ def _race(rows: np.ndarray) -> dict[str, float]:
             ).x
         )
 
-    def newton_cholesky(digits: int) -> np.ndarray:
-        model = sklearn.linear_model.LogisticRegression(
-            solver="newton-cholesky", fit_intercept=False, tol=10.0**-digits
-        )
-        return model.fit(features, signs).coef_[0]
+    def scikit_learn(solver: Any, data: Any) -> Callable[[], Any]:
+        def fit(digits: int) -> np.ndarray:
+            model = sklearn.linear_model.LogisticRegression(
+                solver=solver, fit_intercept=False, tol=10.0**-digits
+            )
+            return model.fit(data, signs).coef_[0]
+
+        return fewest(fit, range(3, 12))
 
     class Stopped(optx.LBFGS):
         def terminate(
@@ -106,21 +112,30 @@ def _race(rows: np.ndarray) -> dict[str, float]:
         "L-BFGS, default history": lbfgs(10),
         "trust-exact": trust_exact(rows),
         "trust-exact, float32 Hessian": trust_exact(singles),
-        "newton-cholesky": fewest(newton_cholesky, range(3, 12)),
+        "newton-cholesky": scikit_learn("newton-cholesky", features),
     }
-    return compare("Logistic regression on a9a", contenders, check_fn=check, rounds=3)
+    dense = compare("Logistic regression on a9a", contenders, check_fn=check, rounds=3)
+    contenders = {"ours": ours(fast, BCOO.fromdense(on_device, n_batch=1))} | {
+        solver: scikit_learn(solver, scipy.sparse.csr_matrix(features))
+        for solver in ("newton-cholesky", "newton-cg", "liblinear")
+    }
+    return dense, compare("With sparse features", contenders, check_fn=check, rounds=3)
 
 
 def run() -> Iterator[Figure]:
-    if path := data_file("libsvm/a9a.bz2"):
-        with jax.enable_x64(True):
-            ours, _, *peers = _race(_libsvm.signed_rows(str(path))).items()
-        for name, seconds in peers:
-            yield Figure(
-                f"regularized_newton: speed-up over {name}",
-                seconds / ours[1],
-                _BARS.get(name, -np.inf),
-                known_miss=_MISS
-                if name in ("L-BFGS, history 100", "trust-exact")
-                else "",
-            )
+    if not (path := data_file("libsvm/a9a.bz2")):
+        return
+    with jax.enable_x64(True):
+        dense, sparse = _race(_libsvm.signed_rows(str(path)))
+    fast, plain = "ours, float32 curvature", "ours, defaults"
+    for ours, peer, bar, cause in (
+        (fast, "trust-exact", 1.5, ""),
+        (fast, "trust-exact, float32 Hessian", 1, ""),
+        (fast, "L-BFGS, history 100", 2.5, ""),
+        (plain, "trust-exact", 1.5, _AUTODIFF),
+    ):
+        label = f"regularized_newton ({ours}): speed-up over {peer}"
+        yield Figure(label, dense[peer] / dense[ours], bar, known_miss=cause)
+    ours, *peers = sparse.values()
+    label = "regularized_newton, sparse: speed-up over scikit-learn's best"
+    yield Figure(label, min(peers) / ours, 2, known_miss=_GRADIENTS)

@@ -1,4 +1,4 @@
-"""Probabilistic coverage by AAPGA, beside vectorised greedy and a compiled lazy one."""
+"""Probabilistic coverage by the default and by AAPGA, beside a compiled lazy greedy."""
 
 import functools
 import heapq
@@ -12,6 +12,8 @@ import numpy as np
 from benchmarks.harness import Figure, compare, data_file
 from examples.solvers import _graphs
 from jaxopt_suite import sets, solvers
+
+_PASSES = "each of about 20 rounds takes a whole pass and a top_k"
 
 
 @numba.njit
@@ -46,31 +48,18 @@ def _large(name: str, degree: int | None) -> Iterator[Figure]:
     function = solvers.probabilistic_coverage(0.5 * graph)
     solve = functools.partial(_value, function, sets.Cardinality(2000))
     contenders = {
-        "AAPGA, short search": functools.partial(
-            solve, rtol=0.01, num_roundings=1, search_steps=10
-        ),
-        "AAPGA, defaults": solve,
+        "default": solve,
+        "AAPGA": functools.partial(solve, method="aapga"),
         "lazy greedy, Numba": lambda: _lazy_greedy(
             graph.indptr, graph.indices, 0.5, 2000
         ),
     }
-    if degree:
-        contenders["AAPGA, rounding alone"] = functools.partial(solve, search_steps=0)
-    else:
-        contenders["vectorised greedy"] = functools.partial(solve, method="greedy")
-    times = compare(f"Coverage, {name}", contenders, check_fn=values.update, rounds=1)
-    for who, value in values.items():
-        if who.startswith("AAPGA"):
-            share = 100 * float(value / values["lazy greedy, Numba"])
-            yield Figure(
-                f"{name}, {who}: % of greedy", share, -np.inf if degree else 99
-            )
-        else:
-            ratio, bar = (
-                times[who] / times["AAPGA, short search"],
-                who == "vectorised greedy",
-            )
-            yield Figure(f"{name}: speed-up over {who}", ratio, 10 if bar else -np.inf)
+    times = compare(f"Coverage, {name}", contenders, check_fn=values.update, rounds=5)
+    for who, bar in ("default", 99.5), ("AAPGA", 99):
+        share = 100 * float(values[who] / values["lazy greedy, Numba"])
+        yield Figure(f"{name}, {who}: % of greedy", share, bar)
+    ratio = times["lazy greedy, Numba"] / times["default"]
+    yield Figure(f"{name}: speed-up over lazy greedy", ratio, 1, known_miss=_PASSES)
 
 
 def run() -> Iterator[Figure]:

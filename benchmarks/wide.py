@@ -1,7 +1,7 @@
 """Times every function in the contract's registry, each beside a floor.
 
-`python -m benchmarks.wide solvers. wahba --calls vmap` takes the names that contain one
-of the words, and some of the calls. All of it takes about an hour, mostly to compile.
+`make bench-wide ONLY="solvers. wahba --calls vmap"` takes the names that contain one of
+the words, and some of the calls. Most of its time goes to compilation.
 
 The floor is the longest of three times: to dispatch a program, to move the arguments
 and the results, and to do XLA's count of operations, once for each of a solver's steps,
