@@ -36,7 +36,7 @@ def _over_tuned(rows: np.ndarray, clients: int, per_round: int) -> Figure:
             for i in range(3)
         )
         return float(
-            np.median([x.ledger.cost() if x.success else np.inf for x in runs])
+            np.median([float(x.ledger.cost()) if x.success else np.inf for x in runs])
         )
 
     first = distributed.estimate_similarity(_loss, x0, data)
@@ -48,7 +48,10 @@ def _over_tuned(rows: np.ndarray, clients: int, per_round: int) -> Figure:
     print(
         f"\n{title}: {default:.0f}. At the start's constants, halved in turn:", *fixed
     )
-    return Figure(f"{title}: cost over tuned", default / min(fixed), at_most=1.5)
+    cause = "the delegate's smoothness stays that of the start" * (per_round > 1)
+    return Figure(
+        f"{title}: cost over tuned", default / min(fixed), at_most=1.5, known_miss=cause
+    )
 
 
 def run() -> Iterator[Figure]:

@@ -177,7 +177,7 @@ def _large(case: Function) -> Iterator[Row]:
 def _tiled(sizes: dict[int, int], x: Any) -> Any:
     if not np.ndim(x) or x.dtype == np.uint32:  # a number or a key
         return x
-    return np.asarray(x)[np.ix_(*(np.arange(sizes.get(k, k)) % k for k in x.shape))]
+    return np.asarray(x)[np.ix_(*(np.arange(sizes.get(k) or k) % k for k in x.shape))]
 
 
 _CALLS = {"alone": _alone, "gradient": _gradient, "vmap": _batches, "large": _large}

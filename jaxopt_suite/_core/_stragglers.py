@@ -164,7 +164,7 @@ def regrouping_while_loop(
     first = jax.tree.map(jnp.asarray, first)
     if not _can_regroup(first):
         return while_loop(cond_fn, body_fn, first)
-    test, tested, _ = _opened(cond_fn, first)
+    test, tested = _opened(cond_fn, first)[:2]
     step, used, has_effects = _opened(body_fn, first)
 
     def loop(carry: Any, tested: Any, used: Any) -> Any:
@@ -255,8 +255,9 @@ def narrowing_while_loop(
     first = jax.tree.map(jnp.asarray, first)
     if in_shard_map():
         first = vary_like(first, first, cond_fn(first), body_fn(first))
-    (test, tested, _), (step, used, _) = (
-        _opened(fn, first) for fn in (cond_fn, lambda x: vary_like(body_fn(x), first))
+    (test, tested), (step, used) = (
+        _opened(fn, first)[:2]
+        for fn in (cond_fn, lambda x: vary_like(body_fn(x), first))
     )
 
     def loop(carry: Any, tested: Any, used: Any) -> Any:

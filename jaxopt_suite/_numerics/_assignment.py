@@ -34,6 +34,11 @@ def assignment(costs: Array) -> Array:
     def add_row(row: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
         owners, prices = carry
 
+        def nearest(distances: Array) -> Array:
+            """Of several, a free column ends the search at once."""
+            ranks = ~(distances > distances.min()) * jnp.where(owners < 0, 2, 1)
+            return jnp.argmax(ranks).astype(jnp.int32)
+
         def relax(search: _Dijkstra) -> _Dijkstra:
             column, distances, parents, done = search
             done = done.at[column].set(True)
@@ -41,13 +46,12 @@ def assignment(costs: Array) -> Array:
             through = distances[column] + reduced - reduced[column]
             shorter = (through < distances) & ~done
             distances = jnp.where(shorter, through, distances)
-            nearest = jnp.argmin(jnp.where(done, jnp.inf, distances)).astype(jnp.int32)
+            following = nearest(jnp.where(done, jnp.inf, distances))
             parents = jnp.where(shorter, column, parents)
-            return _Dijkstra(nearest, distances, parents, done)
+            return _Dijkstra(following, distances, parents, done)
 
         direct = costs[row] - prices
-        nearest = jnp.argmin(direct).astype(jnp.int32)
-        first = _Dijkstra(nearest, direct, free, jnp.zeros(n, bool))
+        first = _Dijkstra(nearest(direct), direct, free, jnp.zeros(n, bool))
         end, distances, parents, done = while_loop(
             lambda search: owners[search.column] >= 0, relax, first
         )

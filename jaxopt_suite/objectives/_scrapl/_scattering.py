@@ -18,6 +18,10 @@ from jaxopt_suite.objectives._scrapl._filter_banks import Banks, banks
 
 _recomputed: Callable[..., Any] = functools.partial(checkpoint, prevent_cse=False)
 
+# One path takes all first-layer wavelets from this j on at one sampling rate, and all
+# slower ones of the second layer at another. Each rate has its own kernels to compile.
+_COARSEST = 5
+
 # For each piece: its matrix in real numbers, its smoother, and whether it is used.
 _Filter = tuple[Array, Array, Array]
 
@@ -36,11 +40,37 @@ def _band(half: Array, size: int) -> Array:
     )
 
 
-def _envelope(bands: np.ndarray, spectrum: Array) -> Array:
+def _widened(bands: np.ndarray, size: int) -> np.ndarray:
+    """The same filters at a higher sampling rate."""
+    own = bands.shape[-1]
+    return np.insert(bands, [own // 2] * (size - own), 0, -1)
+
+
+def _comb(strides: Any, size: int, dtype: Any) -> Array:
+    """Keeps the samples of a lower rate, so that spectra are those at that rate."""
+    return jnp.where(jnp.arange(size) % strides == 0, strides, 0).astype(dtype)
+
+
+def _merged(
+    bands: dict[int, np.ndarray], first: int
+) -> tuple[dict[int, np.ndarray], np.ndarray]:
+    """Joins the filters from some j on under that j. Also returns their strides."""
+    kept = {j: x for j, x in bands.items() if j < first}
+    slow = [x for j, x in bands.items() if j >= first]
+    if not slow:
+        return kept, np.ones(0, np.int32)
+    size = slow[0].shape[1]
+    strides = np.concatenate(
+        [np.full(len(x), size // x.shape[1], np.int32) for x in slow]
+    )
+    return kept | {first: np.concatenate([_widened(x, size) for x in slow])}, strides
+
+
+def _envelope(bands: np.ndarray, spectrum: Array, comb: Any = 1) -> Array:
     """The first layer's spectra for the wavelets of one j. All spectra are means."""
     band = _band(spectrum, bands.shape[1])[:, None] * bands.astype(spectrum.real.dtype)
     wave = jnp.fft.ifft(band, norm="forward")
-    return jnp.fft.rfft(modulus(wave.real, wave.imag), norm="forward")
+    return jnp.fft.rfft(comb * modulus(wave.real, wave.imag), norm="forward")
 
 
 def _first_bands(filters: Banks) -> dict[int, np.ndarray]:
@@ -70,7 +100,7 @@ def _along_frequency(filters: Banks, index: Array, dtype: Any) -> _Filter:
     return blocks.reshape(*blocks.shape[:2], 2, -1), smoothers, pieces < end
 
 
-def _pooled(filters: Banks, waves: Array, along: _Filter) -> Array:
+def _pooled(filters: Banks, waves: Array, along: _Filter, comb: Any = 1) -> Array:
     """Applies a filter along frequency, takes the modulus, and smooths along that axis.
 
     It returns the slow frequencies in time. Filters differ in their number of outputs;
@@ -89,7 +119,7 @@ def _pooled(filters: Banks, waves: Array, along: _Filter) -> Array:
     _, smoothers, _ = along
     total = jnp.zeros((len(waves), smoothers.shape[1], waves.shape[2]), waves.dtype)
     total, _ = scan(step, total, along)
-    return jnp.fft.rfft(total, norm="forward")[..., : len(filters.low_pass)]
+    return jnp.fft.rfft(comb * total, norm="forward")[..., : len(filters.low_pass)]
 
 
 def _smoothed(filters: Banks, half: Array) -> Array:
@@ -112,24 +142,30 @@ def _spectrum(filters: Banks, x: Array) -> tuple[Array, Array]:
 @functools.partial(jit, static_argnums=0)
 def _one_path(filters: Banks, x: Array, path: Array) -> Array:
     wavelet, along = jnp.divmod(path, len(filters.along_frequency))
-    scales = list(filters.second_bands)
-    scale = jnp.array([scales.index(x.j) for x in filters.second], jnp.int32)[wavelet]
+    first, first_strides = _merged(_first_bands(filters), _COARSEST)
+    second, second_strides = _merged(filters.second_bands, _COARSEST + 1)
+    j2 = jnp.array([x.j for x in filters.second], jnp.int32)[wavelet]
+    scale = (j2 >= np.array(list(second), np.int32)).sum() - 1
     spectrum, peak = _spectrum(filters, x)
 
     # The first layer stands before the switch, or each branch would compile its own.
     def if_needed(j: int, bands: np.ndarray) -> Array:
         shape = len(spectrum), len(bands), bands.shape[1] // 2 + 1
+        if j == _COARSEST:
+            own = np.array([x.j for x in filters.first if x.j >= j], np.int32)
+            comb = _comb(first_strides[:, None], bands.shape[1], x.dtype)
+            return _envelope(bands, spectrum, comb * (own[: len(bands), None] < j2))
         return cond(
-            j < jnp.array(scales, jnp.int32)[scale],
+            j < j2,
             functools.partial(_envelope, bands),
             lambda spectrum: jnp.zeros(shape, spectrum.dtype),
             spectrum,
         )
 
     envelopes, as_dict = ravel_pytree(
-        {j: if_needed(j, bands) for j, bands in _first_bands(filters).items()}
+        {j: if_needed(j, bands) for j, bands in first.items()}
     )
-    rows = [band for bands in filters.second_bands.values() for band in bands]
+    rows = [band for bands in second.values() for band in bands]
     starts = jnp.asarray(np.cumsum([0, *map(len, rows)]), jnp.int32)
     table = np.concatenate([*rows, 0 * rows[0]]).astype(x.dtype)
     band = lax.dynamic_slice_in_dim(table, starts[wavelet], len(rows[0]))
@@ -137,10 +173,13 @@ def _one_path(filters: Banks, x: Array, path: Array) -> Array:
     # For a gradient, each branch fills what all the others save with zeros. So they
     # save only their operands, which are the same.
     def branch(j: int, envelopes: Array, band: Array, along: _Filter) -> Array:
-        band = band[: filters.second_bands[j].shape[1]]
-        return _pooled(filters, _modulations(as_dict(envelopes), j, band), along)
+        band, comb = band[: second[j].shape[1]], 1
+        if j > _COARSEST:
+            stride = jnp.asarray(second_strides)[wavelet - (len(rows) - len(second[j]))]
+            comb = _comb(stride, len(band), x.dtype)
+        return _pooled(filters, _modulations(as_dict(envelopes), j, band), along, comb)
 
-    branches = [_recomputed(functools.partial(branch, j)) for j in scales]
+    branches = [_recomputed(functools.partial(branch, j)) for j in second]
     operands = envelopes, band, _along_frequency(filters, along, x.dtype)
     found = peak * _smoothed(filters, lax.switch(scale, branches, *operands))
     found = jnp.where((path >= 0) & (wavelet < len(rows)), found, jnp.nan)

@@ -120,7 +120,7 @@ class Columns(NamedTuple):
     entries: Array  # [width, pieces]
     rows: Array  # [width, pieces]
     owners: Array  # each piece's place among the columns
-    count: int
+    size: int  # the number of columns
 
 
 class Sparse(eqx.Module):
@@ -160,8 +160,8 @@ class Sparse(eqx.Module):
         index = (lines.starts[chosen + 1] - ends)[owners] + places
         entries = jnp.where(places < ends[-1], lines.entries[:, index], 0)
         entries, rows = unfused((entries.ravel(), lines.indices[:, index].ravel()))
-        part = Columns(*(x.reshape(_WIDTH, -1) for x in (entries, rows)), owners, count)
-        return part, ends <= pieces
+        entries, rows = (x.reshape(_WIDTH, -1) for x in (entries, rows))
+        return Columns(entries, rows, owners, count), ends <= pieces
 
     def plus_column(self, z: Array, column: Array) -> Array:
         lines, slots = self.columns, np.arange(_WIDTH, dtype=np.int32)

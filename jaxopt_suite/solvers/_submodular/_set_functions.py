@@ -194,7 +194,7 @@ class Rows:
         else:
             rises = self.phi(before + added) - self.phi(before)
         terms = jnp.where(part.entries == 0, 0, self.weights[part.rows] * rises)
-        return jax.ops.segment_sum(sum(terms[1:], terms[0]), part.owners, part.count)
+        return jax.ops.segment_sum(sum(terms[1:], terms[0]), part.owners, part.size)
 
     def weighted(self, x: Array, heights: Array) -> Array:
         """Returns f, given the value of phi in each row."""
