@@ -30,15 +30,15 @@ def _pot_on_jax(densities: np.ndarray) -> Any:
         return _pot(jnp.asarray(densities), jnp.asarray(WEIGHTS))
 
 
-def _ott(densities: jax.Array) -> jax.Array:
+def _ott(densities: jax.Array, steps: int = STEPS) -> jax.Array:
     grid = Grid(grid_size=(SIDE, SIDE), epsilon=5e-3)
     problem = FixedBarycenterProblem(
         grid, densities.reshape(2, -1), jnp.asarray(WEIGHTS)
     )
     solver = FixedBarycenter(
         threshold=0,
-        min_iterations=STEPS,
-        max_iterations=STEPS,
+        min_iterations=steps,
+        max_iterations=steps,
         debiased=True,
         lse_mode=False,
     )
@@ -50,9 +50,37 @@ def _all_are_densities(results: dict[str, Any]) -> None:
         np.testing.assert_allclose(np.sum(np.asarray(result)), 1, 0.1, err_msg=name)
 
 
+def _to_otts_objective(densities: jax.Array) -> Figure:
+    """Each gets the fewest steps that come within 0.1% of ott-jax's best objective."""
+
+    def objective(x: jax.Array) -> float:
+        x = x.reshape(SIDE, SIDE)
+        distances = (transport.grid_wasserstein(y, x).value for y in densities)
+        return float(WEIGHTS @ np.square([*distances]))
+
+    def ours(steps: int) -> jax.Array:
+        return transport.sobolev_barycenter(
+            densities, WEIGHTS, rtol=0, max_steps=steps
+        ).x
+
+    theirs = functools.partial(jax.jit(_ott, static_argnums=1), densities)
+    reached = {steps: objective(theirs(steps)) for steps in (10, 20, 40, 80, 160)}
+    goal = 1.001 * np.nanmin([*reached.values()])
+    their_steps = min(steps for steps, value in reached.items() if value <= goal)
+    steps = next(x for x in (5, 10, 20, 40, 80, 160, 320) if objective(ours(x)) <= goal)
+    calls = {
+        f"Sobolev ascent, {steps} steps": lambda: ours(steps),
+        f"ott-jax debiased, {their_steps} steps": lambda: theirs(their_steps),
+    }
+    title = f"To an objective of {goal:.6f}"
+    mine, other = compare(title, calls, check_fn=_all_are_densities, rounds=3).values()
+    return Figure("to ott-jax's objective: times its speed", other / mine, 2)
+
+
 def run() -> Iterator[Figure]:
     densities = shapes(SIDE)[[0, 3]]
     single = jnp.asarray(densities)
+    yield _to_otts_objective(single)
 
     def ours(backend: Any) -> jax.Array:
         return transport.sobolev_barycenter(

@@ -55,6 +55,13 @@ def run() -> Iterator[Figure]:
         label = f"W_{p} in the plane: cost over the optimum, the worst of 5"
         yield Figure(label, worst, at_most=1.3 if p <= 5 else 2)
     for p in (2, math.inf):
-        ahead = [n for n in SIZES if _speedup(n, p) > 1]
+        speedups = {n: _speedup(n, p) for n in SIZES}
+        if p == 2:
+            label = "W_2, 4000 points a side: times the speed of the best exact solver"
+            cause = (
+                "POT's simplex on the hub network alone takes a third of emd2's time"
+            )
+            yield Figure(label, speedups[4000], 3, known_miss=cause)
+        ahead = [n for n in SIZES if speedups[n] > 1]
         label = f"W_{p}: the first size at which it is ahead of the exact solvers"
         yield Figure(label, min(ahead, default=math.inf))
