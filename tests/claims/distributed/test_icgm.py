@@ -4,10 +4,8 @@ from tests.support import data_path, load_example
 
 pytestmark = pytest.mark.claims
 
-NEAR = pytest.mark.xfail(reason="4.9 times: the table renews only every ten rounds")
 
-
-@pytest.mark.parametrize("seed", [0, pytest.param(1, marks=NEAR), 2])
+@pytest.mark.parametrize("seed", [0, 1, 2])
 def test_rg_saga_is_five_times_cheaper_than_tuned_gradient_descent(seed):
     example = load_example("distributed/federated")
     names = [*example.OURS, *example.BASELINES]
