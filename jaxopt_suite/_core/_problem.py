@@ -73,6 +73,12 @@ class Objective(Problem):
         """The user's own start, also in a run that goes on from `init`."""
         return flatten("x0", self.unknowns)[0]
 
+    def data_size(self) -> int:
+        """Returns how many numbers f reads beside x, which tells what a call costs."""
+        return sum(
+            jnp.size(x) for x in jax.make_jaxpr(lambda x: self(x))(self.x0).consts
+        )
+
     def vector(self, name: str, point: Any) -> Array:
         """Accepts a point in the user's form, and returns it as a vector."""
         unknowns = checks.parameters(name, point, self.dtype)[0]

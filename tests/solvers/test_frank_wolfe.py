@@ -80,6 +80,25 @@ def test_the_solver_and_the_optimizer_follow_the_papers_sums(method):
     assert found.value == pytest.approx(min(values), abs=1e-5)
 
 
+def test_in_a_small_ball_optimism_certifies_as_soon_as_the_vanilla_method():
+    rows = np.random.default_rng(0).normal(np.linspace(0.3, 0.5, 16), 1, (4096, 16))
+
+    def loss(x, rows):
+        return jax.nn.softplus(-(rows @ x)).mean()
+
+    steps = []
+    for radius in 0.3, 0.6, 1.0:
+        optimistic, vanilla = (
+            solvers.frank_wolfe(
+                loss, sets.L1Ball(radius), np.zeros(16), args=(rows,), method=method
+            ).check()
+            for method in ("optimistic", "vanilla")
+        )
+        assert optimistic.lower_bound <= vanilla.value
+        steps.append([optimistic.steps, vanilla.steps])
+    assert np.divide(*np.sum(steps, 0)) < 1.1
+
+
 def test_a_warm_start_ends_soon_and_never_keeps_a_stale_bound():
     def solve(p, **settings):
         return solvers.frank_wolfe(

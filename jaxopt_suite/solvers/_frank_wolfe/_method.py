@@ -54,10 +54,11 @@ _RULES = "open_loop", "adaptive", "line_search", "primal_dual_line_search"
 _SHRINKAGE, _MOST_DOUBLINGS = 0.9, 100
 # A second mean of the tangents moves by this over t plus this, so that early ones fade.
 _FORGETTING = 8
-# One bound in this many comes from the paper's mean.
+# One bound in this many comes from the paper's mean, whose rate is proven.
 _TURNS = 8
-# Steps between bounds, unless the oracle is a closed form.
-_GAP_EVERY = 10
+# Steps between bounds, unless the oracle is a closed form, and f reads this many
+# numbers in all and for each unknown.
+_GAP_EVERY, _MUCH_DATA, _DATA_PER_UNKNOWN = 10, 2**16, 256
 
 
 class _Run(NamedTuple):
@@ -68,6 +69,7 @@ class _Run(NamedTuple):
     first_value: Array
     first_gap: Array
     fault: Array
+    gap_every: int
 
     def tangent(self, point: Point) -> Tangent:
         rise = (point.gradient * (self.origin.x.value - point.x.value)).sum()
@@ -91,7 +93,7 @@ class _State(NamedTuple):
     t: Array
     status: Array
     model: Any = None  # the mean `Tangent`
-    recent: Any = None  # the optimistic variant's second mean, for its bound alone
+    recent: Any = None  # a second mean, for the optimistic bound in each step
     vertex: Any = None  # the oracle's answer to the gradient
     mean_bound: Any = None  # of `value - gap`, for the primal-dual step rules
     curvature: Any = None  # the adaptive rule's estimate of L
@@ -106,7 +108,7 @@ class FrankWolfe(Certified):
     step_rule: str = settings.choice(*_RULES, *_NEED_SMOOTHNESS)
     smoothness: settings.Real = settings.positive(optional=True)
     convex: bool = settings.flag()
-    gap_every: int = settings.count(1)
+    gap_every: int | None
 
     @property
     def best_by(self) -> str:  # pyright: ignore[reportIncompatibleVariableOverride]
@@ -121,26 +123,14 @@ class FrankWolfe(Certified):
         if self.method == "optimistic":
             # Replace the predicted gradient by the observed one.
             model = state.model.towards(run.tangent(point), gamma)
-            return self._with_bound(run, state._replace(point=point, model=model))
-        if run.f.approximate:
-            bound = self._periodically(state, lambda: run.bound(model))
-        else:
+        state = state._replace(point=point, model=model)
+        if state.recent is not None:
+            return _with_recent_bounds(run, state)
+        if self.method == "heavy_ball" and not run.f.approximate:
             bound = run.bound(model, vertex)
-        record = state.record.with_bound(bound, model.point.value)
-        return state._replace(point=point, model=model, record=record)
-
-    def _with_bound(self, run: _Run, state: _State) -> _State:
-        """Bounds f by the recent mean, and now and then by the one of proven rate."""
-        weight = _FORGETTING / (state.t + _FORGETTING)
-        recent = state.recent.towards(run.tangent(state.point), weight)
-        turn = (state.t // self.gap_every + 1) % _TURNS == 0
-        mean = optax.tree.where(turn, state.model, recent)
-        bound = self._periodically(state, lambda: run.bound(mean))
-        record = state.record.with_bound(bound, mean.point.value)
-        if self.gap_every == 1:  # in a small set the last tangent alone is often best
-            bound = run.f.tangent_bound(state.point)
-            record = record.with_bound(bound, state.point.x.value)
-        return state._replace(recent=recent, record=record)
+        else:
+            bound = _periodically(run, state, lambda: run.bound(model))
+        return state._replace(record=state.record.with_bound(bound, model.point.value))
 
     def vanilla_step(self, run: _Run, state: _State) -> _State:
         """The classic step, with any of the step rules."""
@@ -153,7 +143,7 @@ class FrankWolfe(Certified):
             point = f.at(before.x.towards(state.vertex, gamma))
         vertex = f.oracle(point.gradient)
         if f.approximate:
-            bound = self._periodically(state, lambda: f.tangent_bound(point))
+            bound = _periodically(run, state, lambda: f.tangent_bound(point))
         else:
             bound = f.tangent_bound(point, vertex)
         mean_bound = state.mean_bound + gamma * (before.value - gap - state.mean_bound)
@@ -181,16 +171,11 @@ class FrankWolfe(Certified):
 
         return line_minimum(slope, -gap, jnp.ones_like(gap), 1, 1e-3)
 
-    def _periodically(self, state: _State, bound_fn: Callable[[], Array]) -> Array:
-        if self.gap_every == 1:
-            return bound_fn()
-        due = (state.t + 1) % self.gap_every == 0
-        return cond(due, bound_fn, lambda: state.record.bound)
-
     def prepare(self, problem: OverSet, x: Array) -> _Run:
         origin = problem.feasible(problem.x0)
         first_gap = origin.value - problem.tangent_bound(origin)
-        return _Run(problem, origin, origin.value, first_gap, problem.fault())
+        every = self.gap_every or _gap_every(problem)
+        return _Run(problem, origin, origin.value, first_gap, problem.fault(), every)
 
     def init(self, problem: _Run, x: Array, warm: CertifiedSolution | None) -> _State:
         f = problem.f
@@ -210,8 +195,8 @@ class FrankWolfe(Certified):
         state = _State(point, record, t, jnp.int32(RUNNING))
         if self.method != "vanilla":
             model = Tangent(*map(Mean.of, problem.tangent(witness)))
-            recent = model if self.method == "optimistic" else None
-            return state._replace(model=model, recent=recent)
+            eager = self.method == "optimistic" and problem.gap_every == 1
+            return state._replace(model=model, recent=model if eager else None)
         if self.step_rule == "adaptive":
             state = state._replace(curvature=f.secant_curvature(point, vertex))
         return state._replace(
@@ -280,6 +265,28 @@ class FrankWolfe(Certified):
             )
             return {}
         return super().differentiate(problem, found, state)
+
+
+def _gap_every(f: OverSet) -> int:
+    """A bound in each step pays where it costs little beside a gradient."""
+    much = max(_MUCH_DATA, _DATA_PER_UNKNOWN * f.size)
+    cheap = isinstance(f.convex_set, SimpleSet) and f.data_size() >= much
+    return 1 if cheap else _GAP_EVERY
+
+
+def _periodically(run: _Run, state: _State, bound_fn: Callable[[], Array]) -> Array:
+    due = (state.t + 1) % run.gap_every == 0
+    return cond(due, bound_fn, lambda: state.record.bound)
+
+
+def _with_recent_bounds(run: _Run, state: _State) -> _State:
+    """Bounds f by the last tangent and by a recent mean, which win in a small set."""
+    point, weight = state.point, _FORGETTING / (state.t + _FORGETTING)
+    recent = state.recent.towards(run.tangent(point), weight)
+    mean = optax.tree.where((state.t + 1) % _TURNS == 0, state.model, recent)
+    record = state.record.with_bound(run.bound(mean), mean.point.value)
+    record = record.with_bound(run.f.tangent_bound(point), point.x.value)
+    return state._replace(recent=recent, record=record)
 
 
 def _short_step(gap: Array, curvature: Array) -> Array:
@@ -372,8 +379,8 @@ def frank_wolfe(
         convex: If False, there is no bound, and the residual is the Frank-Wolfe gap at
             x, which measures stationarity alone.
         gap_every: Steps between bounds, where a bound needs an oracle call of its own:
-            for "optimistic", and for a set with `lanczos_steps`. None is 1 for a box, a
-            simplex, an `L1Ball` or an `L2Ball`, and else 10.
+            for "optimistic", and for a set with `lanczos_steps`. None is 10, or 1 if f
+            reads much data and the set is a box, a simplex or an L1 or L2 ball.
         rtol: The relative tolerance. None is 3.5e-4 in float32 and 1e-6 in float64.
         atol: The absolute tolerance. None is 0.
         max_steps: The step limit.
@@ -399,8 +406,8 @@ def frank_wolfe(
         "Beyond Short Steps in Frank-Wolfe Algorithms", OpenReview HBmZlcD8Ue.
     """
     check_set("convex_set", convex_set)
-    if gap_every is None:
-        gap_every = 1 if isinstance(convex_set, SimpleSet) else _GAP_EVERY
+    if gap_every is not None:
+        gap_every = checks.count("gap_every", gap_every, 1)
     solver = FrankWolfe(rtol, atol, method, step_rule, smoothness, convex, gap_every)
     if method != "vanilla" and step_rule != "open_loop":
         raise ValueError(

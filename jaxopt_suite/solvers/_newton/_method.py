@@ -329,7 +329,7 @@ class RegularizedNewton(Method):
                 f'with method="cholesky", got {self.adaptive} and {self.method!r}.'
             )
         if self.step_rule == "auto":
-            return possible and is_costly(problem.f, x)
+            return possible and is_costly(problem.objective)
         return self.step_rule == "secant"
 
     def _tests_densely(self, x: Array) -> bool:

@@ -10,11 +10,10 @@ whose scaling t is Oren and Luenberger's (1974).
 from collections.abc import Callable
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxopt_suite._core import only_if
+from jaxopt_suite._core import Objective, only_if
 from jaxopt_suite._numerics import bfgs_update, matmul
 
 # A matrix serves for at least this many steps, unless one fails.
@@ -25,12 +24,9 @@ _CONTRACTION = 4
 _LEAST_UNKNOWNS, _LEAST_DATA = 32, 16
 
 
-def is_costly(f: Callable[[Array], Array], x: Array) -> bool:
+def is_costly(f: Objective) -> bool:
     """Whether a Hessian costs several gradients, and each far more than a factor."""
-    if len(x) < _LEAST_UNKNOWNS:
-        return False
-    data = sum(jnp.size(array) for array in jax.make_jaxpr(f)(x).consts)
-    return data >= _LEAST_DATA * len(x) ** 2
+    return f.size >= _LEAST_UNKNOWNS and f.data_size() >= _LEAST_DATA * f.size**2
 
 
 class Kept(NamedTuple):
