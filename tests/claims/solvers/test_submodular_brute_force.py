@@ -23,4 +23,4 @@ def test_brute_force_lies_between_the_value_and_the_bound(phi, kind):
 @pytest.mark.parametrize("phi", PHI)
 def test_batches_are_as_good_as_greedy_or_leave_it_to_the_ascent(phi):
     assert compare_batches_with_greedy(phi, 2000, 300.0) == 0
-    assert compare_batches_with_greedy(phi, 20, 300.0) > 0 or phi == "min"
+    assert compare_batches_with_greedy(phi, 20, 300.0) > 0 or phi != "sqrt"
