@@ -74,7 +74,7 @@ def _to_otts_objective(densities: jax.Array) -> Figure:
     }
     title = f"To an objective of {goal:.6f}"
     mine, other = compare(title, calls, check_fn=_all_are_densities, rounds=3).values()
-    cause = "its iterations are as cheap as ours, and it needs about twice as many"
+    cause = "its iterations are as cheap as ours, and it needs under twice as many"
     return Figure(
         "to ott-jax's objective: times its speed", other / mine, 2, known_miss=cause
     )

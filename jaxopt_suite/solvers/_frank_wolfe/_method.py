@@ -108,7 +108,9 @@ class FrankWolfe(Certified):
     step_rule: str = settings.choice(*_RULES, *_NEED_SMOOTHNESS)
     smoothness: settings.Real = settings.positive(optional=True)
     convex: bool = settings.flag()
-    gap_every: int | None
+    gap_every: int | None = settings.checked(
+        lambda name, value: None if value is None else checks.count(name, value, 1)
+    )
 
     @property
     def best_by(self) -> str:  # pyright: ignore[reportIncompatibleVariableOverride]
@@ -406,8 +408,6 @@ def frank_wolfe(
         "Beyond Short Steps in Frank-Wolfe Algorithms", OpenReview HBmZlcD8Ue.
     """
     check_set("convex_set", convex_set)
-    if gap_every is not None:
-        gap_every = checks.count("gap_every", gap_every, 1)
     solver = FrankWolfe(rtol, atol, method, step_rule, smoothness, convex, gap_every)
     if method != "vanilla" and step_rule != "open_loop":
         raise ValueError(
