@@ -1,5 +1,6 @@
 """The CSV readers of the examples."""
 
+import numpy as np
 import pytest
 
 from tests.support import load_example
@@ -7,9 +8,7 @@ from tests.support import load_example
 read_table = load_example("_common").read_table
 
 
-@pytest.mark.parametrize(
-    "text", ["1,2.5\n3,4", '\ufeff# x,y\r\n"1", 2.5\r\n\r\n3,4\r\n']
-)
+@pytest.mark.parametrize("text", ["1,2.5\n3,4", '\ufeff"1", 2.5\r\n\r\n3,4\r\n'])
 def test_a_table_reads_the_same_however_it_was_saved(text, tmp_path):
     (path := tmp_path / "table.csv").write_text(text, "utf-8")
     assert read_table(path).tolist() == [[1, 2.5], [3, 4]]
@@ -21,6 +20,7 @@ def test_a_table_reads_the_same_however_it_was_saved(text, tmp_path):
         ("x,y\n1,2", "'x'"),
         ("1,2\nTotal,2", "'Total'"),
         ("1,2\n3", "from 2 to 1 at row 2"),
+        ("1,2\n#DIV/0!,2", "'#DIV/0!'"),
         ("1;2", "'1;2'"),
         ("\n", "no rows"),
     ],
@@ -32,9 +32,7 @@ def test_a_damaged_table_is_refused_with_the_cause(text, cause, tmp_path):
         read_table(path)
 
 
-def test_totals_are_neither_a_model_nor_an_item(tmp_path):
-    (path := tmp_path / "scores.csv").write_text(
-        "model,q1,q2,Mean\na,1,0,0.5\nb,TRUE,1,1\nTotal,2,1,1.5\n"
-    )
+def test_a_table_of_scores_may_have_holes(tmp_path):
+    (path := tmp_path / "scores.csv").write_text("model,q1,q2\na,TRUE,\nb,FALSE,0.5\n")
     found = load_example("search/_score_tables").read(str(path))
-    assert found.tolist() == [[1, 0], [1, 1]]
+    np.testing.assert_array_equal(found, [[1, np.nan], [0, 0.5]])

@@ -13,6 +13,7 @@ and the interval is [lo(x) - q, hi(x) + q]. That is `calibrate`. The paper's bou
 its length is in `_efficiency`.
 """
 
+import dataclasses
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
@@ -30,7 +31,14 @@ from jaxopt_suite._numerics import all_finite, descend, safe_norm
 
 _SPREAD_QUANTILE = 0.8  # of the labels' distances from their median
 
+_LOST = 3e-3  # the most of a column's range that rounding may move an entry
+_NOISE = 1e-13  # a column that varies by less is a constant
 _RATE = 0.01  # Adam's first, for standardized data
+
+_NOT_JAX = (
+    "model must be a JAX function of one row, got {}. For any other model, use "
+    "calibrate_predictions(model.predict(X), y, alpha=alpha)."
+)
 
 Model = TypeVar("Model")
 
@@ -47,33 +55,78 @@ class ConformalRegressor(eqx.Module):
     model: Callable[[Array], Any]
     margin: Array
     _row_shape: tuple[int, ...] = eqx.field(static=True)
+    _columns: tuple[Any, ...] | None = eqx.field(static=True, default=None)
 
     def interval(self, x: ArrayLike) -> tuple[Array, Array]:
         """Returns `(lower, upper)` for one row, or for rows along leading axes.
 
-        Where the two ends would cross, both are their midpoint.
+        Where the two ends would cross, both are their midpoint. After a fit on a data
+        frame, a frame with other columns, or with them in another order, is refused.
         """
+        check_columns("x", x, self._columns)
         x = checks.shaped("x", x, ..., *self._row_shape)
         batch = x.shape[: x.ndim - len(self._row_shape)]
         rows = jnp.asarray(x, self.margin.dtype).reshape(
             math.prod(batch), *self._row_shape
         )
-        low, high = _ends(self.model, rows)
-        middle = low / 2 + high / 2
-        return (
-            jnp.minimum(low - self.margin, middle).reshape(batch),
-            jnp.maximum(high + self.margin, middle).reshape(batch),
-        )
+        low, high = (end.reshape(batch) for end in _ends(self.model, rows))
+        return widened(low, high, self.margin)
 
     def evaluate(self, X: ArrayLike, y: ArrayLike) -> tuple[Array, Array]:
         """Returns the fraction of labels that are covered, and the mean length."""
-        X, y = _labeled(X, y, 1)
+        check_columns("X", X, self._columns)
+        X, y = _labeled(X, y, 1, learns=False)
         lower, upper = self.interval(X)
         checks.shape("y", y, *lower.shape, because="to match X")
-        length = (upper - lower).mean()
-        covered = ((lower <= y) & (y <= upper)).mean(dtype=length.dtype)
-        valid = all_finite(X, y) & ~jnp.isnan(length)
-        return jnp.where(valid, covered, jnp.nan), length
+        covered, length = coverage_and_length(lower, upper, y)
+        return jnp.where(all_finite(X), covered, jnp.nan), length
+
+
+def column_names(X: Any) -> tuple[Any, ...] | None:
+    """Returns those of a data frame, and None for anything else."""
+    return tuple(X.columns) if hasattr(X, "columns") else None
+
+
+def check_columns(name: str, x: Any, known: tuple[Any, ...] | None) -> None:
+    """Refuses a frame, or a frame's row, whose columns are not the known ones."""
+    is_row = hasattr(x, "to_frame") and hasattr(x, "index")
+    given = tuple(x.index) if is_row else column_names(x)
+    if known is None or given is None or given == known:
+        return
+    missing = [column for column in known if column not in given]
+    unseen = [column for column in given if column not in known]
+    fault = f"{unseen[:5]} unseen and {missing[:5]} missing"
+    raise ValueError(
+        f"{name} must have the columns of the fit, which begin {list(known[:5])}, got "
+        f"{fault if missing or unseen else 'them in another order'}."
+    )
+
+
+def widened(low: Any, high: Any, margin: Any) -> tuple[Array, Array]:
+    """Returns the interval, in NumPy if all came in it."""
+    xp: Any = np if isinstance(margin, np.ndarray) else jnp
+    middle = low / 2 + high / 2
+    return xp.minimum(low - margin, middle), xp.maximum(high + margin, middle)
+
+
+def coverage_and_length(lower: Any, upper: Any, y: Any) -> tuple[Array, Array]:
+    """Returns the fraction that is covered, NaN for bad data, and the mean length."""
+    length = jnp.asarray(upper - lower).mean()
+    covered = jnp.mean((lower <= y) & (y <= upper), dtype=length.dtype)
+    return jnp.where(all_finite(y) & ~jnp.isnan(length), covered, jnp.nan), length
+
+
+def calibrated_margin(low: Any, high: Any, y: Any, alpha: ArrayLike) -> Array:
+    """Returns `conformal_quantile` of `max(low - y, y - high)`; NaN for a bad label."""
+    scores = jnp.maximum(low - y, y - high).astype(checks.float_dtype(y))
+    margin = conformal_quantile(scores, alpha)
+    # A label that ties with the margin must not fall outside by the rounding of an end.
+    rounding = jnp.finfo(y.dtype).eps * abs(y) + jnp.finfo(scores.dtype).eps * abs(
+        scores
+    )
+    rounding = jnp.where(scores == margin, rounding, 0).max(initial=0)
+    margin += lax.stop_gradient(jnp.where(rounding < jnp.inf, rounding, 0))
+    return jnp.where(all_finite(y), margin, jnp.nan)
 
 
 def calibrate(
@@ -88,7 +141,7 @@ def calibrate(
 
     Args:
         model: Any JAX function from one row to a point prediction, or to a lower and an
-            upper quantile.
+            upper quantile. For any other model, see `calibrate_predictions`.
         X: Rows that the model was not trained on.
         y: Their labels. A NaN or an infinity in either is an error or, under `jit`,
             makes the intervals NaN.
@@ -102,19 +155,16 @@ def calibrate(
         >>> [round(float(end), 3) for end in found.interval(10)]
         [19.0, 21.0]
     """
+    if hasattr(model, "predict") and not callable(model):
+        raise TypeError(_NOT_JAX.format(type(model).__name__))
     checks.function("model", model)
-    X, y = _labeled(X, y)
-    low, high = _ends(model, X)
-    scores = jnp.maximum(low - y, y - high).astype(y.dtype)
-    margin = conformal_quantile(scores, alpha)
-    # A label that ties with the margin must not fall outside by the rounding of an end.
-    size = jnp.where(scores == margin, abs(y) + abs(scores), 0).max(initial=0)
-    margin += jax.lax.stop_gradient(
-        jnp.finfo(y.dtype).eps * jnp.where(size < jnp.inf, size, 0)
-    )
-    return ConformalRegressor(
-        model, jnp.where(all_finite(X, y), margin, jnp.nan), X.shape[1:]
-    )
+    columns, (X, y) = column_names(X), _labeled(X, y)
+    try:
+        low, high = _ends(model, X)
+    except jax.errors.JAXTypeError as error:
+        raise TypeError(_NOT_JAX.format("one that JAX cannot trace")) from error
+    margin = jnp.where(all_finite(X), calibrated_margin(low, high, y, alpha), jnp.nan)
+    return ConformalRegressor(model, margin, X.shape[1:], columns)
 
 
 def conformal_quantile(
@@ -239,7 +289,8 @@ def fit_conformal(
     Efficiency in Conformalized Regression", Yao, He and Gastpar).
 
     Args:
-        X: The rows, along the first axis, in any units.
+        X: The rows, along the first axis, in any units. A data frame may have boolean
+            and nullable columns, and their names are remembered.
         y: The labels, of shape `(n,)`. A NaN or an infinity in either is an error or,
             under `jit`, makes the intervals NaN.
         alpha: The allowed fraction of misses. Fewer than `1 / alpha - 1` calibration
@@ -264,7 +315,7 @@ def fit_conformal(
         >>> print("{:.1f} {:.1f}".format(*found.interval(0.0)))
         -0.9 0.9
     """
-    X, y = _labeled(X, y, 2)
+    columns, (X, y) = column_names(X), _labeled(X, y, 2)
     checks.choice("method", method, ("cqr", "cmr"))
     if model is not None:
         checks.instance("model", model, eqx.Module, "an Equinox model")
@@ -275,7 +326,7 @@ def fit_conformal(
         raise ValueError(
             f"train_size must leave some of the {len(y)} rows, got {train_size}."
         )
-    return _fit(
+    fitted = _fit(
         X,
         y,
         checks.scalar("alpha", alpha, 0, 1, "()"),
@@ -288,6 +339,7 @@ def fit_conformal(
         batch_size=checks.count("batch_size", batch_size, 1),
         progress=checks.flag("progress", progress),
     )
+    return dataclasses.replace(fitted, _columns=columns)
 
 
 @filter_jit
@@ -485,7 +537,9 @@ def _projected_and_averaged(
     )
 
 
-def _labeled(X: Any, y: Any, least: int = 0) -> tuple[Array, Array]:
+def _labeled(
+    X: Any, y: Any, least: int = 0, *, learns: bool = True
+) -> tuple[Array, Array]:
     """Accepts rows and their labels. Where they are concrete, all must be finite."""
     X, y = checks.real_array("X", X), checks.shaped("y", y, "n")
     if X.shape[:1] != y.shape:
@@ -494,13 +548,42 @@ def _labeled(X: Any, y: Any, least: int = 0) -> tuple[Array, Array]:
         )
     if len(y) < least:
         raise ValueError(f"y must hold at least {least} labels, got {len(y)}.")
-    for name, array in ("X", X), ("y", y):
+    check_finite(X=X, y=y)
+    if learns:
+        _check_digits(checks.float_dtype(X, y), X=X, y=y)
+    X, y = checks.floats(X=X, y=y)
+    return X, y
+
+
+def _check_digits(dtype: Any, **arrays: Array) -> None:
+    """Refuses a concrete column whose differences the dtype would round away."""
+    for name, array in arrays.items():
+        known = checks.concrete(array)
+        if known is None or not known.size:
+            continue
+        columns = known.reshape(len(known), -1).astype(float)
+        with np.errstate(over="ignore"):
+            errors = abs(columns.astype(dtype) - columns).max(0)
+        spreads = np.ptp(columns, 0)
+        varies = spreads > _NOISE * abs(columns).max(0)
+        if (lost := varies & (errors > _LOST * spreads)).any():
+            at = lost.argmax()
+            place = f" in column {at}" if known.ndim > 1 else ""
+            raise ValueError(
+                f"{name} must keep its digits in {np.dtype(dtype)}, got values near "
+                f"{columns[0, at]:.3g} that span {spreads[at]:.3g}{place}. Subtract a "
+                "constant, or turn on jax_enable_x64."
+            )
+
+
+def check_finite(**arrays: Array) -> None:
+    """Refuses a concrete NaN or infinity, and names its row."""
+    for name, array in arrays.items():
         known = checks.concrete(array)
         if known is not None and not np.isfinite(known).all():
+            known = np.atleast_1d(known)
             first = tuple(np.argwhere(~np.isfinite(known))[0])
             raise ValueError(
                 f"{name} must be finite, got {known[first]} in row {first[0]}. "
                 "Dropping such rows can void the coverage, so that is left to you."
             )
-    X, y = checks.floats(X=X, y=y)
-    return X, y
