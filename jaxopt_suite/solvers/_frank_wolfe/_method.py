@@ -17,6 +17,7 @@ from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 import jax.numpy as jnp
+import optax
 from jax.typing import ArrayLike
 from jaxtyping import Array, PyTree
 
@@ -34,7 +35,7 @@ from jaxopt_suite._core import (
     solve,
 )
 from jaxopt_suite._numerics import all_finite, backtrack, line_minimum
-from jaxopt_suite.sets._internal import check_set
+from jaxopt_suite.sets._internal import SimpleSet, check_set
 from jaxopt_suite.solvers._frank_wolfe._certificate import (
     Certified,
     CertifiedSolution,
@@ -51,6 +52,13 @@ _RULES = "open_loop", "adaptive", "line_search", "primal_dual_line_search"
 # The adaptive rule of Pedregosa et al. (2020) first shrinks its estimate of L by this,
 # and then doubles it at most so often.
 _SHRINKAGE, _MOST_DOUBLINGS = 0.9, 100
+# A second mean of the tangents moves by this over t plus this, so that early ones fade.
+_FORGETTING = 8
+# One bound in this many comes from the paper's mean, whose rate is proven.
+_TURNS = 8
+# Steps between bounds, unless the oracle is a closed form, and f reads this many
+# numbers in all and for each unknown.
+_GAP_EVERY, _MUCH_DATA, _DATA_PER_UNKNOWN = 10, 2**16, 256
 
 
 class _Run(NamedTuple):
@@ -61,6 +69,7 @@ class _Run(NamedTuple):
     first_value: Array
     first_gap: Array
     fault: Array
+    gap_every: int
 
     def tangent(self, point: Point) -> Tangent:
         rise = (point.gradient * (self.origin.x.value - point.x.value)).sum()
@@ -84,6 +93,7 @@ class _State(NamedTuple):
     t: Array
     status: Array
     model: Any = None  # the mean `Tangent`
+    recent: Any = None  # a second mean, for the optimistic bound in each step
     vertex: Any = None  # the oracle's answer to the gradient
     mean_bound: Any = None  # of `value - gap`, for the primal-dual step rules
     curvature: Any = None  # the adaptive rule's estimate of L
@@ -98,7 +108,9 @@ class FrankWolfe(Certified):
     step_rule: str = settings.choice(*_RULES, *_NEED_SMOOTHNESS)
     smoothness: settings.Real = settings.positive(optional=True)
     convex: bool = settings.flag()
-    gap_every: int = settings.count(1)
+    gap_every: int | None = settings.checked(
+        lambda name, value: None if value is None else checks.count(name, value, 1)
+    )
 
     @property
     def best_by(self) -> str:  # pyright: ignore[reportIncompatibleVariableOverride]
@@ -113,12 +125,14 @@ class FrankWolfe(Certified):
         if self.method == "optimistic":
             # Replace the predicted gradient by the observed one.
             model = state.model.towards(run.tangent(point), gamma)
+        state = state._replace(point=point, model=model)
+        if state.recent is not None:
+            return _with_recent_bounds(run, state)
         if self.method == "heavy_ball" and not run.f.approximate:
             bound = run.bound(model, vertex)
         else:
-            bound = self._periodically(state, lambda: run.bound(model))
-        record = state.record.with_bound(bound, model.point.value)
-        return state._replace(point=point, model=model, record=record)
+            bound = _periodically(run, state, lambda: run.bound(model))
+        return state._replace(record=state.record.with_bound(bound, model.point.value))
 
     def vanilla_step(self, run: _Run, state: _State) -> _State:
         """The classic step, with any of the step rules."""
@@ -131,7 +145,7 @@ class FrankWolfe(Certified):
             point = f.at(before.x.towards(state.vertex, gamma))
         vertex = f.oracle(point.gradient)
         if f.approximate:
-            bound = self._periodically(state, lambda: f.tangent_bound(point))
+            bound = _periodically(run, state, lambda: f.tangent_bound(point))
         else:
             bound = f.tangent_bound(point, vertex)
         mean_bound = state.mean_bound + gamma * (before.value - gap - state.mean_bound)
@@ -159,14 +173,11 @@ class FrankWolfe(Certified):
 
         return line_minimum(slope, -gap, jnp.ones_like(gap), 1, 1e-3)
 
-    def _periodically(self, state: _State, bound_fn: Callable[[], Array]) -> Array:
-        due = (state.t + 1) % self.gap_every == 0
-        return cond(due, bound_fn, lambda: state.record.bound)
-
     def prepare(self, problem: OverSet, x: Array) -> _Run:
         origin = problem.feasible(problem.x0)
         first_gap = origin.value - problem.tangent_bound(origin)
-        return _Run(problem, origin, origin.value, first_gap, problem.fault())
+        every = self.gap_every or _gap_every(problem)
+        return _Run(problem, origin, origin.value, first_gap, problem.fault(), every)
 
     def init(self, problem: _Run, x: Array, warm: CertifiedSolution | None) -> _State:
         f = problem.f
@@ -185,9 +196,9 @@ class FrankWolfe(Certified):
             t = jnp.where(jnp.isfinite(warm.residual), t, 0)
         state = _State(point, record, t, jnp.int32(RUNNING))
         if self.method != "vanilla":
-            return state._replace(
-                model=Tangent(*map(Mean.of, problem.tangent(witness)))
-            )
+            model = Tangent(*map(Mean.of, problem.tangent(witness)))
+            eager = self.method == "optimistic" and problem.gap_every == 1
+            return state._replace(model=model, recent=model if eager else None)
         if self.step_rule == "adaptive":
             state = state._replace(curvature=f.secant_curvature(point, vertex))
         return state._replace(
@@ -258,6 +269,28 @@ class FrankWolfe(Certified):
         return super().differentiate(problem, found, state)
 
 
+def _gap_every(f: OverSet) -> int:
+    """A bound in each step pays where it costs little beside a gradient."""
+    much = max(_MUCH_DATA, _DATA_PER_UNKNOWN * f.size)
+    cheap = isinstance(f.convex_set, SimpleSet) and f.data_size() >= much
+    return 1 if cheap else _GAP_EVERY
+
+
+def _periodically(run: _Run, state: _State, bound_fn: Callable[[], Array]) -> Array:
+    due = (state.t + 1) % run.gap_every == 0
+    return cond(due, bound_fn, lambda: state.record.bound)
+
+
+def _with_recent_bounds(run: _Run, state: _State) -> _State:
+    """Bounds f by the last tangent and by a recent mean, which win in a small set."""
+    point, weight = state.point, _FORGETTING / (state.t + _FORGETTING)
+    recent = state.recent.towards(run.tangent(point), weight)
+    mean = optax.tree.where((state.t + 1) % _TURNS == 0, state.model, recent)
+    record = state.record.with_bound(run.bound(mean), mean.point.value)
+    record = record.with_bound(run.f.tangent_bound(point), point.x.value)
+    return state._replace(recent=recent, record=record)
+
+
 def _short_step(gap: Array, curvature: Array) -> Array:
     """Minimises `curvature * gamma^2 / 2 - gap * gamma` on [0, 1]."""
     return jnp.where(gap >= curvature, 1, jnp.maximum(gap / curvature, 0))
@@ -303,7 +336,7 @@ def frank_wolfe(
     smoothness: ArrayLike | None = None,
     penalty_fn: Callable[..., Any] | None = None,
     convex: bool = True,
-    gap_every: int = 10,
+    gap_every: int | None = None,
     rtol: ArrayLike | None = None,
     atol: ArrayLike | None = None,
     max_steps: int = 50_000,
@@ -348,7 +381,8 @@ def frank_wolfe(
         convex: If False, there is no bound, and the residual is the Frank-Wolfe gap at
             x, which measures stationarity alone.
         gap_every: Steps between bounds, where a bound needs an oracle call of its own:
-            for "optimistic", and for a set with `lanczos_steps`.
+            for "optimistic", and for a set with `lanczos_steps`. None is 10, or 1 if f
+            reads much data and the set is a box, a simplex or an L1 or L2 ball.
         rtol: The relative tolerance. None is 3.5e-4 in float32 and 1e-6 in float64.
         atol: The absolute tolerance. None is 0.
         max_steps: The step limit.
