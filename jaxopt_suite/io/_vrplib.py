@@ -232,6 +232,8 @@ def _parse(text: str) -> Parts:
             sections.append(key.replace("_SECTION", " ROWS_SECTION"))
         elif key == "NAME":
             name = value
+        elif key == "TYPE":  # a remark may follow
+            entries.append(f"TYPE: {value.upper().partition(' ')[0]}")
         elif colon:
             entries += [f"{key}: {value.upper()}"] * (key != "COMMENT")
         elif sections:

@@ -40,8 +40,10 @@ def _decode(content: bytes) -> tuple[int, np.ndarray]:
             # SciPy only warns of a file that is cut short.
             warnings.filterwarnings("error", f"Reached EOF(?!.*expected {_PIPED} )")
             rate, raw = wavfile.read(io.BytesIO(content))
-    except (ValueError, *_DAMAGE, wavfile.WavFileWarning) as error:
+    except (ValueError, wavfile.WavFileWarning) as error:
         raise ValueError(f"it is not a whole, uncompressed WAV file: {error}") from None
+    except _DAMAGE:
+        raise ValueError("it is not a whole WAV file: its header is damaged.") from None
     if not 0 < rate <= _MAX_RATE:
         raise ValueError(
             f"its sample rate, {rate}, is outside the limit of {_MAX_RATE}."

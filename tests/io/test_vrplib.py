@@ -173,7 +173,7 @@ def test_a_solution_is_written_whole_or_not_at_all(tmp_path):
 
 
 def test_an_open_route_returns_for_free_and_another_type_warns(read):
-    closed, free = read(VRP), read(VRP.replace("CVRP", "OVRP"))
+    closed, free = read(VRP), read(VRP.replace("CVRP", "OVRP (a remark)"))
     np.testing.assert_array_equal(free.distances[:, 1:], closed.distances[:, 1:])
     assert not free.distances[:, 0].any()
     with pytest.warns(UserWarning, match="TYPE PDPTW"):
