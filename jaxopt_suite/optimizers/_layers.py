@@ -66,7 +66,7 @@ class Layers:
         if any(x[:1] == (outputs,) and math.prod(x) == outputs for x in beside):
             return True
         if not flax:
-            return shape[-1] < shape[0]
+            return max(shape[2:]) < shape[0]
         first, second, last, window = shape[0], shape[1], shape[-1], len(shape) > 3
         splits_heads = first % max(1, math.prod(shape[-2:])) == 0
         square_window = window and first == second

@@ -44,7 +44,8 @@ class Layout:
             True for all leaves. A name inside another, such as of a layer's experts,
             adds one more axis. Give `()` to say that nothing is stacked.
         embeddings: The names of embeddings and output heads, which get the rule for
-            vectors. An unstacked matrix with a side of 32,000 or more needs no name.
+            vectors. An unstacked matrix with a side of 32,000 or more needs no name,
+            unless it is shaped like an MLP's and the named ones are of other lengths.
         kernels: The names of subtrees that look like further stacks and are none. Only
             a model that is refused for them needs it.
 
@@ -291,6 +292,15 @@ def _named_matrix(leaf: Leaf, layers: Layers) -> Matrix | None:
     return Matrix.of(shape, axes[:split], axes[split:])
 
 
+def _is_vocabulary(leaf: Leaf, leaves: list[Leaf]) -> bool:
+    """Goes by the longest side. Named embeddings tell which lengths those have."""
+    side = max(leaf.shape or [0])
+    if leaf.depth or side < _VOCABULARY:
+        return False
+    named = {max(x.shape or [0]) for x in leaves if x.embedding}
+    return not named or side in named or side > 2 * _TALL * min(leaf.own)
+
+
 def _has_two_sides(leaf: Leaf) -> bool:
     """Whether a leaf is large enough to be a stack of weight matrices."""
     return len(leaf.own) >= 3 and sorted(leaf.own)[-2] >= _LEAST_SIDE
@@ -341,10 +351,15 @@ def _refuse_ambiguity(leaves: list[Leaf], wanted: list[bool], layers: Layers) ->
         known = leaf.settled or layers.attention_inputs(leaf.path, leaf.own)
         return within and not known and _has_two_sides(leaf)
 
+    def is_sure(leaf: Leaf) -> bool:
+        readings = [leaf.axes] if leaf.axes else ["flax", "equinox"]
+        kernel = any(layers.is_kernel(leaf.path, leaf.own, x) for x in readings)
+        return is_shown(leaf) or not kernel
+
     stacks = _shown_stacks(leaves, layers)
     counted = [leaf for leaf, flag in zip(leaves, wanted, strict=True) if flag]
     unclear = [x for x in counted if is_shown(x) or _may_be_stacked(x, layers)]
-    if any(map(is_shown, unclear)):  # a small vocabulary must not outweigh a sure stack
+    if any(map(is_sure, unclear)):  # a small vocabulary must not outweigh a sure stack
         tall = (len(x.own) == 2 and max(x.own) >= _TALL * min(x.own) for x in counted)
         counted = [x for x, skip in zip(counted, list(tall), strict=True) if not skip]
     if not unclear or 2 * weights(unclear) < weights(counted):
@@ -377,7 +392,7 @@ def matrices(params: Any, layout: LayoutLike, mask: Mask = None) -> list[Matrix 
         layers = Layers((leaf.path, leaf.own) for leaf in leaves)
         found = [_named_matrix(leaf, layers) for leaf in leaves]
         if chosen is None:
-            chosen = [x.depth > 0 or max(x.shape or [0]) < _VOCABULARY for x in leaves]
+            chosen = [not _is_vocabulary(x, leaves) for x in leaves]
         pairs = zip(leaves, chosen, strict=True)
         wanted = [flag and not x.embedding for x, flag in pairs]
         _refuse_ambiguity(leaves, wanted, layers)

@@ -304,3 +304,16 @@ def test_layers_along_another_axis_are_refused():
     shapes = {"layers": {"up": (16, 6, 32), "down": (32, 6, 16)}}
     with pytest.raises(ValueError, match="one leading axis"):
         moments(shaped(shapes), Layout(stacked="layers"))
+
+
+def test_a_stack_needs_no_subtree_to_be_refused():
+    flat = {"embed": (8192, 16), "up": (6, 16, 64), "norm": (6, 16)}
+    for shapes, layout in (flat, None), ({"weight": (6, 32, 32, 3, 3)}, "equinox"):
+        with pytest.raises(ValueError, match="stacked layers or kernels"):
+            moments(shaped(shapes), layout)
+
+
+def test_a_named_vocabulary_leaves_other_long_sides_to_the_matrices():
+    shapes = {"embed": (50_000, 8), "head": (8, 50_000), "up": (4608, 36_864)}
+    found = moments(shaped(shapes), Layout(embeddings="embed"))
+    assert found == shapes | {"up": (36_864, 2)}
