@@ -148,7 +148,8 @@ def solve_ocp(
         max_steps: The limit on the steps. The plan is then the last iterate.
         num_steps: In place of `max_steps`, takes so many steps and tests no optimality:
             1 is the real-time iteration. It compiles sooner, ends as `FINISHED` and has
-            no derivative. `violation` and `residual` show how far it got.
+            no derivative. `violation` and `residual`, which counts soft violations too,
+            show how far it got.
         history: Whether to record the objective and the residual.
         progress: Whether to show a bar.
 

@@ -195,7 +195,9 @@ def _beside_a_singularity(
     after, Hd = jax.jvp(model.gradient_fn(y), (x,), (d,))
     change, terms = abs(Hd - quadratic.hvp(d)), quadratic.absolute.hvp(abs(d))
     before = abs(quadratic.gradient + quadratic.vjp(y))
-    counted = jnp.isfinite(after) & ~model.unused
+    # Where a multiplier is 0, as at the end of a plan, both terms are only noise.
+    noise = jnp.finfo(d.dtype).eps * point.cost / local.length
+    counted = jnp.isfinite(after) & ~model.unused & (before > noise)
     changes = ~(change <= 10 * rtol * terms) & (before > rtol * point.terms)
     remains = abs(after) > jnp.maximum(math.exp(-1) * before, rtol * point.terms)
     return (counted & changes).any(), (counted & (change > terms / 4) & remains).any()

@@ -57,6 +57,7 @@ _ALIKE = 100  # penalties within this factor of the largest are made equal to it
 _MOST_CARRIED = 100  # the factor by which a real-time step's start may raise a penalty
 # A start with multipliers is near a solution, where Newton's step needs less damping.
 _WARM_DAMPING = 1e-4
+_REAL_TIME_ACCURACY = 100  # how much more accurate a real-time step's QP may become
 _RAISES_BEFORE_PROOF = 2  # of the penalties, before a conflict is looked for
 # Fractions of the violation that a QP leaves. Above the first the iterates may be
 # settling. Above the others the penalty rises at once: before those raises, and after.
@@ -286,7 +287,9 @@ def _move(problem: Setup, state: _State, *, jumps: bool) -> Move:
         return Move(to, verdict.y, one, 0 * to.c, ~FALSE, 0 * one, search)
 
     def step() -> Move:
-        return sqp_step(model, state.scales, state.point, search, problem.rtol)
+        # Without the tests, no Newton step removes the error that the QP leaves.
+        rtol = problem.rtol if jumps else problem.rtol / _REAL_TIME_ACCURACY
+        return sqp_step(model, state.scales, state.point, search, rtol)
 
     return cond(verdict.jump, jump, step) if jumps else step()
 

@@ -1,5 +1,7 @@
 """Learned QPs, their certificate, and MPC beside its peers. Figures print with -s."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -97,3 +99,30 @@ def test_without_the_kernels_a_linear_problem_has_the_same_plan():
     native, pure = solve("native"), solve("jax")
     assert (native.status, pure.status, native.steps) == (Status.SOLVED,) * 2 + (1,)
     np.testing.assert_allclose(pure.x.inputs, native.x.inputs, atol=1e-6)
+
+
+def test_a_plan_whose_last_multipliers_vanish_is_solved_also_by_real_time_steps():
+    def spring(x, u, t):
+        force = u[0] - 800 * x[0] - 500 * x[0] ** 3 - 40 * x[1] + 50 * t
+        return jnp.stack([x[1], force / 200])
+
+    with jax.enable_x64(False):
+        plan = functools.partial(
+            control.solve_ocp,
+            control.rk4(spring, 0.1),
+            lambda x, u, t: 100 * (x[0] - 0.5) ** 2 + 1e-6 * u @ u,
+            jnp.zeros(2),
+            jnp.zeros((15, 1)),
+            rate_cost_fn=lambda change, t: 1e-5 * change @ change,
+            last_input=jnp.zeros(1),
+            lb=-1500,
+            ub=1500,
+            state_lb=jnp.array([-jnp.inf, -0.6]),
+            state_ub=jnp.array([0.45, 0.6]),
+            penalty=100.0,
+        )
+        found, ticking = plan(max_steps=10).check(), None
+        for _ in range(10):
+            ticking = plan(init=ticking, num_steps=1)
+    assert found.value == pytest.approx(114.976164, 1e-6)  # IPOPT's
+    np.testing.assert_allclose(ticking.x.inputs, found.x.inputs, 0, 0.2)
