@@ -8,6 +8,11 @@ Path = tuple[str, ...]
 Shape = tuple[int, ...]
 
 
+def _is_fused(shape: Shape) -> bool:
+    """Whether a kernel holds a gate and an up projection side by side, or three."""
+    return len(shape) == 3 and shape[1] <= 3 and shape[0] >= 64
+
+
 class Layers:
     """A model's leaves by their layer, without the axes of known stacks."""
 
@@ -51,7 +56,7 @@ class Layers:
         """Returns the number of leading axes of a Flax kernel that are its inputs."""
         # Neither a window nor a number of heads is as long as a layer is wide.
         splits_heads = shape[0] > shape[1] and shape[0] >= max(shape[1:])
-        guess = 1 if splits_heads else len(shape) - 1
+        guess = 1 if splits_heads or _is_fused(shape) else len(shape) - 1
         return self._shown_inputs(path, shape) or guess
 
     def is_kernel(self, path: Path, shape: Shape, axes: str) -> bool:

@@ -566,7 +566,8 @@ def scale_by_dct_adam(
         del params, extra_args
         plans = matrices(updates, layout, low_rank_mask)
         settings = update_every, (b1, b2, eps)
-        return partitioned(advance, (updates, state), updates, state, plans, *settings)
+        like = updates, state
+        return partitioned(advance, like, updates, state, plans, *settings, insist=True)
 
     return optax.GradientTransformationExtraArgs(init, update)
 

@@ -57,6 +57,7 @@ def test_names_mark_stacks_within_stacks_and_embeddings():
     [
         ("flax", (1024, 16, 64), (1024, 2)),
         ("flax", (16, 64, 1024), (1024, 2)),
+        ("flax", (768, 2, 2048), (4096, 2)),  # a gate beside its up projection
         ("flax", (1024, 3, 16, 64), (3072, 2)),
         ("flax", (3, 3, 4096, 512), (36_864, 2)),  # no vocabulary
         ("flax", (32, 1024, 4096), (32_768, 2)),
