@@ -19,6 +19,7 @@ from jaxopt_suite.optimizers._sharding import is_variable
 
 # A side this long is taken for a vocabulary.
 _VOCABULARY = 32_000
+_MOST_VOCABULARIES = 3  # an encoder's, a decoder's and a head
 # One this many times as long as the other may be a small vocabulary.
 _TALL = 8
 # A leaf without two axes this long is too small to be a stack of weight matrices.
@@ -342,10 +343,24 @@ def _likely_stack(leaf: Leaf, leaves: list[Leaf]) -> str | Literal[True]:
     return ".".join(path[path[:1] == ("params",) and len(path) > 1 :]) or True
 
 
-def _refuse_ambiguity(leaves: list[Leaf], wanted: list[bool], layers: Layers) -> None:
-    def weights(leaves: list[Leaf]) -> int:
-        return sum(math.prod(leaf.shape or ()) for leaf in leaves)
+def _weights(leaves: list[Leaf]) -> int:
+    return sum(math.prod(leaf.shape or ()) for leaf in leaves)
 
+
+def _refuse_many_vocabularies(leaves: list[Leaf], chosen: list[bool]) -> None:
+    """An MLP can be as wide as a vocabulary, but a model has few of those."""
+    pairs = zip(leaves, chosen, strict=True)
+    wide = [x for x, flag in pairs if not flag and not x.embedding and len(x.own) == 2]
+    wide = [x for x in wide if max(x.own) <= 2 * _TALL * min(x.own)]
+    if len(wide) > _MOST_VOCABULARIES and 2 * _weights(wide) >= _weights(leaves):
+        raise ValueError(
+            "layout must say which leaves are embeddings, as most weights have a "
+            f"side as long as a vocabulary: {_listing([x.name for x in wide])}. Name "
+            "them in optimizers.Layout(embeddings=...), or pass low_rank_mask."
+        )
+
+
+def _refuse_ambiguity(leaves: list[Leaf], wanted: list[bool], layers: Layers) -> None:
     def is_shown(leaf: Leaf) -> bool:
         within = any(leaf.path[:end] in stacks for end in range(len(leaf.path)))
         known = leaf.settled or layers.attention_inputs(leaf.path, leaf.own)
@@ -362,21 +377,22 @@ def _refuse_ambiguity(leaves: list[Leaf], wanted: list[bool], layers: Layers) ->
     if any(map(is_sure, unclear)):  # a small vocabulary must not outweigh a sure stack
         tall = (len(x.own) == 2 and max(x.own) >= _TALL * min(x.own) for x in counted)
         counted = [x for x, skip in zip(counted, list(tall), strict=True) if not skip]
-    if not unclear or 2 * weights(unclear) < weights(counted):
+    if not unclear or 2 * _weights(unclear) < _weights(counted):
         return
-    unclear.sort(key=lambda leaf: -weights([leaf]))
-    guess, axes = _likely_stack(unclear[0], leaves), unclear[0].axes or "flax"
+    unclear.sort(key=lambda leaf: -_weights([leaf]))
+    names = tuple(dict.fromkeys(_likely_stack(x, leaves) for x in unclear[:_LISTED]))
+    guess = names[0] if len(names) == 1 or names[0] is True else names
+    axes = f"{unclear[0].axes!r}, " if unclear[0].axes else ""
     advice = (
         f"Add {guess!r} to the Layout's stacked if it has an axis of layers or "
         "experts, and else to its kernels."
         if any(leaf.depth for leaf in leaves)
-        else f"Pass layout=optimizers.Layout({axes!r}, stacked={guess!r}) with the "
-        "subtrees that have an axis of layers, or with stacked=() if none has. "
-        "Equinox's weights need 'equinox', and Flax's 'flax'."
+        else f"Pass layout=optimizers.Layout({axes}stacked={guess!r}) with the "
+        "subtrees that have an axis of layers, or with stacked=() if none has."
     )
     raise ValueError(
         "layout must say whether these leaves are stacked layers or kernels, as they "
-        f"hold {weights(unclear) / weights(counted):.0%} of the weights: "
+        f"hold {_weights(unclear) / _weights(counted):.0%} of the weights: "
         f"{_listing([f'{leaf.name} {leaf.shape}' for leaf in unclear])}. {advice}"
     )
 
@@ -393,6 +409,7 @@ def matrices(params: Any, layout: LayoutLike, mask: Mask = None) -> list[Matrix 
         found = [_named_matrix(leaf, layers) for leaf in leaves]
         if chosen is None:
             chosen = [not _is_vocabulary(x, leaves) for x in leaves]
+            _refuse_many_vocabularies(leaves, chosen)
         pairs = zip(leaves, chosen, strict=True)
         wanted = [flag and not x.embedding for x, flag in pairs]
         _refuse_ambiguity(leaves, wanted, layers)

@@ -169,7 +169,7 @@ STACKED = {
 @each_factory
 @pytest.mark.parametrize("layout", [None, "flax", "equinox"])
 def test_layers_that_may_be_stacked_are_refused_by_name(factory, layout):
-    message = r"layers\.down\.kernel \(4, 256, 64\).*Layout\('\w+', stacked='layers'\)"
+    message = r"layers\.down\.kernel \(4, 256, 64\).*Layout\(.*stacked='layers'\)"
     with pytest.raises(ValueError, match=message):
         jax.eval_shape(factory(layout=layout).init, shaped(STACKED))
 
@@ -318,3 +318,15 @@ def test_a_named_vocabulary_leaves_other_long_sides_to_the_matrices():
     shapes = {"embed": (50_000, 8), "head": (8, 50_000), "up": (4608, 36_864)}
     found = moments(shaped(shapes), Layout(embeddings="embed"))
     assert found == shapes | {"up": (36_864, 2)}
+
+
+def test_many_wide_matrices_are_no_vocabularies():
+    shapes = dict.fromkeys("abcd", (8192, 32_768))
+    with pytest.raises(ValueError, match="which leaves are embeddings"):
+        moments(shaped(shapes), "flax")
+
+
+def test_the_advice_names_every_unclear_leaf():
+    experts = {"router": (16, 8), "up": (8, 16, 64), "down": (8, 64, 16)}
+    with pytest.raises(ValueError, match=r"stacked=\('moe.down', 'moe.up'\)"):
+        moments(shaped({"moe": experts}), None)
