@@ -195,9 +195,11 @@ def _beside_a_singularity(
     after, Hd = jax.jvp(model.gradient_fn(y), (x,), (d,))
     change, terms = abs(Hd - quadratic.hvp(d)), quadratic.absolute.hvp(abs(d))
     before = abs(quadratic.gradient + quadratic.vjp(y))
-    # Where a multiplier is 0, as at the end of a plan, both terms are only noise.
-    noise = jnp.finfo(d.dtype).eps * point.cost / local.length
-    counted = jnp.isfinite(after) & ~model.unused & (before > noise)
+    counted = jnp.isfinite(after) & ~model.unused
+    if quadratic.staged:  # at the end of a plan the costates, and so both, can be noise
+        # `point.cost` alone would grow with the curvature beside a singularity.
+        cost = jnp.minimum(point.cost, largest(point.terms * local.length))
+        counted &= before > jnp.finfo(d.dtype).eps * cost / local.length
     changes = ~(change <= 10 * rtol * terms) & (before > rtol * point.terms)
     remains = abs(after) > jnp.maximum(math.exp(-1) * before, rtol * point.terms)
     return (counted & changes).any(), (counted & (change > terms / 4) & remains).any()
